@@ -1,0 +1,79 @@
+"""The exceptions and the warning that chunkify raises, and helpers for their messages."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class ChunkifyError(Exception):
+    """The base of every error that chunkify raises."""
+
+
+class UsageError(ChunkifyError, ValueError):
+    """A wrong call: an unknown option, or a value that cannot work."""
+
+
+class NotFoundError(UsageError, KeyError):
+    """A case, field or column that does not exist."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would put the whole message in quotes.
+
+
+class IndexingError(UsageError, IndexError):
+    """An index that is out of range, or that is not NumPy basic indexing."""
+
+
+class MissingExtraError(ChunkifyError, ImportError):
+    """An optional package that is not installed."""
+
+
+class SourceError(ChunkifyError):
+    """An input file that cannot be used as it is."""
+
+
+class StoreError(ChunkifyError):
+    """A store that cannot be opened or written."""
+
+
+class DamagedStoreError(StoreError):
+    """A file of a store that is missing, or that is not what was written."""
+
+
+class TransformError(ChunkifyError):
+    """A failure in the user's transform. The original exception is its `__cause__`."""
+
+
+class ChunkifyWarning(UserWarning):
+    """Something that works, but is probably not what was meant."""
+
+
+def listing(items: Iterable[object], limit: int = 8) -> str:
+    """Join items with commas, and count those past the limit."""
+    words = [str(item) for item in items]
+    more = f" and {len(words) - limit:,} more" if len(words) > limit else ""
+    return ", ".join(words[:limit]) + more
+
+
+def suggestion(name: object, options: Iterable[str]) -> str:
+    """A sentence that offers the option nearest to a mistyped name, or else lists the options."""
+    known = {option.casefold(): option for option in options}
+    near = difflib.get_close_matches(str(name).casefold(), list(known)[:20_000], n=1)
+    if near:
+        return f"Did you mean {known[near[0]]!r}?"
+    return f"The choices are: {listing(known.values())}." if known else "There are none."
+
+
+def check_choice(option: str, value: object, choices: Sequence[str]) -> None:
+    """Refuse a value that is not one of an option's choices."""
+    if value not in choices:
+        raise UsageError(f"{option} cannot be {value!r}. {suggestion(value, choices)}")
+
+
+def bullets(problems: Sequence[str], limit: int = 20) -> str:
+    """One message for all the problems that a check found."""
+    if len(problems) == 1:
+        return problems[0]
+    lines = [f"  - {problem}" for problem in problems[:limit]]
+    if len(problems) > limit:
+        lines.append(f"  ... and {len(problems) - limit:,} more")
+    return "\n".join([f"{len(problems):,} problems:", *lines])
