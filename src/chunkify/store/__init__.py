@@ -1,0 +1,1 @@
+"""The store: its format, layout, writer, statistics, storage and read path."""

@@ -1,0 +1,272 @@
+"""A case and its fields, as users index them."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from chunkify.errors import IndexingError, UsageError, listing
+from chunkify.geometry import (
+    Box,
+    Shape,
+    box_shape,
+    box_start,
+    format_shape,
+    parse_crs,
+    parse_extent,
+    relative,
+    resolve,
+    slab_shape,
+    tiles,
+)
+from chunkify.store.index import Index
+from chunkify.store.outputs import Input, Op, Output
+from chunkify.store.schema import shared_nodata
+from chunkify.store.statistics import MAXIMUM, MINIMUM, with_zeros
+
+_READ_VOXELS = 1 << 24  # Larger reads go in parts, which bounds the memory of their plans.
+
+
+@dataclass(frozen=True, eq=False)
+class Stats:
+    """A field's statistics in one case: stored values, one for each channel, without nodata."""
+
+    count: np.ndarray
+    mean: np.ndarray
+    std: np.ndarray
+    min: np.ndarray
+    max: np.ndarray
+    classes: dict[int, int]
+    """For a label, the voxels of each class."""
+
+
+def summarize(moments: np.ndarray, classes: dict[int, int] | None = None) -> Stats:
+    count, mean, m2 = with_zeros(moments)
+    values = mean, np.sqrt(m2 / np.maximum(count, 1)), moments[:, MINIMUM], moments[:, MAXIMUM]
+    mean, std, low, high = (np.where(count > 0, value, np.nan) for value in values)
+    return Stats(count.astype(np.int64), mean, std, low, high, classes or {})
+
+
+def read_box(
+    index: Index, case: int, field: int, box: Box, channels: range | None = None, op: Op = Op.COPY
+) -> np.ndarray:
+    """A box of stored values, padded with nodata or 0; or, for `Op.VALID`, where all are valid."""
+    from chunkify.store.reader import Reader
+
+    spec = index.schema.fields[field]
+    channels = channels or range(len(spec.channels))
+    unit = index.unit(int(index.columns["places"][case, 0]))
+    dtype, fill = np.dtype(bool), 0.0
+    if op is Op.COPY:
+        dtype = unit.layout.encodings[field].dtype
+        fill = shared_nodata(index.columns[f"{spec.name}/bands"][case], dtype) or 0
+    key = os.getpid(), field, channels, op, dtype, fill
+    if (reader := index.readers.get(key)) is None:
+        if len(index.readers) > 64:
+            index.readers.clear()
+        source = Input(field, index.plain_parameters(field), channels)
+        reader = index.readers[key] = Reader(index, [Output(op, (source,), dtype, fill)])
+    out = np.empty((reader.outputs[0].channels, *box_shape(box)), dtype)
+    size = slab_shape(box_shape(box), unit.layout.step, _READ_VOXELS // len(channels))
+    for part in tiles(box, size) if out.size > _READ_VOXELS else [box]:
+        reader.read([case], [box_start(part)], [out[None, :, *relative(part, box)]])
+    return out
+
+
+class Field:
+    """One field of a case, seen as `(channels, *spatial)`. Index it like a NumPy array."""
+
+    def __init__(self, index: Index, case: int, field: int) -> None:
+        self._index, self._case, self._field = index, case, field
+        self._spec = index.schema.fields[field]
+        unit, self._slot = index.columns["places"][case].tolist()
+        self._array = index.array(unit, 2 * field)
+        self._bands = index.columns[f"{self._spec.name}/bands"][case]
+
+    @property
+    def name(self) -> str:
+        return self._spec.name
+
+    @property
+    def shape(self) -> Shape:
+        return (len(self.channels), *self._array.unit.layout.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._array.dtype
+
+    @property
+    def channels(self) -> tuple[str, ...]:
+        return self._spec.channels
+
+    @property
+    def chunks(self) -> Shape:
+        return self._array.chunks
+
+    @property
+    def path(self) -> str:
+        """The plain Zarr array."""
+        return f"{self._index.storage.url}/{self._array.path}"
+
+    @property
+    def stack_index(self) -> int | None:
+        """The case's place on the first axis of the Zarr array, if it shares that with others."""
+        return int(self._slot) if self._array.unit.stacked else None
+
+    @property
+    def nodata(self) -> tuple[float | None, ...]:
+        return tuple(shared_nodata(band[None], self.dtype) for band in self._bands)
+
+    @property
+    def scale(self) -> tuple[float, ...]:
+        return tuple(self._bands[:, 1].tolist())
+
+    @property
+    def offset(self) -> tuple[float, ...]:
+        return tuple(self._bands[:, 2].tolist())
+
+    @property
+    def stats(self) -> Stats:
+        if not self._spec.is_label:
+            return summarize(self._index.columns[f"{self.name}/moments"][self._case])
+        table = self._index.columns.item(f"{self.name}/classes", self._case)
+        values, counts = table.T.astype(float)
+        mean = values @ counts / max(counts.sum(), 1)
+        extremes = values.min(initial=math.inf), values.max(initial=-math.inf)
+        moments = [counts.sum(), mean, (values - mean) ** 2 @ counts, 0, *extremes]
+        return summarize(np.array([moments]), dict(table.tolist()))
+
+    def __getitem__(self, key: Any) -> Any:
+        wanted, finish = _ranges(key, self.shape, repr(self))
+        if not all(wanted):
+            return np.empty([len(axis) for axis in wanted], self.dtype)[finish]
+        channels, *spatial = (range(min(a[0], a[-1]), max(a[0], a[-1]) + 1) for a in wanted)
+        steps = tuple(slice(None, None, axis.step) for axis in wanted)
+        box = tuple(slice(axis.start, axis.stop) for axis in spatial)
+        if all(axis.step == 1 for axis in wanted):
+            return read_box(self._index, self._case, self._field, box, channels)[finish]
+        # With steps, the box can be far larger than the result: read it a few rows at a time.
+        out = np.empty([len(axis) for axis in wanted], self.dtype)
+        row = len(channels) * math.prod(box_shape(box[1:])) * abs(wanted[1].step)
+        for at in range(0, len(wanted[1]), count := max(1, _READ_VOXELS // row)):
+            rows = wanted[1][at : at + count]
+            part = (slice(min(rows), max(rows) + 1), *box[1:])
+            data = read_box(self._index, self._case, self._field, part, channels)
+            out[:, at : at + count] = data[steps]
+        return out[finish]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[...], dtype)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Field {self.name!r} of {self._index.names[self._case]!r}: "
+            f"{format_shape(self.shape)} {self.dtype}, channels {listing(self.channels, 5)}>"
+        )
+
+
+def _ranges(key: Any, shape: Shape, what: str) -> tuple[list[range], tuple[Any, ...]]:
+    """The indexes that a basic key selects on each axis, and the key that then shapes them."""
+    parts = list(key) if isinstance(key, tuple) else [key]
+    dots = [at for at, part in enumerate(parts) if part is Ellipsis]
+    missing = len(shape) - sum(part is not None and part is not Ellipsis for part in parts)
+    if len(dots) > 1 or missing < 0:
+        raise IndexingError(f"Too many indexes for {what}. Its axes are channels, then space.")
+    at = dots[0] if dots else len(parts)
+    parts[at : at + 1] = [slice(None)] * missing
+    wanted: list[range] = []
+    for part in (part for part in parts if part is not None):
+        axis = range(shape[len(wanted)])
+        try:
+            if isinstance(part, bool | np.bool_):
+                raise TypeError
+            wanted.append(
+                axis[part] if isinstance(part, slice) else range(axis[part], axis[part] + 1)
+            )
+        except (TypeError, ValueError, IndexError):
+            raise IndexingError(
+                f"{part!r} cannot index axis {len(wanted)} of {what}. Use an integer within the "
+                "axis, or a slice."
+            ) from None
+    finish = (p if p is None else slice(None) if isinstance(p, slice) else 0 for p in parts)
+    return wanted, tuple(finish)
+
+
+class Case:
+    """A patient, scene, chip or recording: named fields on one grid."""
+
+    def __init__(self, index: Index, number: int) -> None:
+        self._index, self._number = index, number
+
+    @property
+    def name(self) -> str:
+        return self._index.names[self._number]
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return tuple(spec.name for spec in self._index.schema.fields)
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self._index.shapes[self._number].tolist())
+
+    @property
+    def affine(self) -> np.ndarray:
+        """From an index in array order to the world position of that voxel's centre."""
+        return self._index.grid(self._number).affine
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        return self._index.grid(self._number).spacing
+
+    @property
+    def crs(self) -> Any:
+        """A `rasterio.crs.CRS`, or None."""
+        crs = self._index.grid(self._number).crs
+        return parse_crs(crs) if crs else None
+
+    @property
+    def transform(self) -> Any:
+        """A raster's transform as rasterio gives it; None for other cases."""
+        from affine import Affine
+
+        grid = self._index.grid(self._number)
+        return Affine(*grid.transform) if grid.kind == "raster" else None
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return self._index.attrs(self._number)
+
+    def __getitem__(self, field: str) -> Field:
+        return Field(self._index, self._number, self._index.field_number(field))
+
+    def __contains__(self, field: object) -> bool:
+        return field in self.fields
+
+    def __iter__(self) -> Any:
+        return iter(self.fields)
+
+    def read(
+        self, start: Sequence[int], size: Sequence[int] | int | None = None
+    ) -> dict[str, np.ndarray]:
+        """Every field of a window as stored. Padding is its channels' one nodata, or else 0."""
+        ndim, patch = self._index.ndim, self._index.schema.patch
+        edges = resolve(patch if size is None else parse_extent(size, "size", ndim), self.shape)
+        corner = np.asarray(start)
+        if corner.shape != (ndim,) or corner.dtype.kind not in "iu" or abs(corner).max() > 2**40:
+            raise UsageError(
+                f"start={start} does not fit {self!r}. Give one integer for each axis."
+            )
+        box = tuple(slice(at, at + n) for at, n in zip(corner.tolist(), edges, strict=True))
+        return {
+            name: read_box(self._index, self._number, field, box)
+            for field, name in enumerate(self.fields)
+        }
+
+    def __repr__(self) -> str:
+        return f"<Case {self.name!r}: {format_shape(self.shape)}, fields {listing(self.fields)}>"

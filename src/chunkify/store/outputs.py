@@ -1,0 +1,59 @@
+"""What a read is asked to produce. Both read paths follow this description."""
+
+import enum
+from dataclasses import dataclass
+
+import numpy as np
+
+PARAMETERS = ("nodata", "low", "high", "centre", "gain")
+"""For each case and channel. An image becomes `(clip(value, low, high) - centre) * gain`."""
+
+
+class Op(enum.Enum):
+    """What is done to stored values. An invalid value is nodata, NaN or infinite."""
+
+    COPY = "the stored bits"
+    SCALE = "normalised floats, and the fill where invalid"
+    CAST = "integers of another width, and the fill where invalid"
+    VALID = "the target as it is, and the fill where invalid"
+    MASK = "the target as it is, and the fill where the mask is 0"
+    FILL = "the fill"
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """A field that an output is made from."""
+
+    field: int
+    parameters: np.ndarray
+    """`(cases, channels, PARAMETERS)` as float64."""
+    channels: range
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """One array of a batch. Only a `VALID` output has more than one input, and one channel."""
+
+    op: Op
+    inputs: tuple[Input, ...]
+    dtype: np.dtype
+    fill: float = 0
+    classes: np.ndarray | None = None
+    """Sorted `(class, number)` rows that renumber a label. Other values become the fill."""
+
+    @property
+    def channels(self) -> int:
+        return 1 if self.op is Op.VALID else len(self.inputs[0].channels)
+
+
+def compute_type(source: np.dtype, target: np.dtype) -> np.dtype:
+    """The float type in which values are compared and normalised."""
+    return np.result_type(source, target if target.kind == "f" else np.float32, np.float32)
+
+
+def plain_parameters(nodata: np.ndarray) -> np.ndarray:
+    """Parameters that change no valid value, from `(cases, channels)` nodata values."""
+    parameters = np.empty((*nodata.shape, len(PARAMETERS)))
+    parameters[...] = np.nan, -np.inf, np.inf, 0, 1
+    parameters[..., 0] = nodata
+    return parameters

@@ -1,0 +1,236 @@
+"""What a store holds, as plain values: fields, units of arrays, and cases."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from chunkify.geometry import Box, Grid, Kind, Patch, Shape
+
+FORMAT = 1
+PRIVATE = "_chunkify"
+"""The folder of the files that only chunkify reads."""
+DATA_FOLDERS = ("cases", "stacks")
+
+DTYPES = tuple(
+    map(np.dtype, ["u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "?"])
+)
+"""The stored types. The index refers to them by position."""
+
+
+def digest(*values: object) -> str:
+    """A stable 128-bit name for JSON values."""
+    text = json.dumps(values, sort_keys=True, default=str)
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+@dataclass(frozen=True)
+class FieldSpec:
+    """A field as all the cases of a store share it."""
+
+    name: str
+    role: Literal["image", "label"]
+    channels: tuple[str, ...]
+    class_names: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def is_label(self) -> bool:
+        return self.role == "label"
+
+    @property
+    def has_channel_axis(self) -> bool:
+        """OME-Zarr readers want a label map without one."""
+        return not self.is_label or len(self.channels) > 1
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What is common to a whole store."""
+
+    kind: Kind
+    patch: Patch
+    codec: str
+    fields: tuple[FieldSpec, ...]
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Schema:
+        fields = tuple(
+            FieldSpec(
+                item["name"],
+                item["role"],
+                tuple(item["channels"]),
+                {int(number): name for number, name in item["class_names"].items()},
+            )
+            for item in data["fields"]
+        )
+        return cls(data["kind"], tuple(data["patch"]), data["codec"], fields)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How a unit stores one field. `chunks` has the channel axis first."""
+
+    dtype: np.dtype
+    chunks: Shape
+    masked: bool
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the cases of a unit are cut up. All fields share the shards' spatial shape."""
+
+    shape: Shape
+    shard: Shape
+    encodings: tuple[Encoding, ...]
+    depth: int = 1
+    """The cases in one shard of a stack."""
+
+    @functools.cached_property
+    def shard_grid(self) -> Shape:
+        return tuple(-(-n // edge) for n, edge in zip(self.shape, self.shard, strict=True))
+
+    @property
+    def step(self) -> Shape:
+        """The smallest block that holds whole chunks of every field."""
+        return tuple(map(math.lcm, *(encoding.chunks[1:] for encoding in self.encodings)))
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One Zarr group: a case, or a stack of cases. It is written once and never changed."""
+
+    path: str
+    token: str
+    """A digest of the sources and settings, which every shard repeats."""
+    layout: Layout
+    count: int = 1
+
+    @property
+    def stacked(self) -> bool:
+        return self.path.startswith("stacks/")
+
+    @property
+    def shard_count(self) -> int:
+        return -(-self.count // self.layout.depth) * math.prod(self.layout.shard_grid)
+
+    @property
+    def samples_key(self) -> str:
+        return f"{PRIVATE}/samples/{self.token}"
+
+    def position(self, shard: int) -> tuple[int, Shape]:
+        """A shard's place along the stack, and in space."""
+        lead, within = divmod(shard, math.prod(self.layout.shard_grid))
+        return lead, tuple(map(int, np.unravel_index(within, self.layout.shard_grid)))
+
+    def slots(self, shard: int) -> range:
+        """The cases that have voxels in a shard."""
+        first = self.position(shard)[0] * self.layout.depth
+        return range(first, min(first + self.layout.depth, self.count))
+
+    def box(self, shard: int) -> Box:
+        layout = self.layout
+        return tuple(
+            slice(at * edge, min((at + 1) * edge, n))
+            for at, edge, n in zip(self.position(shard)[1], layout.shard, layout.shape, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class Array:
+    """One Zarr array of a unit: a field's values, or its mask."""
+
+    unit: Unit
+    field: FieldSpec
+    number: int
+    """Twice the field's position in the schema, plus one for a mask."""
+    path: str
+
+    @property
+    def is_mask(self) -> bool:
+        return bool(self.number % 2)
+
+    @property
+    def dtype(self) -> np.dtype:
+        encoding = self.unit.layout.encodings[self.number // 2]
+        return np.dtype(np.uint8) if self.is_mask else encoding.dtype
+
+    @property
+    def chunks(self) -> Shape:
+        return self.unit.layout.encodings[self.number // 2].chunks
+
+    @functools.cached_property
+    def chunk_grid(self) -> Shape:
+        """The chunks in one shard, along the stack, the channels and space."""
+        layout = self.unit.layout
+        sizes = (len(self.field.channels), *layout.shard)
+        return (layout.depth, *(n // edge for n, edge in zip(sizes, self.chunks, strict=True)))
+
+    def axes(self, lead: Any, channel: Any, *spatial: Any) -> list[Any]:
+        """One value for each axis that the Zarr array really has."""
+        return [lead] * self.unit.stacked + [channel] * self.field.has_channel_axis + [*spatial]
+
+    def key(self, shard: int) -> str:
+        lead, position = self.unit.position(shard)
+        return f"{self.path}/c." + ".".join(map(str, self.axes(lead, 0, *position)))
+
+    def identity(self, shard: int) -> bytes:
+        return bytes.fromhex(digest(self.unit.token, self.path, shard))
+
+
+def is_ome(schema: Schema, unit: Unit) -> bool:
+    return schema.kind != "raster" and len(unit.layout.shape) > 1 and not unit.stacked
+
+
+def unit_arrays(schema: Schema, unit: Unit) -> list[Array]:
+    arrays = []
+    for at, (spec, encoding) in enumerate(zip(schema.fields, unit.layout.encodings, strict=True)):
+        nested = spec.is_label and is_ome(schema, unit)
+        path = f"{unit.path}/labels/{spec.name}/0" if nested else f"{unit.path}/{spec.name}"
+        arrays.append(Array(unit, spec, 2 * at, path))
+        if encoding.masked:
+            arrays.append(Array(unit, spec, 2 * at + 1, f"{unit.path}/{spec.name}.valid"))
+    return arrays
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where a case came from."""
+
+    files: dict[str, list[tuple[str, str]]]
+    """For each field, its files: the channel or class that each stands for, and its path."""
+    grids: dict[str, Grid]
+    """The source's own grid, for each field that was moved to another."""
+    fingerprints: tuple[str, ...]
+    size: int
+    regridded: bool
+    """Whether the first field's indexes are no longer those of its file."""
+
+
+@dataclass(frozen=True)
+class CaseRecord:
+    """A case's row of the index."""
+
+    name: str
+    unit: Unit
+    slot: int
+    grid: Grid
+    attrs: dict[str, Any]
+    provenance: Provenance
+    bands: dict[str, np.ndarray]
+    """For each field, `(channels, 3)`: nodata (NaN for none), scale and offset."""
+    totals: dict[str, np.ndarray]
+    """For each image its moments, and for each label `(class, count)` rows."""
+
+
+def shared_nodata(bands: np.ndarray, dtype: np.dtype) -> float | None:
+    """The nodata value, as the type holds it, if all channels have the same."""
+    value = float(bands[0, 0])
+    if not (bands[:, 0] == value).all():
+        return None
+    return min(int(value), np.iinfo(dtype).max) if dtype.kind in "iu" else value
