@@ -1,0 +1,100 @@
+"""Put a source on a grid without loss: flips, transposes and shifts by whole voxels."""
+
+import functools
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from chunkify.geometry import (
+    Box,
+    Grid,
+    box_shape,
+    corners,
+    intersect,
+    relative,
+    slab_shape,
+    tiles,
+    whole,
+)
+from chunkify.sources.source import Read, Slab, Source, Workspace
+
+
+def mapped_box(matrix: np.ndarray, box: Box) -> Box:
+    """The box that an integer matrix takes a box to."""
+    ends = (matrix @ corners(box))[:-1]
+    return tuple(slice(int(axis.min()), int(axis.max()) + 1) for axis in ends)
+
+
+def needs_mask(source: Source) -> bool:
+    """Whether voxels outside the source can only be told by a mask.
+
+    Around a volume's label there is background: Slicer crops labels to their extent.
+    """
+    background = source.categorical and source.grid.kind != "raster"
+    return not background and any(math.isnan(band.nodata) for band in source.bands)
+
+
+def blank(source: Source, box: Box) -> Slab:
+    """A slab from outside the source."""
+    data = np.empty((len(source.bands), *box_shape(box)), source.dtype)
+    for channel, band in zip(data, source.bands, strict=True):
+        nodata = 0 if math.isnan(band.nodata) else band.nodata
+        channel[...] = (
+            min(int(nodata), np.iinfo(data.dtype).max) if data.dtype.kind in "iu" else nodata
+        )
+    return Slab(data, np.zeros(data.shape, bool) if needs_mask(source) or source.masked else None)
+
+
+def place(source: Source, target: Grid, matrix: np.ndarray) -> Source:
+    """`matrix` is `placement(source.grid, target)`."""
+    ndim = target.ndim
+    if source.grid.shape == target.shape and np.array_equal(matrix, np.eye(ndim + 1)):
+        return replace(source, grid=target)
+    axes = np.abs(matrix[:-1, :-1]).argmax(axis=0).tolist()  # The source's axis for each of ours.
+    needed = mapped_box(matrix, whole(target.shape))
+    covered = intersect(needed, whole(source.grid.shape)) == needed
+    return replace(
+        source,
+        grid=target,
+        open=functools.partial(_open, source, matrix, axes),
+        masked=source.masked or (not covered and needs_mask(source)),
+        order=tuple(axes.index(axis) for axis in source.order or range(ndim)),
+        block=tuple(source.block[axis] for axis in axes) if source.block else (),
+    )
+
+
+def _open(source: Source, matrix: np.ndarray, axes: list[int], workspace: Workspace) -> Read:
+    inner = source.open(workspace)
+    flips = [slice(None, None, int(matrix[axis, at])) for at, axis in enumerate(axes)]
+
+    def turned(array: np.ndarray) -> np.ndarray:
+        return array.transpose(0, *(axis + 1 for axis in axes))[:, *flips]
+
+    def read(box: Box) -> Slab:
+        needed = mapped_box(matrix, box)
+        inside = intersect(needed, whole(source.grid.shape))
+        slab = inner(needed) if inside == needed else blank(source, needed)
+        if inside is not None and inside != needed:
+            part, where = inner(inside), (slice(None), *relative(inside, needed))
+            slab.data[where] = part.data
+            if slab.mask is not None:
+                slab.mask[where] = part.full_mask()
+        return Slab(turned(slab.data), None if slab.mask is None else turned(slab.mask))
+
+    return read
+
+
+def count_labelled(source: Source, box: Box) -> int:
+    """The voxels of a label in a box that are neither 0 nor nodata."""
+    count = 0
+    unit = source.block or (1,) * len(box)
+    with Workspace() as workspace:
+        read = source.open(workspace)
+        for part in tiles(box, slab_shape(source.grid.shape, unit, 1 << 24, source.order)):
+            slab = read(part)
+            labelled = (slab.data != 0) & slab.full_mask()
+            if not math.isnan(source.bands[0].nodata):
+                labelled &= slab.data != source.bands[0].nodata
+            count += int(np.count_nonzero(labelled.any(axis=0)))
+    return count

@@ -1,0 +1,189 @@
+"""What every format gives: a header now, and slabs of voxels on request."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import math
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from chunkify.errors import ChunkifyError, SourceError
+from chunkify.geometry import Box, Grid, Shape
+
+_NOT_THE_FILES_FAULT = (
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EFBIG,
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ENOMEM,
+)
+
+
+@dataclass(frozen=True)
+class Band:
+    """One channel. Its nodata is NaN if it has none."""
+
+    name: str | None = None
+    nodata: float = math.nan
+    scale: float = 1.0
+    offset: float = 0.0
+    nodata_declared: bool = False
+    """True also where the file declares NaN."""
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A named class: the voxels of one channel that have a value, or (None) that are not 0."""
+
+    name: str
+    channel: int = 0
+    value: int | None = None
+
+
+@dataclass(frozen=True)
+class Slab:
+    """`(channels, *spatial)` values. `mask` has that shape too; None means all valid."""
+
+    data: np.ndarray
+    mask: np.ndarray | None = None
+
+    def __getitem__(self, key: tuple[slice | list[int], ...]) -> Slab:
+        return Slab(self.data[key], None if self.mask is None else self.mask[key])
+
+    def full_mask(self) -> np.ndarray:
+        return np.ones(self.data.shape, bool) if self.mask is None else self.mask
+
+
+Read = Callable[[Box], Slab]
+
+
+class Cancelled(BaseException):
+    """The run was stopped. Like KeyboardInterrupt, it is no fault of a source."""
+
+
+class Workspace(contextlib.ExitStack):
+    """The open files of one task, and where it may spill."""
+
+    def __init__(self, scratch: str | None = None, stop: threading.Event | None = None) -> None:
+        super().__init__()
+        self.scratch, self._stop = scratch, stop
+        self.final_checks: list[Callable[[], None]] = []
+
+    def finish(self) -> None:
+        """Read each stream to its end: only there does its checksum vouch for what came before."""
+        while self.final_checks:
+            self.final_checks.pop()()
+
+    def check_running(self) -> None:
+        if self._stop is not None and self._stop.is_set():
+            raise Cancelled
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A checked header, and the way to its voxels. It pickles, and holds nothing open."""
+
+    path: str
+    grid: Grid
+    dtype: np.dtype
+    bands: tuple[Band, ...]
+    open: Callable[[Workspace], Read]
+    files: tuple[str, ...] = ()
+    """Sidecars and data files, whose change is a change of the source."""
+    masked: bool = False
+    order: Shape = ()
+    """The spatial axes from slowest to fastest in the file, if not in array order."""
+    block: Shape = ()
+    """The shape of the file's tiles or strips."""
+    sequential: bool = False
+    """Whether the file is a stream, which one task should read from start to end."""
+    memory: int = 0
+    """What a reader holds besides the slab, if the file cannot be read in small parts."""
+    categorical: bool = False
+    """Whether values are class numbers, which must never be interpolated."""
+    rgb: list[int] | np.ndarray | None = None
+    """A picture's channels that are red, green and blue; or its palette, as `(3, values)`."""
+    segments: tuple[Segment, ...] | None = None
+    class_names: dict[int, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    @property
+    def nodata(self) -> np.ndarray:
+        return np.array([band.nodata for band in self.bands])
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.grid.shape) * len(self.bands) * self.dtype.itemsize
+
+
+@contextlib.contextmanager
+def blaming(path: str) -> Iterator[None]:
+    """Turn whatever a format's library raises into an error that names the file."""
+    try:
+        yield
+    except (ChunkifyError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in _NOT_THE_FILES_FAULT:
+            raise
+        if isinstance(error, FileNotFoundError):
+            raise SourceError(
+                f"{error.filename or path} does not exist. Check the path."
+            ) from error
+        cause = str(error.__cause__ or error).strip().splitlines() or [type(error).__name__]
+        raise unreadable(path, cause[-1].rstrip(". ")) from error
+
+
+def unreadable(path: str, cause: str) -> SourceError:
+    return SourceError(f"{path} cannot be read: {cause}. Copy or export the file again.")
+
+
+def stored_dtype(path: str, dtype: np.dtype) -> np.dtype:
+    """The native-order type that a store keeps for a file's type."""
+    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+        kinds = {"c": "complex numbers", "O": "Python objects", "V": "structured records"}
+        raise SourceError(
+            f"{path} holds {kinds.get(dtype.kind, dtype.name)}, and a store holds only integers, "
+            "floats of up to 64 bits and booleans. Save each part as a plain array."
+        )
+    return np.dtype(f"{dtype.kind}{dtype.itemsize}")
+
+
+def checked_grid(path: str, grid: Grid) -> Grid:
+    if not 1 <= grid.ndim <= 3 or min(grid.shape) < 1:
+        raise SourceError(
+            f"{path} has the spatial shape {grid.shape}. A case needs 1 to 3 axes, none of them "
+            "empty."
+        )
+    linear = grid.affine[:-1, :-1]
+    if not np.isfinite(grid.affine).all() or abs(np.linalg.det(linear)) <= 1e-6 * math.prod(
+        grid.spacing
+    ):
+        raise SourceError(
+            f"{path} has no usable geometry: its axes are {linear.T.tolist()}. Correct the "
+            "spacing and directions in its header."
+        )
+    return grid
+
+
+def volume_grid(shape: Shape, directions: np.ndarray, origin: np.ndarray) -> Grid:
+    """A grid from one direction a column, in array order.
+
+    A plane has two world axes: the two of x, y and z that are nearest to it, laid into it.
+    """
+    ndim = len(shape)
+    affine = np.eye(ndim + 1)
+    linear = np.asarray(directions, float)
+    if len(linear) > ndim and linear[ndim:].any() and np.isfinite(linear).all():
+        onto = linear @ np.linalg.pinv(linear)
+        nearest = np.sort(np.argsort(-onto.diagonal().round(6), kind="stable")[:ndim])
+        basis, signs = np.linalg.qr(onto[:, nearest])
+        frame = (basis * np.sign(signs.diagonal())).T
+        linear, origin = frame @ linear, frame @ origin
+    affine[:-1, :-1], affine[:-1, -1] = linear[:ndim], origin[:ndim]
+    return Grid(tuple(int(n) for n in shape), affine + 0.0, "volume")
