@@ -1,0 +1,1 @@
+"""From a recipe to a store: discovery, checks, tasks and their execution."""

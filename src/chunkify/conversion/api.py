@@ -1,0 +1,72 @@
+"""`chunkify.convert`."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from chunkify.conversion.recipe import make_recipe
+from chunkify.conversion.run import run
+from chunkify.errors import ChunkifyWarning, bullets
+from chunkify.store.view import Store
+
+_Path = str | os.PathLike[str]
+_Fields = _Path | Sequence[_Path] | Mapping[str, _Path]
+_Size = int | str | Sequence[int | str | None]
+
+
+def convert(
+    sources: _Path | Sequence[_Path] | None = None,
+    output: _Path | None = None,
+    *,
+    patch: _Size | None = None,
+    image: _Fields | None = None,
+    label: _Fields | None = None,
+    config: _Path | None = None,
+    manifest: _Path | None = None,
+    case_column: str | None = None,
+    attrs: _Path | None = None,
+    channels: str | Sequence[str] | None = None,
+    channel_axis: int | None = None,
+    array: str | None = None,
+    alpha: str | None = None,
+    classes: str | Sequence[str] | None = None,
+    overlap: str | None = None,
+    crop: str | None = None,
+    align: bool | None = None,
+    like: _Path | None = None,
+    spacing: float | str | Sequence[float] | None = None,
+    orient: str | None = None,
+    crs: Any = None,
+    resize: _Size | None = None,
+    codec: str | None = None,
+    chunks: _Size | None = None,
+    shards: _Size | None = None,
+    stack: str | None = None,
+    slow_storage: bool | None = None,
+    workers: int | None = None,
+    memory: int | str | None = None,
+    scheduler: Any = None,
+    part: str | tuple[int, int] | None = None,
+    skip_bad: bool | None = None,
+    prune: bool | None = None,
+    repair: bool | None = None,
+    overwrite: bool | None = None,
+    dry_run: bool | None = None,
+    quiet: bool | None = None,
+) -> Store | None:
+    """Make, finish or update a store, and return it.
+
+    The arguments are the options of `chunkify convert`. None leaves an option to the recipe in
+    `config`, or at its default. `scheduler` also takes a dask `Client`. A dry run prints the
+    plan, and it and a `part` return None.
+    """
+    arguments = dict(locals())
+    del arguments["config"]
+    outcome = run(make_recipe(arguments, config))
+    if outcome.plan:
+        print(outcome.plan)
+    if outcome.skipped:
+        reasons = [f"{case}: {reason}" for case, reason in outcome.skipped.items()]
+        warnings.warn(f"Left out {bullets(reasons, len(reasons))}", ChunkifyWarning, stacklevel=2)
+    return outcome.store

@@ -1,0 +1,63 @@
+"""Write a store whose voxels are computed from another store's, such as a prediction."""
+
+import os
+from collections.abc import Callable, Sequence
+
+from chunkify.conversion import destination
+from chunkify.conversion.assembly import CasePlan
+from chunkify.conversion.progress import Console
+from chunkify.conversion.recipe import Settings
+from chunkify.conversion.tasks import run_task
+from chunkify.conversion.units import make_tasks, plan_units
+from chunkify.errors import UsageError
+from chunkify.store.commit import commit, sweep, tidy
+from chunkify.store.index import History, Index, read_pending, read_root
+from chunkify.store.lock import exclusive
+from chunkify.store.schema import Schema
+from chunkify.store.storage import open_storage
+from chunkify.store.view import Store
+
+_SETTINGS = {"derived": True}
+
+
+def write_derived(
+    output: str | os.PathLike[str],
+    origin: Index,
+    schema: Schema,
+    cases: Sequence[CasePlan],
+    begin: Callable[[Sequence[str]], None],
+    overwrite: bool,
+    quiet: bool,
+) -> Store:
+    """Read the cases one by one in this thread, in the order that `begin` is told first.
+
+    An earlier store at `output` stays readable until the new one is whole.
+    """
+    storage = open_storage(output)
+    if os.path.realpath(storage.url) == os.path.realpath(origin.storage.url):
+        raise UsageError(f"{storage.url} is the store that is being read. Choose another output.")
+    with destination.writing(storage):
+        destination.check_is_store(storage)
+        with exclusive(storage):
+            pending = read_pending(storage)
+            if not overwrite and (
+                read_root(storage) or (pending and pending["settings"] != _SETTINGS)
+            ):
+                raise UsageError(
+                    f"{storage.url} already exists. Choose another output, or pass overwrite=True."
+                )
+            destination.begin(storage, destination.State(), _SETTINGS, "the same call of predict")
+            plans = plan_units(cases, schema, Settings(), not storage.local, stack=True, salt="")
+            tasks = make_tasks(storage, schema, plans, ways=1, skip_bad=False)
+            begin([case.name for plan in plans for case in plan.cases])
+            with Console(quiet).progress(
+                "Predicting", sum(task.nbytes for task in tasks)
+            ) as advance:
+                for task in tasks:
+                    run_task(task, advance)
+            records, sizes = destination.finish_units(storage, schema, plans)
+            ordered = [records[case.name] for case in cases]
+            revision = commit(storage, schema, History(_SETTINGS), ordered, sizes, None)
+            sweep(storage, destination.units_of(ordered), revision)
+            tidy(storage)
+    return Store(Index(storage, revision))

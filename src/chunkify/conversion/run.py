@@ -1,0 +1,217 @@
+"""One run of a recipe, from the checks to the commit."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from chunkify.conversion import destination, forecast
+from chunkify.conversion.assembly import CasePlan
+from chunkify.conversion.destination import State
+from chunkify.conversion.execution import check_memory, execute, memory_budget
+from chunkify.conversion.moving import describe_move
+from chunkify.conversion.progress import Console
+from chunkify.conversion.recipe import Recipe
+from chunkify.conversion.repair import repair
+from chunkify.conversion.survey import Survey, survey
+from chunkify.conversion.tasks import Task
+from chunkify.conversion.units import UnitPlan, make_tasks, plan_units, share
+from chunkify.errors import SourceError, UsageError, bullets, listing
+from chunkify.machine import usable_cores
+from chunkify.store.commit import commit, sweep, tidy
+from chunkify.store.index import History, Index
+from chunkify.store.lock import exclusive
+from chunkify.store.schema import CaseRecord, digest
+from chunkify.store.storage import SCRATCH, Storage, open_storage
+from chunkify.store.view import Store
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a run did. A dry run has only a `plan`, and a part has no store yet."""
+
+    store: Store | None = None
+    plan: str = ""
+    converted: int = 0
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+def run(recipe: Recipe) -> Outcome:
+    storage = open_storage(recipe.output)
+    with destination.writing(storage):
+        destination.check_is_store(storage)
+        job = _Job(recipe, storage)
+        if recipe.dry_run:
+            return Outcome(plan=job.describe(), skipped=job.found.skipped)
+        job.check()
+        if recipe.part:
+            destination.begin(storage, job.state, job.settings, recipe.command())
+            job.execute(job.tasks)
+            return Outcome(skipped=job.found.skipped)
+        with exclusive(storage):
+            # The plan was made without the lock, so that a wrong call leaves nothing behind.
+            if _version(job.read_state()) != _version(job.state):
+                job = _Job(recipe, storage)
+            try:
+                return job.complete()
+            finally:
+                with contextlib.suppress(OSError):
+                    storage.delete(SCRATCH)
+
+
+def _version(state: State) -> tuple[object, int]:
+    return state.revision, state.generation
+
+
+class _Job:
+    """A recipe, compared with what the store already holds."""
+
+    def __init__(self, recipe: Recipe, storage: Storage) -> None:
+        self.recipe, self.storage, self.console = recipe, storage, Console(recipe.quiet)
+        self.settings = recipe.settings.to_json()
+        self.workers = recipe.workers or usable_cores()
+        self.state = self.read_state()
+        self.replacing = recipe.overwrite and bool(storage.names(""))
+        base = self.state.base
+        self.found: Survey = survey(recipe, base, self.workers, self.console)
+        self.old = {base.names[n]: base.record(n) for n in range(len(base))} if base else {}
+        cases = self.found.cases
+        destination.check_outside(
+            storage, (p for c in cases for own in c.provenance.files.values() for _, p in own)
+        )
+        self.new = [case for case in cases if not self._is_unchanged(case)]
+        if not recipe.prune:
+            self._check_absent()
+        salt = digest(self.settings, self.found.choices.to_json(), self.state.generation)
+        slow = recipe.settings.slow_storage or not storage.local
+        self.plans = plan_units(
+            self.new, self.found.schema, recipe.settings, slow, recipe.stack == "auto", salt
+        )
+        # Parts must cut the work alike, whatever machines they are on.
+        ways = 4 * recipe.part[1] if recipe.part else 64 if recipe.scheduler else self.workers
+        self.tasks = make_tasks(storage, self.found.schema, self.plans, ways, recipe.skip_bad)
+        if recipe.part:
+            self.tasks = share(self.tasks, *recipe.part)
+        self._report_moves()
+
+    def read_state(self) -> State:
+        return destination.read_state(
+            self.storage, self.settings, self.recipe.overwrite, self.recipe.repair
+        )
+
+    def describe(self) -> str:
+        kept = len(self.old.keys() - {case.name for case in self.new})
+        return forecast.describe_plan(self.found.schema, self.plans, self.tasks, kept)
+
+    def check(self) -> None:
+        if not self.recipe.scheduler:
+            check_memory(self.tasks, memory_budget(self.recipe.memory))
+        self.console.notes(forecast.memory_notes(self.tasks))
+        if not self.replacing:  # Otherwise the old store's space counts, once it is free.
+            self._check_size()
+
+    def execute(self, tasks: Sequence[Task]) -> list[dict[int, str]]:
+        return execute(tasks, self.workers, self.recipe.memory, self.recipe.scheduler, self.console)
+
+    def complete(self) -> Outcome:
+        storage, state, recipe = self.storage, self.state, self.recipe
+        if state.unlisted:
+            self.console.warnings(
+                [
+                    f"The index of {storage.url} is lost, and is made again from the sources. "
+                    "Cases whose sources are gone are not in it, and named classes may get other "
+                    "numbers: check them with `chunkify info`."
+                ]
+            )
+        else:
+            destination.begin(storage, state, self.settings, recipe.command())
+        if self.replacing:
+            storage.delete("zarr.json")
+            sweep(storage, {(plan.unit.path, plan.unit.token) for plan in self.plans}, revision="")
+            self._check_size()
+        kept, skipped = self._kept_records(), dict(self.found.skipped)
+        written, sizes = destination.finish_units(
+            storage, self.found.schema, self._convert(skipped)
+        )
+        if recipe.repair and state.base:
+            # Only now: a stack's shard is written without the cases that have been replaced.
+            sound = {case.name: case for case in self.found.cases if self._is_unchanged(case)}
+            staying = [record for name, record in kept.items() if name not in written]
+            repair(state.base, staying, sound, self.execute, self.workers, self.console)
+        sizes |= state.sizes
+        order = dict.fromkeys([*kept, *(case.name for case in self.new)])
+        records = [
+            written.get(name) or kept[name] for name in order if name in written or name in kept
+        ]
+        if not records:
+            raise SourceError(bullets(list(skipped.values())))
+        current = destination.units_of(records)
+        retired = [] if recipe.prune else sorted(state.units - current)
+        history = History(self.settings, self.found.choices.to_json(), state.generation, retired)
+        replaces = state.revision if state.has_root else None
+        revision = commit(storage, self.found.schema, history, records, sizes, replaces)
+        sweep(storage, current | set(retired), revision if recipe.prune else None)
+        tidy(storage)
+        return Outcome(Store(Index(storage, revision)), converted=len(written), skipped=skipped)
+
+    def _is_unchanged(self, case: CasePlan) -> bool:
+        old = self.old.get(case.name)
+        return old is not None and bool(
+            set(old.provenance.fingerprints) & set(case.provenance.fingerprints)
+        )
+
+    def _check_absent(self) -> None:
+        """A case under a new name would be stored twice, and could be on both sides of a split."""
+        present = {case.name for case in self.found.cases} | self.found.skipped.keys()
+        absent = {
+            digest(record.provenance.files): name
+            for name, record in self.old.items()
+            if name not in present
+        }
+        for case in self.new if absent else ():
+            if before := absent.get(digest(case.provenance.files)):
+                raise UsageError(
+                    f"{self.storage.url} has {case.sources[0].path} as the case {before!r}, and "
+                    f"this run calls it {case.name!r}. Keep the old names with --case-column, or "
+                    "drop them with --prune."
+                )
+        if absent:
+            names = listing(absent.values(), 4)
+            self.console.notes([f"No source was found for {names}. They stay until --prune."])
+
+    def _check_size(self) -> None:
+        if self.plans:
+            forecast.check_size(self.storage, self.found.schema, self.plans, self.console)
+
+    def _report_moves(self) -> None:
+        totals: dict[str, int] = {}
+        notes = [note for case in self.new for note in case.notes]
+        losses: list[str] = []
+        for move in (move for case in self.new for move in case.moves):
+            with contextlib.suppress(SourceError):  # The conversion reports it, or skips the case.
+                message, outside = describe_move(move, totals)
+                (losses if outside else notes).append(message)
+        self.console.notes(notes)
+        self.console.warnings(losses)
+
+    def _kept_records(self) -> dict[str, CaseRecord]:
+        """The old records that stay unless they are replaced, with today's attrs and paths."""
+        present = {case.name: case for case in self.found.cases}
+        kept = {}
+        for name, record in self.old.items():
+            case = present.get(name)
+            if case and self._is_unchanged(case):
+                attrs = case.attrs if self.recipe.attrs or self.recipe.manifest else record.attrs
+                kept[name] = replace(record, attrs=attrs, provenance=case.provenance)
+            elif case or name in self.found.skipped or not self.recipe.prune:
+                kept[name] = record
+        return kept
+
+    def _convert(self, skipped: dict[str, str]) -> list[UnitPlan]:
+        """Run the tasks. Adds the cases that failed to `skipped`, and returns the other units."""
+        plans = {plan.unit.path: plan for plan in self.plans}
+        failed = set()
+        for task, failures in zip(self.tasks, self.execute(self.tasks), strict=True):
+            for slot, message in failures.items():
+                skipped[plans[task.unit.path].cases[slot].name] = message
+                failed.add(task.unit.path)
+        return [plan for plan in self.plans if plan.unit.stacked or plan.unit.path not in failed]
