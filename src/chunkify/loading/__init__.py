@@ -1,0 +1,1 @@
+"""From windows to batches: normalising, threads, epochs and ranks."""

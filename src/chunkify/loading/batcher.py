@@ -1,0 +1,201 @@
+"""Make batches from windows: read, transform and collate."""
+
+import contextlib
+import math
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from chunkify.errors import TransformError
+from chunkify.geometry import Shape
+from chunkify.loading.pool import Pool, plain_memory
+from chunkify.loading.samples import SampleSpec
+from chunkify.loading.transforms import PerThread, Sample, Transform
+from chunkify.sampling.counters import key_of
+from chunkify.sampling.windows import Picks
+from chunkify.store.index import Index
+from chunkify.store.reader import Reader
+
+
+class Arrays:
+    """The array library that batches are made of. `chunkify.torch` has the other one."""
+
+    def allocate(self, size: int) -> np.ndarray:
+        return plain_memory(size)
+
+    def wrap(self, array: np.ndarray, is_image: bool = False) -> Any:
+        return array
+
+    def address(self, array: Any) -> int | None:
+        """Where a contiguous array's values are."""
+        return array.ctypes.data if array.flags.c_contiguous else None
+
+    def rows(self, array: Any) -> Sequence[Any]:
+        return list(array)
+
+    def collate(self, values: list[Any]) -> Any:
+        if isinstance(values[0], Mapping):
+            return {key: self.collate([value[key] for value in values]) for key in values[0]}
+        numeric = hasattr(values[0], "shape") or isinstance(values[0], int | float)
+        return (
+            np.stack([np.asarray(value) for value in values])
+            if numeric and not isinstance(values[0], str)
+            else values
+        )
+
+    def seeded(self, seed: int) -> AbstractContextManager[object]:
+        """A block in which the library's own random numbers follow from the seed."""
+        return contextlib.nullcontext()
+
+    def send(self, batch: Sample) -> Any:
+        """The last step in a worker thread."""
+        return batch
+
+    def receive(self, batch: Any) -> Sample:
+        """The first step in the user's thread."""
+        return batch
+
+
+@dataclass
+class Job:
+    """One or more batches in the making. `key` and `indexes` seed its transforms."""
+
+    picks: Picks
+    indexes: np.ndarray
+    key: int
+    arrays: list[np.ndarray]
+    transformed: list[Any]
+
+
+class Batcher:
+    """Threads may fill different rows of one job at the same time."""
+
+    def __init__(
+        self,
+        index: Index,
+        spec: SampleSpec,
+        size: Shape,
+        transform: Transform | None,
+        library: Arrays,
+        reuse: bool = False,
+    ) -> None:
+        self._index, self._spec, self._size, self.library = index, spec, size, library
+        self._transform = None if transform is None else PerThread(transform)
+        outputs = list(spec.outputs.values())
+        self.reader = Reader(
+            index, outputs, spec.channels_last, size if reuse else None, hold_files=True
+        )
+        self.pools = [Pool(library.allocate, spare=4) for _ in outputs]
+        self.sample_bytes = sum(o.channels * o.dtype.itemsize for o in outputs) * math.prod(size)
+        self.process = os.getpid()
+        # Longer jobs would outrun the kept chunks, or hold more of a remote store in memory.
+        self.may_group = transform is None and not reuse and index.storage.local
+
+    def start(self, picks: Picks, indexes: np.ndarray, key: int) -> Job:
+        arrays = []
+        for pool, output in zip(self.pools, self._spec.outputs.values(), strict=True):
+            shape = (
+                (*self._size, output.channels)
+                if self._spec.channels_last
+                else (output.channels, *self._size)
+            )
+            arrays.append(pool.array((len(indexes), *shape), output.dtype))
+        return Job(picks, indexes, key, arrays, [None] * len(indexes) if self._transform else [])
+
+    def fill(self, job: Job, rows: slice) -> None:
+        picks, arrays = job.picks[rows], [array[rows] for array in job.arrays]
+        views = (
+            [np.moveaxis(array, -1, 1) for array in arrays] if self._spec.channels_last else arrays
+        )
+        self.reader.read(picks.cases, picks.starts, views)
+        if picks.margins is not None:
+            self._blank_margins(picks.margins, views)
+        if self._transform:
+            samples = self.split(self._as_dict(picks, arrays))
+            for row, sample in zip(range(rows.start, rows.stop), samples, strict=True):
+                job.transformed[row] = sample, self._apply(self._transform, job, row, dict(sample))
+
+    def finish(self, job: Job) -> Sample:
+        if not self._transform:
+            return self._as_dict(job.picks, job.arrays)
+        arrays = dict(zip(self._spec.outputs, job.arrays, strict=True))
+        batch = {}
+        for key in job.transformed[0][1]:
+            try:
+                values = [after[key] for _, after in job.transformed]
+                in_place = key in arrays and all(
+                    before[key] is value and self._is_view(value, row)
+                    for (before, _), value, row in zip(
+                        job.transformed, values, arrays[key], strict=True
+                    )
+                )
+                batch[key] = (
+                    self.library.wrap(arrays[key]) if in_place else self.library.collate(values)
+                )
+            except (KeyError, ValueError, TypeError, RuntimeError) as error:
+                raise TransformError(
+                    f"The transform's {key!r} cannot be stacked into a batch: {error!r}. Return "
+                    "the same keys and shapes for every sample."
+                ) from error
+        return batch
+
+    def split(self, batch: Sample) -> list[Sample]:
+        """A batch's samples, as views of it."""
+        columns = [
+            values if isinstance(values, list) else self.library.rows(values)
+            for values in batch.values()
+        ]
+        return [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
+
+    def _is_view(self, value: Any, row: np.ndarray) -> bool:
+        """Whether a value is still the batch's own row, so that stacking would only copy it."""
+        return bool(
+            self.library.address(value) == row.ctypes.data and tuple(value.shape) == row.shape
+        )
+
+    def _as_dict(self, picks: Picks, arrays: list[np.ndarray]) -> Sample:
+        wrap, spec = self.library.wrap, self._spec
+        batch: Sample = {}
+        for key, array in zip(spec.outputs, arrays, strict=True):
+            is_image = key in spec.images
+            batch[key] = wrap(array.astype(spec.dtype, copy=False) if is_image else array, is_image)
+        batch["case"] = list(map(self._index.names.__getitem__, picks.cases.tolist()))
+        for key, values in (
+            ("start", picks.starts),
+            ("center", picks.center),
+            ("target", picks.target),
+        ):
+            if values is not None:
+                batch[key] = wrap(values.copy())
+        for key, values in spec.attrs.items():
+            batch[key] = wrap(values[picks.cases])
+        return batch
+
+    def _blank_margins(self, margins: np.ndarray, views: list[np.ndarray]) -> None:
+        for window, axis, end in np.argwhere(margins).tolist():
+            width = int(margins[window, axis, end])
+            for view, output in zip(views, self._spec.outputs.values(), strict=True):
+                view[window].swapaxes(0, axis + 1)[slice(-width, None) if end else slice(width)] = (
+                    output.fill
+                )
+
+    def _apply(self, transform: PerThread, job: Job, row: int, sample: Sample) -> Sample:
+        seed = key_of(job.key, int(job.indexes[row]))
+        try:
+            with self.library.seeded(seed):
+                result = transform(sample, seed)
+            if not isinstance(result, Mapping):
+                raise TypeError(
+                    f"it returned {type(result).__name__}, and must return the sample's dict"
+                )
+        except Exception as error:
+            raise TransformError(
+                "The transform failed on the window of "
+                f"{self._index.describe([job.picks.cases[row]])} at "
+                f"{tuple(job.picks.starts[row].tolist())}: {error!r}"
+            ) from error
+        return result

@@ -1,0 +1,260 @@
+"""`chunkify.Loader`: batches of NumPy arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from chunkify.errors import UsageError, suggestion
+from chunkify.geometry import format_shape
+from chunkify.loading.batcher import Arrays, Batcher, Job
+from chunkify.loading.epochs import Deal, window_indexes
+from chunkify.loading.normalize import Normalize
+from chunkify.loading.pool import Pool
+from chunkify.loading.prefetch import cores_for_loading, cut, job_length, prefetch
+from chunkify.loading.samples import SampleOptions, SampleSpec
+from chunkify.loading.transforms import Sample, Transform
+from chunkify.sampling.counters import key_of
+from chunkify.sampling.windows import Windows, bind
+from chunkify.store.view import Store, as_store, parts_of
+
+_BLOCK_WINDOWS, _BLOCK_JOBS = 16384, 64  # Windows are computed for many jobs at a time.
+
+
+class Loader:
+    """Batches of windows as dicts of NumPy arrays, read ahead on threads.
+
+    Each iteration is the next epoch. docs/loading.md describes the arguments.
+    """
+
+    def __init__(
+        self,
+        store: Store | str | os.PathLike[str],
+        windows: Windows,
+        batch_size: int = 1,
+        *,
+        shuffle: bool = False,
+        seed: int | None = None,
+        drop_last: bool = False,
+        exact: bool = False,
+        threads: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        transform: Transform | None = None,
+        as_tuple: bool | tuple[str, str] = False,
+        normalize: Normalize | str | None = None,
+        fields: str | Sequence[str] | None = None,
+        dtype: Any = None,
+        channels_last: bool = False,
+        image_fill: float = 0,
+        label_fill: int | None = None,
+        label_map: Mapping[int, int] | None = None,
+        valid: bool = False,
+        attrs: bool | str | Sequence[str] = False,
+    ) -> None:
+        for name, number in (
+            ("batch_size", batch_size),
+            ("threads", 1 if threads is None else threads),
+        ):
+            if not isinstance(number, int | np.integer) or number < 1:
+                raise UsageError(f"{name} cannot be {number!r}. Give a whole number from 1.")
+        if exact and drop_last:
+            raise UsageError("exact=True drops nothing, so it cannot go with drop_last=True.")
+        self._store, self._windows, self.batch_size = as_store(store), windows, int(batch_size)
+        self._shuffle, self._drop_last, self._exact = shuffle, drop_last, exact
+        self._threads, self._rank, self._world_size = threads, rank, world_size
+        self._transform, self._as_tuple = transform, as_tuple
+        self._seed, self._own_seed = None if seed is None else int(seed), secrets.randbits(63)
+        self._options = SampleOptions(
+            normalize, fields, dtype, channels_last, image_fill, label_fill, label_map, valid, attrs
+        )
+        self._next = 0, 0  # The epoch and position at which the next iteration starts.
+        self._reached: list[int] | None = None  # Those of an iteration that has not ended.
+        self._waited = self._elapsed = 0.0
+        self._prepare()
+
+    @property
+    def normalize(self) -> Normalize | None:
+        """The fitted normalisation, to save beside the model."""
+        return self._spec.normalize
+
+    @property
+    def vocabulary(self) -> dict[str, list[str]]:
+        """For each key that holds numbered text, the text of each number."""
+        return self._spec.vocabulary_with(self._windows)
+
+    @property
+    def wait_share(self) -> float:
+        """The share of the latest iteration, from its first batch on, spent waiting for data."""
+        return self._waited / self._elapsed if self._elapsed else 0.0
+
+    def __len__(self) -> int:
+        return self._deal(0).batches
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch, position = self._next
+        deal, seed, batcher = self._deal(position), self._effective_seed(), self._batcher()
+        self._next, self._waited, self._elapsed = (epoch + 1, 0), 0.0, 0.0
+        self._reached = reached = [epoch, position]
+        length = job_length(batcher, self.batch_size)
+        jobs = self._jobs(batcher, deal, seed, epoch, length, range(deal.batches))
+        with contextlib.closing(prefetch(batcher, jobs, length, self._thread_count())) as ready:
+            batches = ready if length == self.batch_size else cut(ready, self.batch_size)
+            began = asked = 0.0
+            for done, batch in enumerate(batches, 1):
+                now = time.perf_counter()
+                if done == 1:
+                    began = asked = now
+                self._waited, self._elapsed = self._waited + now - asked, now - began
+                reached[1] = deal.after(done)
+                yield self._shaped(batch)
+                asked = time.perf_counter()
+        if self._reached is reached:
+            self._reached = None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next iteration this epoch. A position loaded for that epoch is kept."""
+        self._next, self._reached = self._next if self._next[0] == epoch else (int(epoch), 0), None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loop is, counting only the batches that it has received."""
+        epoch, position = self._reached or self._next
+        return {
+            "epoch": epoch,
+            "position": position,
+            "seed": self._effective_seed(),
+            "order": self._order(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next iteration the rest of that epoch, on any number of threads and ranks."""
+        if state.get("order") != self._order():
+            raise UsageError(
+                f"This state is of another loader: {state.get('order')}, and not {self._order()}. "
+                "Use the same cases, windows and shuffle=."
+            )
+        self._next, self._reached = (int(state["epoch"]), int(state["position"])), None
+        self._seed = int(state["seed"])
+
+    def keras(self) -> Any:
+        """A `keras.utils.PyDataset` of `(x, y)` batches, for `fit`, `evaluate` and `predict`."""
+        from chunkify.loading.keras_dataset import KerasDataset
+
+        batcher, deal, seed = self._batcher(), self._deal(0), self._effective_seed()
+
+        def batch(number: int, epoch: int) -> Any:
+            job = next(
+                self._jobs(batcher, deal, seed, epoch, self.batch_size, range(number, number + 1))
+            )
+            batcher.fill(job, slice(0, len(job.indexes)))
+            return self._pair(batcher.finish(job))
+
+        return KerasDataset(batch, deal.batches, self._next[0], self._thread_count())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in vars(self).items()
+            if key not in ("_bound", "_spec", "_pools")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._prepare()
+
+    def __repr__(self) -> str:
+        return (
+            f"<{type(self).__name__}: {len(self):,} batches of {self.batch_size} x "
+            f"({format_shape(self._bound.size)}) from {self._store!r}>"
+        )
+
+    def _prepare(self) -> None:
+        self._bound = bind(self._windows, self._store)
+        self._spec = SampleSpec(self._store, self._options)
+        self._pools: list[Pool] = []
+
+    def _library(self) -> Arrays:
+        return Arrays()
+
+    def _found_ranks(self) -> tuple[int, int]:
+        return 0, 1
+
+    def _thread_count(self) -> int:
+        waiting = 1 if parts_of(self._store)[0].storage.local else 8  # Threads hide the network.
+        return int(self._threads or max(cores_for_loading(), waiting))
+
+    def _batcher(self) -> Batcher:
+        """A new one for each iteration, since two may run at once. The memory is handed on."""
+        reuse = self._bound.overlapping and not self._shuffle
+        index, size = parts_of(self._store)[0], self._bound.size
+        batcher = Batcher(index, self._spec, size, self._transform, self._library(), reuse)
+        self._pools = batcher.pools = self._pools or batcher.pools
+        return batcher
+
+    def _deal(self, position: int) -> Deal:
+        rank, world_size = self._found_ranks()
+        rank = rank if self._rank is None else self._rank
+        world_size = world_size if self._world_size is None else self._world_size
+        if not 0 <= rank < world_size:
+            raise UsageError(
+                f"rank={rank} does not fit world_size={world_size}. Give both, with rank from 0."
+            )
+        if self._bound.count < world_size and not self._exact:
+            raise UsageError(
+                f"{self._bound.count} windows are too few for {world_size} ranks. Use more, or "
+                "exact=True."
+            )
+        return Deal(
+            self._bound.count,
+            position,
+            self.batch_size,
+            rank,
+            world_size,
+            self._drop_last,
+            self._exact,
+        )
+
+    def _effective_seed(self) -> int:
+        # Ranks must agree without talking, since only some of them may run a given loader.
+        unseeded = self._own_seed if self._deal(0).world_size == 1 else 0
+        return unseeded if self._seed is None else self._seed
+
+    def _order(self) -> str:
+        return f"{self._bound.count} windows of {len(self._store)} cases, shuffle={self._shuffle}"
+
+    def _jobs(
+        self, batcher: Batcher, deal: Deal, seed: int, epoch: int, length: int, batches: range
+    ) -> Iterator[Job]:
+        """A range of this rank's batches, as jobs of `length` windows."""
+        block = max(1, min(_BLOCK_JOBS, _BLOCK_WINDOWS // length)) * (length // self.batch_size)
+        key = key_of(seed, epoch, "transform")
+        for at in batches[::block]:
+            positions = deal.positions(at, min(at + block, batches.stop))
+            indexes = window_indexes(positions, deal.count, self._shuffle, seed, epoch)
+            picks = self._bound.take(indexes, seed, epoch)
+            for row in range(0, len(indexes), length):
+                yield batcher.start(picks[row : row + length], indexes[row : row + length], key)
+
+    def _shaped(self, batch: Sample) -> Any:
+        return self._pair(batch) if self._as_tuple else batch
+
+    def _pair(self, batch: Sample) -> tuple[Any, ...]:
+        """`(x, y)`: the first image, and the target, first label or first attr, if there is one."""
+        keys: Sequence[str]
+        if isinstance(self._as_tuple, bool):
+            labels = [key for key in self._spec.outputs if key not in (*self._spec.images, "valid")]
+            answers = [key for key in ("target", *labels, *self._spec.attrs) if key in batch]
+            keys = [*self._spec.images[:1], *answers[:1]]
+        else:
+            keys = self._as_tuple
+        for key in (key for key in keys if key not in batch):
+            raise UsageError(
+                f"as_tuple names {key!r}, which a batch lacks. {suggestion(key, batch)}"
+            )
+        return tuple(batch[key] for key in keys)

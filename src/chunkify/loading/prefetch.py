@@ -1,0 +1,87 @@
+"""Fill batches on threads, ahead of the loop that takes them, and hand them over in order."""
+
+import collections
+import itertools
+import os
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from chunkify.loading.batcher import Batcher, Job
+from chunkify.loading.transforms import Sample
+from chunkify.machine import MIB, usable_cores
+
+_THREAD_BYTES = MIB // 2  # Less than this is read faster than a thread starts.
+_PART_BYTES = 16 * MIB  # Larger batches are shared among threads, so that fewer are in flight.
+_JOB_BYTES, _JOB_WINDOWS, _JOB_BATCHES = 8 * MIB, 1024, 16
+
+
+def job_length(batcher: Batcher, batch_size: int) -> int:
+    """The windows to read in one call. Small batches share one, since each call needs the GIL."""
+    if not batcher.may_group:
+        return batch_size
+    windows = min(_JOB_WINDOWS, _JOB_BYTES // batcher.sample_bytes)
+    return batch_size * max(1, min(_JOB_BATCHES, windows // batch_size))
+
+
+def cut(jobs: Iterator[Sample], size: int) -> Iterator[Sample]:
+    """The batches of finished jobs, as views."""
+    for job in jobs:
+        for at in range(0, len(job["case"]), size):
+            yield {key: values[at : at + size] for key, values in job.items()}
+
+
+def cores_for_loading() -> int:
+    sharing = os.environ.get("LOCAL_WORLD_SIZE", "1")  # Ranks on one machine share its cores.
+    return min(16, max(1, usable_cores() // (int(sharing) if sharing.isdigit() else 1)))
+
+
+def fill_now(batcher: Batcher, job: Job, threads: int) -> None:
+    """Fill one batch, with the help of threads that end with this call if it is worth them."""
+    size = len(job.indexes)
+    own, *others = _split(size, min(threads, size * batcher.sample_bytes // _THREAD_BYTES))
+    if not others:
+        return batcher.fill(job, own)
+    with ThreadPoolExecutor(len(others), "chunkify-loader") as pool:
+        futures = [pool.submit(batcher.fill, job, rows) for rows in others]
+        batcher.fill(job, own)
+    for future in futures:
+        future.result()
+
+
+def _split(size: int, parts: int) -> list[slice]:
+    parts = max(1, min(parts, size))
+    return [slice(size * part // parts, size * (part + 1) // parts) for part in range(parts)]
+
+
+def prefetch(
+    batcher: Batcher, jobs: Iterator[Job], length: int, threads: int
+) -> Generator[Any, None, None]:
+    """Finish jobs of `length` windows. Closing the generator stops its threads and files."""
+    parts = max(1, min(threads, length, length * batcher.sample_bytes // _PART_BYTES))
+    ahead = max(2, -(-2 * threads // parts))
+    waiting: collections.deque[list[Future[Any]]] = collections.deque()
+    pool = ThreadPoolExecutor(threads, "chunkify-loader")
+
+    def work(job: Job, rows: slice, left: list[int]) -> Any:
+        batcher.fill(job, rows)
+        return None if left.pop() else batcher.library.send(batcher.finish(job))  # The last part.
+
+    def submit(count: int) -> None:
+        for job in itertools.islice(jobs, count):
+            shares = _split(len(job.indexes), parts)
+            left = list(range(len(shares)))
+            waiting.append([pool.submit(work, job, rows, left) for rows in shares])
+
+    def take() -> Any:
+        results = [future.result() for future in waiting.popleft()]
+        submit(1)
+        return batcher.library.receive(next(result for result in results if result is not None))
+
+    try:
+        submit(ahead)
+        while waiting:
+            yield take()
+    finally:
+        pool.shutdown(cancel_futures=True)
+        batcher.reader.close()

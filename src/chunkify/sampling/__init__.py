@@ -1,0 +1,1 @@
+"""Which windows: arithmetic on shapes and indexes."""

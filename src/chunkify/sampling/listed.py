@@ -1,0 +1,168 @@
+"""Windows that the user lists."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from chunkify.errors import UsageError, bullets, listing
+from chunkify.geometry import format_shape
+from chunkify.sampling.regions import in_view
+from chunkify.sampling.windows import Bound, Picks, Size, describe, window_size
+from chunkify.store.index import Index
+from chunkify.store.view import Store, parts_of
+
+
+def listed(store: Store, picks: Picks, size: tuple[int, ...]) -> Bound:
+    """The windows of a list that belong to a view."""
+    own = picks[in_view(store, picks.cases, picks.starts, size)]
+    return Bound(size, len(own.cases), lambda indexes, seed, epoch: own[indexes])
+
+
+def case_numbers(index: Index, names: np.ndarray) -> np.ndarray:
+    unique, which = np.unique(names, return_inverse=True)
+    whole = Store(index)
+    return np.array([index.numbers[whole[str(name)].name] for name in unique], np.int64)[which]
+
+
+class ListedWindows:
+    """One window for each case name and start. On a view, those of other cases are left out."""
+
+    def __init__(self, cases: str | Sequence[str], starts: ArrayLike, size: Size = None) -> None:
+        try:
+            self._starts, self._size = np.array(starts, ndmin=1), size
+        except ValueError:
+            raise UsageError("The starts differ in length. Give one integer an axis.") from None
+        self._cases = np.array(
+            [cases] * len(self._starts) if isinstance(cases, str) else cases, str
+        )
+        self._crops: np.ndarray | None = None
+        if (
+            self._starts.ndim != 2
+            or self._starts.dtype.kind not in "iu"
+            or len(self._cases) != len(self._starts)
+        ):
+            raise UsageError(
+                "ListedWindows needs one case name and one row of integers for each window."
+            )
+
+    @classmethod
+    def from_records(cls, records: Iterable[Mapping[str, Any]]) -> ListedWindows:
+        """From dicts of `image_path`, `z_start`, `z_end` and so on for y and x, and optionally
+        `annot_path` and `pad`. Each window is `np.pad(volume[z_start:z_end, ...], pad)`.
+        """
+        paths = []
+        crops: list[np.ndarray] = []
+        for number, record in enumerate(records):
+            try:
+                axes = [axis for axis in "zyx" if f"{axis}_start" in record] or ["z"]
+                ends = [(record[f"{axis}_start"], record[f"{axis}_end"]) for axis in axes]
+                pad = 0 if record.get("pad") is None else record["pad"]
+                crop = np.hstack([ends, np.broadcast_to(pad, (len(axes), 2))])
+                paths.append(
+                    [os.fspath(record["image_path"]), os.fspath(record.get("annot_path") or "")]
+                )
+                if (crop < 0).any() or (crop % 1).any() or (crops and crop.shape != crops[0].shape):
+                    raise ValueError(
+                        "its ranges and pad must be whole numbers from 0, on the same axes as the "
+                        "others"
+                    )
+            except (KeyError, TypeError, ValueError) as error:
+                cause = f"it has no {error}" if isinstance(error, KeyError) else error
+                raise UsageError(f"Record {number} cannot be used: {cause}. Correct it.") from None
+            crops.append(crop.astype(np.int64))
+        if not crops:
+            raise UsageError("There are no records. Give at least one.")
+        windows = cls(np.array(paths), np.array(crops)[..., 0])  # type: ignore[arg-type]
+        windows._crops = np.array(crops)
+        return windows
+
+    def __repr__(self) -> str:
+        return describe(self, count=len(self._starts), size=self._size)
+
+    def _bind(self, store: Store) -> Bound:
+        index = parts_of(store)[0]
+        if self._starts.shape[1] != index.ndim:
+            raise UsageError(
+                f"The windows have {self._starts.shape[1]} axes, and {store!r} has {index.ndim}. "
+                "Give one start for each."
+            )
+        if self._crops is not None:
+            return listed(store, *_from_crops(index, self._cases, self._crops))
+        picks, size = (
+            Picks(case_numbers(index, self._cases), self._starts.astype(np.int64)),
+            window_size(store, self._size),
+        )
+        apart = (
+            (picks.starts >= index.shapes[picks.cases]) | (picks.starts <= np.negative(size))
+        ).any(axis=1)
+        if apart.any():
+            raise UsageError(
+                f"The windows {listing(np.flatnonzero(apart))} lie wholly outside their cases. "
+                "Starts are in z, y, x order."
+            )
+        return listed(store, picks, size)
+
+
+def _from_crops(
+    index: Index, paths: np.ndarray, crops: np.ndarray
+) -> tuple[Picks, tuple[int, ...]]:
+    pairs, which = np.unique(paths, axis=0, return_inverse=True)
+    cases = np.array(_find_cases(index, pairs.tolist()), np.int64)[which.ravel()]
+    starts, ends, margins = (
+        crops[..., 0],
+        np.minimum(crops[..., 1], index.shapes[cases]),
+        crops[..., 2:],
+    )
+    sizes = ends - starts + margins.sum(axis=2)
+    for number in np.flatnonzero((sizes != sizes[0]).any(axis=1) | (ends <= starts).any(axis=1))[
+        :1
+    ]:
+        raise UsageError(
+            f"Record {number} makes a window of {format_shape(sizes[number].tolist())}, and record "
+            f"0 one of {format_shape(sizes[0].tolist())}. Each needs a range within its case and a "
+            "pad that gives the same size."
+        )
+    picks = Picks(cases, starts - margins[..., 0], margins=margins if margins.any() else None)
+    return picks, tuple(sizes[0].tolist())
+
+
+def _find_cases(index: Index, pairs: list[list[str]]) -> list[int]:
+    """The case of each image path and annotation path."""
+    by_name: dict[str, list[tuple[str, int]]] = {}
+    for case in range(len(index)):
+        for files in index.provenance(case).files.values():
+            for _, path in files:
+                by_name.setdefault(os.path.basename(path), []).append((path, case))
+
+    def owners(given: str) -> set[int]:
+        path = os.path.normpath(given.replace("\\", "/"))
+        known = by_name.get(os.path.basename(path), [])
+        exact = {case for own, case in known if os.path.realpath(own) == os.path.realpath(path)}
+        return exact or {case for own, case in known if own.endswith(os.sep + path)}
+
+    cases, problems = [], []
+    for image, annotation in pairs:
+        found = owners(image)
+        cases.append(min(found, default=0))
+        if len(found) != 1:
+            problems.append(
+                f"{image} is the source of {len(found)} cases of {index.storage.url}. Give the "
+                "path that was converted."
+            )
+        elif annotation and not found <= owners(annotation):
+            problems.append(
+                f"{annotation} was not converted with {image}. Convert it as that case's label."
+            )
+        elif index.provenance(cases[-1]).regridded:
+            problems.append(
+                f"{image} was cropped or resampled, so its indexes no longer apply. Convert it on "
+                "its own grid."
+            )
+    if problems:
+        raise UsageError(bullets(problems))
+    return cases

@@ -1,0 +1,91 @@
+"""Columns of points from a CSV file, a GeoJSON file, or a mapping of arrays."""
+
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from chunkify.errors import SourceError, UsageError, suggestion
+from chunkify.tables import read_table, read_text
+
+COORDINATES = ("x", "y", "z", "plane", "row", "col")
+
+
+@dataclass(frozen=True)
+class PointTable:
+    """Columns by their role. `rows` is what a message calls each point."""
+
+    origin: str
+    columns: dict[str, Any]
+    rows: np.ndarray
+    word: str
+    crs: Any = None
+
+
+def read_points(points: Any, roles: dict[str, Any]) -> PointTable:
+    """`roles` maps `x`, `target` and the like to a column's name, or to the values themselves."""
+    if not isinstance(points, str | os.PathLike):
+        columns = {role: _column(points, given) for role, given in roles.items()}
+        if len({len(values) for values in columns.values()}) > 1:
+            raise UsageError("The points' columns differ in length. Give one value for each point.")
+        return PointTable(
+            "The points", columns, np.arange(len(next(iter(columns.values()), ()))), "row"
+        )
+    path = os.fspath(points)
+    for role in (role for role, name in roles.items() if not isinstance(name, str)):
+        raise UsageError(f"{role} cannot be {roles[role]!r}. Name one column of {path}.")
+    if path.lower().endswith((".geojson", ".json")):
+        return _geojson(path, roles)
+    table = read_table(path, list(roles.values()))
+    readers = {"case": table.text, "target": table.values}
+    columns = {role: readers.get(role, table.numbers)(name) for role, name in roles.items()}
+    return PointTable(path, columns, np.array(table.lines), "line")
+
+
+def _column(points: Any, given: Any) -> Any:
+    if not isinstance(given, str):
+        if np.ndim(given) != 1:
+            raise UsageError(
+                f"A column of the points cannot be {given!r}. Give its name, or a list of values."
+            )
+        return np.asarray(given)
+    if points is None or given not in points:
+        hint = suggestion(given, map(str, () if points is None else points))
+        raise UsageError(f"The points have no column {given!r}. {hint}")
+    return np.asarray(points[given])
+
+
+def _geojson(path: str, roles: dict[str, Any]) -> PointTable:
+    try:
+        document = json.loads(read_text(path))
+        features = document.get("features", [document])
+        crs = (document.get("crs") or {}).get("properties", {}).get("name", "OGC:CRS84")
+        rows, places = [], []
+        for number, feature in enumerate(features):
+            geometry = feature["geometry"] or {"type": "empty"}
+            if geometry["type"] not in ("Point", "MultiPoint"):
+                raise SourceError(
+                    f"{path}, feature {number}: its geometry is {geometry['type']}. Only points "
+                    "can be used."
+                )
+            for x, y, *_ in (
+                [geometry["coordinates"]]
+                if geometry["type"] == "Point"
+                else geometry["coordinates"]
+            ):
+                rows.append(number)
+                places.append((float(x), float(y)))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise SourceError(
+            f"{path} is not GeoJSON with points ({error!r}). Export it again."
+        ) from error
+    properties = [features[row].get("properties") or {} for row in rows]
+    columns: dict[str, Any] = dict(zip("xy", np.reshape(places, (-1, 2)).T, strict=True))
+    for role in roles.keys() - set(COORDINATES):
+        if not any(roles[role] in own for own in properties):
+            hint = suggestion(roles[role], {name for own in properties for name in own})
+            raise SourceError(f"{path} has no property {roles[role]!r}. {hint}")
+        columns[role] = [own.get(roles[role]) for own in properties]
+    return PointTable(path, columns, np.array(rows), "feature", crs)

@@ -1,0 +1,207 @@
+"""Windows centred on points."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from chunkify.errors import ChunkifyWarning, SourceError, UsageError, check_choice, listing
+from chunkify.geometry import Grid, box_start, parse_crs, slab_shape, tiles, whole
+from chunkify.sampling.listed import case_numbers, listed
+from chunkify.sampling.point_files import COORDINATES, PointTable, read_points
+from chunkify.sampling.windows import EDGES, Bound, Size, centred_on, describe, window_size
+from chunkify.store.case import read_box
+from chunkify.store.index import Index
+from chunkify.store.outputs import Op
+from chunkify.store.view import Store, parts_of
+from chunkify.tables import as_targets
+
+
+class PointWindows:
+    """One window centred on each point, whose `target` becomes `batch["target"]`.
+
+    `points` is a CSV or GeoJSON file, or a mapping of columns such as a DataFrame. `x`, `y` and
+    `z` (world coordinates, in `crs` or else the store's), or `plane`, `row` and `col` (indexes),
+    and `target` and `case` each name a column, or are the values themselves. Text targets are
+    numbered by their position in `vocabulary`. Points in no case are an error, or, with
+    `outside="drop"`, a warning. `edge` is as for `CenteredWindows`.
+    """
+
+    def __init__(
+        self,
+        points: Any = None,
+        *,
+        x: Any = None,
+        y: Any = None,
+        z: Any = None,
+        plane: Any = None,
+        row: Any = None,
+        col: Any = None,
+        crs: Any = None,
+        target: Any = None,
+        case: Any = None,
+        size: Size = None,
+        edge: str = "pad",
+        outside: str = "error",
+    ) -> None:
+        check_choice("edge", edge, EDGES)
+        check_choice("outside", outside, ("error", "drop"))
+        given = dict(
+            zip(
+                (*COORDINATES, "target", "case"),
+                (x, y, z, plane, row, col, target, case),
+                strict=True,
+            )
+        )
+        table = read_points(
+            points, {role: value for role, value in given.items() if value is not None}
+        )
+        self._table, self._crs = table, crs or table.crs
+        self._size, self._edge, self._outside = size, edge, outside
+        self._label: tuple[str, int | None] | None = None
+        self._targets: np.ndarray | None = None
+        self.vocabulary: list[str] = []
+        if "target" in table.columns:
+            self._targets, self.vocabulary, empty = as_targets(table.columns["target"])
+            if empty:
+                raise SourceError(
+                    f"{_rows(table, empty)}: the target is empty. Fill it in, or remove the point."
+                )
+
+    @classmethod
+    def from_label(
+        cls,
+        label: str = "label",
+        *,
+        background: int | None = None,
+        size: Size = None,
+        edge: str = "pad",
+    ) -> PointWindows:
+        """One window on each voxel of a sparse label that is not nodata or `background`."""
+        windows = cls(size=size, edge=edge)
+        windows._label = label, background
+        return windows
+
+    def __repr__(self) -> str:
+        if self._label:
+            return f"PointWindows.from_label({self._label[0]!r})"
+        return describe(
+            self, count=len(self._table.rows), classes=len(self.vocabulary) or None, size=self._size
+        )
+
+    def _bind(self, store: Store) -> Bound:
+        (index, own, _), size = parts_of(store), window_size(store, self._size)
+        if self._label:
+            found = [_labelled(index, case, *self._label) for case in own.tolist()]
+            cases, points, targets = map(np.concatenate, zip(*found, strict=True))
+        else:
+            cases, points = self._locate(index)
+            inside = self._report(store, cases)
+            cases, points = cases[inside], points[inside]
+            targets = None if self._targets is None else self._targets[inside]  # type: ignore[assignment]
+        shapes = index.shapes[cases]
+        picks = replace(centred_on(cases, points, size, shapes, self._edge), target=targets)
+        if self._edge == "skip":
+            picks = picks[((picks.starts >= 0) & (picks.starts + size <= shapes)).all(axis=1)]
+        return listed(store, picks, size)
+
+    def _locate(self, index: Index) -> tuple[np.ndarray, np.ndarray]:
+        """Each point's case (-1 for none) and index. The first case that holds a point gets it."""
+        columns = self._table.columns
+        world, indexes = COORDINATES[: index.ndim], COORDINATES[-index.ndim :]
+        given = tuple(role for role in COORDINATES if role in columns)
+        if given not in (world, indexes):
+            raise UsageError(
+                f"Points in {index.ndim}D need {'=, '.join(world)}= or else {'=, '.join(indexes)}=."
+            )
+        if given == indexes and "case" not in columns and len(index) > 1:
+            raise UsageError(
+                "Indexes do not say which case a point is in. Name a column with case=."
+            )
+        try:
+            values = np.column_stack([columns[role] for role in given]).astype(float)
+        except ValueError as error:
+            raise UsageError(f"The points' coordinates must be numbers: {error}.") from None
+        named = case_numbers(index, np.array(columns["case"], str)) if "case" in columns else None
+        cases, points = np.full(len(values), -1), np.zeros(values.shape, np.int64)
+        projected: dict[str | None, np.ndarray] = {}
+        for case in range(len(index)) if named is None else np.unique(named).tolist():
+            rows = np.flatnonzero(cases < 0 if named is None else named == case)
+            grid = index.grid(case)
+            if given == world:
+                if grid.crs not in projected:
+                    projected[grid.crs] = self._project(values, grid)
+                inverse = np.linalg.inv(grid.affine)
+                found = np.floor(
+                    projected[grid.crs][rows] @ inverse[:-1, :-1].T + inverse[:-1, -1] + 0.5 + 1e-9
+                )
+            else:
+                found = np.floor(values[rows])
+            inside = ((found >= 0) & (found < grid.shape)).all(axis=1)
+            cases[rows[inside]], points[rows[inside]] = case, found[inside]
+        return cases, points
+
+    def _project(self, values: np.ndarray, grid: Grid) -> np.ndarray:
+        if self._crs is None:
+            return values
+        if grid.crs is None:
+            raise UsageError(
+                "The points have a CRS, but the store has none. Give its own coordinates, without "
+                "crs=."
+            )
+        import rasterio.warp
+
+        try:
+            own = parse_crs(str(self._crs))
+        except ValueError as error:
+            raise UsageError(
+                f"crs cannot be {self._crs!r}: {error}. Give a code such as 4326."
+            ) from None
+
+        def project(part: np.ndarray) -> np.ndarray:
+            try:
+                return np.transpose(rasterio.warp.transform(own, parse_crs(grid.crs), *part.T))
+            except Exception:  # One impossible point fails them all, with a private exception.
+                halves = np.array_split(part, 2)
+                return np.vstack([*map(project, halves)]) if len(part) > 1 else part * np.nan
+
+        with rasterio.Env():
+            projected = project(values)
+        return np.where(np.isfinite(projected), projected, np.nan)
+
+    def _report(self, store: Store, cases: np.ndarray) -> np.ndarray:
+        outside = np.flatnonzero(cases < 0)
+        if len(outside):
+            message = (
+                f"{_rows(self._table, outside)}: {len(outside):,} of {len(cases):,} "
+                f"points lie outside {store.path}."
+            )
+            if self._outside == "error":
+                raise SourceError(
+                    f"{message} Check crs= and which column is x, or pass outside='drop'."
+                )
+            warnings.warn(f"{message} They are left out.", ChunkifyWarning, stacklevel=2)
+        return cases >= 0
+
+
+def _rows(table: PointTable, numbers: Any) -> str:
+    return f"{table.origin}, {table.word} {listing(table.rows[numbers], 20)}"
+
+
+def _labelled(
+    index: Index, case: int, label: str, background: int | None
+) -> tuple[np.ndarray, ...]:
+    field, shape = index.field_number(label), tuple(index.shapes[case].tolist())
+    if index.schema.fields[field].has_channel_axis:
+        raise UsageError(f"{label!r} is not a label map of one channel. Name such a field.")
+    points, targets = [], []
+    for box in tiles(whole(shape), slab_shape(shape, (1,) * len(shape), 1 << 24)):
+        values, keep = (read_box(index, case, field, box, op=op)[0] for op in (Op.COPY, Op.VALID))
+        if background is not None:
+            keep &= values != background
+        points.append(np.argwhere(keep) + box_start(box))
+        targets.append(values[keep].astype(np.int64))
+    return np.full(sum(map(len, points)), case), np.concatenate(points), np.concatenate(targets)

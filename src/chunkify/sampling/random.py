@@ -1,0 +1,234 @@
+"""Windows at random positions."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from fractions import Fraction
+from numbers import Real
+
+import numpy as np
+
+from chunkify.errors import ChunkifyWarning, UsageError, check_choice, listing, suggestion
+from chunkify.geometry import Shape
+from chunkify.sampling.counters import choose, key_of, uniform
+from chunkify.sampling.regions import block_around, in_view, regions_of
+from chunkify.sampling.validity import Validity
+from chunkify.sampling.windows import Bound, Picks, Size, describe, shifted_inside, window_size
+from chunkify.store.statistics import class_positions
+from chunkify.store.view import Store, parts_of
+
+_Draw = Callable[[str], np.ndarray]  # One uniform number for each window, by a stream's name.
+_SAME_CASE, _GUIDED, _ATTEMPTS = 8, 24, 400
+"""With `min_valid`: the attempts after which a window may change its case, aims at valid cells,
+and is given up."""
+
+
+@dataclass(frozen=True, repr=False)
+class RandomWindows:
+    """`count` windows an epoch, over all ranks.
+
+    `foreground` is the share that is centred on a labelled voxel of `label` (by default the
+    first), with every class but `background` equally likely, or as `class_weights` says.
+    `min_valid` is the least share of a window that must be real data. Cases are equally likely,
+    or, with `weight="size"`, their voxels are. With a `seed`, a window depends only on the seed,
+    the epoch and its index. `fixed` gives the same windows in every epoch.
+    """
+
+    count: int
+    _: KW_ONLY
+    size: Size = None
+    foreground: float = 0.0
+    class_weights: Mapping[int | str, float] | None = None
+    background: int | str | None = 0
+    label: str | None = None
+    min_valid: float = 0.0
+    weight: str = "equal"
+    seed: int | None = None
+    fixed: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.count, int | np.integer) or self.count < 1:
+            raise UsageError(
+                f"count cannot be {self.count!r}. Give the number of windows an epoch."
+            )
+        for name in ("foreground", "min_valid"):
+            if not isinstance(share := getattr(self, name), Real) or not 0 <= float(share) <= 1:
+                raise UsageError(f"{name} cannot be {share!r}. Give a share from 0 to 1.")
+        weights = {} if self.class_weights is None else self.class_weights
+        if not isinstance(weights, Mapping) or (
+            weights and not (self.foreground and min(weights.values()) >= 0)
+        ):
+            raise UsageError(
+                "class_weights takes classes to weights of 0 or more, as in {1: 3, 2: 1}, and "
+                "needs a share in foreground=."
+            )
+        check_choice("weight", self.weight, ("equal", "size"))
+
+    def __repr__(self) -> str:
+        changed = {k: v for k, v in vars(self).items() if v != getattr(RandomWindows, k, None)}
+        return describe(self, **changed)
+
+    def _bind(self, store: Store) -> Bound:
+        size = window_size(store, self.size)
+        return Bound(size, int(self.count), _Sampler(self, store, size).take)
+
+
+class _Sampler:
+    def __init__(self, windows: RandomWindows, store: Store, size: Shape) -> None:
+        self._windows, self._store, self._size = windows, store, size
+        self._index = index = parts_of(store)[0]
+        self._regions = regions = regions_of(store, size)
+        weights = (regions.high - regions.low).prod(axis=1).astype(float)
+        if windows.weight == "equal":
+            weights /= np.bincount(regions.cases, weights)[regions.cases]
+        self._region_sums = np.cumsum(weights)
+        self._validity = Validity(index, size, windows.min_valid) if windows.min_valid else None
+        self._positions = functools.lru_cache(maxsize=4096)(self._read_positions)
+        if windows.foreground:
+            self._weigh_classes(np.bincount(regions.cases, weights, len(index)))
+
+    def take(self, indexes: np.ndarray, seed: int, epoch: int) -> Picks:
+        windows = self._windows
+        seed = int(windows.seed) if windows.seed is not None else 0 if windows.fixed else seed
+        key = key_of(seed, 0 if windows.fixed else epoch)
+        labelled = _dealt(key, indexes, windows.foreground, int(windows.count))
+        cases = np.empty(len(indexes), np.int64)
+        starts = np.empty((len(indexes), len(self._size)), np.int64)
+        todo = np.arange(len(indexes))
+        for attempt in range(_ATTEMPTS):
+            for place, rows in (
+                (self._on_label, todo[labelled[todo]]),
+                (self._anywhere, todo[~labelled[todo]]),
+            ):
+                if len(rows):
+                    cases[rows], starts[rows] = place(
+                        functools.partial(_draw, key, attempt, indexes[rows]), attempt
+                    )
+            if self._validity is not None:
+                good = self._validity.enough(cases[todo], starts[todo])
+                todo = todo[~(good & in_view(self._store, cases[todo], starts[todo], self._size))]
+            if self._validity is None or not len(todo):
+                return Picks(cases, starts)
+        raise UsageError(
+            f"In {_ATTEMPTS} tries, no window of {self._store!r} had "
+            f"min_valid={windows.min_valid}. Lower it, or use a smaller size. Padding does not "
+            "count as valid."
+        )
+
+    def _anywhere(self, draw: _Draw, attempt: int) -> tuple[np.ndarray, np.ndarray]:
+        region = choose(draw("case"), self._region_sums)
+        cases, low, high = (column[region] for column in vars(self._regions).values())
+        draws = np.stack([draw(f"axis {axis}") for axis in range(len(self._size))], axis=1)
+        starts = low + (draws * (high - low - self._size + 1)).astype(np.int64)
+        if self._validity is not None and attempt >= _GUIDED:
+            draws = np.column_stack([draw("cell"), draws])
+            for case in np.unique(cases).tolist():
+                rows = cases == case
+                starts[rows] = self._centred(case, self._validity.valid_points(case, draws[rows]))
+            return cases, starts
+        return cases, shifted_inside(starts, self._size, low, high)
+
+    def _on_label(self, draw: _Draw, attempt: int) -> tuple[np.ndarray, np.ndarray]:
+        pairs, draws = choose(draw("case"), self._pair_sums), draw("voxel")
+        starts = np.empty((len(pairs), len(self._size)), np.int64)
+        for pair in np.unique(pairs).tolist():
+            rows, (case, number) = pairs == pair, self._pairs[pair].tolist()
+            positions = self._positions(case)[number]
+            starts[rows] = self._centred(
+                case, self._points(case, positions[(draws[rows] * len(positions)).astype(np.int64)])
+            )
+        return self._pairs[pairs, 0], starts
+
+    def _centred(self, case: int, points: np.ndarray) -> np.ndarray:
+        low, high = block_around(self._store, case, points)
+        return shifted_inside(points - np.array(self._size) // 2, self._size, low, high)
+
+    def _points(self, case: int, positions: np.ndarray) -> np.ndarray:
+        return np.column_stack(np.unravel_index(positions, self._index.shapes[case]))
+
+    def _read_positions(self, case: int) -> dict[int, np.ndarray]:
+        """Each class's sampled positions in this view of a case."""
+        found = {
+            n: kept
+            for n, (_, kept) in class_positions(self._index.samples(case), self._label).items()
+        }
+        if parts_of(self._store)[2] is None:
+            return found
+        point = (1,) * len(self._size)
+        return {
+            number: kept[
+                in_view(self._store, np.full(len(kept), case), self._points(case, kept), point)
+            ]
+            for number, kept in found.items()
+        }
+
+    def _weigh_classes(self, case_weights: np.ndarray) -> None:
+        """The chance of each (case, class): the class's weight, shared among its cases."""
+        windows, index = self._windows, self._index
+        labels = {spec.name: spec for spec in index.schema.fields if spec.is_label}
+        self._label = windows.label or next(iter(labels), "label")
+        if self._label not in labels:
+            raise UsageError(
+                f"foreground= needs the label {self._label!r}, which {self._store!r} lacks. "
+                "Convert with --label, or drop foreground=."
+            )
+        classes = index.classes(labels[self._label])
+        weights = dict.fromkeys(classes, 1.0)
+        if windows.class_weights:
+            weights = {_class_number(name, classes): w for name, w in windows.class_weights.items()}
+        elif windows.background is not None:
+            named = isinstance(windows.background, str)
+            weights.pop(
+                _class_number(windows.background, classes) if named else int(windows.background),
+                None,
+            )
+        pairs = index.class_table(self._label)[:, :2]
+        wanted = [number for number, weight in weights.items() if weight > 0]
+        pairs = pairs[np.isin(pairs[:, 1], wanted) & (case_weights[pairs[:, 0]] > 0)]
+        if parts_of(self._store)[2] is not None:
+            pairs = pairs[
+                [len(self._positions(case)[number]) > 0 for case, number in pairs.tolist()]
+            ]
+        if not len(pairs):  # Every label is empty, so no window can be centred on one.
+            warnings.warn(
+                f"{self._store!r} has no labelled voxel of the classes "
+                f"{listing(wanted) or 'wanted'}, so foreground= has no effect.",
+                ChunkifyWarning,
+                stacklevel=2,
+            )
+            self._windows = replace(windows, foreground=0.0, class_weights=None)
+            return
+        numbers, which = np.unique(pairs[:, 1], return_inverse=True)
+        chances = case_weights[pairs[:, 0]]
+        totals = np.array([weights[n] for n in numbers.tolist()])
+        chances *= (totals / np.bincount(which, chances))[which]
+        self._pairs, self._pair_sums = pairs, np.cumsum(chances)
+
+
+def _dealt(key: int, indexes: np.ndarray, share: float, count: int) -> np.ndarray:
+    """Which windows are in a share: one in each run of indexes, so every batch has its part.
+
+    Its place in the run is drawn. Ranks take turns, so a fixed one could always go to one rank.
+    """
+    most = share > 0.5  # Then it is the others that are dealt.
+    rare = Fraction(float(1 - share if most else share)).limit_denominator(100_000)
+    if not rare:
+        return np.full(len(indexes), most)
+    runs = ((indexes + 1) * rare.numerator - 1) // rare.denominator
+    low, high = (run * rare.denominator // rare.numerator for run in (runs, runs + 1))
+    turns = (uniform(key_of(key, "turn"), runs) * (np.minimum(high, count) - low)).astype(int)
+    dealt = indexes == low + turns
+    return ~dealt | (runs >= int(count * rare)) if most else dealt  # The share is rounded up.
+
+
+def _draw(key: int, attempt: int, indexes: np.ndarray, stream: str) -> np.ndarray:
+    attempt = 0 if stream == "case" and attempt < _SAME_CASE else attempt
+    return uniform(key_of(key, attempt, stream), indexes)
+
+
+def _class_number(name: int | str, classes: dict[int, str]) -> int:
+    numbers = {own: number for number, own in classes.items()} | {str(n): n for n in classes}
+    if str(name) not in numbers:
+        raise UsageError(f"The label has no class {name!r}. {suggestion(name, numbers)}")
+    return numbers[str(name)]

@@ -1,0 +1,95 @@
+"""What all kinds of windows have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from chunkify.errors import UsageError
+from chunkify.geometry import Shape, format_shape, parse_extent, resolve
+from chunkify.store.view import Store, parts_of
+
+Size = int | str | Sequence[int | None] | None
+EDGES = ("pad", "shift", "skip")
+"""What a centred window does at a case's edge."""
+
+
+@dataclass(frozen=True)
+class Picks:
+    """Windows, one a row. `cases` are numbers in the store's index."""
+
+    cases: np.ndarray
+    starts: np.ndarray
+    center: np.ndarray | None = None
+    target: np.ndarray | None = None
+    margins: np.ndarray | None = None
+    """`(windows, axes, 2)`: voxels at each end that are padding, whatever the case has there."""
+
+    def __getitem__(self, rows: Any) -> Picks:
+        return Picks(*(None if column is None else column[rows] for column in vars(self).values()))  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Bound:
+    """Windows on a particular store."""
+
+    size: Shape
+    count: int
+    take: Callable[[np.ndarray, int, int], Picks]
+    """The windows at some indexes, given a seed for windows without their own, and the epoch."""
+    overlapping: bool = False
+    """Whether neighbours in order share chunks."""
+
+
+class Windows(Protocol):
+    def _bind(self, store: Store) -> Bound: ...
+
+
+def bind(windows: Windows, store: Store) -> Bound:
+    if not hasattr(windows, "_bind") or isinstance(windows, type):
+        raise UsageError(f"Expected windows such as chunkify.RandomWindows(1000), not {windows!r}.")
+    if not len(store):
+        raise UsageError(f"{store!r} has no cases. Split with another seed, or select others.")
+    bound = windows._bind(store)
+    if not bound.count:
+        raise UsageError(f"{windows!r} gives no window in {store!r}. Check the size and the split.")
+    return bound
+
+
+def window_size(store: Store, size: Size) -> Shape:
+    """The size asked for, or the patch. An `all` axis must be the same in every case."""
+    index, cases, _ = parts_of(store)
+    edges = store.patch if size is None else parse_extent(size, "size", index.ndim)
+    shapes = index.shapes[cases]
+    low, high = resolve(edges, shapes.min(axis=0)), resolve(edges, shapes.max(axis=0))
+    if low != high:
+        raise UsageError(
+            f"A window of {format_shape(edges)} is {format_shape(low)} in one case and "
+            f"{format_shape(high)} in another. Give the windows a size=, or convert with --resize."
+        )
+    return low
+
+
+def shifted_inside(starts: np.ndarray, size: Shape, low: Any, high: np.ndarray) -> np.ndarray:
+    """Move windows into `[low, high)`. Where that is too short, it sits in the window's middle."""
+    spare = high - low - size
+    return np.where(
+        spare < 0, low - -spare // 2, np.clip(starts, low, np.maximum(high - size, low))
+    )
+
+
+def centred_on(
+    cases: np.ndarray, points: np.ndarray, size: Shape, shapes: np.ndarray, edge: str
+) -> Picks:
+    starts = points - np.array(size) // 2
+    if edge == "shift":
+        starts = shifted_inside(starts, size, 0, shapes)
+    return Picks(cases, starts, points - starts)
+
+
+def describe(windows: object, **values: object) -> str:
+    given = (f"{name}={value!r}" for name, value in values.items() if value is not None)
+    return f"{type(windows).__name__}({', '.join(given)})"

@@ -1,0 +1,176 @@
+"""`PatchDataset`: windows for a stock `DataLoader`."""
+
+import operator
+import os
+import secrets
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+from chunkify.errors import ChunkifyWarning, IndexingError
+from chunkify.geometry import format_shape
+from chunkify.loading.batcher import Batcher
+from chunkify.loading.normalize import Normalize
+from chunkify.loading.prefetch import cores_for_loading, fill_now
+from chunkify.loading.samples import SampleOptions, SampleSpec
+from chunkify.loading.transforms import Sample, Transform
+from chunkify.sampling.counters import key_of
+from chunkify.sampling.windows import Windows, bind
+from chunkify.store.view import Store, as_store, parts_of
+from chunkify.torch.tensors import Tensors, numpy_dtype
+
+_WATCHED = 4096  # The indexes whose repeats are counted, to notice a pass without `set_epoch`.
+_EPOCH, _WARNED, _VISITS = range(3)
+
+
+class PatchDataset(Dataset[Sample]):
+    """One dict of tensors for each window. docs/loading.md describes the arguments."""
+
+    _batcher: Batcher | None
+
+    def __init__(
+        self,
+        store: Store | str | os.PathLike[str],
+        windows: Windows,
+        *,
+        transform: Transform | None = None,
+        normalize: Normalize | str | None = None,
+        fields: str | Sequence[str] | None = None,
+        dtype: Any = None,
+        channels_last: bool = False,
+        image_fill: float = 0,
+        label_fill: int | None = None,
+        label_map: Mapping[int, int] | None = None,
+        valid: bool = False,
+        attrs: bool | str | Sequence[str] = False,
+    ) -> None:
+        self._store, self._windows, self._transform = as_store(store), windows, transform
+        dtype, self._cast = numpy_dtype(dtype)
+        self._options = SampleOptions(
+            normalize, fields, dtype, channels_last, image_fill, label_fill, label_map, valid, attrs
+        )
+        self._prepare()
+        # Shared, because persistent workers see no other change to the parent's dataset.
+        self._shared = torch.zeros(
+            _VISITS + min(len(self), _WATCHED), dtype=torch.int64
+        ).share_memory_()
+
+    @property
+    def normalize(self) -> Normalize | None:
+        return self._spec.normalize
+
+    @property
+    def vocabulary(self) -> dict[str, list[str]]:
+        """For each key that holds numbered text, the text of each number."""
+        return self._spec.vocabulary_with(self._windows)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of seeded windows, also in workers that are already running."""
+        self._shared[_VISITS:] = 0
+        self._shared[_EPOCH] = int(epoch)
+
+    def __len__(self) -> int:
+        return self._bound.count
+
+    def __getitem__(self, index: int) -> Sample:
+        return dict(self.__getitems__([index])[0])
+
+    def __getitems__(self, indexes: Sequence[int]) -> list[Sample]:
+        """A whole batch in one native call. `DataLoader` uses this."""
+        numbers = np.array([operator.index(index) for index in indexes])
+        if not -len(self) <= numbers.min() <= numbers.max() < len(self):
+            raise IndexingError(
+                f"{self!r} has no window {max(indexes, key=abs)}. Use an index below its length."
+            )
+        numbers %= len(self)
+        if self._batcher is None or self._batcher.process != os.getpid():
+            index = parts_of(self._store)[0]
+            self._batcher = Batcher(
+                index, self._spec, self._bound.size, self._transform, Tensors(self._cast)
+            )
+        seed, epoch = getattr(self._windows, "seed", None), int(self._shared.numpy()[_EPOCH])
+        if seed is not None and not getattr(self._windows, "fixed", False):
+            self._watch(numbers)
+        # Unseeded, every call draws anew, in whichever worker it lands.
+        seed = secrets.randbits(63) if seed is None else int(seed)
+        job = self._batcher.start(
+            self._bound.take(numbers, seed, epoch), numbers, key_of(seed, epoch, "transform")
+        )
+        # With workers, the cores are theirs. A transform is left on the caller's own thread.
+        alone = get_worker_info() is None and self._transform is None
+        fill_now(self._batcher, job, self._cores if alone else 1)
+        if self._transform:
+            return [after for _, after in job.transformed]
+        batch = self._batcher.finish(job)
+        samples = self._batcher.split(batch)
+        return [_Leader(samples, batch), *samples[1:]]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in vars(self).items()
+            if key not in ("_bound", "_spec", "_batcher")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._shared.share_memory_()
+        self._prepare()
+
+    def __repr__(self) -> str:
+        size = format_shape(self._bound.size)
+        return f"<PatchDataset: {len(self):,} windows of {size} from {self._store!r}>"
+
+    def _prepare(self) -> None:
+        self._bound = bind(self._windows, self._store)
+        self._spec = SampleSpec(self._store, self._options)
+        self._batcher, self._cores = None, cores_for_loading()
+
+    def _watch(self, numbers: np.ndarray) -> None:
+        shared = self._shared.numpy()
+        visits = shared[_VISITS:]
+        visits[numbers[numbers < len(visits)]] += 1
+        repeats = np.count_nonzero(visits > 1)
+        # A look at a few samples before training is not a second pass.
+        if (
+            not shared[_WARNED]
+            and repeats >= 2
+            and repeats > max(np.count_nonzero(visits) / 2, min(64, len(visits) / 2))
+        ):
+            shared[_WARNED] = 1
+            warnings.warn(
+                "These seeded windows are the same as in the last pass. Call "
+                "dataset.set_epoch(epoch) before each, or pass fixed=True if that is meant.",
+                ChunkifyWarning,
+                stacklevel=2,
+            )
+
+
+class _Leader(dict[str, Any]):
+    """A batch's first sample. It remembers the batch, so that collating need not copy it again."""
+
+    def __init__(self, samples: list[Sample], batch: Sample) -> None:
+        super().__init__(samples[0])
+        self.batch, self.values_given = batch, [value for own in samples for value in own.values()]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def _collate(samples: list[Any], *, collate_fn_map: Any = None) -> Any:
+    leader, values = samples[0], [value for sample in samples for value in sample.values()]
+    if (
+        len(values) == len(leader.values_given)
+        and all(map(operator.is_, values, leader.values_given))
+        and list(leader) == list(leader.batch)
+    ):
+        return leader.batch
+    return collate([dict(sample) for sample in samples], collate_fn_map=collate_fn_map)
+
+
+default_collate_fn_map[_Leader] = _collate  # The extension point that `default_collate` documents.
