@@ -1,0 +1,80 @@
+"""Convert volumes, rasters and arrays into compressed Zarr, and read training windows from it.
+
+The names listed here and in `chunkify.torch` are the public interface. Every other module is
+internal. Names load on first use, so that reading a store never imports what converting needs.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from chunkify.errors import (
+    ChunkifyError,
+    ChunkifyWarning,
+    DamagedStoreError,
+    SourceError,
+    StoreError,
+    TransformError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from chunkify.conversion.api import convert
+    from chunkify.loading.loader import Loader
+    from chunkify.loading.normalize import Normalize
+    from chunkify.reports.export import export
+    from chunkify.sampling.lattice import CenteredWindows, GridWindows
+    from chunkify.sampling.listed import ListedWindows
+    from chunkify.sampling.points import PointWindows
+    from chunkify.sampling.random import RandomWindows
+    from chunkify.store.case import Case, Field
+    from chunkify.store.view import Store, open
+
+__version__ = "0.1.0"
+__all__ = [
+    "Case",
+    "CenteredWindows",
+    "ChunkifyError",
+    "ChunkifyWarning",
+    "DamagedStoreError",
+    "Field",
+    "GridWindows",
+    "ListedWindows",
+    "Loader",
+    "Normalize",
+    "PointWindows",
+    "RandomWindows",
+    "SourceError",
+    "Store",
+    "StoreError",
+    "TransformError",
+    "UsageError",
+    "convert",
+    "export",
+    "open",
+]
+
+_HOMES = {
+    "conversion.api": ("convert",),
+    "loading.loader": ("Loader",),
+    "loading.normalize": ("Normalize",),
+    "reports.export": ("export",),
+    "sampling.lattice": ("CenteredWindows", "GridWindows"),
+    "sampling.listed": ("ListedWindows",),
+    "sampling.points": ("PointWindows",),
+    "sampling.random": ("RandomWindows",),
+    "store.case": ("Case", "Field"),
+    "store.view": ("Store", "open"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"chunkify.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'chunkify' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

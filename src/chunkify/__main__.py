@@ -1,0 +1,5 @@
+"""`python -m chunkify`."""
+
+from chunkify.cli.main import main
+
+main(prog_name="chunkify")

@@ -1,0 +1,95 @@
+"""`chunkify info`."""
+
+import json
+from typing import Any
+
+import click
+
+from chunkify.cli.common import echo_rows, store_argument, verbosity
+from chunkify.errors import listing
+
+_ROWS = 16
+
+
+@click.command("info", short_help="Summarise a store, and what may hurt training.")
+@store_argument
+@click.option("--json", "as_json", is_flag=True, help="Print everything, for scripts.")
+@verbosity
+def command(store: str, as_json: bool) -> None:
+    """Show STORE's cases, shapes, statistics, classes, layout and size.
+
+    \b
+    Example:
+      chunkify info ct.zarr
+    """
+    from chunkify.geometry import format_shape
+    from chunkify.machine import format_size
+    from chunkify.reports.info import span, summary
+    from chunkify.store.index import open_index
+    from chunkify.store.storage import open_storage
+
+    found = summary(open_index(open_storage(store)))
+    if as_json:
+        click.echo(json.dumps(found, indent=1))
+        return
+    size = {key: format_size(value) for key, value in found["bytes"].items()}
+    against = (
+        f"{found['bytes']['store'] / found['bytes']['sources']:.2f} of the sources' "
+        f"{size['sources']}, "
+        if found["bytes"]["sources"]
+        else ""
+    )
+    stacked = f", {found['cases_per_shard']:,} cases each" * (found["cases_per_shard"] > 1)
+    rows = [
+        ["store", found["path"]],
+        ["cases", f"{found['case_count']:,} ({listing(found['cases'], 4)})"],
+        ["shape", span(found["shape"])],
+        ["spacing", span(found["spacing"]) if found["spacing"] else ""],
+        [
+            "orientation",
+            listing(f"{code} ({count:,})" for code, count in found["orientations"].items()),
+        ],
+        ["CRS", listing(found["crs"], 4)],
+        ["attrs", listing(found["attrs"], 12)],
+        [
+            "layout",
+            f"patch {format_shape(found['patch'])}, shards "
+            f"{format_shape(found['shard'])}{stacked}, codec {found['codec']}",
+        ],
+        ["size", f"{size['store']}: {against}{size['uncompressed']} uncompressed"],
+    ]
+    echo_rows([row for row in rows if row[1]])
+    for name, field in found["fields"].items():
+        nodata = f", nodata {listing(map(_cell, field['nodata']), 3)}" * bool(field["nodata"])
+        click.echo(
+            f"\n{name}: {listing(field['dtypes'])}{nodata}, chunks "
+            f"{format_shape(field['chunks'])}, {field['decoded_per_wanted']:.2f} bytes decoded per "
+            "byte wanted"
+        )
+        _echo_table(field["classes"] if field["role"] == "label" else field["channels"])
+    if found["hints"]:
+        click.echo("\nMay hurt training:\n" + "\n".join(f"  - {hint}" for hint in found["hints"]))
+
+
+def _echo_table(items: list[dict[str, Any]]) -> None:
+    if items:
+        shares = ("share", "valid")
+        rows = [
+            [f"{v:.2%}" if k in shares else _cell(v) for k, v in item.items()]
+            for item in items[:_ROWS]
+        ]
+        echo_rows([list(items[0]), *rows], indent="  ")
+    if len(items) > _ROWS:
+        click.echo(f"  ... and {len(items) - _ROWS:,} more, which --json lists")
+
+
+def _cell(value: Any) -> str:
+    return (
+        "-"
+        if value is None
+        else f"{value:.6g}"
+        if isinstance(value, float)
+        else f"{value:,}"
+        if isinstance(value, int)
+        else value
+    )

@@ -1,0 +1,57 @@
+"""`chunkify preview`."""
+
+import click
+
+from chunkify.cli.common import is_quiet, size_option, store_argument, verbosity
+from chunkify.errors import UsageError
+
+
+@click.command("preview", short_help="Draw sampled windows with their labels.")
+@store_argument
+@click.option(
+    "-o", "--output", default="preview.png", type=click.Path(), metavar="PNG", show_default=True
+)
+@click.option(
+    "--count", default=6, type=click.IntRange(1, 200), metavar="N", help="Windows to draw."
+)
+@click.option("--case", "cases", multiple=True, metavar="NAME", help="Sample only these cases.")
+@size_option
+@click.option("--field", metavar="NAME", help="The image to show. By default, the first.")
+@click.option("--label", metavar="NAME", help="The label to draw. By default, the first.")
+@click.option("--channels", metavar="A[,B,C]", help="One channel, or red, green and blue.")
+@click.option("--seed", default=0, metavar="N", help="Another seed gives other windows.")
+@verbosity
+def command(
+    store: str,
+    output: str,
+    count: int,
+    cases: tuple[str, ...],
+    size: str | None,
+    field: str | None,
+    label: str | None,
+    channels: str | None,
+    seed: int,
+) -> None:
+    """Write a sheet of windows of STORE. Most are centred on a label.
+
+    \b
+    Example:
+      chunkify preview chips.zarr -o sheet.png --channels B04,B03,B02
+    """
+    from chunkify.reports.preview import preview
+    from chunkify.store.view import as_store
+
+    if not output.lower().endswith(".png"):
+        raise UsageError(f"The sheet is a PNG file, so {output} must end in .png.")
+    view = as_store(store).select(cases or None)
+    sheet = preview(
+        view, count, size, field, label, channels.split(",") if channels else None, seed
+    )
+    try:
+        sheet.save(output)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {output}: {error.strerror}. Choose another place."
+        ) from error
+    if not is_quiet():
+        click.echo(output)

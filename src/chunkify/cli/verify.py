@@ -1,0 +1,37 @@
+"""`chunkify verify`."""
+
+import click
+
+from chunkify.cli.common import is_quiet, store_argument, verbosity
+from chunkify.errors import DamagedStoreError
+
+
+@click.command("verify", short_help="Check every byte of a store.")
+@store_argument
+@click.option("--sources", is_flag=True, help="Also compare every voxel with the source files.")
+@verbosity
+def command(store: str, sources: bool) -> None:
+    """Find flipped bits, and truncated, missing or swapped files, in STORE.
+
+    \b
+    Example:
+      chunkify verify ct.zarr --sources
+    """
+    from chunkify.conversion.progress import Console
+    from chunkify.reports.verify import verify
+    from chunkify.store.index import open_index
+    from chunkify.store.storage import open_storage
+
+    index = open_index(open_storage(store))
+    problems = verify(index, sources, Console(is_quiet()))
+    for problem in problems:
+        click.echo(problem)
+    if problems:
+        raise DamagedStoreError(
+            f"{store} has {len(problems):,} problem{'s' * (len(problems) > 1)}. Run the convert "
+            "command that made it with --repair, which also converts changed sources."
+        )
+    if not is_quiet():
+        click.echo(
+            f"{store}: all {len(index):,} cases are sound{' and equal their sources' * sources}."
+        )

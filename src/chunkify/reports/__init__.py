@@ -1,0 +1,1 @@
+"""Look at a store, check it, measure it and get data back out."""

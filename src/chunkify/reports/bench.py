@@ -1,0 +1,96 @@
+"""Samples per second from a store, beside rereading its sources."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from chunkify.errors import SourceError
+from chunkify.geometry import Shape, intersect, whole
+from chunkify.loading.batcher import Arrays, Batcher
+from chunkify.loading.loader import Loader
+from chunkify.loading.samples import SampleOptions, SampleSpec
+from chunkify.machine import MIB, usable_cores
+from chunkify.reports.stored import original_case
+from chunkify.sampling.random import RandomWindows
+from chunkify.sampling.windows import Size, bind
+from chunkify.sources.source import Workspace
+from chunkify.store.view import Store, parts_of
+
+
+@dataclass(frozen=True)
+class Speeds:
+    size: Shape
+    batch_size: int
+    threads: int
+    native: bool
+    decoded_per_wanted: float
+    store: float
+    sources: float | None
+    sources_problem: str = ""
+
+
+def bench(
+    store: Store, size: Size, batch_size: int | None, threads: int | None, seconds: float
+) -> Speeds:
+    """Random windows, normalised, for about `seconds` from each."""
+    index, threads = parts_of(store)[0], threads or min(usable_cores(), 16)
+    windows = RandomWindows(1 << 40, size=size)
+    normalize = None if all(spec.is_label for spec in index.schema.fields) else "zscore"
+    bound = bind(windows, store)
+    batcher = Batcher(
+        index, SampleSpec(store, SampleOptions(normalize)), bound.size, None, Arrays()
+    )
+    batch_size = batch_size or int(np.clip(16 * MIB // batcher.sample_bytes, 2, 256))
+    picks, wanted = bound.take(np.arange(4096), 0, 0), 0
+    for row, case in enumerate(picks.cases[:32].tolist()):
+        batcher.fill(batcher.start(picks[row : row + 1], np.arange(1), 0), slice(0, 1))
+        fields = [store[index.names[case]][name] for name in store.fields]
+        voxel = sum(len(field.channels) * field.dtype.itemsize for field in fields)
+        wanted += voxel * int(np.minimum(bound.size, index.shapes[case]).prod())
+    batcher.reader.close()
+
+    def reread(row: int) -> int:
+        case, start = int(picks.cases[row % 4096]), picks.starts[row % 4096].tolist()
+        plan = original_case(index, case)
+        box = tuple(slice(at, at + n) for at, n in zip(start, bound.size, strict=True))
+        with Workspace() as workspace:
+            for source in plan.sources:
+                source.open(workspace)(intersect(box, whole(plan.grid.shape)) or box).data.astype(
+                    np.float32
+                )
+        return 1
+
+    loader = Loader(store, windows, batch_size, normalize=normalize, threads=threads)
+    from_store = _rate((len(batch["case"]) for batch in loader), seconds)
+    from_sources, problem = None, ""
+    try:
+        with ThreadPoolExecutor(threads) as pool:
+            rounds = (
+                sum(pool.map(reread, range(at, at + threads))) for at in itertools.count(0, threads)
+            )
+            from_sources = _rate(rounds, seconds)
+    except SourceError as error:
+        problem = str(error)
+    ratio = batcher.reader.bytes_decoded / wanted
+    return Speeds(
+        bound.size,
+        batch_size,
+        threads,
+        batcher.reader.native,
+        ratio,
+        from_store,
+        from_sources,
+        problem,
+    )
+
+
+def _rate(counts: Iterator[int], seconds: float) -> float:
+    next(counts)  # Imports and compiling are not part of the rate.
+    began, total = time.perf_counter(), 0
+    while time.perf_counter() - began < seconds or not total:
+        total += next(counts)
+    return total / (time.perf_counter() - began)

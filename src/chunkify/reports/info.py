@@ -1,0 +1,170 @@
+"""A summary of a store from its index alone, with what may hurt training."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from chunkify.errors import listing
+from chunkify.geometry import crs_name, format_shape, resolve
+from chunkify.store.case import summarize
+from chunkify.store.index import Index
+from chunkify.store.layout import amplification
+from chunkify.store.schema import DTYPES, FORMAT, FieldSpec
+from chunkify.store.statistics import MAXIMUM, MINIMUM, NONZERO, ZEROS, merge_moments, physical
+
+
+def summary(index: Index) -> dict[str, Any]:
+    """Plain values, ready for JSON. Statistics have scale and offset applied."""
+    grids = [index.grid(case) for case in range(len(index))]
+    spacings = np.array([grid.spacing for grid in grids if grid.has_spacing])
+    shapes, patch = index.shapes, index.schema.patch
+    units, encodings = index.columns["units"], index.columns["encodings"]
+    itemsizes = np.array([dtype.itemsize for dtype in DTYPES])[encodings[..., 0]]
+    voxel_bytes = itemsizes @ [len(spec.channels) for spec in index.schema.fields]
+    hints: list[str] = []
+    small = np.flatnonzero((shapes < [edge or 0 for edge in patch]).any(axis=1))
+    if len(small):
+        hints.append(
+            f"Smaller than the patch, so their windows are padded: {_cases(index, small)}."
+        )
+    if len({resolve(patch, shape) for shape in np.unique(shapes, axis=0)}) > 1:
+        hints.append("The cases differ in length where the patch is all. Use --resize or --crop.")
+    if len(spacings) and not np.allclose(spacings, spacings[0], rtol=0.01):
+        hints.append(
+            "The cases differ in spacing. Convert with --spacing median to make them alike."
+        )
+    orientations = Counter(grid.orientation for grid in grids if grid.orientation)
+    if len(orientations) > 1:
+        hints.append(
+            "The cases differ in orientation. Convert with --orient "
+            f"{orientations.most_common(1)[0][0]}."
+        )
+    layout = index.unit(int((units[:, :3].prod(axis=1) * units[:, 6]).argmax())).layout
+    fields = {}
+    for at, spec in enumerate(index.schema.fields):
+        chunks = layout.encodings[at].chunks
+        fields[spec.name] = {
+            "role": spec.role,
+            "dtypes": [dtype.name for dtype in index.dtypes(at)],
+            "nodata": [
+                _number(n) for n in np.unique(index.columns[f"{spec.name}/bands"][..., 0]) if n == n
+            ],
+            "chunks": list(chunks),
+            "decoded_per_wanted": amplification(
+                chunks[1:], resolve(patch, layout.shape), layout.shape
+            ),
+            **(_label(index, spec, hints) if spec.is_label else _image(index, spec, hints)),
+        }
+    return {
+        "path": index.storage.url,
+        "format": FORMAT,
+        "revision": index.revision,
+        "kind": index.schema.kind,
+        "case_count": len(index),
+        "cases": index.names,
+        "patch": list(patch),
+        "shape": _range(shapes),
+        "spacing": _range(spacings) if len(spacings) else None,
+        "orientations": dict(orientations),
+        "crs": sorted(map(crs_name, {grid.crs for grid in grids if grid.crs})),
+        "attrs": list({name: None for case in range(len(index)) for name in index.attrs(case)}),
+        "codec": index.schema.codec,
+        "shard": list(layout.shard),
+        "cases_per_shard": layout.depth,
+        "fields": fields,
+        "bytes": {
+            **sizes(index),
+            "uncompressed": int(shapes.prod(axis=1) @ voxel_bytes[index.columns["places"][:, 0]]),
+        },
+        "hints": hints,
+    }
+
+
+def sizes(index: Index) -> dict[str, int]:
+    sources = sum(index.provenance(case).size for case in range(len(index)))
+    return {"store": int(index.columns["unit sizes"].sum()), "sources": sources}
+
+
+def span(ends: dict[str, list[float]]) -> str:
+    low, high = format_shape(ends["min"]), format_shape(ends["max"])
+    return low if low == high else f"{low} to {high}, median {format_shape(ends['median'])}"
+
+
+def _range(rows: np.ndarray) -> dict[str, list[float]]:
+    ordered = np.sort(rows, axis=0).tolist()
+    return {"min": ordered[0], "median": ordered[len(ordered) // 2], "max": ordered[-1]}
+
+
+def _number(value: float) -> float | str | None:
+    """JSON has no NaN and no infinity."""
+    return float(value) if math.isfinite(value) else None if value != value else str(value)
+
+
+def _cases(index: Index, cases: np.ndarray) -> str:
+    return f"{len(cases):,} of {len(index):,} ({listing((index.names[case] for case in cases), 4)})"
+
+
+def _image(index: Index, spec: FieldSpec, hints: list[str]) -> dict[str, Any]:
+    moments = physical(index.columns[f"{spec.name}/moments"], index.columns[f"{spec.name}/bands"])
+    stats, voxels = summarize(merge_moments(moments)), index.shapes.prod(axis=1).sum()
+    empty = moments[..., NONZERO] + moments[..., ZEROS] == 0
+    for what, found in (
+        ("all nodata", empty),
+        ("constant", moments[..., MINIMUM] == moments[..., MAXIMUM]),
+    ):
+        if found.any():
+            channels = listing(
+                (name for name, hit in zip(spec.channels, found.any(axis=0), strict=True) if hit), 4
+            )
+            hints.append(
+                f"{spec.name} ({channels}) is {what} in "
+                f"{_cases(index, np.flatnonzero(found.any(axis=1)))}."
+            )
+    columns = {
+        "mean": stats.mean,
+        "std": stats.std,
+        "min": stats.min,
+        "max": stats.max,
+        "valid": stats.count / voxels,
+    }
+    return {
+        "channels": [
+            {"name": name, **{key: _number(values[at]) for key, values in columns.items()}}
+            for at, name in enumerate(spec.channels)
+        ]
+    }
+
+
+def _label(index: Index, spec: FieldSpec, hints: list[str]) -> dict[str, Any]:
+    table = index.class_table(spec.name)
+    empty = np.setdiff1d(np.arange(len(index)), table[table[:, 1] != 0, 0])
+    if len(empty):
+        hints.append(f"{spec.name} is empty in {_cases(index, empty)}.")
+    classes: list[dict[str, Any]] = []
+    for number, name in index.classes(spec).items():
+        own = table[table[:, 1] == number, 2]
+        share = float(own.sum() / max(table[:, 2].sum(), 1))
+        classes.append(
+            {
+                "number": number,
+                "name": name,
+                "voxels": int(own.sum()),
+                "share": share,
+                "cases": len(own),
+            }
+        )
+    numbers = [own["number"] for own in classes]
+    if numbers and (min(numbers) < 0 or max(numbers) > len(numbers)):
+        hints.append(
+            f"{spec.name} has {len(numbers)} classes, numbered from {min(numbers)} to "
+            f"{max(numbers)}. Size the model by the highest, or renumber with label_map=."
+        )
+    labelled = sum(own["share"] for own in classes if own["number"] != 0)
+    if 0 < labelled < 0.01:
+        hints.append(
+            f"{spec.name} marks {labelled:.2%} of the voxels, so most random windows miss it. Use "
+            "foreground=0.33."
+        )
+    return {"classes": classes}
