@@ -1,0 +1,18 @@
+"""Train a 3D U-Net on random and foreground windows. Convert configs/volumes.toml first."""
+
+import torch
+from common import UNet, fit
+from torch.nn.functional import cross_entropy
+
+import chunkify
+from chunkify.torch import PatchLoader, predict
+
+train, val = chunkify.open("data/volumes.zarr").split(0.8, 0.2, seed=0)
+norm = chunkify.Normalize.fit(train, "zscore")
+loader = PatchLoader(train, chunkify.RandomWindows(32, foreground=0.33), 2, normalize=norm, seed=0)
+model = UNet(max(train.classes) + 1)
+fit(model, loader, lambda b: cross_entropy(model(b["image"]), b["label"][:, 0].long()))
+
+print(predict(model, val, "data/val.zarr", normalize=norm, classes=True, overwrite=True))
+torch.save(model.state_dict(), "data/unet.pt")
+norm.save("data/unet.json")
