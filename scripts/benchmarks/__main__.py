@@ -1,0 +1,29 @@
+"""Run sections of the benchmark, each in a process of its own."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks import converting, large, race, report, sweep, training
+from benchmarks.timing import isolated
+
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        race.warm,
+        race.cold,
+        converting.conversion,
+        sweep.sweep,
+        training.training,
+        large.memory,
+        large.scale,
+    )
+}
+
+parser = argparse.ArgumentParser(prog="scripts/benchmark")
+parser.add_argument("sections", nargs="*", help=f"by default all of: {', '.join(SECTIONS)}")
+parser.add_argument("--work", type=Path, default=Path("data/benchmark"), help="needs 60 GB")
+options = parser.parse_args()
+if unknown := set(options.sections) - set(SECTIONS):
+    parser.error(f"there is no section {unknown.pop()!r}")
+for name in options.sections or SECTIONS:
+    report.write(name, isolated(SECTIONS[name], options.work.resolve()))

@@ -1,0 +1,111 @@
+"""Loading beside a training step of fixed length, and the time spent under the GIL."""
+
+import itertools
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import chunkify
+from benchmarks import data, peers, race
+from benchmarks.data import JOBS
+from benchmarks.timing import medians, rate, warm_cache
+from chunkify.torch import PatchLoader
+
+STEP = 0.05
+
+
+def _waiting(batches, count: int, holds_gil: bool = False) -> float:
+    """The share of a loop's time that is not its steps."""
+    iterator = iter(batches)
+    next(iterator)
+    work = 0
+    if holds_gil:  # As many turns of a Python loop as take one step when nothing else runs.
+        time.sleep(1)
+        work = int(STEP / min(_spin(200_000) for _ in range(20)) * 200_000)
+
+    def step() -> None:
+        _spin(work) if holds_gil else time.sleep(STEP)
+
+    began = time.perf_counter()
+    for _ in range(count):
+        step()
+    alone, began = time.perf_counter() - began, time.perf_counter()
+    for _ in itertools.islice(iterator, count):
+        step()
+    return 1 - alone / (time.perf_counter() - began)
+
+
+def _spin(turns: int) -> float:
+    began = time.perf_counter()
+    for _ in range(turns):
+        pass
+    return time.perf_counter() - began
+
+
+def _without_kernel(store: chunkify.Store, job: data.Job) -> float:
+    """The rate if the native call took no time. All that is left holds the GIL."""
+    with mock.patch("chunkify.store.kernel.decode.read", lambda *_: (0, 0, 0, 0, 0)):
+        return rate(race.patch_loader(store, job, threads=1), 0.5)
+
+
+def _blank_own_row(sample: dict) -> dict:
+    row = sample["image"][0, sample["center"][0]]
+    sample["target"] = row.clone()
+    row.zero_()
+    return sample
+
+
+def _numpy_rows(paths: list[Path], deviations: list[float]):
+    """The same batches from memory-mapped files, with each file's deviation known."""
+    warm_cache(paths[0].parent)
+    rng, files = np.random.default_rng(), [np.load(path, mmap_mode="r") for path in paths]
+    while True:
+        image, target = np.empty((56, 32, 30000), "f4"), np.empty((56, 30000), "f4")
+        for at, (file, row) in enumerate(rng.integers((len(files), 600), size=(56, 2))):
+            top = min(max(row - 16, 0), 600 - 32)
+            np.divide(files[file][top : top + 32], deviations[file], out=image[at])
+            target[at], image[at, row - top] = image[at, row - top], 0
+        yield {"image": image, "target": target}
+
+
+def training(work: Path) -> dict:
+    results = {}
+    for job in (JOBS["volumes64"], JOBS["layers"], JOBS["chips"]):
+        store = data.converted(work, job)
+        next(iter(race.patch_loader(store, job)))
+        sources = peers.Windows(work, job, "sources", store)
+        results[job.name] = medians(
+            {
+                "sources": lambda s=sources: _waiting(
+                    peers.stock_loader(s, 2), 3 if s.job.batch != 16 else 12
+                ),
+                "chunkify": lambda s=store, j=job: _waiting(race.patch_loader(s, j), 20),
+                "holding the GIL": lambda s=store, j=job: _waiting(
+                    race.patch_loader(s, j), 20, holds_gil=True
+                ),
+                "one thread": lambda s=store, j=job: rate(race.patch_loader(s, j, threads=1), 0.5),
+                "without kernel": lambda s=store, j=job: _without_kernel(s, j),
+            }
+        )
+        print(job.name, results[job.name], flush=True)
+    store = data.converted(work, JOBS["rows"])
+    options = {
+        "normalize": chunkify.Normalize.fit(store, "case", center=False),
+        "transform": _blank_own_row,
+    }
+    loader = PatchLoader(
+        store, chunkify.CenteredWindows((1, None), "shift"), 56, shuffle=True, **options
+    )
+    paths = [images[0] for images, _ in data.cases(work, "rows")]
+    deviations = [float(case["image"].stats.std[0]) for case in store.values()]
+
+    def ours() -> float:
+        warm_cache(store.path)
+        return rate(loader)
+
+    results["blanked rows"] = medians(
+        {"chunkify": ours, "NumPy": lambda: rate(_numpy_rows(paths, deviations))}
+    )
+    return results
