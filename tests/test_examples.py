@@ -1,0 +1,67 @@
+"""The recipes, the examples and the docs' snippets, run as a reader would run them."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from helpers import ROOT, cli, itk_affine, python
+
+pytest.importorskip("torch")
+
+
+@pytest.fixture(scope="module")
+def toy_data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("toy")
+    python(ROOT / "examples/make_data.py", cwd=folder)
+    return folder / "data"
+
+
+@pytest.fixture(autouse=True)
+def checkout(in_tmp_path, toy_data):
+    shutil.copytree(toy_data, "data")
+    for name in ("configs", "examples"):
+        shutil.copytree(ROOT / name, name)
+
+
+@pytest.mark.parametrize("job", ["volumes", "layers", "rows", "chips", "augment"])
+def test_each_job_converts_and_its_loss_falls(job):
+    assert cli("convert", "--config", f"configs/{job}.toml").exit_code == 0
+    losses = [float(n) for n in re.findall(r"loss (\S+)", python(f"examples/{job}.py").stdout)]
+    assert losses[-1] < 0.8 * losses[0], losses
+    if job == "volumes":
+        python("examples/new_scans.py")
+        scan, found = (
+            sitk.ReadImage("data/volumes/new/scan.nrrd"),
+            sitk.ReadImage("data/predicted/scan.nii.gz"),
+        )
+        np.testing.assert_allclose(itk_affine(found), itk_affine(scan), atol=1e-4)
+        bright, organ = sitk.GetArrayFromImage(scan) > 100, sitk.GetArrayFromImage(found) > 0
+        assert (bright & organ).sum() / (bright | organ).sum() > 0.6
+
+
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_snippets_of_a_page_run(page):
+    """`sh` and `python` blocks run in order. `console` blocks need more than the toy data."""
+    for job in ("volumes", "layers", "rows"):
+        cli("convert", "--config", f"configs/{job}.toml")
+    blocks = re.findall(r"```(sh|python)\n(.*?)```", page.read_text(), re.DOTALL)
+    shell, code = (
+        "\n".join(text for kind, text in blocks if kind == own) for own in ("sh", "python")
+    )
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    assert subprocess.run(["bash", "-ec", shell], env=os.environ | {"PATH": path}).returncode == 0
+    Path("snippets.py").write_text(code)
+    python("snippets.py")
