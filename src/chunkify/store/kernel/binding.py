@@ -22,7 +22,6 @@ class Calls(NamedTuple):
 
     crc32c_value: int
     LZ4_decompress_safe: int
-    LZ4_compress_fast: int
     ZSTD_createDCtx: int
     ZSTD_freeDCtx: int
     ZSTD_decompressDCtx: int

@@ -16,6 +16,7 @@ from chunkify.store.frames import (
     ZSTD_LEVEL,
 )
 from chunkify.store.kernel.binding import Calls
+from chunkify.store.kernel.compress import TABLE_SLOTS, compress
 from chunkify.store.kernel.memory import call_int, call_long, copy, jit, peek8, poke8, poke32
 
 
@@ -50,9 +51,9 @@ def _encode(
 ) -> int:
     count = chunks[0] * chunks[1] * chunks[2] * chunks[3]
     gathered, shuffled = np.empty(count * itemsize, np.uint8), np.empty(count * itemsize, np.uint8)
-    raw, base = np.int64(gathered.ctypes.data), np.int64(out.ctypes.data)
+    raw = np.int64(gathered.ctypes.data)
     context = call_long(calls.ZSTD_createCCtx, 0, 0, 0, 0, 0, 0) if compressor == ZSTD else 0
-    number, end = 0, 0
+    table, number, end = np.zeros(TABLE_SLOTS, np.int32), 0, 0
     for c in range(0, shape[0], chunks[0]):
         for z in range(0, shape[1], chunks[1]):
             for y in range(0, shape[2], chunks[2]):
@@ -60,10 +61,9 @@ def _encode(
                     _gather(address, shape, (c, z, y, x), chunks, itemsize, raw)
                     if call_int(calls.memcmp, raw, raw + itemsize, (count - 1) * itemsize, 0, 0, 0):
                         _shuffle(gathered, shuffled, itemsize)
-                        planes = np.int64(shuffled.ctypes.data)
-                        room = out.size - end
+                        seen = 1 + number * shuffled.size
                         size = _frame(
-                            calls, context, planes, count, itemsize, compressor, base + end, room
+                            calls, context, table, seen, shuffled, itemsize, compressor, out[end:]
                         )
                         lengths[number] = size
                         end += size
@@ -126,23 +126,23 @@ def _shuffle(gathered: np.ndarray, shuffled: np.ndarray, itemsize: int) -> None:
 def _frame(
     calls: Calls,
     context: int,
-    planes: int,
-    count: int,
+    table: np.ndarray,
+    seen: int,
+    shuffled: np.ndarray,
     itemsize: int,
     compressor: int,
-    out: int,
-    room: int,
+    room: np.ndarray,
 ) -> int:
-    """Write what `frames.encode` would, and return its length."""
+    """Write a frame as `frames.encode` does, and return its length."""
+    planes, out = np.int64(shuffled.ctypes.data), np.int64(room.ctypes.data)
+    count = shuffled.size // itemsize
     streams = itemsize if count >= SPLIT_FROM else 1
-    size, end = count * itemsize // streams, HEADER_BYTES
+    size, end = shuffled.size // streams, HEADER_BYTES
     for stream in range(streams):
-        source, target, space = planes + stream * size, out + end + 4, room - end - 4
+        source, target, space = planes + stream * size, out + end + 4, room.size - end - 4
         if compressor != ZSTD:
-            length = call_int(
-                calls.LZ4_compress_fast, source, target, size, min(space, 2**30), 1, 0
-            )
-            length = length if length < size * LZ4_KEEP else 0
+            most = int(size * LZ4_KEEP)
+            length = compress(source, size, target, most, table, seen + stream * size)
         elif context:
             length = call_long(
                 calls.ZSTD_compressCCtx, context, target, space, source, size, ZSTD_LEVEL

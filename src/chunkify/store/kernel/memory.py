@@ -122,6 +122,7 @@ poke8, poke32, poke64 = _poke(_I8), _poke(_I32), _poke(_I64)
 call_int, call_long = _caller(_I32), _caller(_I64)
 copy = _primitive(types.none, 3, _emit_copy)
 fill = _primitive(types.none, 3, _emit_fill)
+trailing_zeros = _primitive(types.int64, 1, lambda b, value: b.cttz(value, cgutils.false_bit))
 # These three are atomic, and return the value from before.
 swap, add = _atomic("xchg"), _atomic("add")
 set_if_zero = _primitive(types.int64, 2, _emit_set_if_zero)
