@@ -87,6 +87,24 @@ def test_both_paths_normalise_to_the_same_bits(dtype, monkeypatch):
     assert batches[0]["image"].tobytes() == batches[1]["image"].tobytes()
 
 
+@pytest.mark.parametrize("target", ["f4", "f8"])
+@pytest.mark.parametrize("stored", ["u1", "i2", "i4", "f4", "f8"])
+@pytest.mark.parametrize("width", [64, 50])
+def test_batches_written_past_the_cache_equal_numpy(stored, target, width, monkeypatch):
+    monkeypatch.setattr(reader, "STREAM_BYTES", 0)
+    array = noise(2, 24, 160, dtype=stored, high=200)
+    array[:, :8] = 3
+    store = convert(tiff("a.tif", array, nodata=7), chunks=(4, 32))
+    starts = [(y, x) for y in (-3, 0, 5, 20) for x in (-16, -5, 0, 16, 32, 41, 128)]
+    windows = chunkify.ListedWindows("a", starts, (8, width))
+    normalize = chunkify.Normalize([1, 2], [4, 8])
+    [batch] = chunkify.Loader(store, windows, 28, normalize=normalize, dtype=target, image_fill=-9)
+    scaled = (array.astype(target) - [[[1]], [[2]]]) / [[[4]], [[8]]]
+    for image, start in zip(batch["image"], starts, strict=True):
+        expected = window(np.where(array == 7, -9, scaled), start, (8, width), -9)
+        np.testing.assert_array_equal(image, expected)
+
+
 def test_every_float16_is_read_exactly():
     halves = np.arange(65536, dtype="u2").view("f2")
     store = convert(npy("a.npy", halves), patch="all")

@@ -22,6 +22,7 @@ from chunkify.store.schema import DTYPES
 from chunkify.store.shardset import ShardSet, shard_set
 
 MAX_OPEN_FILES = 256
+STREAM_BYTES = 16 * MIB  # So much would leave the processor's cache before it is used.
 _CACHE_BYTES = 256 * MIB  # For each array.
 _NO_BUFFER, _NO_OFFSETS = np.empty(0, np.uint8), np.empty(0, np.int64)
 _BYTE = np.dtype(np.uint8)
@@ -118,7 +119,8 @@ class Reader:
             if (view.shape, view.dtype, read_only, packed) != expected:
                 raise ValueError("an array does not fit its output")
             window, channel, *spatial = view.strides
-            rows.append((address, window, 0 if output.op is Op.VALID else channel, *spatial))
+            channel = 0 if output.op is Op.VALID else channel
+            rows.append((address, window, channel, *spatial, view.nbytes >= STREAM_BYTES))
         return np.array(rows, np.int64)
 
     def _run(

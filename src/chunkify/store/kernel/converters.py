@@ -24,10 +24,12 @@ TARGET_STRIDES = 12  # Bytes from one channel, slice, row and value to the next.
 COUNTS = 16  # Channels, slices, rows and values, each at least 1.
 PARAMETER_ROWS = 20  # The address of the first channel's row of `PARAMETERS`.
 FILL = 21  # The bits of the fill value.
-ARGUMENT_WORDS = 22
+STREAM = 22  # Whether the target is too large to stay in the processor's cache.
+ARGUMENT_WORDS = 23
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _FLOATS = {4: ir.FloatType(), 8: ir.DoubleType()}
+_LINE = 64  # Bytes in a line of the cache.
 _compiling = threading.Lock()
 
 
@@ -66,7 +68,7 @@ class _Writer:
         self.nodata, self.clip, self.strided = nodata, clip, strided
         self.real = _FLOATS[compute_type(source, target).itemsize]
         self.word = ir.IntType(8 * target.itemsize)
-        self.module = ir.Module()
+        self.module, self.streaming = ir.Module(), False
         function = ir.Function(self.module, ir.FunctionType(_I32, [_I64]), "convert")
         self.b = ir.IRBuilder(function.append_basic_block())
         self.arguments = [
@@ -76,6 +78,13 @@ class _Writer:
 
     def write(self) -> ir.Module:
         b, length = self.b, self.arguments[COUNTS + 3]
+        if self.op is Op.SCALE and not self.strided:
+            with b.if_then(self.may_stream()):
+                self.streaming = True
+                self.block(_LINE // self.target.itemsize)
+                self.streaming = False
+                b.fence("seq_cst")
+                b.ret(_I32(0))
         widest = 16 if self.target.itemsize == 1 and not self.strided else 8
         for width in (w for w in (16, 8, 4, 2, 1) if w <= widest):
             with b.if_then(b.icmp_signed(">=", length, _I64(width))):
@@ -83,6 +92,15 @@ class _Writer:
                 b.ret(_I32(0))
         b.ret(_I32(0))
         return self.module
+
+    def may_stream(self) -> Any:
+        """Whether to write past the cache, which saves reading each line before it is replaced."""
+        b, a = self.b, self.arguments
+        edges = b.or_(a[TARGET], b.mul(a[COUNTS + 3], _I64(self.target.itemsize)))
+        for axis in range(3):
+            edges = b.or_(edges, a[TARGET_STRIDES + axis])
+        whole_lines = b.icmp_signed("==", b.and_(edges, _I64(_LINE - 1)), _I64(0))
+        return b.and_(whole_lines, b.icmp_signed("!=", a[STREAM], _I64(0)))
 
     def block(self, width: int) -> None:
         b, a = self.b, self.arguments
@@ -98,7 +116,20 @@ class _Writer:
                 with self.loop(a[COUNTS + 3], width) as x:
                     # The last vector overlaps the one before, so nothing is read past a row.
                     x = b.select(b.icmp_signed("<", x, last), x, last)
-                    self.vector(b.add(source, x), b.add(target, b.mul(x, step)), width, parameters)
+                    address = b.add(target, b.mul(x, step))
+                    if width >= 8 and not self.streaming and not self.strided:
+                        self.prefetch(
+                            b.add(address, b.add(b.mul(a[COUNTS + 3], step), _I64(_LINE)))
+                        )
+                    self.vector(b.add(source, x), address, width, parameters)
+
+    def prefetch(self, address: Any) -> None:
+        """Ask for memory that the next chunk along the row will write. No address can fault."""
+        pointer = _I8.as_pointer()
+        kind = ir.FunctionType(ir.VoidType(), [pointer, _I32, _I32, _I32])
+        function = self.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        for_reading, second_level, data = _I32(0), _I32(2), _I32(1)
+        self.b.call(function, [self.b.inttoptr(address, pointer), for_reading, second_level, data])
 
     def vector(self, offset: Any, address: Any, width: int, parameters: dict[str, Any]) -> None:
         b, words = self.b, ir.VectorType(self.word, width)
@@ -212,7 +243,10 @@ class _Writer:
         b = self.b
         for lane, place in enumerate(self.lanes(address, width) if self.strided else [address]):
             value = b.extract_element(vector, _I32(lane)) if self.strided else vector
-            b.store(value, b.inttoptr(place, value.type.as_pointer()), align=1)
+            pointer = b.inttoptr(place, value.type.as_pointer())
+            written = b.store(value, pointer, align=_LINE if self.streaming else 1)
+            if self.streaming:
+                written.set_metadata("nontemporal", self.module.add_metadata([_I32(1)]))
 
     def load(self, address: Any, kind: Any) -> Any:
         return self.b.load(self.b.inttoptr(address, kind.as_pointer()), align=1)

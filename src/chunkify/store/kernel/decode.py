@@ -13,6 +13,7 @@ from chunkify.store.kernel.converters import (
     PARAMETER_ROWS,
     PLANES,
     SOURCE_STRIDES,
+    STREAM,
     TARGET,
     TARGET_STRIDES,
 )
@@ -62,7 +63,7 @@ def read(
     buffer: np.ndarray,
     offsets: np.ndarray,
 ) -> tuple[int, int, int, int, int]:
-    """Fill the outputs, each given as an address and five strides, with the windows.
+    """Fill the outputs, each an address, five strides and `STREAM`, with the windows.
 
     Chunks come from the shards' files, or, if `offsets` has an entry for each piece, from
     `buffer`. `files` holds how many more files may stay open, then each shard's descriptor plus
@@ -190,7 +191,7 @@ def _decode(
             words[COUNTS + 2], words[COUNTS + 3] = q.count_y, q.count_x
             channel = case * step.all_channels + step.first + q.at_c
             words[PARAMETER_ROWS] = step.parameters + channel * _PARAMETER_BYTES
-            words[FILL] = step.fill
+            words[FILL], words[STREAM] = step.fill, outputs[out, 6]
             if step.classes:
                 _renumber(
                     words, itemsize, _SIGNED[q.code], step.classes, step.class_count, step.itemsize
