@@ -150,6 +150,11 @@ def same_grid(a: Grid, b: Grid) -> bool:
     return matrix is not None and np.array_equal(matrix, np.eye(a.ndim + 1))
 
 
+def mixed_spacings(spacings: np.ndarray) -> bool:
+    """Whether `(grids, axes)` spacings differ by enough to matter in training."""
+    return len(spacings) > 1 and not np.allclose(spacings, spacings[0], rtol=0.01)
+
+
 def whole(shape: Sequence[int]) -> Box:
     return tuple(slice(0, int(n)) for n in shape)
 

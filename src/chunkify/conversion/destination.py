@@ -14,7 +14,7 @@ from chunkify.conversion.recipe import flag, option_text
 from chunkify.conversion.units import UnitPlan
 from chunkify.errors import DamagedStoreError, StoreError, UsageError
 from chunkify.store.commit import collect_unit, write_unit_files
-from chunkify.store.index import PENDING, Index, index_key, read_pending, read_root
+from chunkify.store.index import PENDING, REVISIONS, Index, read_pending, read_root
 from chunkify.store.packing import Packed
 from chunkify.store.schema import DATA_FOLDERS, PRIVATE, CaseRecord, Schema
 from chunkify.store.storage import Storage, write
@@ -115,7 +115,7 @@ def _without_root(
             f"{storage.url} has lost its zarr.json. Run this command with --repair."
         )
     revisions = []
-    for name in storage.names(index_key("").rstrip("/")):
+    for name in storage.names(REVISIONS):
         with contextlib.suppress(DamagedStoreError):
             index = Index(storage, name)
             if pending.get("generation") in (None, index.history.generation):

@@ -25,7 +25,7 @@ from chunkify.conversion.target import (
     number_classes,
 )
 from chunkify.errors import SourceError, UsageError, bullets, listing
-from chunkify.geometry import format_shape, parse_extent, resolve
+from chunkify.geometry import format_shape, mixed_spacings, parse_extent, resolve
 from chunkify.sources.formats import Hints, inspect
 from chunkify.sources.source import Source
 from chunkify.store.index import Index
@@ -221,7 +221,7 @@ def _mixed_grids(cases: list[CasePlan], choices: Choices, settings: Settings) ->
     spacings = np.array([grid.spacing for grid in located])
     orientations = [code for code, _ in Counter(g.orientation for g in located).most_common()]
     differences, options = [], []
-    if located and not choices.resize and not np.allclose(spacings, spacings[0], rtol=0.01):
+    if not choices.resize and mixed_spacings(spacings):
         ends = (format_shape(end.tolist()) for end in (spacings.min(axis=0), spacings.max(axis=0)))
         differences.append("spacing (from {} to {})".format(*ends))
         options.append("--spacing median")

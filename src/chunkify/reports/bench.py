@@ -12,8 +12,9 @@ from chunkify.errors import SourceError
 from chunkify.geometry import Shape, intersect, whole
 from chunkify.loading.batcher import Arrays, Batcher
 from chunkify.loading.loader import Loader
+from chunkify.loading.prefetch import cores_for_loading
 from chunkify.loading.samples import SampleOptions, SampleSpec
-from chunkify.machine import MIB, usable_cores
+from chunkify.machine import MIB
 from chunkify.reports.stored import original_case
 from chunkify.sampling.random import RandomWindows
 from chunkify.sampling.windows import Size, bind
@@ -37,7 +38,7 @@ def bench(
     store: Store, size: Size, batch_size: int | None, threads: int | None, seconds: float
 ) -> Speeds:
     """Random windows, normalised, for about `seconds` from each."""
-    index, threads = parts_of(store)[0], threads or min(usable_cores(), 16)
+    index, threads = parts_of(store)[0], threads or cores_for_loading()
     windows = RandomWindows(1 << 40, size=size)
     normalize = None if all(spec.is_label for spec in index.schema.fields) else "zscore"
     bound = bind(windows, store)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import listing
-from chunkify.geometry import crs_name, format_shape, resolve
+from chunkify.geometry import crs_name, format_shape, mixed_spacings, resolve
 from chunkify.store.case import summarize
 from chunkify.store.index import Index
 from chunkify.store.layout import amplification
@@ -31,7 +31,7 @@ def summary(index: Index) -> dict[str, Any]:
         )
     if len({resolve(patch, shape) for shape in np.unique(shapes, axis=0)}) > 1:
         hints.append("The cases differ in length where the patch is all. Use --resize or --crop.")
-    if len(spacings) and not np.allclose(spacings, spacings[0], rtol=0.01):
+    if mixed_spacings(spacings):
         hints.append(
             "The cases differ in spacing. Convert with --spacing median to make them alike."
         )

@@ -6,6 +6,7 @@ from chunkify.errors import StoreError
 from chunkify.store import metadata
 from chunkify.store.index import (
     PENDING,
+    REVISIONS,
     History,
     encode_index,
     encode_samples,
@@ -81,7 +82,7 @@ def sweep(storage: Storage, units: Collection[tuple[str, str]], revision: str | 
     folders = [*DATA_FOLDERS, f"{PRIVATE}/samples"]
     if revision is not None:
         keep.add(index_key(revision))
-        folders.insert(0, f"{PRIVATE}/index")
+        folders.insert(0, REVISIONS)
     for folder in folders:
         for name in storage.names(folder):
             if _is_ours(name) and f"{folder}/{name}" not in keep:

@@ -32,6 +32,7 @@ from chunkify.store.schema import (
 from chunkify.store.shard import damaged
 from chunkify.store.storage import Storage, read_optional
 
+REVISIONS = f"{PRIVATE}/index"
 PENDING = f"{PRIVATE}/pending.json"
 """Says which command is writing the store. It is removed when the store is committed."""
 
@@ -51,7 +52,7 @@ class History:
 
 
 def index_key(revision: str) -> str:
-    return f"{PRIVATE}/index/{revision}"
+    return f"{REVISIONS}/{revision}"
 
 
 def read_root(storage: Storage) -> dict[str, Any] | None:
