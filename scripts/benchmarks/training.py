@@ -1,5 +1,6 @@
 """Loading beside a training step of fixed length, and the time spent under the GIL."""
 
+import functools
 import itertools
 import time
 from pathlib import Path
@@ -16,25 +17,34 @@ from chunkify.torch import PatchLoader
 STEP = 0.05
 
 
-def _waiting(batches, count: int, holds_gil: bool = False) -> float:
-    """The share of a loop's time that is not its steps."""
+def _waiting(batches, count: int) -> float:
+    """The share of a loop's time that is not its steps, which sleep."""
     iterator = iter(batches)
     next(iterator)
-    work = 0
-    if holds_gil:  # As many turns of a Python loop as take one step when nothing else runs.
-        time.sleep(1)
-        work = int(STEP / min(_spin(200_000) for _ in range(20)) * 200_000)
+    step = functools.partial(time.sleep, STEP)
+    alone = _loop(range(count), step)
+    return 1 - alone / _loop(itertools.islice(iterator, count), step)
 
-    def step() -> None:
-        _spin(work) if holds_gil else time.sleep(STEP)
 
+def _slowed(batches) -> float:
+    """The same for a fixed amount of Python. Short turns cancel drift in the core's speed."""
+    iterator = iter(batches)
+    next(iterator)
+    time.sleep(1)
+    work = int(STEP / min(_spin(200_000) for _ in range(20)) * 200_000)
+    step, alone, loading = functools.partial(_spin, work), 0.0, 0.0
+    for _ in range(10):
+        time.sleep(2 * STEP)  # The loader finishes what it began.
+        alone += _loop(range(8), step)
+        loading += _loop(itertools.islice(iterator, 8), step)
+    return 1 - alone / loading
+
+
+def _loop(batches, step) -> float:
     began = time.perf_counter()
-    for _ in range(count):
+    for _ in batches:
         step()
-    alone, began = time.perf_counter() - began, time.perf_counter()
-    for _ in itertools.islice(iterator, count):
-        step()
-    return 1 - alone / (time.perf_counter() - began)
+    return time.perf_counter() - began
 
 
 def _spin(turns: int) -> float:
@@ -82,9 +92,7 @@ def training(work: Path) -> dict:
                     peers.stock_loader(s, 2), 3 if s.job.batch != 16 else 12
                 ),
                 "chunkify": lambda s=store, j=job: _waiting(race.patch_loader(s, j), 20),
-                "holding the GIL": lambda s=store, j=job: _waiting(
-                    race.patch_loader(s, j), 20, holds_gil=True
-                ),
+                "holding the GIL": lambda s=store, j=job: _slowed(race.patch_loader(s, j)),
                 "one thread": lambda s=store, j=job: rate(race.patch_loader(s, j, threads=1), 0.5),
                 "without kernel": lambda s=store, j=job: _without_kernel(s, j),
             }
