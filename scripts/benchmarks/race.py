@@ -98,6 +98,6 @@ def cold(work: Path) -> dict:
             dataset = peers.Windows(work, job, "blosc2", store)
             return timed(peers.stock_loader(dataset, workers), dataset.folder)
 
-        results[job.name] = medians({"blosc2": best_workers(theirs), "PatchLoader": ours})
+        results[job.name] = medians({"blosc2": best_workers(theirs), "PatchLoader": ours}, 9)
         print(job.name, results[job.name], flush=True)
     return results

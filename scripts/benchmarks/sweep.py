@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import data, race
 from benchmarks.converting import fresh
 from benchmarks.data import JOBS
-from benchmarks.timing import medians, rate
+from benchmarks.timing import in_turns, isolated
 
 _SWEEPS = {
     (64, 64, 64): [(16, 16, 16), (8, 16, 32), (16, 16, 32), (8, 16, 64), (32, 32, 32)],
@@ -66,11 +66,8 @@ def sweep(work: Path) -> dict:
             stores[" x ".join(map(str, chunks))] = data.converted(
                 work, job, f"sweep{n}", chunks=chunks, **patterns
             )
-        rates = medians(
-            {
-                name: lambda s=store, j=job: rate(race.patch_loader(s, j), 0.4)
-                for name, store in stores.items()
-            }
+        rates = isolated(
+            in_turns, {name: race.patch_loader(store, job) for name, store in stores.items()}
         )
         results[" x ".join(map(str, patch))] = {"chunks": chosen, "rates": rates}
         print(patch, chosen, {name: round(value) for name, value in rates.items()}, flush=True)

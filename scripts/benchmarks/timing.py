@@ -37,12 +37,19 @@ def rate(batches: Iterable, seconds: float = 2.0, least: int = 8) -> float:
     return rates[-1]
 
 
-def medians(contenders: dict[str, Callable[[], float]]) -> dict[str, float]:
+def medians(contenders: dict[str, Callable[[], float]], count: int = ROUNDS) -> dict[str, float]:
     """Each contender's median over interleaved rounds."""
     rounds = [
-        {name: isolated(measure) for name, measure in contenders.items()} for _ in range(ROUNDS)
+        {name: isolated(measure) for name, measure in contenders.items()} for _ in range(count)
     ]
     return {name: statistics.median(own[name] for own in rounds) for name in contenders}
+
+
+def in_turns(loaders: dict[str, Iterable]) -> dict[str, float]:
+    """Mean rates over many short turns, for differences smaller than the machine's drift."""
+    running = {name: iter(loader) for name, loader in loaders.items()}
+    turns = [{name: rate(own, 0.1, 4) for name, own in running.items()} for _ in range(30)]
+    return {name: statistics.mean(own[name] for own in turns) for name in loaders}
 
 
 def drop_cache(folder: Path | str) -> None:
