@@ -111,6 +111,7 @@ def _training(results: dict) -> str:
         "sources": "reopened sources, 2 workers",
         "chunkify": "`PatchLoader`",
         "holding the GIL": "`PatchLoader`, with a step that holds the GIL",
+        "no loader": "that step with no loader, which shows the noise",
     }
     rows = [[title, *(f"{own[key]:.1%}" for own in jobs.values())] for key, title in titles.items()]
     gil = [

@@ -33,10 +33,10 @@ def _slowed(batches) -> float:
     time.sleep(1)
     work = int(STEP / min(_spin(200_000) for _ in range(20)) * 200_000)
     step, alone, loading = functools.partial(_spin, work), 0.0, 0.0
-    for _ in range(10):
-        time.sleep(2 * STEP)  # The loader finishes what it began.
-        alone += _loop(range(8), step)
-        loading += _loop(itertools.islice(iterator, 8), step)
+    for _ in range(60):
+        step()  # The loader finishes what it began. After a sleep, the core might start slowly.
+        alone += _loop(range(4), step)
+        loading += _loop(itertools.islice(iterator, 4), step)
     return 1 - alone / loading
 
 
@@ -93,6 +93,7 @@ def training(work: Path) -> dict:
                 ),
                 "chunkify": lambda s=store, j=job: _waiting(race.patch_loader(s, j), 20),
                 "holding the GIL": lambda s=store, j=job: _slowed(race.patch_loader(s, j)),
+                "no loader": lambda: _slowed(itertools.count()),
                 "one thread": lambda s=store, j=job: rate(race.patch_loader(s, j, threads=1), 0.5),
                 "without kernel": lambda s=store, j=job: _without_kernel(s, j),
             }
