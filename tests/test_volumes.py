@@ -1,5 +1,6 @@
 import bz2
 import gzip
+import locale
 import os
 import struct
 from pathlib import Path
@@ -225,7 +226,9 @@ def dicom_series(folder, array, positions, series="1.2.3"):
             image.SetMetaData(tag, value)
         writer.SetImageIO("GDCMImageIO")
         writer.SetFileName(f"{folder}/IM{series[-1]}{n * 7 % 5}")
-        writer.Execute(image)
+        before = locale.setlocale(locale.LC_ALL)
+        writer.Execute(image)  # It leaves the process in the C locale, where text files are ASCII.
+        locale.setlocale(locale.LC_ALL, before)
 
 
 def test_dicom_series_equals_simpleitk_and_keeps_no_tags():
