@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -157,6 +157,10 @@ def mixed_spacings(spacings: np.ndarray) -> bool:
 
 def whole(shape: Sequence[int]) -> Box:
     return tuple(slice(0, int(n)) for n in shape)
+
+
+def box_at(start: Iterable[Any], size: Iterable[int]) -> Box:
+    return tuple(slice(at, at + n) for at, n in zip(start, size, strict=True))
 
 
 def box_shape(box: Box) -> Shape:

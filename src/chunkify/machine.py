@@ -1,9 +1,11 @@
 """The cores and memory that this process may use, and sizes in bytes as people write them."""
 
+import contextlib
 import math
 import os
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from chunkify.errors import UsageError
@@ -40,6 +42,16 @@ def usable_memory() -> int:
     if allocated := _slurm("MEM_PER_NODE") or _slurm("MEM_PER_CPU") * cpus:
         limits.append(allocated * MIB)
     return min(limits)
+
+
+@contextlib.contextmanager
+def thread_pool(workers: int, name: str) -> Iterator[ThreadPoolExecutor]:
+    """Leaving the block, as on an error or Ctrl-C, waits only for the work that has begun."""
+    pool = ThreadPoolExecutor(workers, f"chunkify-{name}")
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def parse_size(size: int | str) -> int:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +12,11 @@ import numpy as np
 from chunkify.conversion.recipe import flag, option_text
 from chunkify.conversion.units import UnitPlan
 from chunkify.errors import DamagedStoreError, StoreError, UsageError
+from chunkify.machine import thread_pool
 from chunkify.store.commit import collect_unit, write_unit_files
 from chunkify.store.index import PENDING, REVISIONS, Index, read_pending, read_root
 from chunkify.store.packing import Packed
-from chunkify.store.schema import DATA_FOLDERS, PRIVATE, CaseRecord, Schema
+from chunkify.store.schema import DATA_FOLDERS, PRIVATE, SAMPLES, CaseRecord, Schema
 from chunkify.store.storage import Storage, write
 
 
@@ -138,7 +138,7 @@ def _units_ever(index: Index) -> set[tuple[str, str]]:
 
 def _units_on_disk(storage: Storage) -> frozenset[tuple[str, str]]:
     """A unit's folder ends with the start of its token, which names its samples."""
-    tokens = {token[:16]: token for token in storage.names(f"{PRIVATE}/samples")}
+    tokens = {token[:16]: token for token in storage.names(SAMPLES)}
     paths = (f"{folder}/{name}" for folder in DATA_FOLDERS for name in storage.names(folder))
     return frozenset((path, tokens[path[-16:]]) for path in paths if path[-16:] in tokens)
 
@@ -183,14 +183,11 @@ def finish_units(
     """Merge the units' statistics and write their metadata. Returns the records and the sizes."""
     records: dict[str, CaseRecord] = {}
     sizes = {}
-    pool = ThreadPoolExecutor(8, "chunkify-finish")  # These mostly wait for the disk.
-    try:
+    with thread_pool(8, "finish") as pool:  # These mostly wait for the disk.
         results = pool.map(lambda plan: _finish_unit(storage, schema, plan), plans)
         for plan, (own, size) in zip(plans, results, strict=True):
             records |= {record.name: record for record in own}
             sizes[plan.unit.path] = size
-    finally:
-        pool.shutdown(cancel_futures=True)
     return records, sizes
 
 

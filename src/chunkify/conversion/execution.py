@@ -5,13 +5,12 @@ import functools
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from chunkify.conversion.progress import Console, log
 from chunkify.conversion.tasks import Task, run_task
 from chunkify.errors import ChunkifyError, StoreError, UsageError
-from chunkify.machine import format_size, usable_memory
+from chunkify.machine import format_size, thread_pool, usable_memory
 
 MEMORY_SHARE = 0.7
 """Of the memory that a process may use, what its tasks may count on."""
@@ -85,12 +84,11 @@ def _on_threads(
     graph: dict[Any, Any] = {
         keys[n]: (functools.partial(run, task),) for n, task in enumerate(tasks)
     }
-    pool = ThreadPoolExecutor(workers, "chunkify-convert")
-    try:
-        return list(dask.threaded.get(graph, [keys[n] for n in range(len(tasks))], pool=pool))
-    finally:
-        stop.set()
-        pool.shutdown(cancel_futures=True)
+    with thread_pool(workers, "convert") as pool:
+        try:
+            return list(dask.threaded.get(graph, [keys[n] for n in range(len(tasks))], pool=pool))
+        finally:
+            stop.set()
 
 
 def _run_on_worker(task: Task, memory: int | None) -> dict[int, str]:

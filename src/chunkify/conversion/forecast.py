@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from chunkify.conversion.progress import Console
-from chunkify.conversion.tasks import Task, leading, voxel_bytes
+from chunkify.conversion.tasks import Task, voxel_bytes
 from chunkify.conversion.units import UnitPlan
 from chunkify.errors import SourceError, StoreError, listing
 from chunkify.geometry import box_shape, format_shape, resolve, slab_shape
 from chunkify.machine import MIB, format_size
-from chunkify.sources.source import Workspace
+from chunkify.sources.source import Workspace, leading
 from chunkify.store.layout import amplification
 from chunkify.store.schema import Schema, unit_arrays
 from chunkify.store.shard import ShardWriter

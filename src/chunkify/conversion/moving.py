@@ -7,8 +7,8 @@ import numpy as np
 
 from chunkify.errors import SourceError
 from chunkify.geometry import Grid, intersect, placement, same_grid, whole
-from chunkify.sources.place import count_labelled, mapped_box, place
-from chunkify.sources.resample import overlaps, resample
+from chunkify.sources.place import count_labelled, mapped_box
+from chunkify.sources.resample import overlaps, regrid
 from chunkify.sources.source import Source, blaming
 
 
@@ -57,18 +57,13 @@ class Mover:
             raise SourceError(f"Only one of {source.path} and --like has a CRS. Give both one.")
         if source.grid is self.target:
             return source
-        matrix = placement(own, self.target)
         with blaming(source.path):
             if source.path == self.reference.path and not overlaps(own, self.target):
                 raise SourceError(
                     f"{source.path} ({own}) lies outside the target grid ({self.target}). Check "
                     "--like."
                 )
-            return (
-                resample(source, self.target)
-                if matrix is None
-                else place(source, self.target, matrix)
-            )
+            return regrid(source, self.target)
 
     def in_reference_frame(self, source: Source) -> Source:
         """Files without a position can be matched only by their shape."""

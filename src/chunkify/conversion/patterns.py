@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from chunkify.errors import UsageError, listing, suggestion
 from chunkify.sources.formats import is_clutter
+from chunkify.store.schema import PRIVATE
 
 _PLACEHOLDERS = ("case", "channel", "class")
 _TOKEN = re.compile(r"(\{\w+\}|\*\*/|\*+|\?)")
@@ -32,7 +33,7 @@ def visible(folder: str) -> list[str]:
         names = os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
         return []
-    if "_chunkify" in names:
+    if PRIVATE in names:
         return []
     return sorted((name for name in names if not name.startswith((".", "__MACOSX"))), key=natural)
 

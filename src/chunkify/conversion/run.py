@@ -75,9 +75,7 @@ class _Job:
         self.found: Survey = survey(recipe, base, self.workers, self.console)
         self.old = {base.names[n]: base.record(n) for n in range(len(base))} if base else {}
         cases = self.found.cases
-        destination.check_outside(
-            storage, (p for c in cases for own in c.provenance.files.values() for _, p in own)
-        )
+        destination.check_outside(storage, (p for case in cases for p in case.provenance.paths))
         self.new = [case for case in cases if not self._is_unchanged(case)]
         if not recipe.prune:
             self._check_absent()

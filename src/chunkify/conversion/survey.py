@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,6 +25,7 @@ from chunkify.conversion.target import (
 )
 from chunkify.errors import SourceError, UsageError, bullets, listing
 from chunkify.geometry import format_shape, mixed_spacings, parse_extent, resolve
+from chunkify.machine import thread_pool
 from chunkify.sources.formats import Hints, inspect
 from chunkify.sources.source import Source
 from chunkify.store.index import Index
@@ -124,20 +124,18 @@ def _read_headers(
             return error
 
     headers = {}
-    pool = ThreadPoolExecutor(min(workers, 8), "chunkify-header")
-    try:
-        with console.progress("Checking headers", len(keys), "files") as advance:
-            for at in range(0, len(keys), 512):
-                for key, result in zip(
-                    keys[at : at + 512], pool.map(read, keys[at : at + 512]), strict=True
-                ):
-                    advance(1)
-                    if isinstance(result, SourceError):
-                        found.problems += [(case, str(result)) for case in users[key]]
-                    else:
-                        headers[key] = result
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with (
+        thread_pool(min(workers, 8), "header") as pool,
+        console.progress("Checking headers", len(keys), "files") as advance,
+    ):
+        for at in range(0, len(keys), 512):
+            some = keys[at : at + 512]
+            for key, result in zip(some, pool.map(read, some), strict=True):
+                advance(1)
+                if isinstance(result, SourceError):
+                    found.problems += [(case, str(result)) for case in users[key]]
+                else:
+                    headers[key] = result
     return headers
 
 

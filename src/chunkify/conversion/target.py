@@ -17,6 +17,7 @@ from chunkify.sources.raster_files import gdal_settings
 from chunkify.sources.resample import covering
 from chunkify.sources.source import Segment
 from chunkify.store.index import open_index
+from chunkify.store.schema import PRIVATE
 from chunkify.store.storage import open_storage
 
 
@@ -63,7 +64,7 @@ def first_choices(settings: Settings) -> Choices:
         channels=settings.channels,
         crs=settings.crs,
     )
-    if settings.like and ("://" in settings.like or os.path.isdir(f"{settings.like}/_chunkify")):
+    if settings.like and ("://" in settings.like or os.path.isdir(f"{settings.like}/{PRIVATE}")):
         return _like_store(settings.like, choices)
     if settings.like and not settings.patch:
         raise UsageError("Give the size of a training window with --patch, such as --patch 96.")

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from chunkify.errors import SourceError
-from chunkify.geometry import Box, Shape, box_shape, box_start, slab_shape, tiles
+from chunkify.geometry import Box, Shape, box_shape, box_start, slab_shape, tiles, whole
 from chunkify.machine import MIB
-from chunkify.sources.source import Read, Slab, Source, Workspace
+from chunkify.sources.source import Read, Slab, Source, Workspace, leading
 from chunkify.store.commit import encode_shard_statistics
 from chunkify.store.schema import Array, Layout, Schema, Unit, unit_arrays
 from chunkify.store.shard import ShardWriter, read_tail
@@ -66,11 +66,6 @@ class Task:
 
 def voxel_bytes(sources: Sequence[Source]) -> int:
     return sum(len(source.bands) * source.dtype.itemsize for source in sources)
-
-
-def leading(sources: Sequence[Source]) -> Source:
-    """The source whose order the others follow: a stream has no choice."""
-    return next((source for source in sources if source.sequential), sources[0])
 
 
 def slab_size(layout: Layout, sources: Sequence[Source]) -> Shape:
@@ -186,7 +181,7 @@ def _write_shard(
 def slabs_in_order(box: Box, size: Shape, order: Shape) -> Iterator[Box]:
     """A box's slabs, counted from its own corner, in the source's order."""
     corner = box_start(box)
-    parts = tiles(tuple(slice(0, n) for n in box_shape(box)), size)
+    parts = tiles(whole(box_shape(box)), size)
     for part in sorted(parts, key=lambda part: [part[axis].start for axis in order]):
         yield tuple(slice(p.start + at, p.stop + at) for p, at in zip(part, corner, strict=True))
 

@@ -10,10 +10,11 @@ import numpy as np
 
 from chunkify.conversion.assembly import CasePlan
 from chunkify.conversion.recipe import Settings
-from chunkify.conversion.tasks import Task, leading
+from chunkify.conversion.tasks import Task
 from chunkify.errors import SourceError
 from chunkify.geometry import parse_extent
 from chunkify.machine import MIB
+from chunkify.sources.source import leading
 from chunkify.store.layout import Request, plan_layout
 from chunkify.store.schema import Schema, Unit, digest
 from chunkify.store.storage import Storage

@@ -1,6 +1,7 @@
 """Fill batches on threads, ahead of the loop that takes them, and hand them over in order."""
 
 import collections
+import contextlib
 import itertools
 import os
 from collections.abc import Generator, Iterator
@@ -9,7 +10,7 @@ from typing import Any
 
 from chunkify.loading.batcher import Batcher, Job
 from chunkify.loading.transforms import Sample
-from chunkify.machine import MIB, usable_cores
+from chunkify.machine import MIB, thread_pool, usable_cores
 
 _THREAD_BYTES = MIB // 2  # Less than this is read faster than a thread starts.
 _PART_BYTES = 16 * MIB  # Larger batches are shared among threads, so that fewer are in flight.
@@ -61,7 +62,6 @@ def prefetch(
     parts = max(1, min(threads, length, length * batcher.sample_bytes // _PART_BYTES))
     ahead = max(2, -(-2 * threads // parts))
     waiting: collections.deque[list[Future[Any]]] = collections.deque()
-    pool = ThreadPoolExecutor(threads, "chunkify-loader")
 
     def work(job: Job, rows: slice, left: list[int]) -> Any:
         batcher.fill(job, rows)
@@ -78,10 +78,7 @@ def prefetch(
         submit(1)
         return batcher.library.receive(next(result for result in results if result is not None))
 
-    try:
+    with contextlib.closing(batcher.reader), thread_pool(threads, "loader") as pool:
         submit(ahead)
         while waiting:
             yield take()
-    finally:
-        pool.shutdown(cancel_futures=True)
-        batcher.reader.close()

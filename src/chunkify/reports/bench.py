@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from chunkify.errors import SourceError
-from chunkify.geometry import Shape, intersect, whole
+from chunkify.geometry import Shape, box_at, intersect, whole
 from chunkify.loading.batcher import Arrays, Batcher
 from chunkify.loading.loader import Loader
 from chunkify.loading.prefetch import cores_for_loading
@@ -57,7 +57,7 @@ def bench(
     def reread(row: int) -> int:
         case, start = int(picks.cases[row % 4096]), picks.starts[row % 4096].tolist()
         plan = original_case(index, case)
-        box = tuple(slice(at, at + n) for at, n in zip(start, bound.size, strict=True))
+        box = box_at(start, bound.size)
         with Workspace() as workspace:
             for source in plan.sources:
                 source.open(workspace)(intersect(box, whole(plan.grid.shape)) or box).data.astype(

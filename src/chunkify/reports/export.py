@@ -7,11 +7,9 @@ import uuid
 from pathlib import Path
 
 from chunkify.errors import StoreError, UsageError, check_choice, listing
-from chunkify.geometry import placement
 from chunkify.reports.stored import stored_source
 from chunkify.reports.writers import WRITERS
-from chunkify.sources.place import place
-from chunkify.sources.resample import resample
+from chunkify.sources.resample import regrid
 from chunkify.sources.source import Source
 from chunkify.store.index import Index
 from chunkify.store.view import Store, as_store, parts_of
@@ -78,10 +76,8 @@ def _check_free(index: Index, paths: list[Path], overwrite: bool) -> None:
         raise UsageError(
             f"{listing(existing, 3)} already exists. Choose another output, or use --overwrite."
         )
-    files = (index.provenance(case).files for case in range(len(index) if existing else 0))
-    sources = {
-        os.path.realpath(path) for own in files for pairs in own.values() for _, path in pairs
-    }
+    cases = range(len(index) if existing else 0)
+    sources = {os.path.realpath(path) for case in cases for path in index.provenance(case).paths}
     for path in (path for path in existing if os.path.realpath(path) in sources):
         raise UsageError(
             f"{path} is a source of this store, so it is never overwritten. Choose another output."
@@ -93,7 +89,4 @@ def _on_grid(index: Index, case: int, field: int, grid: str, channels: range | N
     target = index.provenance(case).grids.get(index.schema.fields[field].name)
     if grid == "store" or target is None:
         return source
-    matrix = placement(source.grid, target)
-    if matrix is None:
-        return resample(source, target, extend=True)
-    return place(source, target, matrix)
+    return regrid(source, target, extend=True)

@@ -11,7 +11,7 @@ from chunkify.geometry import crs_name, format_shape, mixed_spacings, resolve
 from chunkify.store.case import summarize
 from chunkify.store.index import Index
 from chunkify.store.layout import amplification
-from chunkify.store.schema import DTYPES, FORMAT, FieldSpec
+from chunkify.store.schema import FORMAT, ITEMSIZES, FieldSpec
 from chunkify.store.statistics import MAXIMUM, MINIMUM, NONZERO, ZEROS, merge_moments, physical
 
 
@@ -21,7 +21,7 @@ def summary(index: Index) -> dict[str, Any]:
     spacings = np.array([grid.spacing for grid in grids if grid.has_spacing])
     shapes, patch = index.shapes, index.schema.patch
     units, encodings = index.columns["units"], index.columns["encodings"]
-    itemsizes = np.array([dtype.itemsize for dtype in DTYPES])[encodings[..., 0]]
+    itemsizes = np.take(ITEMSIZES, encodings[..., 0])
     voxel_bytes = itemsizes @ [len(spec.channels) for spec in index.schema.fields]
     hints: list[str] = []
     small = np.flatnonzero((shapes < [edge or 0 for edge in patch]).any(axis=1))

@@ -19,7 +19,7 @@ from chunkify.store.outputs import Op
 def stored_source(index: Index, case: int, field: int, channels: range | None = None) -> Source:
     spec = index.schema.fields[field]
     channels = channels or range(len(spec.channels))
-    encoding = index.unit(int(index.columns["places"][case, 0])).layout.encodings[field]
+    encoding = index.layout(case).encodings[field]
     rows = index.columns[f"{spec.name}/bands"][case].tolist()
 
     def open_field(workspace: Workspace) -> Read:

@@ -1,18 +1,14 @@
 """Check every byte of a store, and, on request, every voxel against the sources."""
 
-import contextlib
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 
 from chunkify.conversion.progress import Console
-from chunkify.conversion.tasks import leading, slab_size, slabs_in_order
+from chunkify.conversion.tasks import slab_size, slabs_in_order
 from chunkify.errors import ChunkifyError, listing
 from chunkify.geometry import box_start, same_grid, whole
-from chunkify.machine import usable_cores
+from chunkify.machine import thread_pool, usable_cores
 from chunkify.reports.stored import original_case, stored_source
-from chunkify.sources.source import Slab, Source, Workspace
+from chunkify.sources.source import Slab, Source, Workspace, leading
 from chunkify.store.check import Damage, check_shared, check_unit, records_by_unit
 from chunkify.store.index import Index
 from chunkify.store.statistics import valid_values
@@ -22,7 +18,10 @@ def verify(index: Index, sources: bool, console: Console) -> list[str]:
     """One line for each problem."""
     groups = records_by_unit([index.record(case) for case in range(len(index))]).values()
     damages = check_shared(index)
-    with _pool() as pool, console.progress("Checking files", len(index), "cases") as advance:
+    with (
+        thread_pool(usable_cores(), "verify") as pool,
+        console.progress("Checking files", len(index), "cases") as advance,
+    ):
         for records, found in zip(
             groups, pool.map(lambda own: check_unit(index, own), groups), strict=True
         ):
@@ -33,22 +32,13 @@ def verify(index: Index, sources: bool, console: Console) -> list[str]:
         damaged = {name for damage in damages if damage.shard is not None for name in damage.cases}
         cases = [case for case, name in enumerate(index.names) if name not in damaged]
         with (
-            _pool() as pool,
+            thread_pool(usable_cores(), "verify") as pool,
             console.progress("Comparing with sources", len(cases), "cases") as advance,
         ):
             for problem in pool.map(lambda case: _compare(index, case), cases):
                 problems += [problem] if problem else []
                 advance(1)
     return problems
-
-
-@contextlib.contextmanager
-def _pool() -> Iterator[ThreadPoolExecutor]:
-    pool = ThreadPoolExecutor(usable_cores())
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _describe(index: Index, damage: Damage) -> str:
@@ -59,7 +49,7 @@ def _describe(index: Index, damage: Damage) -> str:
 def _compare(index: Index, case: int) -> str | None:
     name = index.describe([case])
     try:
-        plan, layout = original_case(index, case), index.record(case).unit.layout
+        plan, layout = original_case(index, case), index.layout(case)
         stored = [stored_source(index, case, field) for field in range(len(plan.sources))]
         for old, new in zip(stored, plan.sources, strict=True):
             if not same_grid(old.grid, new.grid) or not _same_bands(old, new):

@@ -135,9 +135,8 @@ def _find_cases(index: Index, pairs: list[list[str]]) -> list[int]:
     """The case of each image path and annotation path."""
     by_name: dict[str, list[tuple[str, int]]] = {}
     for case in range(len(index)):
-        for files in index.provenance(case).files.values():
-            for _, path in files:
-                by_name.setdefault(os.path.basename(path), []).append((path, case))
+        for path in index.provenance(case).paths:
+            by_name.setdefault(os.path.basename(path), []).append((path, case))
 
     def owners(given: str) -> set[int]:
         path = os.path.normpath(given.replace("\\", "/"))

@@ -9,7 +9,7 @@ import numpy as np
 
 from chunkify.errors import SourceError, listing
 from chunkify.geometry import Box, box_shape
-from chunkify.sources.source import Band, Read, Slab, Source, Workspace
+from chunkify.sources.source import Band, Read, Slab, Source, Workspace, leading
 
 RGB = ("red", "green", "blue")
 
@@ -30,7 +30,7 @@ def joined(
 ) -> Source:
     """A source that `opener` makes from several, which it reads side by side."""
     return replace(
-        next((source for source in sources if source.sequential), sources[0]),
+        leading(sources),
         open=opener,
         masked=any(source.masked for source in sources),
         memory=sum(source.memory for source in sources),

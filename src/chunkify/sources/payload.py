@@ -53,7 +53,7 @@ class Payload:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def payload_source(path: str, grid: Grid, payload: Payload, **details: Any) -> Source:
+def payload_source(path: str, grid: Grid, payload: Payload) -> Source:
     """A source for a payload, once it is clear that the file can hold that much."""
     dtype = stored_dtype(path, payload.dtype)
     held = os.stat(payload.file).st_size - payload.offset
@@ -75,7 +75,6 @@ def payload_source(path: str, grid: Grid, payload: Payload, **details: Any) -> S
         files=() if payload.file == path else (payload.file,),
         order=tuple(np.argsort(payload.axes[1:]).tolist()),
         sequential=payload.encoding != "raw",
-        **details,
     )
 
 

@@ -20,12 +20,13 @@ from chunkify.geometry import (
     index_map,
     intersect,
     parse_crs,
+    placement,
     relative,
     same_crs,
     tiles,
     whole,
 )
-from chunkify.sources.place import blank, needs_mask
+from chunkify.sources.place import blank, needs_mask, place
 from chunkify.sources.raster_files import gdal_settings
 from chunkify.sources.source import Read, Slab, Source, Workspace, blaming
 
@@ -34,7 +35,13 @@ _SOURCE_VALUES = 1 << 23  # About the most that one tile reads.
 _NO_CRS = "EPSG:3857"  # The warper needs a CRS, and any does if both sides have it.
 
 
-def resample(source: Source, target: Grid, extend: bool = False) -> Source:
+def regrid(source: Source, target: Grid, extend: bool = False) -> Source:
+    """A source on another grid: without loss where its voxels fit that, and else resampled."""
+    matrix = placement(source.grid, target)
+    return _resample(source, target, extend) if matrix is None else place(source, target, matrix)
+
+
+def _resample(source: Source, target: Grid, extend: bool) -> Source:
     """Linear for images and nearest for classes. `extend` repeats the edge one voxel further."""
     outline = source_indexes(source.grid, target, whole(target.shape))
     limits = np.array(source.grid.shape)[:, None] - 0.5

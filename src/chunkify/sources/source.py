@@ -6,7 +6,7 @@ import contextlib
 import errno
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -119,6 +119,11 @@ class Source:
     @property
     def nbytes(self) -> int:
         return math.prod(self.grid.shape) * len(self.bands) * self.dtype.itemsize
+
+
+def leading(sources: Sequence[Source]) -> Source:
+    """The source whose order the others follow: a stream has no choice."""
+    return next((source for source in sources if source.sequential), sources[0])
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from chunkify.errors import IndexingError, UsageError, listing
 from chunkify.geometry import (
     Box,
     Shape,
+    box_at,
     box_shape,
     box_start,
     format_shape,
@@ -60,10 +61,10 @@ def read_box(
 
     spec = index.schema.fields[field]
     channels = channels or range(len(spec.channels))
-    unit = index.unit(int(index.columns["places"][case, 0]))
+    layout = index.layout(case)
     dtype, fill = np.dtype(bool), 0.0
     if op is Op.COPY:
-        dtype = unit.layout.encodings[field].dtype
+        dtype = layout.encodings[field].dtype
         fill = shared_nodata(index.columns[f"{spec.name}/bands"][case], dtype) or 0
     key = os.getpid(), field, channels, op, dtype, fill
     if (reader := index.readers.get(key)) is None:
@@ -72,7 +73,7 @@ def read_box(
         source = Input(field, index.plain_parameters(field), channels)
         reader = index.readers[key] = Reader(index, [Output(op, (source,), dtype, fill)])
     out = np.empty((reader.outputs[0].channels, *box_shape(box)), dtype)
-    size = slab_shape(box_shape(box), unit.layout.step, _READ_VOXELS // len(channels))
+    size = slab_shape(box_shape(box), layout.step, _READ_VOXELS // len(channels))
     for part in tiles(box, size) if out.size > _READ_VOXELS else [box]:
         reader.read([case], [box_start(part)], [out[None, :, *relative(part, box)]])
     return out
@@ -262,7 +263,7 @@ class Case:
             raise UsageError(
                 f"start={start} does not fit {self!r}. Give one integer for each axis."
             )
-        box = tuple(slice(at, at + n) for at, n in zip(corner.tolist(), edges, strict=True))
+        box = box_at(corner.tolist(), edges)
         return {
             name: read_box(self._index, self._number, field, box)
             for field, name in enumerate(self.fields)

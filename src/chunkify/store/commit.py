@@ -14,7 +14,7 @@ from chunkify.store.index import (
     read_root,
 )
 from chunkify.store.packing import Packed, pack, ragged
-from chunkify.store.schema import DATA_FOLDERS, PRIVATE, CaseRecord, Schema, Unit, unit_arrays
+from chunkify.store.schema import DATA_FOLDERS, SAMPLES, CaseRecord, Schema, Unit, unit_arrays
 from chunkify.store.shard import damaged, read_tail
 from chunkify.store.statistics import CASE_SAMPLES, Statistics, merge
 from chunkify.store.storage import SCRATCH, Storage, read_optional, write
@@ -78,8 +78,8 @@ def commit(
 
 def sweep(storage: Storage, units: Collection[tuple[str, str]], revision: str | None) -> None:
     """Delete every unit but these (path, token) pairs, and, if one is named, other revisions."""
-    keep = {key for path, token in units for key in (path, f"{PRIVATE}/samples/{token}")}
-    folders = [*DATA_FOLDERS, f"{PRIVATE}/samples"]
+    keep = {key for path, token in units for key in (path, f"{SAMPLES}/{token}")}
+    folders = [*DATA_FOLDERS, SAMPLES]
     if revision is not None:
         keep.add(index_key(revision))
         folders.insert(0, REVISIONS)

@@ -220,6 +220,9 @@ class Index:
         cases = np.repeat(np.arange(len(self)), lengths)
         return np.column_stack([cases, self.columns[f"{label}/classes"]])
 
+    def layout(self, case: int) -> Layout:
+        return self.unit(int(self.columns["places"][case, 0])).layout
+
     def grid(self, case: int) -> Grid:
         return self._grid(self._json("grids", case))
 

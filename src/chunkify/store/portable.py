@@ -1,9 +1,8 @@
 """The read path on numcodecs and NumPy. It gives the kernel's results, bit for bit."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
+from chunkify.geometry import box_at
 from chunkify.store.outputs import Input, Op, Output, compute_type
 from chunkify.store.statistics import valid_values
 
@@ -21,20 +20,16 @@ def write_piece(
 ) -> None:
     """Write the part of a flat, decoded chunk that a piece names."""
     at, counts, edges = ([int(piece[f"{k}_{a}"]) for a in "czyx"] for k in ("at", "count", "edge"))
-    values = chunk.reshape(edges)[_box(np.unravel_index(piece["source"], edges), counts)]
+    values = chunk.reshape(edges)[box_at(np.unravel_index(piece["source"], edges), counts)]
     window = batch[piece["window"]]
     for offset, plane in enumerate(values):
         channel = at[0] + offset
-        target = window[0 if output.op is Op.VALID else channel][_box(at[1:], counts[1:])]
+        target = window[0 if output.op is Op.VALID else channel][box_at(at[1:], counts[1:])]
         parameters = source.parameters[piece["case"], source.channels[channel]]
         if mask:
             target[plane == 0] = output.fill
         else:
             _convert(plane, output, parameters, target)
-
-
-def _box(start: Sequence[int | np.integer], size: Sequence[int]) -> tuple[slice, ...]:
-    return tuple(slice(at, at + n) for at, n in zip(start, size, strict=True))
 
 
 def _convert(

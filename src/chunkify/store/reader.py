@@ -18,7 +18,7 @@ from chunkify.store.kernel.converters import converter
 from chunkify.store.kernel.plan import BLANK, CONSTANT, STEP, UNOPENED, plan
 from chunkify.store.kernel.status import CAUSES, OK
 from chunkify.store.outputs import PARAMETERS, Input, Op, Output
-from chunkify.store.schema import DTYPES
+from chunkify.store.schema import DTYPES, ITEMSIZES
 from chunkify.store.shardset import ShardSet, shard_set
 
 MAX_OPEN_FILES = 256
@@ -44,7 +44,7 @@ class Reader:
         reuse: Shape | None = None,
         hold_files: bool = False,
     ) -> None:
-        self.index, self.outputs, self.process = index, outputs, os.getpid()
+        self.index, self.outputs = index, outputs
         self.chunks_decoded = self.bytes_decoded = 0
         self._calls = binding.native_calls()
         self._strided = [channels_last and output.channels > 1 for output in outputs]
@@ -226,7 +226,7 @@ class Reader:
         units, axis = self.index.columns["units"], 3 - len(size)
         for array in np.unique(self._steps["array"]):
             encodings = self.index.columns["encodings"][:, array // 2]
-            itemsizes = np.array([dtype.itemsize for dtype in DTYPES])[encodings[:, 0]]
+            itemsizes = np.take(ITEMSIZES, encodings[:, 0])
             largest = int((np.prod(encodings[:, 2:], axis=1) * itemsizes).max())
             slot = decode.CACHE_HEADER + -(-largest // 64) * 64
             across = -(-units[:, :3] // units[:, 3:6]) * units[:, 3:6] // encodings[:, 3:]

@@ -16,12 +16,14 @@ from chunkify.geometry import Box, Grid, Kind, Patch, Shape
 FORMAT = 1
 PRIVATE = "_chunkify"
 """The folder of the files that only chunkify reads."""
+SAMPLES = f"{PRIVATE}/samples"
 DATA_FOLDERS = ("cases", "stacks")
 
 DTYPES = tuple(
     map(np.dtype, ["u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "?"])
 )
 """The stored types. The index refers to them by position."""
+ITEMSIZES = tuple(dtype.itemsize for dtype in DTYPES)
 
 
 def digest(*values: object) -> str:
@@ -121,7 +123,7 @@ class Unit:
 
     @property
     def samples_key(self) -> str:
-        return f"{PRIVATE}/samples/{self.token}"
+        return f"{SAMPLES}/{self.token}"
 
     def position(self, shard: int) -> tuple[int, Shape]:
         """A shard's place along the stack, and in space."""
@@ -210,6 +212,10 @@ class Provenance:
     size: int
     regridded: bool
     """Whether the first field's indexes are no longer those of its file."""
+
+    @property
+    def paths(self) -> list[str]:
+        return [path for pairs in self.files.values() for _, path in pairs]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from chunkify.errors import DamagedStoreError
-from chunkify.geometry import Shape, box_shape, box_start, tiles, whole
+from chunkify.geometry import Shape, box_at, box_shape, box_start, tiles, whole
 from chunkify.store import frames
 from chunkify.store.schema import Array
 from chunkify.store.storage import Storage
@@ -68,7 +68,7 @@ class ShardWriter:
             entries[constant] = np.array([self._constant(int(v)) for v in values], np.uint64)[which]
         counts = [-(-n // edge) for n, edge in zip(data.shape, chunks, strict=True)]
         corner = (0, *np.subtract(start, box_start(unit.box(self._shard))) // chunks[1:])
-        place = tuple(slice(at, at + n) for at, n in zip(corner, counts, strict=True))
+        place = box_at(corner, counts)
         self._entries[slot % unit.layout.depth][place] = entries.reshape(*counts, 2)
 
     def finish(self, statistics: bytes, blanks: int) -> None:

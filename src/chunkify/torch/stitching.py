@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from chunkify.geometry import Box, Patch, Shape, intersect, relative, resolve, whole
+from chunkify.geometry import Patch, Shape, box_at, intersect, relative, resolve, whole
 from chunkify.sampling.lattice import grid_counts
 from chunkify.sampling.windows import shifted_inside
 
@@ -29,9 +29,7 @@ def blend(
     for row, top, following in zip(axes[0], tops, [*tops[1:], shape[0]], strict=True):
         held = (slice(top, top + band.shape[1]), *whole(shape[1:]))
         for window in itertools.product([row], *axes[1:]):
-            box: Box = tuple(
-                slice(start, start + n) for (start, _), n in zip(window, size, strict=True)
-            )
+            box = box_at((start for start, _ in window), size)
             shared = intersect(box, held) or box
             weighted = take(1)[0] * math.prod(np.ix_(*(weights for _, weights in window)))
             band[:, *relative(shared, held)] += weighted[:, *relative(shared, box)]

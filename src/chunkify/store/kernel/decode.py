@@ -41,11 +41,10 @@ from chunkify.store.kernel.memory import (
 from chunkify.store.kernel.plan import CONSTANT, PATH, SEAL, SEAL_OFFSET, Tables, plan
 from chunkify.store.kernel.status import NOT_OPEN, OK
 from chunkify.store.outputs import PARAMETERS
-from chunkify.store.schema import DTYPES
+from chunkify.store.schema import DTYPES, ITEMSIZES
 
 CACHE_HEADER = 64  # A cache slot starts with its lock, its case plus one, and its chunk.
 
-_ITEMSIZES = tuple(dtype.itemsize for dtype in DTYPES)
 _SIGNED = tuple(dtype.kind == "i" for dtype in DTYPES)
 _PARAMETER_BYTES = 8 * len(PARAMETERS)
 
@@ -75,7 +74,7 @@ def read(
         p = pieces[n]
         if p.length < 0:
             return NOT_OPEN, 0, 0, 0, 0  # Not from `p`: numba has freed `pieces` on this branch.
-        largest = max(largest, p.edge_c * p.edge_z * p.edge_y * p.edge_x * _ITEMSIZES[p.code])
+        largest = max(largest, p.edge_c * p.edge_z * p.edge_y * p.edge_x * ITEMSIZES[p.code])
         longest = max(longest, p.length)
     words = np.zeros(ARGUMENT_WORDS + 8 + 3, np.int64)
     scratch = np.empty(largest + longest, np.uint8)
@@ -121,7 +120,7 @@ def _decode(
     probing = calls.preadv2 != 0 and calls.posix_fadvise != 0
     while n < len(order):
         p = pieces[order[n]]
-        case, itemsize = p.case, _ITEMSIZES[p.code]
+        case, itemsize = p.case, ITEMSIZES[p.code]
         count = p.edge_c * p.edge_z * p.edge_y * p.edge_x
         if p.shard != shard:
             if own:
