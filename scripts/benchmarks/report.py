@@ -28,11 +28,11 @@ def _warm(results: dict) -> str:
         "`PatchLoader` ÷ the fastest compressed peer": lambda r, _: (
             r["PatchLoader"] / max(r[n] for n in COMPRESSED)
         ),
-        "`PatchLoader` ÷ RAM": lambda r, _: r["PatchLoader"] / r["RAM"],
+        "`PatchLoader` ÷ RAM in a `DataLoader`": lambda r, _: r["PatchLoader"] / r["RAM"],
         "`PatchDataset` ÷ the fastest compressed peer": lambda r, _: (
             r["PatchDataset"] / max(r[n] for n in COMPRESSED)
         ),
-        "`PatchDataset` ÷ RAM": lambda r, _: r["PatchDataset"] / r["RAM"],
+        "`PatchDataset` ÷ RAM in a `DataLoader`": lambda r, _: r["PatchDataset"] / r["RAM"],
         "two threads ÷ one": lambda r, _: r["PatchLoader"] / r["PatchLoader, one thread"],
         "size ÷ blosc2's": lambda _, s: s["chunkify"] / s["blosc2"],
     }
@@ -184,7 +184,9 @@ def _chart(results: dict) -> None:
         axes.set(title=job, xticks=[], xlim=(0, max(rates) * 1.5))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
         axes.tick_params(length=0)
-    figure.supxlabel("Normalised samples per second on two cores", fontsize=10)
+    figure.supxlabel(
+        "Normalised samples per second on two cores; each peer in a plain DataLoader", fontsize=10
+    )
     figure.savefig(DOCS / "speed.png", dpi=130)
 
 
