@@ -5,12 +5,7 @@ numba frees an array after its last mention, whatever addresses and records stil
 so take those from arguments, which the caller keeps alive, or mention the array again later.
 """
 
-import contextlib
-import os
-import tempfile
-import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -18,34 +13,17 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from chunkify.store.kernel.cache import CheckedCache
+
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
-_VERSION = zlib.crc32(
-    b"".join(
-        path.read_bytes()
-        for pattern in ("kernel/*.py", "frames.py", "outputs.py", "schema.py")
-        for path in sorted(Path(__file__).parent.parent.glob(pattern))
-    )
-)
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:
-    """Compile without the GIL, and cache beside the code, or for the user, or in a temp folder."""
-    # numba notices only changes to a function's own file, and these call into their neighbours.
-    function.__qualname__ += f"_{_VERSION}"
+    """Compile on first use, to run without the GIL, and keep the code on disk."""
     options |= {"nogil": True, "error_model": "numpy"}
-    with contextlib.suppress(RuntimeError):
-        return numba.njit(function, cache=True, **options)
-    with contextlib.suppress(RuntimeError, OSError, AttributeError):
-        folder = os.path.join(tempfile.gettempdir(), f"chunkify-kernel-{os.getuid()}")
-        os.makedirs(folder, mode=0o700, exist_ok=True)
-        status = os.lstat(folder)
-        if status.st_uid == os.getuid() and not status.st_mode & 0o022:  # The cache is code.
-            previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, folder  # type: ignore[attr-defined]
-            try:
-                return numba.njit(function, cache=True, **options)
-            finally:
-                numba.config.CACHE_DIR = previous  # type: ignore[attr-defined]
-    return numba.njit(function, **options)
+    compiled: Any = numba.njit(function, **options)
+    compiled._cache = CheckedCache(function, options)
+    return compiled
 
 
 def _primitive(result: Any, count: int, emit: Callable[..., Any]) -> Any:
