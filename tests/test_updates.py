@@ -99,7 +99,7 @@ def test_a_fault_at_any_step_is_mended_by_the_same_command(how, run):
             found = values(chunkify.open("s.zarr"))
         except StoreError:
             found = None
-        assert found in (before, after) or (found is None and run == "overwrite")
+        assert found in (before, after)
         if run == "overwrite" and found == after:
             continue  # It was done, so the same command would start anew once more.
         done = {

@@ -1,6 +1,9 @@
 """The exceptions and the warning that chunkify raises, and helpers for their messages."""
 
 import difflib
+import errno
+import reprlib
+import warnings
 from collections.abc import Iterable, Sequence
 
 
@@ -47,6 +50,28 @@ class ChunkifyWarning(UserWarning):
     """Something that works, but is probably not what was meant."""
 
 
+def warn(message: str) -> None:
+    """Issue a `ChunkifyWarning`. Python shows each text once for each place that issues it."""
+    warnings.warn(message, ChunkifyWarning, stacklevel=2)
+
+
+def shown(value: object) -> str:
+    """A user's value for a message, cut short however long or deeply nested it is."""
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = 200
+    try:
+        return short.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits.
+        return "so large a number"
+
+
+def advice_for(error: OSError, usual: str) -> str:
+    """What to do about a system's error. Running out of descriptors is no fault of the file."""
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        return "The file is not at fault: raise the limit with `ulimit -n`, or use fewer threads."
+    return usual
+
+
 def listing(items: Iterable[object], limit: int = 8) -> str:
     """Join items with commas, and count those past the limit."""
     words = [str(item) for item in items]
@@ -66,7 +91,8 @@ def suggestion(name: object, options: Iterable[str]) -> str:
 def check_choice(option: str, value: object, choices: Sequence[str]) -> None:
     """Refuse a value that is not one of an option's choices."""
     if value not in choices:
-        raise UsageError(f"{option} cannot be {value!r}. {suggestion(value, choices)}")
+        hint = suggestion(value if isinstance(value, str) else "", choices)
+        raise UsageError(f"{option} cannot be {shown(value)}. {hint}")
 
 
 def bullets(problems: Sequence[str], limit: int = 20) -> str:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from chunkify.errors import UsageError
+from chunkify.errors import UsageError, shown
 
 Shape = tuple[int, ...]
 Patch = tuple[int | None, ...]
@@ -235,8 +235,8 @@ def parse_extent(value: Any, option: str, ndim: int | None = None) -> Patch:
         edges = ()
     if not 1 <= len(edges) <= 3 or not all(edge is None or 0 < edge < 2**31 for edge in edges):
         raise UsageError(
-            f"{option} cannot be {value!r}. Give 1 to 3 positive whole numbers in z,y,x order, "
-            "such as 96 or 7,7 or 32,all."
+            f"{option} cannot be {shown(value)}. Give 1 to 3 positive whole numbers below 2^31 "
+            "in z,y,x order, such as 96 or 7,7 or 32,all."
         )
     if ndim is not None and len(edges) not in (1, ndim):
         raise UsageError(
@@ -280,3 +280,35 @@ def crs_code(crs: str) -> str | None:
 
 def crs_name(crs: str) -> str:
     return crs_code(crs) or crs.split('"')[1]
+
+
+def reproject_points(points: np.ndarray, source: str, target: str) -> np.ndarray:
+    """Rows of `(x, y)` in another CRS; NaN for a point that has no place there."""
+    import rasterio.warp
+
+    def project(part: np.ndarray) -> np.ndarray:
+        try:
+            return np.transpose(rasterio.warp.transform(systems[0], systems[1], *part.T))
+        except Exception:  # One impossible point fails them all, with a private exception.
+            halves = np.array_split(part, 2)
+            return np.vstack([*map(project, halves)]) if len(part) > 1 else part * np.nan
+
+    systems = parse_crs(source), parse_crs(target)
+    with rasterio.Env():
+        projected = project(points)
+    return np.where(np.isfinite(projected), projected, np.nan)
+
+
+def box_sums(sums: np.ndarray, first: np.ndarray, last: np.ndarray) -> np.ndarray:
+    """The sum of an array over each box from `first` up to `last`, from its `running_sums`."""
+    total = np.zeros(len(first), np.int64)
+    for corner in itertools.product((True, False), repeat=sums.ndim):
+        total += (-1) ** corner.count(True) * sums[tuple(np.where(corner, first, last).T)]
+    return total
+
+
+def running_sums(counts: np.ndarray) -> np.ndarray:
+    sums = np.pad(counts.astype(np.int64), [(1, 0)] * counts.ndim)
+    for axis in range(sums.ndim):
+        sums = sums.cumsum(axis=axis)
+    return sums

@@ -4,13 +4,19 @@ import contextlib
 import math
 import os
 import re
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from chunkify.errors import UsageError
+import cachetools
+
+from chunkify import slurm
+from chunkify.errors import UsageError, shown
 
 MIB = 1 << 20
+_ENTRY_BYTES = 1024  # About what Python's own objects add to a cached value.
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -26,39 +32,47 @@ def usable_cores() -> int:
         ]
         if len(quota) == 2:
             limits.append(math.ceil(quota[0] / quota[1]))
-    if allocated := _slurm("CPUS_PER_TASK") or _slurm("CPUS_ON_NODE"):
+    if allocated := slurm.cores():
         limits.append(allocated)
     return max(1, min(limits))
 
 
 def usable_memory() -> int:
-    """The least of physical memory, the cgroup's limit and SLURM's allocation, in bytes."""
+    """This process's share of physical memory, the cgroup's limit and SLURM's allocation."""
     import psutil
 
-    limits = [int(psutil.virtual_memory().total)]
+    limits = [int(psutil.virtual_memory().total * slurm.share_of_node())]
     for folder in _cgroup_folders("memory"):
         limits += _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes")
-    cpus = _slurm("CPUS_PER_TASK") or _slurm("CPUS_ON_NODE") or 1
-    if allocated := _slurm("MEM_PER_NODE") or _slurm("MEM_PER_CPU") * cpus:
-        limits.append(allocated * MIB)
+    # The tasks of a step share the node, and the job's cgroup.
+    limits = [limit // slurm.tasks_on_node() for limit in limits]
+    if allocated := slurm.megabytes():
+        limits.append(int(allocated * MIB))
     return min(limits)
+
+
+def sized_cache(limit: int, size_of: Callable[[Any], int]) -> Callable[..., Any]:
+    """A decorator that keeps the latest results, up to `limit` bytes, and always the last one."""
+    cache: Any = cachetools.LRUCache(limit, lambda value: min(limit, size_of(value) + _ENTRY_BYTES))
+    return cachetools.cached(cache, lock=threading.Lock())
 
 
 @contextlib.contextmanager
 def thread_pool(workers: int, name: str) -> Iterator[ThreadPoolExecutor]:
     """Leaving the block, as on an error or Ctrl-C, waits only for the work that has begun."""
-    pool = ThreadPoolExecutor(workers, f"chunkify-{name}")
+    pool, process = ThreadPoolExecutor(workers, f"chunkify-{name}"), os.getpid()
     try:
         yield pool
     finally:
-        pool.shutdown(cancel_futures=True)
+        if os.getpid() == process:  # In a forked child, its locks may be held for ever.
+            pool.shutdown(cancel_futures=True)
 
 
 def parse_size(size: int | str) -> int:
     """Bytes from a number, or from text such as `8GB` or `512 MiB`."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(i?)(b?)", str(size).strip().lower())
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)\s*([kmgt]?)(i?)(b?)", str(size).strip().lower())
     if not match:
-        raise UsageError(f"Cannot read the size {size!r}. Write it like 8GB or 512MiB.")
+        raise UsageError(f"Cannot read the size {shown(size)}. Write it like 8GB or 512MiB.")
     number, prefix, binary, suffix = match.groups()
     base = 1000 if suffix and not binary else 1024
     return int(float(number) * base ** " kmgt".index(prefix or " "))
@@ -70,11 +84,6 @@ def format_size(size: float) -> str:
             break
         size /= 1000
     return f"{size:.3g} {unit}" if size < 999.5 else f"{size:,.0f} {unit}"
-
-
-def _slurm(name: str) -> int:
-    value = os.environ.get(f"SLURM_{name}", "")
-    return int(value) if value.isdigit() else 0
 
 
 def _numbers(file: Path) -> list[int]:

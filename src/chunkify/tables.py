@@ -1,25 +1,37 @@
 """CSV files as spreadsheets save them."""
 
-import codecs
+import contextlib
 import csv
+import functools
 import io
+import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
+from typing import NamedTuple
 
 from chunkify.errors import SourceError, bullets, suggestion
+from chunkify.text import Note, print_note, read_text
 
 Value = str | int | float | None
-_Rows = list[tuple[int, list[str]]]
 
-_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
-_CODE = re.compile(r"[+-]?0\d.*|\d{16,}")  # Identifiers, which a number would change.
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
+MAX_COLUMNS = 100_000
+NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
+_CODE = re.compile(r"[+-]?(0\d.*|\d{16,})")  # Identifiers, which a number would change.
+_BARE_EXPONENT = re.compile(r"\d+[eE]\d+")  # Spreadsheets write 2.00E+05, and never 2E5.
+_SEPARATORS = ",;\t|"
+_HEADER_ROWS = 30  # How far down a header may stand.
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+    text: list[str]
+    """Its lines in the file: several, if a quoted cell has line breaks."""
 
 
 @dataclass(frozen=True)
@@ -31,17 +43,23 @@ class Table:
     rows: list[list[str]]
     lines: list[int]
 
+    @functools.cached_property
+    def _places(self) -> dict[str, int]:
+        """Each column's position, by its name and by that name folded. The first one wins."""
+        folded = {_fold(name): at for at, name in reversed(list(enumerate(self.columns)))}
+        return folded | {name: at for at, name in enumerate(self.columns)}
+
     def find(self, column: str) -> str | None:
         """A column's name as the file spells it."""
-        matches = (name for name in self.columns if _fold(name) == _fold(column))
-        return column if column in self.columns else next(matches, None)
+        at = self._places.get(column, self._places.get(_fold(column)))
+        return None if at is None else self.columns[at]
 
     def text(self, column: str) -> list[str]:
         found = self.find(column)
         if found is None:
             hint = suggestion(column, self.columns)
             raise SourceError(f"{self.path} has no column {column!r}. {hint}")
-        at = self.columns.index(found)
+        at = self._places[found]
         return [row[at] for row in self.rows]
 
     def numbers(self, column: str) -> list[float]:
@@ -50,7 +68,7 @@ class Table:
         problems = [
             f"{self.path}, line {line}: {column} is {cell!r}. Write a plain number there."
             for cell, line in zip(cells, self.lines, strict=True)
-            if not _NUMBER.fullmatch(cell)
+            if not NUMBER.fullmatch(cell)
         ]
         if problems:
             raise SourceError(bullets(problems))
@@ -59,12 +77,12 @@ class Table:
     def values(self, column: str) -> list[Value]:
         """A column as numbers if all its cells are, else as text. Empty cells are None."""
         cells = self.text(column)
-        given = [cell for cell in cells if cell.lower() not in _MISSING]
-        if not given or not all(_NUMBER.fullmatch(c) and not _CODE.fullmatch(c) for c in given):
+        given = [cell for cell in cells if cell.lower() not in MISSING]
+        if not given or not all(map(is_plain_number, given)) or _are_identifiers(given):
             return [cell or None for cell in cells]
         whole = all(cell.lstrip("+-").isdigit() for cell in given)
         numbers = iter(map(int, given) if whole else self._decimals(column, given))
-        return [None if cell.lower() in _MISSING else next(numbers) for cell in cells]
+        return [None if cell.lower() in MISSING else next(numbers) for cell in cells]
 
     def _decimals(self, column: str, cells: list[str]) -> list[float]:
         commas = [cell for cell in cells if "," in cell]
@@ -77,43 +95,40 @@ class Table:
         return [float(cell.replace(",", ".")) for cell in cells]
 
 
-def as_targets(values: Iterable[object]) -> tuple[np.ndarray, list[str], list[int]]:
-    """A column as int64 or float32, the vocabulary that numbers its text, and its empty rows."""
-    cells = values.tolist() if isinstance(values, np.ndarray) else list(values)
-    empty = [row for row, cell in enumerate(cells) if cell is None or cell != cell]
-    if any(isinstance(cell, str) for cell in cells):
-        vocabulary = sorted({str(cell) for cell in cells if cell is not None and cell == cell})
-        numbers = {word: number for number, word in enumerate(vocabulary)}
-        return np.array([numbers.get(str(cell), -1) for cell in cells], np.int64), vocabulary, empty
-    array = np.array([0 if cell is None else cell for cell in cells])
-    return array.astype(np.float32 if array.dtype.kind == "f" else np.int64), [], empty
+def is_plain_number(cell: str) -> bool:
+    """Whether a cell is a number, and no identifier such as 007."""
+    return bool(NUMBER.fullmatch(cell)) and not _CODE.fullmatch(cell)
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
-    """A text file in UTF-8, UTF-16 or the Windows code page, with or without a BOM."""
-    try:
-        raw = Path(path).read_bytes()
-    except OSError as error:
-        raise SourceError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if utf16 else ("utf-8-sig", "cp1252"):
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.rstrip("\x1a")
-    raise SourceError(f"{path} is not a text file. Save it as text (CSV for a table) in UTF-8.")
+def _are_identifiers(cells: list[str]) -> bool:
+    """Whether numeric cells are ids or wells such as 1204 and 2E5, and not 1e3 and 1e5."""
+    others = [cell for cell in cells if not cell.isdigit()]
+    if not others or not all(map(_BARE_EXPONENT.fullmatch, others)):
+        return False
+    return len(others) < len(cells) or any("E" in cell for cell in others)
 
 
-def read_table(path: str | os.PathLike[str], wanted: Sequence[str]) -> Table:
+def read_table(
+    path: str | os.PathLike[str], wanted: Sequence[str], note: Note = print_note
+) -> Table:
     """Read a table whose header is the first row that names the `wanted` columns."""
-    text = read_text(path)
+    lines = io.StringIO(read_text(path, note), newline="").readlines()
     keys = {_fold(name) for name in wanted}
-    _, rows = max((_from_header(_rows(path, text, d), keys) for d in ",;\t|"), key=lambda n: n[0])
-    if len(rows) < 2:
+    guesses = [_likeliest_header(lines, separator, keys) for separator in _SEPARATORS]
+    guess = max(guesses, key=lambda guess: (guess.wanted_columns, guess.width))
+    if guess.width > MAX_COLUMNS:
+        raise SourceError(
+            f"{path} has {guess.width:,} columns, and the limit is {MAX_COLUMNS:,}. Remove those "
+            "that are not needed."
+        )
+    rows = list(_rows(path, lines, guess.separator))
+    for row in rows:
+        if len(row.text) > 1 or row is rows[-1]:
+            _check_quotes(path, row, guess)
+    if len(rows) < guess.row + 2:
         raise SourceError(f"{path} has no rows under a header. Add one row for each item.")
-    (_, header), *body = rows
+    header = rows[guess.row].cells
+    body = [row for row in rows[guess.row + 1 :] if row.cells != header]
     named = [at for at, name in enumerate(header) if name]
     columns = [header[at] for at in named]
     problems = [
@@ -122,15 +137,14 @@ def read_table(path: str | os.PathLike[str], wanted: Sequence[str]) -> Table:
         if count > 1
     ]
     problems += [
-        f"{path}, line {line}: more cells than the header has. Quote cells that hold a separator."
-        for line, cells in body
-        if any(cells[named[-1] + 1 :])
+        f"{path}, line {row.line}: more cells than the header has. Quote cells that hold a "
+        "separator."
+        for row in body
+        if any(row.cells[named[-1] + 1 :])
     ]
-    body = [(line, cells) for line, cells in body if cells != header]
-    padded = [cells + [""] * len(header) for _, cells in body]
-    table = Table(
-        Path(path), columns, [[row[at] for at in named] for row in padded], [n for n, _ in body]
-    )
+    padded = (row.cells + [""] * len(header) for row in body)
+    cells = [[row[at] for at in named] for row in padded]
+    table = Table(Path(path), columns, cells, [row.line for row in body])
     for name in wanted:
         table.text(name)
     if problems:
@@ -138,23 +152,71 @@ def read_table(path: str | os.PathLike[str], wanted: Sequence[str]) -> Table:
     return table
 
 
-def _from_header(rows: _Rows, keys: set[str]) -> tuple[tuple[int, int], _Rows]:
-    """The rows from the likeliest header on, scored by its wanted columns and its width."""
-    best, first = (-1, 0), 0
-    for at, (_, cells) in enumerate(rows[:30]):
-        score = len(keys & set(map(_fold, cells))), sum(map(bool, cells))
-        if score > best and (score[0] > best[0] or best[1] < 2):
-            best, first = score, at
-    return best, rows[first:]
+class _Header(NamedTuple):
+    """A guess at the header: which row it is under a separator, and how well it fits."""
+
+    separator: str
+    row: int
+    wanted_columns: int
+    width: int
 
 
-def _rows(path: object, text: str, delimiter: str) -> _Rows:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+def _likeliest_header(lines: list[str], separator: str, keys: set[str]) -> _Header:
+    best = _Header(separator, 0, -1, 0)
+    # Under a wrong separator a wide row is one overlong cell, which is no fault of the file.
+    with contextlib.suppress(SourceError):
+        for at, row in enumerate(itertools.islice(_rows("", lines, separator), _HEADER_ROWS)):
+            found = len(keys & set(map(_fold, row.cells)))
+            width = sum(map(bool, row.cells))
+            follows_title = found == best.wanted_columns and best.width < min(2, width)
+            if found > best.wanted_columns or follows_title:
+                best = _Header(separator, at, found, width)
+    return best
+
+
+def _rows(path: object, lines: list[str], separator: str) -> Iterator[_Row]:
+    """The rows that are not blank."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    start = 0
     try:
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        for cells in reader:
+            row = _Row(start + 1, [cell.strip() for cell in cells], lines[start : reader.line_num])
+            start = reader.line_num
+            if any(row.cells):
+                yield row
     except csv.Error as error:
-        raise SourceError(f"{path}, line {reader.line_num}: {error}. Check its quotes.") from error
-    return [(line, cells) for line, cells in rows if any(cells)]
+        if reader.line_num > start + 1:
+            raise _unclosed_quote(path, start + 1) from error
+        raise SourceError(
+            f"{path}, line {start + 1}: a cell has more than {csv.field_size_limit():,} "
+            "characters, which is the limit. Shorten it, or remove its column."
+        ) from error
+
+
+def _check_quotes(path: object, row: _Row, header: _Header) -> None:
+    """Refuse a row in which a stray quote has swallowed the cells or the rows after it.
+
+    The whole file is not read strictly, since a cell such as `"big" oak` loses nothing.
+    """
+    separator = header.separator
+    unspaced = [re.sub(rf'" +(?=[{separator}\r\n]|$)', '"', line) for line in row.text]
+    try:
+        list(csv.reader(unspaced, delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error as error:
+        if len(row.text) > 1 or "end of data" in str(error):
+            raise _unclosed_quote(path, row.line) from error
+    # A second stray quote, as in 5", closes the first. Each line between is then a whole row.
+    counts = {line.count(separator) for line in row.text if line.strip()}
+    too_regular = (len(row.text) - 1) * (header.width - 1) > 1  # One comma in a note is chance.
+    if too_regular and counts == {header.width - 1}:
+        raise _unclosed_quote(path, row.line)
+
+
+def _unclosed_quote(path: object, line: int) -> SourceError:
+    return SourceError(
+        f'{path}, line {line}: a quote (") opens a cell and is not closed in its row, so all that '
+        "follows would be lost in that cell. Close the quote on that line, or remove it."
+    )
 
 
 def _fold(name: str) -> str:

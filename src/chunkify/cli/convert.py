@@ -33,7 +33,12 @@ _PATH = click.Path(readable=False)
 )
 @click.option("--attrs", type=_PATH, metavar="CSV", help="Columns to keep with the cases.")
 @click.option("--case-column", metavar="NAME", help="The column that names the cases.")
-@click.option("--channels", metavar="A,B,...", help="Select and order the first image's channels.")
+@click.option(
+    "--channels",
+    multiple=True,
+    metavar="[FIELD:]A,B,...",
+    help="Select and order an image's channels, by default the first's.",
+)
 @click.option("--channel-axis", type=int, metavar="N", help="The channel axis of .npy images.")
 @click.option("--array", metavar="NAME", help="The array to take from .npz files.")
 @click.option("--alpha", metavar="mask|channel", help="What a band tagged as alpha is.")
@@ -66,7 +71,7 @@ _PATH = click.Path(readable=False)
 )
 @click.option("--scheduler", metavar="ADDRESS", help="Run on a dask.distributed cluster.")
 @click.option(
-    "--part", metavar="I/N|auto", help="Do one share; a run without --part then finishes."
+    "--part", metavar="I/N|auto[/N]", help="Do one share; a run without --part then finishes."
 )
 @click.option("--skip-bad", is_flag=True, help="Leave out the cases that cannot be converted.")
 @click.option("--prune", is_flag=True, help="Delete cases without sources, and old revisions.")
@@ -91,6 +96,7 @@ def command(config: str | None, **options: Any) -> None:
     from chunkify.conversion.run import run
 
     options["quiet"] = is_quiet()
+    options["channels"] = _one_text(options["channels"]) or None
     given = {key: value for key, value in options.items() if value is not False and value != ()}
     recipe = make_recipe(given, config)
     outcome = run(recipe)
@@ -106,6 +112,12 @@ def command(config: str | None, **options: Any) -> None:
         )
     elif not recipe.quiet:
         echo_summary(outcome)
+
+
+def _one_text(repeated: tuple[str, ...]) -> str:
+    """The values of a repeated option as one. For each field, the last one counts."""
+    latest = {text.partition(":")[0] if ":" in text else "": text for text in repeated}
+    return ",".join(latest[field] for field in sorted(latest))
 
 
 def echo_summary(outcome: "Outcome") -> None:

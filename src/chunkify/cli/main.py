@@ -11,7 +11,7 @@ import click
 from chunkify import __version__
 from chunkify.cli import bench, convert, demo, export, info, preview, verify
 from chunkify.cli.common import is_quiet, say, verbosity
-from chunkify.errors import ChunkifyError, ChunkifyWarning, UsageError, suggestion
+from chunkify.errors import ChunkifyError, ChunkifyWarning, UsageError, advice_for, suggestion
 
 
 class _Terminated(KeyboardInterrupt):
@@ -48,6 +48,11 @@ class _Commands(click.Group):
         except ChunkifyError as error:
             say("Error", str(error), "red")
             sys.exit(2 if isinstance(error, UsageError) else 1)
+        except BrokenPipeError:  # click ends quietly, as after `| head`.
+            raise
+        except OSError as error:
+            say("Error", f"{error}. {advice_for(error, 'Check the path and the disk.')}", "red")
+            sys.exit(1)
         except MemoryError:
             say("Error", "Out of memory. Use fewer --workers, or a smaller size.", "red")
             sys.exit(1)

@@ -29,7 +29,8 @@ def command(store: str, sources: bool) -> None:
     if problems:
         raise DamagedStoreError(
             f"{store} has {len(problems):,} problem{'s' * (len(problems) > 1)}. Run the convert "
-            "command that made it with --repair, which also converts changed sources."
+            "command that made it with --repair, which also converts changed sources. Sources "
+            "that are gone must be brought back, or their cases dropped with --prune."
         )
     if not is_quiet():
         click.echo(

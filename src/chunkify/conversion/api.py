@@ -26,7 +26,7 @@ def convert(
     manifest: _Path | None = None,
     case_column: str | None = None,
     attrs: _Path | None = None,
-    channels: str | Sequence[str] | None = None,
+    channels: str | Sequence[str] | Mapping[str, str | Sequence[str]] | None = None,
     channel_axis: int | None = None,
     array: str | None = None,
     alpha: str | None = None,

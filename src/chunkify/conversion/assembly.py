@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from chunkify.conversion.channels import by_field
 from chunkify.conversion.discovery import Files
 from chunkify.conversion.moving import Move, Mover
 from chunkify.conversion.recipe import Settings
@@ -13,7 +14,7 @@ from chunkify.conversion.target import Choices, cropped, target_grid
 from chunkify.errors import SourceError, suggestion
 from chunkify.geometry import Grid, same_grid
 from chunkify.sources import combine, labels
-from chunkify.sources.formats import Hints
+from chunkify.sources.formats import Hints, inspect
 from chunkify.sources.resample import covering
 from chunkify.sources.source import Segment, Source, blaming
 from chunkify.store.schema import Provenance, digest
@@ -30,6 +31,11 @@ class CasePlan:
     attrs: dict[str, Any] = field(default_factory=dict)
     moves: tuple[Move, ...] = ()
     notes: tuple[str, ...] = ()
+
+    @property
+    def files(self) -> set[str]:
+        """Every file that the case is read from, sidecars included."""
+        return {stamp.path for source in self.sources for stamp in source.stamps}
 
 
 def hints_for(settings: Settings, choices: Choices) -> Hints:
@@ -70,11 +76,14 @@ def assemble(
     chosen = any((choices.grid, choices.spacing, choices.orient, choices.resize, choices.crs))
     mover = Mover(reference, grid, settings.align or chosen, choices.resize is not None)
     sources, grids = [], {}
-    for at, (field_name, own) in enumerate(parts.items()):
+    channels = by_field(choices.channels, [name for name in roles if roles[name] == "image"])
+    for field_name, own in parts.items():
         if roles[field_name] == "label":
-            sources.append(_label(own, mover, choices.classes.get(field_name), settings))
+            joined = _label(own, mover, choices.classes.get(field_name), settings)
         else:
-            sources.append(_image(own, mover, choices.channels if at == 0 else None))
+            joined = _image(own, mover, channels.get(field_name))
+        stamps = tuple(stamp for _, source in own for stamp in source.stamps)
+        sources.append(replace(joined, stamps=stamps))
         theirs = [mover.in_reference_frame(source).grid for _, source in own]
         before = _own_grid(theirs, roles[field_name], reference.grid, settings)
         if before is not None and not same_grid(before, grid):
@@ -101,16 +110,7 @@ def _image(
     lacking = set(channels or ()) - {band.name for band in source.bands}
     if not key and lacking and lacking <= set(combine.RGB):
         parts = [(key, combine.in_colour(source))]
-    named = [
-        replace(
-            source,
-            bands=tuple(
-                replace(band, name=_channel_name(key, source, at))
-                for at, band in enumerate(source.bands)
-            ),
-        )
-        for key, source in parts
-    ]
+    named = [_with_names(key, source) for key, source in parts]
     if channels and parts[0][0] and set(channels) <= {key for key, _ in parts}:
         by_key = {key: source for (key, _), source in zip(parts, named, strict=True)}
         named, channels = [by_key[key] for key in channels], None
@@ -133,12 +133,17 @@ def default_channel_name(source: Source, at: int) -> str:
     return f"band{at + 1}" if source.grid.kind == "raster" else f"c{at}"
 
 
-def _channel_name(key: str, source: Source, at: int) -> str:
-    names = [band.name for band in source.bands]
+def _with_names(key: str, source: Source) -> Source:
+    """A file's bands under the names that they get as channels. `key` is the file's own."""
+    names = [band.name or "" for band in source.bands]
     if len(names) == 1:
-        return key or default_channel_name(source, 0)
-    own = names[at] if all(names) and len(set(names)) == len(names) else None
-    return "_".join(filter(None, (key, own or default_channel_name(source, at))))
+        names = [key or default_channel_name(source, 0)]
+    else:
+        if not all(names) or len(set(names)) < len(names):
+            names = [default_channel_name(source, at) for at in range(len(names))]
+        names = [f"{key}_{name}" if key else name for name in names]
+    bands = (replace(band, name=name) for band, name in zip(source.bands, names, strict=True))
+    return replace(source, bands=tuple(bands))
 
 
 def _label(
@@ -167,14 +172,8 @@ def _fingerprints(
     There are two, by absolute path and by path from the store, so that the store can be moved
     alone or together with its sources.
     """
-    paths = sorted({path for source in sources for path in (source.path, *source.files)})
-    with blaming(paths[0]):
-        found = {
-            path: os.stat(path)
-            for path in paths
-            if not os.path.isdir(path) and "/vsi" not in path[:4]
-        }
-    states = [(status.st_size, status.st_mtime_ns) for status in found.values()]
+    stamps = {stamp.path: stamp for source in sources for stamp in source.stamps}
+    states = [(stamps[path].size, stamps[path].modified) for path in sorted(stamps)]
     digests = tuple(
         digest(
             states,
@@ -187,3 +186,8 @@ def _fingerprints(
 
 def _from_store(store: str, path: str) -> str:
     return path if "://" in store else f"./{os.path.relpath(path, store)}"
+
+
+def inspect_as(role: str, path: str, hints: Hints) -> Source:
+    """A label array has no channel axis, whatever its image has."""
+    return inspect(path, replace(hints, channel_axis=None) if role == "label" else hints)

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.conversion.recipe import flag, option_text
+from chunkify.conversion.recipe import Settings, flag, option_text
 from chunkify.conversion.units import UnitPlan
-from chunkify.errors import DamagedStoreError, StoreError, UsageError
+from chunkify.errors import DamagedStoreError, StoreError, UsageError, advice_for
 from chunkify.machine import thread_pool
 from chunkify.store.commit import collect_unit, write_unit_files
 from chunkify.store.index import PENDING, REVISIONS, Index, read_pending, read_root
@@ -56,8 +56,9 @@ def writing(storage: Storage) -> Iterator[None]:
         yield
     except OSError as error:
         raise StoreError(
-            f"Cannot write {storage.url}: {error.strerror or error}. Mend that and run the same "
-            "command again: finished shards are kept."
+            f"Cannot write {storage.url}: {error.strerror or error}. "
+            f"{advice_for(error, 'Mend that.')} Then run the same command again: finished shards "
+            "are kept."
         ) from error
 
 
@@ -118,7 +119,7 @@ def _without_root(
     for name in storage.names(REVISIONS):
         with contextlib.suppress(DamagedStoreError):
             index = Index(storage, name)
-            if pending.get("generation") in (None, index.history.generation):
+            if repair or pending.get("generation") in (None, index.history.generation):
                 revisions.append(index)
     if revisions:
         # Each revision knows the units of those before it.
@@ -153,16 +154,26 @@ def _check_settings(storage: Storage, before: dict[str, Any], now: dict[str, Any
         raise UsageError(
             f"{storage.url} holds a prediction. Choose another output, or use --overwrite."
         )
+    before = Settings().to_json() | before  # A store made before an option existed has its default.
+    if _is_moved(before["like"], now["like"]):
+        before["like"] = now["like"]
     changes = [
-        f"{flag(key)} was {shown(before.get(key))} and is {shown(value)}"
+        f"{flag(key)} was {shown(before[key])} and is {shown(value)}"
         for key, value in now.items()
-        if _plain(before.get(key, value)) != _plain(value)
+        if _plain(before[key]) != _plain(value)
     ]
     if changes:
         raise UsageError(
             f"{storage.url} was made by a different recipe: {'; '.join(changes)}. Use the same "
             "options, another output, or --overwrite to start anew."
         )
+
+
+def _is_moved(old: str | None, new: str | None) -> bool:
+    """Whether `--like` only moved. What was taken from it is kept in the store."""
+    if not old or not new or "://" in old:
+        return False
+    return not os.path.exists(old) and os.path.basename(old) == os.path.basename(new)
 
 
 def _plain(value: object) -> object:

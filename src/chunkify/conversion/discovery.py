@@ -2,13 +2,13 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from chunkify.conversion.patterns import Pattern, composed, natural, visible
 from chunkify.conversion.recipe import Recipe
-from chunkify.errors import SourceError, UsageError, listing, suggestion
+from chunkify.errors import SourceError, UsageError, advice_for, listing, suggestion
 from chunkify.sources.dicom_files import is_dicom
 from chunkify.sources.formats import has_source_suffix, is_clutter, stem
 from chunkify.tables import Table, read_table
@@ -29,24 +29,28 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    _paths: dict[tuple[str, str, str], str] = field(default_factory=dict)
+    """The path that was added for each case, field and key."""
+
     def add(self, case: str, name: str, key: str, path: str) -> None:
-        files = self.cases.setdefault(case, {}).setdefault(name, [])
-        for other in (other for known, other in files if known == key and other != path):
-            self.problems.append(
-                (
-                    case,
-                    f"Two files are both the {f'{name} {key}'.strip()} of case {case!r}: {other} "
-                    f"and {path}. Rename one, or tell them apart with {{case}} or {{channel}} in "
-                    "the pattern.",
-                )
+        other = self._paths.get((case, name, key))
+        if other is None:
+            self._paths[case, name, key] = path
+            self.cases.setdefault(case, {}).setdefault(name, []).append((key, path))
+        elif other != path:
+            problem = (
+                f"Two files are both the {f'{name} {key}'.strip()} of case {case!r}: {other} and "
+                f"{path}. Rename one, or tell them apart with {{case}} or {{channel}} in the "
+                "pattern."
             )
-        if all(known != key for known, _ in files):
-            files.append((key, path))
+            self.problems.append((case, problem))
 
 
-def discover(recipe: Recipe, channels: tuple[str, ...] | None) -> Findings:
-    images = ["image"] if recipe.sources else list(recipe.image)
-    found = Findings(dict.fromkeys(images, "image") | dict.fromkeys(recipe.label, "label"))
+def discover(recipe: Recipe, channels: Mapping[str, Sequence[str]]) -> Findings:
+    """`channels` are those that were chosen, for each image field."""
+    found = Findings(
+        dict.fromkeys(recipe.image_fields, "image") | dict.fromkeys(recipe.label, "label")
+    )
     try:
         if recipe.manifest:
             _from_manifest(found, recipe, recipe.manifest)
@@ -54,14 +58,15 @@ def discover(recipe: Recipe, channels: tuple[str, ...] | None) -> Findings:
             _from_patterns(found, recipe, channels)
     except OSError as error:
         raise SourceError(
-            f"Cannot list {error.filename}: {error.strerror}. Check its permissions."
+            f"Cannot list {error.filename}: {error.strerror}. "
+            + advice_for(error, "Check its permissions.")
         ) from error
     if recipe.attrs:
         _add_attrs(found, recipe.attrs, recipe.case_column)
     return found
 
 
-def _from_patterns(found: Findings, recipe: Recipe, channels: tuple[str, ...] | None) -> None:
+def _from_patterns(found: Findings, recipe: Recipe, channels: Mapping[str, Sequence[str]]) -> None:
     patterns = {name: Pattern.parse(text) for name, text in (recipe.image | recipe.label).items()}
     hits = {name: dict(pattern.matches()) for name, pattern in patterns.items()}
     for name, pattern in patterns.items():
@@ -90,12 +95,7 @@ def _from_patterns(found: Findings, recipe: Recipe, channels: tuple[str, ...] | 
     found.cases = dict(sorted(found.cases.items(), key=lambda item: natural(item[0])))
     for name in found.roles:
         if name not in patterns or hits[name]:
-            _check_field(
-                found,
-                name,
-                patterns.get(name),
-                channels if name == next(iter(found.roles)) else None,
-            )
+            _check_field(found, name, patterns.get(name), channels.get(name))
 
 
 def _settle_double_matches(
@@ -149,7 +149,7 @@ def _folder_cases(found: Findings, folder: str, prefix: str) -> Iterator[tuple[s
 
 
 def _check_field(
-    found: Findings, name: str, pattern: Pattern | None, channels: tuple[str, ...] | None
+    found: Findings, name: str, pattern: Pattern | None, channels: Sequence[str] | None
 ) -> None:
     """Put each case's files in order, and report those that are missing."""
     keys = sorted(
@@ -157,11 +157,12 @@ def _check_field(
     )
     is_label = found.roles[name] == "label"
     if channels and not is_label and any(keys) and set(channels) & set(keys):
-        for missing in (channel for channel in channels if channel not in keys):
+        known = set(keys)
+        for missing in [channel for channel in channels if channel not in known][:20]:
             found.problems.append(
                 (None, f"No file is the channel {missing!r}. {suggestion(missing, keys)}")
             )
-        keys = [channel for channel in channels if channel in keys]
+        keys = [channel for channel in channels if channel in known]
     for case, files in found.cases.items():
         own = dict(files.get(name, []))
         missing_keys = [key for key in keys if key not in own]
@@ -191,17 +192,20 @@ def _from_manifest(found: Findings, recipe: Recipe, manifest: str) -> None:
         for name, spec in (recipe.image | recipe.label).items()
     }
     columns = [column for own in specs.values() for column in own]
-    table = read_table(manifest, [*columns, *filter(None, [recipe.case_column])])
+    table = read_table(
+        manifest, [*columns, *filter(None, [recipe.case_column])], found.notes.append
+    )
     paths = {column: [_cell_path(table, cell) for cell in table.text(column)] for column in columns}
     case_column = recipe.case_column or table.find("case")
     names = table.text(case_column) if case_column else _names_from(paths[columns[0]])
     names = [composed(name) for name in names]
     attrs = _attrs(table, [*columns, *filter(None, [case_column])])
-    for name, count in Counter(names).items():
-        if count > 1 or not name:
-            lines = listing(
-                line for line, other in zip(table.lines, names, strict=True) if other == name
-            )
+    lines_of: dict[str, list[int]] = {}
+    for name, line in zip(names, table.lines, strict=True):
+        lines_of.setdefault(name, []).append(line)
+    for name, own_lines in lines_of.items():
+        if len(own_lines) > 1 or not name:
+            lines = listing(own_lines)
             what = f"all name the case {name!r}" if name else "the case has no name"
             found.problems.append(
                 (
@@ -252,7 +256,7 @@ def _attrs(table: Table, used: list[str]) -> list[dict[str, Any]]:
 
 
 def _add_attrs(found: Findings, path: str, case_column: str | None) -> None:
-    table = read_table(path, [case_column] if case_column else [])
+    table = read_table(path, [case_column] if case_column else [], found.notes.append)
     column = case_column or table.find("case") or table.columns[0]
     rows: dict[str, dict[str, Any]] = {}
     ends = Counter(name.rpartition("/")[2] for name in found.cases)

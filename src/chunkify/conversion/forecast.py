@@ -71,7 +71,7 @@ def expected_size(schema: Schema, plans: Sequence[UnitPlan], thorough: bool) -> 
 
 
 def check_size(
-    storage: Storage, schema: Schema, plans: Sequence[UnitPlan], console: Console
+    storage: Storage, schema: Schema, plans: Sequence[UnitPlan], console: Console, replacing: bool
 ) -> None:
     """Stop if the store cannot fit, and warn if it will dwarf its sources."""
     free = storage.free_space() if isinstance(storage, LocalStorage) else math.inf
@@ -80,9 +80,14 @@ def check_size(
         return
     expected = expected_size(schema, plans, thorough=raw > free)
     if expected > free and expected - (written := _written(storage, schema, plans)) > free:
+        both = (
+            " --overwrite keeps the old store until the new one is whole, so the disk must hold "
+            "both. Nothing was deleted; if you can do without the old one, delete it first."
+        )
         raise StoreError(
             f"{storage.url} needs about {format_size(expected - written)} more, and its disk has "
             f"{format_size(free)} free. Free some space, choose another disk, or try --codec small."
+            + (both if replacing else "")
         )
     if expected > _MUCH_LARGER * sources and expected > MIB:
         console.warnings(

@@ -10,12 +10,15 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from chunkify.errors import UsageError, check_choice, listing, suggestion
+from chunkify import slurm
+from chunkify.conversion.channels import parse_channels
+from chunkify.errors import UsageError, check_choice, listing, shown, suggestion
 from chunkify.geometry import Patch, is_orientation, parse_crs, parse_extent
 from chunkify.machine import parse_size
 from chunkify.sources.labels import OVERLAPS
 from chunkify.store.frames import COMPRESSORS
-from chunkify.tables import read_table, read_text
+from chunkify.tables import read_table
+from chunkify.text import Note, print_note, read_text
 
 _FIELD_NAME = r"[A-Za-z][A-Za-z0-9_-]*"
 _RESERVED = (
@@ -31,6 +34,7 @@ _RESERVED = (
     "y",
     "z",
 )
+MAX_PARTS = 1_000_000
 _OWN_OPTIONS = {".toml": "--config", ".csv": "--manifest or --attrs"}
 _PATHS = ("output", "manifest", "attrs", "like")
 _FLAGS = ("align", "slow_storage", "skip_bad", "prune", "repair", "overwrite", "dry_run", "quiet")
@@ -46,6 +50,7 @@ class Settings:
     shards: Patch | None = None
     slow_storage: bool = False
     channels: tuple[str, ...] | None = None
+    """The first image's, and then those of any other as `FIELD:NAME`."""
     channel_axis: int | None = None
     array: str | None = None
     alpha: str | None = None
@@ -94,6 +99,10 @@ class Recipe:
     scheduler: Any = None
     part: tuple[int, int] | None = None
 
+    @property
+    def image_fields(self) -> list[str]:
+        return ["image"] if self.sources else list(self.image)
+
     def command(self) -> str:
         """The command line that finishes this conversion."""
         words = ["chunkify", "convert", *self.sources, "-o", self.output]
@@ -126,7 +135,10 @@ def option_text(value: object) -> str:
 
 def make_recipe(arguments: Mapping[str, Any], config: str | os.PathLike[str] | None) -> Recipe:
     """Arguments that are not None override the recipe file's keys."""
-    layers = [(_read_config(config), os.path.dirname(os.path.abspath(config)))] if config else []
+    note = (lambda text: None) if arguments.get("quiet") else print_note
+    layers = (
+        [(_read_config(config, note), os.path.dirname(os.path.abspath(config)))] if config else []
+    )
     layers.append(({k: v for k, v in arguments.items() if v is not None}, os.getcwd()))
     columns = any("manifest" in layer for layer, _ in layers)
     values: dict[str, Any] = {"sources": (), "image": {}, "label": {}}
@@ -136,15 +148,18 @@ def make_recipe(arguments: Mapping[str, Any], config: str | os.PathLike[str] | N
                 values[key] = _normalise(key, value, folder, columns)
             except UsageError:
                 raise
-            except (TypeError, ValueError, AttributeError) as error:
+            except (TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
                 raise UsageError(
-                    f"{flag(key)} cannot be {value!r}. `chunkify convert --help` shows its form."
+                    f"{flag(key)} cannot be {shown(value)}. `chunkify convert --help` shows its "
+                    "form."
                 ) from error
     for path in values["sources"] if len(values["sources"]) == 1 else ():  # A glob may hold them.
         if option := _OWN_OPTIONS.get(os.path.splitext(path)[1].lower()):
             raise UsageError(f"{path} is no volume, raster or array. Give it with {option}.")
     if "output" not in values:
         raise UsageError("Say where the store goes, with -o STORE.")
+    if "channels" in values:
+        values["channels"] = parse_channels(values["channels"], list(values["image"]) or ["image"])
     settings = Settings(**{key: values.pop(key) for key in _SETTINGS if key in values})
     recipe = Recipe(settings=settings, **values)
     _check_together(recipe)
@@ -153,20 +168,28 @@ def make_recipe(arguments: Mapping[str, Any], config: str | os.PathLike[str] | N
 
 def parse_crop(crop: str) -> tuple[slice, ...]:
     """`1700:2300,:` as slices."""
-    parts = [re.fullmatch(r"(-?\d+)?:(-?\d+)?", part) for part in crop.split(",")]
+    parts = [re.fullmatch(r"(-?\d{1,18})?:(-?\d{1,18})?", part) for part in crop.split(",")]
     if not all(parts):
         raise UsageError(f"--crop cannot be {crop!r}. Give start:stop for each axis: 1700:2300,:")
     return tuple(slice(*(end and int(end) for end in m.groups())) for m in parts if m)
 
 
-def _read_config(config: str | os.PathLike[str]) -> dict[str, Any]:
+def _read_config(config: str | os.PathLike[str], note: Note) -> dict[str, Any]:
     try:
-        data = tomllib.loads(read_text(config).replace("\r\n", "\n").replace("\r", "\n"))
+        data = tomllib.loads(read_text(config, note).replace("\r\n", "\n").replace("\r", "\n"))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(
             f"{config} is not valid TOML: {error}. Put text in straight quotes, and write paths "
             "with / or in 'single quotes'."
         ) from error
+    except (RecursionError, ValueError) as error:
+        nested = isinstance(error, RecursionError)
+        cause = (
+            "is nested hundreds of levels deep" if nested else "has a number of over 4,300 digits"
+        )
+        raise UsageError(
+            f"{config} {cause}. A recipe holds text, ordinary numbers and plain lists of them."
+        ) from None
     values = {key.replace("-", "_"): value for key, value in data.items()}
     for key in values:
         if key not in KEYS:
@@ -197,7 +220,9 @@ def _normalise(key: str, value: Any, folder: str, columns: bool) -> Any:
         }
     elif key in ("patch", "chunks", "shards", "resize"):
         return parse_extent(value, flag(key))
-    elif key in ("channels", "classes"):
+    elif key == "channels":
+        return value  # It may name fields, so `make_recipe` reads it once those are known.
+    elif key == "classes":
         names = tuple(str(name).strip() for name in _parts(value))
         return names if all(names) and len(set(names)) == len(names) else _refuse()
     elif key == "spacing" and value != "median":
@@ -211,7 +236,8 @@ def _normalise(key: str, value: Any, folder: str, columns: bool) -> Any:
     elif key == "crop":
         parse_crop(value := value.replace(" ", ""))
     elif key in ("workers", "channel_axis"):
-        return int(str(value)) if key != "workers" or int(value) > 0 else _refuse()
+        low, high = (1, 1 << 16) if key == "workers" else (-64, 64)
+        return int(str(value)) if low <= int(value) <= high else _refuse()
     elif key in ("array", "case_column"):
         return str(value)
     elif key == "memory":
@@ -264,25 +290,16 @@ def _fields(role: str, value: Any, folder: str) -> dict[str, Any]:
 
 def _part(value: Any) -> tuple[int, int]:
     if value == "auto":
-        return _slurm_part()
-    index, count = map(int, value.split("/") if isinstance(value, str) else value)
-    if not 1 <= index <= count:
-        raise UsageError(f"--part cannot be {value!r}. Give I/N, with I from 1 to N, or auto.")
-    return index, count
-
-
-def _slurm_part() -> tuple[int, int]:
-    """This task's place in its job array, and in its `srun` step if that has several tasks."""
-    slurm = {k[6:]: int(v) for k, v in os.environ.items() if k.startswith("SLURM_") and v.isdigit()}
-    index, count = 0, 1
-    if "ARRAY_TASK_ID" in slurm:
-        first, step = slurm.get("ARRAY_TASK_MIN", 0), slurm.get("ARRAY_TASK_STEP", 1)
-        last = slurm.get("ARRAY_TASK_MAX", first + step * (slurm.get("ARRAY_TASK_COUNT", 1) - 1))
-        index, count = (slurm["ARRAY_TASK_ID"] - first) // step, (last - first) // step + 1
-    elif "PROCID" not in slurm:
-        raise UsageError("--part auto needs a SLURM job array or srun. Elsewhere give --part I/N.")
-    tasks = slurm.get("STEP_NUM_TASKS", 1 if "ARRAY_TASK_ID" in slurm else slurm.get("NTASKS", 1))
-    return index * tasks + slurm.get("PROCID", 0) + 1, count * tasks
+        return slurm.automatic_part()
+    index, count = value.split("/") if isinstance(value, str) else value
+    if index == "auto" and 1 <= int(count) <= MAX_PARTS:
+        return slurm.automatic_part(int(count))
+    if index != "auto" and 1 <= int(index) <= int(count) <= MAX_PARTS:
+        return int(index), int(count)
+    raise UsageError(
+        f"--part cannot be {shown(value)}. Give I/N, with I from 1 to N and N up to "
+        f"{MAX_PARTS:,}; or auto, or auto/N."
+    )
 
 
 def _check_together(recipe: Recipe) -> None:

@@ -9,20 +9,24 @@ from chunkify.conversion.assembly import CasePlan
 from chunkify.conversion.destination import State
 from chunkify.conversion.execution import check_memory, execute, memory_budget
 from chunkify.conversion.moving import describe_move
+from chunkify.conversion.originals import displaced_file
 from chunkify.conversion.progress import Console
 from chunkify.conversion.recipe import Recipe
 from chunkify.conversion.repair import repair
+from chunkify.conversion.stored import difference_from_sources
 from chunkify.conversion.survey import Survey, survey
 from chunkify.conversion.tasks import Task
 from chunkify.conversion.units import UnitPlan, make_tasks, plan_units, share
 from chunkify.errors import SourceError, UsageError, bullets, listing
-from chunkify.machine import usable_cores
+from chunkify.machine import thread_pool, usable_cores
 from chunkify.store.commit import commit, sweep, tidy
-from chunkify.store.index import History, Index
+from chunkify.store.index import History, Index, open_index
 from chunkify.store.lock import exclusive
 from chunkify.store.schema import CaseRecord, digest
 from chunkify.store.storage import SCRATCH, Storage, open_storage
 from chunkify.store.view import Store
+
+_SHOWN_CLASHES = 3
 
 
 @dataclass(frozen=True)
@@ -52,10 +56,39 @@ def run(recipe: Recipe) -> Outcome:
             if _version(job.read_state()) != _version(job.state):
                 job = _Job(recipe, storage)
             try:
-                return job.complete()
+                outcome = job.complete()
+                return _with_sources_compared(job, outcome) if recipe.repair else outcome
             finally:
                 with contextlib.suppress(OSError):
                     storage.delete(SCRATCH)
+
+
+def _with_sources_compared(job: "_Job", outcome: Outcome) -> Outcome:
+    """Convert again the cases whose files changed without a change of their size or time."""
+    index = open_index(job.storage)
+    cases = [case for case in job.found.cases if case.name not in outcome.skipped]
+
+    def differs(case: CasePlan) -> bool:
+        return difference_from_sources(index, index.numbers[case.name], case) is not None
+
+    stale = set()
+    with (
+        thread_pool(job.workers, "compare") as pool,
+        job.console.progress("Comparing with sources", len(cases), "cases") as advance,
+    ):
+        for case, is_stale in zip(cases, pool.map(differs, cases), strict=True):
+            advance(1)
+            if is_stale:
+                stale.add(case.name)
+    if not stale:
+        return outcome
+    job.console.notes(
+        [f"The sources of {listing(sorted(stale))} changed, and are converted again."]
+    )
+    recipe = replace(job.recipe, repair=False, overwrite=False)
+    found = replace(job.found, cases=cases, skipped=outcome.skipped)
+    again = _Job(recipe, job.storage, found, frozenset(stale)).complete()
+    return replace(again, converted=min(outcome.converted + again.converted, len(cases)))
 
 
 def _version(state: State) -> tuple[object, int]:
@@ -65,21 +98,32 @@ def _version(state: State) -> tuple[object, int]:
 class _Job:
     """A recipe, compared with what the store already holds."""
 
-    def __init__(self, recipe: Recipe, storage: Storage) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        storage: Storage,
+        found: Survey | None = None,
+        stale: frozenset[str] = frozenset(),
+    ) -> None:
+        """`stale` are cases to convert although their files look unchanged."""
+        self.stale = stale
         self.recipe, self.storage, self.console = recipe, storage, Console(recipe.quiet)
         self.settings = recipe.settings.to_json()
         self.workers = recipe.workers or usable_cores()
         self.state = self.read_state()
         self.replacing = recipe.overwrite and bool(storage.names(""))
         base = self.state.base
-        self.found: Survey = survey(recipe, base, self.workers, self.console)
+        self.found: Survey = found or survey(recipe, base, self.workers, self.console)
         self.old = {base.names[n]: base.record(n) for n in range(len(base))} if base else {}
         cases = self.found.cases
         destination.check_outside(storage, (p for case in cases for p in case.provenance.paths))
-        self.new = [case for case in cases if not self._is_unchanged(case)]
+        self.new = [self._with_attrs(case) for case in cases if not self._is_unchanged(case)]
         if not recipe.prune:
             self._check_absent()
+            self._check_displaced()
         salt = digest(self.settings, self.found.choices.to_json(), self.state.generation)
+        if stale:  # Their files' sizes and times would give their new units the old names.
+            salt = digest(salt, self.state.revision)
         slow = recipe.settings.slow_storage or not storage.local
         self.plans = plan_units(
             self.new, self.found.schema, recipe.settings, slow, recipe.stack == "auto", salt
@@ -104,8 +148,9 @@ class _Job:
         if not self.recipe.scheduler:
             check_memory(self.tasks, memory_budget(self.recipe.memory))
         self.console.notes(forecast.memory_notes(self.tasks))
-        if not self.replacing:  # Otherwise the old store's space counts, once it is free.
-            self._check_size()
+        if self.plans:
+            schema = self.found.schema
+            forecast.check_size(self.storage, schema, self.plans, self.console, self.replacing)
 
     def execute(self, tasks: Sequence[Task]) -> list[dict[int, str]]:
         return execute(tasks, self.workers, self.recipe.memory, self.recipe.scheduler, self.console)
@@ -122,10 +167,6 @@ class _Job:
             )
         else:
             destination.begin(storage, state, self.settings, recipe.command())
-        if self.replacing:
-            storage.delete("zarr.json")
-            sweep(storage, {(plan.unit.path, plan.unit.token) for plan in self.plans}, revision="")
-            self._check_size()
         kept, skipped = self._kept_records(), dict(self.found.skipped)
         written, sizes = destination.finish_units(
             storage, self.found.schema, self._convert(skipped)
@@ -147,15 +188,25 @@ class _Job:
         history = History(self.settings, self.found.choices.to_json(), state.generation, retired)
         replaces = state.revision if state.has_root else None
         revision = commit(storage, self.found.schema, history, records, sizes, replaces)
-        sweep(storage, current | set(retired), revision if recipe.prune else None)
+        sweep(
+            storage, current | set(retired), revision if recipe.prune or recipe.overwrite else None
+        )
         tidy(storage)
         return Outcome(Store(Index(storage, revision)), converted=len(written), skipped=skipped)
 
     def _is_unchanged(self, case: CasePlan) -> bool:
         old = self.old.get(case.name)
-        return old is not None and bool(
-            set(old.provenance.fingerprints) & set(case.provenance.fingerprints)
+        return (
+            old is not None
+            and case.name not in self.stale
+            and bool(set(old.provenance.fingerprints) & set(case.provenance.fingerprints))
         )
+
+    def _with_attrs(self, case: CasePlan) -> CasePlan:
+        """A run that names no table leaves a case the attrs that it has."""
+        if self.recipe.attrs or self.recipe.manifest or case.name not in self.old:
+            return case
+        return replace(case, attrs=self.old[case.name].attrs)
 
     def _check_absent(self) -> None:
         """A case under a new name would be stored twice, and could be on both sides of a split."""
@@ -176,9 +227,23 @@ class _Job:
             names = listing(absent.values(), 4)
             self.console.notes([f"No source was found for {names}. They stay until --prune."])
 
-    def _check_size(self) -> None:
-        if self.plans:
-            forecast.check_size(self.storage, self.found.schema, self.plans, self.console)
+    def _check_displaced(self) -> None:
+        """Files of the same name from another folder must not take the place of a case."""
+        base = self.state.base
+        problems: list[str] = []
+        for case in self.new:
+            if base and case.name in self.old and len(problems) < _SHOWN_CLASHES:
+                earlier = displaced_file(base, base.numbers[case.name], case)
+                if earlier:
+                    added = min(case.files - set(self.old[case.name].provenance.paths))
+                    problems.append(f"{case.name!r} is from {earlier}, and this run has {added}")
+        if problems:
+            raise UsageError(
+                f"{self.storage.url} has other cases of the same names: {'; '.join(problems)}. To "
+                "keep both, choose another output, or convert the folder that holds both with "
+                "--prune, which puts the subfolders into the names. To replace them, add --prune, "
+                "which also drops the cases that this run does not find."
+            )
 
     def _report_moves(self) -> None:
         totals: dict[str, int] = {}
@@ -198,7 +263,7 @@ class _Job:
         for name, record in self.old.items():
             case = present.get(name)
             if case and self._is_unchanged(case):
-                attrs = case.attrs if self.recipe.attrs or self.recipe.manifest else record.attrs
+                attrs = self._with_attrs(case).attrs
                 kept[name] = replace(record, attrs=attrs, provenance=case.provenance)
             elif case or name in self.found.skipped or not self.recipe.prune:
                 kept[name] = record

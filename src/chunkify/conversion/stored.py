@@ -1,19 +1,17 @@
-"""A stored field as a source, and a stored case's own sources."""
-
-import functools
+"""A stored field as a source, and whether it equals its files."""
 
 import numpy as np
 
-from chunkify.conversion.assembly import CasePlan, assemble, hints_for
-from chunkify.conversion.recipe import Settings
-from chunkify.conversion.survey import inspect_as
-from chunkify.conversion.target import Choices
-from chunkify.errors import SourceError
-from chunkify.geometry import Box
-from chunkify.sources.source import Band, Read, Slab, Source, Workspace
+from chunkify.conversion.assembly import CasePlan
+from chunkify.conversion.originals import original_case
+from chunkify.conversion.tasks import slab_size, slabs_in_order
+from chunkify.errors import ChunkifyError
+from chunkify.geometry import Box, box_start, same_grid, whole
+from chunkify.sources.source import Band, Read, Slab, Source, Workspace, leading
 from chunkify.store.case import read_box
 from chunkify.store.index import Index
 from chunkify.store.outputs import Op
+from chunkify.store.statistics import valid_values
 
 
 def stored_source(index: Index, case: int, field: int, channels: range | None = None) -> Source:
@@ -42,15 +40,49 @@ def stored_source(index: Index, case: int, field: int, channels: range | None = 
     )
 
 
-def original_case(index: Index, case: int) -> CasePlan:
-    """The case as its source files give it today."""
-    files = index.provenance(case).files
-    if not files:
-        raise SourceError(f"{index.storage.url} is a prediction, and has no source files.")
-    settings, choices = (
-        Settings.from_json(index.history.settings),
-        Choices.from_json(index.history.resolved),
+def difference_from_sources(index: Index, case: int, plan: CasePlan | None = None) -> str | None:
+    """The first way in which a case differs from `plan`, by default its own files, if any."""
+    try:
+        found = _first_difference(index, case, plan or original_case(index, case))
+    except ChunkifyError as error:
+        found = str(error)
+    return found and f"{index.describe([case])}: {found}"
+
+
+def _first_difference(index: Index, case: int, plan: CasePlan) -> str | None:
+    layout = index.layout(case)
+    pairs = [(stored_source(index, case, at), new) for at, new in enumerate(plan.sources)]
+    for old, new in pairs:
+        if not same_grid(old.grid, new.grid) or not _same_bands(old, new):
+            return f"the grid, type or bands of {new.path} are no longer those stored."
+    size, order = slab_size(layout, plan.sources), leading(plan.sources).order
+    with Workspace() as workspace:
+        readers = [(old.open(workspace), new.open(workspace)) for old, new in pairs]
+        for box in slabs_in_order(whole(layout.shape), size, order):
+            for at, (read_old, read_new) in enumerate(readers):
+                source = plan.sources[at]
+                different = differences(source, read_old(box), read_new(box))
+                if different.any():
+                    channel, *voxel = np.argwhere(different)[0].tolist()
+                    place = (channel, *np.add(voxel, box_start(box)).tolist())
+                    return f"{index.schema.fields[at].name} differs from {source.path} at {place}."
+        workspace.finish()
+    return None
+
+
+def _same_bands(old: Source, new: Source) -> bool:
+    before, now = ([(b.nodata, b.scale, b.offset) for b in source.bands] for source in (old, new))
+    return (old.dtype, old.masked) == (new.dtype, new.masked) and np.array_equal(
+        before, now, equal_nan=True
     )
-    roles = {spec.name: spec.role for spec in index.schema.fields}
-    header = functools.partial(inspect_as, hints=hints_for(settings, choices))
-    return assemble(index.names[case], files, roles, header, settings, choices, index.storage.url)
+
+
+def differences(source: Source, stored: Slab, read: Slab) -> np.ndarray:
+    bits = f"u{source.dtype.itemsize}"
+    different = stored.data.view(bits) != np.ascontiguousarray(read.data, source.dtype).view(bits)
+    for channel, band in enumerate(source.bands if stored.mask is not None else ()):
+        valid, mask = valid_values(read.data[channel], band.nodata), read.full_mask()[channel]
+        different[channel] |= stored.full_mask()[channel] != (
+            mask if valid is None else mask & valid
+        )
+    return different

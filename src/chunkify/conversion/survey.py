@@ -11,8 +11,10 @@ from chunkify.conversion.assembly import (
     assemble,
     default_channel_name,
     hints_for,
+    inspect_as,
     segments_of,
 )
+from chunkify.conversion.channels import by_field
 from chunkify.conversion.discovery import Findings, discover
 from chunkify.conversion.progress import Console
 from chunkify.conversion.recipe import Recipe, Settings
@@ -26,7 +28,7 @@ from chunkify.conversion.target import (
 from chunkify.errors import SourceError, UsageError, bullets, listing
 from chunkify.geometry import format_shape, mixed_spacings, parse_extent, resolve
 from chunkify.machine import thread_pool
-from chunkify.sources.formats import Hints, inspect
+from chunkify.sources.formats import Hints
 from chunkify.sources.source import Source
 from chunkify.store.index import Index
 from chunkify.store.schema import FieldSpec, Schema
@@ -42,15 +44,14 @@ class Survey:
     skipped: dict[str, str]
 
 
-def inspect_as(role: str, path: str, hints: Hints) -> Source:
-    """A label array has no channel axis, whatever its image has."""
-    return inspect(path, replace(hints, channel_axis=None) if role == "label" else hints)
-
-
 def survey(recipe: Recipe, base: Index | None, workers: int, console: Console) -> Survey:
     settings = recipe.settings
-    choices = Choices.from_json(base.history.resolved) if base else first_choices(settings)
-    found = discover(recipe, choices.channels)
+    choices = (
+        Choices.from_json(base.history.resolved)
+        if base
+        else first_choices(settings, recipe.image_fields)
+    )
+    found = discover(recipe, by_field(choices.channels, recipe.image_fields))
     _check_fields(found, base)
     headers = _read_headers(found, hints_for(settings, choices), workers, console)
     spoiled = {case for case, _ in found.problems}
@@ -92,6 +93,7 @@ def survey(recipe: Recipe, base: Index | None, workers: int, console: Console) -
         raise SourceError(bullets(problems) + rest)
     console.notes(found.notes)
     mixed = [*_mixed_grids(cases, choices, settings), *_mixed_images(cases, schema)]
+    mixed += _mixed_channels(schema, choices)
     console.warnings(found.warnings + mixed)
     return Survey(schema, choices, cases, skipped)
 
@@ -175,10 +177,11 @@ def _schema(
         sources = [case.sources[at] for case in cases]
         own = [tuple(band.name or name for band in source.bands) for source in sources]
         channels = base.schema.fields[at].channels if base else Counter(own).most_common(1)[0][0]
+        places = {channel: at for at, channel in enumerate(channels)}
         for case, source, names in zip(cases, sources, own, strict=True):
             # Bands described by date or by file are named differently in each case, which is fine.
             keyed = role == "label" or any(key for key, _ in found.cases[case.name][name])
-            moved = any(n in channels and channels.index(n) != i for i, n in enumerate(names))
+            moved = names != channels and any(places.get(n, i) != i for i, n in enumerate(names))
             if len(names) != len(channels) or moved or (keyed and names != channels):
                 found.problems.append(
                     (
@@ -246,3 +249,20 @@ def _mixed_images(cases: list[CasePlan], schema: Schema) -> Iterator[str]:
             f"{listing(palettes, 3)} will be stored as a palette's numbers, unlike the other "
             "images. For its colours, give --channels red,green,blue."
         )
+
+
+def _mixed_channels(schema: Schema, choices: Choices) -> Iterator[str]:
+    """A second image, such as a later date, that was not given the first one's channels."""
+    images = [spec for spec in schema.fields if not spec.is_label]
+    chosen = by_field(choices.channels, [spec.name for spec in images])
+    for other in images[1:]:
+        first = images[0]
+        if other.name in chosen or other.channels == first.channels:
+            continue
+        has_them = set(first.channels) <= set(other.channels)
+        if has_them and (first.name in chosen or len(first.channels) == len(other.channels)):
+            yield (
+                f"{first.name} has the channels {listing(first.channels)}, and {other.name} has "
+                f"{listing(other.channels)}. To make them alike, add --channels "
+                f"{other.name}:{','.join(first.channels)} and --overwrite."
+            )

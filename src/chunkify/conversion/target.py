@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from chunkify.conversion.channels import by_field, joined
 from chunkify.conversion.patterns import natural
 from chunkify.conversion.recipe import Settings, parse_crop
 from chunkify.errors import SourceError, UsageError, listing, suggestion
@@ -53,8 +54,8 @@ class Choices:
         return cls(**values)
 
 
-def first_choices(settings: Settings) -> Choices:
-    """The choices that need no source's header."""
+def first_choices(settings: Settings, images: Sequence[str]) -> Choices:
+    """The choices that need no source's header. `images` are the recipe's image fields."""
     spacing = None if isinstance(settings.spacing, str) else settings.spacing
     choices = Choices(
         settings.patch or (),
@@ -65,7 +66,7 @@ def first_choices(settings: Settings) -> Choices:
         crs=settings.crs,
     )
     if settings.like and ("://" in settings.like or os.path.isdir(f"{settings.like}/{PRIVATE}")):
-        return _like_store(settings.like, choices)
+        return _like_store(settings.like, choices, images)
     if settings.like and not settings.patch:
         raise UsageError("Give the size of a training window with --patch, such as --patch 96.")
     if settings.like:
@@ -75,7 +76,7 @@ def first_choices(settings: Settings) -> Choices:
     return choices
 
 
-def _like_store(location: str, choices: Choices) -> Choices:
+def _like_store(location: str, choices: Choices, images: Sequence[str]) -> Choices:
     index = open_index(open_storage(location))
     own = Choices.from_json(index.history.resolved)
     grids = [index.grid(case) for case in range(len(index))]
@@ -89,14 +90,18 @@ def _like_store(location: str, choices: Choices) -> Choices:
             f"The cases of {location} differ in spacing, so there is none to take. Convert it with "
             "--spacing median, or convert the new cases without --like."
         )
-    first = index.schema.fields[0]
+    theirs = {spec.name: spec.channels for spec in index.schema.fields if not spec.is_label}
+    channels: dict[str, Sequence[str]] = dict(theirs)
+    if theirs and images:  # The first images are partners, whatever their names.
+        channels[images[0]] = next(iter(theirs.values()))
+    channels |= by_field(choices.channels, images)
     return replace(
         choices,
         patch=choices.patch or index.schema.patch,
         spacing=(own.spacing or grids[0].spacing) if uniform and not own.resize else None,
         orient=orientations.pop() or None if len(orientations) == 1 else None,
         resize=own.resize,
-        channels=choices.channels or (None if first.is_label else first.channels),
+        channels=joined(channels, images) or None if images else None,
         classes=own.classes,
         crs=choices.crs or own.crs,
         unit=_unit(grids[0]),
@@ -121,15 +126,16 @@ def number_classes(
     names = list(dict.fromkeys(segment.name for segment in segments))
     if settings.classes:
         return {name: number for number, name in enumerate(settings.classes, 1)}
-    numbers = dict(known)
-    if settings.overlap != "channels":
-        for segment in segments:
-            if segment.value and segment.value > 0 and segment.value not in numbers.values():
-                numbers.setdefault(segment.name, segment.value)
+    numbers, taken = dict(known), set(known.values())
+    for segment in segments if settings.overlap != "channels" else ():
+        value = segment.value or 0
+        if value > 0 and value not in taken and segment.name not in numbers:
+            numbers[segment.name] = value
+            taken.add(value)
     if all(segment.value is None for segment in segments):
         names.sort(key=natural)
-    for name in names:
-        numbers.setdefault(name, max(numbers.values(), default=0) + 1)
+    unnumbered = [name for name in names if name not in numbers]
+    numbers |= {name: n for n, name in enumerate(unnumbered, max(taken, default=0) + 1)}
     return dict(sorted(numbers.items(), key=lambda item: item[1]))
 
 

@@ -12,6 +12,7 @@ from chunkify.errors import SourceError
 from chunkify.geometry import Box, Shape, box_shape, box_start, slab_shape, tiles, whole
 from chunkify.machine import MIB
 from chunkify.sources.source import Read, Slab, Source, Workspace, leading
+from chunkify.sources.stamps import check_unchanged
 from chunkify.store.commit import encode_shard_statistics
 from chunkify.store.schema import Array, Layout, Schema, Unit, unit_arrays
 from chunkify.store.shard import ShardWriter, read_tail
@@ -159,15 +160,15 @@ def _write_shard(
             if slot not in task.members:
                 continue
             try:
-                parts = []
-                for part in slabs_in_order(
-                    box, slab_size(unit.layout, task.sources), leading(task.sources).order
-                ):
-                    slabs = cursor.read(slot, part)
-                    parts.append(_write_slab(task, slot, part, slabs, arrays, writers))
-                    advance(math.prod(box_shape(part)) * voxel_bytes(task.sources))
-                if last or unit.stacked:
-                    cursor.workspace.finish()
+                with _unchanged(task.members[slot]):
+                    parts = []
+                    size, order = slab_size(unit.layout, task.sources), leading(task.sources).order
+                    for part in slabs_in_order(box, size, order):
+                        slabs = cursor.read(slot, part)
+                        parts.append(_write_slab(task, slot, part, slabs, arrays, writers))
+                        advance(math.prod(box_shape(part)) * voxel_bytes(task.sources))
+                    if last or unit.stacked:
+                        cursor.workspace.finish()
                 slots[-1] = merge(parts, SHARD_SAMPLES)
             except SourceError as error:
                 if not (task.skip_bad and unit.stacked):
@@ -176,6 +177,17 @@ def _write_shard(
         blanks = sum(found is None for found in slots)
         for array, writer in zip(arrays, writers, strict=True):
             writer.finish(encode_shard_statistics(slots) if array.number == 0 else b"", blanks)
+
+
+@contextlib.contextmanager
+def _unchanged(sources: Sequence[Source]) -> Iterator[None]:
+    """Refuse what the block read if a file has changed. That also explains any failure in it."""
+    try:
+        yield
+    except Exception:
+        check_unchanged(stamp for source in sources for stamp in source.stamps)
+        raise
+    check_unchanged(stamp for source in sources for stamp in source.stamps)
 
 
 def slabs_in_order(box: Box, size: Shape, order: Shape) -> Iterator[Box]:

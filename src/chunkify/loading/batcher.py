@@ -3,22 +3,26 @@
 import contextlib
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from chunkify.errors import TransformError
-from chunkify.geometry import Shape
+from chunkify.errors import TransformError, UsageError, warn
+from chunkify.geometry import Shape, format_shape
 from chunkify.loading.pool import Pool, plain_memory
 from chunkify.loading.samples import SampleSpec
 from chunkify.loading.transforms import PerThread, Sample, Transform
+from chunkify.machine import MIB, format_size, usable_memory
 from chunkify.sampling.counters import key_of
 from chunkify.sampling.windows import Picks
 from chunkify.store.index import Index
 from chunkify.store.reader import Reader
+
+_SURELY_FITS = 1024 * MIB
+Collate = Callable[[list[Sample]], Any]
 
 
 class Arrays:
@@ -82,9 +86,12 @@ class Batcher:
         transform: Transform | None,
         library: Arrays,
         reuse: bool = False,
+        collate: Collate | None = None,
+        threaded: bool = True,
     ) -> None:
+        self._collate = collate
         self._index, self._spec, self._size, self.library = index, spec, size, library
-        self._transform = None if transform is None else PerThread(transform)
+        self._transform = None if transform is None else PerThread(transform, threaded)
         outputs = list(spec.outputs.values())
         self.reader = Reader(
             index, outputs, spec.channels_last, size if reuse else None, hold_files=True
@@ -93,9 +100,13 @@ class Batcher:
         self.sample_bytes = sum(o.channels * o.dtype.itemsize for o in outputs) * math.prod(size)
         self.process = os.getpid()
         # Longer jobs would outrun the kept chunks, or hold more of a remote store in memory.
-        self.may_group = transform is None and not reuse and index.storage.local
+        self.may_group = transform is None and collate is None and not reuse and index.storage.local
 
     def start(self, picks: Picks, indexes: np.ndarray, key: int) -> Job:
+        self._check_memory(len(indexes))
+        if self._spec.padding_warnings and self._is_padded(picks):
+            while self._spec.padding_warnings:
+                warn(self._spec.padding_warnings.pop())
         arrays = []
         for pool, output in zip(self.pools, self._spec.outputs.values(), strict=True):
             shape = (
@@ -119,12 +130,14 @@ class Batcher:
             for row, sample in zip(range(rows.start, rows.stop), samples, strict=True):
                 job.transformed[row] = sample, self._apply(self._transform, job, row, dict(sample))
 
-    def finish(self, job: Job) -> Sample:
+    def finish(self, job: Job) -> Any:
+        if self._collate:
+            return self._collated(self._collate, job)
         if not self._transform:
             return self._as_dict(job.picks, job.arrays)
         arrays = dict(zip(self._spec.outputs, job.arrays, strict=True))
         batch = {}
-        for key in job.transformed[0][1]:
+        for key in dict.fromkeys(key for _, after in job.transformed for key in after):
             try:
                 values = [after[key] for _, after in job.transformed]
                 in_place = key in arrays and all(
@@ -139,7 +152,7 @@ class Batcher:
             except (KeyError, ValueError, TypeError, RuntimeError) as error:
                 raise TransformError(
                     f"The transform's {key!r} cannot be stacked into a batch: {error!r}. Return "
-                    "the same keys and shapes for every sample."
+                    "the same keys and shapes for every sample, or give the loader a collate_fn=."
                 ) from error
         return batch
 
@@ -150,6 +163,27 @@ class Batcher:
             for values in batch.values()
         ]
         return [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
+
+    def _collated(self, collate: Collate, job: Job) -> Any:
+        samples = [after for _, after in job.transformed]
+        try:
+            return collate(samples or self.split(self._as_dict(job.picks, job.arrays)))
+        except Exception as error:
+            cases = self._index.describe(job.picks.cases)
+            raise TransformError(f"collate_fn failed on windows of {cases}: {error!r}") from error
+
+    def _check_memory(self, windows: int) -> None:
+        needed = windows * self.sample_bytes
+        if needed > _SURELY_FITS and needed > usable_memory():
+            raise UsageError(
+                f"{windows:,} windows of {format_shape(self._size)} take {format_size(needed)}, "
+                f"and this process may use {format_size(usable_memory())}. Use a smaller "
+                "batch_size or size."
+            )
+
+    def _is_padded(self, picks: Picks) -> bool:
+        past_end = picks.starts + self._size > self._index.shapes[picks.cases]
+        return picks.margins is not None or bool((picks.starts < 0).any() or past_end.any())
 
     def _is_view(self, value: Any, row: np.ndarray) -> bool:
         """Whether a value is still the batch's own row, so that stacking would only copy it."""

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.errors import UsageError, suggestion
+from chunkify.errors import UsageError, listing, shown, suggestion, warn
 from chunkify.geometry import format_shape
-from chunkify.loading.batcher import Arrays, Batcher, Job
+from chunkify.loading.batcher import Arrays, Batcher, Collate, Job
 from chunkify.loading.epochs import Deal, window_indexes
+from chunkify.loading.label_maps import LabelMap
 from chunkify.loading.normalize import Normalize
 from chunkify.loading.pool import Pool
 from chunkify.loading.prefetch import cores_for_loading, cut, job_length, prefetch
@@ -22,6 +23,7 @@ from chunkify.loading.samples import SampleOptions, SampleSpec
 from chunkify.loading.transforms import Sample, Transform
 from chunkify.sampling.counters import key_of
 from chunkify.sampling.windows import Windows, bind
+from chunkify.store.schema import digest
 from chunkify.store.view import Store, as_store, parts_of
 
 _BLOCK_WINDOWS, _BLOCK_JOBS = 16384, 64  # Windows are computed for many jobs at a time.
@@ -47,29 +49,32 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
         transform: Transform | None = None,
-        as_tuple: bool | tuple[str, str] = False,
+        as_tuple: bool | tuple[str, ...] = False,
         normalize: Normalize | str | None = None,
         fields: str | Sequence[str] | None = None,
         dtype: Any = None,
         channels_last: bool = False,
         image_fill: float = 0,
         label_fill: int | None = None,
-        label_map: Mapping[int, int] | None = None,
+        label_map: LabelMap | None = None,
         valid: bool = False,
         attrs: bool | str | Sequence[str] = False,
+        collate_fn: Collate | None = None,
     ) -> None:
         for name, number in (
             ("batch_size", batch_size),
             ("threads", 1 if threads is None else threads),
         ):
-            if not isinstance(number, int | np.integer) or number < 1:
-                raise UsageError(f"{name} cannot be {number!r}. Give a whole number from 1.")
+            if not isinstance(number, int | np.integer) or not 1 <= number < 2**63:
+                raise UsageError(f"{name} cannot be {shown(number)}. Give a whole number from 1.")
+        if collate_fn is not None and not callable(collate_fn):
+            raise UsageError("collate_fn takes a function from a list of samples to a batch.")
         if exact and drop_last:
             raise UsageError("exact=True drops nothing, so it cannot go with drop_last=True.")
         self._store, self._windows, self.batch_size = as_store(store), windows, int(batch_size)
         self._shuffle, self._drop_last, self._exact = shuffle, drop_last, exact
         self._threads, self._rank, self._world_size = threads, rank, world_size
-        self._transform, self._as_tuple = transform, as_tuple
+        self._transform, self._collate, self._as_tuple = transform, collate_fn, as_tuple
         self._seed, self._own_seed = None if seed is None else int(seed), secrets.randbits(63)
         self._options = SampleOptions(
             normalize, fields, dtype, channels_last, image_fill, label_fill, label_map, valid, attrs
@@ -130,6 +135,7 @@ class Loader:
             "position": position,
             "seed": self._effective_seed(),
             "order": self._order(),
+            "windows": self._windows_digest(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -138,6 +144,12 @@ class Loader:
             raise UsageError(
                 f"This state is of another loader: {state.get('order')}, and not {self._order()}. "
                 "Use the same cases, windows and shuffle=."
+            )
+        # A state that was saved without this digest is taken on trust.
+        if state.get("windows", self._windows_digest()) != self._windows_digest():
+            raise UsageError(
+                "This state is of another loader, with as many windows but other ones. Use the "
+                "same cases, split and windows, or start the epoch anew with set_epoch."
             )
         self._next, self._reached = (int(state["epoch"]), int(state["position"])), None
         self._seed = int(state["seed"])
@@ -176,8 +188,9 @@ class Loader:
 
     def _prepare(self) -> None:
         self._bound = bind(self._windows, self._store)
-        self._spec = SampleSpec(self._store, self._options)
+        self._spec = SampleSpec(self._store, self._options, self._bound.has_target)
         self._pools: list[Pool] = []
+        self._digest, self._told_of_tuple = "", False
 
     def _library(self) -> Arrays:
         return Arrays()
@@ -193,7 +206,9 @@ class Loader:
         """A new one for each iteration, since two may run at once. The memory is handed on."""
         reuse = self._bound.overlapping and not self._shuffle
         index, size = parts_of(self._store)[0], self._bound.size
-        batcher = Batcher(index, self._spec, size, self._transform, self._library(), reuse)
+        batcher = Batcher(
+            index, self._spec, size, self._transform, self._library(), reuse, self._collate
+        )
         self._pools = batcher.pools = self._pools or batcher.pools
         return batcher
 
@@ -228,6 +243,16 @@ class Loader:
     def _order(self) -> str:
         return f"{self._bound.count} windows of {len(self._store)} cases, shuffle={self._shuffle}"
 
+    def _windows_digest(self) -> str:
+        if not self._digest:
+            index, cases, blocks = parts_of(self._store)
+            split = blocks and (blocks.size, int(blocks.seed), blocks.low, blocks.high)
+            shapes = index.shapes[cases].tolist()
+            self._digest = digest(
+                self._bound.identity, self._bound.size, [*self._store], shapes, split
+            )
+        return self._digest
+
     def _jobs(
         self, batcher: Batcher, deal: Deal, seed: int, epoch: int, length: int, batches: range
     ) -> Iterator[Job]:
@@ -244,13 +269,17 @@ class Loader:
     def _shaped(self, batch: Sample) -> Any:
         return self._pair(batch) if self._as_tuple else batch
 
-    def _pair(self, batch: Sample) -> tuple[Any, ...]:
+    def _pair(self, batch: Any) -> tuple[Any, ...]:
         """`(x, y)`: the first image, and the target, first label or first attr, if there is one."""
+        if not isinstance(batch, Mapping):
+            return tuple(batch)  # A collate_fn has made the pair.
         keys: Sequence[str]
         if isinstance(self._as_tuple, bool):
             labels = [key for key in self._spec.outputs if key not in (*self._spec.images, "valid")]
             answers = [key for key in ("target", *labels, *self._spec.attrs) if key in batch]
             keys = [*self._spec.images[:1], *answers[:1]]
+            others = [*self._spec.images, *(labels if keys[-1:] == labels[:1] else ())]
+            self._tell_of_dropped([key for key in others if key in batch and key not in keys], keys)
         else:
             keys = self._as_tuple
         for key in (key for key in keys if key not in batch):
@@ -258,3 +287,11 @@ class Loader:
                 f"as_tuple names {key!r}, which a batch lacks. {suggestion(key, batch)}"
             )
         return tuple(batch[key] for key in keys)
+
+    def _tell_of_dropped(self, dropped: list[str], keys: list[str]) -> None:
+        if dropped and not self._told_of_tuple:
+            self._told_of_tuple = True
+            warn(
+                f"The tuple holds {listing(keys)}, and leaves out {listing(dropped)}. Name its "
+                f"keys, as in as_tuple={(*keys, *dropped)}, or load fewer fields=."
+            )

@@ -16,7 +16,7 @@ from chunkify.store.index import Index
 from chunkify.store.schema import FieldSpec
 from chunkify.store.statistics import ZEROS, physical, pool
 from chunkify.store.view import Store, as_store, parts_of
-from chunkify.tables import read_text
+from chunkify.text import read_text
 
 _METHODS = ("zscore", "case", "ct")
 _CT_PERCENTILES = (0.005, 0.995)
@@ -47,7 +47,7 @@ class Normalize:
                 and (numbers[1] > 0).all()
                 and (numbers[2] <= numbers[3]).all()
             )
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             sound = False
         if not sound:
             raise UsageError(
@@ -136,7 +136,7 @@ class Normalize:
             )
             loaded = cls(data["mean"], data["std"], clip=(low, high), channels=data["channels"])
             loaded._fields, loaded._per_case = tuple(map(tuple, data["fields"])), data["per_case"]
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise SourceError(
                 f"{path} was not written by Normalize.save. Check the path."
             ) from error

@@ -8,12 +8,14 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from chunkify.errors import UsageError
 from chunkify.loading.batcher import Batcher, Job
 from chunkify.loading.transforms import Sample
 from chunkify.machine import MIB, thread_pool, usable_cores
 
 _THREAD_BYTES = MIB // 2  # Less than this is read faster than a thread starts.
 _PART_BYTES = 16 * MIB  # Larger batches are shared among threads, so that fewer are in flight.
+PREFETCH_BYTES = 512 * MIB  # The most that is read ahead, unless two batches are more.
 _JOB_BYTES, _JOB_WINDOWS, _JOB_BATCHES = 8 * MIB, 1024, 16
 
 
@@ -59,13 +61,18 @@ def prefetch(
     batcher: Batcher, jobs: Iterator[Job], length: int, threads: int
 ) -> Generator[Any, None, None]:
     """Finish jobs of `length` windows. Closing the generator stops its threads and files."""
-    parts = max(1, min(threads, length, length * batcher.sample_bytes // _PART_BYTES))
-    ahead = max(2, -(-2 * threads // parts))
-    waiting: collections.deque[list[Future[Any]]] = collections.deque()
+    job_bytes = length * batcher.sample_bytes
+    most_jobs = max(2, PREFETCH_BYTES // job_bytes)
+    # Where memory allows only a few jobs, more threads share each.
+    parts = max(job_bytes // _PART_BYTES, -(-threads // most_jobs))
+    parts = max(1, min(threads, length, parts))
+    ahead = min(most_jobs, max(2, -(-2 * threads // parts)))
+    waiting: collections.deque[list[Future[list[Any]]]] = collections.deque()
 
-    def work(job: Job, rows: slice, left: list[int]) -> Any:
+    def work(job: Job, rows: slice, left: list[int]) -> list[Any]:
+        """Only the part that ends last gives the batch."""
         batcher.fill(job, rows)
-        return None if left.pop() else batcher.library.send(batcher.finish(job))  # The last part.
+        return [] if left.pop() else [batcher.library.send(batcher.finish(job))]
 
     def submit(count: int) -> None:
         for job in itertools.islice(jobs, count):
@@ -74,9 +81,14 @@ def prefetch(
             waiting.append([pool.submit(work, job, rows, left) for rows in shares])
 
     def take() -> Any:
-        results = [future.result() for future in waiting.popleft()]
+        if batcher.process != os.getpid():
+            raise UsageError(
+                "This loop over a loader began before the process was forked, and its threads "
+                "stayed in the parent. Begin a new loop here; state_dict() can carry the position."
+            )
+        [batch] = [batch for future in waiting.popleft() for batch in future.result()]
         submit(1)
-        return batcher.library.receive(next(result for result in results if result is not None))
+        return batcher.library.receive(batch)
 
     with contextlib.closing(batcher.reader), thread_pool(threads, "loader") as pool:
         submit(ahead)

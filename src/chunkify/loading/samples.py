@@ -1,18 +1,20 @@
 """What a sample holds: its keys, their types and their fill values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from chunkify.errors import UsageError, listing
+from chunkify.errors import UsageError, listing, shown, warn
+from chunkify.loading.attrs import batch_attrs
+from chunkify.loading.label_maps import ClassMap, LabelMap, maps_by_label
 from chunkify.loading.normalize import Normalize, as_normalize, kernel_parameters
 from chunkify.sampling.validity import validity_output
 from chunkify.store.index import Index
 from chunkify.store.outputs import Input, Op, Output
-from chunkify.store.view import Store, attr_values, parts_of
-from chunkify.tables import as_targets
+from chunkify.store.statistics import MAXIMUM, MINIMUM
+from chunkify.store.view import Store, parts_of
 
 _BYTE, _LONG, _SINGLE = np.dtype("u1"), np.dtype("i8"), np.dtype("f4")
 
@@ -27,7 +29,7 @@ class SampleOptions:
     channels_last: bool = False
     image_fill: float = 0
     label_fill: int | None = None
-    label_map: Mapping[int, int] | None = None
+    label_map: LabelMap | None = None
     valid: bool = False
     attrs: bool | str | Sequence[str] = False
 
@@ -35,7 +37,7 @@ class SampleOptions:
 class SampleSpec:
     """The options, checked against a store and turned into outputs of the read path."""
 
-    def __init__(self, store: Store, options: SampleOptions) -> None:
+    def __init__(self, store: Store, options: SampleOptions, has_target: bool = False) -> None:
         index, cases, _ = parts_of(store)
         self.channels_last = options.channels_last
         self.normalize = as_normalize(options.normalize, index)
@@ -54,19 +56,29 @@ class SampleSpec:
             ) from None
         self.images = [spec.name for spec in images]
         self.outputs: dict[str, Output] = {}
+        self.padding_warnings: list[str] = []
+        """What to say if a window turns out to reach past its case."""
+        maps = maps_by_label(options.label_map, index, [index.schema.fields[n] for n in fields])
         for field in fields:
             spec = index.schema.fields[field]
             if spec.is_label:
-                self.outputs[spec.name] = _label_output(index, field, options)
+                own_map = maps.get(spec.name)
+                output = _label_output(index, field, own_map, options.label_fill)
+                self.outputs[spec.name] = output
+                if options.label_fill is None and len(spec.channels) == 1:
+                    self._check_fill(index, cases, field, own_map or {}, int(output.fill))
             else:
                 parameters = kernel_parameters(self.normalize, index, field, images)
                 source = Input(field, parameters, range(len(spec.channels)))
                 self.outputs[spec.name] = self._image_output(index, source, options.image_fill)
+                if self.dtype.kind == "f":
+                    _check_range(index, cases, source, self.dtype, options.image_fill)
         if options.valid:
             self.outputs["valid"] = validity_output(index, fields)
-        self.attrs: dict[str, np.ndarray] = {}
-        self._vocabulary: dict[str, list[str]] = {}
-        self._add_attrs(index, cases, options.attrs)
+        taken = {*self.outputs, "case", "start", "center"} | ({"target"} if has_target else set())
+        attrs = batch_attrs(index, cases, options.attrs, taken)
+        self.attrs = {name: own.values for name, own in attrs.items()}
+        self._vocabulary = {name: own.vocabulary for name, own in attrs.items() if own.vocabulary}
 
     def vocabulary_with(self, windows: object) -> dict[str, list[str]]:
         """For each key that holds numbered text, the text of each number."""
@@ -87,34 +99,58 @@ class SampleSpec:
             )
         return Output(Op.CAST, (source,), dtype, fill)
 
-    def _add_attrs(
-        self, index: Index, cases: np.ndarray, wanted: bool | str | Sequence[str]
+    def _check_fill(
+        self, index: Index, cases: np.ndarray, field: int, own_map: ClassMap, fill: int
     ) -> None:
-        """One value for each case of the store, so that text has the same number in every view."""
-        if isinstance(wanted, bool):
-            own = index.attrs(int(cases[0])) if wanted else {}
-            wanted = [name for name, value in own.items() if isinstance(value, int | float)]
-        for name in [wanted] if isinstance(wanted, str) else wanted:
-            if name in self.outputs or name in ("case", "start", "center"):
-                raise UsageError(
-                    f"The attr {name!r} has the name of a sample's key. Rename its column."
-                )
-            self.attrs[name], vocabulary, empty = as_targets(
-                attr_values(index, np.arange(len(index)), name)
-            )
-            if vocabulary:
-                self._vocabulary[name] = vocabulary
-            if len(lacking := np.intersect1d(empty, cases).astype(int)):
-                raise UsageError(
-                    f"The attr {name!r} is empty for {index.describe(lacking)}. Fill it in, or "
-                    "select other cases."
-                )
+        """Warn where voxels without a label would pass for a class."""
+        spec = index.schema.fields[field]
+        nodata = index.plain_parameters(field)[..., 0]
+        if np.isin(nodata, list(own_map)).any():  # The map says what becomes of nodata.
+            return
+        merged = [n for n in index.classes(spec) if own_map.get(n, n) == fill]
+        if not merged:
+            return
+        advice = (
+            f"becomes {fill}, as class {listing(merged)} does. Give it a number of its own, such "
+            f"as label_fill=255, for the loss to ignore; or pass label_fill={fill} if that is "
+            "meant."
+        )
+        table = index.class_table(spec.name)
+        labelled = table[np.isin(table[:, 0], cases), 2].sum()
+        if labelled < index.shapes[cases].prod(axis=1).sum():
+            warn(f"Where {spec.name} is nodata, it {advice}")
+        elif 0 not in merged and (
+            merged != [fill] or fill
+        ):  # Padding may well count as background.
+            self.padding_warnings.append(f"The padding of {spec.name} {advice}")
 
 
-def _label_output(index: Index, field: int, options: SampleOptions) -> Output:
+def _check_range(
+    index: Index, cases: np.ndarray, source: Input, dtype: np.dtype, fill: float
+) -> None:
+    """Refuse a float type in which a value would become infinite."""
+    spec, limit = index.schema.fields[source.field], float(np.finfo(dtype).max)
+    if limit < abs(fill) < np.inf:
+        raise UsageError(f"{dtype} cannot hold image_fill={shown(fill)}. Give one up to {limit:g}.")
+    ends = index.columns[f"{spec.name}/moments"][cases][..., [MINIMUM, MAXIMUM]]
+    _, low, high, centre, gain = np.moveaxis(source.parameters[cases, :, :, None], 2, 0)
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = np.where(np.isfinite(ends), (np.clip(ends, low, high) - centre) * gain, 0)
+        overflows = np.isinf(values.astype(dtype))
+    if overflows.any():
+        place = tuple(np.argwhere(overflows)[0])
+        raise UsageError(
+            f"{spec.name} of {index.describe([cases[place[0]]])} reaches {values[place]:g}, and "
+            f"{dtype} holds only up to {limit:g}. Scale it with normalize=, or use a wider dtype=."
+        )
+
+
+def _label_output(
+    index: Index, field: int, own_map: ClassMap | None, label_fill: int | None
+) -> Output:
     spec = index.schema.fields[field]
     parameters = index.plain_parameters(field)
-    fill = options.label_fill
+    fill = label_fill
     if fill is None:
         nodata = np.unique(parameters[..., 0][~np.isnan(parameters[..., 0])]).astype(int).tolist()
         if len(nodata) > 1:
@@ -125,19 +161,13 @@ def _label_output(index: Index, field: int, options: SampleOptions) -> Output:
         fill = nodata[0] if nodata else 0
     classes = [0, 1] if len(spec.channels) > 1 else list(index.classes(spec))
     table = None
-    if options.label_map is not None and len(spec.channels) == 1:
-        if not isinstance(options.label_map, Mapping) or not all(
-            isinstance(n, int | np.integer) for pair in options.label_map.items() for n in pair
-        ):
-            raise UsageError("label_map takes class numbers to new numbers, as in {4: 3}.")
-        table = np.array([(n, options.label_map.get(n, n)) for n in classes], np.int64).reshape(
-            -1, 2
-        )
+    if own_map is not None:
+        table = np.array([(n, own_map.get(n, n)) for n in classes], np.int64).reshape(-1, 2)
         classes = table[:, 1].tolist()
-        if options.label_fill is None and nodata:
-            fill = options.label_map.get(fill, fill)
+        if label_fill is None and nodata:
+            fill = own_map.get(fill, fill)
     if not _fits([fill], _LONG):
-        raise UsageError(f"label_fill cannot be {fill!r}. Give a whole number.")
+        raise UsageError(f"label_fill cannot be {shown(fill)}. Give a whole number.")
     dtype = _BYTE if _fits([*classes, fill], _BYTE) else _LONG
     source = Input(field, parameters, range(len(spec.channels)))
     return Output(

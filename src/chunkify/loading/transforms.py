@@ -1,31 +1,42 @@
 """Give each thread its own copy of the user's transform, and reseed that for each sample."""
 
 import copy
+import dis
 import functools
 import inspect
+import random
+import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from chunkify.errors import UsageError
+from chunkify.errors import UsageError, shown
 from chunkify.sampling.counters import key_of
 
 Sample = dict[str, Any]
 Transform = Callable[..., Sample]
+_Reseed = Callable[[int], object]
 
-_RESEEDERS = ("set_random_state", "set_random_seed")  # MONAI's and Albumentations'.
+_OWN_RESEEDERS = ("set_random_state", "set_random_seed")  # MONAI's and Albumentations'.
+_DEPTH, _WIDTH = 4, 100  # How far a function's variables are searched for generators.
 
 
 class PerThread:
-    """Calls a transform. Shared between threads, a random one would misalign image and label."""
+    """Calls a transform. Shared between threads, a random one would misalign image and label.
 
-    def __init__(self, transform: Transform) -> None:
+    Without `threaded`, the caller is the user's own thread, and a transform that holds no
+    generator is called itself, so that changes to it take effect.
+    """
+
+    def __init__(self, transform: Transform, threaded: bool = True) -> None:
         if not callable(transform):
-            raise UsageError(f"transform cannot be {transform!r}. Give a function of one sample.")
-        self._transform, self._local = transform, threading.local()
+            raise UsageError(
+                f"transform cannot be {shown(transform)}. Give a function of one sample."
+            )
+        self._transform, self._threaded, self._local = transform, threaded, threading.local()
         try:
             self._takes_rng = "rng" in inspect.signature(transform).parameters
         except (TypeError, ValueError):
@@ -33,84 +44,129 @@ class PerThread:
 
     def __call__(self, sample: Sample, seed: int) -> Sample:
         if not hasattr(self._local, "own"):
-            self._local.own = _own_copy(self._transform)
+            copies: dict[int, Any] = {}
+            own = _copy(self._transform, copies)
+            reseeders = list(_reseeders(list(copies.values())))
+            self._local.own = own if reseeders or self._threaded else self._transform, reseeders
         transform, reseeders = self._local.own
-        for number, reseed in enumerate(reseeders):
-            reseed(key_of(seed, number) % 2**32)
-        return (
-            transform(sample, rng=np.random.default_rng(seed))
-            if self._takes_rng
-            else transform(sample)
-        )
+        for name, reseed in reseeders:
+            reseed(key_of(seed, name) % 2**32)
+        if self._takes_rng:
+            return transform(sample, rng=np.random.default_rng(seed))
+        return transform(sample)
 
 
-def _own_copy(transform: Transform) -> tuple[Transform, list[Callable[[int], object]]]:
-    memo: dict[int, Any] = {}
-    own = _copy(transform, memo, {})
-    reseeders: list[Callable[[int], object]] = []
-    for item in memo.values():
-        if isinstance(item, np.random.Generator):
-            reseeders.append(functools.partial(_reseed_generator, item))
-        elif isinstance(item, np.random.RandomState):
-            reseeders.append(item.seed)
-    # Last, so that an object's own way of reseeding wins over that of the generators inside it.
-    for item in memo.values():
-        reseeders += [getattr(item, name) for name in _RESEEDERS if hasattr(type(item), name)][:1]
-    return own, reseeders
+def _reseeders(items: list[Any]) -> Iterator[tuple[int | str, _Reseed]]:
+    """Each way to reseed, with the name of its stream. Seeded runs depend on these names."""
+    plain = filter(None, map(_plain_reseeder, items))
+    yield from ((f"plain {number}", reseed) for number, reseed in enumerate(plain))
+    # An object's own way comes last, so that it wins over that of the generators inside it.
+    yield from enumerate(filter(None, [*map(_numpy_reseeder, items), *map(_own_reseeder, items)]))
 
 
-def _reseed_generator(generator: np.random.Generator, seed: int) -> None:
-    generator.bit_generator.state = type(generator.bit_generator)(seed).state
+def _plain_reseeder(item: Any) -> _Reseed | None:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(item, torch.Generator):
+        return item.manual_seed
+    seedable = isinstance(item, random.Random) and not isinstance(item, random.SystemRandom)
+    return item.seed if seedable else None
 
 
-def _copy(item: Any, memo: dict[int, Any], functions: dict[int, Any]) -> Any:
-    """A deep copy. A function is rebuilt around copies of the random objects that it refers to."""
+def _numpy_reseeder(item: Any) -> _Reseed | None:
+    if isinstance(item, np.random.Generator):
+        bits = item.bit_generator
+        return lambda seed: setattr(bits, "state", type(bits)(seed).state)
+    return item.seed if isinstance(item, np.random.RandomState) else None
+
+
+def _own_reseeder(item: Any) -> _Reseed | None:
+    return next((getattr(item, name) for name in _OWN_RESEEDERS if hasattr(type(item), name)), None)
+
+
+def _copy(item: Any, copies: dict[int, Any]) -> Any:
+    """A deep copy. A function stays itself, unless what it refers to holds a generator."""
     if isinstance(item, functools.partial):
-        return functools.partial(
-            _copy(item.func, memo, functions),
-            *copy.deepcopy(item.args, memo),
-            **copy.deepcopy(item.keywords, memo),
-        )
+        function = _copy(item.func, copies)
+        arguments = copy.deepcopy(item.args, copies)
+        return functools.partial(function, *arguments, **copy.deepcopy(item.keywords, copies))
     if not isinstance(item, types.FunctionType):
-        return copy.deepcopy(item, memo)
-    if id(item) in functions:
-        return functions[id(item)]
-    functions[id(item)] = item
-
-    def replaced(value: Any) -> Any:
-        helper = isinstance(value, types.FunctionType) and value.__module__ == item.__module__
-        return _copy(value, memo, functions) if helper or _is_random(value) else value
-
-    cells = []
-    for cell in item.__closure__ or ():
-        value = cell.cell_contents if cell != types.CellType() else None
-        new = replaced(value)
-        cells.append(cell if new is value else types.CellType(new))
-    used = {
-        name: item.__globals__[name] for name in _names(item.__code__) if name in item.__globals__
-    }
-    changed = {name: new for name, value in used.items() if (new := replaced(value)) is not value}
-    defaults = tuple(map(replaced, item.__defaults__ or ()))
-    scope = item.__globals__ | changed if changed else item.__globals__
-    function = types.FunctionType(item.__code__, scope, item.__name__, defaults, tuple(cells))
-    function.__kwdefaults__ = {k: replaced(v) for k, v in (item.__kwdefaults__ or {}).items()}
-    functions[id(item)] = function
-    return function
+        return copy.deepcopy(item, copies)
+    if id(item) not in copies:
+        copies[id(item)] = item  # For a function that refers to itself.
+        if _is_random(item, item.__module__, set()):
+            copies[id(item)] = _rebuilt(item, copies)
+    return copies[id(item)]
 
 
-def _names(code: types.CodeType) -> list[str]:
-    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return [*code.co_names, *(name for own in inner for name in _names(own))]
+class _LiveGlobals(dict[str, Any]):
+    """A function's globals: copies of the random ones, and all others as they are now."""
+
+    def __init__(self, module: dict[str, Any], copies: dict[str, Any]) -> None:
+        # Python looks these up without asking `__missing__`.
+        special = {name: value for name, value in module.copy().items() if name.startswith("__")}
+        super().__init__(special | copies)
+        self._module = module
+
+    def __missing__(self, name: str) -> Any:
+        return self._module[name]
 
 
-def _is_random(value: Any, depth: int = 3) -> bool:
+def _rebuilt(function: types.FunctionType, copies: dict[int, Any]) -> types.FunctionType:
+    def is_random(value: Any) -> bool:
+        return _is_random(value, function.__module__, set())
+
+    def own(value: Any) -> Any:
+        return _copy(value, copies) if is_random(value) else value
+
+    cells = tuple(
+        types.CellType(own(cell.cell_contents)) if is_random(_contents(cell)) else cell
+        for cell in function.__closure__ or ()
+    )
+    copied = {name: own(value) for name, value in _globals(function).items() if is_random(value)}
+    scope = _LiveGlobals(function.__globals__, copied) if copied else function.__globals__
+    defaults = tuple(map(own, function.__defaults__ or ()))
+    rebuilt = types.FunctionType(function.__code__, scope, function.__name__, defaults, cells)
+    rebuilt.__kwdefaults__ = {name: own(v) for name, v in (function.__kwdefaults__ or {}).items()}
+    return rebuilt
+
+
+def _is_random(value: Any, module: str, seen: set[int], depth: int = _DEPTH) -> bool:
     """Whether a value keeps random state, or holds something that does."""
-    if isinstance(value, np.random.Generator | np.random.RandomState):
+    if _plain_reseeder(value) or _numpy_reseeder(value) or _own_reseeder(value):
         return True
-    if any(hasattr(type(value), name) for name in _RESEEDERS):
-        return True
+    if isinstance(value, types.FunctionType):  # Only the user's own helpers are followed.
+        if value.__module__ != module or id(value) in seen:
+            return False
+        seen.add(id(value))
+        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        variables = [*map(_contents, value.__closure__ or ()), *_globals(value).values(), *defaults]
+        return any(_is_random(part, module, seen) for part in variables)
     if callable(value) and not isinstance(value, type):
         value = getattr(value, "__dict__", None)  # A wrapper, such as torchvision's Compose.
-    parts = list(value.values()) if isinstance(value, dict) else value
-    small = isinstance(parts, list | tuple) and len(parts) < 100
-    return small and depth > 0 and any(_is_random(part, depth - 1) for part in parts)
+    if not isinstance(value, dict | list | tuple) or len(value) >= _WIDTH or depth == 1:
+        return False
+    parts = list(value.values() if isinstance(value, dict) else value)
+    # `deepcopy` would leave a function among these as it is.
+    return any(_is_random(part, "", seen, depth - 1) for part in parts)
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable is not set yet.
+        return None
+
+
+def _globals(function: types.FunctionType) -> dict[str, Any]:
+    """The globals that a function reads; none if it sets one, which only the module's can take."""
+    codes, names = list(_codes(function.__code__)), function.__globals__
+    if any(op.opname == "STORE_GLOBAL" for code in codes for op in dis.get_instructions(code)):
+        return {}
+    return {name: names[name] for code in codes for name in code.co_names if name in names}
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from chunkify.conversion.originals import original_case
 from chunkify.errors import SourceError
 from chunkify.geometry import Shape, box_at, intersect, whole
 from chunkify.loading.batcher import Arrays, Batcher
@@ -15,7 +16,6 @@ from chunkify.loading.loader import Loader
 from chunkify.loading.prefetch import cores_for_loading
 from chunkify.loading.samples import SampleOptions, SampleSpec
 from chunkify.machine import MIB
-from chunkify.reports.stored import original_case
 from chunkify.sampling.random import RandomWindows
 from chunkify.sampling.windows import Size, bind
 from chunkify.sources.source import Workspace

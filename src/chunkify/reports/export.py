@@ -6,8 +6,9 @@ import re
 import uuid
 from pathlib import Path
 
+from chunkify.conversion.originals import source_paths
+from chunkify.conversion.stored import stored_source
 from chunkify.errors import StoreError, UsageError, check_choice, listing
-from chunkify.reports.stored import stored_source
 from chunkify.reports.writers import WRITERS
 from chunkify.sources.resample import regrid
 from chunkify.sources.source import Source
@@ -77,7 +78,7 @@ def _check_free(index: Index, paths: list[Path], overwrite: bool) -> None:
             f"{listing(existing, 3)} already exists. Choose another output, or use --overwrite."
         )
     cases = range(len(index) if existing else 0)
-    sources = {os.path.realpath(path) for case in cases for path in index.provenance(case).paths}
+    sources = {os.path.realpath(path) for case in cases for path in source_paths(index, case)}
     for path in (path for path in existing if os.path.realpath(path) in sources):
         raise UsageError(
             f"{path} is a source of this store, so it is never overwritten. Choose another output."

@@ -142,19 +142,15 @@ def _label(index: Index, spec: FieldSpec, hints: list[str]) -> dict[str, Any]:
     empty = np.setdiff1d(np.arange(len(index)), table[table[:, 1] != 0, 0])
     if len(empty):
         hints.append(f"{spec.name} is empty in {_cases(index, empty)}.")
-    classes: list[dict[str, Any]] = []
-    for number, name in index.classes(spec).items():
-        own = table[table[:, 1] == number, 2]
-        share = float(own.sum() / max(table[:, 2].sum(), 1))
-        classes.append(
-            {
-                "number": number,
-                "name": name,
-                "voxels": int(own.sum()),
-                "share": share,
-                "cases": len(own),
-            }
-        )
+    names = index.classes(spec)
+    rows = np.searchsorted(list(names), table[:, 1])
+    voxels = np.zeros(len(names), np.int64)
+    np.add.at(voxels, rows, table[:, 2])
+    cases, total = np.bincount(rows, minlength=len(names)).tolist(), max(int(voxels.sum()), 1)
+    classes: list[dict[str, Any]] = [
+        {"number": number, "name": name, "voxels": count, "share": count / total, "cases": found}
+        for (number, name), count, found in zip(names.items(), voxels.tolist(), cases, strict=True)
+    ]
     numbers = [own["number"] for own in classes]
     if numbers and (min(numbers) < 0 or max(numbers) > len(numbers)):
         hints.append(

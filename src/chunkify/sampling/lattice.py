@@ -17,6 +17,7 @@ from chunkify.sampling.windows import (
     shifted_inside,
     window_size,
 )
+from chunkify.store.schema import digest
 from chunkify.store.view import Store, parts_of
 
 
@@ -74,7 +75,8 @@ class GridWindows:
                 regions.cases[region], shifted_inside(low + places * steps, size, low, high)
             )
 
-        return Bound(size, lattice.count, take, bool((steps < size).any()) or size != store.patch)
+        overlapping = bool((steps < size).any()) or size != store.patch
+        return Bound(size, lattice.count, take, digest("grid", steps.tolist()), overlapping)
 
 
 @dataclass(frozen=True)
@@ -113,4 +115,6 @@ class CenteredWindows:
             points = origins[region] + (first[region] + places) * steps[region]
             return centred_on(regions.cases[region], points, size, shapes[region], self.edge)
 
-        return Bound(size, lattice.count, take, overlapping=True)
+        return Bound(
+            size, lattice.count, take, digest("centered", given, self.edge), overlapping=True
+        )

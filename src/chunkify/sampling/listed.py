@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -20,7 +21,16 @@ from chunkify.store.view import Store, parts_of
 def listed(store: Store, picks: Picks, size: tuple[int, ...]) -> Bound:
     """The windows of a list that belong to a view."""
     own = picks[in_view(store, picks.cases, picks.starts, size)]
-    return Bound(size, len(own.cases), lambda indexes, seed, epoch: own[indexes])
+    # By their order among the view's cases, which a store's other cases do not change.
+    cases = np.searchsorted(np.sort(parts_of(store)[1]), own.cases)
+    places = np.column_stack([cases, own.starts]).astype("<i8")
+    return Bound(
+        size,
+        len(own.cases),
+        lambda indexes, seed, epoch: own[indexes],
+        identity=hashlib.blake2b(places.tobytes(), digest_size=16).hexdigest(),
+        has_target=own.target is not None,
+    )
 
 
 def case_numbers(index: Index, names: np.ndarray) -> np.ndarray:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import SourceError, UsageError, suggestion
-from chunkify.tables import read_table, read_text
+from chunkify.tables import read_table
+from chunkify.text import read_text
 
 COORDINATES = ("x", "y", "z", "plane", "row", "col")
 
@@ -77,7 +78,14 @@ def _geojson(path: str, roles: dict[str, Any]) -> PointTable:
             ):
                 rows.append(number)
                 places.append((float(x), float(y)))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except RecursionError:
+        raise SourceError(
+            f"{path} is nested hundreds of levels deep, and GeoJSON points need five. Export it "
+            "again."
+        ) from None
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
+        if isinstance(error, OverflowError) or "integer string" in str(error):
+            raise SourceError(f"{path} has a number of hundreds of digits. Correct it.") from None
         raise SourceError(
             f"{path} is not GeoJSON with points ({error!r}). Export it again."
         ) from error

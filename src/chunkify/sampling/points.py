@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import ChunkifyWarning, SourceError, UsageError, check_choice, listing
-from chunkify.geometry import Grid, box_start, parse_crs, slab_shape, tiles, whole
+from chunkify.geometry import Grid, box_start, parse_crs, reproject_points, slab_shape, tiles, whole
 from chunkify.sampling.listed import case_numbers, listed
 from chunkify.sampling.point_files import COORDINATES, PointTable, read_points
+from chunkify.sampling.validity import valid_at
 from chunkify.sampling.windows import EDGES, Bound, Size, centred_on, describe, window_size
 from chunkify.store.case import read_box
 from chunkify.store.index import Index
 from chunkify.store.outputs import Op
 from chunkify.store.view import Store, parts_of
-from chunkify.tables import as_targets
+from chunkify.targets import as_targets
 
 
 class PointWindows:
@@ -65,7 +66,9 @@ class PointWindows:
         self._targets: np.ndarray | None = None
         self.vocabulary: list[str] = []
         if "target" in table.columns:
-            self._targets, self.vocabulary, empty = as_targets(table.columns["target"])
+            self._targets, self.vocabulary, empty = as_targets(
+                table.columns["target"], lambda row: f"{_rows(table, [row])}: the target"
+            )
             if empty:
                 raise SourceError(
                     f"{_rows(table, empty)}: the target is empty. Fill it in, or remove the point."
@@ -109,7 +112,10 @@ class PointWindows:
         return listed(store, picks, size)
 
     def _locate(self, index: Index) -> tuple[np.ndarray, np.ndarray]:
-        """Each point's case (-1 for none) and index. The first case that holds a point gets it."""
+        """Each point's case (-1 for none) and index.
+
+        The first case that has data there gets a point, or else the first that holds it.
+        """
         columns = self._table.columns
         world, indexes = COORDINATES[: index.ndim], COORDINATES[-index.ndim :]
         given = tuple(role for role in COORDINATES if role in columns)
@@ -123,13 +129,14 @@ class PointWindows:
             )
         try:
             values = np.column_stack([columns[role] for role in given]).astype(float)
-        except ValueError as error:
+        except (ValueError, TypeError, OverflowError) as error:
             raise UsageError(f"The points' coordinates must be numbers: {error}.") from None
         named = case_numbers(index, np.array(columns["case"], str)) if "case" in columns else None
         cases, points = np.full(len(values), -1), np.zeros(values.shape, np.int64)
         projected: dict[str | None, np.ndarray] = {}
+        settled = np.zeros(len(values), bool)  # Known to lie on data.
         for case in range(len(index)) if named is None else np.unique(named).tolist():
-            rows = np.flatnonzero(cases < 0 if named is None else named == case)
+            rows = np.flatnonzero(~settled if named is None else named == case)
             grid = index.grid(case)
             if given == world:
                 if grid.crs not in projected:
@@ -141,7 +148,15 @@ class PointWindows:
             else:
                 found = np.floor(values[rows])
             inside = ((found >= 0) & (found < grid.shape)).all(axis=1)
-            cases[rows[inside]], points[rows[inside]] = case, found[inside]
+            rows, found = rows[inside], found[inside].astype(np.int64)
+            takes = cases[rows] < 0
+            if not takes.all():  # Voxels are read only for points that several cases hold.
+                shared = rows[~takes]
+                settled[shared] = valid_at(index, cases[shared], points[shared])
+                here = valid_at(index, np.full(len(shared), case), found[~takes])
+                takes[~takes] = here & ~settled[shared]
+                settled[shared] |= here
+            cases[rows[takes]], points[rows[takes]] = case, found[takes]
         return cases, points
 
     def _project(self, values: np.ndarray, grid: Grid) -> np.ndarray:
@@ -152,25 +167,13 @@ class PointWindows:
                 "The points have a CRS, but the store has none. Give its own coordinates, without "
                 "crs=."
             )
-        import rasterio.warp
-
         try:
-            own = parse_crs(str(self._crs))
+            parse_crs(str(self._crs))
         except ValueError as error:
             raise UsageError(
                 f"crs cannot be {self._crs!r}: {error}. Give a code such as 4326."
             ) from None
-
-        def project(part: np.ndarray) -> np.ndarray:
-            try:
-                return np.transpose(rasterio.warp.transform(own, parse_crs(grid.crs), *part.T))
-            except Exception:  # One impossible point fails them all, with a private exception.
-                halves = np.array_split(part, 2)
-                return np.vstack([*map(project, halves)]) if len(part) > 1 else part * np.nan
-
-        with rasterio.Env():
-            projected = project(values)
-        return np.where(np.isfinite(projected), projected, np.nan)
+        return reproject_points(values, str(self._crs), grid.crs)
 
     def _report(self, store: Store, cases: np.ndarray) -> np.ndarray:
         outside = np.flatnonzero(cases < 0)

@@ -9,16 +9,19 @@ from numbers import Real
 
 import numpy as np
 
-from chunkify.errors import ChunkifyWarning, UsageError, check_choice, listing, suggestion
+from chunkify.errors import ChunkifyWarning, UsageError, check_choice, listing, shown, suggestion
 from chunkify.geometry import Shape
+from chunkify.machine import MIB, sized_cache
 from chunkify.sampling.counters import choose, key_of, uniform
-from chunkify.sampling.regions import block_around, in_view, regions_of
+from chunkify.sampling.regions import in_view, region_around, regions_of
 from chunkify.sampling.validity import Validity
 from chunkify.sampling.windows import Bound, Picks, Size, describe, shifted_inside, window_size
+from chunkify.store.schema import digest
 from chunkify.store.statistics import class_positions
 from chunkify.store.view import Store, parts_of
 
 _Draw = Callable[[str], np.ndarray]  # One uniform number for each window, by a stream's name.
+POSITIONS_CACHE_BYTES = 256 * MIB
 _SAME_CASE, _GUIDED, _ATTEMPTS = 8, 24, 400
 """With `min_valid`: the attempts after which a window may change its case, aims at valid cells,
 and is given up."""
@@ -48,13 +51,14 @@ class RandomWindows:
     fixed: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.count, int | np.integer) or self.count < 1:
+        if not isinstance(self.count, int | np.integer) or not 1 <= self.count < 2**63:
             raise UsageError(
-                f"count cannot be {self.count!r}. Give the number of windows an epoch."
+                f"count cannot be {shown(self.count)}. Give the number of windows an epoch, from 1 "
+                "to below 2^63."
             )
         for name in ("foreground", "min_valid"):
-            if not isinstance(share := getattr(self, name), Real) or not 0 <= float(share) <= 1:
-                raise UsageError(f"{name} cannot be {share!r}. Give a share from 0 to 1.")
+            if not isinstance(share := getattr(self, name), Real) or not 0 <= share <= 1:  # type: ignore[operator]
+                raise UsageError(f"{name} cannot be {shown(share)}. Give a share from 0 to 1.")
         weights = {} if self.class_weights is None else self.class_weights
         if not isinstance(weights, Mapping) or (
             weights and not (self.foreground and min(weights.values()) >= 0)
@@ -71,7 +75,11 @@ class RandomWindows:
 
     def _bind(self, store: Store) -> Bound:
         size = window_size(store, self.size)
-        return Bound(size, int(self.count), _Sampler(self, store, size).take)
+        weights = sorted((str(name), float(w)) for name, w in (self.class_weights or {}).items())
+        on_labels = float(self.foreground), weights, self.background, self.label
+        anywhere = float(self.min_valid), self.weight, self.seed, bool(self.fixed)
+        identity = digest("random", on_labels, anywhere)
+        return Bound(size, int(self.count), _Sampler(self, store, size).take, identity)
 
 
 class _Sampler:
@@ -84,7 +92,7 @@ class _Sampler:
             weights /= np.bincount(regions.cases, weights)[regions.cases]
         self._region_sums = np.cumsum(weights)
         self._validity = Validity(index, size, windows.min_valid) if windows.min_valid else None
-        self._positions = functools.lru_cache(maxsize=4096)(self._read_positions)
+        self._positions = sized_cache(POSITIONS_CACHE_BYTES, _position_bytes)(self._read_positions)
         if windows.foreground:
             self._weigh_classes(np.bincount(regions.cases, weights, len(index)))
 
@@ -141,7 +149,7 @@ class _Sampler:
         return self._pairs[pairs, 0], starts
 
     def _centred(self, case: int, points: np.ndarray) -> np.ndarray:
-        low, high = block_around(self._store, case, points)
+        (low, high), _ = region_around(self._store, case, points, self._size)
         return shifted_inside(points - np.array(self._size) // 2, self._size, low, high)
 
     def _points(self, case: int, positions: np.ndarray) -> np.ndarray:
@@ -155,11 +163,8 @@ class _Sampler:
         }
         if parts_of(self._store)[2] is None:
             return found
-        point = (1,) * len(self._size)
         return {
-            number: kept[
-                in_view(self._store, np.full(len(kept), case), self._points(case, kept), point)
-            ]
+            number: kept[region_around(self._store, case, self._points(case, kept), self._size)[1]]
             for number, kept in found.items()
         }
 
@@ -204,6 +209,10 @@ class _Sampler:
         totals = np.array([weights[n] for n in numbers.tolist()])
         chances *= (totals / np.bincount(which, chances))[which]
         self._pairs, self._pair_sums = pairs, np.cumsum(chances)
+
+
+def _position_bytes(positions: dict[int, np.ndarray]) -> int:
+    return sum(kept.nbytes + 200 for kept in positions.values())  # With each array's own header.
 
 
 def _dealt(key: int, indexes: np.ndarray, share: float, count: int) -> np.ndarray:

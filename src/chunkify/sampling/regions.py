@@ -1,14 +1,16 @@
 """The boxes that a view's windows stay in: whole cases, or its blocks of a spatial split."""
 
-import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
 from chunkify.errors import UsageError
-from chunkify.geometry import Shape, format_shape, resolve
-from chunkify.sampling.counters import key_of, permute, uniform
+from chunkify.geometry import Shape
+from chunkify.sampling.blocks import Boxes, SplitBlocks
+from chunkify.store.index import Index
 from chunkify.store.view import Blocks, Store, parts_of
+
+_KEPT_SPLITS = 16
 
 
 @dataclass(frozen=True)
@@ -24,13 +26,10 @@ def regions_of(store: Store, size: Shape) -> Regions:
     index, cases, blocks = parts_of(store)
     if blocks is None:
         return Regions(cases, np.zeros_like(index.shapes[cases]), index.shapes[cases])
-    parts = []
+    split, parts = _split_blocks(index, blocks), []
     for case in cases.tolist():
-        shape = index.shapes[case]
-        edge, own = _own_blocks(blocks, index.names[case], shape, size)
-        places = np.argwhere(own)
-        high = np.where(places + 1 == own.shape, shape, (places + 1) * edge)
-        parts.append((np.full(len(places), case), places * edge, high))
+        low, high = split.boxes(case, blocks.side, size)
+        parts.append((np.full(len(low), case), low, high))
     regions = Regions(*map(np.concatenate, zip(*parts, strict=True)))
     if not len(regions.cases):
         raise UsageError(f"{store!r} has no block. Split with smaller blocks=.")
@@ -42,36 +41,29 @@ def in_view(store: Store, cases: np.ndarray, starts: np.ndarray, size: Shape) ->
     index, own_cases, blocks = parts_of(store)
     keep = np.isin(cases, own_cases)
     if blocks is not None:
+        split = _split_blocks(index, blocks)
         for case in np.unique(cases[keep]).tolist():
             rows = np.flatnonzero(cases == case)
-            edge, own = _own_blocks(blocks, index.names[case], index.shapes[case], size)
-            for corner in itertools.product(*((0, n - 1) for n in size)):
-                places = np.clip((starts[rows] + corner) // edge, 0, np.array(own.shape) - 1)
-                keep[rows] &= own[tuple(places.T)]
+            keep[rows] = split.holds(case, blocks.side, starts[rows], size)
     return keep
 
 
-def block_around(store: Store, case: int, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The corners of the block, or else the case, that each point of a case lies in."""
+def region_around(
+    store: Store, case: int, points: np.ndarray, size: Shape
+) -> tuple[Boxes, np.ndarray]:
+    """The block, or else the case, around each point, and whether that is one of the view's."""
     index, _, blocks = parts_of(store)
-    shape = index.shapes[case]
-    edge = shape if blocks is None else np.array(resolve(blocks.size, shape))
-    last = np.maximum(shape // edge, 1) - 1
-    places = np.minimum(points // edge, last)
-    return places * edge, np.where(places == last, shape, (places + 1) * edge)
+    if blocks is None:
+        return (np.zeros_like(points), index.shapes[case]), np.ones(len(points), bool)
+    return _split_blocks(index, blocks).around(case, blocks.side, points, size)
 
 
-def _own_blocks(
-    blocks: Blocks, name: str, shape: np.ndarray, size: Shape
-) -> tuple[np.ndarray, np.ndarray]:
-    """The blocks' size, and which are this view's. The last on an axis takes the remainder."""
-    edge = np.array(resolve(blocks.size, shape.tolist()))
-    counts = np.maximum(shape // edge, 1)
-    if ((edge < size) & (counts > 1)).any():
-        raise UsageError(
-            f"Blocks of {format_shape(blocks.size)} cannot hold windows of {format_shape(size)}. "
-            "Split with larger blocks=."
-        )
-    key, total = key_of(blocks.seed, name), int(counts.prod())
-    ranks = (permute(key, np.arange(total), total) + uniform(key, np.zeros(1))) / total
-    return edge, ((blocks.low <= ranks) & (ranks < blocks.high)).reshape(counts)
+def _split_blocks(index: Index, blocks: Blocks) -> SplitBlocks:
+    """One for all the sides of a split, since finding the overlaps takes time."""
+    key = blocks.size, blocks.seed, blocks.bounds, blocks.members
+    split = index.splits.get(key)
+    if split is None:
+        if len(index.splits) >= _KEPT_SPLITS:
+            index.splits.clear()
+        split = index.splits[key] = SplitBlocks(index, blocks)
+    return split

@@ -1,17 +1,17 @@
 """How much of a window is real data."""
 
-import functools
-import itertools
 import math
 
 import numpy as np
 
-from chunkify.geometry import Shape
+from chunkify.geometry import Shape, box_sums, running_sums
+from chunkify.machine import MIB, sized_cache
 from chunkify.store.index import Index
 from chunkify.store.outputs import Input, Op, Output
 from chunkify.store.statistics import CELL_EDGE
 
 _CHECK_VOXELS = 1 << 24
+_CELL_CACHE_BYTES = 128 * MIB
 
 
 def validity_output(index: Index, fields: list[int]) -> Output:
@@ -35,7 +35,7 @@ class Validity:
         self._reader = Reader(
             index, [validity_output(index, list(range(len(index.schema.fields))))]
         )
-        self._cells = functools.lru_cache(maxsize=256)(self._count_cells)
+        self._cells = sized_cache(_CELL_CACHE_BYTES, _cell_bytes)(self._count_cells)
 
     def enough(self, cases: np.ndarray, starts: np.ndarray) -> np.ndarray:
         shapes = self._index.shapes[cases]
@@ -47,7 +47,7 @@ class Validity:
         for case in np.unique(cases).tolist():
             if (sums := self._cells(case)[1]) is not None:
                 rows = np.flatnonzero(cases == case)
-                invalid = _box_sums(sums, first[rows], last[rows])
+                invalid = box_sums(sums, first[rows], last[rows])
                 least[rows] -= invalid
                 most[rows] = np.minimum(inside[rows], touched[rows] - invalid)
         result = least >= self._needed
@@ -76,14 +76,18 @@ class Validity:
         invalid.reshape(-1)[rows[:, 0]] = rows[:, 1]
         lengths = [np.minimum(self._edge, n - np.arange(0, n, self._edge)) for n in shape]
         cells = np.argwhere(invalid < math.prod(np.ix_(*lengths)))
-        sums = np.pad(invalid, [(1, 0)] * invalid.ndim)
-        for axis in range(sums.ndim):
-            sums = sums.cumsum(axis=axis)
-        return cells, sums
+        return cells, running_sums(invalid)
 
 
-def _box_sums(sums: np.ndarray, first: np.ndarray, last: np.ndarray) -> np.ndarray:
-    total = np.zeros(len(first), np.int64)
-    for corner in itertools.product((True, False), repeat=sums.ndim):
-        total += (-1) ** corner.count(True) * sums[tuple(np.where(corner, first, last).T)]
-    return total
+def _cell_bytes(arrays: tuple[np.ndarray | None, ...]) -> int:
+    return sum(array.nbytes for array in arrays if array is not None)
+
+
+def valid_at(index: Index, cases: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Whether every image has data at each of these voxels."""
+    from chunkify.store.reader import Reader
+
+    valid = np.empty((len(cases), 1, *[1] * index.ndim), bool)
+    output = validity_output(index, list(range(len(index.schema.fields))))
+    Reader(index, [output]).read(cases, points, [valid])
+    return valid.reshape(-1)

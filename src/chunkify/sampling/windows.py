@@ -40,8 +40,11 @@ class Bound:
     count: int
     take: Callable[[np.ndarray, int, int], Picks]
     """The windows at some indexes, given a seed for windows without their own, and the epoch."""
+    identity: str
+    """A digest of what decides them, besides the size and the view. Saved states hold it."""
     overlapping: bool = False
     """Whether neighbours in order share chunks."""
+    has_target: bool = False
 
 
 class Windows(Protocol):

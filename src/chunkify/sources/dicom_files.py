@@ -33,7 +33,7 @@ def is_dicom(path: str) -> bool:
     try:
         with open(path, "rb") as file:
             return file.read(132)[128:] == b"DICM"
-    except OSError:
+    except (FileNotFoundError, PermissionError):
         return False
 
 

@@ -1,7 +1,7 @@
 """Which reader a file needs, and which files are not sources at all."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from chunkify.sources.dicom_files import inspect_dicom, is_dicom
 from chunkify.sources.itk_files import inspect_metaimage
@@ -10,6 +10,7 @@ from chunkify.sources.nrrd_files import inspect_nrrd
 from chunkify.sources.numpy_files import inspect_numpy
 from chunkify.sources.raster_files import inspect_raster
 from chunkify.sources.source import Source, blaming
+from chunkify.sources.stamps import stamps_of
 
 NRRD = (".seg.nrrd", ".nrrd", ".nhdr")
 NIFTI = (".nii.gz", ".nii.bz2", ".nii")
@@ -50,19 +51,26 @@ class Hints:
 
 def inspect(path: str, hints: Hints) -> Source:
     """Read and check a source's header. No voxel is read."""
-    name = path.lower()
     with blaming(path):
-        if name.endswith(NRRD):
-            return inspect_nrrd(path)
-        if name.endswith(NIFTI) or _is_nifti_pair(path):
-            return inspect_nifti(path)
-        if name.endswith(NUMPY):
-            return inspect_numpy(path, hints.axes, hints.channel_axis, hints.array)
-        if name.endswith(_METAIMAGE):
-            return inspect_metaimage(path)
-        if os.path.isdir(path) or (not name.endswith(_RASTERS) and is_dicom(path)):
-            return inspect_dicom(path)
-        return inspect_raster(path, hints.alpha)
+        stamps = stamps_of([path])  # First, so that a change while the header is read shows.
+        source = _read_header(path, hints)
+        others = (file for file in source.files if file != path)
+        return replace(source, stamps=stamps + stamps_of(others))
+
+
+def _read_header(path: str, hints: Hints) -> Source:
+    name = path.lower()
+    if name.endswith(NRRD):
+        return inspect_nrrd(path)
+    if name.endswith(NIFTI) or _is_nifti_pair(path):
+        return inspect_nifti(path)
+    if name.endswith(NUMPY):
+        return inspect_numpy(path, hints.axes, hints.channel_axis, hints.array)
+    if name.endswith(_METAIMAGE):
+        return inspect_metaimage(path)
+    if os.path.isdir(path) or (not name.endswith(_RASTERS) and is_dicom(path)):
+        return inspect_dicom(path)
+    return inspect_raster(path, hints.alpha)
 
 
 def has_source_suffix(name: str) -> bool:

@@ -89,6 +89,7 @@ def _open_merged(
 ) -> Read:
     readers = [source.open(workspace) for source in sources]
     names = {number: name for name, number in classes.items()}
+    places = {name: at for at, name in enumerate(classes)}
 
     def read(box: Box) -> Slab:
         out = np.zeros((len(classes) if overlap == "channels" else 1, *box_shape(box)), dtype)
@@ -103,7 +104,7 @@ def _open_merged(
                     continue
                 number = classes[name]
                 if overlap == "channels":
-                    out[list(classes).index(name)][inside] = 1
+                    out[places[name]][inside] = 1
                     continue
                 before = out[0][inside]
                 taken = (before != 0) & (before != number)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import math
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ import numpy as np
 
 from chunkify.errors import ChunkifyError, SourceError
 from chunkify.geometry import Box, Grid, Shape
+from chunkify.sources.stamps import Stamp
 
 _NOT_THE_FILES_FAULT = (
     errno.ENOSPC,
@@ -95,6 +97,8 @@ class Source:
     open: Callable[[Workspace], Read]
     files: tuple[str, ...] = ()
     """Sidecars and data files, whose change is a change of the source."""
+    stamps: tuple[Stamp, ...] = ()
+    """The state of all its files when the header was read."""
     masked: bool = False
     order: Shape = ()
     """The spatial axes from slowest to fastest in the file, if not in array order."""
@@ -141,6 +145,8 @@ def blaming(path: str) -> Iterator[None]:
                 f"{error.filename or path} does not exist. Check the path."
             ) from error
         cause = str(error.__cause__ or error).strip().splitlines() or [type(error).__name__]
+        if os.strerror(errno.EMFILE) in str(error):  # GDAL and ITK pass on only the words.
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE), path) from error
         raise unreadable(path, cause[-1].rstrip(". ")) from error
 
 

@@ -11,6 +11,7 @@ from chunkify.store.index import Index, read_samples
 from chunkify.store.packing import Packed
 from chunkify.store.schema import Array, CaseRecord, Unit, unit_arrays
 from chunkify.store.shard import ABSENT, read_tail
+from chunkify.store.soundness import is_sound
 from chunkify.store.storage import Storage, read_optional
 
 
@@ -37,7 +38,7 @@ def check_shared(index: Index) -> list[Damage]:
     documents = metadata.shared_documents()
     found = _check_documents(index.storage, documents, ())
     current = read_optional(index.storage, "zarr.json") or b""
-    if index.revision.encode() in current and current != root:
+    if index.revision.encode() in current and not is_sound("zarr.json", current, root):
         found.append(Damage("zarr.json", "it was changed", ()))
     return found
 
@@ -73,7 +74,7 @@ def _check_documents(
     found = []
     for key, expected in documents.items():
         data = read_optional(storage, key)
-        if data is None or not metadata.equivalent(key, data, expected):
+        if data is None or not is_sound(key, data, expected):
             found.append(
                 Damage(key, "the file is missing" if data is None else "it was changed", cases)
             )

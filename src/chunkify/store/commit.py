@@ -16,6 +16,7 @@ from chunkify.store.index import (
 from chunkify.store.packing import Packed, pack, ragged
 from chunkify.store.schema import DATA_FOLDERS, SAMPLES, CaseRecord, Schema, Unit, unit_arrays
 from chunkify.store.shard import damaged, read_tail
+from chunkify.store.soundness import with_users_attributes
 from chunkify.store.statistics import CASE_SAMPLES, Statistics, merge
 from chunkify.store.storage import SCRATCH, Storage, read_optional, write
 
@@ -103,5 +104,7 @@ def _is_ours(name: str) -> bool:
 
 def _write_changed(storage: Storage, files: dict[str, bytes]) -> None:
     for key, data in files.items():
-        if read_optional(storage, key) != data:
-            write(storage, key, data)
+        found = read_optional(storage, key)
+        wanted = with_users_attributes(key, found, data)
+        if found != wanted:
+            write(storage, key, wanted)

@@ -8,6 +8,7 @@ from chunkify.machine import MIB
 from chunkify.store.index import Index
 from chunkify.store.kernel.plan import CONSTANT, SEAL, SEAL_OFFSET
 from chunkify.store.kernel.status import CAUSES, REPLACED, SHORT
+from chunkify.store.shard import unreadable
 from chunkify.store.shardset import ShardSet
 
 _LOCAL_GAP, _REMOTE_GAP = 4096, 256 << 10
@@ -39,6 +40,8 @@ def fetch(index: Index, shards: ShardSet, pieces: np.ndarray) -> tuple[np.ndarra
     except FileNotFoundError:
         shards.open(index, cases)  # Names the file that is gone.
         raise
+    except OSError as error:
+        raise unreadable(storage, ranges[0][0], error) from error
     for (shard, case), seal, found in zip(cases.items(), seals, parts[len(spans) :], strict=True):
         if found != seal[1].tobytes():
             raise shards.damaged(index, shard, case, CAUSES[REPLACED])

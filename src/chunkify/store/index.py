@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.errors import NotFoundError, StoreError, listing, suggestion
+from chunkify.errors import NotFoundError, StoreError, advice_for, listing, suggestion
 from chunkify.geometry import Grid, Shape
+from chunkify.machine import MIB, sized_cache
 from chunkify.store.outputs import plain_parameters
 from chunkify.store.packing import Packed, pack, ragged
 from chunkify.store.schema import (
@@ -29,9 +30,10 @@ from chunkify.store.schema import (
     Unit,
     unit_arrays,
 )
-from chunkify.store.shard import damaged
+from chunkify.store.shard import damaged, unreadable
 from chunkify.store.storage import Storage, read_optional
 
+SAMPLES_CACHE_BYTES = 256 * MIB
 REVISIONS = f"{PRIVATE}/index"
 PENDING = f"{PRIVATE}/pending.json"
 """Says which command is writing the store. It is removed when the store is committed."""
@@ -88,7 +90,8 @@ def open_index(storage: Storage) -> Index:
                 f"{storage.url} is unfinished. Finish it with:\n  {pending.get('command')}"
             )
     except OSError as error:
-        raise StoreError(f"Cannot read {storage.url}: {error}. Check its permissions.") from error
+        advice = advice_for(error, "Check its permissions.")
+        raise StoreError(f"Cannot read {storage.url}: {error}. {advice}") from error
     raise StoreError(
         f"There is no chunkify store at {storage.url}. Check the path, or make one with "
         "`chunkify convert`."
@@ -171,9 +174,10 @@ class Index:
         self.ndim = len(self.schema.patch)
         self._systems = header["crs"]
         self.readers: dict[Any, Any] = {}  # Kept by `case.read_box`.
+        self.splits: dict[Any, Any] = {}  # Kept by `sampling.regions`.
         self.plain_parameters = functools.cache(self._plain_parameters)
         self.unit = functools.lru_cache(maxsize=1024)(self._unit)
-        self._samples = functools.lru_cache(maxsize=1024)(self._read_samples)
+        self._samples = sized_cache(SAMPLES_CACHE_BYTES, Packed.held_bytes)(self._read_samples)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Index, (self.storage, self.revision)
@@ -273,6 +277,8 @@ class Index:
         except (FileNotFoundError, ValueError) as error:
             what = self.describe(np.flatnonzero(self.columns["places"][:, 0] == unit))
             raise damaged(self.storage, self.unit(unit).samples_key, error, what) from None
+        except OSError as error:
+            raise unreadable(self.storage, self.unit(unit).samples_key, error) from error
 
     def _unit(self, number: int) -> Unit:
         row, skip = self.columns["units"][number].tolist(), 3 - self.ndim

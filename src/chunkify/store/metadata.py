@@ -71,23 +71,6 @@ def unit_documents(schema: Schema, records: Sequence[CaseRecord]) -> dict[str, b
     return {**documents, f"{unit.path}/zarr.json": _group(attributes)}
 
 
-def equivalent(key: str, found: bytes, expected: bytes) -> bool:
-    """Whether a file says what it should. Another PROJ may know another code for a CRS."""
-    if found == expected or not key.endswith(".json"):
-        return found == expected
-
-    def without_codes(pairs: list[tuple[str, Any]]) -> Json:
-        return {name: value for name, value in pairs if not name.startswith("proj:")}
-
-    try:
-        documents = [
-            json.loads(data, object_pairs_hook=without_codes) for data in (found, expected)
-        ]
-    except ValueError:
-        return False
-    return bool(documents[0] == documents[1])
-
-
 def _dump(document: Json) -> bytes:
     return json.dumps({"zarr_format": 3, **document}, indent=1, allow_nan=False).encode()
 
@@ -170,11 +153,14 @@ def _fill_value(schema: Schema, array: Array, record: CaseRecord) -> object:
     if dtype.kind == "f":
         return "NaN"
     totals, limits = record.totals[name], np.iinfo(dtype)
-    used = totals[:, 0] if array.field.is_label else totals[:, [MINIMUM, MAXIMUM]]
+    columns = [0] if array.field.is_label else [MINIMUM, MAXIMUM]
+    used = set(totals[:, columns].ravel().tolist())
     unused = (value for value in range(limits.max, limits.min, -1) if value not in used)
     if array.field.is_label:
         return next(unused, limits.min)
-    return limits.min if limits.max in used and limits.min not in used else limits.max
+    # An image's extremes are kept as floats.
+    top_used, bottom_used = float(limits.max) in used, float(limits.min) in used
+    return limits.min if top_used and not bottom_used else limits.max
 
 
 def _ome(**content: Any) -> Json:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import struct
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -51,6 +52,13 @@ class Packed(Mapping[str, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self._parts)
+
+    def held_bytes(self) -> int:
+        """The memory that this takes once every array is inflated."""
+        return sum(
+            len(data) + np.dtype(dtype).itemsize * math.prod(shape)
+            for dtype, shape, data, _ in self._parts.values()
+        )
 
     def item(self, name: str, number: int) -> np.ndarray:
         """One of the items that `ragged` joined."""

@@ -16,7 +16,7 @@ from chunkify.store.index import Index, in_3d
 from chunkify.store.kernel import binding, decode
 from chunkify.store.kernel.converters import converter
 from chunkify.store.kernel.plan import BLANK, CONSTANT, STEP, UNOPENED, plan
-from chunkify.store.kernel.status import CAUSES, OK
+from chunkify.store.kernel.status import CANNOT_OPEN, CAUSES, OK
 from chunkify.store.outputs import PARAMETERS, Input, Op, Output
 from chunkify.store.schema import DTYPES, ITEMSIZES
 from chunkify.store.shardset import ShardSet, shard_set
@@ -137,6 +137,8 @@ class Reader:
         )
         self.chunks_decoded += chunks
         self.bytes_decoded += nbytes
+        if status == CANNOT_OPEN:
+            raise shards.unopened(self.index, shard, case)
         if status in CAUSES:
             raise shards.damaged(self.index, shard, case, CAUSES[status])
         return bool(status == OK)

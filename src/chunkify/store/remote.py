@@ -65,8 +65,17 @@ class RemoteStorage:
         return sorted(p.rstrip("/").rpartition("/")[2] for p in paths if p.rstrip("/") != own)
 
     def delete(self, key: str) -> None:
+        def remove(fs: Any, path: str) -> None:
+            # Not with `fs.rm`, which takes a path such as `v[1].zarr` for a glob.
+            found = fs.find(path, withdirs=True, detail=True)
+            for name in sorted(found, reverse=True):  # A folder comes after all that it holds.
+                if name != path and not name.startswith(f"{path}/"):
+                    continue
+                with contextlib.suppress(FileNotFoundError):  # Object stores have no folders.
+                    (fs.rmdir if found[name]["type"] == "directory" else fs.rm_file)(name)
+
         with contextlib.suppress(FileNotFoundError):
-            self._call(key, lambda fs, path: fs.rm(path, recursive=True))
+            self._call(key, remove)
 
     def _put(self, key: str, data: bytes, mode: str) -> None:
         options = _SINGLE_PUT if self.url.startswith("s3") else {}
@@ -84,7 +93,9 @@ class RemoteStorage:
     def _settle(self, key: str, offset: int, length: int, data: bytes | Exception) -> bytes:
         """Retry a range that failed, and notice a server that ignored the range."""
         if isinstance(data, Exception):
-            data = self._call(key, lambda fs, path: fs.cat_file(path, offset, offset + length))
+            data = self._call(
+                key, lambda fs, path: fs.cat_file(path, start=offset, end=offset + length)
+            )
         if len(data) > length:
             warnings.warn(
                 f"The server of {self.url} ignores range requests and sends whole files, which "

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from chunkify.errors import DamagedStoreError
+from chunkify.errors import DamagedStoreError, StoreError, advice_for
 from chunkify.geometry import Shape, box_at, box_shape, box_start, tiles, whole
 from chunkify.store import frames
 from chunkify.store.schema import Array
@@ -105,6 +105,15 @@ def damaged(storage: Storage, key: str, cause: object, what: str = "") -> Damage
     return DamagedStoreError(
         f"{storage.url}/{key}{f' ({what})' if what else ''} is damaged: {cause}. Run the convert "
         "command that made the store with --repair, or open the store again if it was replaced."
+    )
+
+
+def unreadable(storage: Storage, key: str, error: OSError, what: str = "") -> StoreError:
+    """The error for a file that the system does not let us read, though it may be sound."""
+    advice = advice_for(error, "Check the file's permissions and the disk.")
+    cases = f" ({what})" if what else ""
+    return StoreError(
+        f"Cannot read {storage.url}/{key}{cases}: {error.strerror or error}. {advice}"
     )
 
 

@@ -1,5 +1,6 @@
 """The shards that a process has opened, with their checked indexes."""
 
+import errno
 import os
 import threading
 import weakref
@@ -12,7 +13,7 @@ from chunkify.machine import MIB
 from chunkify.store.index import Index
 from chunkify.store.kernel.plan import PATH, SEAL, SEAL_OFFSET, TABLE, Tables
 from chunkify.store.schema import Array
-from chunkify.store.shard import ABSENT, Tail, damaged, read_tail
+from chunkify.store.shard import ABSENT, Tail, damaged, read_tail, unreadable
 
 MAX_TABLE_BYTES = 512 * MIB
 
@@ -59,9 +60,8 @@ class ShardSet:
             except (FileNotFoundError, ValueError) as error:
                 raise self.damaged(index, shard, wanted[shard], error) from None
             except OSError as error:
-                raise StoreError(
-                    f"Cannot read {index.storage.url}/{key} ({index.describe([wanted[shard]])}): "
-                    f"{error.strerror}. Check the file's permissions and the disk."
+                raise unreadable(
+                    index.storage, key, error, index.describe([wanted[shard]])
                 ) from error
 
         if index.storage.local:
@@ -74,6 +74,20 @@ class ShardSet:
     def damaged(self, index: Index, shard: int, case: int, cause: object) -> DamagedStoreError:
         array, number = self.locate(index, int(shard))
         return damaged(index.storage, array.key(number), cause, index.describe([case]))
+
+    def unopened(self, index: Index, shard: int, case: int) -> StoreError:
+        """Why the kernel could not open a file. It does not see the system's reason."""
+        key, what = self.keys[int(shard)], index.describe([case])
+        try:
+            os.close(os.open(f"{index.storage.url}/{key}", os.O_RDONLY))
+        except FileNotFoundError as error:
+            return self.damaged(index, shard, case, error)
+        except OSError as error:
+            return unreadable(index.storage, key, error, what)
+        # It opens now, so the kernel, with its other files open, had run out of descriptors.
+        return unreadable(
+            index.storage, key, OSError(errno.EMFILE, os.strerror(errno.EMFILE)), what
+        )
 
     def _add(self, shard: int, key: str, tail: Tail, index: Index) -> None:
         table = _table(tail)

@@ -8,7 +8,8 @@ import os
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,20 @@ class Blocks:
     seed: int
     low: float
     high: float
+    bounds: tuple[float, ...] = ()
+    """The ends of all the split's sides."""
+    members: bytes | None = None
+    """The cases that were split, as compressed bits, unless they were the whole store."""
+
+    @property
+    def side(self) -> int:
+        return self.bounds.index(self.low)
+
+    def cases(self, count: int) -> np.ndarray:
+        """The cases that were split, of the `count` in the store."""
+        if self.members is None:
+            return np.arange(count)
+        return np.flatnonzero(np.unpackbits(np.frombuffer(zlib.decompress(self.members), np.uint8)))
 
 
 def open(path: str | os.PathLike[str]) -> Store:
@@ -112,7 +127,9 @@ class Store(Mapping[str, Case]):
             several = isinstance(wanted, Iterable) and not isinstance(wanted, str)
             accepted = list(wanted) if several else [wanted]
             values = attr_values(self._index, cases, key)
-            keep = [value in accepted or str(value) in map(str, accepted) for value in values]
+            words = set(map(str, accepted))
+            numbers = {value for value in accepted if isinstance(value, Real | np.bool_)}
+            keep = [value in numbers or str(value) in words for value in values]
             if not any(keep):
                 hint = suggestion(wanted, sorted(set(map(str, values))))
                 raise NotFoundError(f"No case of {self.path} has {key}={wanted!r}. {hint}")
@@ -130,7 +147,8 @@ class Store(Mapping[str, Case]):
 
         A case's side depends only on the seed and its name, or on its attr `group`, so it stays
         there when cases are added. With `blocks`, every case is cut into blocks of that size
-        instead, and a view's windows stay inside its own blocks.
+        instead, and a view's windows stay inside its own blocks. Georeferenced cases that
+        overlap share their blocks on the ground.
         """
         positive = all(isinstance(share, float) and share > 0 for share in shares)
         if len(shares) < 2 or not positive or not math.isclose(sum(shares), 1, abs_tol=1e-6):
@@ -147,7 +165,11 @@ class Store(Mapping[str, Case]):
             if count * min(shares) < 1:
                 message = f"With only {count} blocks, a side may be empty. Use smaller blocks=."
                 warnings.warn(message, ChunkifyWarning, stacklevel=2)
-            views = (Blocks(size, seed, *ends) for ends in itertools.pairwise(bounds))
+            members = self._member_bits()
+            views = (
+                Blocks(size, seed, low, high, tuple(bounds), members)
+                for low, high in itertools.pairwise(bounds)
+            )
             return tuple(Store(self._index, self._cases, view, self._depth) for view in views)
         keys = attr_values(self._index, self._cases, group) if group else list(self)
         if None in keys:
@@ -168,6 +190,9 @@ class Store(Mapping[str, Case]):
             Store(self._index, self._cases[found == side], self._blocks, self._depth + 1)
             for side in range(len(shares))
         )
+
+    def _member_bits(self) -> bytes | None:
+        return None if self._member.all() else zlib.compress(np.packbits(self._member).data)
 
     def __reduce__(self) -> tuple[Any, ...]:
         steps = np.diff(self._cases, prepend=0).astype("<i4").tobytes()
@@ -203,4 +228,8 @@ def attr_values(index: Index, cases: np.ndarray, key: str) -> list[Any]:
 
 def _unpickle(index: Index, steps: bytes, blocks: Blocks | None, depth: int) -> Store:
     cases = np.cumsum(np.frombuffer(zlib.decompress(steps), "<i4"), dtype=np.int64)
-    return Store(index, cases, blocks, depth)
+    store = Store(index, cases, blocks, depth)
+    if blocks and not blocks.bounds:  # Pickled by a release whose views knew only their own side.
+        bounds = tuple(sorted({0.0, blocks.low, blocks.high, 1.0}))
+        store._blocks = replace(blocks, bounds=bounds, members=store._member_bits())
+    return store

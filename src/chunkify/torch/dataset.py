@@ -4,7 +4,7 @@ import operator
 import os
 import secrets
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch.utils.data._utils.collate import collate, default_collate_fn_map
 from chunkify.errors import ChunkifyWarning, IndexingError
 from chunkify.geometry import format_shape
 from chunkify.loading.batcher import Batcher
+from chunkify.loading.label_maps import LabelMap
 from chunkify.loading.normalize import Normalize
 from chunkify.loading.prefetch import cores_for_loading, fill_now
 from chunkify.loading.samples import SampleOptions, SampleSpec
@@ -32,6 +33,8 @@ class PatchDataset(Dataset[Sample]):
     """One dict of tensors for each window. docs/loading.md describes the arguments."""
 
     _batcher: Batcher | None
+    _batchers_epoch: int
+    _cores: int
 
     def __init__(
         self,
@@ -45,7 +48,7 @@ class PatchDataset(Dataset[Sample]):
         channels_last: bool = False,
         image_fill: float = 0,
         label_fill: int | None = None,
-        label_map: Mapping[int, int] | None = None,
+        label_map: LabelMap | None = None,
         valid: bool = False,
         attrs: bool | str | Sequence[str] = False,
     ) -> None:
@@ -57,7 +60,7 @@ class PatchDataset(Dataset[Sample]):
         self._prepare()
         # Shared, because persistent workers see no other change to the parent's dataset.
         self._shared = torch.zeros(
-            _VISITS + min(len(self), _WATCHED), dtype=torch.int64
+            _VISITS + min(self._bound.count, _WATCHED), dtype=torch.int64, device="cpu"
         ).share_memory_()
 
     @property
@@ -78,22 +81,38 @@ class PatchDataset(Dataset[Sample]):
         return self._bound.count
 
     def __getitem__(self, index: int) -> Sample:
-        return dict(self.__getitems__([index])[0])
+        read = self._read if self._has_own_getitem() else self.__getitems__
+        return dict(read([index])[0])
 
     def __getitems__(self, indexes: Sequence[int]) -> list[Sample]:
-        """A whole batch in one native call. `DataLoader` uses this."""
-        numbers = np.array([operator.index(index) for index in indexes])
-        if not -len(self) <= numbers.min() <= numbers.max() < len(self):
+        """A whole batch in one native call. `DataLoader` prefers this to `__getitem__`."""
+        if self._has_own_getitem():
+            return [self[index] for index in indexes]
+        return self._read(indexes)
+
+    def _has_own_getitem(self) -> bool:
+        """Whether a subclass has a `__getitem__` that no `__getitems__` was written to match."""
+        for cls in type(self).__mro__:
+            if "__getitems__" in vars(cls) or "__getitem__" in vars(cls):
+                return "__getitems__" not in vars(cls)
+        return False
+
+    def _read(self, indexes: Sequence[int]) -> list[Sample]:
+        numbers, count = np.array([operator.index(index) for index in indexes]), self._bound.count
+        if not -count <= numbers.min() <= numbers.max() < count:
             raise IndexingError(
                 f"{self!r} has no window {max(indexes, key=abs)}. Use an index below its length."
             )
-        numbers %= len(self)
-        if self._batcher is None or self._batcher.process != os.getpid():
-            index = parts_of(self._store)[0]
-            self._batcher = Batcher(
-                index, self._spec, self._bound.size, self._transform, Tensors(self._cast)
-            )
+        numbers %= count
         seed, epoch = getattr(self._windows, "seed", None), int(self._shared.numpy()[_EPOCH])
+        # A new epoch copies the transform anew, in case the user has changed it.
+        outdated = self._transform is not None and epoch != self._batchers_epoch
+        if self._batcher is None or self._batcher.process != os.getpid() or outdated:
+            index, size, tensors = parts_of(self._store)[0], self._bound.size, Tensors(self._cast)
+            self._batcher = Batcher(
+                index, self._spec, size, self._transform, tensors, threaded=False
+            )
+            self._batchers_epoch = epoch
         if seed is not None and not getattr(self._windows, "fixed", False):
             self._watch(numbers)
         # Unseeded, every call draws anew, in whichever worker it lands.
@@ -128,8 +147,8 @@ class PatchDataset(Dataset[Sample]):
 
     def _prepare(self) -> None:
         self._bound = bind(self._windows, self._store)
-        self._spec = SampleSpec(self._store, self._options)
-        self._batcher, self._cores = None, cores_for_loading()
+        self._spec = SampleSpec(self._store, self._options, self._bound.has_target)
+        self._batcher, self._batchers_epoch, self._cores = None, 0, cores_for_loading()
 
     def _watch(self, numbers: np.ndarray) -> None:
         shared = self._shared.numpy()

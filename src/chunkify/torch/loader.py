@@ -12,6 +12,17 @@ from chunkify.sampling.windows import Windows
 from chunkify.store.view import Store
 from chunkify.torch.tensors import CudaTensors, Tensors, checked_device, numpy_dtype
 
+_DATA_LOADERS_OWN = {
+    "num_workers": "It reads on threads, by default one a core: use threads=.",
+    "persistent_workers": "It reads on threads, which start at once: see threads=.",
+    "prefetch_factor": "It reads ahead by itself, further with more threads=.",
+    "worker_init_fn": "It reads on threads=, and seed= seeds each sample's transform.",
+    "pin_memory": "With device='cuda' its batches are pinned and copied for you.",
+    "sampler": "Its windows are the sampler, and it shares them among the ranks by itself.",
+    "batch_sampler": "Its windows are the sampler, and it shares them among the ranks by itself.",
+    "generator": "Use seed=.",
+}
+
 
 class PatchLoader(Loader):
     """A `chunkify.Loader` of tensors on `device`, which finds its rank from `torch.distributed`.
@@ -29,6 +40,8 @@ class PatchLoader(Loader):
         dtype: Any = None,
         **options: Any,
     ) -> None:
+        for name in options.keys() & _DATA_LOADERS_OWN.keys():
+            raise UsageError(f"PatchLoader takes no {name}=. {_DATA_LOADERS_OWN[name]}")
         self._device = checked_device(device)
         dtype, self._cast = numpy_dtype(dtype)
         super().__init__(store, windows, batch_size, dtype=dtype, **options)

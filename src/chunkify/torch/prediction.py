@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,8 +13,9 @@ import torch
 
 from chunkify.conversion.assembly import CasePlan
 from chunkify.conversion.derived import write_derived
-from chunkify.errors import UsageError, check_choice
+from chunkify.errors import UsageError, check_choice, warn
 from chunkify.geometry import Box, Patch, Shape, format_shape, parse_extent
+from chunkify.loading.label_maps import LabelMap, predicted_label
 from chunkify.loading.normalize import Normalize
 from chunkify.sampling.lattice import CenteredWindows, GridWindows, grid_steps
 from chunkify.sampling.windows import Size, Windows, window_size
@@ -45,7 +46,7 @@ def predict(
     activation: str | _Function | None = None,
     classes: bool = False,
     threshold: float | None = None,
-    label_map: Mapping[int, int] | None = None,
+    label_map: LabelMap | None = None,
     fields: str | Sequence[str] | None = None,
     image_fill: float = 0,
     channels_last: bool = False,
@@ -153,6 +154,10 @@ def predict(
         return write_derived(output, index, schema, cases, begin, overwrite, quiet)
 
 
+def _is_sigmoid(activation: _Function | None) -> bool:
+    return "sigmoid" in getattr(activation, "__name__", type(activation).__name__).lower()
+
+
 @contextlib.contextmanager
 def _evaluating(model: Any) -> Iterator[None]:
     modes = (
@@ -223,7 +228,7 @@ class _Head:
         activation: _Function | None,
         classes: bool,
         threshold: float | None,
-        label_map: Mapping[int, int] | None,
+        label_map: LabelMap | None,
         store: Store,
     ) -> "_Head":
         width = len(
@@ -250,14 +255,21 @@ class _Head:
             raise UsageError(
                 f"threshold= is for one channel, and the model gives {width}. Use classes=True."
             )
-        forward = {number: number for number in store.classes} | dict(label_map or {})
+        if width > 1 and _is_sigmoid(activation):
+            warn(
+                f"classes=True takes the likeliest of the {width} channels, however unlikely all "
+                "are after a sigmoid. Unless channel 0 is the background, leave classes=True out "
+                "and threshold each stored channel."
+            )
+        known, own_map = predicted_label(label_map, parts_of(store)[0])
+        forward = {number: number for number in known} | dict(own_map)
         # Of merged classes, the lowest comes last and wins.
         back = {new: old for old, new in sorted(forward.items(), reverse=True)}
         numbers = np.array([back.get(number, number) for number in range(max(width, 2))])
         numbers = numbers.astype(
             np.uint8 if 0 <= numbers.min() <= numbers.max() < 256 else np.int32
         )
-        names = {n: name for n, name in store.classes.items() if name != str(n)}
+        names = {n: name for n, name in known.items() if name != str(n)}
         threshold = (0.5 if threshold is None else threshold) if width == 1 else None
         return cls(
             inputs, activation, threshold, numbers, FieldSpec(_FIELD, "label", (_FIELD,), names)

@@ -1,23 +1,18 @@
 """Batches as tensors, on the CPU or on their way to a device."""
 
+import copy
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
 from chunkify.errors import UsageError
 from chunkify.loading.batcher import Arrays
 from chunkify.loading.transforms import Sample
-
-_RANDOM = frozenset(
-    (
-        *("rand", "randn", "randint", "randperm", "bernoulli", "multinomial", "normal", "poisson"),
-        *("uniform_", "normal_", "random_", "bernoulli_", "exponential_"),
-    )
-)
+from chunkify.torch.seeding import OwnGenerator
 
 
 def numpy_dtype(dtype: Any) -> tuple[Any, torch.dtype | None]:
@@ -38,27 +33,6 @@ def checked_device(device: str | torch.device | None) -> torch.device:
     if found.type == "cuda" and not torch.cuda.is_available():
         raise UsageError("device='cuda' needs a GPU and a CUDA build of PyTorch. Use device='cpu'.")
     return found
-
-
-class _OwnGenerator(TorchFunctionMode):
-    """Gives torch's random functions a generator of this thread's own, in place of the global."""
-
-    def __init__(self, seed: int) -> None:
-        super().__init__()
-        self._seed = seed
-        self._generator: torch.Generator | None = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if getattr(func, "__name__", "") in _RANDOM and kwargs.get("generator") is None:
-            devices = (
-                kwargs.get("device") or "cpu",
-                *(a.device for a in args if torch.is_tensor(a)),
-            )
-            if all(torch.device(device).type == "cpu" for device in devices):
-                self._generator = self._generator or torch.Generator().manual_seed(self._seed)
-                kwargs = {**kwargs, "generator": self._generator}
-        return func(*args, **kwargs)
 
 
 class Tensors(Arrays):
@@ -82,7 +56,7 @@ class Tensors(Arrays):
         return torch.from_numpy(stacked) if isinstance(stacked, np.ndarray) else stacked
 
     def seeded(self, seed: int) -> AbstractContextManager[object]:
-        return _OwnGenerator(seed)
+        return OwnGenerator(seed)
 
     def receive(self, batch: Any) -> Sample:
         return batch if self._device.type == "cpu" else _each(batch, lambda t: t.to(self._device))
@@ -99,7 +73,7 @@ class CudaTensors(Tensors):
 
     def allocate(self, size: int) -> np.ndarray:
         with torch.cuda.device(self._device):
-            return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
     def send(self, batch: Sample) -> Any:
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
@@ -114,6 +88,17 @@ class CudaTensors(Tensors):
 
 
 def _each(value: Any, action: Callable[[torch.Tensor], Any]) -> Any:
+    """A batch with `action` applied to every tensor in it, however it is nested."""
+    if isinstance(value, torch.Tensor):
+        return action(value)
     if isinstance(value, Mapping):
         return {key: _each(item, action) for key, item in value.items()}
-    return action(value) if isinstance(value, torch.Tensor) else value
+    if isinstance(value, list | tuple):
+        items = [item if isinstance(item, str) else _each(item, action) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        changed = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(changed, field.name, _each(getattr(value, field.name), action))
+        return changed
+    return value

@@ -2,7 +2,6 @@
 
 OK, NOT_OPEN, CANNOT_OPEN, REPLACED, SHORT, CHECKSUM, MALFORMED = range(7)
 CAUSES = {
-    CANNOT_OPEN: "the file is missing or cannot be opened",
     REPLACED: "it was truncated or replaced after it was opened",
     SHORT: "it is truncated, or the disk failed to read it",
     CHECKSUM: "a chunk's checksum does not match",

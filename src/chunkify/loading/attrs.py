@@ -1,0 +1,64 @@
+"""The attrs that go into a batch."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from chunkify.errors import UsageError, shown, warn
+from chunkify.store.index import Index
+from chunkify.store.view import attr_values
+from chunkify.targets import Targets, as_targets, is_empty, odd_row
+
+
+def batch_attrs(
+    index: Index, cases: np.ndarray, wanted: bool | str | Sequence[str], taken: Collection[str]
+) -> dict[str, Targets]:
+    """One value for each case of the store, so that text has the same number in every view.
+
+    `cases` are the view's, and `taken` the keys that a batch already has.
+    """
+    if isinstance(wanted, bool):
+        columns = _numeric_columns(index, cases) if wanted else {}
+    else:
+        names = [wanted] if isinstance(wanted, str) else wanted
+        columns = {name: attr_values(index, np.arange(len(index)), name) for name in names}
+    found = {}
+    for name, cells in columns.items():
+        if name in taken:
+            raise UsageError(
+                f"The attr {name!r} has the name of a sample's key. Rename its column, or name "
+                "the other attrs in attrs=."
+            )
+        found[name] = _numbered(index, name, cells)
+        lacking = np.intersect1d(found[name].empty_rows, cases).astype(int)
+        if len(lacking):
+            raise UsageError(
+                f"The attr {name!r} is empty for {index.describe(lacking)}. Fill it in, or "
+                "select other cases."
+            )
+    return found
+
+
+def _numbered(index: Index, name: str, cells: list[object]) -> Targets:
+    return as_targets(cells, lambda case: f"The attr {name!r} of {index.describe([case])}")
+
+
+def _numeric_columns(index: Index, cases: np.ndarray) -> dict[str, list[object]]:
+    """The attrs that are numbers throughout the store. One that nearly is gets a warning."""
+    rows = [index.attrs(case) for case in range(len(index))]
+    columns = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        cells = [row.get(name) for row in rows]
+        left_out = "so attrs=True leaves it out. Write a number there, or name the attrs you need."
+        if any(isinstance(cell, str) for cell in cells):
+            case = odd_row(cells)
+            if case is not None:
+                cell = shown(cells[case])
+                warn(f"The attr {name!r} of {index.describe([case])} is {cell}, {left_out}")
+        elif not all(map(is_empty, cells)):
+            lacking = [case for case in cases.tolist() if is_empty(cells[case])]
+            if lacking:
+                warn(f"The attr {name!r} is empty for {index.describe(lacking)}, {left_out}")
+            else:
+                columns[name] = cells
+    return columns

@@ -1,0 +1,87 @@
+"""`label_map`: which label each map is for, and the way back from a model's numbers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from chunkify.errors import UsageError, listing, shown, suggestion, warn
+from chunkify.store.index import Index
+from chunkify.store.schema import FieldSpec
+
+ClassMap = Mapping[int, int]
+LabelMap = ClassMap | Mapping[str, ClassMap]
+"""Class numbers to new numbers, or one such map for each of some labels."""
+
+
+def maps_by_label(
+    label_map: LabelMap | None, index: Index, loaded: Sequence[FieldSpec]
+) -> dict[str, ClassMap]:
+    """The map of each label. One that names no field is for all the `loaded` ones."""
+    if label_map is None:
+        return {}
+    if names_fields(label_map):
+        return _named_maps(label_map, index)
+    own = _checked(label_map)
+    labels = [spec for spec in loaded if spec.is_label and len(spec.channels) == 1]
+    renumbered = {old for old, new in own.items() if old != new}
+    changed = [spec.name for spec in labels if renumbered & index.classes(spec).keys()]
+    if len(changed) > 1:
+        warn(
+            f"label_map renumbers classes in each of {listing(changed)}. Give a map for each "
+            f"label that is meant, as in label_map={{{changed[-1]!r}: {shown(dict(own))}}}."
+        )
+    return {spec.name: own for spec in labels}
+
+
+def predicted_label(label_map: LabelMap | None, index: Index) -> tuple[dict[int, str], ClassMap]:
+    """The classes of the label that a model was trained on, and the map that it was given."""
+    labels = [spec for spec in index.schema.fields if spec.is_label]
+    own: ClassMap = {}
+    if label_map and names_fields(label_map):
+        if len(label_map) > 1:
+            raise UsageError(
+                f"label_map has maps for {listing(label_map)}. Give only that of the label which "
+                "the model predicts."
+            )
+        if not labels:  # New scans have none.
+            return {}, _checked(*label_map.values())
+        [(name, own)] = _named_maps(label_map, index).items()
+        labels = [spec for spec in labels if spec.name == name]
+    elif label_map:
+        own = _checked(label_map)
+        shared = [len(own.keys() & index.classes(spec).keys()) for spec in labels]
+        labels = [spec for spec, count in zip(labels, shared, strict=True) if count == max(shared)]
+        if any(index.classes(spec) != index.classes(labels[0]) for spec in labels):
+            raise UsageError(
+                f"label_map fits each of {listing(spec.name for spec in labels)}. Name the label "
+                f"that the model predicts, as in label_map={{{labels[0].name!r}: {{...}}}}."
+            )
+    return index.classes(labels[0]) if labels else {}, own
+
+
+def names_fields(label_map: object) -> bool:
+    return isinstance(label_map, Mapping) and any(isinstance(key, str) for key in label_map)
+
+
+def _named_maps(label_map: Mapping[Any, Any], index: Index) -> dict[str, ClassMap]:
+    maps = {name: _checked(own) for name, own in label_map.items()}
+    labels = [s.name for s in index.schema.fields if s.is_label and len(s.channels) == 1]
+    for name in maps:
+        if name not in labels:
+            hint = suggestion(name, labels)
+            raise UsageError(f"label_map names {name!r}, which is no label of one channel. {hint}")
+    return maps
+
+
+def _checked(own: Any) -> ClassMap:
+    if not isinstance(own, Mapping) or not all(
+        isinstance(n, int | np.integer) and abs(int(n)) < 2**63
+        for pair in own.items()
+        for n in pair
+    ):
+        raise UsageError(
+            "label_map takes class numbers to new numbers, as in {4: 3}, or for one label, as in "
+            "{'cover': {4: 3}}."
+        )
+    return own

@@ -1,0 +1,70 @@
+"""Have zarr-python read each array, as a user's other tools would, and compare."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+
+from chunkify.conversion.stored import differences, stored_source
+from chunkify.geometry import Box, box_shape
+from chunkify.sources.source import Slab, Workspace
+from chunkify.store.check import Damage
+from chunkify.store.index import Index
+from chunkify.store.schema import Array, CaseRecord, Layout, unit_arrays
+
+
+def check_with_zarr(index: Index, records: Sequence[CaseRecord]) -> list[Damage]:
+    """Compare a few chunks of each array of a unit whose every byte was found sound.
+
+    That is enough to show that the metadata describes them, and zarr-python is far slower.
+    """
+    record = records[-1]
+    arrays = unit_arrays(index.schema, record.unit)
+    damages = []
+    for field, spec in enumerate(index.schema.fields):
+        own = [array for array in arrays if array.field == spec]
+        if cause := _disagreement(index, record, field, own):
+            names = tuple(record.name for record in records)
+            damages.append(Damage(f"{own[0].path}/zarr.json", cause, names))
+    return damages
+
+
+def _disagreement(index: Index, record: CaseRecord, field: int, arrays: list[Array]) -> str | None:
+    """`arrays` are the field's values, and its mask if it has one."""
+    source = stored_source(index, index.numbers[record.name], field)
+    with Workspace() as workspace:
+        read = source.open(workspace)
+        ours = [(box, read(box)) for box in _probes(record.unit.layout)]
+    try:
+        opened = [_open(index, array) for array in arrays]
+        for box, slab in ours:
+            key = tuple(arrays[0].axes(record.slot, slice(None), *box))
+            values, *masks = (np.reshape(own[key], (-1, *box_shape(box))) for own in opened)
+            theirs = Slab(values, masks[0] != 0 if masks else None)
+            if values.dtype != source.dtype or differences(source, slab, theirs).any():
+                return "zarr-python reads other values from it than chunkify does"
+    except OSError:
+        raise
+    except Exception as error:  # zarr and its codecs raise many kinds.
+        return f"zarr-python cannot read it ({error!r})"
+    return None
+
+
+def _open(index: Index, array: Array) -> Any:
+    url = f"{index.storage.url}/{array.path}"
+    if index.storage.local:
+        return zarr.open_array(Path(url), mode="r", zarr_format=3)
+    store = zarr.storage.FsspecStore.from_url(url, read_only=True)
+    return zarr.open_array(store, mode="r", zarr_format=3)
+
+
+def _probes(layout: Layout) -> Iterator[Box]:
+    """The chunks in a case's middle and at its far corner."""
+    middle, corner = [n // 2 for n in layout.shape], [n - 1 for n in layout.shape]
+    for voxel in (middle, corner):
+        yield tuple(
+            slice(at - at % edge, min(at - at % edge + edge, n))
+            for at, edge, n in zip(voxel, layout.step, layout.shape, strict=True)
+        )

@@ -1,0 +1,194 @@
+"""The blocks of a spatial split, and the side that each is on.
+
+Each case is cut into blocks of its own. Where georeferenced cases overlap, those could put one
+piece of ground on two sides. The later case then gives up its blocks there, and borrows those
+of the earlier cases.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from chunkify.errors import UsageError, warn
+from chunkify.geometry import TOLERANCE, Grid, Shape, box_sums, format_shape, resolve, running_sums
+from chunkify.sampling.counters import key_of, permute, uniform
+from chunkify.sampling.ground import earlier_neighbours, footprints
+from chunkify.store.index import Index
+from chunkify.store.view import Blocks
+
+Boxes = tuple[np.ndarray, np.ndarray]
+"""One box a row, from the first array's corner up to the second's."""
+
+_UNUSED = -1
+
+
+@dataclass(frozen=True)
+class _Lattice:
+    """One case's own blocks. The last on an axis takes the remainder."""
+
+    shape: np.ndarray
+    edge: np.ndarray
+    sides: np.ndarray
+    """For each block the number of its view, or `_UNUSED` if it was given up."""
+
+    def places(self, points: np.ndarray) -> np.ndarray:
+        last = np.array(self.sides.shape) - 1
+        return np.clip(np.floor(points / self.edge), 0, last).astype(np.int64)
+
+    def boxes(self, places: np.ndarray) -> Boxes:
+        is_last = places + 1 == self.sides.shape
+        return places * self.edge, np.where(is_last, self.shape, (places + 1) * self.edge)
+
+    def count_under(self, chosen: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        """How many of the chosen blocks each box touches. Its corners need not be whole."""
+        low, high = np.maximum(low + TOLERANCE, 0), np.minimum(high - TOLERANCE, self.shape)
+        meets = (low < high).all(axis=1)
+        first, last = self.places(low[meets]), self.places(high[meets]) + 1
+        counts = np.zeros(len(low), np.int64)
+        counts[meets] = box_sums(running_sums(chosen), first, last)
+        return counts
+
+
+class SplitBlocks:
+    """The blocks of all the cases of one split, for any of its sides."""
+
+    def __init__(self, index: Index, blocks: Blocks) -> None:
+        self._index, self._blocks = index, blocks
+        self._lattices: dict[int, _Lattice] = {}
+        self._lenders: dict[int, list[int]] = {}
+        self._first_on_grid: dict[int, int] = {}
+        self._grids: dict[int, Grid] = {}
+        self._borrowed = functools.lru_cache(maxsize=1024)(self._borrow)
+        if index.schema.kind == "raster":
+            self._share_ground()
+
+    def boxes(self, case: int, side: int, size: Shape) -> Boxes:
+        """The boxes of a case that are on a side, and can hold a window."""
+        case = self._first_on_grid.get(case, case)
+        own = self._checked_lattice(case, size)
+        parts = [own.boxes(np.argwhere(own.sides == side))]
+        for lender in self._lenders.get(case, ()):
+            parts.append(self._borrowed(case, lender, side, size)[1])
+        low, high = zip(*parts, strict=True)
+        return np.concatenate(low), np.concatenate(high)
+
+    def holds(self, case: int, side: int, starts: np.ndarray, size: Shape) -> np.ndarray:
+        """Which windows touch only blocks of this side."""
+        case = self._first_on_grid.get(case, case)
+        own, held = self._checked_lattice(case, size), np.ones(len(starts), bool)
+        for corner in itertools.product(*((0, n - 1) for n in size)):
+            held &= own.sides[tuple(own.places(starts + corner).T)] == side
+        window = np.clip(starts, 0, own.shape), np.clip(starts + size, 0, own.shape)
+        for lender in self._lenders.get(case, ()):
+            theirs = self._lattice(lender)
+            low, high = footprints(self._grids[case], self._grids[lender], *window)
+            inside = _within(low, high, 0, theirs.shape)
+            held |= inside & (theirs.count_under(theirs.sides != side, low, high) == 0)
+        return held
+
+    def around(
+        self, case: int, side: int, points: np.ndarray, size: Shape
+    ) -> tuple[Boxes, np.ndarray]:
+        """The box around each point, and whether it is one of those that `boxes` gives."""
+        case = self._first_on_grid.get(case, case)
+        own = self._lattice(case)
+        places = own.places(points)
+        (low, high), found = own.boxes(places), own.sides[tuple(places.T)] == side
+        for lender in self._lenders.get(case, ()):
+            theirs = self._lattice(lender)
+            numbers, (their_low, their_high) = self._borrowed(case, lender, side, size)
+            if not len(numbers):
+                continue
+            centres = footprints(self._grids[case], self._grids[lender], points + 0.5, points + 0.5)
+            wanted = np.ravel_multi_index(tuple(theirs.places(centres[0]).T), theirs.sides.shape)
+            rows = np.minimum(np.searchsorted(numbers, wanted), len(numbers) - 1)
+            inside = _within(points, points + 1, their_low[rows], their_high[rows])
+            low[inside], high[inside] = their_low[rows[inside]], their_high[rows[inside]]
+            found |= inside
+        return (low, high), found
+
+    def _share_ground(self) -> None:
+        firsts: dict[object, int] = {}
+        for case in self._blocks.cases(len(self._index)).tolist():
+            grid = self._index.grid(case)
+            if grid.located:
+                first = firsts.setdefault((grid.crs, grid.shape, grid.affine.tobytes()), case)
+                self._first_on_grid[case], self._grids[first] = first, grid
+        for case, neighbours in earlier_neighbours(self._grids).items():
+            own = self._lattice(case)
+            sides = own.sides.reshape(-1)
+            touched, leaks = np.zeros(len(sides), bool), False
+            for side, touches in self._touches(case, neighbours):
+                touched |= touches
+                leaks |= bool((touches & (sides != side)).any())
+            if leaks:
+                kept = np.where(touched, _UNUSED, sides).reshape(own.sides.shape)
+                self._lattices[case], self._lenders[case] = replace(own, sides=kept), neighbours
+
+    def _touches(self, case: int, neighbours: list[int]) -> Iterator[tuple[int, np.ndarray]]:
+        """For each side of each neighbour, which of a case's own blocks touch it."""
+        own = self._lattice(case)
+        boxes = own.boxes(np.argwhere(np.ones(own.sides.shape, bool)))
+        for other in neighbours:
+            theirs = self._lattice(other)
+            low, high = footprints(self._grids[case], self._grids[other], *boxes)
+            for side in set(np.unique(theirs.sides).tolist()) - {_UNUSED}:
+                yield side, theirs.count_under(theirs.sides == side, low, high) > 0
+
+    def _borrow(self, case: int, lender: int, side: int, size: Shape) -> tuple[np.ndarray, Boxes]:
+        """The flat numbers of a lender's blocks, and the box of this case within each."""
+        ours, theirs = self._grids[case], self._grids[lender]
+        lattice, shape = self._lattice(lender), np.array(ours.shape)
+        numbers = np.flatnonzero(lattice.sides == side)
+        block_low, block_high = lattice.boxes(np.argwhere(lattice.sides == side))
+        low, high = footprints(theirs, ours, block_low, block_high)
+        rows = np.flatnonzero(((low < shape) & (high > 0) & (low < high)).all(axis=1))
+        numbers, block_low, block_high = numbers[rows], block_low[rows], block_high[rows]
+        low, high = np.ceil(low[rows] - TOLERANCE), np.floor(high[rows] + TOLERANCE)
+        # A turned block has corners outside its bounds' box, which shrinks until it fits.
+        steps, todo = np.maximum(1, (high - low) // 100), np.arange(len(rows))
+        while len(todo):
+            reach = footprints(ours, theirs, low[todo], high[todo])
+            todo = todo[~_within(*reach, block_low[todo], block_high[todo])]
+            low[todo], high[todo] = low[todo] + steps[todo], high[todo] - steps[todo]
+            todo = todo[(low[todo] < high[todo]).all(axis=1)]
+        least = np.minimum(size, shape)
+        if len(rows) and not (high - low >= least).all(axis=1).any():
+            warn(
+                f"The blocks of {self._index.describe([lender])} are too small for windows of "
+                f"{format_shape(size)} in {self._index.describe([case])}, which gets none where "
+                "they overlap. Split with larger blocks=."
+            )
+        low, high = (np.clip(end, 0, shape).astype(np.int64) for end in (low, high))
+        usable = (high - low >= least).all(axis=1)
+        return numbers[usable], (low[usable], high[usable])
+
+    def _checked_lattice(self, case: int, size: Shape) -> _Lattice:
+        own = self._lattice(case)
+        if ((own.edge < size) & (np.array(own.sides.shape) > 1)).any():
+            raise UsageError(
+                f"Blocks of {format_shape(self._blocks.size)} cannot hold windows of "
+                f"{format_shape(size)}. Split with larger blocks=."
+            )
+        return own
+
+    def _lattice(self, case: int) -> _Lattice:
+        if case not in self._lattices:
+            shape, blocks = self._index.shapes[case], self._blocks
+            edge = np.array(resolve(blocks.size, shape.tolist()))
+            counts = np.maximum(shape // edge, 1)
+            key, total = key_of(blocks.seed, self._index.names[case]), int(counts.prod())
+            ranks = (permute(key, np.arange(total), total) + uniform(key, np.zeros(1))) / total
+            sides = np.searchsorted(blocks.bounds, ranks, side="right") - 1
+            self._lattices[case] = _Lattice(shape, edge, sides.astype(np.int32).reshape(counts))
+        return self._lattices[case]
+
+
+def _within(
+    low: np.ndarray, high: np.ndarray, outer_low: np.ndarray | int, outer_high: np.ndarray
+) -> np.ndarray:
+    inside = (low >= outer_low - TOLERANCE) & (high <= outer_high + TOLERANCE) & (low <= high)
+    return np.asarray(inside.all(axis=1))

@@ -1,0 +1,68 @@
+"""Whether a metadata file still says what it must, whatever users and other tools added to it."""
+
+import json
+from typing import Any
+
+_DECODING_KEYS = (
+    *("zarr_format", "node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding"),
+    *("fill_value", "codecs", "storage_transformers"),
+)
+
+
+def is_sound(key: str, found: bytes, expected: bytes) -> bool:
+    """All that decoding depends on is as expected, and nothing else contradicts what is.
+
+    Attributes may be missing or added: a user's own, and those that a later release writes.
+    """
+    if found == expected or not key.endswith(".json"):
+        return found == expected
+    theirs, ours = _parsed(found), _parsed(expected)
+    if any(_decoding(theirs, name) != _decoding(ours, name) for name in _DECODING_KEYS):
+        return False
+    return _agree(theirs, ours)
+
+
+def with_users_attributes(key: str, found: bytes | None, expected: bytes) -> bytes:
+    """What to write in place of a file, so that the attributes that it was given are kept."""
+    if found is None or not key.endswith(".json"):
+        return expected
+    theirs, ours = _parsed(found).get("attributes"), _parsed(expected)
+    if not isinstance(theirs, dict) or theirs.keys() <= ours["attributes"].keys():
+        return expected
+    return json.dumps(ours | {"attributes": theirs | ours["attributes"]}, indent=1).encode()
+
+
+def _parsed(data: bytes) -> dict[str, Any]:
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError):
+        return {}
+    return document if isinstance(document, dict) else {}
+
+
+def _decoding(document: dict[str, Any], name: str) -> Any:
+    """One key, without the differences that zarr-python makes when it saves a file again."""
+    value = document.get(name)
+    return None if value == [] and name != "shape" else _without_byte_order(value, document)
+
+
+def _without_byte_order(value: Any, document: dict[str, Any]) -> Any:
+    """Little-endian is our only order, and zarr-python leaves it out for single bytes."""
+    if isinstance(value, list):
+        return [_without_byte_order(item, document) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.get("name") == "bytes" and document.get("data_type") in ("uint8", "int8", "bool"):
+        return "bytes"
+    return {name: _without_byte_order(item, document) for name, item in value.items()}
+
+
+def _agree(found: Any, expected: Any) -> bool:
+    """Whether two values are equal in all that both have."""
+    if isinstance(found, dict) and isinstance(expected, dict):
+        # Another PROJ may know another code for a CRS.
+        shared = (name for name in found.keys() & expected.keys() if not name.startswith("proj:"))
+        return all(_agree(found[name], expected[name]) for name in shared)
+    if isinstance(found, list) and isinstance(expected, list):
+        return all(map(_agree, found, expected))
+    return bool(found == expected)

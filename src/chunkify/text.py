@@ -1,0 +1,39 @@
+"""Text files, in the encodings that editors and spreadsheets save."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from chunkify.errors import SourceError, advice_for
+
+Note = Callable[[str], None]
+"""Takes a remark for the user that is less than a warning."""
+
+
+def print_note(note: str) -> None:
+    print(note, file=sys.stderr)
+
+
+def read_text(path: str | os.PathLike[str], note: Note = print_note) -> str:
+    """A file in UTF-8, UTF-16 or Windows-1252, without its byte order mark."""
+    import ftfy
+
+    not_text = SourceError(
+        f"{path} is not a text file. Save it as text (CSV for a table) in UTF-8."
+    )
+    try:
+        text, encoding = ftfy.guess_bytes(Path(path).read_bytes())
+    except OSError as error:
+        advice = advice_for(error, "Check the path.")
+        raise SourceError(f"Cannot read {path}: {error.strerror}. {advice}") from error
+    except UnicodeError:
+        raise not_text from None
+    if "\0" in text:
+        raise not_text
+    if not encoding.startswith("utf"):
+        note(
+            f"{path} is not Unicode, and was read as {encoding.removeprefix('sloppy-')}. If its "
+            "accents look wrong, save it as UTF-8."
+        )
+    return text.removeprefix("\ufeff").rstrip("\x1a")  # DOS programs end a file with Ctrl-Z.

@@ -1,0 +1,70 @@
+from pathlib import Path
+
+import pytest
+
+from chunkify import SourceError
+from chunkify.tables import read_table
+
+
+def table(text, *wanted):
+    Path("t.csv").write_text(text, newline="")
+    return read_table("t.csv", wanted)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        'b,2,"blurry\nc,3,x\nd,4,x\n',
+        'b,"2,x\n',
+        'b,2,"blurry\nc,3,x\nd,4,"dark\n',
+        'b,2,"blurry\nc,3,x\nd,4,5"\ne,5,x\n',
+        'b,2,"blurry\n' + "c,3,x\n" * 30_000,
+    ],
+    ids=["one", "last row", "two", "closed by inches", "long file"],
+)
+@pytest.mark.parametrize("separator", ",;\t")
+def test_a_stray_quote_is_refused_with_its_line(rows, separator):
+    with pytest.raises(SourceError, match="line 3: a quote"):
+        table(f"case,n,note\na,1,x\n{rows}".replace(",", separator), "case")
+
+
+def test_proper_quotes_and_harmless_ones_are_read():
+    found = table('case;note\n"a";"two\nlines; and ""more""" \nb;"big" oak\nc;5" nail\n')
+    assert found.text("note") == ['two\nlines; and "more"', "big oak", '5" nail']
+    assert found.lines == [2, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        ("1204 2E5", ["1204", "2E5"]),
+        ("1E5 2E5", ["1E5", "2E5"]),
+        ("1e3 1e5", [1e3, 1e5]),
+        ("2.00E+05 3 NA", [2e5, 3.0, None]),
+        ("007 8", ["007", "8"]),
+        ("1 -" + "9" * 5000, ["1", "-" + "9" * 5000]),
+    ],
+    ids=lambda cells: str(cells)[:12],
+)
+def test_identifiers_stay_text(cells, values):
+    assert table("id\n" + cells.replace(" ", "\n")).values("id") == values
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_encodings_and_the_note_for_one_that_is_not_unicode(encoding):
+    Path("t.csv").write_text("case,site\na,Malmö €\n", encoding)
+    notes = []
+    assert read_table("t.csv", ["case"], notes.append).text("site") == ["Malmö €"]
+    assert ["windows-1252" in note for note in notes] == [True] * (encoding == "cp1252")
+
+
+def test_wide_tables_are_read_up_to_a_stated_limit():
+    def wide(count):
+        header = ",".join(f"a long column name {n}" for n in range(count))
+        return table(f"{header}\n{','.join(map(str, range(count)))}\n")
+
+    assert wide(9000).values("A long column name 8999") == [8999]
+    with pytest.raises(SourceError, match="100,001 columns, and the limit is 100,000"):
+        wide(100_001)
+    with pytest.raises(SourceError, match="line 2: a cell has more than 131,072"):
+        table("a,b\n1," + "x" * 200_000)
