@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from chunkify import ChunkifyWarning, UsageError, machine
+from chunkify import ChunkifyWarning, UsageError, resources
 from chunkify.conversion.recipe import make_recipe
 
 RESUBMITTED = {"ARRAY_TASK_ID": 7, "ARRAY_TASK_MIN": 3, "ARRAY_TASK_MAX": 7, "ARRAY_TASK_COUNT": 2}
@@ -44,23 +44,23 @@ def test_an_array_from_0_covers_every_part(slurm):
 
 def test_sbatch_without_srun_is_one_process(slurm):
     slurm(PROCID=0, NTASKS=8, TASKS_PER_NODE=8, MEM_PER_NODE=800)
-    assert (part("auto"), machine.usable_memory()) == ((1, 1), 800 << 20)
+    assert (part("auto"), resources.usable_memory()) == ((1, 1), 800 << 20)
     slurm(STEP_ID=0, STEP_NUM_TASKS=8)
-    assert (part("auto"), machine.usable_memory()) == ((1, 8), 100 << 20)
+    assert (part("auto"), resources.usable_memory()) == ((1, 8), 100 << 20)
 
 
 def test_the_tasks_on_a_node_share_it(slurm, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
-    monkeypatch.setattr(machine, "_cgroup_folders", lambda controller: ())
+    monkeypatch.setattr(resources, "_cgroup_folders", lambda controller: ())
     slurm(STEP_NUM_TASKS=10, STEP_TASKS_PER_NODE="4(x2),2", NODEID=1, CPUS_ON_NODE=8)
     total = psutil.virtual_memory().total
-    assert (machine.usable_cores(), machine.usable_memory()) == (2, total // 4)
+    assert (resources.usable_cores(), resources.usable_memory()) == (2, total // 4)
     slurm(NODEID=2, MEM_PER_NODE=1000)
-    assert (machine.usable_cores(), machine.usable_memory()) == (4, 500 << 20)
+    assert (resources.usable_cores(), resources.usable_memory()) == (4, 500 << 20)
 
 
 def test_an_array_shares_memory_that_slurm_does_not_allocate(slurm, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 16)
-    monkeypatch.setattr(machine, "_cgroup_folders", lambda controller: ())
+    monkeypatch.setattr(resources, "_cgroup_folders", lambda controller: ())
     slurm(ARRAY_TASK_ID=1, CPUS_ON_NODE=4)
-    assert machine.usable_memory() == psutil.virtual_memory().total // 4
+    assert resources.usable_memory() == psutil.virtual_memory().total // 4

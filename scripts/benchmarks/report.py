@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.peers import COMPRESSED
 from chunkify.geometry import format_shape
-from chunkify.machine import format_size
+from chunkify.sizes import format_size
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 

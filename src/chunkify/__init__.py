@@ -19,15 +19,15 @@ from chunkify.errors import (
 
 if TYPE_CHECKING:
     from chunkify.conversion.api import convert
+    from chunkify.export.api import export
     from chunkify.loading.loader import Loader
     from chunkify.loading.normalize import Normalize
-    from chunkify.reports.export import export
     from chunkify.sampling.lattice import CenteredWindows, GridWindows
     from chunkify.sampling.listed import ListedWindows
     from chunkify.sampling.points import PointWindows
     from chunkify.sampling.random import RandomWindows
     from chunkify.store.case import Case, Field
-    from chunkify.store.view import Store, open
+    from chunkify.store.store import Store, open
 
 __version__ = "0.1.0"
 __all__ = [
@@ -57,16 +57,20 @@ _HOMES = {
     "conversion.api": ("convert",),
     "loading.loader": ("Loader",),
     "loading.normalize": ("Normalize",),
-    "reports.export": ("export",),
+    "export.api": ("export",),
     "sampling.lattice": ("CenteredWindows", "GridWindows"),
     "sampling.listed": ("ListedWindows",),
     "sampling.points": ("PointWindows",),
     "sampling.random": ("RandomWindows",),
     "store.case": ("Case", "Field"),
-    "store.view": ("Store", "open"),
+    "store.store": ("Store", "open"),
 }
 
 if not TYPE_CHECKING:
+    # Importing the package `export` for the first time binds that name here, in place of the
+    # function. So that is done now, and undone.
+    importlib.import_module("chunkify.export")
+    del globals()["export"]
 
     def __getattr__(name: str) -> Any:
         for module, names in _HOMES.items():

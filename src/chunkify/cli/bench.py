@@ -33,7 +33,7 @@ def command(
       chunkify bench ct.zarr --batch-size 8
     """
     from chunkify.reports.bench import bench
-    from chunkify.store.view import as_store
+    from chunkify.store.store import as_store
 
     echo_speeds(bench(as_store(store), size, batch_size, threads, seconds))
 

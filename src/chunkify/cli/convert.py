@@ -121,9 +121,9 @@ def _one_text(repeated: tuple[str, ...]) -> str:
 
 
 def echo_summary(outcome: "Outcome") -> None:
-    from chunkify.machine import format_size
     from chunkify.reports.info import sizes
-    from chunkify.store.view import parts_of
+    from chunkify.sizes import format_size
+    from chunkify.store.store import parts_of
 
     if (store := outcome.store) is None:
         return

@@ -27,12 +27,12 @@ def command(keep: Path | None) -> None:
     Example:
       chunkify demo --keep demo && chunkify preview demo/ct.zarr
     """
-    from chunkify.conversion.progress import Console
+    from chunkify.cli.phantoms import write_phantoms
     from chunkify.conversion.recipe import make_recipe
     from chunkify.conversion.run import run
+    from chunkify.progress import Console
     from chunkify.reports.bench import bench
-    from chunkify.reports.phantoms import write_phantoms
-    from chunkify.store.view import as_store
+    from chunkify.store.store import as_store
 
     if keep and keep.exists() and (keep.is_file() or any(keep.iterdir())):
         raise UsageError(f"{keep} is not empty. Give --keep a new folder.")

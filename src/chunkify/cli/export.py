@@ -27,7 +27,7 @@ def command(
       chunkify export ct.zarr liver_01 -o liver_01.nrrd --field label
       chunkify export pred.zarr -o 'out/{case}.nii.gz'
     """
-    from chunkify.reports.export import export
+    from chunkify.export.api import export
 
     for path in export(store, output, case=case, field=field, grid=grid, overwrite=overwrite):
         if not is_quiet():

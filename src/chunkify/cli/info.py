@@ -23,10 +23,10 @@ def command(store: str, as_json: bool) -> None:
       chunkify info ct.zarr
     """
     from chunkify.geometry import format_shape
-    from chunkify.machine import format_size
     from chunkify.reports.info import span, summary
-    from chunkify.store.index import open_index
-    from chunkify.store.storage import open_storage
+    from chunkify.sizes import format_size
+    from chunkify.store.format.root import open_index
+    from chunkify.store.storage.locations import open_storage
 
     found = summary(open_index(open_storage(store)))
     if as_json:

@@ -39,7 +39,7 @@ def command(
       chunkify preview chips.zarr -o sheet.png --channels B04,B03,B02
     """
     from chunkify.reports.preview import preview
-    from chunkify.store.view import as_store
+    from chunkify.store.store import as_store
 
     if not output.lower().endswith(".png"):
         raise UsageError(f"The sheet is a PNG file, so {output} must end in .png.")

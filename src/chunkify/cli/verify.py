@@ -17,10 +17,10 @@ def command(store: str, sources: bool) -> None:
     Example:
       chunkify verify ct.zarr --sources
     """
-    from chunkify.conversion.progress import Console
+    from chunkify.progress import Console
     from chunkify.reports.verify import verify
-    from chunkify.store.index import open_index
-    from chunkify.store.storage import open_storage
+    from chunkify.store.format.root import open_index
+    from chunkify.store.storage.locations import open_storage
 
     index = open_index(open_storage(store))
     problems = verify(index, sources, Console(is_quiet()))

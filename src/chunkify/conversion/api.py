@@ -8,7 +8,7 @@ from typing import Any
 from chunkify.conversion.recipe import make_recipe
 from chunkify.conversion.run import run
 from chunkify.errors import ChunkifyWarning, bullets
-from chunkify.store.view import Store
+from chunkify.store.store import Store
 
 _Path = str | os.PathLike[str]
 _Fields = _Path | Sequence[_Path] | Mapping[str, _Path]

@@ -14,9 +14,9 @@ from chunkify import slurm
 from chunkify.conversion.channels import parse_channels
 from chunkify.errors import UsageError, check_choice, listing, shown, suggestion
 from chunkify.geometry import Patch, is_orientation, parse_crs, parse_extent
-from chunkify.machine import parse_size
-from chunkify.sources.labels import OVERLAPS
-from chunkify.store.frames import COMPRESSORS
+from chunkify.sizes import parse_size
+from chunkify.sources.ops.labels import OVERLAPS
+from chunkify.store.format.frames import COMPRESSORS
 from chunkify.tables import read_table
 from chunkify.text import Note, print_note, read_text
 

@@ -4,27 +4,31 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from chunkify.conversion import destination, forecast
-from chunkify.conversion.assembly import CasePlan
-from chunkify.conversion.destination import State
-from chunkify.conversion.execution import check_memory, execute, memory_budget
-from chunkify.conversion.moving import describe_move
-from chunkify.conversion.originals import displaced_file
-from chunkify.conversion.progress import Console
+from chunkify.conversion.plan import forecast
+from chunkify.conversion.plan.alignment import describe_move
+from chunkify.conversion.plan.assembly import CasePlan
+from chunkify.conversion.plan.originals import displaced_file
+from chunkify.conversion.plan.survey import Survey, survey
+from chunkify.conversion.plan.units import UnitPlan, make_tasks, plan_units, share
 from chunkify.conversion.recipe import Recipe
-from chunkify.conversion.repair import repair
-from chunkify.conversion.stored import difference_from_sources
-from chunkify.conversion.survey import Survey, survey
-from chunkify.conversion.tasks import Task
-from chunkify.conversion.units import UnitPlan, make_tasks, plan_units, share
+from chunkify.conversion.write import destination
+from chunkify.conversion.write.destination import State
+from chunkify.conversion.write.execution import check_memory, execute, memory_budget
+from chunkify.conversion.write.repair import repair
+from chunkify.conversion.write.stored import difference_from_sources
+from chunkify.conversion.write.tasks import Task
 from chunkify.errors import SourceError, UsageError, bullets, listing
-from chunkify.machine import thread_pool, usable_cores
-from chunkify.store.commit import commit, sweep, tidy
-from chunkify.store.index import History, Index, open_index
-from chunkify.store.lock import exclusive
-from chunkify.store.schema import CaseRecord, digest
-from chunkify.store.storage import SCRATCH, Storage, open_storage
-from chunkify.store.view import Store
+from chunkify.progress import Console
+from chunkify.resources import usable_cores
+from chunkify.store.format.index import History, Index
+from chunkify.store.format.root import open_index
+from chunkify.store.format.schema import CaseRecord, digest
+from chunkify.store.storage.base import SCRATCH, Storage
+from chunkify.store.storage.locations import open_storage
+from chunkify.store.storage.lock import exclusive
+from chunkify.store.store import Store
+from chunkify.store.write.commit import commit, sweep, tidy
+from chunkify.threads import thread_pool
 
 _SHOWN_CLASHES = 3
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from chunkify.errors import UsageError, shown, warn
-from chunkify.store.index import Index
-from chunkify.store.view import attr_values
+from chunkify.store.format.index import Index
+from chunkify.store.store import attr_values
 from chunkify.targets import Targets, as_targets, is_empty, odd_row
 
 

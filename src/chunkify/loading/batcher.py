@@ -15,11 +15,12 @@ from chunkify.geometry import Shape, format_shape
 from chunkify.loading.pool import Pool, plain_memory
 from chunkify.loading.samples import SampleSpec
 from chunkify.loading.transforms import PerThread, Sample, Transform
-from chunkify.machine import MIB, format_size, usable_memory
+from chunkify.resources import usable_memory
 from chunkify.sampling.counters import key_of
 from chunkify.sampling.windows import Picks
-from chunkify.store.index import Index
-from chunkify.store.reader import Reader
+from chunkify.sizes import MIB, format_size
+from chunkify.store.format.index import Index
+from chunkify.store.read.reader import Reader
 
 _SURELY_FITS = 1024 * MIB
 Collate = Callable[[list[Sample]], Any]

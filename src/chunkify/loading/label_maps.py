@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import UsageError, listing, shown, suggestion, warn
-from chunkify.store.index import Index
-from chunkify.store.schema import FieldSpec
+from chunkify.store.format.index import Index
+from chunkify.store.format.schema import FieldSpec
 
 ClassMap = Mapping[int, int]
 LabelMap = ClassMap | Mapping[str, ClassMap]

@@ -23,8 +23,8 @@ from chunkify.loading.samples import SampleOptions, SampleSpec
 from chunkify.loading.transforms import Sample, Transform
 from chunkify.sampling.counters import key_of
 from chunkify.sampling.windows import Windows, bind
-from chunkify.store.schema import digest
-from chunkify.store.view import Store, as_store, parts_of
+from chunkify.store.format.schema import digest
+from chunkify.store.store import Store, as_store, parts_of
 
 _BLOCK_WINDOWS, _BLOCK_JOBS = 16384, 64  # Windows are computed for many jobs at a time.
 

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from chunkify.errors import SourceError, UsageError, check_choice, listing
-from chunkify.store.index import Index
-from chunkify.store.schema import FieldSpec
-from chunkify.store.statistics import ZEROS, physical, pool
-from chunkify.store.view import Store, as_store, parts_of
+from chunkify.store.format.index import Index
+from chunkify.store.format.schema import FieldSpec
+from chunkify.store.format.statistics import ZEROS, physical, pool
+from chunkify.store.store import Store, as_store, parts_of
 from chunkify.text import read_text
 
 _METHODS = ("zscore", "case", "ct")

@@ -11,7 +11,9 @@ from typing import Any
 from chunkify.errors import UsageError
 from chunkify.loading.batcher import Batcher, Job
 from chunkify.loading.transforms import Sample
-from chunkify.machine import MIB, thread_pool, usable_cores
+from chunkify.resources import usable_cores
+from chunkify.sizes import MIB
+from chunkify.threads import thread_pool
 
 _THREAD_BYTES = MIB // 2  # Less than this is read faster than a thread starts.
 _PART_BYTES = 16 * MIB  # Larger batches are shared among threads, so that fewer are in flight.

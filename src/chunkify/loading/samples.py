@@ -11,10 +11,10 @@ from chunkify.loading.attrs import batch_attrs
 from chunkify.loading.label_maps import ClassMap, LabelMap, maps_by_label
 from chunkify.loading.normalize import Normalize, as_normalize, kernel_parameters
 from chunkify.sampling.validity import validity_output
-from chunkify.store.index import Index
-from chunkify.store.outputs import Input, Op, Output
-from chunkify.store.statistics import MAXIMUM, MINIMUM
-from chunkify.store.view import Store, parts_of
+from chunkify.store.format.index import Index
+from chunkify.store.format.outputs import Input, Op, Output
+from chunkify.store.format.statistics import MAXIMUM, MINIMUM
+from chunkify.store.store import Store, parts_of
 
 _BYTE, _LONG, _SINGLE = np.dtype("u1"), np.dtype("i8"), np.dtype("f4")
 

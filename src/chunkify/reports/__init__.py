@@ -1,1 +1,1 @@
-"""Look at a store, check it, measure it and get data back out."""
+"""Look at a store, check it and measure it."""

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chunkify.conversion.originals import original_case
+from chunkify.conversion.plan.originals import original_case
 from chunkify.errors import SourceError
 from chunkify.geometry import Shape, box_at, intersect, whole
 from chunkify.loading.batcher import Arrays, Batcher
 from chunkify.loading.loader import Loader
 from chunkify.loading.prefetch import cores_for_loading
 from chunkify.loading.samples import SampleOptions, SampleSpec
-from chunkify.machine import MIB
 from chunkify.sampling.random import RandomWindows
 from chunkify.sampling.windows import Size, bind
+from chunkify.sizes import MIB
 from chunkify.sources.source import Workspace
-from chunkify.store.view import Store, parts_of
+from chunkify.store.store import Store, parts_of
 
 
 @dataclass(frozen=True)

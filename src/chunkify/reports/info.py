@@ -9,10 +9,17 @@ import numpy as np
 from chunkify.errors import listing
 from chunkify.geometry import crs_name, format_shape, mixed_spacings, resolve
 from chunkify.store.case import summarize
-from chunkify.store.index import Index
-from chunkify.store.layout import amplification
-from chunkify.store.schema import FORMAT, ITEMSIZES, FieldSpec
-from chunkify.store.statistics import MAXIMUM, MINIMUM, NONZERO, ZEROS, merge_moments, physical
+from chunkify.store.format.index import Index
+from chunkify.store.format.schema import FORMAT, ITEMSIZES, FieldSpec
+from chunkify.store.format.statistics import (
+    MAXIMUM,
+    MINIMUM,
+    NONZERO,
+    ZEROS,
+    merge_moments,
+    physical,
+)
+from chunkify.store.write.layout import amplification
 
 
 def summary(index: Index) -> dict[str, Any]:

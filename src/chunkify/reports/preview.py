@@ -13,7 +13,7 @@ from chunkify.geometry import Grid, format_shape
 from chunkify.loading.loader import Loader
 from chunkify.sampling.random import RandomWindows
 from chunkify.sampling.windows import Size
-from chunkify.store.view import Store, parts_of
+from chunkify.store.store import Store, parts_of
 
 _PANEL, _GAP, _LINE = 232, 8, 17
 _PAPER, _INK, _DIM, _INVALID = (22, 24, 28), (235, 235, 235), (150, 156, 166), (70, 30, 90)

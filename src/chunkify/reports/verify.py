@@ -1,12 +1,13 @@
 """Check every byte of a store, and, on request, every voxel against the sources."""
 
-from chunkify.conversion.progress import Console
-from chunkify.conversion.stored import difference_from_sources
+from chunkify.conversion.write.stored import difference_from_sources
 from chunkify.errors import listing
-from chunkify.machine import thread_pool, usable_cores
+from chunkify.progress import Console
 from chunkify.reports.zarr_check import check_with_zarr
-from chunkify.store.check import Damage, check_shared, check_unit, records_by_unit
-from chunkify.store.index import Index
+from chunkify.resources import usable_cores
+from chunkify.store.format.index import Index
+from chunkify.store.read.check import Damage, check_shared, check_unit, records_by_unit
+from chunkify.threads import thread_pool
 
 
 def verify(index: Index, sources: bool, console: Console) -> list[str]:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import zarr
 
-from chunkify.conversion.stored import differences, stored_source
+from chunkify.conversion.write.stored import differences, stored_source
 from chunkify.geometry import Box, box_shape
 from chunkify.sources.source import Slab, Workspace
-from chunkify.store.check import Damage
-from chunkify.store.index import Index
-from chunkify.store.schema import Array, CaseRecord, Layout, unit_arrays
+from chunkify.store.format.index import Index
+from chunkify.store.format.schema import Array, CaseRecord, Layout, unit_arrays
+from chunkify.store.read.check import Damage
 
 
 def check_with_zarr(index: Index, records: Sequence[CaseRecord]) -> list[Damage]:

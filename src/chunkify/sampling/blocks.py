@@ -16,8 +16,8 @@ from chunkify.errors import UsageError, warn
 from chunkify.geometry import TOLERANCE, Grid, Shape, box_sums, format_shape, resolve, running_sums
 from chunkify.sampling.counters import key_of, permute, uniform
 from chunkify.sampling.ground import earlier_neighbours, footprints
-from chunkify.store.index import Index
-from chunkify.store.view import Blocks
+from chunkify.store.format.index import Index
+from chunkify.store.splits import Blocks
 
 Boxes = tuple[np.ndarray, np.ndarray]
 """One box a row, from the first array's corner up to the second's."""

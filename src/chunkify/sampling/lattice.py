@@ -17,8 +17,8 @@ from chunkify.sampling.windows import (
     shifted_inside,
     window_size,
 )
-from chunkify.store.schema import digest
-from chunkify.store.view import Store, parts_of
+from chunkify.store.format.schema import digest
+from chunkify.store.store import Store, parts_of
 
 
 class _Lattice:

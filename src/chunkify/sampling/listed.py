@@ -14,8 +14,8 @@ from chunkify.errors import UsageError, bullets, listing
 from chunkify.geometry import format_shape
 from chunkify.sampling.regions import in_view
 from chunkify.sampling.windows import Bound, Picks, Size, describe, window_size
-from chunkify.store.index import Index
-from chunkify.store.view import Store, parts_of
+from chunkify.store.format.index import Index
+from chunkify.store.store import Store, parts_of
 
 
 def listed(store: Store, picks: Picks, size: tuple[int, ...]) -> Bound:

@@ -14,10 +14,10 @@ from chunkify.sampling.listed import case_numbers, listed
 from chunkify.sampling.point_files import COORDINATES, PointTable, read_points
 from chunkify.sampling.validity import valid_at
 from chunkify.sampling.windows import EDGES, Bound, Size, centred_on, describe, window_size
-from chunkify.store.case import read_box
-from chunkify.store.index import Index
-from chunkify.store.outputs import Op
-from chunkify.store.view import Store, parts_of
+from chunkify.store.format.index import Index
+from chunkify.store.format.outputs import Op
+from chunkify.store.read.boxes import read_box
+from chunkify.store.store import Store, parts_of
 from chunkify.targets import as_targets
 
 

@@ -11,14 +11,15 @@ import numpy as np
 
 from chunkify.errors import ChunkifyWarning, UsageError, check_choice, listing, shown, suggestion
 from chunkify.geometry import Shape
-from chunkify.machine import MIB, sized_cache
 from chunkify.sampling.counters import choose, key_of, uniform
 from chunkify.sampling.regions import in_view, region_around, regions_of
 from chunkify.sampling.validity import Validity
 from chunkify.sampling.windows import Bound, Picks, Size, describe, shifted_inside, window_size
-from chunkify.store.schema import digest
-from chunkify.store.statistics import class_positions
-from chunkify.store.view import Store, parts_of
+from chunkify.sizes import MIB
+from chunkify.store.format.schema import digest
+from chunkify.store.format.statistics import class_positions
+from chunkify.store.store import Store, parts_of
+from chunkify.threads import sized_cache
 
 _Draw = Callable[[str], np.ndarray]  # One uniform number for each window, by a stream's name.
 POSITIONS_CACHE_BYTES = 256 * MIB

@@ -7,8 +7,9 @@ import numpy as np
 from chunkify.errors import UsageError
 from chunkify.geometry import Shape
 from chunkify.sampling.blocks import Boxes, SplitBlocks
-from chunkify.store.index import Index
-from chunkify.store.view import Blocks, Store, parts_of
+from chunkify.store.format.index import Index
+from chunkify.store.splits import Blocks
+from chunkify.store.store import Store, parts_of
 
 _KEPT_SPLITS = 16
 

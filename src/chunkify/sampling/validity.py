@@ -5,10 +5,11 @@ import math
 import numpy as np
 
 from chunkify.geometry import Shape, box_sums, running_sums
-from chunkify.machine import MIB, sized_cache
-from chunkify.store.index import Index
-from chunkify.store.outputs import Input, Op, Output
-from chunkify.store.statistics import CELL_EDGE
+from chunkify.sizes import MIB
+from chunkify.store.format.index import Index
+from chunkify.store.format.outputs import Input, Op, Output
+from chunkify.store.format.statistics import CELL_EDGE
+from chunkify.threads import sized_cache
 
 _CHECK_VOXELS = 1 << 24
 _CELL_CACHE_BYTES = 128 * MIB
@@ -28,7 +29,7 @@ class Validity:
     """Decides from the coarse map where it can, and reads the window where that is not enough."""
 
     def __init__(self, index: Index, size: Shape, share: float) -> None:
-        from chunkify.store.reader import Reader
+        from chunkify.store.read.reader import Reader
 
         self._index, self._size, self._edge = index, size, CELL_EDGE[index.ndim]
         self._needed = math.ceil(share * math.prod(size) - 1e-9)
@@ -85,7 +86,7 @@ def _cell_bytes(arrays: tuple[np.ndarray | None, ...]) -> int:
 
 def valid_at(index: Index, cases: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Whether every image has data at each of these voxels."""
-    from chunkify.store.reader import Reader
+    from chunkify.store.read.reader import Reader
 
     valid = np.empty((len(cases), 1, *[1] * index.ndim), bool)
     output = validity_output(index, list(range(len(index.schema.fields))))

@@ -10,7 +10,7 @@ import numpy as np
 
 from chunkify.errors import UsageError
 from chunkify.geometry import Shape, format_shape, parse_extent, resolve
-from chunkify.store.view import Store, parts_of
+from chunkify.store.store import Store, parts_of
 
 Size = int | str | Sequence[int | None] | None
 EDGES = ("pad", "shift", "skip")

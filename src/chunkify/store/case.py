@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,25 +11,18 @@ import numpy as np
 
 from chunkify.errors import IndexingError, UsageError, listing
 from chunkify.geometry import (
-    Box,
     Shape,
     box_at,
     box_shape,
-    box_start,
     format_shape,
     parse_crs,
     parse_extent,
-    relative,
     resolve,
-    slab_shape,
-    tiles,
 )
-from chunkify.store.index import Index
-from chunkify.store.outputs import Input, Op, Output
-from chunkify.store.schema import shared_nodata
-from chunkify.store.statistics import MAXIMUM, MINIMUM, with_zeros
-
-_READ_VOXELS = 1 << 24  # Larger reads go in parts, which bounds the memory of their plans.
+from chunkify.store.format.index import Index
+from chunkify.store.format.schema import shared_nodata
+from chunkify.store.format.statistics import MAXIMUM, MINIMUM, with_zeros
+from chunkify.store.read.boxes import READ_VOXELS, read_box
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,32 +43,6 @@ def summarize(moments: np.ndarray, classes: dict[int, int] | None = None) -> Sta
     values = mean, np.sqrt(m2 / np.maximum(count, 1)), moments[:, MINIMUM], moments[:, MAXIMUM]
     mean, std, low, high = (np.where(count > 0, value, np.nan) for value in values)
     return Stats(count.astype(np.int64), mean, std, low, high, classes or {})
-
-
-def read_box(
-    index: Index, case: int, field: int, box: Box, channels: range | None = None, op: Op = Op.COPY
-) -> np.ndarray:
-    """A box of stored values, padded with nodata or 0; or, for `Op.VALID`, where all are valid."""
-    from chunkify.store.reader import Reader
-
-    spec = index.schema.fields[field]
-    channels = channels or range(len(spec.channels))
-    layout = index.layout(case)
-    dtype, fill = np.dtype(bool), 0.0
-    if op is Op.COPY:
-        dtype = layout.encodings[field].dtype
-        fill = shared_nodata(index.columns[f"{spec.name}/bands"][case], dtype) or 0
-    key = os.getpid(), field, channels, op, dtype, fill
-    if (reader := index.readers.get(key)) is None:
-        if len(index.readers) > 64:
-            index.readers.clear()
-        source = Input(field, index.plain_parameters(field), channels)
-        reader = index.readers[key] = Reader(index, [Output(op, (source,), dtype, fill)])
-    out = np.empty((reader.outputs[0].channels, *box_shape(box)), dtype)
-    size = slab_shape(box_shape(box), layout.step, _READ_VOXELS // len(channels))
-    for part in tiles(box, size) if out.size > _READ_VOXELS else [box]:
-        reader.read([case], [box_start(part)], [out[None, :, *relative(part, box)]])
-    return out
 
 
 class Field:
@@ -154,7 +120,7 @@ class Field:
         # With steps, the box can be far larger than the result: read it a few rows at a time.
         out = np.empty([len(axis) for axis in wanted], self.dtype)
         row = len(channels) * math.prod(box_shape(box[1:])) * abs(wanted[1].step)
-        for at in range(0, len(wanted[1]), count := max(1, _READ_VOXELS // row)):
+        for at in range(0, len(wanted[1]), count := max(1, READ_VOXELS // row)):
             rows = wanted[1][at : at + count]
             part = (slice(min(rows), max(rows) + 1), *box[1:])
             data = read_box(self._index, self._case, self._field, part, channels)

@@ -22,7 +22,7 @@ from chunkify.loading.samples import SampleOptions, SampleSpec
 from chunkify.loading.transforms import Sample, Transform
 from chunkify.sampling.counters import key_of
 from chunkify.sampling.windows import Windows, bind
-from chunkify.store.view import Store, as_store, parts_of
+from chunkify.store.store import Store, as_store, parts_of
 from chunkify.torch.tensors import Tensors, numpy_dtype
 
 _WATCHED = 4096  # The indexes whose repeats are counted, to notice a pass without `set_epoch`.

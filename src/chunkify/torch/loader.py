@@ -9,7 +9,7 @@ from chunkify.errors import UsageError
 from chunkify.loading.batcher import Arrays
 from chunkify.loading.loader import Loader
 from chunkify.sampling.windows import Windows
-from chunkify.store.view import Store
+from chunkify.store.store import Store
 from chunkify.torch.tensors import CudaTensors, Tensors, checked_device, numpy_dtype
 
 _DATA_LOADERS_OWN = {

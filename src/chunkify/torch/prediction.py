@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from chunkify.conversion.assembly import CasePlan
-from chunkify.conversion.derived import write_derived
+from chunkify.conversion.plan.assembly import CasePlan
 from chunkify.errors import UsageError, check_choice, warn
 from chunkify.geometry import Box, Patch, Shape, format_shape, parse_extent
 from chunkify.loading.label_maps import LabelMap, predicted_label
 from chunkify.loading.normalize import Normalize
+from chunkify.prediction.stitching import Queue, blend, spread
+from chunkify.prediction.tasks import write_derived
 from chunkify.sampling.lattice import CenteredWindows, GridWindows, grid_steps
 from chunkify.sampling.windows import Size, Windows, window_size
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace
-from chunkify.store.schema import FieldSpec, Provenance
-from chunkify.store.view import Store, as_store, parts_of
+from chunkify.store.format.schema import FieldSpec, Provenance
+from chunkify.store.store import Store, as_store, parts_of
 from chunkify.torch.loader import PatchLoader
-from chunkify.torch.stitching import Queue, blend, spread
 
 _FIELD = "prediction"
 _Function = Callable[[torch.Tensor], torch.Tensor]

@@ -7,7 +7,8 @@ Accepting only longer ones leaves about half as many, in a block of about the sa
 
 import numpy as np
 
-from chunkify.store.kernel.memory import copy, jit, peek8, peek64, poke8, trailing_zeros
+from chunkify.native.jit import jit
+from chunkify.native.memory import copy, peek8, peek64, poke8, trailing_zeros
 
 _MATCH_BYTES, _HASH_BITS = 7, 13
 TABLE_SLOTS = 1 << _HASH_BITS

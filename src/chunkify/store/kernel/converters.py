@@ -15,7 +15,7 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
-from chunkify.store.outputs import PARAMETERS, Op, compute_type
+from chunkify.store.format.outputs import PARAMETERS, Op, compute_type
 
 PLANES = 0  # Eight addresses: where the first value's bytes are, least significant first.
 SOURCE_STRIDES = 8  # Values from one channel, slice and row to the next.

@@ -5,7 +5,11 @@ Every offset and length here was checked against its file by `shard.read_tail`.
 
 import numpy as np
 
-from chunkify.store.kernel.binding import Calls
+from chunkify.native.calls import Calls
+from chunkify.native.jit import jit
+from chunkify.native.memory import call_int, call_long, fill, peek8, peek64, poke8, poke64, swap
+from chunkify.store.format.outputs import PARAMETERS
+from chunkify.store.format.schema import DTYPES, ITEMSIZES
 from chunkify.store.kernel.converters import (
     ARGUMENT_WORDS,
     COUNTS,
@@ -27,21 +31,8 @@ from chunkify.store.kernel.files import (
     read_fully,
 )
 from chunkify.store.kernel.inflate import inflate
-from chunkify.store.kernel.memory import (
-    call_int,
-    call_long,
-    fill,
-    jit,
-    peek8,
-    peek64,
-    poke8,
-    poke64,
-    swap,
-)
 from chunkify.store.kernel.plan import CONSTANT, PATH, SEAL, SEAL_OFFSET, Tables, plan
 from chunkify.store.kernel.status import NOT_OPEN, OK
-from chunkify.store.outputs import PARAMETERS
-from chunkify.store.schema import DTYPES, ITEMSIZES
 
 CACHE_HEADER = 64  # A cache slot starts with its lock, its case plus one, and its chunk.
 

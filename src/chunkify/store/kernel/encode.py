@@ -5,8 +5,11 @@ import math
 import numpy as np
 
 from chunkify.geometry import Shape
-from chunkify.store import frames
-from chunkify.store.frames import (
+from chunkify.native.calls import Calls
+from chunkify.native.jit import jit
+from chunkify.native.memory import call_int, call_long, copy, peek8, poke8, poke32
+from chunkify.store.format import frames
+from chunkify.store.format.frames import (
     HEADER_BYTES,
     LZ4_KEEP,
     SHUFFLED,
@@ -15,9 +18,7 @@ from chunkify.store.frames import (
     ZSTD,
     ZSTD_LEVEL,
 )
-from chunkify.store.kernel.binding import Calls
 from chunkify.store.kernel.compress import TABLE_SLOTS, compress
-from chunkify.store.kernel.memory import call_int, call_long, copy, jit, peek8, poke8, poke32
 
 
 def encode_slab(

@@ -4,8 +4,9 @@ import os
 
 import numpy as np
 
-from chunkify.store.kernel.binding import Calls
-from chunkify.store.kernel.memory import add, call_int, call_long, jit, peek64, set_if_zero
+from chunkify.native.calls import Calls
+from chunkify.native.jit import jit
+from chunkify.native.memory import add, call_int, call_long, peek64, set_if_zero
 from chunkify.store.kernel.plan import CONSTANT, PATH
 from chunkify.store.kernel.status import CANNOT_OPEN, OK, REPLACED, SHORT
 

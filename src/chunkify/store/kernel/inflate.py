@@ -2,18 +2,10 @@
 
 import numpy as np
 
-from chunkify.store.frames import HEADER_BYTES, LZ4, SHUFFLED, SPLIT_FROM, UNSPLIT, ZSTD
-from chunkify.store.kernel.binding import Calls
-from chunkify.store.kernel.memory import (
-    call_int,
-    call_long,
-    copy,
-    jit,
-    peek8,
-    peek32,
-    peek64,
-    poke64,
-)
+from chunkify.native.calls import Calls
+from chunkify.native.jit import jit
+from chunkify.native.memory import call_int, call_long, copy, peek8, peek32, peek64, poke64
+from chunkify.store.format.frames import HEADER_BYTES, LZ4, SHUFFLED, SPLIT_FROM, UNSPLIT, ZSTD
 from chunkify.store.kernel.status import CHECKSUM, MALFORMED, OK
 
 

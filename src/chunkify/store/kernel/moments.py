@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from chunkify.store.kernel.memory import jit
+from chunkify.native.jit import jit
 
 
 def moments(values: np.ndarray) -> tuple[int, float, float]:

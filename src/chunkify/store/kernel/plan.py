@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkify.store.kernel.memory import jit, peek32, peek64
+from chunkify.native.jit import jit
+from chunkify.native.memory import peek32, peek64
 
 UNOPENED, BLANK, CONSTANT = -2, -1, 0
 """Lengths that are no length. A constant piece has its value's bits for an offset."""

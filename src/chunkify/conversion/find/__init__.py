@@ -1,0 +1,1 @@
+"""Step one: which files make up each case. None is opened."""

@@ -1,0 +1,122 @@
+"""Find the files of each case, and pair those that patterns match."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from chunkify.conversion.find.findings import Findings
+from chunkify.conversion.find.folders import loose_cases
+from chunkify.conversion.find.manifests import add_attrs, from_manifest
+from chunkify.conversion.find.patterns import Pattern, composed, natural
+from chunkify.conversion.recipe import Recipe
+from chunkify.errors import SourceError, UsageError, advice_for, listing, suggestion
+from chunkify.sources.readers import stem
+
+
+def discover(recipe: Recipe, channels: Mapping[str, Sequence[str]]) -> Findings:
+    """`channels` are those that were chosen, for each image field."""
+    found = Findings(
+        dict.fromkeys(recipe.image_fields, "image") | dict.fromkeys(recipe.label, "label")
+    )
+    try:
+        if recipe.manifest:
+            from_manifest(found, recipe, recipe.manifest)
+        else:
+            _from_patterns(found, recipe, channels)
+    except OSError as error:
+        raise SourceError(
+            f"Cannot list {error.filename}: {error.strerror}. "
+            + advice_for(error, "Check its permissions.")
+        ) from error
+    if recipe.attrs:
+        add_attrs(found, recipe.attrs, recipe.case_column)
+    return found
+
+
+def _from_patterns(found: Findings, recipe: Recipe, channels: Mapping[str, Sequence[str]]) -> None:
+    patterns = {name: Pattern.parse(text) for name, text in (recipe.image | recipe.label).items()}
+    hits = {name: dict(pattern.matches()) for name, pattern in patterns.items()}
+    for name, pattern in patterns.items():
+        wrong = "channel" if name in recipe.label else "class"
+        if wrong in pattern.placeholders:
+            raise UsageError(
+                f"{pattern.text} has {{{wrong}}}. An image stacks files with {{channel}}, and a "
+                "label merges them with {class}."
+            )
+    _settle_double_matches(recipe, patterns, hits)
+    labels = {path for name in recipe.label for path in hits[name]}
+    for source in recipe.sources:
+        cases = [(name, path) for name, path in loose_cases(found, source) if path not in labels]
+        if not cases:
+            found.problems.append((None, Pattern.parse(source).nothing_found()))
+        for name, path in cases:
+            found.add(composed(name), "image", "", path)
+    # A pattern without {case} is shared by the cases that the others find, or makes the only one.
+    for name in sorted(patterns, key=lambda name: "case" not in patterns[name].placeholders):
+        if not hits[name]:
+            found.problems.append((None, patterns[name].nothing_found()))
+        for path, values in hits[name].items():
+            cases_of = [values["case"]] if "case" in values else list(found.cases)
+            for case in cases_of or [_only_name(patterns[name], path)]:
+                found.add(case, name, values.get("channel") or values.get("class") or "", path)
+    found.cases = dict(sorted(found.cases.items(), key=lambda item: natural(item[0])))
+    for name in found.roles:
+        if name not in patterns or hits[name]:
+            _check_field(found, name, patterns.get(name), channels.get(name))
+
+
+def _settle_double_matches(
+    recipe: Recipe, patterns: dict[str, Pattern], hits: dict[str, dict[str, dict[str, str]]]
+) -> None:
+    """A file that both match is the label's, unless the image's pattern is the more exact."""
+    for image in recipe.image:
+        for label in recipe.label:
+            exact = patterns[image].fixed_length > patterns[label].fixed_length
+            loser = label if exact and "channel" not in patterns[image].placeholders else image
+            if patterns[image] != patterns[label]:
+                for path in hits[image].keys() & hits[label].keys():
+                    del hits[loser][path]
+
+
+def _only_name(pattern: Pattern, path: str) -> str:
+    name = (
+        os.path.basename(pattern.folder) if pattern.placeholders else stem(os.path.basename(path))
+    )
+    return composed(name or "case")
+
+
+def _check_field(
+    found: Findings, name: str, pattern: Pattern | None, channels: Sequence[str] | None
+) -> None:
+    """Put each case's files in order, and report those that are missing."""
+    keys = sorted(
+        {key for files in found.cases.values() for key, _ in files.get(name, [])}, key=natural
+    )
+    is_label = found.roles[name] == "label"
+    if channels and not is_label and any(keys) and set(channels) & set(keys):
+        known = set(keys)
+        for missing in [channel for channel in channels if channel not in known][:20]:
+            found.problems.append(
+                (None, f"No file is the channel {missing!r}. {suggestion(missing, keys)}")
+            )
+        keys = [channel for channel in channels if channel in known]
+    for case, files in found.cases.items():
+        own = dict(files.get(name, []))
+        missing_keys = [key for key in keys if key not in own]
+        if not own and keys:
+            partner = next(pairs[0][1] for pairs in files.values() if pairs)
+            where = (
+                f"{pattern.fill(case=case)} is missing" if pattern else "no source has that name"
+            )
+            problem = (
+                f"{partner} has no {name}: {where}. Add it, or leave the case out with --skip-bad."
+            )
+            found.problems.append((case, problem))
+        elif missing_keys and is_label:
+            found.warnings.append(
+                f"Case {case!r} has no mask for {listing(missing_keys)}, so none is labelled there."
+            )
+        elif missing_keys and pattern:
+            paths = listing(pattern.fill(case=case, channel=key) for key in missing_keys)
+            problem = f"Case {case!r} lacks {paths}. Add it, or choose channels with --channels."
+            found.problems.append((case, problem))
+        files[name] = [(key, own[key]) for key in keys if key in own]

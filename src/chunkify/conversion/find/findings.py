@@ -1,0 +1,36 @@
+"""What a search for cases gives."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Files = dict[str, list[tuple[str, str]]]
+"""For each field, its paths, each with the channel or class that it stands for, or else ''."""
+
+
+@dataclass
+class Findings:
+    """The cases that were found, and all that is wrong with them."""
+
+    roles: dict[str, Any]
+    cases: dict[str, Files] = field(default_factory=dict)
+    attrs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    problems: list[tuple[str | None, str]] = field(default_factory=list)
+    """Each with the case that it spoils, or None if it spoils the whole run."""
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    _paths: dict[tuple[str, str, str], str] = field(default_factory=dict)
+    """The path that was added for each case, field and key."""
+
+    def add(self, case: str, name: str, key: str, path: str) -> None:
+        other = self._paths.get((case, name, key))
+        if other is None:
+            self._paths[case, name, key] = path
+            self.cases.setdefault(case, {}).setdefault(name, []).append((key, path))
+        elif other != path:
+            problem = (
+                f"Two files are both the {f'{name} {key}'.strip()} of case {case!r}: {other} and "
+                f"{path}. Rename one, or tell them apart with {{case}} or {{channel}} in the "
+                "pattern."
+            )
+            self.problems.append((case, problem))

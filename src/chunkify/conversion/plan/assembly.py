@@ -1,0 +1,193 @@
+"""From a case's files to its fields, all on one grid."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from chunkify.conversion.channels import by_field
+from chunkify.conversion.find.findings import Files
+from chunkify.conversion.plan.alignment import Move, Mover
+from chunkify.conversion.plan.target import Choices, cropped, target_grid
+from chunkify.conversion.recipe import Settings
+from chunkify.errors import SourceError, suggestion
+from chunkify.geometry import Grid, same_grid
+from chunkify.sources.ops import combine, labels
+from chunkify.sources.ops.resample import covering
+from chunkify.sources.readers import Hints, inspect
+from chunkify.sources.source import Segment, Source, blaming
+from chunkify.store.format.schema import Provenance, digest
+
+
+@dataclass(frozen=True)
+class CasePlan:
+    """A case that is ready to be read. Its sources are in the order of the store's fields."""
+
+    name: str
+    grid: Grid
+    sources: tuple[Source, ...]
+    provenance: Provenance
+    attrs: dict[str, Any] = field(default_factory=dict)
+    moves: tuple[Move, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def files(self) -> set[str]:
+        """Every file that the case is read from, sidecars included."""
+        return {stamp.path for source in self.sources for stamp in source.stamps}
+
+
+def hints_for(settings: Settings, choices: Choices) -> Hints:
+    axes = len(choices.patch) if len(choices.patch) > 1 else None
+    return Hints(axes, settings.channel_axis, settings.array, settings.alpha)
+
+
+def segments_of(key: str, source: Source) -> tuple[Segment, ...] | None:
+    """The named classes of a label's file: the one that it stands for, or those in its header."""
+    return (
+        tuple(Segment(key, channel) for channel in range(len(source.bands)))
+        if key
+        else source.segments
+    )
+
+
+def assemble(
+    name: str,
+    files: Files,
+    roles: Mapping[str, str],
+    header: Callable[[str, str], Source],
+    settings: Settings,
+    choices: Choices,
+    store: str,
+) -> CasePlan:
+    """`header` gives a source from its role and its path. `store` is the store's location."""
+    parts = {
+        field: [(key, header(role, path)) for key, path in files[field]]
+        for field, role in roles.items()
+    }
+    everything = [source for own in parts.values() for _, source in own]
+    reference = everything[0]
+    try:
+        with blaming(reference.path):
+            grid = target_grid(reference.grid, settings, choices)
+    except SourceError as error:
+        raise SourceError(f"{reference.path}: {error}") from error
+    chosen = any((choices.grid, choices.spacing, choices.orient, choices.resize, choices.crs))
+    mover = Mover(reference, grid, settings.align or chosen, choices.resize is not None)
+    sources, grids = [], {}
+    channels = by_field(choices.channels, [name for name in roles if roles[name] == "image"])
+    for field_name, own in parts.items():
+        if roles[field_name] == "label":
+            joined = _label(own, mover, choices.classes.get(field_name), settings)
+        else:
+            joined = _image(own, mover, channels.get(field_name))
+        stamps = tuple(stamp for _, source in own for stamp in source.stamps)
+        sources.append(replace(joined, stamps=stamps))
+        theirs = [mover.in_reference_frame(source).grid for _, source in own]
+        before = _own_grid(theirs, roles[field_name], reference.grid, settings)
+        if before is not None and not same_grid(before, grid):
+            grids[field_name] = before
+    fingerprints, size = _fingerprints(files, everything, store)
+    ordered = {field_name: files[field_name] for field_name in roles}
+    provenance = Provenance(ordered, grids, fingerprints, size, not same_grid(reference.grid, grid))
+    notes = (*(note for source in everything for note in source.notes), *mover.notes)
+    return CasePlan(name, grid, tuple(sources), provenance, moves=tuple(mover.moves), notes=notes)
+
+
+def _own_grid(grids: list[Grid], role: str, reference: Grid, settings: Settings) -> Grid | None:
+    """The grid that a field is exported on: that of its files, as far as the case reaches."""
+    kept = cropped(reference, settings)
+    if not all(same_grid(grid, grids[0]) for grid in grids):
+        return kept if role == "label" else None
+    return kept if same_grid(grids[0], reference) else covering(grids[0], kept) or kept
+
+
+def _image(
+    parts: Sequence[tuple[str, Source]], mover: Mover, channels: Sequence[str] | None
+) -> Source:
+    [(key, source), *_] = parts
+    lacking = set(channels or ()) - {band.name for band in source.bands}
+    if not key and lacking and lacking <= set(combine.RGB):
+        parts = [(key, combine.in_colour(source))]
+    named = [_with_names(key, source) for key, source in parts]
+    if channels and parts[0][0] and set(channels) <= {key for key, _ in parts}:
+        by_key = {key: source for (key, _), source in zip(parts, named, strict=True)}
+        named, channels = [by_key[key] for key in channels], None
+    stacked = combine.stack([mover.bring(source, is_label=False) for source in named])
+    if not channels:
+        return stacked
+    names = {str(band.name): at for at, band in enumerate(stacked.bands)}
+    places = {default_channel_name(stacked, at): at for at in range(len(stacked.bands))}
+    numbers = names if parts[0][0] else places | names
+    for channel in (channel for channel in channels if channel not in numbers):
+        raise SourceError(
+            f"{stacked.path} has no channel {channel!r}. {suggestion(channel, names)}"
+        )
+    picked = combine.pick(stacked, [numbers[channel] for channel in channels])
+    bands = (replace(band, name=name) for band, name in zip(picked.bands, channels, strict=True))
+    return replace(picked, bands=tuple(bands))
+
+
+def default_channel_name(source: Source, at: int) -> str:
+    return f"band{at + 1}" if source.grid.kind == "raster" else f"c{at}"
+
+
+def _with_names(key: str, source: Source) -> Source:
+    """A file's bands under the names that they get as channels. `key` is the file's own."""
+    names = [band.name or "" for band in source.bands]
+    if len(names) == 1:
+        names = [key or default_channel_name(source, 0)]
+    else:
+        if not all(names) or len(set(names)) < len(names):
+            names = [default_channel_name(source, at) for at in range(len(names))]
+        names = [f"{key}_{name}" if key else name for name in names]
+    bands = (replace(band, name=name) for band, name in zip(source.bands, names, strict=True))
+    return replace(source, bands=tuple(bands))
+
+
+def _label(
+    parts: Sequence[tuple[str, Source]],
+    mover: Mover,
+    classes: dict[str, int] | None,
+    settings: Settings,
+) -> Source:
+    sources = []
+    for key, source in parts:
+        source = replace(labels.as_label(source), segments=segments_of(key, source))
+        if classes is not None and source.segments is None:
+            raise SourceError(
+                f"{source.path} has only class numbers, while other labels name their classes, so "
+                "they cannot be matched. Save all labels in one form."
+            )
+        sources.append(mover.bring(source, is_label=True))
+    return sources[0] if classes is None else labels.merge(sources, classes, settings.overlap)
+
+
+def _fingerprints(
+    files: Files, sources: Sequence[Source], store: str
+) -> tuple[tuple[str, ...], int]:
+    """Digests of the files' sizes and times, and their total size.
+
+    There are two, by absolute path and by path from the store, so that the store can be moved
+    alone or together with its sources.
+    """
+    stamps = {stamp.path: stamp for source in sources for stamp in source.stamps}
+    states = [(stamps[path].size, stamps[path].modified) for path in sorted(stamps)]
+    digests = tuple(
+        digest(
+            states,
+            [(name, key, spell(path)) for name, own in sorted(files.items()) for key, path in own],
+        )
+        for spell in (str, functools.partial(_from_store, store))
+    )
+    return digests, sum(size for size, _ in states)
+
+
+def _from_store(store: str, path: str) -> str:
+    return path if "://" in store else f"./{os.path.relpath(path, store)}"
+
+
+def inspect_as(role: str, path: str, hints: Hints) -> Source:
+    """A label array has no channel axis, whatever its image has."""
+    return inspect(path, replace(hints, channel_axis=None) if role == "label" else hints)

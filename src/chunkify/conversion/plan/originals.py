@@ -1,0 +1,97 @@
+"""Find the files that a stored case was made from, also after they moved with the store."""
+
+import contextlib
+import functools
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from chunkify.conversion.find.findings import Files
+from chunkify.conversion.plan.assembly import CasePlan, assemble, hints_for, inspect_as
+from chunkify.conversion.plan.target import Choices
+from chunkify.conversion.recipe import Settings
+from chunkify.errors import SourceError
+from chunkify.store.format.index import Index
+
+
+def original_case(index: Index, case: int) -> CasePlan:
+    """The case as its source files give it today."""
+    before = index.provenance(case)
+    if not before.files:
+        raise SourceError(f"{index.storage.url} is a prediction, and has no source files.")
+    plans = []
+    for files in _places(index, case):
+        with contextlib.suppress(SourceError):
+            plan = _assembled(index, case, files)
+            if set(plan.provenance.fingerprints) & set(before.fingerprints):
+                return plan
+            # A copy has other times. A file elsewhere of another size is only a namesake.
+            if files == before.files or plan.provenance.size == before.size:
+                plans.append(plan)
+    return plans[0] if plans else _assembled(index, case, before.files)
+
+
+def source_paths(index: Index, case: int) -> set[str]:
+    """Every path that may be a source of a case: as recorded, or moved with the store."""
+    moved = (path for files in _places(index, case) for path in _paths(files))
+    return {*index.provenance(case).paths, *moved}
+
+
+def displaced_file(index: Index, case: int, new: CasePlan) -> str | None:
+    """A file of a stored case that still exists, and for which `new` has one of other content."""
+    if set(index.provenance(case).paths) <= set(new.provenance.paths):
+        return None
+    try:
+        earlier = original_case(index, case).files
+    except SourceError:
+        return None
+    dropped, added = earlier - new.files, new.files - earlier
+    if not dropped or not added:
+        return None
+    contents = set(map(_content, added))
+    return next((path for path in sorted(dropped) if _content(path) not in contents), None)
+
+
+def _content(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _paths(files: Files) -> Iterable[str]:
+    return (path for pairs in files.values() for _, path in pairs)
+
+
+def _places(index: Index, case: int) -> Iterator[Files]:
+    """The recorded files, and then the same below each folder above the store, where all exist.
+
+    A store does not record where it was. But if it moved together with its sources, some
+    folder above them has become a folder above the store.
+    """
+    before = index.provenance(case)
+    missing = [path for path in before.paths if not os.path.exists(path)]
+    if before.paths and not missing:
+        yield before.files
+    if not before.paths or not index.storage.local:
+        return
+    for old in reversed(Path((missing or before.paths)[0]).parents):
+        for new in Path(index.storage.url).parents:
+            moved = {
+                field: [(key, _moved(path, old, new)) for key, path in pairs]
+                for field, pairs in before.files.items()
+            }
+            if old != new and all(map(os.path.exists, _paths(moved))):
+                yield moved
+
+
+def _moved(path: str, old: Path, new: Path) -> str:
+    folder = os.path.join(old, "")
+    return os.path.join(new, path.removeprefix(folder)) if path.startswith(folder) else path
+
+
+def _assembled(index: Index, case: int, files: Files) -> CasePlan:
+    settings = Settings.from_json(index.history.settings)
+    choices = Choices.from_json(index.history.resolved)
+    roles = {spec.name: spec.role for spec in index.schema.fields}
+    header = functools.partial(inspect_as, hints=hints_for(settings, choices))
+    return assemble(index.names[case], files, roles, header, settings, choices, index.storage.url)

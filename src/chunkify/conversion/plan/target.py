@@ -1,0 +1,227 @@
+"""The grid that a case is stored on, and the choices that hold for a whole store."""
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from chunkify.conversion.channels import by_field, joined
+from chunkify.conversion.find.patterns import natural
+from chunkify.conversion.recipe import Settings, parse_crop
+from chunkify.errors import SourceError, UsageError, listing, suggestion
+from chunkify.geometry import Grid, Patch, parse_crs, parse_extent, resolve, same_crs
+from chunkify.sources.formats.raster import gdal_settings
+from chunkify.sources.ops.resample import covering
+from chunkify.sources.readers import Hints, inspect
+from chunkify.sources.source import Segment
+from chunkify.store.format.root import open_index
+from chunkify.store.format.schema import PRIVATE
+from chunkify.store.storage.locations import open_storage
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the settings come to. They are kept in the store, so that added cases match."""
+
+    patch: Patch = ()
+    spacing: tuple[float, ...] | None = None
+    orient: str | None = None
+    resize: Patch | None = None
+    grid: Grid | None = None
+    channels: tuple[str, ...] | None = None
+    classes: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For each label that has named classes, their numbers."""
+    crs: str | None = None
+    unit: str | None = None
+    """The unit of a raster spacing that was taken from another store."""
+
+    def to_json(self) -> dict[str, Any]:
+        grid = self.grid and {**vars(self.grid), "affine": self.grid.affine.tolist()}
+        return {**asdict(self), "grid": grid}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Choices":
+        values: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in data.items()
+        }
+        if grid := values.get("grid"):
+            values["grid"] = Grid(
+                **{**grid, "shape": tuple(grid["shape"]), "affine": np.array(grid["affine"])}
+            )
+        return cls(**values)
+
+
+def first_choices(settings: Settings, images: Sequence[str]) -> Choices:
+    """The choices that need no source's header. `images` are the recipe's image fields."""
+    spacing = None if isinstance(settings.spacing, str) else settings.spacing
+    choices = Choices(
+        settings.patch or (),
+        spacing,
+        settings.orient,
+        settings.resize,
+        channels=settings.channels,
+        crs=settings.crs,
+    )
+    if settings.like and ("://" in settings.like or os.path.isdir(f"{settings.like}/{PRIVATE}")):
+        return _like_store(settings.like, choices, images)
+    if settings.like and not settings.patch:
+        raise UsageError("Give the size of a training window with --patch, such as --patch 96.")
+    if settings.like:
+        return replace(
+            choices, grid=inspect(settings.like, Hints(channel_axis=settings.channel_axis)).grid
+        )
+    return choices
+
+
+def _like_store(location: str, choices: Choices, images: Sequence[str]) -> Choices:
+    index = open_index(open_storage(location))
+    own = Choices.from_json(index.history.resolved)
+    grids = [index.grid(case) for case in range(len(index))]
+    spacings, orientations = (
+        np.array([grid.spacing for grid in grids]),
+        {grid.orientation for grid in grids},
+    )
+    uniform = grids[0].has_spacing and np.allclose(spacings, spacings[0], rtol=1e-3)
+    if not uniform and grids[0].has_spacing and not own.resize:
+        raise SourceError(
+            f"The cases of {location} differ in spacing, so there is none to take. Convert it with "
+            "--spacing median, or convert the new cases without --like."
+        )
+    theirs = {spec.name: spec.channels for spec in index.schema.fields if not spec.is_label}
+    channels: dict[str, Sequence[str]] = dict(theirs)
+    if theirs and images:  # The first images are partners, whatever their names.
+        channels[images[0]] = next(iter(theirs.values()))
+    channels |= by_field(choices.channels, images)
+    return replace(
+        choices,
+        patch=choices.patch or index.schema.patch,
+        spacing=(own.spacing or grids[0].spacing) if uniform and not own.resize else None,
+        orient=orientations.pop() or None if len(orientations) == 1 else None,
+        resize=own.resize,
+        channels=joined(channels, images) or None if images else None,
+        classes=own.classes,
+        crs=choices.crs or own.crs,
+        unit=_unit(grids[0]),
+    )
+
+
+def _unit(grid: Grid) -> str | None:
+    return parse_crs(grid.crs).units_factor[0] if grid.crs else None
+
+
+def median_spacing(
+    grids: Iterable[Grid], settings: Settings, choices: Choices
+) -> tuple[float, ...]:
+    spacings = [target_grid(grid, settings, choices).spacing for grid in grids]
+    return tuple(np.median(spacings, axis=0).tolist())
+
+
+def number_classes(
+    known: Mapping[str, int], segments: Sequence[Segment], settings: Settings
+) -> dict[str, int]:
+    """Number classes by name. Known ones keep theirs, and a segment its value if that is free."""
+    names = list(dict.fromkeys(segment.name for segment in segments))
+    if settings.classes:
+        return {name: number for number, name in enumerate(settings.classes, 1)}
+    numbers, taken = dict(known), set(known.values())
+    for segment in segments if settings.overlap != "channels" else ():
+        value = segment.value or 0
+        if value > 0 and value not in taken and segment.name not in numbers:
+            numbers[segment.name] = value
+            taken.add(value)
+    if all(segment.value is None for segment in segments):
+        names.sort(key=natural)
+    unnumbered = [name for name in names if name not in numbers]
+    numbers |= {name: n for n, name in enumerate(unnumbered, max(taken, default=0) + 1)}
+    return dict(sorted(numbers.items(), key=lambda item: item[1]))
+
+
+def check_classes(wanted: Sequence[str], names: set[str]) -> None:
+    for name in (name for name in wanted if name not in names):
+        raise SourceError(
+            f"--classes names {name!r}, but no label has it. {suggestion(name, names)}"
+        )
+
+
+def cropped(grid: Grid, settings: Settings) -> Grid:
+    if not settings.crop:
+        return grid
+    parts = parse_crop(settings.crop)
+    box = tuple(slice(*part.indices(n)[:2]) for part, n in zip(parts, grid.shape, strict=False))
+    if len(parts) != grid.ndim or any(part.start >= part.stop for part in box):
+        raise SourceError(
+            f"--crop {settings.crop} leaves nothing of a grid with {grid}. Give one start:stop "
+            "within it for each spatial axis."
+        )
+    return grid.crop(box)
+
+
+def target_grid(reference: Grid, settings: Settings, choices: Choices) -> Grid:
+    """From the first image's grid: crop, then reproject, reorient, and respace or resize."""
+    grid = cropped(reference, settings)
+    if choices.grid is not None:
+        if grid.ndim != choices.grid.ndim or grid.located != choices.grid.located:
+            raise SourceError(
+                f"It has {grid}, and --like has {choices.grid}. Use --resize instead."
+            )
+        part = covering(choices.grid, grid) if settings.crop else choices.grid
+        if part is None:
+            raise SourceError(f"--crop {settings.crop} lies outside --like. Change one of them.")
+        grid = part
+    if choices.crs:
+        grid = _reprojected(grid, choices.crs)
+    if choices.orient:
+        if not grid.orientation:
+            raise SourceError("Only a 3D volume has an orientation. Drop --orient.")
+        grid = grid.reorient(choices.orient)
+    if choices.resize:
+        grid = grid.resize(resolve(parse_extent(choices.resize, "--resize", grid.ndim), grid.shape))
+    if choices.spacing:
+        if choices.unit and grid.crs and _unit(grid) != choices.unit:
+            raise SourceError(
+                f"Its spacing is by the {_unit(grid)}, and that of --like by the {choices.unit}. "
+                "Add --crs with a CRS in that unit."
+            )
+        grid = _respaced(grid, choices.spacing)
+    return grid
+
+
+def _respaced(grid: Grid, spacing: tuple[float, ...]) -> Grid:
+    if len(spacing) not in (1, grid.ndim):
+        raise UsageError(
+            f"--spacing {listing(spacing)} does not fit {grid.ndim} axes. Give one number, or one "
+            "each."
+        )
+    if not grid.has_spacing:
+        raise SourceError("It has no spacing to change. Use --resize instead of --spacing.")
+    steps = np.divide(spacing, grid.spacing)
+    steps[np.abs(steps - 1) * grid.shape < 0.01] = 1  # The same spacing, but for rounding.
+    return grid.rescale(
+        [max(1, math.floor(n + 0.5 - 1e-6)) for n in grid.shape / steps], steps.tolist()
+    )
+
+
+def _reprojected(grid: Grid, crs: str) -> Grid:
+    from rasterio.warp import calculate_default_transform
+
+    if not grid.crs:
+        raise SourceError("It has no CRS to reproject from. Give it one, or drop --crs.")
+    wkt = parse_crs(crs).to_wkt()
+    if same_crs(grid.crs, wkt):
+        return grid
+    rows, columns = np.meshgrid(*[(-0.5, n - 0.5) for n in grid.shape])
+    x, y, _ = grid.affine @ np.stack([rows.ravel(), columns.ravel(), np.ones(4)])
+    with gdal_settings():
+        transform, width, height = calculate_default_transform(
+            parse_crs(grid.crs),
+            parse_crs(wkt),
+            *grid.shape[::-1],
+            x.min(),
+            y.min(),
+            x.max(),
+            y.max(),
+        )
+    return Grid.from_transform((height, width), tuple(transform), wkt)

@@ -1,0 +1,1 @@
+"""Step three: run the tasks, and commit or repair the store."""

@@ -1,0 +1,238 @@
+"""The store that a run writes to: what it already holds, and how a run begins and ends there."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from chunkify.conversion.plan.units import UnitPlan
+from chunkify.conversion.recipe import Settings, flag, option_text
+from chunkify.errors import DamagedStoreError, StoreError, UsageError, advice_for
+from chunkify.store.format.index import REVISIONS, Index
+from chunkify.store.format.packing import Packed
+from chunkify.store.format.root import PENDING, read_pending, read_root
+from chunkify.store.format.schema import DATA_FOLDERS, PRIVATE, SAMPLES, CaseRecord, Schema
+from chunkify.store.storage.base import Storage, write
+from chunkify.store.write.commit import collect_unit, write_unit_files
+from chunkify.threads import thread_pool
+
+
+@dataclass(frozen=True)
+class State:
+    """What a run finds at its output."""
+
+    base: Index | None = None
+    """The revision to build on."""
+    generation: int = 0
+    has_root: bool = True
+    unlisted: frozenset[tuple[str, str]] = frozenset()
+    """The units on disk, if the index that listed them is lost."""
+
+    @property
+    def revision(self) -> str | None:
+        return None if self.base is None else self.base.revision
+
+    @property
+    def units(self) -> set[tuple[str, str]]:
+        """The path and token of every unit that some revision uses."""
+        return set(self.unlisted) if self.base is None else _units_ever(self.base)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each current unit, by its path."""
+        if self.base is None:
+            return {}
+        sizes = self.base.columns["unit sizes"].tolist()
+        return {self.base.unit(number).path: size for number, size in enumerate(sizes)}
+
+
+@contextlib.contextmanager
+def writing(storage: Storage) -> Iterator[None]:
+    """Explain a failure of the disk."""
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(
+            f"Cannot write {storage.url}: {error.strerror or error}. "
+            f"{advice_for(error, 'Mend that.')} Then run the same command again: finished shards "
+            "are kept."
+        ) from error
+
+
+def check_is_store(storage: Storage) -> None:
+    """Only an empty place or a chunkify store is ever written to."""
+    is_file = storage.local and os.path.isfile(storage.url)
+    names = [] if is_file else [name for name in storage.names("") if not name.startswith(".")]
+    if is_file or (names and PRIVATE not in names):
+        raise UsageError(
+            f"{storage.url} exists and is not a chunkify store, so it is left alone, even with "
+            "--overwrite. Choose another output."
+        )
+
+
+def check_outside(storage: Storage, paths: Iterable[str]) -> None:
+    root = os.path.realpath(storage.url) + os.sep
+    for path in paths:
+        if storage.local and os.path.realpath(path).startswith(root):
+            raise UsageError(
+                f"The source {path} lies inside the store {storage.url}. Move it out, or choose "
+                "another output."
+            )
+
+
+def read_state(storage: Storage, settings: dict[str, Any], overwrite: bool, repair: bool) -> State:
+    pending = read_pending(storage) or {}
+    try:
+        root = read_root(storage)
+    except DamagedStoreError:
+        if not (overwrite or repair):
+            raise
+        root = None
+    if overwrite:
+        return State(None, root["generation"] + 1 if root else pending.get("generation", 0))
+    if root is None:
+        return _without_root(storage, settings, pending, repair)
+    try:
+        base = Index(storage, root["revision"])
+    except DamagedStoreError:
+        if not repair:
+            raise
+        return State(None, root["generation"], unlisted=_units_on_disk(storage))
+    _check_settings(storage, base.history.settings, settings)
+    return State(base, root["generation"])
+
+
+def _without_root(
+    storage: Storage, settings: dict[str, Any], pending: dict[str, Any], repair: bool
+) -> State:
+    """A new store, an unfinished one, or one whose root is lost."""
+    if not any(storage.names(folder) for folder in DATA_FOLDERS):
+        return State(None, pending.get("generation", 0))
+    if not pending and not repair:
+        raise DamagedStoreError(
+            f"{storage.url} has lost its zarr.json. Run this command with --repair."
+        )
+    revisions = []
+    for name in storage.names(REVISIONS):
+        with contextlib.suppress(DamagedStoreError):
+            index = Index(storage, name)
+            if repair or pending.get("generation") in (None, index.history.generation):
+                revisions.append(index)
+    if revisions:
+        # Each revision knows the units of those before it.
+        base = max(revisions, key=lambda own: (own.history.generation, len(_units_ever(own))))
+        _check_settings(storage, base.history.settings, settings)
+        return State(base, base.history.generation, has_root=False)
+    if not pending:
+        return State(unlisted=_units_on_disk(storage))
+    _check_settings(storage, pending["settings"], settings)
+    return State(None, pending["generation"])
+
+
+def _units_ever(index: Index) -> set[tuple[str, str]]:
+    current = map(index.unit, range(index.unit_count))
+    return {(u.path, u.token) for u in current} | {(p, t) for p, t in index.history.retired}
+
+
+def _units_on_disk(storage: Storage) -> frozenset[tuple[str, str]]:
+    """A unit's folder ends with the start of its token, which names its samples."""
+    tokens = {token[:16]: token for token in storage.names(SAMPLES)}
+    paths = (f"{folder}/{name}" for folder in DATA_FOLDERS for name in storage.names(folder))
+    return frozenset((path, tokens[path[-16:]]) for path in paths if path[-16:] in tokens)
+
+
+def _check_settings(storage: Storage, before: dict[str, Any], now: dict[str, Any]) -> None:
+    def shown(value: object) -> str:
+        if value is None or isinstance(value, bool):
+            return "given" if value else "not given"
+        return option_text(value)
+
+    if before.get("derived"):
+        raise UsageError(
+            f"{storage.url} holds a prediction. Choose another output, or use --overwrite."
+        )
+    before = Settings().to_json() | before  # A store made before an option existed has its default.
+    if _is_moved(before["like"], now["like"]):
+        before["like"] = now["like"]
+    changes = [
+        f"{flag(key)} was {shown(before[key])} and is {shown(value)}"
+        for key, value in now.items()
+        if _plain(before[key]) != _plain(value)
+    ]
+    if changes:
+        raise UsageError(
+            f"{storage.url} was made by a different recipe: {'; '.join(changes)}. Use the same "
+            "options, another output, or --overwrite to start anew."
+        )
+
+
+def _is_moved(old: str | None, new: str | None) -> bool:
+    """Whether `--like` only moved. What was taken from it is kept in the store."""
+    if not old or not new or "://" in old:
+        return False
+    return not os.path.exists(old) and os.path.basename(old) == os.path.basename(new)
+
+
+def _plain(value: object) -> object:
+    """A size of 8 and one of 8,8,8 are the same."""
+    return value[:1] if isinstance(value, list) and len(set(value)) == 1 else value
+
+
+def begin(storage: Storage, state: State, settings: dict[str, Any], command: str) -> None:
+    """Mark the store as being written, and by which command."""
+    pending = {"command": command, "settings": settings, "generation": state.generation}
+    if read_pending(storage) != pending:
+        write(storage, PENDING, json.dumps(pending).encode())
+
+
+def finish_units(
+    storage: Storage, schema: Schema, plans: Sequence[UnitPlan]
+) -> tuple[dict[str, CaseRecord], dict[str, int]]:
+    """Merge the units' statistics and write their metadata. Returns the records and the sizes."""
+    records: dict[str, CaseRecord] = {}
+    sizes = {}
+    with thread_pool(8, "finish") as pool:  # These mostly wait for the disk.
+        results = pool.map(lambda plan: _finish_unit(storage, schema, plan), plans)
+        for plan, (own, size) in zip(plans, results, strict=True):
+            records |= {record.name: record for record in own}
+            sizes[plan.unit.path] = size
+    return records, sizes
+
+
+def _finish_unit(storage: Storage, schema: Schema, plan: UnitPlan) -> tuple[list[CaseRecord], int]:
+    statistics, size = collect_unit(storage, schema, plan.unit)
+    records = [
+        _record(schema, plan, slot, Packed(packed))
+        for slot, packed in enumerate(statistics)
+        if packed
+    ]
+    if records:
+        write_unit_files(storage, schema, records, statistics)
+    return records, size
+
+
+def _record(schema: Schema, plan: UnitPlan, slot: int, statistics: Packed) -> CaseRecord:
+    case = plan.cases[slot]
+    bands = {
+        spec.name: np.array(
+            [(band.nodata, band.scale, band.offset) for band in source.bands], float
+        )
+        for spec, source in zip(schema.fields, case.sources, strict=True)
+    }
+    totals = {
+        spec.name: statistics[f"{spec.name}/classes"][:, :2]
+        if spec.is_label
+        else statistics[f"{spec.name}/moments"]
+        for spec in schema.fields
+    }
+    return CaseRecord(
+        case.name, plan.unit, slot, case.grid, case.attrs, case.provenance, bands, totals
+    )
+
+
+def units_of(records: Sequence[CaseRecord]) -> set[tuple[str, str]]:
+    return {(record.unit.path, record.unit.token) for record in records}

@@ -1,0 +1,143 @@
+"""Run tasks through dask: on this machine's threads, or on a distributed cluster."""
+
+import contextlib
+import functools
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from chunkify.conversion.write.tasks import Task, run_task
+from chunkify.errors import ChunkifyError, StoreError, UsageError
+from chunkify.progress import Console, log
+from chunkify.resources import usable_memory
+from chunkify.sizes import format_size
+from chunkify.threads import thread_pool
+
+MEMORY_SHARE = 0.7
+"""Of the memory that a process may use, what its tasks may count on."""
+
+
+class _Gate:
+    """Holds a task back until those that run in this process leave it enough memory."""
+
+    def __init__(self) -> None:
+        self._used, self._changed = 0, threading.Condition()
+
+    @contextlib.contextmanager
+    def admit(self, need: int, budget: float) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._used or self._used + need <= budget)
+            self._used += need
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._used -= need
+                self._changed.notify_all()
+
+
+_gate = _Gate()
+
+
+def check_memory(tasks: Sequence[Task], budget: float, whose: str = "this run may use") -> None:
+    largest = max(tasks, key=lambda task: task.memory, default=None)
+    if largest and largest.memory > budget:
+        raise UsageError(
+            f"Converting {largest.sources[0].path} needs about {format_size(largest.memory)} at "
+            f"once, and {whose} {format_size(budget)}. Allow more with --memory, give smaller "
+            "--shards, or save the file in smaller blocks."
+        )
+
+
+def memory_budget(memory: int | None) -> float:
+    return memory or usable_memory() * MEMORY_SHARE
+
+
+def execute(
+    tasks: Sequence[Task], workers: int, memory: int | None, scheduler: Any, console: Console
+) -> list[dict[int, str]]:
+    """Each task's result. After an error or an interrupt, no local task is left running."""
+    if not tasks:
+        return []
+    with console.progress("Converting", sum(task.nbytes for task in tasks)) as advance:
+        if scheduler is not None:
+            return _on_cluster(tasks, scheduler, memory, advance)
+        return _on_threads(tasks, workers, memory_budget(memory), advance)
+
+
+def _on_threads(
+    tasks: Sequence[Task], workers: int, budget: float, advance: Callable[[int], None]
+) -> list[dict[int, str]]:
+    # Threads do, because inflating, GDAL and the encoder all run without the GIL. They start at
+    # once, and the caller's script needs no `__main__` guard.
+    import dask.threaded
+
+    stop = threading.Event()
+
+    def run(task: Task) -> dict[int, str]:
+        with _gate.admit(task.memory, budget):
+            log.info("Writing %d shards of %s", len(task.shards), task.unit.path)
+            return run_task(task, advance, stop)
+
+    # dask starts the last key first.
+    ranked = sorted(range(len(tasks)), key=lambda n: (tasks[n].nbytes, -n))
+    keys = {n: f"convert-{rank:09}" for rank, n in enumerate(ranked)}
+    graph: dict[Any, Any] = {
+        keys[n]: (functools.partial(run, task),) for n, task in enumerate(tasks)
+    }
+    with thread_pool(workers, "convert") as pool:
+        try:
+            return list(dask.threaded.get(graph, [keys[n] for n in range(len(tasks))], pool=pool))
+        finally:
+            stop.set()
+
+
+def _run_on_worker(task: Task, memory: int | None) -> dict[int, str]:
+    import distributed
+
+    limit = distributed.get_worker().memory_manager.memory_limit
+    budget = memory_budget(memory or int((limit or 0) * MEMORY_SHARE))
+    check_memory([task], budget, "a worker has")
+    with _gate.admit(task.memory, budget):
+        return run_task(task)
+
+
+def _on_cluster(
+    tasks: Sequence[Task], scheduler: Any, memory: int | None, advance: Callable[[int], None]
+) -> list[dict[int, str]]:
+    import distributed
+
+    with contextlib.ExitStack() as stack:
+        client = scheduler
+        if isinstance(scheduler, str):
+            try:
+                client = stack.enter_context(distributed.Client(scheduler, set_as_default=False))
+            except (OSError, ValueError) as error:
+                raise UsageError(
+                    f"No dask scheduler answers at {scheduler}: {error}. Check --scheduler."
+                ) from error
+        run = uuid.uuid4().hex
+        futures = {
+            client.submit(
+                functools.partial(_run_on_worker, task, memory),
+                key=f"convert-{run}-{n}",
+                priority=task.nbytes,
+            ): n
+            for n, task in enumerate(tasks)
+        }
+        stack.callback(client.cancel, list(futures))
+        results: list[dict[int, str]] = [{} for _ in tasks]
+        for future in distributed.as_completed(futures, loop=client.loop):
+            try:
+                results[futures[future]] = future.result()
+            except (ChunkifyError, OSError):
+                raise
+            except Exception as error:
+                raise StoreError(
+                    f"The cluster could not write {tasks[futures[future]].unit.path}: {error!r}. "
+                    "Check that every worker has this chunkify and sees the sources, then run the "
+                    "command again."
+                ) from error
+            advance(tasks[futures[future]].nbytes)
+        return results

@@ -1,0 +1,55 @@
+"""Write again only the files of a store that are damaged."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from chunkify.conversion.plan.assembly import CasePlan
+from chunkify.conversion.write.tasks import Task
+from chunkify.errors import SourceError, bullets, listing
+from chunkify.progress import Console
+from chunkify.store.format.index import Index
+from chunkify.store.format.schema import CaseRecord
+from chunkify.store.read.check import check_unit, records_by_unit
+from chunkify.store.write.commit import collect_unit, write_unit_files
+
+
+def repair(
+    index: Index,
+    records: Sequence[CaseRecord],
+    cases: Mapping[str, CasePlan],
+    execute: Callable[[list[Task]], object],
+    workers: int,
+    console: Console,
+) -> None:
+    """`records` are the cases that stay, and `cases` those whose sources are at hand."""
+    groups = records_by_unit(records)
+    with ThreadPoolExecutor(workers) as pool:
+        reports = dict(
+            zip(groups, pool.map(lambda own: check_unit(index, own), groups.values()), strict=True)
+        )
+    tasks, problems = [], []
+    for unit, damages in reports.items():
+        shards = [damage for damage in damages if damage.shard is not None]
+        needed = {name for damage in shards for name in damage.cases}
+        if gone := sorted(needed - cases.keys()):
+            problems.append(
+                f"{index.storage.url}/{unit.path} is damaged, and the sources of {listing(gone)} "
+                "are gone or unreadable. Bring them back, or remove them and add --prune."
+            )
+        elif shards:
+            pairs = frozenset((damage.array or 0, damage.shard or 0) for damage in shards)
+            members = {r.slot: cases[r.name].sources for r in groups[unit] if r.name in needed}
+            numbers = tuple(sorted({shard for _, shard in pairs}))
+            tasks.append(Task(index.storage, index.schema, unit, numbers, members, repair=pairs))
+    if problems:
+        raise SourceError(bullets(problems))
+    execute(tasks)
+    for unit, damages in reports.items():
+        if any(damage.shard is None for damage in damages):
+            statistics, _ = collect_unit(index.storage, index.schema, unit)
+            write_unit_files(index.storage, index.schema, groups[unit], statistics)
+    damaged = [damage for damages in reports.values() for damage in damages]
+    console.notes(
+        [f"Repaired {damage.key}: {damage.cause}." for damage in damaged]
+        or ["No case was damaged."]
+    )

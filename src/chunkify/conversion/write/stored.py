@@ -1,0 +1,88 @@
+"""A stored field as a source, and whether it equals its files."""
+
+import numpy as np
+
+from chunkify.conversion.plan.assembly import CasePlan
+from chunkify.conversion.plan.originals import original_case
+from chunkify.conversion.write.tasks import slab_size, slabs_in_order
+from chunkify.errors import ChunkifyError
+from chunkify.geometry import Box, box_start, same_grid, whole
+from chunkify.sources.source import Band, Read, Slab, Source, Workspace, leading
+from chunkify.store.format.index import Index
+from chunkify.store.format.outputs import Op
+from chunkify.store.format.statistics import valid_values
+from chunkify.store.read.boxes import read_box
+
+
+def stored_source(index: Index, case: int, field: int, channels: range | None = None) -> Source:
+    spec = index.schema.fields[field]
+    channels = channels or range(len(spec.channels))
+    encoding = index.layout(case).encodings[field]
+    rows = index.columns[f"{spec.name}/bands"][case].tolist()
+
+    def open_field(workspace: Workspace) -> Read:
+        def read(box: Box) -> Slab:
+            valid = (read_box(index, case, field, box, range(n, n + 1), Op.VALID) for n in channels)
+            mask = np.concatenate([*valid]) if encoding.masked else None
+            return Slab(read_box(index, case, field, box, channels), mask)
+
+        return read
+
+    bands = tuple(Band(spec.channels[n], *rows[n]) for n in channels)
+    return Source(
+        f"{index.storage.url} ({index.describe([case])})",
+        index.grid(case),
+        encoding.dtype,
+        bands,
+        open_field,
+        masked=encoding.masked,
+        categorical=spec.is_label,
+    )
+
+
+def difference_from_sources(index: Index, case: int, plan: CasePlan | None = None) -> str | None:
+    """The first way in which a case differs from `plan`, by default its own files, if any."""
+    try:
+        found = _first_difference(index, case, plan or original_case(index, case))
+    except ChunkifyError as error:
+        found = str(error)
+    return found and f"{index.describe([case])}: {found}"
+
+
+def _first_difference(index: Index, case: int, plan: CasePlan) -> str | None:
+    layout = index.layout(case)
+    pairs = [(stored_source(index, case, at), new) for at, new in enumerate(plan.sources)]
+    for old, new in pairs:
+        if not same_grid(old.grid, new.grid) or not _same_bands(old, new):
+            return f"the grid, type or bands of {new.path} are no longer those stored."
+    size, order = slab_size(layout, plan.sources), leading(plan.sources).order
+    with Workspace() as workspace:
+        readers = [(old.open(workspace), new.open(workspace)) for old, new in pairs]
+        for box in slabs_in_order(whole(layout.shape), size, order):
+            for at, (read_old, read_new) in enumerate(readers):
+                source = plan.sources[at]
+                different = differences(source, read_old(box), read_new(box))
+                if different.any():
+                    channel, *voxel = np.argwhere(different)[0].tolist()
+                    place = (channel, *np.add(voxel, box_start(box)).tolist())
+                    return f"{index.schema.fields[at].name} differs from {source.path} at {place}."
+        workspace.finish()
+    return None
+
+
+def _same_bands(old: Source, new: Source) -> bool:
+    before, now = ([(b.nodata, b.scale, b.offset) for b in source.bands] for source in (old, new))
+    return (old.dtype, old.masked) == (new.dtype, new.masked) and np.array_equal(
+        before, now, equal_nan=True
+    )
+
+
+def differences(source: Source, stored: Slab, read: Slab) -> np.ndarray:
+    bits = f"u{source.dtype.itemsize}"
+    different = stored.data.view(bits) != np.ascontiguousarray(read.data, source.dtype).view(bits)
+    for channel, band in enumerate(source.bands if stored.mask is not None else ()):
+        valid, mask = valid_values(read.data[channel], band.nodata), read.full_mask()[channel]
+        different[channel] |= stored.full_mask()[channel] != (
+            mask if valid is None else mask & valid
+        )
+    return different

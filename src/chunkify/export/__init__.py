@@ -1,0 +1,1 @@
+"""Cases back into ordinary files."""

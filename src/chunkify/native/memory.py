@@ -1,0 +1,95 @@
+"""Unchecked memory access and calls by address, for compiled functions.
+
+Addresses arrive as arguments and are never compiled in, which keeps numba's disk cache valid.
+numba frees an array after its last mention, whatever addresses and records still point into it:
+so take those from arguments, which the caller keeps alive, or mention the array again later.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+
+def _primitive(result: Any, count: int, emit: Callable[..., Any]) -> Any:
+    """A function of `count` 64-bit integers, whose body `emit(builder, *values)` writes."""
+
+    def typer(context: Any, *arguments: Any) -> Any:
+        def generate(target: Any, builder: Any, signature: Any, packed: Any) -> Any:
+            values = cgutils.unpack_tuple(builder, packed[0], count)
+            words = [
+                target.cast(builder, value, kind, types.int64)
+                for value, kind in zip(values, arguments, strict=True)
+            ]
+            value = emit(builder, *words)
+            return target.get_dummy_value() if result is types.none else value
+
+        return result(types.StarArgTuple.from_types(arguments)), generate
+
+    return intrinsic(typer)
+
+
+def _peek(kind: ir.IntType) -> Any:
+    def emit(builder: Any, address: Any) -> Any:
+        return builder.zext(
+            builder.load(builder.inttoptr(address, kind.as_pointer()), align=1), _I64
+        )
+
+    return _primitive(types.int64, 1, emit)
+
+
+def _poke(kind: ir.IntType) -> Any:
+    def emit(builder: Any, address: Any, value: Any) -> None:
+        pointer = builder.inttoptr(address, kind.as_pointer())
+        builder.store(builder.trunc(value, kind), pointer, align=1)
+
+    return _primitive(types.none, 2, emit)
+
+
+def _caller(kind: ir.IntType) -> Any:
+    # The 64-bit C conventions pass the first six integers in registers, whatever their width,
+    # and a callee ignores those that it does not take.
+    def emit(builder: Any, address: Any, *arguments: Any) -> Any:
+        function = builder.inttoptr(address, ir.FunctionType(kind, [_I64] * 6).as_pointer())
+        return builder.sext(builder.call(function, arguments), _I64)
+
+    return _primitive(types.int64, 7, emit)
+
+
+def _emit_copy(builder: Any, target: Any, source: Any, count: Any) -> None:
+    target, source = (builder.inttoptr(address, _I8.as_pointer()) for address in (target, source))
+    cgutils.raw_memcpy(builder, target, source, count, 1)
+
+
+def _emit_fill(builder: Any, target: Any, byte: Any, count: Any) -> None:
+    cgutils.memset(
+        builder, builder.inttoptr(target, _I8.as_pointer()), count, builder.trunc(byte, _I8)
+    )
+
+
+def _atomic(operation: str) -> Any:
+    def emit(builder: Any, address: Any, value: Any) -> Any:
+        pointer = builder.inttoptr(address, _I64.as_pointer())
+        return builder.atomic_rmw(operation, pointer, value, "acq_rel")
+
+    return _primitive(types.int64, 2, emit)
+
+
+def _emit_set_if_zero(builder: Any, address: Any, value: Any) -> Any:
+    pointer = builder.inttoptr(address, _I64.as_pointer())
+    return builder.extract_value(builder.cmpxchg(pointer, _I64(0), value, "acq_rel", "acquire"), 0)
+
+
+peek8, peek32, peek64 = _peek(_I8), _peek(_I32), _peek(_I64)
+poke8, poke32, poke64 = _poke(_I8), _poke(_I32), _poke(_I64)
+call_int, call_long = _caller(_I32), _caller(_I64)
+copy = _primitive(types.none, 3, _emit_copy)
+fill = _primitive(types.none, 3, _emit_fill)
+trailing_zeros = _primitive(types.int64, 1, lambda b, value: b.cttz(value, cgutils.false_bit))
+# These three are atomic, and return the value from before.
+swap, add = _atomic("xchg"), _atomic("add")
+set_if_zero = _primitive(types.int64, 2, _emit_set_if_zero)

@@ -1,0 +1,1 @@
+"""One module a file format. `sources.readers` lists them."""

@@ -1,0 +1,122 @@
+"""MetaImage, and the rare forms of NRRD, through SimpleITK."""
+
+import functools
+import os
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from chunkify.errors import SourceError
+from chunkify.geometry import Grid
+from chunkify.sources.formats.payload import Payload, payload_source
+from chunkify.sources.source import (
+    Band,
+    Read,
+    Slab,
+    Source,
+    Workspace,
+    blaming,
+    checked_grid,
+    unreadable,
+    volume_grid,
+)
+
+
+def read_information(path: str, image_io: str = "") -> Any:
+    """A SimpleITK reader that has read the header."""
+    import SimpleITK
+
+    SimpleITK.ProcessObject.SetGlobalWarningDisplay(False)
+    reader = SimpleITK.ImageFileReader()
+    reader.SetFileName(path)
+    reader.SetImageIO(image_io)
+    reader.ReadImageInformation()
+    return reader
+
+
+def pixel_dtype(reader: Any) -> np.dtype:
+    import SimpleITK
+
+    probe = SimpleITK.Image([1, 1], reader.GetPixelID(), 0)
+    return np.dtype(SimpleITK.GetArrayViewFromImage(probe).dtype)
+
+
+def inspect_metaimage(path: str) -> Source:
+    """SimpleITK reads the header. It cannot stream compressed values, so `payload` does that."""
+    fields, offset = _header(path)
+    reader = read_information(path, "MetaImageIO")
+    size, components = reader.GetSize(), reader.GetNumberOfComponents()
+    if len(size) > 4 or (len(size) == 4 and components > 1):
+        raise SourceError(f"{path} has more than one axis of channels. Save each part on its own.")
+    ndim = min(len(size), 3)
+    directions = np.reshape(reader.GetDirection(), (len(size), -1)) * reader.GetSpacing()
+    spatial = size[:ndim][::-1]
+    grid = volume_grid(spatial, directions[:ndim, :ndim][:, ::-1], np.array(reader.GetOrigin()))
+    grid = checked_grid(path, grid)
+
+    def flag(*names: str) -> bool:
+        return any(fields.get(name, "").lower() in ("true", "1") for name in names)
+
+    name = fields["ElementDataFile"]
+    if re.match(r"LIST|.*%", name) or ("BinaryData" in fields and not flag("BinaryData")):
+        return inspect_whole(path, grid)
+    big = flag("BinaryDataByteOrderMSB", "ElementByteOrderMSB")
+    dtype = pixel_dtype(reader).newbyteorder(">" if big else "<")
+    shape, axes = (*spatial, components), (ndim, *range(ndim))
+    if len(size) == 4:
+        shape, axes = (size[3], *spatial), (0, 1, 2, 3)
+    local, header_size = name.upper() == "LOCAL", int(fields.get("HeaderSize", 0))
+    file = path if local else os.path.join(os.path.dirname(path), name)
+    offset = header_size if header_size > 0 else offset if local else 0
+    encoding = "zlib" if flag("CompressedData") else "raw"
+    payload = Payload(file, offset, encoding, dtype, shape, axes, min(header_size, 0))
+    return payload_source(path, grid, payload)
+
+
+def _header(path: str) -> tuple[dict[str, str], int]:
+    fields: dict[str, str] = {}
+    with open(path, "rb") as file:
+        while "ElementDataFile" not in fields:
+            if not (line := file.readline(1 << 16)):
+                raise unreadable(path, "its header names no ElementDataFile")
+            key, _, value = line.decode(errors="replace").partition("=")
+            fields[key.strip()] = value.strip()
+        return fields, file.tell()
+
+
+def _data_files(path: str) -> tuple[str, ...]:
+    """The files that a header lists, or numbers with a pattern such as `z%03d.raw 0 99 1`."""
+    with open(path, "rb") as file:
+        text = os.fsdecode(file.read(1 << 22))
+    found = re.search(r"(?im)^(?:data ?file:|ElementDataFile *=) *(.*?)\s*$", text)
+    names = [found[1]] if found else []
+    if found and found[1].startswith("LIST"):
+        names = [line.strip() for line in text[found.end() :].splitlines()]
+    elif found and "%" in found[1]:
+        pattern, first, last, step = found[1].split()[:4]
+        names = [pattern % n for n in range(int(first), int(last) + int(step), int(step))[:100_000]]
+    paths = (os.path.join(os.path.dirname(path), name) for name in names)
+    return tuple(filter(os.path.isfile, paths))
+
+
+def inspect_whole(path: str, grid: Grid) -> Source:
+    """A file that only SimpleITK reads, and only at once: one with a file a slice, say."""
+    reader = read_information(path)
+    if reader.GetSize()[::-1] != grid.shape:
+        raise unreadable(path, "its axes are in a form that is only read from a single data file")
+    bands = (Band(),) * reader.GetNumberOfComponents()
+    source = Source(
+        path, grid, pixel_dtype(reader), bands, functools.partial(_open_whole, path, grid)
+    )
+    return replace(source, files=_data_files(path), sequential=True, memory=2 * source.nbytes)
+
+
+def _open_whole(path: str, grid: Grid, workspace: Workspace) -> Read:
+    import SimpleITK
+
+    with blaming(path):
+        array = SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(path))
+    data = np.moveaxis(array.reshape(*grid.shape, -1), -1, 0)
+    return lambda box: Slab(data[:, *box])

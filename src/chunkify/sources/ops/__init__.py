@@ -1,0 +1,1 @@
+"""Sources made from sources: placed, resampled, stacked, or read as labels."""

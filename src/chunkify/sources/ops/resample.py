@@ -1,0 +1,264 @@
+"""Resample a source onto any grid: rasters through GDAL's warper, the rest through SimpleITK.
+
+The target is always computed in the same tiles, so the result cannot depend on the slabs that
+are asked for.
+"""
+
+import functools
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from chunkify.geometry import (
+    TOLERANCE,
+    Box,
+    Grid,
+    Shape,
+    box_start,
+    corners,
+    index_map,
+    intersect,
+    parse_crs,
+    placement,
+    relative,
+    same_crs,
+    tiles,
+    whole,
+)
+from chunkify.sources.formats.raster import gdal_settings
+from chunkify.sources.ops.place import blank, needs_mask, place
+from chunkify.sources.source import Read, Slab, Source, Workspace, blaming
+
+_TILES = {1: (1 << 20,), 2: (256, 2048), 3: (8, 512, 512)}
+_SOURCE_VALUES = 1 << 23  # About the most that one tile reads.
+_NO_CRS = "EPSG:3857"  # The warper needs a CRS, and any does if both sides have it.
+
+
+def regrid(source: Source, target: Grid, extend: bool = False) -> Source:
+    """A source on another grid: without loss where its voxels fit that, and else resampled."""
+    matrix = placement(source.grid, target)
+    return _resample(source, target, extend) if matrix is None else place(source, target, matrix)
+
+
+def _resample(source: Source, target: Grid, extend: bool) -> Source:
+    """Linear for images and nearest for classes. `extend` repeats the edge one voxel further."""
+    outline = source_indexes(source.grid, target, whole(target.shape))
+    limits = np.array(source.grid.shape)[:, None] - 0.5
+    covered = bool(((outline > -0.5 + 1e-6) & (outline < limits - 1e-6)).all())
+    scales = _scales(source.grid, target)
+    growth = max(1.0, math.prod(max(1.0, scale) for scale in scales) * len(source.bands))
+    tile = list(map(min, _TILES[target.ndim], target.shape))
+    while math.prod(tile) * growth > _SOURCE_VALUES and max(tile) > 1:
+        tile[int(np.argmax(tile))] = -(-max(tile) // 2)
+    masked = source.masked or (not covered and needs_mask(source))
+    row = tile[0] * math.prod(target.shape[1:]) * len(source.bands) * (source.dtype.itemsize + 1)
+    return replace(
+        source,
+        grid=target,
+        open=functools.partial(_open, source, target, tuple(tile), scales, extend),
+        masked=masked,
+        order=(),
+        block=tuple(tile),
+        memory=source.memory + min(row, 4 * _SOURCE_VALUES),
+    )
+
+
+def source_indexes(source: Grid, target: Grid, box: Box) -> np.ndarray:
+    """Where a box's outline falls in the source, one point a column; NaN where nowhere."""
+    if same_crs(source.crs, target.crs):
+        return (index_map(source, target) @ corners(box))[:-1]
+    rows, columns = np.meshgrid(*(np.linspace(part.start, part.stop - 1, 17) for part in box))
+    return _reproject_indexes(source, target, np.stack([rows.ravel(), columns.ravel()]))
+
+
+def overlaps(source: Grid, target: Grid) -> bool:
+    return _source_box(source, target, whole(target.shape), [0.0] * source.ndim) is not None
+
+
+def covering(source: Grid, target: Grid) -> Grid | None:
+    """The part of `source` that lies on `target`, in whole voxels."""
+    margins = [(scale - 1) / 2 - TOLERANCE for scale in _scales(source, target)]
+    box = _source_box(source, target, whole(target.shape), margins)
+    return None if box is None else source.crop(box)
+
+
+def _reproject_indexes(source: Grid, target: Grid, indexes: np.ndarray) -> np.ndarray:
+    from rasterio.warp import transform
+
+    ones = np.ones((1, indexes.shape[1]))
+    x, y, _ = target.affine @ np.vstack([indexes, ones])
+    with gdal_settings():
+        world = np.array(transform(parse_crs(target.crs), parse_crs(source.crs), x, y))
+    world[~np.isfinite(world)] = np.nan
+    return (np.linalg.inv(source.affine) @ np.vstack([world, ones]))[:-1]
+
+
+def _scales(source: Grid, target: Grid) -> tuple[float, ...]:
+    """The source's voxels for one of the target's, along each of the source's axes."""
+    if same_crs(source.crs, target.crs):
+        steps = index_map(source, target)[:-1, :-1]
+    else:
+        points = np.array(target.shape)[:, None] / 2 + [[0, 1, 0], [0, 0, 1]]
+        found = _reproject_indexes(source, target, points)
+        steps = np.nan_to_num(found[:, 1:] - found[:, :1], nan=1.0)
+    return tuple(np.linalg.norm(steps, axis=1).tolist())
+
+
+def _source_box(source: Grid, target: Grid, box: Box, margins: list[float]) -> Box | None:
+    points = source_indexes(source, target, box)
+    points = points[:, ~np.isnan(points).any(axis=0)]
+    if not points.size:
+        return None
+    needed = tuple(
+        slice(math.floor(axis.min() - margin), math.ceil(axis.max() + margin) + 1)
+        for axis, margin in zip(points, margins, strict=True)
+    )
+    return intersect(needed, whole(source.shape))
+
+
+def _open(
+    source: Source,
+    target: Grid,
+    tile: Shape,
+    scales: tuple[float, ...],
+    extend: bool,
+    workspace: Workspace,
+) -> Read:
+    inner = source.open(workspace)
+    kept: dict[Shape, tuple[Box, Slab]] = {}
+    margins = [scale + 2 if target.kind == "raster" else 1.0 for scale in scales]
+
+    def compute(box: Box) -> Slab:
+        workspace.check_running()
+        area = _source_box(source.grid, target, box, margins)
+        if area is None:
+            return blank(source, box)
+        slab = inner(area)
+        if extend:
+            reach = [(0, 0)] + [(1, 1)] * len(area)
+            mask = None if slab.mask is None else np.pad(slab.mask, reach, "edge")
+            slab = Slab(np.pad(slab.data, reach, "edge"), mask)
+            area = tuple(slice(part.start - 1, part.stop + 1) for part in area)
+        with blaming(source.path):
+            return _resample_tile(source, slab, source.grid.crop(area), target.crop(box), scales)
+
+    def read(box: Box) -> Slab:
+        out = blank(source, box)
+        aligned = tuple(
+            slice(part.start // edge * edge, min(-(-part.stop // edge) * edge, n))
+            for part, edge, n in zip(box, tile, target.shape, strict=True)
+        )
+        before = kept.copy()
+        kept.clear()
+        for area in tiles(aligned, tile):
+            entry = before.pop(box_start(area), None) or (area, compute(area))
+            if area[0].stop > box[0].stop:  # The next slab needs the rest.
+                kept[box_start(area)] = entry
+            shared = intersect(area, box) or box
+            part, where = (
+                entry[1][:, *relative(shared, area)],
+                (slice(None), *relative(shared, box)),
+            )
+            out.data[where] = part.data
+            if out.mask is not None:
+                out.mask[where] = part.full_mask()
+        return out
+
+    return read
+
+
+def _resample_tile(
+    source: Source, slab: Slab, old: Grid, new: Grid, scales: tuple[float, ...]
+) -> Slab:
+    # Resampling each voxel's own index serves every channel and type, bit for bit.
+    numbers = np.arange(math.prod(old.shape), dtype=np.float64).reshape(old.shape)
+    nearest = _interpolate(numbers, old, new, None)
+    inside = ~np.isnan(nearest)
+    picks = nearest[inside].astype(np.int64)
+    out = blank(source, whole(new.shape))
+    for channel, band in enumerate(source.bands):
+        values, result = slab.data[channel], out.data[channel]
+        result[inside] = values.reshape(-1)[picks]
+        valid = slab.full_mask()[channel] if slab.mask is not None else None
+        if out.mask is not None:
+            out.mask[channel][inside] = True if valid is None else valid.reshape(-1)[picks]
+        if source.categorical or source.dtype.kind == "b":
+            continue
+        real = values.astype(np.float64)
+        invalid = (real == band.nodata) | ~np.isfinite(real)
+        invalid = invalid if valid is None else invalid | ~valid
+        real[invalid] = np.nan
+        smooth = _interpolate(real, old, new, scales)
+        usable = np.isfinite(smooth) & inside
+        usable[inside] &= ~invalid.reshape(-1)[picks]
+        smooth = smooth[usable]
+        if result.dtype.kind != "f":
+            smooth = np.floor(smooth + 0.5)
+        smooth = smooth.astype(result.dtype)
+        # A blend that happens to equal nodata would vanish: keep the nearest value there.
+        result[usable] = np.where(smooth == band.nodata, result[usable], smooth)
+    return out
+
+
+def _interpolate(
+    values: np.ndarray, old: Grid, new: Grid, scales: tuple[float, ...] | None
+) -> np.ndarray:
+    """Linear, with NaN left out of the weights; or nearest, without `scales`. NaN is outside."""
+    if new.kind == "raster":
+        return _warp(values, old, new, scales)
+    missing = np.isnan(values)
+    if not missing.any():
+        return _itk_resample(values, old, new, scales is not None)
+    total = _itk_resample(np.where(missing, 0, values), old, new, True)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return total / _itk_resample(1.0 - missing, old, new, True)
+
+
+def _warp(values: np.ndarray, old: Grid, new: Grid, scales: tuple[float, ...] | None) -> np.ndarray:
+    from rasterio import Affine
+    from rasterio.warp import Resampling, reproject
+
+    # Left alone, GDAL would widen its kernel by each tile's own ratio of sizes.
+    options = {"YSCALE": repr(1 / scales[0]), "XSCALE": repr(1 / scales[1])} if scales else {}
+    out = np.full(new.shape, np.nan)
+    same = same_crs(old.crs, new.crs)
+    if same:  # Pixel units, away from the identity and from whatever the real CRS wraps around.
+        frame = Grid.from_transform(old.shape, (2, 0, 10, 0, -2, -10), _NO_CRS)
+        old, new = frame, frame.remap(new.shape, index_map(old, new))
+    with gdal_settings():
+        reproject(
+            values,
+            out,
+            src_transform=Affine(*old.transform),
+            src_crs=parse_crs(old.crs),
+            src_nodata=np.nan,
+            dst_transform=Affine(*new.transform),
+            dst_crs=parse_crs(new.crs),
+            dst_nodata=np.nan,
+            resampling=Resampling.bilinear if scales else Resampling.nearest,
+            tolerance=0.125 if same else 1e-9,
+            warp_mem_limit=512,
+            **options,
+        )
+    return out
+
+
+def _itk_resample(values: np.ndarray, old: Grid, new: Grid, linear: bool) -> np.ndarray:
+    import SimpleITK
+
+    extra = 3 - new.ndim
+    matrix = np.eye(4)
+    matrix[extra:, extra:] = index_map(old, new)
+    nudge = 0 if linear else 1e-9  # A voxel halfway between two takes the later, despite rounding.
+    transform = SimpleITK.AffineTransform(
+        matrix[2::-1, 2::-1].ravel().tolist(), (matrix[2::-1, 3] + nudge).tolist()
+    )
+    resampler = SimpleITK.ResampleImageFilter()
+    resampler.SetNumberOfThreads(1)
+    resampler.SetSize([*new.shape[::-1], *[1] * extra])
+    resampler.SetTransform(transform)
+    resampler.SetInterpolator(SimpleITK.sitkLinear if linear else SimpleITK.sitkNearestNeighbor)
+    resampler.SetDefaultPixelValue(math.nan)
+    image = SimpleITK.GetImageFromArray(values.reshape((1,) * extra + old.shape), isVector=False)
+    return np.reshape(SimpleITK.GetArrayFromImage(resampler.Execute(image)), new.shape)

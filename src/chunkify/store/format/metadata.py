@@ -1,0 +1,222 @@
+"""The documents that let other tools open a store: Zarr v3, OME-Zarr and georeferencing."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from chunkify.geometry import Grid, crs_code
+from chunkify.store.format import frames
+from chunkify.store.format.schema import (
+    DATA_FOLDERS,
+    FORMAT,
+    PRIVATE,
+    Array,
+    CaseRecord,
+    Schema,
+    is_ome,
+    shared_nodata,
+    unit_arrays,
+)
+from chunkify.store.format.statistics import MAXIMUM, MINIMUM
+
+Json = dict[str, Any]
+
+_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+_CRC = {"name": "crc32c"}
+_PROJ = {"uuid": "f17cb550-5864-4468-aeb7-f3180cfb622f", "name": "proj"}
+_SPATIAL = {"uuid": "689b58e2-cf7b-45e0-9fff-9cfc0883d6b4", "name": "spatial"}
+
+
+def root_document(revision: str, generation: int) -> bytes:
+    own = {"format": FORMAT, "revision": revision, "generation": generation}
+    return _group({"chunkify": own})
+
+
+def shared_documents() -> dict[str, bytes]:
+    """The groups above the units. The private folder is an empty array, which no tool lists."""
+    documents = {f"{folder}/zarr.json": _group({}) for folder in DATA_FOLDERS}
+    private = _array([0], [1], np.dtype("u1"), 0, [_BYTES], ["none"], {})
+    return {**documents, f"{PRIVATE}/zarr.json": private}
+
+
+def unit_documents(schema: Schema, records: Sequence[CaseRecord]) -> dict[str, bytes]:
+    """The files, other than shards, of the unit that holds these cases."""
+    record = records[0]
+    unit, grid = record.unit, record.grid
+    arrays = unit_arrays(schema, unit)
+    mapped = schema.kind == "raster" and grid.located and not unit.stacked
+    documents = {
+        f"{array.path}/zarr.json": _data_array(schema, array, records, mapped) for array in arrays
+    }
+    attributes: Json = {}
+    if not unit.stacked:
+        attributes["chunkify"] = {"case": record.name, "affine": grid.affine.tolist()}
+    if mapped:
+        documents |= _coordinates(unit.path, grid)
+    if is_ome(schema, unit):
+        values = [array for array in arrays if not array.is_mask]
+        images = [array for array in values if not array.field.is_label]
+        labels = [array for array in values if array.field.is_label]
+        for array in images[:1]:  # A label can belong to only one multiscale image.
+            attributes |= _ome(multiscales=[_multiscale(schema, array, array.field.name, grid)])
+        if labels:
+            names = [array.field.name for array in labels]
+            documents[f"{unit.path}/labels/zarr.json"] = _group(_ome(labels=names))
+        for array in labels:
+            label = {"image-label": {}, "multiscales": [_multiscale(schema, array, "0", grid)]}
+            documents[f"{unit.path}/labels/{array.field.name}/zarr.json"] = _group(_ome(**label))
+    return {**documents, f"{unit.path}/zarr.json": _group(attributes)}
+
+
+def _dump(document: Json) -> bytes:
+    return json.dumps({"zarr_format": 3, **document}, indent=1, allow_nan=False).encode()
+
+
+def _group(attributes: Json) -> bytes:
+    return _dump({"node_type": "group", "attributes": attributes})
+
+
+def _array(
+    shape: list[int],
+    chunks: list[int],
+    dtype: np.dtype,
+    fill: object,
+    codecs: list[Any],
+    names: list[str],
+    attributes: Json,
+) -> bytes:
+    return _dump(
+        {
+            "node_type": "array",
+            "shape": shape,
+            "data_type": dtype.name,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            "fill_value": fill,
+            "codecs": codecs,
+            "dimension_names": names,
+            "attributes": attributes,
+        }
+    )
+
+
+def _axis_names(schema: Schema, array: Array) -> list[str]:
+    # xarray needs one size for each name, and fields differ in their channels.
+    channel = "c" if array.number < 2 else f"c_{array.field.name}"
+    return array.axes("case", channel, *"zyx"[-len(schema.patch) :])
+
+
+def _data_array(schema: Schema, array: Array, records: Sequence[CaseRecord], mapped: bool) -> bytes:
+    layout, channels = array.unit.layout, len(array.field.channels)
+    blosc = {
+        "cname": "zstd" if schema.codec == "small" else "lz4",
+        "clevel": 5,
+        "shuffle": "shuffle",
+        "typesize": array.dtype.itemsize,
+        "blocksize": 0,
+    }
+    sharding = {
+        "chunk_shape": array.axes(1, *array.chunks),
+        "codecs": [_BYTES, {"name": "blosc", "configuration": blosc}, _CRC],
+        "index_codecs": [_BYTES, _CRC],
+        "index_location": "end",
+    }
+    attributes: Json = {"channels": list(array.field.channels)}
+    if mapped:
+        attributes |= _georeferencing(records[0].grid)
+    return _array(
+        array.axes(array.unit.count, channels, *layout.shape),
+        array.axes(layout.depth, channels, *layout.shard),
+        array.dtype,
+        _fill_value(schema, array, records[0]),
+        [{"name": "sharding_indexed", "configuration": sharding}],
+        _axis_names(schema, array),
+        attributes,
+    )
+
+
+def _fill_value(schema: Schema, array: Array, record: CaseRecord) -> object:
+    """No voxel reads as this, but GDAL takes it for nodata: so it avoids the real values."""
+    dtype, name = array.dtype, array.field.name
+    if dtype.kind == "b":
+        return False
+    if array.is_mask or array.unit.stacked:
+        return 0
+    nodata = shared_nodata(record.bands[name], dtype)
+    if nodata is not None and math.isfinite(nodata):
+        return nodata
+    if schema.kind != "raster":
+        return 0
+    if dtype.kind == "f":
+        return "NaN"
+    totals, limits = record.totals[name], np.iinfo(dtype)
+    columns = [0] if array.field.is_label else [MINIMUM, MAXIMUM]
+    used = set(totals[:, columns].ravel().tolist())
+    unused = (value for value in range(limits.max, limits.min, -1) if value not in used)
+    if array.field.is_label:
+        return next(unused, limits.min)
+    # An image's extremes are kept as floats.
+    top_used, bottom_used = float(limits.max) in used, float(limits.min) in used
+    return limits.min if top_used and not bottom_used else limits.max
+
+
+def _ome(**content: Any) -> Json:
+    return {"ome": {"version": "0.5", **content}}
+
+
+def _multiscale(schema: Schema, array: Array, path: str, grid: Grid) -> Json:
+    unit = {"unit": "millimeter"} if grid.kind == "volume" and grid.located else {}
+    axes = [
+        {"name": name, "type": "space", **unit}
+        if name in "zyx"
+        else {"name": name, "type": "channel"}
+        for name in _axis_names(schema, array)
+    ]
+    transformations = [
+        {"type": "scale", "scale": array.axes(1.0, 1.0, *grid.spacing)},
+        {"type": "translation", "translation": array.axes(0.0, 0.0, *grid.affine[-2::-1, -1])},
+    ]
+    dataset = {"path": path, "coordinateTransformations": transformations}
+    return {"name": array.field.name, "axes": axes, "datasets": [dataset]}
+
+
+def _georeferencing(grid: Grid) -> Json:
+    attributes: Json = {
+        "grid_mapping": "spatial_ref",
+        "coordinates": "spatial_ref",
+        "spatial:dimensions": ["y", "x"],
+        "spatial:transform": list(grid.transform),
+        "zarr_conventions": [_PROJ, _SPATIAL] if grid.crs else [_SPATIAL],
+    }
+    if grid.crs:
+        code = crs_code(grid.crs)
+        attributes["_CRS"] = {"wkt": grid.crs}
+        attributes |= {"proj:code": code} if code else {"proj:wkt2": grid.crs}
+    return attributes
+
+
+def _coordinates(path: str, grid: Grid) -> dict[str, bytes]:
+    a, b, c, d, e, f = grid.transform
+    reference = {"GeoTransform": " ".join(map(repr, (c, a, b, f, d, e)))}
+    if grid.crs:
+        reference["crs_wkt"] = grid.crs
+    documents = {
+        f"{path}/spatial_ref/zarr.json": _array([], [], np.dtype("i8"), 0, [_BYTES], [], reference)
+    }
+    if b == 0 and d == 0:
+        for name, count, corner, step in (("y", grid.shape[0], f, e), ("x", grid.shape[1], c, a)):
+            centres = corner + step * (np.arange(count, dtype="<f8") + 0.5)
+            documents[f"{path}/{name}/c.0"] = centres.tobytes() + frames.checksum(centres.tobytes())
+            documents[f"{path}/{name}/zarr.json"] = _array(
+                [count],
+                [count],
+                centres.dtype,
+                "NaN",
+                [_BYTES, _CRC],
+                [name],
+                {"axis": name.upper()},
+            )
+    return documents

@@ -1,0 +1,56 @@
+"""Which revision of a store is current, and whether a run is writing it."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from chunkify.errors import StoreError, advice_for
+from chunkify.store.format.index import Index
+from chunkify.store.format.schema import FORMAT, PRIVATE
+from chunkify.store.format.shard import damaged
+from chunkify.store.storage.base import Storage, read_optional
+
+PENDING = f"{PRIVATE}/pending.json"
+"""Says which command is writing the store. It is removed when the store is committed."""
+
+
+def read_root(storage: Storage) -> dict[str, Any] | None:
+    """chunkify's attributes of the root group, if the store was ever committed."""
+    data = read_optional(storage, "zarr.json")
+    try:
+        root = None if data is None else json.loads(data).get("attributes", {}).get("chunkify")
+        newer = root is not None and root["format"] > FORMAT
+    except (ValueError, AttributeError, KeyError, TypeError):
+        raise damaged(storage, "zarr.json", "it is not the JSON that was written") from None
+    if root is not None and newer:
+        raise StoreError(
+            f"{storage.url} has format {root['format']}, and this chunkify reads up to format "
+            f"{FORMAT}. Upgrade chunkify."
+        )
+    return root
+
+
+def read_pending(storage: Storage) -> dict[str, Any] | None:
+    try:
+        return dict(json.loads(read_optional(storage, PENDING) or b""))
+    except (ValueError, TypeError):
+        return None
+
+
+def open_index(storage: Storage) -> Index:
+    """The store's current revision."""
+    try:
+        if root := read_root(storage):
+            return Index(storage, str(root.get("revision")))
+        if pending := read_pending(storage):
+            raise StoreError(
+                f"{storage.url} is unfinished. Finish it with:\n  {pending.get('command')}"
+            )
+    except OSError as error:
+        advice = advice_for(error, "Check its permissions.")
+        raise StoreError(f"Cannot read {storage.url}: {error}. {advice}") from error
+    raise StoreError(
+        f"There is no chunkify store at {storage.url}. Check the path, or make one with "
+        "`chunkify convert`."
+    )

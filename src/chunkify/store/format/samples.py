@@ -1,0 +1,24 @@
+"""A unit's samples file: its cases' class positions and validity maps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from chunkify.store.format.packing import Packed, pack, ragged
+from chunkify.store.format.schema import Unit
+from chunkify.store.storage.base import Storage
+
+
+def encode_samples(unit: Unit, cases: Sequence[bytes]) -> bytes:
+    """A unit's samples file, from the packed statistics of each of its slots."""
+    return pack({"token": np.frombuffer(unit.token.encode(), np.uint8), **ragged("cases", cases)})
+
+
+def read_samples(storage: Storage, unit: Unit) -> Packed:
+    """Damage is a ValueError."""
+    samples = Packed(storage.read(unit.samples_key))
+    if "token" not in samples or samples["token"].tobytes() != unit.token.encode():
+        raise ValueError("it belongs to other cases")
+    return samples

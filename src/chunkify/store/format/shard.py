@@ -1,0 +1,79 @@
+"""A shard file: chunks, statistics, a record that says what the shard is, and Zarr's index."""
+
+import math
+import struct
+from dataclasses import dataclass
+
+import numpy as np
+
+from chunkify.errors import DamagedStoreError, StoreError, advice_for
+from chunkify.store.format import frames
+from chunkify.store.format.schema import Array
+from chunkify.store.storage.base import Storage
+
+ABSENT = np.uint64(2**64 - 1)
+MAGIC = b"chunkify"
+RECORD = struct.Struct("<8s16sQIII")  # Magic, identity, statistics (2), constants, blank slots.
+_RECORD_BYTES = RECORD.size + 4
+MAX_CONSTANTS = 256
+
+
+@dataclass(frozen=True)
+class Tail:
+    """The checked end of a shard file."""
+
+    entries: np.ndarray
+    """`(offset, length)` for each chunk."""
+    constants: np.ndarray
+    """`(offset, value's bits)` for each stored chunk that holds a single value."""
+    statistics: tuple[int, int]
+    blanks: int
+    """How many cases of a stack were left out of this shard."""
+    size: int
+    seal: tuple[int, int]
+    """The offset and value of eight bytes of the identity, for a quick check on later reads."""
+
+
+def damaged(storage: Storage, key: str, cause: object, what: str = "") -> DamagedStoreError:
+    """The error for a file of a store. `what` names the cases that the file holds."""
+    if isinstance(cause, FileNotFoundError):
+        cause = "the file is missing"
+    return DamagedStoreError(
+        f"{storage.url}/{key}{f' ({what})' if what else ''} is damaged: {cause}. Run the convert "
+        "command that made the store with --repair, or open the store again if it was replaced."
+    )
+
+
+def unreadable(storage: Storage, key: str, error: OSError, what: str = "") -> StoreError:
+    """The error for a file that the system does not let us read, though it may be sound."""
+    advice = advice_for(error, "Check the file's permissions and the disk.")
+    cases = f" ({what})" if what else ""
+    return StoreError(
+        f"Cannot read {storage.url}/{key}{cases}: {error.strerror or error}. {advice}"
+    )
+
+
+def read_tail(storage: Storage, array: Array, shard: int) -> Tail:
+    """Read and check a shard's record and index. Damage is a ValueError."""
+    key, index_bytes = array.key(shard), 16 * math.prod(array.chunk_grid) + 4
+    size = storage.size(key)
+    length = min(size, index_bytes + _RECORD_BYTES + 16 * MAX_CONSTANTS)
+    [tail] = storage.read_ranges([(key, size - length, length)])
+    index, at = tail[-index_bytes:-4], length - index_bytes - _RECORD_BYTES
+    if at < 0 or len(tail) != length or frames.checksum(index) != tail[-4:]:
+        raise ValueError("it is truncated, or its index is corrupt")
+    magic, identity, offset, extent, count, blanks = RECORD.unpack_from(tail, at)
+    first, last = at - 16 * count, at + RECORD.size
+    if first < 0 or magic != MAGIC or frames.checksum(tail[first:last]) != tail[last : last + 4]:
+        raise ValueError("its record is corrupt")
+    if identity != array.identity(shard):
+        raise ValueError("it is another shard, swapped in or left from other sources")
+    entries = np.frombuffer(index, "<u8").reshape(-1, 2)
+    starts, lengths = entries[(entries != ABSENT).any(axis=1)].T
+    longest = math.prod(array.chunks) * array.dtype.itemsize + frames.OVERHEAD
+    sound = (lengths > frames.HEADER_BYTES + 8) & (lengths <= longest) & (starts < offset)
+    if offset + extent > min(size, 2**32) or not (sound & (starts + lengths <= offset)).all():
+        raise ValueError("its index points outside its chunks")
+    constants = np.frombuffer(tail[first:at], "<u8").reshape(-1, 2)
+    seal = size - length + at + len(MAGIC), int.from_bytes(identity[:8], "little", signed=True)
+    return Tail(entries, constants, (offset, extent), blanks, size, seal)

@@ -1,0 +1,56 @@
+"""Decide whether the kernel can be used here, by a test on first use."""
+
+import functools
+import os
+import threading
+import warnings
+
+import numpy as np
+
+from chunkify.errors import ChunkifyWarning
+from chunkify.native.calls import Calls, bind
+from chunkify.store.format import frames
+from chunkify.store.format.outputs import Op
+
+_first_use = threading.Lock()
+
+
+def native_calls() -> Calls | None:
+    """The native functions, or None where the portable path must be used."""
+    if os.environ.get("CHUNKIFY_PORTABLE", "0") not in ("", "0"):
+        return None
+    with _first_use:
+        return _tested_calls()
+
+
+@functools.cache
+def _tested_calls() -> Calls | None:
+    try:
+        calls = bind()
+        _self_test(calls)
+    except Exception as error:  # Whatever went wrong, the portable path gives the same results.
+        warnings.warn(
+            f"chunkify's native kernel cannot be used here ({error!r}), so the slower portable "
+            "path is. Installing the binary wheels of numcodecs and google-crc32c may fix that.",
+            ChunkifyWarning,
+            stacklevel=1,
+        )
+        return None
+    return calls
+
+
+def _self_test(calls: Calls) -> None:
+    """Have the kernel decode, and refuse when damaged, frames that numcodecs made."""
+    from chunkify.store.kernel.converters import converter
+    from chunkify.store.kernel.inflate import inflate_one
+
+    converter(Op.FILL, np.dtype("u1"), np.dtype("u1"), False, False, False)
+    values = (np.arange(4096) // 5).astype("<u2")
+    expected = values.view(np.uint8).reshape(-1, 2).T
+    for codec in frames.COMPRESSORS:
+        frame = np.frombuffer(frames.encode(values, codec), np.uint8).copy()
+        planes = np.zeros(expected.shape, np.uint8)
+        status = inflate_one(calls, frame, planes)
+        frame[30] ^= 1
+        if status or not np.array_equal(planes, expected) or not inflate_one(calls, frame, planes):
+            raise ValueError(f"it failed its self-test for the {codec} codec")

@@ -1,0 +1,1 @@
+"""From windows to filled arrays, and the check of every byte."""

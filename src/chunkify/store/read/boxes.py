@@ -1,0 +1,40 @@
+"""Read one box of one case."""
+
+from __future__ import annotations
+
+import os
+
+import numpy as np
+
+from chunkify.geometry import Box, box_shape, box_start, relative, slab_shape, tiles
+from chunkify.store.format.index import Index
+from chunkify.store.format.outputs import Input, Op, Output
+from chunkify.store.format.schema import shared_nodata
+
+READ_VOXELS = 1 << 24  # Larger reads go in parts, which bounds the memory of their plans.
+
+
+def read_box(
+    index: Index, case: int, field: int, box: Box, channels: range | None = None, op: Op = Op.COPY
+) -> np.ndarray:
+    """A box of stored values, padded with nodata or 0; or, for `Op.VALID`, where all are valid."""
+    from chunkify.store.read.reader import Reader
+
+    spec = index.schema.fields[field]
+    channels = channels or range(len(spec.channels))
+    layout = index.layout(case)
+    dtype, fill = np.dtype(bool), 0.0
+    if op is Op.COPY:
+        dtype = layout.encodings[field].dtype
+        fill = shared_nodata(index.columns[f"{spec.name}/bands"][case], dtype) or 0
+    key = os.getpid(), field, channels, op, dtype, fill
+    if (reader := index.readers.get(key)) is None:
+        if len(index.readers) > 64:
+            index.readers.clear()
+        source = Input(field, index.plain_parameters(field), channels)
+        reader = index.readers[key] = Reader(index, [Output(op, (source,), dtype, fill)])
+    out = np.empty((reader.outputs[0].channels, *box_shape(box)), dtype)
+    size = slab_shape(box_shape(box), layout.step, READ_VOXELS // len(channels))
+    for part in tiles(box, size) if out.size > READ_VOXELS else [box]:
+        reader.read([case], [box_start(part)], [out[None, :, *relative(part, box)]])
+    return out

@@ -1,0 +1,97 @@
+"""Find every damaged file of a store."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from chunkify.store.format import frames, metadata
+from chunkify.store.format.index import Index
+from chunkify.store.format.packing import Packed
+from chunkify.store.format.samples import read_samples
+from chunkify.store.format.schema import Array, CaseRecord, Unit, unit_arrays
+from chunkify.store.format.shard import ABSENT, read_tail
+from chunkify.store.format.soundness import is_sound
+from chunkify.store.storage.base import Storage, read_optional
+
+
+@dataclass(frozen=True)
+class Damage:
+    """A file that is not what was written. `shard` is None for any other kind of file."""
+
+    key: str
+    cause: str
+    cases: tuple[str, ...]
+    array: int | None = None
+    shard: int | None = None
+
+
+def records_by_unit(records: Sequence[CaseRecord]) -> dict[Unit, list[CaseRecord]]:
+    groups: dict[Unit, list[CaseRecord]] = {}
+    for record in records:
+        groups.setdefault(record.unit, []).append(record)
+    return groups
+
+
+def check_shared(index: Index) -> list[Damage]:
+    root = metadata.root_document(index.revision, index.history.generation)
+    documents = metadata.shared_documents()
+    found = _check_documents(index.storage, documents, ())
+    current = read_optional(index.storage, "zarr.json") or b""
+    if index.revision.encode() in current and not is_sound("zarr.json", current, root):
+        found.append(Damage("zarr.json", "it was changed", ()))
+    return found
+
+
+def check_unit(index: Index, records: Sequence[CaseRecord]) -> list[Damage]:
+    """Read every byte of the unit that holds these cases."""
+    storage, unit = index.storage, records[0].unit
+    names = {record.slot: record.name for record in records}
+    everyone = tuple(names.values())
+    found = _check_documents(storage, metadata.unit_documents(index.schema, records), everyone)
+    try:
+        read_samples(storage, unit)
+    except (FileNotFoundError, ValueError) as error:
+        found.append(Damage(unit.samples_key, _cause(error), everyone))
+    for array in unit_arrays(index.schema, unit):
+        for shard in range(unit.shard_count):
+            slots = [slot for slot in unit.slots(shard) if slot in names]
+            try:
+                _check_shard(storage, array, shard, slots)
+            except (FileNotFoundError, ValueError) as error:
+                cases = tuple(names[slot] for slot in slots)
+                found.append(Damage(array.key(shard), _cause(error), cases, array.number, shard))
+    return found
+
+
+def _cause(error: Exception) -> str:
+    return "the file is missing" if isinstance(error, FileNotFoundError) else str(error)
+
+
+def _check_documents(
+    storage: Storage, documents: dict[str, bytes], cases: tuple[str, ...]
+) -> list[Damage]:
+    found = []
+    for key, expected in documents.items():
+        data = read_optional(storage, key)
+        if data is None or not is_sound(key, data, expected):
+            found.append(
+                Damage(key, "the file is missing" if data is None else "it was changed", cases)
+            )
+    return found
+
+
+def _check_shard(storage: Storage, array: Array, shard: int, slots: list[int]) -> None:
+    tail, data = read_tail(storage, array, shard), storage.read(array.key(shard))
+    offset, length = tail.statistics
+    if length:
+        Packed(data[offset : offset + length])
+    sizes = (len(array.field.channels), *(p.stop - p.start for p in array.unit.box(shard)))
+    used = tuple(slice(-(-n // edge)) for n, edge in zip(sizes, array.chunks, strict=True))
+    places = [slot % array.unit.layout.depth for slot in slots]
+    if (tail.entries.reshape(*array.chunk_grid, 2)[places][:, *used] == ABSENT).any():
+        raise ValueError("it lacks a chunk")
+    stored = tail.entries[tail.entries[:, 0] != ABSENT]
+    for start, size in stored[np.unique(stored[:, 0], return_index=True)[1]].tolist():
+        frames.decode(data[start : start + size], array.dtype, math.prod(array.chunks))

@@ -1,0 +1,55 @@
+"""The read path on numcodecs and NumPy. It gives the kernel's results, bit for bit."""
+
+import numpy as np
+
+from chunkify.geometry import box_at
+from chunkify.store.format.outputs import Input, Op, Output, compute_type
+from chunkify.store.format.statistics import valid_values
+
+
+def pad(output: Output, target: np.ndarray, starts: np.ndarray, shapes: np.ndarray) -> None:
+    """Prepare `(windows, channels, z, y, x)` for its pieces."""
+    target[...] = output.fill
+    if output.op is Op.VALID:
+        for window, low, high in zip(target, -starts, shapes - starts, strict=True):
+            window[(0, *map(slice, np.maximum(low, 0), np.maximum(high, 0)))] = True
+
+
+def write_piece(
+    piece: np.void, chunk: np.ndarray, output: Output, source: Input, mask: bool, batch: np.ndarray
+) -> None:
+    """Write the part of a flat, decoded chunk that a piece names."""
+    at, counts, edges = ([int(piece[f"{k}_{a}"]) for a in "czyx"] for k in ("at", "count", "edge"))
+    values = chunk.reshape(edges)[box_at(np.unravel_index(piece["source"], edges), counts)]
+    window = batch[piece["window"]]
+    for offset, plane in enumerate(values):
+        channel = at[0] + offset
+        target = window[0 if output.op is Op.VALID else channel][box_at(at[1:], counts[1:])]
+        parameters = source.parameters[piece["case"], source.channels[channel]]
+        if mask:
+            target[plane == 0] = output.fill
+        else:
+            _convert(plane, output, parameters, target)
+
+
+def _convert(
+    values: np.ndarray, output: Output, parameters: np.ndarray, target: np.ndarray
+) -> None:
+    if output.op is Op.COPY:
+        target[...] = values
+        return
+    if output.classes is not None:
+        classes, numbers = output.classes.T
+        wide = values.astype(np.int64)
+        nearest = np.minimum(np.searchsorted(classes, wide), len(classes) - 1)
+        target[...] = np.where(classes[nearest] == wide, numbers[nearest], output.fill)
+    elif output.op is Op.CAST:
+        target[...] = values
+    elif output.op is Op.SCALE:
+        with np.errstate(over="ignore", invalid="ignore"):
+            real = compute_type(values.dtype, output.dtype)
+            low, high, centre, gain = parameters[1:].astype(real)
+            target[...] = (np.clip(values.astype(real), low, high) - centre) * gain
+    valid = valid_values(values, float(parameters[0]))
+    if valid is not None:
+        target[~valid] = output.fill

@@ -1,0 +1,90 @@
+"""One whole run at a time on a store."""
+
+import contextlib
+import errno
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+
+from chunkify.errors import StoreError
+from chunkify.store.format.schema import PRIVATE
+from chunkify.store.storage.base import Storage, read_optional, write
+from chunkify.store.storage.local import LocalStorage
+
+_LEASE = f"{PRIVATE}/lease"
+_LEASE_SECONDS = 120
+
+
+@contextlib.contextmanager
+def exclusive(storage: Storage) -> Iterator[None]:
+    """Hold the store, by a file lock where there are such, and else by a lease."""
+    with contextlib.ExitStack() as stack:
+        if not (isinstance(storage, LocalStorage) and _lock_file(storage, stack)):
+            stack.enter_context(_lease(storage))
+        yield
+
+
+def _busy(storage: Storage, advice: str = "") -> StoreError:
+    return StoreError(
+        f"Another run is writing {storage.url}. Wait for it to end, or share the work with "
+        f"--part.{advice}"
+    )
+
+
+def _lock_file(storage: LocalStorage, stack: contextlib.ExitStack) -> bool:
+    """Take a lock that the system drops when the process dies. False if it has none."""
+    file = stack.enter_context(open(storage.scratch().parent / "lock", "ab"))  # noqa: SIM115
+    try:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except ImportError:
+        return False
+    except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.EACCES):
+            raise _busy(storage) from None
+        return False
+    stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # A forked child may share the file.
+    return True
+
+
+@contextlib.contextmanager
+def _lease(storage: Storage) -> Iterator[None]:
+    def stamp() -> bytes:
+        return json.dumps([socket.gethostname(), os.getpid(), time.time()]).encode()
+
+    def renew() -> None:
+        while not released.wait(_LEASE_SECONDS / 6):
+            with contextlib.suppress(OSError, StoreError):  # The next renewal may get through.
+                write(storage, _LEASE, stamp())
+
+    held = read_optional(storage, _LEASE)
+    if held is not None and _is_abandoned(held):
+        storage.delete(_LEASE)
+    try:
+        storage.claim(_LEASE, stamp())
+    except FileExistsError:
+        raise _busy(storage, f" If it was killed, try again in {_LEASE_SECONDS} s.") from None
+    released = threading.Event()
+    renewer = threading.Thread(target=renew, name="chunkify-lease", daemon=True)
+    renewer.start()
+    try:
+        yield
+    finally:
+        released.set()
+        renewer.join()
+        storage.delete(_LEASE)
+
+
+def _is_abandoned(lease: bytes) -> bool:
+    import psutil
+
+    try:
+        host, process, renewed = json.loads(lease)
+    except ValueError:
+        return True
+    dead = host == socket.gethostname() and not psutil.pid_exists(process)
+    return dead or time.time() - renewed > _LEASE_SECONDS

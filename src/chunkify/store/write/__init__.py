@@ -1,0 +1,1 @@
+"""From slabs to a committed revision: layout, units, shards, commit."""

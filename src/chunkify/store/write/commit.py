@@ -1,0 +1,112 @@
+"""Turn finished shards into a revision, and remove what no revision needs."""
+
+from collections.abc import Collection, Sequence
+
+from chunkify.errors import StoreError
+from chunkify.store.format import metadata
+from chunkify.store.format.index import REVISIONS, History, index_key
+from chunkify.store.format.packing import Packed, pack, ragged
+from chunkify.store.format.root import PENDING, read_root
+from chunkify.store.format.samples import encode_samples
+from chunkify.store.format.schema import (
+    DATA_FOLDERS,
+    SAMPLES,
+    CaseRecord,
+    Schema,
+    Unit,
+    unit_arrays,
+)
+from chunkify.store.format.shard import damaged, read_tail
+from chunkify.store.format.soundness import with_users_attributes
+from chunkify.store.format.statistics import CASE_SAMPLES, Statistics, merge
+from chunkify.store.storage.base import SCRATCH, Storage, read_optional, write
+from chunkify.store.write.index_writer import encode_index
+
+
+def encode_shard_statistics(slots: Sequence[Statistics | None]) -> bytes:
+    """What the first array's shard keeps: each slot's statistics, or None for a blank slot."""
+    return pack(ragged("slots", [b"" if found is None else pack(found) for found in slots]))
+
+
+def collect_unit(storage: Storage, schema: Schema, unit: Unit) -> tuple[list[bytes], int]:
+    """Each slot's packed statistics (empty if blank) from the shards, and the shards' size."""
+    parts: list[list[bytes]] = [[] for _ in range(unit.count)]
+    size = 0
+    for array in unit_arrays(schema, unit):
+        for shard in range(unit.shard_count):
+            try:
+                tail = read_tail(storage, array, shard)
+                size += tail.size
+                if array.number == 0:
+                    [data] = storage.read_ranges([(array.key(shard), *tail.statistics)])
+                    found = Packed(data).items_of("slots")
+                    for slot, part in zip(unit.slots(shard), found, strict=True):
+                        parts[slot].append(part)
+            except (FileNotFoundError, ValueError) as error:
+                raise damaged(storage, array.key(shard), error) from None
+    return [_merged(own) for own in parts], size
+
+
+def _merged(parts: list[bytes]) -> bytes:
+    if len(parts) == 1 or not all(parts):
+        return parts[0] if all(parts) else b""
+    return pack(merge([Packed(part) for part in parts], CASE_SAMPLES))
+
+
+def write_unit_files(
+    storage: Storage, schema: Schema, records: Sequence[CaseRecord], statistics: Sequence[bytes]
+) -> None:
+    """Write what a unit needs besides its shards."""
+    unit = records[0].unit
+    files = metadata.unit_documents(schema, records)
+    _write_changed(storage, {**files, unit.samples_key: encode_samples(unit, statistics)})
+
+
+def commit(
+    storage: Storage,
+    schema: Schema,
+    history: History,
+    records: Sequence[CaseRecord],
+    sizes: dict[str, int],
+    replaces: str | None,
+) -> str:
+    """Write the index, then swap the root to name it. Everything else is on disk by now."""
+    revision, data = encode_index(schema, history, records, sizes)
+    _write_changed(storage, {**metadata.shared_documents(), index_key(revision): data})
+    if replaces is not None and (read_root(storage) or {}).get("revision") != replaces:
+        raise StoreError(f"Another run changed {storage.url} meanwhile. Run this command again.")
+    _write_changed(storage, {"zarr.json": metadata.root_document(revision, history.generation)})
+    return revision
+
+
+def sweep(storage: Storage, units: Collection[tuple[str, str]], revision: str | None) -> None:
+    """Delete every unit but these (path, token) pairs, and, if one is named, other revisions."""
+    keep = {key for path, token in units for key in (path, f"{SAMPLES}/{token}")}
+    folders = [*DATA_FOLDERS, SAMPLES]
+    if revision is not None:
+        keep.add(index_key(revision))
+        folders.insert(0, REVISIONS)
+    for folder in folders:
+        for name in storage.names(folder):
+            if _is_ours(name) and f"{folder}/{name}" not in keep:
+                storage.delete(f"{folder}/{name}")
+
+
+def tidy(storage: Storage) -> None:
+    """End a whole run."""
+    storage.delete(SCRATCH)
+    storage.delete(PENDING)
+
+
+def _is_ours(name: str) -> bool:
+    """Units, samples and revisions all end in a hexadecimal digest."""
+    ending = name.rpartition(".")[2]
+    return len(ending) >= 12 and not ending.strip("0123456789abcdef")
+
+
+def _write_changed(storage: Storage, files: dict[str, bytes]) -> None:
+    for key, data in files.items():
+        found = read_optional(storage, key)
+        wanted = with_users_attributes(key, found, data)
+        if found != wanted:
+            write(storage, key, wanted)

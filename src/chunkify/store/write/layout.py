@@ -1,0 +1,162 @@
+"""The planner: chunks and shards from the patch, by a small cost model."""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from chunkify.errors import UsageError
+from chunkify.geometry import Patch, Shape, format_shape, resolve, slab_shape
+from chunkify.sizes import MIB, format_size
+from chunkify.store.format.schema import Encoding, Layout
+
+MAX_CHUNK_BYTES = 256 * MIB
+MAX_SHARD_BYTES = 2048 * MIB  # Offsets within a shard are kept in 32 bits.
+MAX_SHARD_CHUNKS = 1 << 22
+_SHARD_BYTES = 192 * MIB
+_SHARD_CHUNKS = 1 << 18
+_STACK_DEPTH = 1024
+_CARRY_BYTES = 256 * MIB  # The most that a row of source tiles may hold in memory.
+
+
+@dataclass(frozen=True)
+class _Costs:
+    """Nanoseconds for a decoded byte, a chunk, a read and a row of a chunk, and a size range."""
+
+    byte: float
+    chunk: float
+    read: float
+    row: float
+    least: int
+    """Below this size a chunk compresses worse, and its index entry begins to count."""
+    most: int
+    """Above this size a chunk no longer stays in the processor's cache."""
+
+
+_LOCAL = _Costs(byte=0.22, chunk=250, read=700, row=3, least=4096, most=128 << 10)
+_SMALL = _Costs(byte=0.8, chunk=3000, read=700, row=6, least=32 << 10, most=256 << 10)
+_SLOW = _Costs(byte=5, chunk=2000, read=1e6, row=6, least=32 << 10, most=4 * MIB)
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that a layout depends on. Workers and memory are not part of it."""
+
+    shape: Shape
+    patch: Patch
+    fields: tuple[tuple[np.dtype, int, bool], ...]
+    """Each field's type, number of channels, and whether it has a mask."""
+    order: Shape
+    """The source's axes from slowest to fastest."""
+    block: Shape
+    """The source's own tiles."""
+    codec: str = "fast"
+    slow: bool = False
+    chunks: Patch | None = None
+    shards: Patch | None = None
+
+    @property
+    def voxel_bytes(self) -> int:
+        return sum((dtype.itemsize + masked) * count for dtype, count, masked in self.fields)
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_layout(request: Request, stack: int = 0) -> Layout:
+    """The layout of one case, or of a stack of `stack` cases."""
+    shape = request.shape
+    step: Shape = (1,) * len(shape)
+    encodings = []
+    for dtype, channels, masked in request.fields:
+        chunks = _plan_chunks(request, dtype.itemsize, channels, step)
+        encodings.append(Encoding(dtype, chunks, masked))
+        step = tuple(map(math.lcm, step, chunks[1:]))
+    chunks_per_voxel = max(
+        channels / math.prod(encoding.chunks)
+        for encoding, (_, channels, _) in zip(encodings, request.fields, strict=True)
+    )
+    voxels = int(min(_SHARD_BYTES / request.voxel_bytes, _SHARD_CHUNKS / chunks_per_voxel))
+    if request.shards:
+        shard = _round_up(resolve(request.shards, shape), step)
+    elif stack:
+        shard = _round_up(shape, step)
+    else:
+        shard = _plan_shard(request, step, voxels)
+    depth = max(1, min(stack, _STACK_DEPTH, voxels // math.prod(shard)))
+    size = math.prod(shard) * request.voxel_bytes
+    if size > MAX_SHARD_BYTES or math.prod(shard) * chunks_per_voxel > MAX_SHARD_CHUNKS:
+        raise UsageError(
+            f"A shard of {format_shape(shard)} would hold {format_size(size)} in "
+            f"{math.prod(shard) * chunks_per_voxel:,.0f} chunks. The limits are 2 GiB and "
+            f"{MAX_SHARD_CHUNKS:,} chunks: give smaller --shards or other --chunks."
+        )
+    return Layout(shape, shard, tuple(encodings), depth)
+
+
+def amplification(chunks: Shape, size: Shape, shape: Shape) -> float:
+    """The bytes decoded for each byte wanted, by a window at a random position."""
+    return math.prod(
+        _touched(edge, want, n) * edge / min(want, n)
+        for edge, want, n in zip(chunks, size, shape, strict=True)
+    )
+
+
+def _touched(edge: int, want: int, extent: int) -> float:
+    across = -(-extent // edge)
+    return across if want >= extent else min(across, 1 + (want - 1) / edge)
+
+
+def _round_up(size: Shape, step: Shape) -> Shape:
+    return tuple(-(-n // edge) * edge for n, edge in zip(size, step, strict=True))
+
+
+def _edges(want: int, extent: int, step: int) -> list[int]:
+    """The chunk edges worth trying on one axis, in step with the fields planned before."""
+    divisors = {d for n in range(1, math.isqrt(want) + 1) if want % n == 0 for d in (n, want // n)}
+    if want >= 32 and not any(8 <= d <= want // 3 for d in divisors):
+        divisors |= {-(-want // parts) for parts in range(2, 13)}
+    longest = min((edge for edge in divisors if edge >= extent), default=want)
+    edges = {edge for edge in divisors if edge <= longest} | {step}
+    return sorted(edge for edge in edges if edge % step == 0 or step % edge == 0)
+
+
+def _plan_chunks(request: Request, itemsize: int, channels: int, step: Shape) -> Shape:
+    shape, patch = request.shape, resolve(request.patch, request.shape)
+    costs = _SLOW if request.slow else _SMALL if request.codec == "small" else _LOCAL
+
+    def cost(chunks: Shape) -> float:
+        touched = [_touched(*axis) for axis in zip(chunks[1:], patch, shape, strict=True)]
+        count = math.prod(touched) * channels / chunks[0]
+        size = math.prod(chunks) * itemsize
+        reads = count
+        for across, edge, n in reversed(list(zip(touched, chunks[1:], shape, strict=True))):
+            reads /= across  # Neighbours along the last axis, and whole rows of them, are one read.
+            if across < -(-n // edge):
+                break
+        rows = math.prod(map(min, patch[:-1], shape[:-1])) * channels * touched[-1]
+        time = count * (size * costs.byte + costs.chunk) + reads * costs.read + rows * costs.row
+        return time * max(1, costs.least / size, size / costs.most)
+
+    if request.chunks:
+        options = [[edge] for edge in resolve(request.chunks, shape)]
+    else:
+        options = [_edges(*axis) for axis in zip(patch, shape, step, strict=True)]
+    best = min(itertools.product(sorted({1, channels}), *options), key=cost)
+    if math.prod(best) * itemsize > MAX_CHUNK_BYTES:
+        raise UsageError(
+            f"A chunk of {format_shape(best)} is over the limit of 256 MiB. Give smaller --chunks."
+        )
+    return best
+
+
+def _plan_shard(request: Request, step: Shape, voxels: int) -> Shape:
+    """Slabs in the source's order; strips of a wide raster whose tile rows would not fit."""
+    shape = list(request.shape)
+    fastest = request.order[-1]
+    tile_rows = math.prod(request.block) // request.block[fastest]
+    width = _CARRY_BYTES // (request.voxel_bytes * tile_rows)
+    if request.block[fastest] < shape[fastest] > width:
+        strips = -(-shape[fastest] // max(width, request.block[fastest]))
+        shape[fastest] = -(-shape[fastest] // strips)
+    return slab_shape(tuple(shape), step, voxels, request.order)

@@ -1,0 +1,400 @@
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from helpers import convert, itk_affine, noise, npy, pairs, python, tiff, volume, windows_of
+
+import chunkify
+from chunkify import GridWindows, RandomWindows, UsageError
+
+torch = pytest.importorskip("torch")
+from torch.utils.data import DataLoader, default_collate  # noqa: E402
+
+from chunkify.torch import PatchDataset, PatchLoader, predict  # noqa: E402
+
+
+@pytest.fixture
+def store():
+    return convert(**pairs()[1])
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_workers_give_the_same_after_the_parent_has_read(store, method):
+    dataset = PatchDataset(store, RandomWindows(12, seed=0), normalize="zscore")
+    assert dataset[0]["image"].shape == (1, 8, 8, 8)
+    loader = DataLoader(
+        dataset, 5, num_workers=2, multiprocessing_context=method, persistent_workers=True
+    )
+    expected = PatchLoader(store, RandomWindows(12, seed=0), 5, normalize="zscore")
+    for epoch in range(2):
+        dataset.set_epoch(epoch)
+        for found, wanted in zip(loader, expected, strict=True):
+            assert found.pop("case") == wanted.pop("case")
+            torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+
+
+def test_unseeded_windows_never_repeat_and_seeded_ones_warn(store):
+    loader = DataLoader(PatchDataset(store, RandomWindows(8)), 2, num_workers=2)
+    assert len(set(windows_of(loader) + windows_of(loader))) > 12
+    seeded = DataLoader(PatchDataset(store, RandomWindows(8, seed=0)), 2)
+    seeded.dataset[0]
+    first = windows_of(seeded)
+    with pytest.warns(chunkify.ChunkifyWarning, match="set_epoch"):
+        assert windows_of(seeded) == first
+
+
+def test_a_collate_function_may_change_the_samples(store):
+    def collate(samples):
+        samples[1]["image"] = samples[1]["image"] * 0
+        return default_collate(samples)
+
+    batch = next(
+        iter(
+            DataLoader(
+                PatchDataset(store, GridWindows(), dtype=torch.bfloat16), 3, collate_fn=collate
+            )
+        )
+    )
+    assert (batch["image"].flatten(1).any(dim=1).tolist(), batch["image"].dtype) == (
+        [True, False, True],
+        torch.bfloat16,
+    )
+
+
+def monai_transform():
+    transforms = pytest.importorskip("monai.transforms")
+    keys = ["image", "label"]
+    return transforms.Compose(
+        [
+            transforms.RandRotated(keys, range_x=1.0, prob=1, mode="nearest"),
+            transforms.RandFlipd(keys, prob=0.5, spatial_axis=0),
+            transforms.CenterSpatialCropd(keys, 8),
+        ]
+    )
+
+
+def monai_in_a_function():
+    inner = monai_transform()
+    return lambda sample: inner(sample)
+
+
+def torchio_transform():
+    tio = pytest.importorskip("torchio")
+    steps = tio.Compose(
+        [
+            tio.RandomFlip((0, 1, 2)),
+            tio.RandomAffine(image_interpolation="nearest", default_pad_value=0),
+            tio.CropOrPad(8),
+        ]
+    )
+
+    def transform(sample):
+        subject = steps(
+            tio.Subject(
+                image=tio.ScalarImage(tensor=sample["image"]),
+                label=tio.LabelMap(tensor=sample["label"]),
+            )
+        )
+        return {"image": subject.image.data, "label": subject.label.data}
+
+    return transform
+
+
+@pytest.mark.parametrize("make", [monai_transform, monai_in_a_function, torchio_transform])
+def test_random_transforms_stay_aligned_and_seeded_on_threads(make):
+    label = noise(20, 20, 20, dtype="u1", high=100)
+    store = convert(image=npy("i.npy", label), label=npy("l.npy", label))
+    windows = chunkify.ListedWindows("i", [(2, 2, 2)] * 48, size=14)
+    first, second = (
+        [
+            torch.cat(parts)
+            for parts in zip(
+                *PatchLoader(store, windows, 4, seed=0, threads=n, transform=make(), as_tuple=True),
+                strict=True,
+            )
+        ]
+        for n in (4, 1)
+    )
+    assert first[0].shape == (48, 1, 8, 8, 8)
+    assert torch.equal(first[0], first[1].float())
+    assert torch.equal(first[0], second[0])
+    assert len(first[0].unique(dim=0)) > 24
+
+
+RANKS = """
+import json, os, torch, chunkify
+from chunkify.torch import PatchLoader
+
+loader = PatchLoader("s.zarr", chunkify.GridWindows(), 4, shuffle=True)  # Before any group exists.
+epochs = [[], []]
+{}
+json.dump(epochs, open(f"rank{{os.environ['RANK']}}.json", "w"))
+"""
+PLAIN = """
+torch.distributed.init_process_group("gloo")
+for seen in epochs:
+    for batch in loader:
+        torch.distributed.all_reduce(torch.ones(1))
+        seen += batch["start"][:, 0].tolist()
+"""
+LIGHTNING = """
+import lightning
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+
+    def training_step(self, batch):
+        epochs[self.current_epoch] += batch["start"][:, 0].tolist()
+        return self.layer(batch["image"]).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0)
+
+trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2)
+trainer.fit(Model(), loader)
+"""
+
+
+@pytest.mark.parametrize("body", [PLAIN, LIGHTNING], ids=["gloo", "lightning"])
+def test_two_real_ranks(body):
+    import json
+
+    if body is LIGHTNING:
+        pytest.importorskip("lightning")
+    convert(npy("a.npy", noise(27)), patch=1)
+    Path("train.py").write_text(RANKS.format(textwrap.dedent(body)))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": "2",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "train.py"], env=os.environ | shared | {"RANK": n, "LOCAL_RANK": n}
+        )
+        for n in "01"
+    ]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    first, second = (json.loads(Path(f"rank{n}.json").read_text()) for n in "01")
+    assert all(sorted(a + b) == list(range(27)) for a, b in zip(first, second, strict=True))
+    assert first[0] != first[1]
+
+
+def test_keras_fits_for_several_epochs(store):
+    keras, seen = pytest.importorskip("keras"), []
+    loader = chunkify.Loader(
+        store,
+        RandomWindows(16),
+        4,
+        normalize="zscore",
+        channels_last=True,
+        transform=lambda s: (seen.append(str(s["start"])), s)[1],
+    )
+    model = keras.Sequential(
+        [keras.Input((8, 8, 8, 1)), keras.layers.Conv3D(3, 1, activation="softmax")]
+    )
+    model.compile(keras.optimizers.Adam(0.1), "sparse_categorical_crossentropy")
+    losses = model.fit(loader.keras(), epochs=3, verbose=0).history["loss"]
+    assert (len(losses), losses[2] < losses[0], int(model.optimizer.iterations)) == (3, True, 12)
+    assert len(set(seen)) > 32
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_batches_equal_those_on_the_cpu(store):
+    on_gpu, on_cpu = (
+        list(PatchLoader(store, RandomWindows(400, seed=0), 4, device=d)) for d in ("cuda", "cpu")
+    )
+    assert all(
+        a["image"].is_cuda and torch.equal(a["image"].cpu(), b["image"])
+        for a, b in zip(on_gpu, on_cpu, strict=True)
+    )
+
+
+def test_other_devices(store):
+    assert next(iter(PatchLoader(store, GridWindows(), device="meta")))["label"].is_meta
+    if not torch.cuda.is_available():
+        with pytest.raises(UsageError, match="needs a GPU"):
+            PatchLoader(store, GridWindows(), device="cuda")
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(37,)], [(21, 30), (5, 9)], [(13, 8, 20), (3, 17, 6)], [(9, 10)] * 33]
+)
+@pytest.mark.parametrize("overlap", [0, 0.5, 0.7])
+def test_an_identity_model_returns_the_input(shapes, overlap, monkeypatch):
+    monkeypatch.setattr("chunkify.conversion.write.tasks._SLAB_BYTES", 1)
+    for n, shape in enumerate(shapes):
+        npy(f"d/{n}.npy", noise(2, *shape, seed=n))
+    store = convert("d", channel_axis=0)
+    result = predict(torch.nn.Identity(), store, "p.zarr", overlap=overlap, quiet=True)
+    assert list(result) == list(store)
+    for name, case in store.items():
+        np.testing.assert_allclose(result[name]["prediction"][...], case["image"][...], rtol=1e-5)
+
+
+def test_blending_equals_monais():
+    inferers = pytest.importorskip("monai.inferers")
+    array, model = (
+        noise(37, 50, dtype="f4"),
+        torch.nn.Sequential(torch.nn.Conv2d(1, 3, 5, padding=2), torch.nn.Dropout()),
+    )
+    result = predict(model, convert(npy("a.npy", array), patch=16), "p.zarr", quiet=True)
+    assert model.training
+    with torch.no_grad():
+        # MONAI's own is clipped at 0.001.
+        bell = torch.exp(-0.5 * ((torch.arange(16) - 7.5) / 2) ** 2)
+        expected = inferers.sliding_window_inference(
+            torch.tensor(array)[None, None],
+            (16, 16),
+            1,
+            model.eval(),
+            0.5,
+            roi_weight_map=bell[:, None] * bell,
+        )
+    np.testing.assert_allclose(result["a"]["prediction"][...], expected[0], atol=2e-3)
+
+
+def test_classes_activations_and_refusals(store):
+    def model(x):
+        return torch.cat([500 - x, x - 500], dim=1)
+
+    def run(model, **options):
+        return predict(model, store, "p.zarr", overwrite=True, quiet=True, **options)["c0"][
+            "prediction"
+        ][...]
+
+    image = store["c0"]["image"][...]
+    clear = image != 500
+    np.testing.assert_array_equal(
+        run(model, classes=True, label_map={0: 0, 2: 1, 1: 2})[clear], 2 * (image > 500)[clear]
+    )
+    np.testing.assert_array_equal(run(lambda x: x, threshold=500.5), image > 500)
+    np.testing.assert_allclose(run(model, activation="softmax").sum(axis=0), 1, rtol=1e-6)
+    for bad, options, message in (
+        (model, {"normalize": "zscore"}, "never saw"),
+        (lambda x: x[..., 1:], {}, "must return"),
+        (model, {}, "already exists"),
+    ):
+        with pytest.raises(UsageError, match=message):
+            predict(bad, store, "p.zarr", **options)
+
+
+def test_one_answer_a_window_makes_a_map():
+    array = noise(2, 15, 18)
+    store = convert(tiff("a.tif", array), patch=7)
+    for step, rows, columns in (
+        (1, range(15), range(18)),
+        (
+            3,
+            np.minimum((np.arange(15) + 1) // 3 * 3, 12),
+            np.minimum((np.arange(18) + 1) // 3 * 3, 15),
+        ),
+    ):
+        case = predict(
+            lambda x: x[:, :, 3, 3], store, f"{step}.zarr", step=step, batch_size=50, quiet=True
+        )["a"]
+        np.testing.assert_array_equal(case["prediction"][...], array[:, *np.ix_(rows, columns)])
+        assert (case.crs, case.transform) == (store["a"].crs, store["a"].transform)
+
+
+def test_a_prediction_is_exported_on_the_scans_own_grid():
+    array = np.zeros((20, 24, 28), "i2")
+    array[4:12, 6:18, 8:16] = 100
+    volume("scan.nrrd", array, direction=np.diag([-1, 1, -1]))
+    store = convert("scan.nrrd", spacing=(1.5, 1, 0.5), orient="LPS")
+    chunkify.export(predict(lambda x: x, store, "p.zarr", threshold=50, quiet=True), "out.nii.gz")
+    exported = sitk.ReadImage("out.nii.gz")
+    np.testing.assert_allclose(
+        itk_affine(exported), itk_affine(sitk.ReadImage("scan.nrrd")), atol=1e-5
+    )
+    wrong = sitk.GetArrayFromImage(exported) != (array > 0)
+    assert wrong.sum() <= 8  # The box's corners are rounded.
+
+
+def test_without_torch_the_error_says_what_to_install():
+    done = python(
+        "-c", "import sys; sys.modules['torch'] = None; import chunkify.torch", check=False
+    )
+    assert "pip install torch" in done.stderr
+
+
+def test_a_dataset_without_workers_shares_a_batch_among_threads(store, monkeypatch):
+    monkeypatch.setattr("chunkify.loading.prefetch._THREAD_BYTES", 1)
+    [found], [expected] = (
+        DataLoader(PatchDataset(store, GridWindows()), 99),
+        PatchLoader(store, GridWindows(), 99),
+    )
+    assert torch.equal(found["image"], expected["image"])
+
+
+@pytest.mark.parametrize("every", [None, 1], ids=["epoch", "step"])
+def test_lightning_resumes_from_any_checkpoint(store, every):
+    lightning = pytest.importorskip("lightning")
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+
+        def training_step(self, batch):
+            self.seen.append((self.current_epoch, batch["start"].tolist()))
+            return self.weight * batch["image"].mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0)
+
+    def fit(folder, resume=None):
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(
+            folder, "{step}", save_top_k=-1, every_n_train_steps=every
+        )
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=saver, logger=False)
+        trainer.fit(
+            model := Model(), PatchLoader(store, RandomWindows(6), 2, seed=0), ckpt_path=resume
+        )
+        return model.seen
+
+    whole = fit("first")
+    for step in (1, 2, 3, 4) if every else (3, 6):
+        assert fit(f"from{step}", f"first/step={step}.ckpt") == whole[step:]
+
+
+def test_a_window_that_spans_an_axis_has_one_place_on_it():
+    array = noise(6, 10, dtype="f4")
+    store = convert(npy("a.npy", array), patch="all")
+    found = predict(lambda x: x.mean((1, 2, 3)), store, "whole.zarr", quiet=True)
+    np.testing.assert_allclose(found["a"]["prediction"][0], np.full((6, 10), array.mean()), 1e-6)
+    found = predict(lambda x: x[:, 0, 1].amax(1), store, "rows.zarr", size=(3, 10), quiet=True)
+    np.testing.assert_array_equal(found["a"]["prediction"][0].T, [array.max(axis=1)] * 10)
+    with pytest.raises(UsageError, match="a row of 10"):
+        predict(lambda x: x[:, 0, 1], store, "p.zarr", size=(3, 10))
+    with pytest.raises(UsageError, match="export"):
+        predict(lambda x: x, store, "p.nii.gz")
+
+
+def test_a_keras_model_predicts_with_its_channels_last():
+    keras, array = pytest.importorskip("keras"), noise(3, 12, 20)
+    model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Dense(2)])
+    store = convert(tiff("a.tif", array))
+    found = predict(model, store, "p.zarr", channels_last=True, quiet=True)["a"]["prediction"]
+    expected = np.einsum("cyx,ck->kyx", array, model.get_weights()[0])
+    np.testing.assert_allclose(found[...], expected, atol=0.01)
+
+
+def test_a_loader_inside_a_data_loader_names_the_dataset(store):
+    with pytest.raises(UsageError, match="PatchDataset"):
+        next(iter(DataLoader(PatchLoader(store, GridWindows()))))
