@@ -56,7 +56,7 @@ def _spin(turns: int) -> float:
 
 def _without_kernel(store: chunkify.Store, job: data.Job) -> float:
     """The rate if the native call took no time. All that is left holds the GIL."""
-    with mock.patch("chunkify.store.kernel.decode.read", lambda *_: (0, 0, 0, 0, 0)):
+    with mock.patch("chunkify.store.kernel.decode.read", lambda *_: 0):
         return rate(race.patch_loader(store, job, threads=1), 0.5)
 
 

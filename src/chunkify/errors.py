@@ -79,6 +79,11 @@ def listing(items: Iterable[object], limit: int = 8) -> str:
     return ", ".join(words[:limit]) + more
 
 
+def counted(count: int, noun: str) -> str:
+    """`1 case` or `1,200 cases`."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def suggestion(name: object, options: Iterable[str]) -> str:
     """A sentence that offers the option nearest to a mistyped name, or else lists the options."""
     known = {option.casefold(): option for option in options}

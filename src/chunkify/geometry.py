@@ -155,6 +155,15 @@ def mixed_spacings(spacings: np.ndarray) -> bool:
     return len(spacings) > 1 and not np.allclose(spacings, spacings[0], rtol=0.01)
 
 
+def ceil_div(a: Any, b: Any) -> Any:
+    """`a / b` rounded up, exactly, for integers and arrays of them."""
+    return -(-a // b)
+
+
+def round_up(n: Any, step: Any) -> Any:
+    return ceil_div(n, step) * step
+
+
 def whole(shape: Sequence[int]) -> Box:
     return tuple(slice(0, int(n)) for n in shape)
 
@@ -210,10 +219,10 @@ def slab_shape(shape: Shape, unit: Shape, voxels: int, order: Sequence[int] = ()
     """
     block = list(unit)
     for axis in reversed(order or range(len(shape))):
-        needed = -(-shape[axis] // unit[axis])
+        needed = ceil_div(shape[axis], unit[axis])
         fitting = max(1, voxels // int(np.prod(block, dtype=object)))
-        pieces = -(-needed // fitting)
-        block[axis] *= -(-needed // pieces)
+        pieces = ceil_div(needed, fitting)
+        block[axis] *= ceil_div(needed, pieces)
         if pieces > 1:
             break
     return tuple(block)

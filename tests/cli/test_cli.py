@@ -46,7 +46,7 @@ def surface():
 def test_the_public_names_and_flags_are_pinned():
     """Lines may be added to the file. Changing or removing one breaks users' programs."""
     pytest.importorskip("torch")
-    assert surface() == (ROOT / "tests/public.txt").read_text().splitlines()
+    assert sorted(surface()) == sorted((ROOT / "tests/public.txt").read_text().splitlines())
 
 
 def test_python_and_the_command_take_the_same_documented_options():

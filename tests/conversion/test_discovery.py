@@ -8,7 +8,7 @@ from helpers import cli, convert, noise, npy, pairs, tiff, volume
 import chunkify
 from chunkify import SourceError, UsageError
 from chunkify.store.storage.local import LocalStorage
-from chunkify.store.write.layout import Request, amplification, plan_layout
+from chunkify.store.write.layout import LayoutRequest, amplification, plan_layout
 
 
 def constant(path, value):
@@ -187,20 +187,20 @@ def test_a_store_that_cannot_fit_stops_at_once(monkeypatch):
 )
 def test_the_planner_divides_the_patch(patch):
     shape, fields = (270, 512, 512), ((np.dtype("i2"), 1, False), (np.dtype("u1"), 1, False))
-    layout = plan_layout(Request(shape, patch, fields, (0, 1, 2), (1, 1, 1)))
+    layout = plan_layout(LayoutRequest(shape, patch, fields, (0, 1, 2), (1, 1, 1)))
     for encoding in layout.encodings:
         assert patch[0] == 97 or not np.remainder(patch, encoding.chunks[1:]).any()
         assert not np.remainder(layout.shard, encoding.chunks[1:]).any()
     assert amplification(layout.encodings[0].chunks[1:], patch, shape) < 3
     assert 20e6 < np.prod(layout.shard) * 3 < 300e6
     assert min(layout.shard[1:]) >= 512
-    slow = plan_layout(Request(shape, patch, fields, (0, 1, 2), (1, 1, 1), slow=True))
+    slow = plan_layout(LayoutRequest(shape, patch, fields, (0, 1, 2), (1, 1, 1), slow=True))
     assert np.prod(slow.encodings[0].chunks) > np.prod(layout.encodings[0].chunks)
 
 
 def test_small_windows_keep_their_channels_together():
     layout = plan_layout(
-        Request((10000, 10000), (7, 7), ((np.dtype("f4"), 40, False),), (0, 1), (512, 512))
+        LayoutRequest((10000, 10000), (7, 7), ((np.dtype("f4"), 40, False),), (0, 1), (512, 512))
     )
     assert layout.encodings[0].chunks == (40, 7, 7)
     assert layout.shard[1] * 512 * 160 <= 270e6

@@ -225,7 +225,7 @@ def test_foreground_positions_are_kept_up_to_a_size(monkeypatch):
     store = convert(image="d/{case}.npy", label="d/{case}.npy")
     loader = Loader(store, RandomWindows(200, foreground=1), 200)
     assert len(set(next(iter(loader))["case"])) == 12
-    assert 0 < len(loader._bound.take.__self__._positions.cache) <= 3
+    assert 0 < len(loader._pipeline.bound.take.__self__._positions.cache) <= 3
 
 
 DEEP, HUGE = "[" * 5000 + "]" * 5000, "9" * 5000

@@ -248,14 +248,20 @@ def test_memory_is_flat_over_a_million_samples():
 
 def test_large_batches_are_shared_among_threads(store, monkeypatch):
     def blank(sample):
+        if threading.get_ident() not in seen:
+            seen.add(threading.get_ident())
+            all_three.wait(60)  # It breaks unless three threads work on the one batch at once.
         sample["image"][0, 0] = 0
         return sample
+
+    seen, all_three = set(), threading.Barrier(3)
 
     expected = next(iter(Loader(store, RandomWindows(7, seed=0), 7)))["image"]
     expected[:, 0, 0] = 0
     monkeypatch.setattr("chunkify.loading.prefetch._PART_BYTES", 100)
     [batch] = Loader(store, RandomWindows(7, seed=0), 7, threads=3, transform=blank)
     np.testing.assert_array_equal(batch["image"], expected)
+    assert len(seen) == 3
 
 
 def test_a_transform_may_change_size_and_keys_and_is_seeded(store):

@@ -13,8 +13,8 @@ from helpers import convert, noise, npy, only, pairs, python, ramp, tiff, window
 import chunkify
 from chunkify.store.format.outputs import Input, Op, Output
 from chunkify.store.kernel import self_test
-from chunkify.store.read import open_shards, reader
-from chunkify.store.store import parts_of
+from chunkify.store.read import held_files, open_shards, reader
+from chunkify.store.store import as_view
 
 DTYPES = ["u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "?"]
 
@@ -135,7 +135,7 @@ def test_basic_indexing_is_numpys():
 
 
 def image_reader(store, **options):
-    index = parts_of(store)[0]
+    index = as_view(store).index
     output = Output(Op.SCALE, (Input(0, index.plain_parameters(0), range(1)),), np.dtype("f4"))
     return reader.Reader(index, [output], **options)
 
@@ -193,7 +193,7 @@ def test_a_failed_self_test_warns_once_and_reads_the_same(monkeypatch):
 
 
 def test_open_files_and_tables_are_bounded(monkeypatch):
-    monkeypatch.setattr(reader, "MAX_OPEN_FILES", 5)
+    monkeypatch.setattr(held_files, "MAX_OPEN_FILES", 5)
     monkeypatch.setattr(open_shards, "MAX_TABLE_BYTES", 10_000)
     array = noise(64, 64)
     store = convert(npy("a.npy", array), chunks=8, shards=8)

@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from helpers import convert, itk_affine, noise, npy, pairs, python, tiff, volume
 
 import chunkify
 from chunkify import GridWindows, RandomWindows, UsageError
+from chunkify.loading.batcher import Batcher
 
 torch = pytest.importorskip("torch")
 from torch.utils.data import DataLoader, default_collate  # noqa: E402
@@ -237,7 +239,7 @@ def test_other_devices(store):
 )
 @pytest.mark.parametrize("overlap", [0, 0.5, 0.7])
 def test_an_identity_model_returns_the_input(shapes, overlap, monkeypatch):
-    monkeypatch.setattr("chunkify.conversion.write.tasks._SLAB_BYTES", 1)
+    monkeypatch.setattr("chunkify.store.write.slabs._SLAB_BYTES", 1)
     for n, shape in enumerate(shapes):
         npy(f"d/{n}.npy", noise(2, *shape, seed=n))
     store = convert("d", channel_axis=0)
@@ -335,11 +337,14 @@ def test_without_torch_the_error_says_what_to_install():
 
 def test_a_dataset_without_workers_shares_a_batch_among_threads(store, monkeypatch):
     monkeypatch.setattr("chunkify.loading.prefetch._THREAD_BYTES", 1)
-    [found], [expected] = (
-        DataLoader(PatchDataset(store, GridWindows()), 99),
-        PatchLoader(store, GridWindows(), 99),
+    monkeypatch.setattr("chunkify.torch.dataset.cores_for_loading", lambda: 2)
+    [expected], threads, fill = PatchLoader(store, GridWindows(), 99), [], Batcher.fill
+    monkeypatch.setattr(
+        Batcher, "fill", lambda *a: (threads.append(threading.get_ident()), fill(*a))
     )
+    [found] = DataLoader(PatchDataset(store, GridWindows()), 99)
     assert torch.equal(found["image"], expected["image"])
+    assert len(set(threads)) == 2
 
 
 @pytest.mark.parametrize("every", [None, 1], ids=["epoch", "step"])

@@ -6,78 +6,53 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from chunkify.cli.common import is_quiet, say, verbosity
+from chunkify.conversion import parsers
+from chunkify.conversion.options import GROUPS, OPTIONS, STORE, Option, flag
+from chunkify.errors import counted
 
 if TYPE_CHECKING:
     from chunkify.conversion.run import Outcome
 
-_PATH = click.Path(readable=False)
+_PATH = click.Path(readable=False)  # So that the shell completes file names.
 
 
-@click.command("convert", no_args_is_help=True, short_help="Make, finish or update a store.")
+def _click_option(key: str, option: Option) -> click.Option:
+    names = [option.short, flag(key)] if option.short else [flag(key)]
+    if option.metavar is None:
+        return click.Option(names, is_flag=True, help=option.help)
+    kind = _PATH if option.parse is parsers.path else None
+    return click.Option(
+        names, type=kind, multiple=option.repeats, metavar=option.metavar, help=option.help
+    )
+
+
+class _Grouped(click.Command):
+    """Shows the options in sections, by their purpose."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups = {key: option.group for key, option in OPTIONS.items()} | {"config": STORE}
+        sections: dict[str, list[tuple[str, str]]] = {group: [] for group in GROUPS}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                sections.setdefault(groups.get(parameter.name or "") or "Messages", []).append(
+                    record
+                )
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
+@click.command(
+    "convert",
+    cls=_Grouped,
+    params=[_click_option(key, option) for key, option in OPTIONS.items() if option.group],
+    no_args_is_help=True,
+    short_help="Make, finish or update a store.",
+)
 @click.argument("sources", nargs=-1, type=_PATH)
-@click.option("-o", "--output", type=_PATH, metavar="STORE", help="A folder or an fsspec URL.")
-@click.option(
-    "--patch", metavar="SIZE", help="The training window in z,y,x order: 96, 7,7 or 32,all."
-)
-@click.option(
-    "--image", multiple=True, metavar="[NAME=]PATTERN", help="An image field's files or columns."
-)
-@click.option(
-    "--label", multiple=True, metavar="[NAME=]PATTERN", help="A label field's files or column."
-)
 @click.option(
     "--config", type=_PATH, metavar="TOML", help="A recipe with these options as its keys."
 )
-@click.option(
-    "--manifest", type=_PATH, metavar="CSV", help="One row a case; fields then name columns."
-)
-@click.option("--attrs", type=_PATH, metavar="CSV", help="Columns to keep with the cases.")
-@click.option("--case-column", metavar="NAME", help="The column that names the cases.")
-@click.option(
-    "--channels",
-    multiple=True,
-    metavar="[FIELD:]A,B,...",
-    help="Select and order an image's channels, by default the first's.",
-)
-@click.option("--channel-axis", type=int, metavar="N", help="The channel axis of .npy images.")
-@click.option("--array", metavar="NAME", help="The array to take from .npz files.")
-@click.option("--alpha", metavar="mask|channel", help="What a band tagged as alpha is.")
-@click.option("--classes", metavar="A,B,...", help="Select named classes, and number them from 1.")
-@click.option(
-    "--overlap",
-    metavar="first|last|channels",
-    help="Where classes overlap: which wins, or keep all.",
-)
-@click.option("--crop", metavar="A:B,...", help="Keep this part of each source: 1700:2300,:")
-@click.option("--align", is_flag=True, help="Resample every field onto the first image's grid.")
-@click.option(
-    "--like",
-    type=_PATH,
-    metavar="FILE|STORE",
-    help="Take a file's grid, or prepare as for a store.",
-)
-@click.option("--spacing", metavar="Z,Y,X|median", help="Resample to this spacing.")
-@click.option("--orient", metavar="CODE", help="Turn volumes to this orientation, such as LPS.")
-@click.option("--crs", metavar="CRS", help="Reproject rasters, such as to EPSG:3857.")
-@click.option("--resize", metavar="SIZE", help="Resample every case to this shape.")
-@click.option("--codec", metavar="fast|small", help="LZ4 (the default) or zstd.")
-@click.option("--chunks", metavar="SIZE", help="Override the planner's chunks.")
-@click.option("--shards", metavar="SIZE", help="Override the planner's shards.")
-@click.option("--stack", metavar="auto|never", help="Whether many small cases share files.")
-@click.option("--slow-storage", is_flag=True, help="Plan larger chunks, as for a network drive.")
-@click.option("--workers", type=int, metavar="N", help="By default, all the cores allowed.")
-@click.option(
-    "--memory", metavar="SIZE", help="What the tasks of one process may use, such as 8GB."
-)
-@click.option("--scheduler", metavar="ADDRESS", help="Run on a dask.distributed cluster.")
-@click.option(
-    "--part", metavar="I/N|auto[/N]", help="Do one share; a run without --part then finishes."
-)
-@click.option("--skip-bad", is_flag=True, help="Leave out the cases that cannot be converted.")
-@click.option("--prune", is_flag=True, help="Delete cases without sources, and old revisions.")
-@click.option("--repair", is_flag=True, help="Check every file, and write damaged ones again.")
-@click.option("--overwrite", is_flag=True, help="Start anew.")
-@click.option("--dry-run", is_flag=True, help="Print the plan and write nothing.")
 @verbosity
 def command(config: str | None, **options: Any) -> None:
     """Convert SOURCES (files, folders or globs: one case a file), or what patterns find.
@@ -123,22 +98,22 @@ def _one_text(repeated: tuple[str, ...]) -> str:
 def echo_summary(outcome: "Outcome") -> None:
     from chunkify.reports.info import sizes
     from chunkify.sizes import format_size
-    from chunkify.store.store import parts_of
+    from chunkify.store.store import as_view
 
     if (store := outcome.store) is None:
         return
-    index = parts_of(store)[0]
+    index = as_view(store).index
     size, path = sizes(index), store.path
     if path.startswith(os.getcwd() + os.sep):
         path = os.path.relpath(path)
     counts = [f"{outcome.converted:,} converted"]
-    counts += [f"{len(store) - outcome.converted:,} already there"] * (
-        len(store) > outcome.converted
-    )
-    counts += [f"{len(outcome.skipped):,} left out"] * bool(outcome.skipped)
-    normalize = ', normalize="zscore"' * any(not spec.is_label for spec in index.schema.fields)
+    if len(store) > outcome.converted:
+        counts.append(f"{len(store) - outcome.converted:,} already there")
+    if outcome.skipped:
+        counts.append(f"{len(outcome.skipped):,} left out")
+    normalize = ', normalize="zscore"' if index.schema.images else ""
     click.echo(
-        f"{path}: {len(store):,} case{'s' * (len(store) != 1)} ({', '.join(counts)}), "
+        f"{path}: {counted(len(store), 'case')} ({', '.join(counts)}), "
         f"{format_size(size['store'])} from {format_size(size['sources'])} of sources. Load it "
         "with:\n\n  import chunkify\n"
         f"  store = chunkify.open({path!r})\n"

@@ -39,7 +39,7 @@ def command(store: str, as_json: bool) -> None:
         if found["bytes"]["sources"]
         else ""
     )
-    stacked = f", {found['cases_per_shard']:,} cases each" * (found["cases_per_shard"] > 1)
+    stacked = f", {found['cases_per_shard']:,} cases each" if found["cases_per_shard"] > 1 else ""
     rows = [
         ["store", found["path"]],
         ["cases", f"{found['case_count']:,} ({listing(found['cases'], 4)})"],
@@ -60,13 +60,13 @@ def command(store: str, as_json: bool) -> None:
     ]
     echo_rows([row for row in rows if row[1]])
     for name, field in found["fields"].items():
-        nodata = f", nodata {listing(map(_cell, field['nodata']), 3)}" * bool(field["nodata"])
+        nodata = f", nodata {listing(map(_cell, field['nodata']), 3)}" if field["nodata"] else ""
         click.echo(
             f"\n{name}: {listing(field['dtypes'])}{nodata}, chunks "
             f"{format_shape(field['chunks'])}, {field['decoded_per_wanted']:.2f} bytes decoded per "
             "byte wanted"
         )
-        _echo_table(field["classes"] if field["role"] == "label" else field["channels"])
+        _echo_table(field["classes"] if "classes" in field else field["channels"])
     if found["hints"]:
         click.echo("\nMay hurt training:\n" + "\n".join(f"  - {hint}" for hint in found["hints"]))
 
@@ -84,12 +84,8 @@ def _echo_table(items: list[dict[str, Any]]) -> None:
 
 
 def _cell(value: Any) -> str:
-    return (
-        "-"
-        if value is None
-        else f"{value:.6g}"
-        if isinstance(value, float)
-        else f"{value:,}"
-        if isinstance(value, int)
-        else value
-    )
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return f"{value:,}" if isinstance(value, int) else value

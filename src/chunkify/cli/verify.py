@@ -3,7 +3,7 @@
 import click
 
 from chunkify.cli.common import is_quiet, store_argument, verbosity
-from chunkify.errors import DamagedStoreError
+from chunkify.errors import DamagedStoreError, counted
 
 
 @click.command("verify", short_help="Check every byte of a store.")
@@ -28,11 +28,10 @@ def command(store: str, sources: bool) -> None:
         click.echo(problem)
     if problems:
         raise DamagedStoreError(
-            f"{store} has {len(problems):,} problem{'s' * (len(problems) > 1)}. Run the convert "
+            f"{store} has {counted(len(problems), 'problem')}. Run the convert "
             "command that made it with --repair, which also converts changed sources. Sources "
             "that are gone must be brought back, or their cases dropped with --prune."
         )
     if not is_quiet():
-        click.echo(
-            f"{store}: all {len(index):,} cases are sound{' and equal their sources' * sources}."
-        )
+        verdict = "are sound and equal their sources" if sources else "are sound"
+        click.echo(f"{store}: all {len(index):,} cases {verdict}.")

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from chunkify.conversion.options import OPTIONS
 from chunkify.conversion.recipe import make_recipe
 from chunkify.conversion.run import run
 from chunkify.errors import ChunkifyWarning, bullets
@@ -57,9 +58,23 @@ def convert(
 ) -> Store | None:
     """Make, finish or update a store, and return it.
 
-    The arguments are the options of `chunkify convert`. None leaves an option to the recipe in
-    `config`, or at its default. `scheduler` also takes a dask `Client`. A dry run prints the
-    plan, and it and a `part` return None.
+    The arguments are the options of `chunkify convert`. None leaves one to the recipe, or at its
+    default. Lists and mappings may stand for what is repeated or joined by commas there.
+
+    Args:
+        config: A TOML file with these options as its keys.
+        {options}
+
+    Returns:
+        The store; or None after a dry run, which prints the plan, and after a `part`.
+
+    Example:
+        >>> store = chunkify.convert(
+        ...     image="images/{case}.nrrd", label="masks/{case}_seg.nrrd",
+        ...     output="new.zarr", patch=16,
+        ... )
+        >>> store.fields
+        ('image', 'label')
     """
     arguments = dict(locals())
     del arguments["config"]
@@ -70,3 +85,8 @@ def convert(
         reasons = [f"{case}: {reason}" for case, reason in outcome.skipped.items()]
         warnings.warn(f"Left out {bullets(reasons, len(reasons))}", ChunkifyWarning, stacklevel=2)
     return outcome.store
+
+
+convert.__doc__ = (convert.__doc__ or "").replace(
+    "{options}", "\n        ".join(f"{key}: {option.help}" for key, option in OPTIONS.items())
+)

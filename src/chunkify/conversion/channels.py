@@ -32,7 +32,9 @@ def joined(chosen: Mapping[str, Sequence[str]], images: Sequence[str]) -> tuple[
 def by_field(channels: Sequence[str] | None, images: Sequence[str]) -> dict[str, list[str]]:
     """The inverse of `joined`. A field that is left out keeps all its channels."""
     chosen: dict[str, list[str]] = {}
-    for text in (channels or ()) if images else ():
+    if not images:
+        return chosen
+    for text in channels or ():
         field, name = _split(text, images[1:])
         chosen.setdefault(field or images[0], []).append(name)
     return chosen

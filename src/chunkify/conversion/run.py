@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from chunkify.conversion.options import Recipe
 from chunkify.conversion.plan import forecast
-from chunkify.conversion.plan.alignment import describe_move
+from chunkify.conversion.plan.alignment import describe_placement
 from chunkify.conversion.plan.assembly import CasePlan
 from chunkify.conversion.plan.originals import displaced_file
 from chunkify.conversion.plan.survey import Survey, survey
 from chunkify.conversion.plan.units import UnitPlan, make_tasks, plan_units, share
-from chunkify.conversion.recipe import Recipe
 from chunkify.conversion.write import destination
 from chunkify.conversion.write.destination import State
 from chunkify.conversion.write.execution import check_memory, execute, memory_budget
@@ -23,11 +23,13 @@ from chunkify.resources import usable_cores
 from chunkify.store.format.index import History, Index
 from chunkify.store.format.root import open_index
 from chunkify.store.format.schema import CaseRecord, digest
+from chunkify.store.splits import View
 from chunkify.store.storage.base import SCRATCH, Storage
 from chunkify.store.storage.locations import open_storage
 from chunkify.store.storage.lock import exclusive
 from chunkify.store.store import Store
 from chunkify.store.write.commit import commit, sweep, tidy
+from chunkify.store.write.units import UnitCases, finish_units, units_of
 from chunkify.threads import thread_pool
 
 _SHOWN_CLASHES = 3
@@ -125,7 +127,7 @@ class _Job:
         if not recipe.prune:
             self._check_absent()
             self._check_displaced()
-        salt = digest(self.settings, self.found.choices.to_json(), self.state.generation)
+        salt = digest(self.settings, self.found.resolved.to_json(), self.state.generation)
         if stale:  # Their files' sizes and times would give their new units the old names.
             salt = digest(salt, self.state.revision)
         slow = recipe.settings.slow_storage or not storage.local
@@ -137,7 +139,7 @@ class _Job:
         self.tasks = make_tasks(storage, self.found.schema, self.plans, ways, recipe.skip_bad)
         if recipe.part:
             self.tasks = share(self.tasks, *recipe.part)
-        self._report_moves()
+        self._report_placements()
 
     def read_state(self) -> State:
         return destination.read_state(
@@ -172,9 +174,8 @@ class _Job:
         else:
             destination.begin(storage, state, self.settings, recipe.command())
         kept, skipped = self._kept_records(), dict(self.found.skipped)
-        written, sizes = destination.finish_units(
-            storage, self.found.schema, self._convert(skipped)
-        )
+        done = [UnitCases(plan.unit, plan.headers) for plan in self._convert(skipped)]
+        written, sizes = finish_units(storage, self.found.schema, done)
         if recipe.repair and state.base:
             # Only now: a stack's shard is written without the cases that have been replaced.
             sound = {case.name: case for case in self.found.cases if self._is_unchanged(case)}
@@ -187,16 +188,18 @@ class _Job:
         ]
         if not records:
             raise SourceError(bullets(list(skipped.values())))
-        current = destination.units_of(records)
+        current = units_of(records)
         retired = [] if recipe.prune else sorted(state.units - current)
-        history = History(self.settings, self.found.choices.to_json(), state.generation, retired)
+        history = History(self.settings, self.found.resolved.to_json(), state.generation, retired)
         replaces = state.revision if state.has_root else None
         revision = commit(storage, self.found.schema, history, records, sizes, replaces)
         sweep(
             storage, current | set(retired), revision if recipe.prune or recipe.overwrite else None
         )
         tidy(storage)
-        return Outcome(Store(Index(storage, revision)), converted=len(written), skipped=skipped)
+        return Outcome(
+            Store(View(Index(storage, revision))), converted=len(written), skipped=skipped
+        )
 
     def _is_unchanged(self, case: CasePlan) -> bool:
         old = self.old.get(case.name)
@@ -220,16 +223,17 @@ class _Job:
             for name, record in self.old.items()
             if name not in present
         }
-        for case in self.new if absent else ():
+        if not absent:
+            return
+        for case in self.new:
             if before := absent.get(digest(case.provenance.files)):
                 raise UsageError(
                     f"{self.storage.url} has {case.sources[0].path} as the case {before!r}, and "
                     f"this run calls it {case.name!r}. Keep the old names with --case-column, or "
                     "drop them with --prune."
                 )
-        if absent:
-            names = listing(absent.values(), 4)
-            self.console.notes([f"No source was found for {names}. They stay until --prune."])
+        names = listing(absent.values(), 4)
+        self.console.notes([f"No source was found for {names}. They stay until --prune."])
 
     def _check_displaced(self) -> None:
         """Files of the same name from another folder must not take the place of a case."""
@@ -249,13 +253,13 @@ class _Job:
                 "which also drops the cases that this run does not find."
             )
 
-    def _report_moves(self) -> None:
+    def _report_placements(self) -> None:
         totals: dict[str, int] = {}
         notes = [note for case in self.new for note in case.notes]
         losses: list[str] = []
-        for move in (move for case in self.new for move in case.moves):
+        for label in (label for case in self.new for label in case.placed):
             with contextlib.suppress(SourceError):  # The conversion reports it, or skips the case.
-                message, outside = describe_move(move, totals)
+                message, outside = describe_placement(label, totals)
                 (losses if outside else notes).append(message)
         self.console.notes(notes)
         self.console.warnings(losses)

@@ -13,7 +13,7 @@ from chunkify.export.writers import WRITERS
 from chunkify.sources.ops.resample import regrid
 from chunkify.sources.source import Source
 from chunkify.store.format.index import Index
-from chunkify.store.store import Store, as_store, parts_of
+from chunkify.store.store import Store, as_store, as_view
 
 
 def export(
@@ -25,14 +25,29 @@ def export(
     grid: str = "source",
     overwrite: bool = False,
 ) -> list[Path]:
-    """Write one field (by default the first) of one case, or of all, and return the paths.
+    """Write one field of one case, or of all, as ordinary files.
 
-    The suffix of `output` chooses the format, and `{case}` in it stands for the case's name.
-    The voxels are put back on the source's own grid, or stay on the store's with `grid="store"`.
+    Args:
+        store: A store, a view of one, or a path.
+        output: A file's name, whose suffix chooses the format: `.nrrd`, `.nii`, `.nii.gz`, `.tif`
+            or `.npy`. `{case}` in it stands for the case's name.
+        case: By default, every case.
+        field: By default, the first.
+        grid: `"source"` puts the voxels back on the source's own grid; `"store"` leaves them.
+        overwrite: Replace existing files, but never a source of the store.
+
+    Returns:
+        The paths that were written.
+
+    Example:
+        >>> [path] = chunkify.export("ct.zarr", "out/{case}.nii.gz", case="ct_0", field="label")
+        >>> path.name
+        'ct_0.nii.gz'
     """
     check_choice("grid", grid, ("source", "store"))
     store, pattern = as_store(store), os.path.expanduser(os.fspath(output))
-    index, cases, _ = parts_of(store if case is None else store.select(case))
+    view = as_view(store if case is None else store.select(case))
+    index, cases = view.index, view.cases
     number = 0 if field is None else index.field_number(field)
     writer = next(
         (own for suffix, own in WRITERS.items() if pattern.lower().endswith(suffix)), None
@@ -79,10 +94,12 @@ def _check_free(index: Index, paths: list[Path], overwrite: bool) -> None:
         )
     cases = range(len(index) if existing else 0)
     sources = {os.path.realpath(path) for case in cases for path in source_paths(index, case)}
-    for path in (path for path in existing if os.path.realpath(path) in sources):
-        raise UsageError(
-            f"{path} is a source of this store, so it is never overwritten. Choose another output."
-        )
+    for path in existing:
+        if os.path.realpath(path) in sources:
+            raise UsageError(
+                f"{path} is a source of this store, so it is never overwritten. Choose another "
+                "output."
+            )
 
 
 def _on_grid(index: Index, case: int, field: int, grid: str, channels: range | None) -> Source:

@@ -48,7 +48,9 @@ def _gzip(file: Any) -> Any:
 
 def write_npy(path: str, channels: Channels) -> None:
     source = channels(None)
-    shape = (len(source.bands),) * (len(source.bands) > 1) + source.grid.shape
+    shape = source.grid.shape
+    if len(source.bands) > 1:
+        shape = (len(source.bands), *shape)
     with open(path, "wb") as file:
         np.lib.format.write_array_header_1_0(
             file, {"descr": source.dtype.str, "fortran_order": False, "shape": shape}
@@ -60,17 +62,22 @@ def write_nrrd(path: str, channels: Channels) -> None:
     source = channels(None)
     grid, dtype, vector = source.grid, _common_type(source.dtype), len(source.bands) > 1
     vectors = [f"({','.join(map(repr, column))})" for column in grid.affine[:-1].T.tolist()]
+    sizes, directions = list(map(str, grid.shape[::-1])), vectors[-2::-1]
+    kinds = ["domain"] * grid.ndim
+    if vector:  # The channels are the fastest axis.
+        sizes, directions = [str(len(source.bands)), *sizes], ["none", *directions]
+        kinds = ["vector", *kinds]
     header = {
         "type": _NRRD_TYPES.get(dtype.name, dtype.name),
-        "dimension": grid.ndim + vector,
+        "dimension": len(sizes),
         **(
             {"space": "left-posterior-superior"}
             if grid.ndim == 3
             else {"space dimension": grid.ndim}
         ),
-        "sizes": " ".join(map(str, [len(source.bands)] * vector + [*grid.shape[::-1]])),
-        "space directions": " ".join(["none"] * vector + vectors[-2::-1]),
-        "kinds": " ".join(["vector"] * vector + ["domain"] * grid.ndim),
+        "sizes": " ".join(sizes),
+        "space directions": " ".join(directions),
+        "kinds": " ".join(kinds),
         "endian": "little",
         "encoding": "gzip",
         "space origin": vectors[-1],

@@ -6,7 +6,6 @@ import numpy as np
 
 from chunkify.errors import UsageError, shown, warn
 from chunkify.store.format.index import Index
-from chunkify.store.store import attr_values
 from chunkify.targets import Targets, as_targets, is_empty, odd_row
 
 
@@ -21,7 +20,7 @@ def batch_attrs(
         columns = _numeric_columns(index, cases) if wanted else {}
     else:
         names = [wanted] if isinstance(wanted, str) else wanted
-        columns = {name: attr_values(index, np.arange(len(index)), name) for name in names}
+        columns = {name: index.attr_values(np.arange(len(index)), name) for name in names}
     found = {}
     for name, cells in columns.items():
         if name in taken:

@@ -17,7 +17,7 @@ from chunkify.loading.samples import SampleSpec
 from chunkify.loading.transforms import PerThread, Sample, Transform
 from chunkify.resources import usable_memory
 from chunkify.sampling.counters import key_of
-from chunkify.sampling.windows import Picks
+from chunkify.sampling.windows import WindowBatch
 from chunkify.sizes import MIB, format_size
 from chunkify.store.format.index import Index
 from chunkify.store.read.reader import Reader
@@ -69,7 +69,7 @@ class Arrays:
 class Job:
     """One or more batches in the making. `key` and `indexes` seed its transforms."""
 
-    picks: Picks
+    windows: WindowBatch
     indexes: np.ndarray
     key: int
     arrays: list[np.ndarray]
@@ -103,9 +103,9 @@ class Batcher:
         # Longer jobs would outrun the kept chunks, or hold more of a remote store in memory.
         self.may_group = transform is None and collate is None and not reuse and index.storage.local
 
-    def start(self, picks: Picks, indexes: np.ndarray, key: int) -> Job:
+    def start(self, windows: WindowBatch, indexes: np.ndarray, key: int) -> Job:
         self._check_memory(len(indexes))
-        if self._spec.padding_warnings and self._is_padded(picks):
+        if self._spec.padding_warnings and self._is_padded(windows):
             while self._spec.padding_warnings:
                 warn(self._spec.padding_warnings.pop())
         arrays = []
@@ -116,18 +116,18 @@ class Batcher:
                 else (output.channels, *self._size)
             )
             arrays.append(pool.array((len(indexes), *shape), output.dtype))
-        return Job(picks, indexes, key, arrays, [None] * len(indexes) if self._transform else [])
+        return Job(windows, indexes, key, arrays, [None] * len(indexes) if self._transform else [])
 
     def fill(self, job: Job, rows: slice) -> None:
-        picks, arrays = job.picks[rows], [array[rows] for array in job.arrays]
+        windows, arrays = job.windows[rows], [array[rows] for array in job.arrays]
         views = (
             [np.moveaxis(array, -1, 1) for array in arrays] if self._spec.channels_last else arrays
         )
-        self.reader.read(picks.cases, picks.starts, views)
-        if picks.margins is not None:
-            self._blank_margins(picks.margins, views)
+        self.reader.read(windows.cases, windows.starts, views)
+        if windows.margins is not None:
+            self._blank_margins(windows.margins, views)
         if self._transform:
-            samples = self.split(self._as_dict(picks, arrays))
+            samples = self.split(self._as_dict(windows, arrays))
             for row, sample in zip(range(rows.start, rows.stop), samples, strict=True):
                 job.transformed[row] = sample, self._apply(self._transform, job, row, dict(sample))
 
@@ -135,7 +135,7 @@ class Batcher:
         if self._collate:
             return self._collated(self._collate, job)
         if not self._transform:
-            return self._as_dict(job.picks, job.arrays)
+            return self._as_dict(job.windows, job.arrays)
         arrays = dict(zip(self._spec.outputs, job.arrays, strict=True))
         batch = {}
         for key in dict.fromkeys(key for _, after in job.transformed for key in after):
@@ -168,9 +168,9 @@ class Batcher:
     def _collated(self, collate: Collate, job: Job) -> Any:
         samples = [after for _, after in job.transformed]
         try:
-            return collate(samples or self.split(self._as_dict(job.picks, job.arrays)))
+            return collate(samples or self.split(self._as_dict(job.windows, job.arrays)))
         except Exception as error:
-            cases = self._index.describe(job.picks.cases)
+            cases = self._index.describe(job.windows.cases)
             raise TransformError(f"collate_fn failed on windows of {cases}: {error!r}") from error
 
     def _check_memory(self, windows: int) -> None:
@@ -182,9 +182,9 @@ class Batcher:
                 "batch_size or size."
             )
 
-    def _is_padded(self, picks: Picks) -> bool:
-        past_end = picks.starts + self._size > self._index.shapes[picks.cases]
-        return picks.margins is not None or bool((picks.starts < 0).any() or past_end.any())
+    def _is_padded(self, windows: WindowBatch) -> bool:
+        past_end = windows.starts + self._size > self._index.shapes[windows.cases]
+        return windows.margins is not None or bool((windows.starts < 0).any() or past_end.any())
 
     def _is_view(self, value: Any, row: np.ndarray) -> bool:
         """Whether a value is still the batch's own row, so that stacking would only copy it."""
@@ -192,22 +192,22 @@ class Batcher:
             self.library.address(value) == row.ctypes.data and tuple(value.shape) == row.shape
         )
 
-    def _as_dict(self, picks: Picks, arrays: list[np.ndarray]) -> Sample:
+    def _as_dict(self, windows: WindowBatch, arrays: list[np.ndarray]) -> Sample:
         wrap, spec = self.library.wrap, self._spec
         batch: Sample = {}
         for key, array in zip(spec.outputs, arrays, strict=True):
             is_image = key in spec.images
             batch[key] = wrap(array.astype(spec.dtype, copy=False) if is_image else array, is_image)
-        batch["case"] = list(map(self._index.names.__getitem__, picks.cases.tolist()))
+        batch["case"] = list(map(self._index.names.__getitem__, windows.cases.tolist()))
         for key, values in (
-            ("start", picks.starts),
-            ("center", picks.center),
-            ("target", picks.target),
+            ("start", windows.starts),
+            ("center", windows.center),
+            ("target", windows.target),
         ):
             if values is not None:
                 batch[key] = wrap(values.copy())
         for key, values in spec.attrs.items():
-            batch[key] = wrap(values[picks.cases])
+            batch[key] = wrap(values[windows.cases])
         return batch
 
     def _blank_margins(self, margins: np.ndarray, views: list[np.ndarray]) -> None:
@@ -230,7 +230,7 @@ class Batcher:
         except Exception as error:
             raise TransformError(
                 "The transform failed on the window of "
-                f"{self._index.describe([job.picks.cases[row]])} at "
-                f"{tuple(job.picks.starts[row].tolist())}: {error!r}"
+                f"{self._index.describe([job.windows.cases[row]])} at "
+                f"{tuple(job.windows.starts[row].tolist())}: {error!r}"
             ) from error
         return result

@@ -8,7 +8,7 @@ from chunkify.sampling.counters import key_of, permute
 
 
 @dataclass(frozen=True)
-class Deal:
+class RankSchedule:
     """An epoch's order from `position` on, dealt to the ranks in turn like cards.
 
     After every step, the ranks together have had a prefix of the order. So one number says

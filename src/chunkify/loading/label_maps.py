@@ -23,7 +23,7 @@ def maps_by_label(
     if names_fields(label_map):
         return _named_maps(label_map, index)
     own = _checked(label_map)
-    labels = [spec for spec in loaded if spec.is_label and len(spec.channels) == 1]
+    labels = [spec for spec in loaded if spec.role.holds_classes and len(spec.channels) == 1]
     renumbered = {old for old, new in own.items() if old != new}
     changed = [spec.name for spec in labels if renumbered & index.classes(spec).keys()]
     if len(changed) > 1:
@@ -36,7 +36,7 @@ def maps_by_label(
 
 def predicted_label(label_map: LabelMap | None, index: Index) -> tuple[dict[int, str], ClassMap]:
     """The classes of the label that a model was trained on, and the map that it was given."""
-    labels = [spec for spec in index.schema.fields if spec.is_label]
+    labels = index.schema.labels
     own: ClassMap = {}
     if label_map and names_fields(label_map):
         if len(label_map) > 1:
@@ -66,7 +66,7 @@ def names_fields(label_map: object) -> bool:
 
 def _named_maps(label_map: Mapping[Any, Any], index: Index) -> dict[str, ClassMap]:
     maps = {name: _checked(own) for name, own in label_map.items()}
-    labels = [s.name for s in index.schema.fields if s.is_label and len(s.channels) == 1]
+    labels = [spec.name for spec in index.schema.labels if len(spec.channels) == 1]
     for name in maps:
         if name not in labels:
             hint = suggestion(name, labels)

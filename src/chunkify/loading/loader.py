@@ -13,26 +13,37 @@ import numpy as np
 
 from chunkify.errors import UsageError, listing, shown, suggestion, warn
 from chunkify.geometry import format_shape
+from chunkify.loading.arguments import with_shared_help
 from chunkify.loading.batcher import Arrays, Batcher, Collate, Job
-from chunkify.loading.epochs import Deal, window_indexes
+from chunkify.loading.epochs import RankSchedule, window_indexes
 from chunkify.loading.label_maps import LabelMap
 from chunkify.loading.normalize import Normalize
+from chunkify.loading.pipeline import SamplePipeline
 from chunkify.loading.pool import Pool
 from chunkify.loading.prefetch import cores_for_loading, cut, job_length, prefetch
-from chunkify.loading.samples import SampleOptions, SampleSpec
+from chunkify.loading.samples import SampleOptions
 from chunkify.loading.transforms import Sample, Transform
-from chunkify.sampling.counters import key_of
-from chunkify.sampling.windows import Windows, bind
-from chunkify.store.format.schema import digest
-from chunkify.store.store import Store, as_store, parts_of
+from chunkify.sampling.windows import Windows
+from chunkify.store.store import Store, as_store
 
 _BLOCK_WINDOWS, _BLOCK_JOBS = 16384, 64  # Windows are computed for many jobs at a time.
 
 
+@with_shared_help
 class Loader:
     """Batches of windows as dicts of NumPy arrays, read ahead on threads.
 
-    Each iteration is the next epoch. docs/loading.md describes the arguments.
+    Each iteration is the next epoch. A batch has each field as `(batch, channels, *size)`, and
+    each window's `case` and `start`.
+
+    Args:
+        {sample arguments}
+        {loader arguments}
+
+    Example:
+        >>> loader = chunkify.Loader("ct.zarr", chunkify.RandomWindows(8), 4, normalize="zscore")
+        >>> [batch["image"].shape for batch in loader]
+        [(4, 1, 16, 16, 16), (4, 1, 16, 16, 16)]
     """
 
     def __init__(
@@ -71,28 +82,30 @@ class Loader:
             raise UsageError("collate_fn takes a function from a list of samples to a batch.")
         if exact and drop_last:
             raise UsageError("exact=True drops nothing, so it cannot go with drop_last=True.")
-        self._store, self._windows, self.batch_size = as_store(store), windows, int(batch_size)
+        self.batch_size = int(batch_size)
         self._shuffle, self._drop_last, self._exact = shuffle, drop_last, exact
         self._threads, self._rank, self._world_size = threads, rank, world_size
-        self._transform, self._collate, self._as_tuple = transform, collate_fn, as_tuple
+        self._collate, self._as_tuple = collate_fn, as_tuple
         self._seed, self._own_seed = None if seed is None else int(seed), secrets.randbits(63)
-        self._options = SampleOptions(
+        options = SampleOptions(
             normalize, fields, dtype, channels_last, image_fill, label_fill, label_map, valid, attrs
         )
+        self._pipeline = SamplePipeline(as_store(store), windows, options, transform)
         self._next = 0, 0  # The epoch and position at which the next iteration starts.
         self._reached: list[int] | None = None  # Those of an iteration that has not ended.
         self._waited = self._elapsed = 0.0
-        self._prepare()
+        self._pools: list[Pool] = []
+        self._digest, self._told_of_tuple = "", False
 
     @property
     def normalize(self) -> Normalize | None:
         """The fitted normalisation, to save beside the model."""
-        return self._spec.normalize
+        return self._pipeline.spec.normalize
 
     @property
     def vocabulary(self) -> dict[str, list[str]]:
         """For each key that holds numbered text, the text of each number."""
-        return self._spec.vocabulary_with(self._windows)
+        return self._pipeline.vocabulary
 
     @property
     def wait_share(self) -> float:
@@ -100,15 +113,15 @@ class Loader:
         return self._waited / self._elapsed if self._elapsed else 0.0
 
     def __len__(self) -> int:
-        return self._deal(0).batches
+        return self._schedule(0).batches
 
     def __iter__(self) -> Iterator[Any]:
         epoch, position = self._next
-        deal, seed, batcher = self._deal(position), self._effective_seed(), self._batcher()
+        schedule, seed, batcher = self._schedule(position), self._effective_seed(), self._batcher()
         self._next, self._waited, self._elapsed = (epoch + 1, 0), 0.0, 0.0
         self._reached = reached = [epoch, position]
         length = job_length(batcher, self.batch_size)
-        jobs = self._jobs(batcher, deal, seed, epoch, length, range(deal.batches))
+        jobs = self._jobs(batcher, schedule, seed, epoch, length, range(schedule.batches))
         with contextlib.closing(prefetch(batcher, jobs, length, self._thread_count())) as ready:
             batches = ready if length == self.batch_size else cut(ready, self.batch_size)
             began = asked = 0.0
@@ -117,18 +130,35 @@ class Loader:
                 if done == 1:
                     began = asked = now
                 self._waited, self._elapsed = self._waited + now - asked, now - began
-                reached[1] = deal.after(done)
+                reached[1] = schedule.after(done)
                 yield self._shaped(batch)
                 asked = time.perf_counter()
         if self._reached is reached:
             self._reached = None
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next iteration this epoch. A position loaded for that epoch is kept."""
+        """Choose the next iteration's epoch. A position loaded for that epoch is kept.
+
+        Args:
+            epoch: Its number, from 0.
+
+        Example:
+            >>> loader = chunkify.Loader("ct.zarr", chunkify.RandomWindows(8), 2, seed=0)
+            >>> loader.set_epoch(5)
+            >>> loader.state_dict()["epoch"]
+            5
+        """
         self._next, self._reached = self._next if self._next[0] == epoch else (int(epoch), 0), None
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loop is, counting only the batches that it has received."""
+        """Where the loop is, as plain values. Only the batches that it has received count.
+
+        Example:
+            >>> loader = chunkify.Loader("ct.zarr", chunkify.RandomWindows(8), 2, seed=0)
+            >>> batch = next(iter(loader))
+            >>> loader.state_dict()["position"]
+            2
+        """
         epoch, position = self._reached or self._next
         return {
             "epoch": epoch,
@@ -139,7 +169,18 @@ class Loader:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next iteration the rest of that epoch, on any number of threads and ranks."""
+        """Make the next iteration the rest of a saved epoch, on any number of threads and ranks.
+
+        Args:
+            state: What `state_dict` gave, on a loader with the same cases, windows and `shuffle`.
+
+        Example:
+            >>> loader = chunkify.Loader("ct.zarr", chunkify.RandomWindows(8), 2, seed=0)
+            >>> batch = next(iter(loader))
+            >>> loader.load_state_dict(loader.state_dict())
+            >>> sum(1 for batch in loader)
+            3
+        """
         if state.get("order") != self._order():
             raise UsageError(
                 f"This state is of another loader: {state.get('order')}, and not {self._order()}. "
@@ -155,42 +196,36 @@ class Loader:
         self._seed = int(state["seed"])
 
     def keras(self) -> Any:
-        """A `keras.utils.PyDataset` of `(x, y)` batches, for `fit`, `evaluate` and `predict`."""
+        """A `keras.utils.PyDataset` of `(x, y)` batches, for `fit`, `evaluate` and `predict`.
+
+        Example:
+            >>> loader = chunkify.Loader("ct.zarr", chunkify.RandomWindows(8), 2, seed=0)
+            >>> len(loader.keras())
+            4
+        """
         from chunkify.loading.keras_dataset import KerasDataset
 
-        batcher, deal, seed = self._batcher(), self._deal(0), self._effective_seed()
+        batcher, schedule, seed = self._batcher(), self._schedule(0), self._effective_seed()
 
         def batch(number: int, epoch: int) -> Any:
             job = next(
-                self._jobs(batcher, deal, seed, epoch, self.batch_size, range(number, number + 1))
+                self._jobs(
+                    batcher, schedule, seed, epoch, self.batch_size, range(number, number + 1)
+                )
             )
             batcher.fill(job, slice(0, len(job.indexes)))
             return self._pair(batcher.finish(job))
 
-        return KerasDataset(batch, deal.batches, self._next[0], self._thread_count())
+        return KerasDataset(batch, schedule.batches, self._next[0], self._thread_count())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            key: value
-            for key, value in vars(self).items()
-            if key not in ("_bound", "_spec", "_pools")
-        }
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._prepare()
+        return vars(self) | {"_pools": []}
 
     def __repr__(self) -> str:
         return (
             f"<{type(self).__name__}: {len(self):,} batches of {self.batch_size} x "
-            f"({format_shape(self._bound.size)}) from {self._store!r}>"
+            f"({format_shape(self._pipeline.bound.size)}) from {self._pipeline.view!r}>"
         )
-
-    def _prepare(self) -> None:
-        self._bound = bind(self._windows, self._store)
-        self._spec = SampleSpec(self._store, self._options, self._bound.has_target)
-        self._pools: list[Pool] = []
-        self._digest, self._told_of_tuple = "", False
 
     def _library(self) -> Arrays:
         return Arrays()
@@ -199,20 +234,16 @@ class Loader:
         return 0, 1
 
     def _thread_count(self) -> int:
-        waiting = 1 if parts_of(self._store)[0].storage.local else 8  # Threads hide the network.
+        waiting = 1 if self._pipeline.view.index.storage.local else 8  # Threads hide the network.
         return int(self._threads or max(cores_for_loading(), waiting))
 
     def _batcher(self) -> Batcher:
         """A new one for each iteration, since two may run at once. The memory is handed on."""
-        reuse = self._bound.overlapping and not self._shuffle
-        index, size = parts_of(self._store)[0], self._bound.size
-        batcher = Batcher(
-            index, self._spec, size, self._transform, self._library(), reuse, self._collate
-        )
+        batcher = self._pipeline.batcher(self._library(), not self._shuffle, self._collate)
         self._pools = batcher.pools = self._pools or batcher.pools
         return batcher
 
-    def _deal(self, position: int) -> Deal:
+    def _schedule(self, position: int) -> RankSchedule:
         rank, world_size = self._found_ranks()
         rank = rank if self._rank is None else self._rank
         world_size = world_size if self._world_size is None else self._world_size
@@ -220,13 +251,13 @@ class Loader:
             raise UsageError(
                 f"rank={rank} does not fit world_size={world_size}. Give both, with rank from 0."
             )
-        if self._bound.count < world_size and not self._exact:
+        if self._pipeline.bound.count < world_size and not self._exact:
             raise UsageError(
-                f"{self._bound.count} windows are too few for {world_size} ranks. Use more, or "
-                "exact=True."
+                f"{self._pipeline.bound.count} windows are too few for {world_size} ranks. Use "
+                "more, or exact=True."
             )
-        return Deal(
-            self._bound.count,
+        return RankSchedule(
+            self._pipeline.bound.count,
             position,
             self.batch_size,
             rank,
@@ -237,34 +268,33 @@ class Loader:
 
     def _effective_seed(self) -> int:
         # Ranks must agree without talking, since only some of them may run a given loader.
-        unseeded = self._own_seed if self._deal(0).world_size == 1 else 0
+        unseeded = self._own_seed if self._schedule(0).world_size == 1 else 0
         return unseeded if self._seed is None else self._seed
 
     def _order(self) -> str:
-        return f"{self._bound.count} windows of {len(self._store)} cases, shuffle={self._shuffle}"
+        windows, cases = self._pipeline.bound.count, len(self._pipeline.view.cases)
+        return f"{windows} windows of {cases} cases, shuffle={self._shuffle}"
 
     def _windows_digest(self) -> str:
-        if not self._digest:
-            index, cases, blocks = parts_of(self._store)
-            split = blocks and (blocks.size, int(blocks.seed), blocks.low, blocks.high)
-            shapes = index.shapes[cases].tolist()
-            self._digest = digest(
-                self._bound.identity, self._bound.size, [*self._store], shapes, split
-            )
+        self._digest = self._digest or self._pipeline.windows_digest()
         return self._digest
 
     def _jobs(
-        self, batcher: Batcher, deal: Deal, seed: int, epoch: int, length: int, batches: range
+        self,
+        batcher: Batcher,
+        schedule: RankSchedule,
+        seed: int,
+        epoch: int,
+        length: int,
+        batches: range,
     ) -> Iterator[Job]:
         """A range of this rank's batches, as jobs of `length` windows."""
-        block = max(1, min(_BLOCK_JOBS, _BLOCK_WINDOWS // length)) * (length // self.batch_size)
-        key = key_of(seed, epoch, "transform")
+        jobs_a_block = max(1, min(_BLOCK_JOBS, _BLOCK_WINDOWS // length))
+        block = jobs_a_block * (length // self.batch_size)
         for at in batches[::block]:
-            positions = deal.positions(at, min(at + block, batches.stop))
-            indexes = window_indexes(positions, deal.count, self._shuffle, seed, epoch)
-            picks = self._bound.take(indexes, seed, epoch)
-            for row in range(0, len(indexes), length):
-                yield batcher.start(picks[row : row + length], indexes[row : row + length], key)
+            positions = schedule.positions(at, min(at + block, batches.stop))
+            indexes = window_indexes(positions, schedule.count, self._shuffle, seed, epoch)
+            yield from self._pipeline.jobs(batcher, indexes, seed, epoch, length)
 
     def _shaped(self, batch: Sample) -> Any:
         return self._pair(batch) if self._as_tuple else batch
@@ -275,17 +305,23 @@ class Loader:
             return tuple(batch)  # A collate_fn has made the pair.
         keys: Sequence[str]
         if isinstance(self._as_tuple, bool):
-            labels = [key for key in self._spec.outputs if key not in (*self._spec.images, "valid")]
-            answers = [key for key in ("target", *labels, *self._spec.attrs) if key in batch]
-            keys = [*self._spec.images[:1], *answers[:1]]
-            others = [*self._spec.images, *(labels if keys[-1:] == labels[:1] else ())]
+            labels = [
+                key
+                for key in self._pipeline.spec.outputs
+                if key not in (*self._pipeline.spec.images, "valid")
+            ]
+            answers = [
+                key for key in ("target", *labels, *self._pipeline.spec.attrs) if key in batch
+            ]
+            keys = [*self._pipeline.spec.images[:1], *answers[:1]]
+            others = [*self._pipeline.spec.images, *(labels if keys[-1:] == labels[:1] else ())]
             self._tell_of_dropped([key for key in others if key in batch and key not in keys], keys)
         else:
             keys = self._as_tuple
-        for key in (key for key in keys if key not in batch):
-            raise UsageError(
-                f"as_tuple names {key!r}, which a batch lacks. {suggestion(key, batch)}"
-            )
+        for key in keys:
+            if key not in batch:
+                hint = suggestion(key, batch)
+                raise UsageError(f"as_tuple names {key!r}, which a batch lacks. {hint}")
         return tuple(batch[key] for key in keys)
 
     def _tell_of_dropped(self, dropped: list[str], keys: list[str]) -> None:

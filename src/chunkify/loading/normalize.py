@@ -15,7 +15,8 @@ from chunkify.errors import SourceError, UsageError, check_choice, listing
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import FieldSpec
 from chunkify.store.format.statistics import ZEROS, physical, pool
-from chunkify.store.store import Store, as_store, parts_of
+from chunkify.store.splits import View
+from chunkify.store.store import Store, as_view
 from chunkify.text import read_text
 
 _METHODS = ("zscore", "case", "ct")
@@ -25,8 +26,17 @@ _CT_PERCENTILES = (0.005, 0.995)
 class Normalize:
     """`(clip(value) - mean) / std` for each channel, of values with scale and offset applied.
 
-    Give the numbers, one or one for each channel, or get them from `Normalize.fit`. With
-    `channels`, a store whose channels have other names is refused.
+    Give the numbers, or get them from `Normalize.fit`.
+
+    Args:
+        mean: One number, or one for each channel of the images.
+        std: Likewise.
+        clip: The lowest and the highest value, each likewise.
+        channels: The channels' names. A store whose channels have others is then refused.
+
+    Example:
+        >>> chunkify.Normalize(40, 100, clip=(-160, 240))
+        Normalize(mean=[40], std=[100], clip=([-160], [240]))
     """
 
     def __init__(
@@ -68,15 +78,24 @@ class Normalize:
         center: bool = True,
         nonzero: bool = False,
     ) -> Normalize:
-        """From the statistics of a store's, or a view's, cases. No voxel is read.
+        """From the statistics that were gathered while converting. No voxel is read.
 
-        `"zscore"` pools the cases. `"case"` scales each case, also a later one, by its own
-        statistics. `"ct"` clips to the 0.5 and 99.5 percentiles of the labelled voxels and takes
-        their mean and deviation. `center=False` only divides; `nonzero` leaves zeros uncounted.
+        Args:
+            store: A store or a path; or a view, such as the training cases.
+            method: `"zscore"` pools the cases. `"case"` scales each case, also a later one, by its
+                own statistics. `"ct"` clips to the 0.5 and 99.5 percentiles of the labelled voxels,
+                and takes their mean and deviation.
+            center: False only divides.
+            nonzero: Leave zeros uncounted.
+
+        Example:
+            >>> chunkify.Normalize.fit("ct.zarr", "ct").mean.shape
+            (1,)
         """
         check_choice("normalize", method, _METHODS)
-        index, cases, _ = parts_of(as_store(store))
-        images = [spec for spec in index.schema.fields if not spec.is_label]
+        view = as_view(store)
+        index, cases = view.index, view.cases
+        images = [spec for spec in index.schema.fields if spec.role.normalised]
         if not images or not len(cases):
             raise UsageError(f"{store!r} has no image to normalise. Leave normalize= out.")
         if method == "case":
@@ -102,19 +121,29 @@ class Normalize:
 
     @property
     def std(self) -> np.ndarray | None:
+        """As `mean`."""
         return None if self._per_case else self._numbers[1].copy()
 
     @property
     def clip(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The lowest and the highest value of each channel, if any is clipped."""
         low, high = self._numbers[2:].copy()
         return (low, high) if np.isfinite([low, high]).any() else None
 
     @property
     def channels(self) -> tuple[str, ...] | None:
+        """The names of the channels that it is for, if it knows them."""
         return self._channels
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the numbers as JSON, to keep beside a model."""
+        """Write the numbers as JSON, to keep beside a model.
+
+        Args:
+            path: The file. Its folder is made if need be.
+
+        Example:
+            >>> chunkify.Normalize.fit("ct.zarr").save("model/normalize.json")
+        """
         numbers = [[n if np.isfinite(n) else None for n in row] for row in self._numbers.tolist()]
         data = {
             **dict(zip(("mean", "std", "low", "high"), numbers, strict=True)),
@@ -128,6 +157,16 @@ class Normalize:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Normalize:
+        """Read what `save` wrote.
+
+        Args:
+            path: The file.
+
+        Example:
+            >>> chunkify.Normalize(40, 100).save("normalize.json")
+            >>> chunkify.Normalize.load("normalize.json")
+            Normalize(mean=[40], std=[100])
+        """
         try:
             data = json.loads(read_text(path))
             low, high = (
@@ -190,7 +229,7 @@ def as_normalize(normalize: Normalize | str | None, index: Index) -> Normalize |
         return normalize
     if str(normalize).endswith(".json"):
         raise UsageError(f"normalize takes no path. Give Normalize.load({str(normalize)!r}).")
-    return Normalize.fit(Store(index), normalize)
+    return Normalize.fit(Store(View(index)), normalize)
 
 
 def kernel_parameters(
@@ -207,9 +246,13 @@ def kernel_parameters(
             mean * normalize._per_case["center"],
             _usable(np.sqrt(m2 / np.maximum(count, 1))),
         )
-    nodata, scale, offset = np.moveaxis(index.columns[f"{spec.name}/bands"], -1, 0)
+    # The kernel sees stored values, so the numbers are turned back into those.
+    bands, scaled = index.bands(spec), parameters.copy()
+    scale, offset = bands["scale"], bands["offset"]
     limits = np.sort([(low - offset) / scale, (high - offset) / scale], axis=0)
-    return np.stack([nodata, *limits, (mean - offset) / scale, scale / std], axis=-1)
+    scaled["low"], scaled["high"] = limits
+    scaled["centre"], scaled["gain"] = (mean - offset) / scale, scale / std
+    return scaled
 
 
 def _usable(std: np.ndarray) -> np.ndarray:
@@ -218,10 +261,10 @@ def _usable(std: np.ndarray) -> np.ndarray:
 
 
 def _moments(index: Index, cases: Any, spec: FieldSpec, nonzero: bool) -> tuple[np.ndarray, ...]:
-    moments = index.columns[f"{spec.name}/moments"][cases]
+    moments = index.moments(spec)[cases]
     if nonzero:
         moments = np.where(np.arange(moments.shape[-1]) == ZEROS, 0, moments)
-    scaled = physical(moments, index.columns[f"{spec.name}/bands"][cases])
+    scaled = physical(moments, index.bands(spec)[cases])
     return tuple(np.moveaxis(scaled, -1, 0)[:3])
 
 
@@ -233,13 +276,11 @@ def _pooled(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool) -> 
 def _foreground(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool) -> np.ndarray:
     """From each case's sample of labelled voxels, weighted by how many it stands for."""
     parts, shares = [], []
-    for case in cases.tolist() if any(own.is_label for own in index.schema.fields) else ():
-        samples = index.samples(case)
-        raw, (_, scale, offset) = (
-            samples[f"{spec.name}/foreground"],
-            index.columns[f"{spec.name}/bands"][case].T,
-        )
-        parts.append(np.where((raw == 0) & nonzero, np.nan, raw * scale + offset))
+    labelled_cases = cases.tolist() if index.schema.labels else []
+    for case in labelled_cases:
+        samples, bands = index.samples(case), index.bands(spec)[case]
+        raw = samples[f"{spec.name}/foreground"]
+        parts.append(np.where((raw == 0) & nonzero, np.nan, raw * bands["scale"] + bands["offset"]))
         shares.append(np.full(len(raw), samples["foreground"][0] / max(len(raw), 1)))
     columns = []
     for values in np.concatenate(parts).T if parts else [np.empty(0)]:

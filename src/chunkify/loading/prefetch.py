@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from chunkify.errors import UsageError
+from chunkify.geometry import ceil_div
 from chunkify.loading.batcher import Batcher, Job
 from chunkify.loading.transforms import Sample
 from chunkify.resources import usable_cores
@@ -66,7 +67,7 @@ def prefetch(
     job_bytes = length * batcher.sample_bytes
     most_jobs = max(2, PREFETCH_BYTES // job_bytes)
     # Where memory allows only a few jobs, more threads share each.
-    parts = max(job_bytes // _PART_BYTES, -(-threads // most_jobs))
+    parts = max(job_bytes // _PART_BYTES, ceil_div(threads, most_jobs))
     parts = max(1, min(threads, length, parts))
     ahead = min(most_jobs, max(2, -(-2 * threads // parts)))
     waiting: collections.deque[list[Future[list[Any]]]] = collections.deque()

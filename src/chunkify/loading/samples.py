@@ -14,7 +14,7 @@ from chunkify.sampling.validity import validity_output
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Input, Op, Output
 from chunkify.store.format.statistics import MAXIMUM, MINIMUM
-from chunkify.store.store import Store, parts_of
+from chunkify.store.splits import View
 
 _BYTE, _LONG, _SINGLE = np.dtype("u1"), np.dtype("i8"), np.dtype("f4")
 
@@ -37,17 +37,15 @@ class SampleOptions:
 class SampleSpec:
     """The options, checked against a store and turned into outputs of the read path."""
 
-    def __init__(self, store: Store, options: SampleOptions, has_target: bool = False) -> None:
-        index, cases, _ = parts_of(store)
+    def __init__(self, view: View, options: SampleOptions, has_target: bool = False) -> None:
+        index, cases = view.index, view.cases
         self.channels_last = options.channels_last
         self.normalize = as_normalize(options.normalize, index)
-        names = (
-            [options.fields] if isinstance(options.fields, str) else options.fields or store.fields
-        )
-        fields = [index.field_number(name) for name in names]
-        images = [
-            spec for spec in (index.schema.fields[field] for field in fields) if not spec.is_label
-        ]
+        names = [options.fields] if isinstance(options.fields, str) else options.fields
+        fields = [index.field_number(name) for name in names or ()]
+        fields = fields or list(range(len(index.schema.fields)))
+        loaded = [index.schema.fields[field] for field in fields]
+        images = [spec for spec in loaded if spec.role.normalised]
         try:
             self.dtype = np.dtype(options.dtype or _SINGLE)
         except TypeError:
@@ -58,32 +56,27 @@ class SampleSpec:
         self.outputs: dict[str, Output] = {}
         self.padding_warnings: list[str] = []
         """What to say if a window turns out to reach past its case."""
-        maps = maps_by_label(options.label_map, index, [index.schema.fields[n] for n in fields])
-        for field in fields:
-            spec = index.schema.fields[field]
-            if spec.is_label:
+        maps = maps_by_label(options.label_map, index, loaded)
+        for field, spec in zip(fields, loaded, strict=True):
+            fill = getattr(options, spec.role.fill_option)
+            if spec.role.holds_classes:
                 own_map = maps.get(spec.name)
-                output = _label_output(index, field, own_map, options.label_fill)
+                output = _label_output(index, field, own_map, fill)
                 self.outputs[spec.name] = output
-                if options.label_fill is None and len(spec.channels) == 1:
+                if fill is None and len(spec.channels) == 1:
                     self._check_fill(index, cases, field, own_map or {}, int(output.fill))
             else:
                 parameters = kernel_parameters(self.normalize, index, field, images)
                 source = Input(field, parameters, range(len(spec.channels)))
-                self.outputs[spec.name] = self._image_output(index, source, options.image_fill)
+                self.outputs[spec.name] = self._image_output(index, source, fill)
                 if self.dtype.kind == "f":
-                    _check_range(index, cases, source, self.dtype, options.image_fill)
+                    _check_range(index, cases, source, self.dtype, fill)
         if options.valid:
             self.outputs["valid"] = validity_output(index, fields)
         taken = {*self.outputs, "case", "start", "center"} | ({"target"} if has_target else set())
         attrs = batch_attrs(index, cases, options.attrs, taken)
         self.attrs = {name: own.values for name, own in attrs.items()}
-        self._vocabulary = {name: own.vocabulary for name, own in attrs.items() if own.vocabulary}
-
-    def vocabulary_with(self, windows: object) -> dict[str, list[str]]:
-        """For each key that holds numbered text, the text of each number."""
-        targets = getattr(windows, "vocabulary", None)
-        return self._vocabulary | ({"target": targets} if targets else {})
+        self.vocabulary = {name: own.vocabulary for name, own in attrs.items() if own.vocabulary}
 
     def _image_output(self, index: Index, source: Input, fill: float) -> Output:
         dtype = self.dtype
@@ -104,7 +97,7 @@ class SampleSpec:
     ) -> None:
         """Warn where voxels without a label would pass for a class."""
         spec = index.schema.fields[field]
-        nodata = index.plain_parameters(field)[..., 0]
+        nodata = index.bands(spec)["nodata"]
         if np.isin(nodata, list(own_map)).any():  # The map says what becomes of nodata.
             return
         merged = [n for n in index.classes(spec) if own_map.get(n, n) == fill]
@@ -115,8 +108,8 @@ class SampleSpec:
             f"as label_fill=255, for the loss to ignore; or pass label_fill={fill} if that is "
             "meant."
         )
-        table = index.class_table(spec.name)
-        labelled = table[np.isin(table[:, 0], cases), 2].sum()
+        counts = index.class_counts(spec)
+        labelled = counts["voxels"][np.isin(counts["case"], cases)].sum()
         if labelled < index.shapes[cases].prod(axis=1).sum():
             warn(f"Where {spec.name} is nodata, it {advice}")
         elif 0 not in merged and (
@@ -132,10 +125,11 @@ def _check_range(
     spec, limit = index.schema.fields[source.field], float(np.finfo(dtype).max)
     if limit < abs(fill) < np.inf:
         raise UsageError(f"{dtype} cannot hold image_fill={shown(fill)}. Give one up to {limit:g}.")
-    ends = index.columns[f"{spec.name}/moments"][cases][..., [MINIMUM, MAXIMUM]]
-    _, low, high, centre, gain = np.moveaxis(source.parameters[cases, :, :, None], 2, 0)
+    ends = index.moments(spec)[cases][..., [MINIMUM, MAXIMUM]]
+    own = source.parameters[cases, :, None]
     with np.errstate(over="ignore", invalid="ignore"):
-        values = np.where(np.isfinite(ends), (np.clip(ends, low, high) - centre) * gain, 0)
+        scaled = (np.clip(ends, own["low"], own["high"]) - own["centre"]) * own["gain"]
+        values = np.where(np.isfinite(ends), scaled, 0)  # A channel without data has no ends.
         overflows = np.isinf(values.astype(dtype))
     if overflows.any():
         place = tuple(np.argwhere(overflows)[0])
@@ -152,7 +146,9 @@ def _label_output(
     parameters = index.plain_parameters(field)
     fill = label_fill
     if fill is None:
-        nodata = np.unique(parameters[..., 0][~np.isnan(parameters[..., 0])]).astype(int).tolist()
+        nodata = (
+            np.unique(parameters["nodata"][~np.isnan(parameters["nodata"])]).astype(int).tolist()
+        )
         if len(nodata) > 1:
             raise UsageError(
                 f"The cases' {spec.name} has several nodata values ({listing(nodata)}). Choose one "
@@ -163,7 +159,7 @@ def _label_output(
     table = None
     if own_map is not None:
         table = np.array([(n, own_map.get(n, n)) for n in classes], np.int64).reshape(-1, 2)
-        classes = table[:, 1].tolist()
+        classes = [own_map.get(n, n) for n in classes]
         if label_fill is None and nodata:
             fill = own_map.get(fill, fill)
     if not _fits([fill], _LONG):

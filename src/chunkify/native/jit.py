@@ -14,3 +14,16 @@ def jit(function: Callable[..., Any], **options: Any) -> Any:
     compiled: Any = numba.njit(function, **options)
     compiled._cache = CheckedCache(function, options)
     return compiled
+
+
+def lean_jit(function: Callable[..., Any], **options: Any) -> Any:
+    """`jit` for a helper that allocates nothing, and whose caller keeps its arrays alive.
+
+    It counts no references, which would cost two atomic operations for each array in each call.
+    """
+    return jit(function, _nrt=False, **options)
+
+
+def inlined_jit(function: Callable[..., Any], **options: Any) -> Any:
+    """`lean_jit` for a helper in an inner loop, whose arguments would cost more than its work."""
+    return lean_jit(function, forceinline=True, **options)

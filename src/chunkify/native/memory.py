@@ -15,12 +15,12 @@ from numba.extending import intrinsic
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
-def _primitive(result: Any, count: int, emit: Callable[..., Any]) -> Any:
-    """A function of `count` 64-bit integers, whose body `emit(builder, *values)` writes."""
+def _primitive(result: Any, emit: Callable[..., Any]) -> Any:
+    """A function of 64-bit integers, whose body `emit(builder, *values)` writes."""
 
     def typer(context: Any, *arguments: Any) -> Any:
         def generate(target: Any, builder: Any, signature: Any, packed: Any) -> Any:
-            values = cgutils.unpack_tuple(builder, packed[0], count)
+            values = cgutils.unpack_tuple(builder, packed[0], len(arguments))
             words = [
                 target.cast(builder, value, kind, types.int64)
                 for value, kind in zip(values, arguments, strict=True)
@@ -39,7 +39,7 @@ def _peek(kind: ir.IntType) -> Any:
             builder.load(builder.inttoptr(address, kind.as_pointer()), align=1), _I64
         )
 
-    return _primitive(types.int64, 1, emit)
+    return _primitive(types.int64, emit)
 
 
 def _poke(kind: ir.IntType) -> Any:
@@ -47,17 +47,18 @@ def _poke(kind: ir.IntType) -> Any:
         pointer = builder.inttoptr(address, kind.as_pointer())
         builder.store(builder.trunc(value, kind), pointer, align=1)
 
-    return _primitive(types.none, 2, emit)
+    return _primitive(types.none, emit)
 
 
 def _caller(kind: ir.IntType) -> Any:
-    # The 64-bit C conventions pass the first six integers in registers, whatever their width,
-    # and a callee ignores those that it does not take.
+    # The 64-bit C conventions pass the first six integers in registers, whatever their width.
     def emit(builder: Any, address: Any, *arguments: Any) -> Any:
-        function = builder.inttoptr(address, ir.FunctionType(kind, [_I64] * 6).as_pointer())
+        function = builder.inttoptr(
+            address, ir.FunctionType(kind, [_I64] * len(arguments)).as_pointer()
+        )
         return builder.sext(builder.call(function, arguments), _I64)
 
-    return _primitive(types.int64, 7, emit)
+    return _primitive(types.int64, emit)
 
 
 def _emit_copy(builder: Any, target: Any, source: Any, count: Any) -> None:
@@ -76,7 +77,7 @@ def _atomic(operation: str) -> Any:
         pointer = builder.inttoptr(address, _I64.as_pointer())
         return builder.atomic_rmw(operation, pointer, value, "acq_rel")
 
-    return _primitive(types.int64, 2, emit)
+    return _primitive(types.int64, emit)
 
 
 def _emit_set_if_zero(builder: Any, address: Any, value: Any) -> Any:
@@ -84,12 +85,24 @@ def _emit_set_if_zero(builder: Any, address: Any, value: Any) -> Any:
     return builder.extract_value(builder.cmpxchg(pointer, _I64(0), value, "acq_rel", "acquire"), 0)
 
 
+def _type_address_of(context: Any, item: Any) -> Any:
+    def generate(target: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        [pointer] = arguments
+        if isinstance(item, types.Array):
+            pointer = target.make_array(item)(target, builder, pointer).data
+        return builder.ptrtoint(pointer, _I64)
+
+    return types.int64(item), generate
+
+
+address_of: Any = intrinsic(_type_address_of)
+"""Where a record, or an array's first value, is."""
 peek8, peek32, peek64 = _peek(_I8), _peek(_I32), _peek(_I64)
 poke8, poke32, poke64 = _poke(_I8), _poke(_I32), _poke(_I64)
 call_int, call_long = _caller(_I32), _caller(_I64)
-copy = _primitive(types.none, 3, _emit_copy)
-fill = _primitive(types.none, 3, _emit_fill)
-trailing_zeros = _primitive(types.int64, 1, lambda b, value: b.cttz(value, cgutils.false_bit))
+copy = _primitive(types.none, _emit_copy)
+fill = _primitive(types.none, _emit_fill)
+trailing_zeros = _primitive(types.int64, lambda b, value: b.cttz(value, cgutils.false_bit))
 # These three are atomic, and return the value from before.
 swap, add = _atomic("xchg"), _atomic("add")
-set_if_zero = _primitive(types.int64, 2, _emit_set_if_zero)
+set_if_zero = _primitive(types.int64, _emit_set_if_zero)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from chunkify.geometry import Patch, Shape, box_at, intersect, relative, resolve, whole
+from chunkify.geometry import Patch, Shape, box_at, ceil_div, intersect, relative, resolve, whole
 from chunkify.sampling.lattice import grid_counts
 from chunkify.sampling.windows import shifted_inside
 
@@ -55,7 +55,7 @@ def _weights(extent: int, size: int, step: int, count: int) -> list[tuple[int, n
 def spread(take: Take, shape: Shape, given: Patch) -> Iterator[np.ndarray]:
     """The bands of a map, from one answer for each of `CenteredWindows`: the nearest counts."""
     steps = resolve(given, shape)
-    counts = [-(-n // step) for n, step in zip(shape, steps, strict=True)]
+    counts = [ceil_div(n, step) for n, step in zip(shape, steps, strict=True)]
     nearest = [
         np.minimum((np.arange(n) + step // 2) // step, count - 1)
         for n, step, count in zip(shape, steps, counts, strict=True)

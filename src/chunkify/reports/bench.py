@@ -11,15 +11,16 @@ import numpy as np
 from chunkify.conversion.plan.originals import original_case
 from chunkify.errors import SourceError
 from chunkify.geometry import Shape, box_at, intersect, whole
-from chunkify.loading.batcher import Arrays, Batcher
+from chunkify.loading.batcher import Arrays
 from chunkify.loading.loader import Loader
+from chunkify.loading.pipeline import SamplePipeline
 from chunkify.loading.prefetch import cores_for_loading
-from chunkify.loading.samples import SampleOptions, SampleSpec
+from chunkify.loading.samples import SampleOptions
 from chunkify.sampling.random import RandomWindows
-from chunkify.sampling.windows import Size, bind
+from chunkify.sampling.windows import Size
 from chunkify.sizes import MIB
 from chunkify.sources.source import Workspace
-from chunkify.store.store import Store, parts_of
+from chunkify.store.store import Store, as_view
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,11 @@ def bench(
     store: Store, size: Size, batch_size: int | None, threads: int | None, seconds: float
 ) -> Speeds:
     """Random windows, normalised, for about `seconds` from each."""
-    index, threads = parts_of(store)[0], threads or cores_for_loading()
+    index, threads = as_view(store).index, threads or cores_for_loading()
     windows = RandomWindows(1 << 40, size=size)
-    normalize = None if all(spec.is_label for spec in index.schema.fields) else "zscore"
-    bound = bind(windows, store)
-    batcher = Batcher(
-        index, SampleSpec(store, SampleOptions(normalize)), bound.size, None, Arrays()
-    )
+    normalize = "zscore" if index.schema.images else None
+    pipeline = SamplePipeline(store, windows, SampleOptions(normalize), None)
+    bound, batcher = pipeline.bound, pipeline.batcher(Arrays())
     batch_size = batch_size or int(np.clip(16 * MIB // batcher.sample_bytes, 2, 256))
     picks, wanted = bound.take(np.arange(4096), 0, 0), 0
     for row, case in enumerate(picks.cases[:32].tolist()):

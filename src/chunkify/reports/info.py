@@ -27,8 +27,7 @@ def summary(index: Index) -> dict[str, Any]:
     grids = [index.grid(case) for case in range(len(index))]
     spacings = np.array([grid.spacing for grid in grids if grid.has_spacing])
     shapes, patch = index.shapes, index.schema.patch
-    units, encodings = index.columns["units"], index.columns["encodings"]
-    itemsizes = np.take(ITEMSIZES, encodings[..., 0])
+    itemsizes = np.take(ITEMSIZES, index.encodings["type_code"])
     voxel_bytes = itemsizes @ [len(spec.channels) for spec in index.schema.fields]
     hints: list[str] = []
     small = np.flatnonzero((shapes < [edge or 0 for edge in patch]).any(axis=1))
@@ -48,21 +47,22 @@ def summary(index: Index) -> dict[str, Any]:
             "The cases differ in orientation. Convert with --orient "
             f"{orientations.most_common(1)[0][0]}."
         )
-    layout = index.unit(int((units[:, :3].prod(axis=1) * units[:, 6]).argmax())).layout
+    unit_voxels = index.units["extent"].prod(axis=1) * index.units["cases"]
+    layout = index.unit(int(unit_voxels.argmax())).layout
     fields = {}
     for at, spec in enumerate(index.schema.fields):
         chunks = layout.encodings[at].chunks
         fields[spec.name] = {
-            "role": spec.role,
+            "role": spec.role.name,
             "dtypes": [dtype.name for dtype in index.dtypes(at)],
             "nodata": [
-                _number(n) for n in np.unique(index.columns[f"{spec.name}/bands"][..., 0]) if n == n
+                _number(n) for n in np.unique(index.bands(spec)["nodata"]) if not np.isnan(n)
             ],
             "chunks": list(chunks),
             "decoded_per_wanted": amplification(
                 chunks[1:], resolve(patch, layout.shape), layout.shape
             ),
-            **(_label(index, spec, hints) if spec.is_label else _image(index, spec, hints)),
+            **(_classes if spec.role.holds_classes else _channels)(index, spec, hints),
         }
     return {
         "path": index.storage.url,
@@ -83,7 +83,7 @@ def summary(index: Index) -> dict[str, Any]:
         "fields": fields,
         "bytes": {
             **sizes(index),
-            "uncompressed": int(shapes.prod(axis=1) @ voxel_bytes[index.columns["places"][:, 0]]),
+            "uncompressed": int(shapes.prod(axis=1) @ voxel_bytes[index.places["unit"]]),
         },
         "hints": hints,
     }
@@ -91,7 +91,7 @@ def summary(index: Index) -> dict[str, Any]:
 
 def sizes(index: Index) -> dict[str, int]:
     sources = sum(index.provenance(case).size for case in range(len(index)))
-    return {"store": int(index.columns["unit sizes"].sum()), "sources": sources}
+    return {"store": int(index.unit_sizes.sum()), "sources": sources}
 
 
 def span(ends: dict[str, list[float]]) -> str:
@@ -106,15 +106,17 @@ def _range(rows: np.ndarray) -> dict[str, list[float]]:
 
 def _number(value: float) -> float | str | None:
     """JSON has no NaN and no infinity."""
-    return float(value) if math.isfinite(value) else None if value != value else str(value)
+    if math.isnan(value):
+        return None
+    return float(value) if math.isfinite(value) else str(value)
 
 
 def _cases(index: Index, cases: np.ndarray) -> str:
     return f"{len(cases):,} of {len(index):,} ({listing((index.names[case] for case in cases), 4)})"
 
 
-def _image(index: Index, spec: FieldSpec, hints: list[str]) -> dict[str, Any]:
-    moments = physical(index.columns[f"{spec.name}/moments"], index.columns[f"{spec.name}/bands"])
+def _channels(index: Index, spec: FieldSpec, hints: list[str]) -> dict[str, Any]:
+    moments = physical(index.moments(spec), index.bands(spec))
     stats, voxels = summarize(merge_moments(moments)), index.shapes.prod(axis=1).sum()
     empty = moments[..., NONZERO] + moments[..., ZEROS] == 0
     for what, found in (
@@ -144,15 +146,15 @@ def _image(index: Index, spec: FieldSpec, hints: list[str]) -> dict[str, Any]:
     }
 
 
-def _label(index: Index, spec: FieldSpec, hints: list[str]) -> dict[str, Any]:
-    table = index.class_table(spec.name)
-    empty = np.setdiff1d(np.arange(len(index)), table[table[:, 1] != 0, 0])
+def _classes(index: Index, spec: FieldSpec, hints: list[str]) -> dict[str, Any]:
+    table = index.class_counts(spec)
+    empty = np.setdiff1d(np.arange(len(index)), table["case"][table["number"] != 0])
     if len(empty):
         hints.append(f"{spec.name} is empty in {_cases(index, empty)}.")
     names = index.classes(spec)
-    rows = np.searchsorted(list(names), table[:, 1])
+    rows = np.searchsorted(list(names), table["number"])
     voxels = np.zeros(len(names), np.int64)
-    np.add.at(voxels, rows, table[:, 2])
+    np.add.at(voxels, rows, table["voxels"])
     cases, total = np.bincount(rows, minlength=len(names)).tolist(), max(int(voxels.sum()), 1)
     classes: list[dict[str, Any]] = [
         {"number": number, "name": name, "voxels": count, "share": count / total, "cases": found}

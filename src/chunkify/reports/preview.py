@@ -13,7 +13,7 @@ from chunkify.geometry import Grid, format_shape
 from chunkify.loading.loader import Loader
 from chunkify.sampling.random import RandomWindows
 from chunkify.sampling.windows import Size
-from chunkify.store.store import Store, parts_of
+from chunkify.store.store import Store, as_view
 
 _PANEL, _GAP, _LINE = 232, 8, 17
 _PAPER, _INK, _DIM, _INVALID = (22, 24, 28), (235, 235, 235), (150, 156, 166), (70, 30, 90)
@@ -57,23 +57,23 @@ def preview(
     channels: Sequence[str] | None,
     seed: int,
 ) -> Image.Image:
-    index, cases, _ = parts_of(store)
-    images, labels = (
-        [s.name for s in index.schema.fields if s.is_label == kind] for kind in (False, True)
-    )
+    view = as_view(store)
+    index = view.index
+    images = [spec.name for spec in index.schema.images]
+    labels = [spec.name for spec in index.schema.labels]
     field, label = field or (images or labels)[0], label or next(iter(labels), None)
     spec = index.schema.fields[index.field_number(field)]
     picked = _channels(spec.channels, channels, index.ndim)
     names, hidden, share = {}, {_NO_CLASS}, 0.0
     if label:
-        names = index.classes(index.schema.fields[index.field_number(label)])
+        label_spec = index.schema.fields[index.field_number(label)]
+        names = index.classes(label_spec)
         # In a raster whose nodata marks what is unlabelled, 0 is a class like any other.
-        if np.isnan(index.columns[f"{label}/bands"][..., 0]).all() or index.schema.kind != "raster":
+        if np.isnan(index.bands(label_spec)["nodata"]).all() or index.schema.kind != "raster":
             hidden.add(0)
-        table = index.class_table(label)
-        share = 0.75 * bool(
-            (np.isin(table[:, 0], cases) & ~np.isin(table[:, 1], list(hidden))).any()
-        )
+        counts = index.class_counts(label_spec)
+        drawn = view.contains[counts["case"]] & ~np.isin(counts["number"], list(hidden))
+        share = 0.75 if drawn.any() else 0.0
     windows = RandomWindows(
         count,
         size=size,
@@ -89,17 +89,15 @@ def preview(
     for row, name in enumerate(batch["case"]):
         classes = _class_map(batch[label][row]) if label else None
         valid = batch["valid"][row, 0]
-        colours = _stretch(batch[field][row, picked] * (not spec.is_label), valid)
+        pixels = batch[field][row, picked]
+        colours = _stretch(np.zeros_like(pixels) if spec.role.holds_classes else pixels, valid)
         views = _views(colours, classes, index.grid(index.numbers[name]), hidden)
         seen |= {
-            n
-            for view in views
-            if view.classes is not None
-            for n in np.unique(view.classes).tolist()
+            n for own in views if own.classes is not None for n in np.unique(own.classes).tolist()
         }
         values = batch[field][row, picked][:, valid]
         detail = f"start {', '.join(map(str, batch['start'][row]))}"
-        if values.size and not spec.is_label:
+        if values.size and not spec.role.holds_classes:
             detail += f"   values {values.min():.5g} to {values.max():.5g}"
         cards.append(_card(views, palette, name, detail))
     shape = format_shape(batch[field].shape[2:])
@@ -110,7 +108,8 @@ def preview(
         for n in palette
         if n in seen
     ]
-    legend += [(_INVALID, "padding or nodata")] * (not batch["valid"].all())
+    if not batch["valid"].all():
+        legend.append((_INVALID, "padding or nodata"))
     return _sheet(cards, title + (f" with {label}" if label and label != field else ""), legend)
 
 
@@ -118,8 +117,9 @@ def _channels(names: Sequence[str], wanted: Sequence[str] | None, ndim: int) -> 
     if not wanted:
         first = names[: 3 if ndim == 2 and len(names) >= 3 else 1]
         wanted = _TRUE_COLOUR if set(_TRUE_COLOUR) <= set(names) else first
-    for name in (name for name in wanted if name not in names):
-        raise UsageError(f"There is no channel {name!r}. {suggestion(name, names)}")
+    for name in wanted:
+        if name not in names:
+            raise UsageError(f"There is no channel {name!r}. {suggestion(name, names)}")
     if len(wanted) not in (1, 3):
         raise UsageError("--channels takes one channel, or three for red, green and blue.")
     return [names.index(name) for name in wanted]
@@ -247,7 +247,7 @@ def _sheet(
         x, y = (x, y) if x + length < total else (_GAP, y + _LINE + 2)
         places.append((x, y))
         x += length
-    top = y + (_LINE + 2) * bool(legend) + _GAP
+    top = y + (_LINE + 2 if legend else 0) + _GAP
     sheet = Image.new(
         "RGB", (total, top + math.ceil(len(cards) / columns) * (height + _GAP)), _PAPER
     )

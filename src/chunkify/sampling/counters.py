@@ -4,6 +4,8 @@ import hashlib
 
 import numpy as np
 
+from chunkify.geometry import ceil_div
+
 
 def key_of(*parts: object) -> int:
     """A 64-bit key. Unlike `seed + epoch`, no two lists of parts share one."""
@@ -30,7 +32,7 @@ def choose(draws: np.ndarray, cumulative: np.ndarray) -> np.ndarray:
 
 def permute(key: int, indexes: np.ndarray, count: int) -> np.ndarray:
     """Where a shuffle of `range(count)` takes the indexes: a Feistel network, walked into range."""
-    half = np.uint64(max(2, -(-(count - 1).bit_length() // 2)))
+    half = np.uint64(max(2, ceil_div((count - 1).bit_length(), 2)))
     low = (np.uint64(1) << half) - np.uint64(1)
     keys = [key_of(key, number) for number in range(6)]
     values, todo = indexes.astype(np.uint64), np.arange(len(indexes))

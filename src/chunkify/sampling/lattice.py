@@ -6,19 +6,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from chunkify.errors import UsageError, check_choice
-from chunkify.geometry import Shape, parse_extent
+from chunkify.geometry import Shape, ceil_div, parse_extent
 from chunkify.sampling.regions import regions_of
 from chunkify.sampling.windows import (
     EDGES,
-    Bound,
-    Picks,
+    BoundWindows,
     Size,
+    WindowBatch,
     centred_on,
     shifted_inside,
     window_size,
 )
 from chunkify.store.format.schema import digest
-from chunkify.store.store import Store, parts_of
+from chunkify.store.splits import View
 
 
 class _Lattice:
@@ -46,14 +46,20 @@ def grid_steps(size: Shape, overlap: float | Sequence[float]) -> np.ndarray:
 
 
 def grid_counts(extents: np.ndarray, size: Shape, steps: np.ndarray) -> np.ndarray:
-    return -(-np.maximum(extents - size, 0) // steps) + 1
+    return ceil_div(np.maximum(extents - size, 0), steps) + 1
 
 
 @dataclass(frozen=True)
 class GridWindows:
-    """Windows that cover every voxel, sharing `overlap` of their length with the next.
+    """Windows that cover every voxel. The last on an axis is moved back inside the case.
 
-    The last window on an axis is moved back inside the case.
+    Args:
+        overlap: The share of a window that it has in common with the next, or one for each axis.
+        size: The window. By default, the store's patch.
+
+    Example:
+        >>> len(chunkify.Loader("ct.zarr", chunkify.GridWindows()))
+        32
     """
 
     overlap: float | Sequence[float] = 0.0
@@ -63,27 +69,36 @@ class GridWindows:
         if not all(0 <= share < 1 for share in np.ravel(self.overlap)):
             raise UsageError(f"overlap cannot be {self.overlap}. Give a share from 0 to below 1.")
 
-    def _bind(self, store: Store) -> Bound:
-        size = window_size(store, self.size)
-        regions, steps = regions_of(store, size), grid_steps(size, self.overlap)
+    def _bind(self, view: View) -> BoundWindows:
+        size = window_size(view, self.size)
+        regions, steps = regions_of(view, size), grid_steps(size, self.overlap)
         lattice = _Lattice(grid_counts(regions.high - regions.low, size, steps))
 
-        def take(indexes: np.ndarray, seed: int, epoch: int) -> Picks:
+        def take(indexes: np.ndarray, seed: int, epoch: int) -> WindowBatch:
             region, places = lattice.locate(indexes)
             low, high = regions.low[region], regions.high[region]
-            return Picks(
+            return WindowBatch(
                 regions.cases[region], shifted_inside(low + places * steps, size, low, high)
             )
 
-        overlapping = bool((steps < size).any()) or size != store.patch
-        return Bound(size, lattice.count, take, digest("grid", steps.tolist()), overlapping)
+        overlapping = bool((steps < size).any()) or size != view.index.schema.patch
+        return BoundWindows(size, lattice.count, take, digest("grid", steps.tolist()), overlapping)
 
 
 @dataclass(frozen=True)
 class CenteredWindows:
-    """One window centred on every `step`-th index of each axis, or, for None, on its middle.
+    """Windows centred on a lattice of voxels. A batch's `center` is that voxel in each window.
 
-    At a case's edge a window is padded (`"pad"`), moved inside (`"shift"`) or left out (`"skip"`).
+    Args:
+        step: Every so many voxels, or one step for each axis. None takes only an axis's middle.
+        edge: At a case's edge a window is padded (`"pad"`), moved inside (`"shift"`) or left out
+            (`"skip"`).
+        size: The window. By default, the store's patch.
+
+    Example:
+        >>> slices = chunkify.CenteredWindows((1, None, None), size=(3, 32, 32))
+        >>> len(chunkify.Loader("ct.zarr", slices))
+        96
     """
 
     step: int | Sequence[int | None] = 1
@@ -94,9 +109,9 @@ class CenteredWindows:
         check_choice("edge", self.edge, EDGES)
         parse_extent(self.step, "step")
 
-    def _bind(self, store: Store) -> Bound:
-        index, size = parts_of(store)[0], window_size(store, self.size)
-        regions, given = regions_of(store, size), parse_extent(self.step, "step", index.ndim)
+    def _bind(self, view: View) -> BoundWindows:
+        index, size = view.index, window_size(view, self.size)
+        regions, given = regions_of(view, size), parse_extent(self.step, "step", index.ndim)
         shapes, before = index.shapes[regions.cases], np.array(size) // 2
         middle = np.array([step is None for step in given])
         origins = np.where(middle, shapes // 2, 0)
@@ -107,14 +122,14 @@ class CenteredWindows:
         high = np.where(
             (regions.high == shapes) & lenient, shapes - 1, regions.high - size + before
         )
-        first = -((origins - low) // steps)
+        first = ceil_div(low - origins, steps)
         lattice = _Lattice(np.maximum((high - origins) // steps - first + 1, 0))
 
-        def take(indexes: np.ndarray, seed: int, epoch: int) -> Picks:
+        def take(indexes: np.ndarray, seed: int, epoch: int) -> WindowBatch:
             region, places = lattice.locate(indexes)
             points = origins[region] + (first[region] + places) * steps[region]
             return centred_on(regions.cases[region], points, size, shapes[region], self.edge)
 
-        return Bound(
+        return BoundWindows(
             size, lattice.count, take, digest("centered", given, self.edge), overlapping=True
         )

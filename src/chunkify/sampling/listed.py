@@ -13,18 +13,21 @@ from numpy.typing import ArrayLike
 from chunkify.errors import UsageError, bullets, listing
 from chunkify.geometry import format_shape
 from chunkify.sampling.regions import in_view
-from chunkify.sampling.windows import Bound, Picks, Size, describe, window_size
+from chunkify.sampling.windows import BoundWindows, Size, WindowBatch, describe, window_size
 from chunkify.store.format.index import Index
-from chunkify.store.store import Store, parts_of
+from chunkify.store.splits import View
+
+_START, _END, _PAD = 0, 1, slice(2, 4)
+"""The columns of a record's crop on one axis."""
 
 
-def listed(store: Store, picks: Picks, size: tuple[int, ...]) -> Bound:
+def listed(view: View, picks: WindowBatch, size: tuple[int, ...]) -> BoundWindows:
     """The windows of a list that belong to a view."""
-    own = picks[in_view(store, picks.cases, picks.starts, size)]
+    own = picks[in_view(view, picks.cases, picks.starts, size)]
     # By their order among the view's cases, which a store's other cases do not change.
-    cases = np.searchsorted(np.sort(parts_of(store)[1]), own.cases)
+    cases = np.searchsorted(np.sort(view.cases), own.cases)
     places = np.column_stack([cases, own.starts]).astype("<i8")
-    return Bound(
+    return BoundWindows(
         size,
         len(own.cases),
         lambda indexes, seed, epoch: own[indexes],
@@ -35,12 +38,23 @@ def listed(store: Store, picks: Picks, size: tuple[int, ...]) -> Bound:
 
 def case_numbers(index: Index, names: np.ndarray) -> np.ndarray:
     unique, which = np.unique(names, return_inverse=True)
-    whole = Store(index)
-    return np.array([index.numbers[whole[str(name)].name] for name in unique], np.int64)[which]
+    everything = View(index)
+    return np.array([everything.number_of(str(name)) for name in unique], np.int64)[which]
 
 
 class ListedWindows:
-    """One window for each case name and start. On a view, those of other cases are left out."""
+    """The windows that you list. On a view, those of other cases are left out.
+
+    Args:
+        cases: Each window's case, or one case for all.
+        starts: Each window's first index, in `z, y, x` order. It may lie outside the case.
+        size: The window. By default, the store's patch.
+
+    Example:
+        >>> [batch] = chunkify.Loader("ct.zarr", chunkify.ListedWindows("ct_1", [(0, 8, -4)]))
+        >>> batch["case"], batch["start"].tolist()
+        (['ct_1'], [[0, 8, -4]])
+    """
 
     def __init__(self, cases: str | Sequence[str], starts: ArrayLike, size: Size = None) -> None:
         try:
@@ -62,8 +76,18 @@ class ListedWindows:
 
     @classmethod
     def from_records(cls, records: Iterable[Mapping[str, Any]]) -> ListedWindows:
-        """From dicts of `image_path`, `z_start`, `z_end` and so on for y and x, and optionally
-        `annot_path` and `pad`. Each window is `np.pad(volume[z_start:z_end, ...], pad)`.
+        """From a list of crops of the source files.
+
+        Args:
+            records: Dicts of `image_path`, `z_start`, `z_end` and so on for y and x, and optionally
+                `annot_path` and `pad`. Each window is `np.pad(volume[z_start:z_end, ...], pad)`.
+
+        Example:
+            >>> crop = dict(z_start=0, z_end=4, y_start=0, y_end=8, x_start=8, x_end=16)
+            >>> crop |= dict(image_path="images/ct_0.nrrd", pad=1)
+            >>> [batch] = chunkify.Loader("ct.zarr", chunkify.ListedWindows.from_records([crop]))
+            >>> batch["image"].shape
+            (1, 1, 6, 10, 10)
         """
         paths = []
         crops: list[np.ndarray] = []
@@ -87,25 +111,25 @@ class ListedWindows:
             crops.append(crop.astype(np.int64))
         if not crops:
             raise UsageError("There are no records. Give at least one.")
-        windows = cls(np.array(paths), np.array(crops)[..., 0])  # type: ignore[arg-type]
+        windows = cls(np.array(paths), np.array(crops)[..., _START])  # type: ignore[arg-type]
         windows._crops = np.array(crops)
         return windows
 
     def __repr__(self) -> str:
         return describe(self, count=len(self._starts), size=self._size)
 
-    def _bind(self, store: Store) -> Bound:
-        index = parts_of(store)[0]
+    def _bind(self, view: View) -> BoundWindows:
+        index = view.index
         if self._starts.shape[1] != index.ndim:
             raise UsageError(
-                f"The windows have {self._starts.shape[1]} axes, and {store!r} has {index.ndim}. "
+                f"The windows have {self._starts.shape[1]} axes, and {view!r} has {index.ndim}. "
                 "Give one start for each."
             )
         if self._crops is not None:
-            return listed(store, *_from_crops(index, self._cases, self._crops))
+            return listed(view, *_from_crops(index, self._cases, self._crops))
         picks, size = (
-            Picks(case_numbers(index, self._cases), self._starts.astype(np.int64)),
-            window_size(store, self._size),
+            WindowBatch(case_numbers(index, self._cases), self._starts.astype(np.int64)),
+            window_size(view, self._size),
         )
         apart = (
             (picks.starts >= index.shapes[picks.cases]) | (picks.starts <= np.negative(size))
@@ -115,29 +139,26 @@ class ListedWindows:
                 f"The windows {listing(np.flatnonzero(apart))} lie wholly outside their cases. "
                 "Starts are in z, y, x order."
             )
-        return listed(store, picks, size)
+        return listed(view, picks, size)
 
 
 def _from_crops(
     index: Index, paths: np.ndarray, crops: np.ndarray
-) -> tuple[Picks, tuple[int, ...]]:
+) -> tuple[WindowBatch, tuple[int, ...]]:
     pairs, which = np.unique(paths, axis=0, return_inverse=True)
     cases = np.array(_find_cases(index, pairs.tolist()), np.int64)[which.ravel()]
-    starts, ends, margins = (
-        crops[..., 0],
-        np.minimum(crops[..., 1], index.shapes[cases]),
-        crops[..., 2:],
-    )
+    starts, margins = crops[..., _START], crops[..., _PAD]
+    ends = np.minimum(crops[..., _END], index.shapes[cases])
     sizes = ends - starts + margins.sum(axis=2)
-    for number in np.flatnonzero((sizes != sizes[0]).any(axis=1) | (ends <= starts).any(axis=1))[
-        :1
-    ]:
+    misfits = (sizes != sizes[0]).any(axis=1) | (ends <= starts).any(axis=1)
+    if misfits.any():
+        number = int(misfits.argmax())
         raise UsageError(
             f"Record {number} makes a window of {format_shape(sizes[number].tolist())}, and record "
             f"0 one of {format_shape(sizes[0].tolist())}. Each needs a range within its case and a "
             "pad that gives the same size."
         )
-    picks = Picks(cases, starts - margins[..., 0], margins=margins if margins.any() else None)
+    picks = WindowBatch(cases, starts - margins[..., 0], margins=margins if margins.any() else None)
     return picks, tuple(sizes[0].tolist())
 
 

@@ -35,8 +35,9 @@ def read_points(points: Any, roles: dict[str, Any]) -> PointTable:
             "The points", columns, np.arange(len(next(iter(columns.values()), ()))), "row"
         )
     path = os.fspath(points)
-    for role in (role for role, name in roles.items() if not isinstance(name, str)):
-        raise UsageError(f"{role} cannot be {roles[role]!r}. Name one column of {path}.")
+    for role, name in roles.items():
+        if not isinstance(name, str):
+            raise UsageError(f"{role} cannot be {name!r}. Name one column of {path}.")
     if path.lower().endswith((".geojson", ".json")):
         return _geojson(path, roles)
     table = read_table(path, list(roles.values()))

@@ -13,22 +13,42 @@ from chunkify.geometry import Grid, box_start, parse_crs, reproject_points, slab
 from chunkify.sampling.listed import case_numbers, listed
 from chunkify.sampling.point_files import COORDINATES, PointTable, read_points
 from chunkify.sampling.validity import valid_at
-from chunkify.sampling.windows import EDGES, Bound, Size, centred_on, describe, window_size
+from chunkify.sampling.windows import EDGES, BoundWindows, Size, centred_on, describe, window_size
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Op
 from chunkify.store.read.boxes import read_box
-from chunkify.store.store import Store, parts_of
+from chunkify.store.splits import View
 from chunkify.targets import as_targets
 
 
 class PointWindows:
-    """One window centred on each point, whose `target` becomes `batch["target"]`.
+    """One window centred on each point.
 
-    `points` is a CSV or GeoJSON file, or a mapping of columns such as a DataFrame. `x`, `y` and
-    `z` (world coordinates, in `crs` or else the store's), or `plane`, `row` and `col` (indexes),
-    and `target` and `case` each name a column, or are the values themselves. Text targets are
-    numbered by their position in `vocabulary`. Points in no case are an error, or, with
-    `outside="drop"`, a warning. `edge` is as for `CenteredWindows`.
+    Each of `x` to `col`, `target` and `case` names a column of `points`, or is the values itself.
+
+    Args:
+        points: A CSV or GeoJSON file, or a mapping of columns such as a DataFrame.
+        x: The first world coordinate, such as the longitude.
+        y: The second.
+        z: The third, for volumes.
+        plane: In place of those, the index on the first of three axes.
+        row: The index on the last axis but one.
+        col: The index on the last axis.
+        crs: That of `x` and `y`. By default a GeoJSON file's own, or else the store's.
+        target: What becomes `batch["target"]`. Text is numbered by its place in `vocabulary`.
+        case: Each point's case. By default, the first that has data there.
+        size: The window. By default, the store's patch.
+        edge: At a case's edge a window is padded (`"pad"`), moved inside (`"shift"`) or left out
+            (`"skip"`).
+        outside: Points in no case are an `"error"`, or with `"drop"` a warning.
+
+    Example:
+        >>> points = chunkify.PointWindows(
+        ...     plane=[4, 9], row=[8, 8], col=[8, 20], case=["ct_0"] * 2, target=["cyst", "bone"]
+        ... )
+        >>> [batch] = chunkify.Loader("ct.zarr", points, 2)
+        >>> batch["target"].tolist(), points.vocabulary
+        ([1, 0], ['bone', 'cyst'])
     """
 
     def __init__(
@@ -83,7 +103,19 @@ class PointWindows:
         size: Size = None,
         edge: str = "pad",
     ) -> PointWindows:
-        """One window on each voxel of a sparse label that is not nodata or `background`."""
+        """One window on each voxel of a sparse label, whose class becomes `batch["target"]`.
+
+        Args:
+            label: The field. Its nodata gets no window.
+            background: A class that gets none either.
+            size: The window. By default, the store's patch.
+            edge: As for `PointWindows`.
+
+        Example:
+            >>> points = chunkify.PointWindows.from_label(background=0, size=3)
+            >>> next(iter(chunkify.Loader("ct.zarr", points, 2)))["target"].tolist()
+            [1, 1]
+        """
         windows = cls(size=size, edge=edge)
         windows._label = label, background
         return windows
@@ -95,21 +127,21 @@ class PointWindows:
             self, count=len(self._table.rows), classes=len(self.vocabulary) or None, size=self._size
         )
 
-    def _bind(self, store: Store) -> Bound:
-        (index, own, _), size = parts_of(store), window_size(store, self._size)
+    def _bind(self, view: View) -> BoundWindows:
+        index, size = view.index, window_size(view, self._size)
         if self._label:
-            found = [_labelled(index, case, *self._label) for case in own.tolist()]
+            found = [_labelled(index, case, *self._label) for case in view.cases.tolist()]
             cases, points, targets = map(np.concatenate, zip(*found, strict=True))
         else:
             cases, points = self._locate(index)
-            inside = self._report(store, cases)
+            inside = self._report(view, cases)
             cases, points = cases[inside], points[inside]
             targets = None if self._targets is None else self._targets[inside]  # type: ignore[assignment]
         shapes = index.shapes[cases]
         picks = replace(centred_on(cases, points, size, shapes, self._edge), target=targets)
         if self._edge == "skip":
             picks = picks[((picks.starts >= 0) & (picks.starts + size <= shapes)).all(axis=1)]
-        return listed(store, picks, size)
+        return listed(view, picks, size)
 
     def _locate(self, index: Index) -> tuple[np.ndarray, np.ndarray]:
         """Each point's case (-1 for none) and index.
@@ -175,12 +207,12 @@ class PointWindows:
             ) from None
         return reproject_points(values, str(self._crs), grid.crs)
 
-    def _report(self, store: Store, cases: np.ndarray) -> np.ndarray:
+    def _report(self, view: View, cases: np.ndarray) -> np.ndarray:
         outside = np.flatnonzero(cases < 0)
         if len(outside):
             message = (
                 f"{_rows(self._table, outside)}: {len(outside):,} of {len(cases):,} "
-                f"points lie outside {store.path}."
+                f"points lie outside {view.index.storage.url}."
             )
             if self._outside == "error":
                 raise SourceError(

@@ -14,11 +14,18 @@ from chunkify.geometry import Shape
 from chunkify.sampling.counters import choose, key_of, uniform
 from chunkify.sampling.regions import in_view, region_around, regions_of
 from chunkify.sampling.validity import Validity
-from chunkify.sampling.windows import Bound, Picks, Size, describe, shifted_inside, window_size
+from chunkify.sampling.windows import (
+    BoundWindows,
+    Size,
+    WindowBatch,
+    describe,
+    shifted_inside,
+    window_size,
+)
 from chunkify.sizes import MIB
 from chunkify.store.format.schema import digest
 from chunkify.store.format.statistics import class_positions
-from chunkify.store.store import Store, parts_of
+from chunkify.store.splits import View
 from chunkify.threads import sized_cache
 
 _Draw = Callable[[str], np.ndarray]  # One uniform number for each window, by a stream's name.
@@ -30,13 +37,24 @@ and is given up."""
 
 @dataclass(frozen=True, repr=False)
 class RandomWindows:
-    """`count` windows an epoch, over all ranks.
+    """Windows at random positions, drawn anew in each epoch.
 
-    `foreground` is the share that is centred on a labelled voxel of `label` (by default the
-    first), with every class but `background` equally likely, or as `class_weights` says.
-    `min_valid` is the least share of a window that must be real data. Cases are equally likely,
-    or, with `weight="size"`, their voxels are. With a `seed`, a window depends only on the seed,
-    the epoch and its index. `fixed` gives the same windows in every epoch.
+    Args:
+        count: The windows in an epoch, over all ranks.
+        size: The window. By default, the store's patch.
+        foreground: The share of the windows that is centred on a labelled voxel.
+        class_weights: The chance of each class for those, by number or name. By default, equal.
+        background: The class that is no foreground, or None.
+        label: The label for `foreground`. By default, the first.
+        min_valid: The least share of a window that must be real data.
+        weight: `"equal"` makes the cases equally likely, and `"size"` their voxels.
+        seed: With one, a window depends only on it, the epoch and the window's index.
+        fixed: Give the same windows in every epoch.
+
+    Example:
+        >>> windows = chunkify.RandomWindows(8, foreground=1.0)
+        >>> all(batch["label"].any() for batch in chunkify.Loader("ct.zarr", windows))
+        True
     """
 
     count: int
@@ -74,20 +92,20 @@ class RandomWindows:
         changed = {k: v for k, v in vars(self).items() if v != getattr(RandomWindows, k, None)}
         return describe(self, **changed)
 
-    def _bind(self, store: Store) -> Bound:
-        size = window_size(store, self.size)
+    def _bind(self, view: View) -> BoundWindows:
+        size = window_size(view, self.size)
         weights = sorted((str(name), float(w)) for name, w in (self.class_weights or {}).items())
         on_labels = float(self.foreground), weights, self.background, self.label
         anywhere = float(self.min_valid), self.weight, self.seed, bool(self.fixed)
         identity = digest("random", on_labels, anywhere)
-        return Bound(size, int(self.count), _Sampler(self, store, size).take, identity)
+        return BoundWindows(size, int(self.count), _Sampler(self, view, size).take, identity)
 
 
 class _Sampler:
-    def __init__(self, windows: RandomWindows, store: Store, size: Shape) -> None:
-        self._windows, self._store, self._size = windows, store, size
-        self._index = index = parts_of(store)[0]
-        self._regions = regions = regions_of(store, size)
+    def __init__(self, windows: RandomWindows, view: View, size: Shape) -> None:
+        self._windows, self._view, self._size = windows, view, size
+        self._index = index = view.index
+        self._regions = regions = regions_of(view, size)
         weights = (regions.high - regions.low).prod(axis=1).astype(float)
         if windows.weight == "equal":
             weights /= np.bincount(regions.cases, weights)[regions.cases]
@@ -97,7 +115,7 @@ class _Sampler:
         if windows.foreground:
             self._weigh_classes(np.bincount(regions.cases, weights, len(index)))
 
-    def take(self, indexes: np.ndarray, seed: int, epoch: int) -> Picks:
+    def take(self, indexes: np.ndarray, seed: int, epoch: int) -> WindowBatch:
         windows = self._windows
         seed = int(windows.seed) if windows.seed is not None else 0 if windows.fixed else seed
         key = key_of(seed, 0 if windows.fixed else epoch)
@@ -116,18 +134,19 @@ class _Sampler:
                     )
             if self._validity is not None:
                 good = self._validity.enough(cases[todo], starts[todo])
-                todo = todo[~(good & in_view(self._store, cases[todo], starts[todo], self._size))]
+                todo = todo[~(good & in_view(self._view, cases[todo], starts[todo], self._size))]
             if self._validity is None or not len(todo):
-                return Picks(cases, starts)
+                return WindowBatch(cases, starts)
         raise UsageError(
-            f"In {_ATTEMPTS} tries, no window of {self._store!r} had "
+            f"In {_ATTEMPTS} tries, no window of {self._view!r} had "
             f"min_valid={windows.min_valid}. Lower it, or use a smaller size. Padding does not "
             "count as valid."
         )
 
     def _anywhere(self, draw: _Draw, attempt: int) -> tuple[np.ndarray, np.ndarray]:
         region = choose(draw("case"), self._region_sums)
-        cases, low, high = (column[region] for column in vars(self._regions).values())
+        regions = self._regions
+        cases, low, high = regions.cases[region], regions.low[region], regions.high[region]
         draws = np.stack([draw(f"axis {axis}") for axis in range(len(self._size))], axis=1)
         starts = low + (draws * (high - low - self._size + 1)).astype(np.int64)
         if self._validity is not None and attempt >= _GUIDED:
@@ -147,10 +166,10 @@ class _Sampler:
             starts[rows] = self._centred(
                 case, self._points(case, positions[(draws[rows] * len(positions)).astype(np.int64)])
             )
-        return self._pairs[pairs, 0], starts
+        return self._pairs["case"][pairs], starts
 
     def _centred(self, case: int, points: np.ndarray) -> np.ndarray:
-        (low, high), _ = region_around(self._store, case, points, self._size)
+        (low, high), _ = region_around(self._view, case, points, self._size)
         return shifted_inside(points - np.array(self._size) // 2, self._size, low, high)
 
     def _points(self, case: int, positions: np.ndarray) -> np.ndarray:
@@ -162,21 +181,21 @@ class _Sampler:
             n: kept
             for n, (_, kept) in class_positions(self._index.samples(case), self._label).items()
         }
-        if parts_of(self._store)[2] is None:
+        if self._view.blocks is None:
             return found
         return {
-            number: kept[region_around(self._store, case, self._points(case, kept), self._size)[1]]
+            number: kept[region_around(self._view, case, self._points(case, kept), self._size)[1]]
             for number, kept in found.items()
         }
 
     def _weigh_classes(self, case_weights: np.ndarray) -> None:
         """The chance of each (case, class): the class's weight, shared among its cases."""
         windows, index = self._windows, self._index
-        labels = {spec.name: spec for spec in index.schema.fields if spec.is_label}
+        labels = {spec.name: spec for spec in index.schema.labels}
         self._label = windows.label or next(iter(labels), "label")
         if self._label not in labels:
             raise UsageError(
-                f"foreground= needs the label {self._label!r}, which {self._store!r} lacks. "
+                f"foreground= needs the label {self._label!r}, which {self._view!r} lacks. "
                 "Convert with --label, or drop foreground=."
             )
         classes = index.classes(labels[self._label])
@@ -189,24 +208,24 @@ class _Sampler:
                 _class_number(windows.background, classes) if named else int(windows.background),
                 None,
             )
-        pairs = index.class_table(self._label)[:, :2]
+        pairs = index.class_counts(labels[self._label])[["case", "number"]]
         wanted = [number for number, weight in weights.items() if weight > 0]
-        pairs = pairs[np.isin(pairs[:, 1], wanted) & (case_weights[pairs[:, 0]] > 0)]
-        if parts_of(self._store)[2] is not None:
+        pairs = pairs[np.isin(pairs["number"], wanted) & (case_weights[pairs["case"]] > 0)]
+        if self._view.blocks is not None:
             pairs = pairs[
                 [len(self._positions(case)[number]) > 0 for case, number in pairs.tolist()]
             ]
         if not len(pairs):  # Every label is empty, so no window can be centred on one.
             warnings.warn(
-                f"{self._store!r} has no labelled voxel of the classes "
+                f"{self._view!r} has no labelled voxel of the classes "
                 f"{listing(wanted) or 'wanted'}, so foreground= has no effect.",
                 ChunkifyWarning,
                 stacklevel=2,
             )
             self._windows = replace(windows, foreground=0.0, class_weights=None)
             return
-        numbers, which = np.unique(pairs[:, 1], return_inverse=True)
-        chances = case_weights[pairs[:, 0]]
+        numbers, which = np.unique(pairs["number"], return_inverse=True)
+        chances = case_weights[pairs["case"]]
         totals = np.array([weights[n] for n in numbers.tolist()])
         chances *= (totals / np.bincount(which, chances))[which]
         self._pairs, self._pair_sums = pairs, np.cumsum(chances)

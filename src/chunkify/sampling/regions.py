@@ -8,8 +8,7 @@ from chunkify.errors import UsageError
 from chunkify.geometry import Shape
 from chunkify.sampling.blocks import Boxes, SplitBlocks
 from chunkify.store.format.index import Index
-from chunkify.store.splits import Blocks
-from chunkify.store.store import Store, parts_of
+from chunkify.store.splits import Blocks, View
 
 _KEPT_SPLITS = 16
 
@@ -23,8 +22,8 @@ class Regions:
     high: np.ndarray
 
 
-def regions_of(store: Store, size: Shape) -> Regions:
-    index, cases, blocks = parts_of(store)
+def regions_of(view: View, size: Shape) -> Regions:
+    index, cases, blocks = view.index, view.cases, view.blocks
     if blocks is None:
         return Regions(cases, np.zeros_like(index.shapes[cases]), index.shapes[cases])
     split, parts = _split_blocks(index, blocks), []
@@ -33,13 +32,13 @@ def regions_of(store: Store, size: Shape) -> Regions:
         parts.append((np.full(len(low), case), low, high))
     regions = Regions(*map(np.concatenate, zip(*parts, strict=True)))
     if not len(regions.cases):
-        raise UsageError(f"{store!r} has no block. Split with smaller blocks=.")
+        raise UsageError(f"{view!r} has no block. Split with smaller blocks=.")
     return regions
 
 
-def in_view(store: Store, cases: np.ndarray, starts: np.ndarray, size: Shape) -> np.ndarray:
+def in_view(view: View, cases: np.ndarray, starts: np.ndarray, size: Shape) -> np.ndarray:
     """Which windows are in one of the view's cases, and touch no block of another view."""
-    index, own_cases, blocks = parts_of(store)
+    index, own_cases, blocks = view.index, view.cases, view.blocks
     keep = np.isin(cases, own_cases)
     if blocks is not None:
         split = _split_blocks(index, blocks)
@@ -50,10 +49,10 @@ def in_view(store: Store, cases: np.ndarray, starts: np.ndarray, size: Shape) ->
 
 
 def region_around(
-    store: Store, case: int, points: np.ndarray, size: Shape
+    view: View, case: int, points: np.ndarray, size: Shape
 ) -> tuple[Boxes, np.ndarray]:
     """The block, or else the case, around each point, and whether that is one of the view's."""
-    index, _, blocks = parts_of(store)
+    index, blocks = view.index, view.blocks
     if blocks is None:
         return (np.zeros_like(points), index.shapes[case]), np.ones(len(points), bool)
     return _split_blocks(index, blocks).around(case, blocks.side, points, size)

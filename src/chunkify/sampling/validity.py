@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from chunkify.geometry import Shape, box_sums, running_sums
+from chunkify.geometry import Shape, box_sums, ceil_div, running_sums
+from chunkify.roles import IMAGE
 from chunkify.sizes import MIB
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Input, Op, Output
@@ -17,7 +18,7 @@ _CELL_CACHE_BYTES = 128 * MIB
 
 def validity_output(index: Index, fields: list[int]) -> Output:
     """True where all the images among these fields, or else the first label, are valid."""
-    images = [field for field in fields if not index.schema.fields[field].is_label] or fields[:1]
+    images = [field for field in fields if index.schema.fields[field].role == IMAGE] or fields[:1]
     inputs = tuple(
         Input(field, index.plain_parameters(field), range(len(index.schema.fields[field].channels)))
         for field in images
@@ -43,7 +44,7 @@ class Validity:
         low, high = np.clip(starts, 0, shapes), np.clip(starts + self._size, 0, shapes)
         inside = (high - low).prod(axis=1)
         least, most = inside.copy(), inside.copy()
-        first, last = low // self._edge, -(-high // self._edge)
+        first, last = low // self._edge, ceil_div(high, self._edge)
         touched = (np.minimum(last * self._edge, shapes) - first * self._edge).prod(axis=1)
         for case in np.unique(cases).tolist():
             if (sums := self._cells(case)[1]) is not None:
@@ -73,8 +74,9 @@ class Validity:
         rows, shape = self._index.samples(case)["invalid"], self._index.shapes[case]
         if not len(rows):
             return None, None
-        invalid = np.zeros(-(-shape // self._edge), np.int64)
-        invalid.reshape(-1)[rows[:, 0]] = rows[:, 1]
+        invalid = np.zeros(ceil_div(shape, self._edge), np.int64)
+        flat_cells, counts = rows.T
+        invalid.reshape(-1)[flat_cells] = counts
         lengths = [np.minimum(self._edge, n - np.arange(0, n, self._edge)) for n in shape]
         cells = np.argwhere(invalid < math.prod(np.ix_(*lengths)))
         return cells, running_sums(invalid)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from chunkify.errors import UsageError
 from chunkify.geometry import Shape, format_shape, parse_extent, resolve
-from chunkify.store.store import Store, parts_of
+from chunkify.store.splits import View
 
 Size = int | str | Sequence[int | None] | None
 EDGES = ("pad", "shift", "skip")
@@ -18,7 +18,7 @@ EDGES = ("pad", "shift", "skip")
 
 
 @dataclass(frozen=True)
-class Picks:
+class WindowBatch:
     """Windows, one a row. `cases` are numbers in the store's index."""
 
     cases: np.ndarray
@@ -28,17 +28,18 @@ class Picks:
     margins: np.ndarray | None = None
     """`(windows, axes, 2)`: voxels at each end that are padding, whatever the case has there."""
 
-    def __getitem__(self, rows: Any) -> Picks:
-        return Picks(*(None if column is None else column[rows] for column in vars(self).values()))  # type: ignore[arg-type]
+    def __getitem__(self, rows: Any) -> WindowBatch:
+        columns = vars(self).items()
+        return replace(self, **{name: own[rows] for name, own in columns if own is not None})
 
 
 @dataclass(frozen=True)
-class Bound:
+class BoundWindows:
     """Windows on a particular store."""
 
     size: Shape
     count: int
-    take: Callable[[np.ndarray, int, int], Picks]
+    take: Callable[[np.ndarray, int, int], WindowBatch]
     """The windows at some indexes, given a seed for windows without their own, and the epoch."""
     identity: str
     """A digest of what decides them, besides the size and the view. Saved states hold it."""
@@ -48,24 +49,24 @@ class Bound:
 
 
 class Windows(Protocol):
-    def _bind(self, store: Store) -> Bound: ...
+    def _bind(self, view: View) -> BoundWindows: ...
 
 
-def bind(windows: Windows, store: Store) -> Bound:
+def bind(windows: Windows, view: View) -> BoundWindows:
     if not hasattr(windows, "_bind") or isinstance(windows, type):
         raise UsageError(f"Expected windows such as chunkify.RandomWindows(1000), not {windows!r}.")
-    if not len(store):
-        raise UsageError(f"{store!r} has no cases. Split with another seed, or select others.")
-    bound = windows._bind(store)
+    if not len(view.cases):
+        raise UsageError(f"{view!r} has no cases. Split with another seed, or select others.")
+    bound = windows._bind(view)
     if not bound.count:
-        raise UsageError(f"{windows!r} gives no window in {store!r}. Check the size and the split.")
+        raise UsageError(f"{windows!r} gives no window in {view!r}. Check the size and the split.")
     return bound
 
 
-def window_size(store: Store, size: Size) -> Shape:
+def window_size(view: View, size: Size) -> Shape:
     """The size asked for, or the patch. An `all` axis must be the same in every case."""
-    index, cases, _ = parts_of(store)
-    edges = store.patch if size is None else parse_extent(size, "size", index.ndim)
+    index, cases = view.index, view.cases
+    edges = view.index.schema.patch if size is None else parse_extent(size, "size", index.ndim)
     shapes = index.shapes[cases]
     low, high = resolve(edges, shapes.min(axis=0)), resolve(edges, shapes.max(axis=0))
     if low != high:
@@ -80,17 +81,17 @@ def shifted_inside(starts: np.ndarray, size: Shape, low: Any, high: np.ndarray) 
     """Move windows into `[low, high)`. Where that is too short, it sits in the window's middle."""
     spare = high - low - size
     return np.where(
-        spare < 0, low - -spare // 2, np.clip(starts, low, np.maximum(high - size, low))
+        spare < 0, low - np.abs(spare) // 2, np.clip(starts, low, np.maximum(high - size, low))
     )
 
 
 def centred_on(
     cases: np.ndarray, points: np.ndarray, size: Shape, shapes: np.ndarray, edge: str
-) -> Picks:
+) -> WindowBatch:
     starts = points - np.array(size) // 2
     if edge == "shift":
         starts = shifted_inside(starts, size, 0, shapes)
-    return Picks(cases, starts, points - starts)
+    return WindowBatch(cases, starts, points - starts)
 
 
 def describe(windows: object, **values: object) -> str:

@@ -46,33 +46,45 @@ def summarize(moments: np.ndarray, classes: dict[int, int] | None = None) -> Sta
 
 
 class Field:
-    """One field of a case, seen as `(channels, *spatial)`. Index it like a NumPy array."""
+    """One field of a case, seen as `(channels, *spatial)`. Get one as `case[name]`.
+
+    Index it like a NumPy array, with integers and slices, for the values as they are stored.
+
+    Example:
+        >>> chunkify.open("ct.zarr")["ct_0"]["image"][0, 0, 0, :3]
+        array([-1000, -1000, -1000], dtype=int16)
+    """
 
     def __init__(self, index: Index, case: int, field: int) -> None:
         self._index, self._case, self._field = index, case, field
         self._spec = index.schema.fields[field]
-        unit, self._slot = index.columns["places"][case].tolist()
-        self._array = index.array(unit, 2 * field)
-        self._bands = index.columns[f"{self._spec.name}/bands"][case]
+        self._slot = index.places["slot"][case]
+        self._array = index.array(index.unit_of(case), field)
+        self._bands = index.bands(self._spec)[case]
 
     @property
     def name(self) -> str:
+        """Its key in the case, and in a batch."""
         return self._spec.name
 
     @property
     def shape(self) -> Shape:
+        """The channels, and then the case's shape."""
         return (len(self.channels), *self._array.unit.layout.shape)
 
     @property
     def dtype(self) -> np.dtype:
+        """The stored type."""
         return self._array.dtype
 
     @property
     def channels(self) -> tuple[str, ...]:
+        """The channels' names."""
         return self._spec.channels
 
     @property
     def chunks(self) -> Shape:
+        """The shape of what is decoded at once, with the channels first."""
         return self._array.chunks
 
     @property
@@ -87,21 +99,25 @@ class Field:
 
     @property
     def nodata(self) -> tuple[float | None, ...]:
-        return tuple(shared_nodata(band[None], self.dtype) for band in self._bands)
+        """Each channel's value for no data, or None."""
+        return tuple(shared_nodata(band, self.dtype) for band in self._bands[:, None])
 
     @property
     def scale(self) -> tuple[float, ...]:
-        return tuple(self._bands[:, 1].tolist())
+        """For each channel: a physical value is `stored * scale + offset`."""
+        return tuple(self._bands["scale"].tolist())
 
     @property
     def offset(self) -> tuple[float, ...]:
-        return tuple(self._bands[:, 2].tolist())
+        """See `scale`."""
+        return tuple(self._bands["offset"].tolist())
 
     @property
     def stats(self) -> Stats:
-        if not self._spec.is_label:
-            return summarize(self._index.columns[f"{self.name}/moments"][self._case])
-        table = self._index.columns.item(f"{self.name}/classes", self._case)
+        """Each channel's `count`, `mean`, `std`, `min` and `max`, and a label's `classes`."""
+        table = self._index.totals(self._spec, self._case)
+        if not self._spec.role.holds_classes:
+            return summarize(table)
         values, counts = table.T.astype(float)
         mean = values @ counts / max(counts.sum(), 1)
         extremes = values.min(initial=math.inf), values.max(initial=-math.inf)
@@ -147,7 +163,9 @@ def _ranges(key: Any, shape: Shape, what: str) -> tuple[list[range], tuple[Any, 
     at = dots[0] if dots else len(parts)
     parts[at : at + 1] = [slice(None)] * missing
     wanted: list[range] = []
-    for part in (part for part in parts if part is not None):
+    for part in parts:
+        if part is None:
+            continue
         axis = range(shape[len(wanted)])
         try:
             if isinstance(part, bool | np.bool_):
@@ -160,26 +178,41 @@ def _ranges(key: Any, shape: Shape, what: str) -> tuple[list[range], tuple[Any, 
                 f"{part!r} cannot index axis {len(wanted)} of {what}. Use an integer within the "
                 "axis, or a slice."
             ) from None
-    finish = (p if p is None else slice(None) if isinstance(p, slice) else 0 for p in parts)
-    return wanted, tuple(finish)
+    return wanted, tuple(map(_shaping, parts))
+
+
+def _shaping(part: Any) -> Any:
+    """None adds an axis, a slice keeps its axis, and an integer drops it."""
+    if part is None:
+        return None
+    return slice(None) if isinstance(part, slice) else 0
 
 
 class Case:
-    """A patient, scene, chip or recording: named fields on one grid."""
+    """A patient, scene, chip or recording: named fields on one grid. Get one as `store[name]`.
+
+    Example:
+        >>> case = chunkify.open("ct.zarr")["ct_0"]
+        >>> case.shape, case.spacing, case.attrs
+        ((24, 32, 32), (2.0, 1.0, 1.0), {'site': 'north'})
+    """
 
     def __init__(self, index: Index, number: int) -> None:
         self._index, self._number = index, number
 
     @property
     def name(self) -> str:
+        """Its key in the store."""
         return self._index.names[self._number]
 
     @property
     def fields(self) -> tuple[str, ...]:
+        """The names of its fields."""
         return tuple(spec.name for spec in self._index.schema.fields)
 
     @property
     def shape(self) -> Shape:
+        """Its spatial shape, in `z, y, x` order."""
         return tuple(self._index.shapes[self._number].tolist())
 
     @property
@@ -189,6 +222,7 @@ class Case:
 
     @property
     def spacing(self) -> tuple[float, ...]:
+        """The length of a voxel along each axis, in world units."""
         return self._index.grid(self._number).spacing
 
     @property
@@ -207,6 +241,7 @@ class Case:
 
     @property
     def attrs(self) -> dict[str, Any]:
+        """Its columns from the manifest, or from `--attrs`."""
         return self._index.attrs(self._number)
 
     def __getitem__(self, field: str) -> Field:
@@ -221,7 +256,16 @@ class Case:
     def read(
         self, start: Sequence[int], size: Sequence[int] | int | None = None
     ) -> dict[str, np.ndarray]:
-        """Every field of a window as stored. Padding is its channels' one nodata, or else 0."""
+        """Every field of a window as stored. Padding is its channels' one nodata, or else 0.
+
+        Args:
+            start: The window's first index, which may lie outside the case.
+            size: By default, the store's patch.
+
+        Example:
+            >>> chunkify.open("ct.zarr")["ct_0"].read((-2, 0, 0), 8)["label"].shape
+            (1, 8, 8, 8)
+        """
         ndim, patch = self._index.ndim, self._index.schema.patch
         edges = resolve(patch if size is None else parse_extent(size, "size", ndim), self.shape)
         corner = np.asarray(start)

@@ -14,27 +14,34 @@ from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from chunkify.errors import ChunkifyWarning, IndexingError
 from chunkify.geometry import format_shape
+from chunkify.loading.arguments import with_shared_help
 from chunkify.loading.batcher import Batcher
 from chunkify.loading.label_maps import LabelMap
 from chunkify.loading.normalize import Normalize
+from chunkify.loading.pipeline import SamplePipeline
 from chunkify.loading.prefetch import cores_for_loading, fill_now
-from chunkify.loading.samples import SampleOptions, SampleSpec
+from chunkify.loading.samples import SampleOptions
 from chunkify.loading.transforms import Sample, Transform
-from chunkify.sampling.counters import key_of
-from chunkify.sampling.windows import Windows, bind
-from chunkify.store.store import Store, as_store, parts_of
+from chunkify.sampling.windows import Windows
+from chunkify.store.store import Store, as_store
 from chunkify.torch.tensors import Tensors, numpy_dtype
 
 _WATCHED = 4096  # The indexes whose repeats are counted, to notice a pass without `set_epoch`.
 _EPOCH, _WARNED, _VISITS = range(3)
 
 
+@with_shared_help
 class PatchDataset(Dataset[Sample]):
-    """One dict of tensors for each window. docs/loading.md describes the arguments."""
+    """One dict of tensors for each window, for a stock `DataLoader`.
 
-    _batcher: Batcher | None
-    _batchers_epoch: int
-    _cores: int
+    Args:
+        {sample arguments}
+
+    Example:
+        >>> from chunkify.torch import PatchDataset
+        >>> PatchDataset("ct.zarr", chunkify.GridWindows())[0]["image"].shape
+        torch.Size([1, 16, 16, 16])
+    """
 
     def __init__(
         self,
@@ -52,33 +59,47 @@ class PatchDataset(Dataset[Sample]):
         valid: bool = False,
         attrs: bool | str | Sequence[str] = False,
     ) -> None:
-        self._store, self._windows, self._transform = as_store(store), windows, transform
         dtype, self._cast = numpy_dtype(dtype)
-        self._options = SampleOptions(
+        options = SampleOptions(
             normalize, fields, dtype, channels_last, image_fill, label_fill, label_map, valid, attrs
         )
-        self._prepare()
+        self._pipeline = SamplePipeline(as_store(store), windows, options, transform)
+        self._batcher: Batcher | None = None
+        self._batchers_epoch, self._cores = 0, cores_for_loading()
         # Shared, because persistent workers see no other change to the parent's dataset.
         self._shared = torch.zeros(
-            _VISITS + min(self._bound.count, _WATCHED), dtype=torch.int64, device="cpu"
+            _VISITS + min(self._pipeline.bound.count, _WATCHED), dtype=torch.int64, device="cpu"
         ).share_memory_()
 
     @property
     def normalize(self) -> Normalize | None:
-        return self._spec.normalize
+        """The fitted normalisation, to save beside the model."""
+        return self._pipeline.spec.normalize
 
     @property
     def vocabulary(self) -> dict[str, list[str]]:
         """For each key that holds numbered text, the text of each number."""
-        return self._spec.vocabulary_with(self._windows)
+        return self._pipeline.vocabulary
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of seeded windows, also in workers that are already running."""
+        """Choose the epoch of seeded windows, also in workers that are already running.
+
+        Args:
+            epoch: Its number, from 0.
+
+        Example:
+            >>> from chunkify.torch import PatchDataset
+            >>> dataset = PatchDataset("ct.zarr", chunkify.RandomWindows(8, seed=0))
+            >>> before = dataset[0]["start"].tolist()
+            >>> dataset.set_epoch(1)
+            >>> dataset[0]["start"].tolist() == before
+            False
+        """
         self._shared[_VISITS:] = 0
         self._shared[_EPOCH] = int(epoch)
 
     def __len__(self) -> int:
-        return self._bound.count
+        return self._pipeline.bound.count
 
     def __getitem__(self, index: int) -> Sample:
         read = self._read if self._has_own_getitem() else self.__getitems__
@@ -98,57 +119,49 @@ class PatchDataset(Dataset[Sample]):
         return False
 
     def _read(self, indexes: Sequence[int]) -> list[Sample]:
-        numbers, count = np.array([operator.index(index) for index in indexes]), self._bound.count
+        numbers, count = (
+            np.array([operator.index(index) for index in indexes]),
+            self._pipeline.bound.count,
+        )
         if not -count <= numbers.min() <= numbers.max() < count:
             raise IndexingError(
                 f"{self!r} has no window {max(indexes, key=abs)}. Use an index below its length."
             )
         numbers %= count
-        seed, epoch = getattr(self._windows, "seed", None), int(self._shared.numpy()[_EPOCH])
+        seed, epoch = (
+            getattr(self._pipeline.windows, "seed", None),
+            int(self._shared.numpy()[_EPOCH]),
+        )
         # A new epoch copies the transform anew, in case the user has changed it.
-        outdated = self._transform is not None and epoch != self._batchers_epoch
+        outdated = self._pipeline.transform is not None and epoch != self._batchers_epoch
         if self._batcher is None or self._batcher.process != os.getpid() or outdated:
-            index, size, tensors = parts_of(self._store)[0], self._bound.size, Tensors(self._cast)
-            self._batcher = Batcher(
-                index, self._spec, size, self._transform, tensors, threaded=False
-            )
+            self._batcher = self._pipeline.batcher(Tensors(self._cast), threaded=False)
             self._batchers_epoch = epoch
-        if seed is not None and not getattr(self._windows, "fixed", False):
+        if seed is not None and not getattr(self._pipeline.windows, "fixed", False):
             self._watch(numbers)
         # Unseeded, every call draws anew, in whichever worker it lands.
         seed = secrets.randbits(63) if seed is None else int(seed)
-        job = self._batcher.start(
-            self._bound.take(numbers, seed, epoch), numbers, key_of(seed, epoch, "transform")
-        )
+        [job] = self._pipeline.jobs(self._batcher, numbers, seed, epoch, len(numbers))
         # With workers, the cores are theirs. A transform is left on the caller's own thread.
-        alone = get_worker_info() is None and self._transform is None
+        alone = get_worker_info() is None and self._pipeline.transform is None
         fill_now(self._batcher, job, self._cores if alone else 1)
-        if self._transform:
+        if self._pipeline.transform:
             return [after for _, after in job.transformed]
         batch = self._batcher.finish(job)
         samples = self._batcher.split(batch)
         return [_Leader(samples, batch), *samples[1:]]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            key: value
-            for key, value in vars(self).items()
-            if key not in ("_bound", "_spec", "_batcher")
-        }
+        return vars(self) | {"_batcher": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._shared.share_memory_()
-        self._prepare()
+        self._cores = cores_for_loading()
 
     def __repr__(self) -> str:
-        size = format_shape(self._bound.size)
-        return f"<PatchDataset: {len(self):,} windows of {size} from {self._store!r}>"
-
-    def _prepare(self) -> None:
-        self._bound = bind(self._windows, self._store)
-        self._spec = SampleSpec(self._store, self._options, self._bound.has_target)
-        self._batcher, self._batchers_epoch, self._cores = None, 0, cores_for_loading()
+        size = format_shape(self._pipeline.bound.size)
+        return f"<PatchDataset: {len(self):,} windows of {size} from {self._pipeline.view!r}>"
 
     def _watch(self, numbers: np.ndarray) -> None:
         shared = self._shared.numpy()

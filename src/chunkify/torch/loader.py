@@ -1,17 +1,26 @@
 """`PatchLoader`: the fastest way to batches of tensors."""
 
+import functools
+import inspect
 import os
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 
 from chunkify.errors import UsageError
-from chunkify.loading.batcher import Arrays
+from chunkify.loading.arguments import with_shared_help
+from chunkify.loading.batcher import Arrays, Collate
+from chunkify.loading.label_maps import LabelMap
 from chunkify.loading.loader import Loader
+from chunkify.loading.normalize import Normalize
+from chunkify.loading.transforms import Transform
 from chunkify.sampling.windows import Windows
 from chunkify.store.store import Store
 from chunkify.torch.tensors import CudaTensors, Tensors, checked_device, numpy_dtype
 
+_Init = TypeVar("_Init", bound=Callable[..., None])
+_LOADERS_OWN = frozenset(inspect.signature(Loader).parameters)
 _DATA_LOADERS_OWN = {
     "num_workers": "It reads on threads, by default one a core: use threads=.",
     "persistent_workers": "It reads on threads, which start at once: see threads=.",
@@ -24,12 +33,38 @@ _DATA_LOADERS_OWN = {
 }
 
 
-class PatchLoader(Loader):
-    """A `chunkify.Loader` of tensors on `device`, which finds its rank from `torch.distributed`.
+def _explaining_data_loaders(init: _Init) -> _Init:
+    """Answer an argument of a `DataLoader` with what takes its place, and keep the signature."""
 
-    It takes all of `Loader`'s arguments. Use it in place of a `DataLoader`, not inside one.
+    @functools.wraps(init)
+    def checked(*arguments: Any, **options: Any) -> None:
+        for name, advice in _DATA_LOADERS_OWN.items():
+            if name in options:
+                raise UsageError(f"PatchLoader takes no {name}=. {advice}")
+        init(*arguments, **options)
+
+    return cast(_Init, checked)
+
+
+@with_shared_help
+class PatchLoader(Loader):
+    """A `chunkify.Loader` of tensors, which finds its rank from `torch.distributed`.
+
+    Use it in place of a `DataLoader`, not inside one.
+
+    Args:
+        {sample arguments}
+        {loader arguments}
+        device: Where the batches go. For CUDA they are pinned, and copied on a side stream.
+
+    Example:
+        >>> from chunkify.torch import PatchLoader
+        >>> loader = PatchLoader("ct.zarr", chunkify.RandomWindows(8), 4, normalize="zscore")
+        >>> next(iter(loader))["label"].shape
+        torch.Size([4, 1, 16, 16, 16])
     """
 
+    @_explaining_data_loaders
     def __init__(
         self,
         store: Store | str | os.PathLike[str],
@@ -38,13 +73,29 @@ class PatchLoader(Loader):
         *,
         device: str | torch.device | None = None,
         dtype: Any = None,
-        **options: Any,
+        shuffle: bool = False,
+        seed: int | None = None,
+        drop_last: bool = False,
+        exact: bool = False,
+        threads: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        transform: Transform | None = None,
+        as_tuple: bool | tuple[str, ...] = False,
+        normalize: Normalize | str | None = None,
+        fields: str | Sequence[str] | None = None,
+        channels_last: bool = False,
+        image_fill: float = 0,
+        label_fill: int | None = None,
+        label_map: LabelMap | None = None,
+        valid: bool = False,
+        attrs: bool | str | Sequence[str] = False,
+        collate_fn: Collate | None = None,
     ) -> None:
-        for name in options.keys() & _DATA_LOADERS_OWN.keys():
-            raise UsageError(f"PatchLoader takes no {name}=. {_DATA_LOADERS_OWN[name]}")
+        shared = {name: value for name, value in locals().items() if name in _LOADERS_OWN}
         self._device = checked_device(device)
-        dtype, self._cast = numpy_dtype(dtype)
-        super().__init__(store, windows, batch_size, dtype=dtype, **options)
+        shared["dtype"], self._cast = numpy_dtype(dtype)
+        super().__init__(**shared)
 
     @property
     def sampler(self) -> "PatchLoader":

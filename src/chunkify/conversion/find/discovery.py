@@ -7,16 +7,14 @@ from chunkify.conversion.find.findings import Findings
 from chunkify.conversion.find.folders import loose_cases
 from chunkify.conversion.find.manifests import add_attrs, from_manifest
 from chunkify.conversion.find.patterns import Pattern, composed, natural
-from chunkify.conversion.recipe import Recipe
+from chunkify.conversion.options import Recipe
 from chunkify.errors import SourceError, UsageError, advice_for, listing, suggestion
 from chunkify.sources.readers import stem
 
 
 def discover(recipe: Recipe, channels: Mapping[str, Sequence[str]]) -> Findings:
     """`channels` are those that were chosen, for each image field."""
-    found = Findings(
-        dict.fromkeys(recipe.image_fields, "image") | dict.fromkeys(recipe.label, "label")
-    )
+    found = Findings(recipe.roles)
     try:
         if recipe.manifest:
             from_manifest(found, recipe, recipe.manifest)
@@ -36,10 +34,11 @@ def _from_patterns(found: Findings, recipe: Recipe, channels: Mapping[str, Seque
     patterns = {name: Pattern.parse(text) for name, text in (recipe.image | recipe.label).items()}
     hits = {name: dict(pattern.matches()) for name, pattern in patterns.items()}
     for name, pattern in patterns.items():
-        wrong = "channel" if name in recipe.label else "class"
-        if wrong in pattern.placeholders:
+        wrong = pattern.placeholders - {"case", found.roles[name].placeholder}
+        if wrong:
             raise UsageError(
-                f"{pattern.text} has {{{wrong}}}. An image stacks files with {{channel}}, and a "
+                f"{pattern.text} has {{{min(wrong)}}}. An image stacks files with {{channel}}, and "
+                "a "
                 "label merges them with {class}."
             )
     _settle_double_matches(recipe, patterns, hits)
@@ -57,7 +56,7 @@ def _from_patterns(found: Findings, recipe: Recipe, channels: Mapping[str, Seque
         for path, values in hits[name].items():
             cases_of = [values["case"]] if "case" in values else list(found.cases)
             for case in cases_of or [_only_name(patterns[name], path)]:
-                found.add(case, name, values.get("channel") or values.get("class") or "", path)
+                found.add(case, name, values.get(found.roles[name].placeholder, ""), path)
     found.cases = dict(sorted(found.cases.items(), key=lambda item: natural(item[0])))
     for name in found.roles:
         if name not in patterns or hits[name]:
@@ -91,10 +90,10 @@ def _check_field(
     keys = sorted(
         {key for files in found.cases.values() for key, _ in files.get(name, [])}, key=natural
     )
-    is_label = found.roles[name] == "label"
-    if channels and not is_label and any(keys) and set(channels) & set(keys):
+    if channels and any(keys) and set(channels) & set(keys):
         known = set(keys)
-        for missing in [channel for channel in channels if channel not in known][:20]:
+        unknown = [channel for channel in channels if channel not in known]
+        for missing in unknown[:20]:  # No more are shown, and each hint takes time.
             found.problems.append(
                 (None, f"No file is the channel {missing!r}. {suggestion(missing, keys)}")
             )
@@ -111,7 +110,7 @@ def _check_field(
                 f"{partner} has no {name}: {where}. Add it, or leave the case out with --skip-bad."
             )
             found.problems.append((case, problem))
-        elif missing_keys and is_label:
+        elif missing_keys and found.roles[name].holds_classes:
             found.warnings.append(
                 f"Case {case!r} has no mask for {listing(missing_keys)}, so none is labelled there."
             )

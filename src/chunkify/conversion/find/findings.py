@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from chunkify.roles import Role
+
 Files = dict[str, list[tuple[str, str]]]
 """For each field, its paths, each with the channel or class that it stands for, or else ''."""
 
@@ -11,7 +13,7 @@ Files = dict[str, list[tuple[str, str]]]
 class Findings:
     """The cases that were found, and all that is wrong with them."""
 
-    roles: dict[str, Any]
+    roles: dict[str, Role]
     cases: dict[str, Files] = field(default_factory=dict)
     attrs: dict[str, dict[str, Any]] = field(default_factory=dict)
     problems: list[tuple[str | None, str]] = field(default_factory=list)

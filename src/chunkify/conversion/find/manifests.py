@@ -6,7 +6,7 @@ from typing import Any
 
 from chunkify.conversion.find.findings import Findings
 from chunkify.conversion.find.patterns import composed
-from chunkify.conversion.recipe import Recipe
+from chunkify.conversion.options import Recipe
 from chunkify.errors import listing
 from chunkify.sources.readers import stem
 from chunkify.tables import Table, read_table
@@ -46,7 +46,8 @@ def from_manifest(found: Findings, recipe: Recipe, manifest: str) -> None:
             name: [(column if len(own) > 1 else "", paths[column][row]) for column in own]
             for name, own in specs.items()
         }
-        for column in (column for column in columns if not paths[column][row]):
+        empty = [column for column in columns if not paths[column][row]]
+        for column in empty:
             where = f"{manifest}, line {table.lines[row]}"
             found.problems.append(
                 (case, f"{where}: {column} is empty. Fill it in, or use --skip-bad.")

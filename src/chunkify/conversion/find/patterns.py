@@ -53,7 +53,9 @@ class Pattern:
             folder, name = os.path.split(folder)
             rest = f"{name}/{rest}"
         pattern = cls(text, folder, rest)
-        for name in pattern.placeholders - set(_PLACEHOLDERS):
+        unknown = pattern.placeholders - set(_PLACEHOLDERS)
+        if unknown:
+            name = min(unknown)
             raise UsageError(
                 f"{text} has the placeholder {{{name}}}. {suggestion(name, _PLACEHOLDERS)}"
             )
@@ -75,7 +77,8 @@ class Pattern:
     def matches(self) -> Iterator[tuple[str, dict[str, str]]]:
         """Each path that matches, with what its placeholders stand for."""
         if self.is_literal:
-            yield from [(self.text, {})] if os.path.lexists(self.text) else []
+            if os.path.lexists(self.text):
+                yield self.text, {}
             return
         whole = _regex(self.rest)
         for path in dict.fromkeys(_walk(self.folder, self.rest.split("/"))):

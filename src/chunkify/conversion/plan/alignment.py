@@ -7,13 +7,14 @@ import numpy as np
 
 from chunkify.errors import SourceError
 from chunkify.geometry import Grid, intersect, placement, same_grid, whole
+from chunkify.roles import Role
 from chunkify.sources.ops.place import count_labelled, mapped_box
 from chunkify.sources.ops.resample import overlaps, regrid
 from chunkify.sources.source import Source, blaming
 
 
 @dataclass(frozen=True)
-class Move:
+class PlacedLabel:
     """A label that was put on its image's grid without loss."""
 
     source: Source
@@ -22,32 +23,39 @@ class Move:
 
 
 @dataclass
-class Mover:
+class Aligner:
     """Brings each source of a case to the target grid, and remembers what that took."""
 
     reference: Source
     target: Grid
     may_resample: bool
     may_stretch: bool
-    moves: list[Move] = field(default_factory=list)
+    placed: list[PlacedLabel] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def bring(self, source: Source, is_label: bool) -> Source:
+    def bring(self, source: Source, role: Role) -> Source:
         source = self.in_reference_frame(source)
         own, reference = source.grid, self.reference.grid
         if not same_grid(own, reference):
             matrix = placement(own, reference)
-            if not (self.may_resample or (is_label and matrix is not None)):
+            # A label that is only flipped or cropped is common, and needs no option.
+            lossless = role.holds_classes and matrix is not None
+            if not (self.may_resample or lossless):
                 raise self._mismatch(source, "Resample it onto that grid with --align.")
             with blaming(source.path):
                 if not overlaps(own, reference):
                     raise self._mismatch(
                         source, "The two do not overlap: check that they belong together."
                     )
-            if is_label and matrix is not None:
-                self.moves.append(Move(source, matrix, reference.shape))
+            if lossless and matrix is not None:
+                self.placed.append(PlacedLabel(source, matrix, reference.shape))
             finer = np.prod(own.spacing) < np.prod(reference.spacing) / 2
-            if finer and self.target is reference and own.crs == reference.crs and not is_label:
+            if (
+                finer
+                and self.target is reference
+                and own.crs == reference.crs
+                and role.interpolated
+            ):
                 self.notes.append(
                     f"--align uses the grid of {self.reference.path}, which is coarser than other "
                     "images. To keep their detail, put the finest first with --channels, or name "
@@ -101,13 +109,13 @@ class Mover:
         )
 
 
-def describe_move(move: Move, totals: dict[str, int]) -> tuple[str, int]:
+def describe_placement(label: PlacedLabel, totals: dict[str, int]) -> tuple[str, int]:
     """What was done to a label, and how many labelled voxels fall outside its image.
 
     `totals` remembers the count of whole files, since many cases may share one label.
     """
-    linear, source = move.matrix[:-1, :-1], move.source
-    needed, everything = mapped_box(move.matrix, whole(move.shape)), whole(source.grid.shape)
+    linear, source = label.matrix[:-1, :-1], label.source
+    needed, everything = mapped_box(label.matrix, whole(label.shape)), whole(source.grid.shape)
     ways = {
         "flipped": (linear < 0).any(),
         "transposed": not linear.diagonal().all(),

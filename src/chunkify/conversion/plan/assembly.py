@@ -6,18 +6,23 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from chunkify.conversion.channels import by_field
 from chunkify.conversion.find.findings import Files
-from chunkify.conversion.plan.alignment import Move, Mover
-from chunkify.conversion.plan.target import Choices, cropped, target_grid
-from chunkify.conversion.recipe import Settings
+from chunkify.conversion.options import Settings
+from chunkify.conversion.plan.alignment import Aligner, PlacedLabel
+from chunkify.conversion.plan.target import ResolvedSettings, cropped, target_grid
 from chunkify.errors import SourceError, suggestion
 from chunkify.geometry import Grid, same_grid
+from chunkify.roles import IMAGE, LABEL, Role
 from chunkify.sources.ops import combine, labels
 from chunkify.sources.ops.resample import covering
+from chunkify.sources.place import Place
 from chunkify.sources.readers import Hints, inspect
 from chunkify.sources.source import Segment, Source, blaming
-from chunkify.store.format.schema import Provenance, digest
+from chunkify.store.format.records import BAND
+from chunkify.store.format.schema import CaseHeader, Provenance, Schema, digest
 
 
 @dataclass(frozen=True)
@@ -29,8 +34,15 @@ class CasePlan:
     sources: tuple[Source, ...]
     provenance: Provenance
     attrs: dict[str, Any] = field(default_factory=dict)
-    moves: tuple[Move, ...] = ()
+    placed: tuple[PlacedLabel, ...] = ()
     notes: tuple[str, ...] = ()
+
+    def header(self, schema: Schema) -> CaseHeader:
+        bands = {
+            spec.name: np.array([(b.nodata, b.scale, b.offset) for b in source.bands], BAND)
+            for spec, source in zip(schema.fields, self.sources, strict=True)
+        }
+        return CaseHeader(self.name, self.grid, self.attrs, self.provenance, bands)
 
     @property
     def files(self) -> set[str]:
@@ -38,8 +50,8 @@ class CasePlan:
         return {stamp.path for source in self.sources for stamp in source.stamps}
 
 
-def hints_for(settings: Settings, choices: Choices) -> Hints:
-    axes = len(choices.patch) if len(choices.patch) > 1 else None
+def hints_for(settings: Settings, resolved: ResolvedSettings) -> Hints:
+    axes = len(resolved.patch) if len(resolved.patch) > 1 else None
     return Hints(axes, settings.channel_axis, settings.array, settings.alpha)
 
 
@@ -55,10 +67,10 @@ def segments_of(key: str, source: Source) -> tuple[Segment, ...] | None:
 def assemble(
     name: str,
     files: Files,
-    roles: Mapping[str, str],
-    header: Callable[[str, str], Source],
+    roles: Mapping[str, Role],
+    header: Callable[[Role, str], Source],
     settings: Settings,
-    choices: Choices,
+    resolved: ResolvedSettings,
     store: str,
 ) -> CasePlan:
     """`header` gives a source from its role and its path. `store` is the store's location."""
@@ -70,41 +82,43 @@ def assemble(
     reference = everything[0]
     try:
         with blaming(reference.path):
-            grid = target_grid(reference.grid, settings, choices)
+            grid = target_grid(reference.grid, settings, resolved)
     except SourceError as error:
         raise SourceError(f"{reference.path}: {error}") from error
-    chosen = any((choices.grid, choices.spacing, choices.orient, choices.resize, choices.crs))
-    mover = Mover(reference, grid, settings.align or chosen, choices.resize is not None)
+    chosen = any((resolved.grid, resolved.spacing, resolved.orient, resolved.resize, resolved.crs))
+    aligner = Aligner(reference, grid, settings.align or chosen, resolved.resize is not None)
     sources, grids = [], {}
-    channels = by_field(choices.channels, [name for name in roles if roles[name] == "image"])
+    channels = by_field(resolved.channels, [name for name in roles if roles[name] == IMAGE])
     for field_name, own in parts.items():
-        if roles[field_name] == "label":
-            joined = _label(own, mover, choices.classes.get(field_name), settings)
+        if roles[field_name].holds_classes:
+            joined = _label(own, aligner, resolved.classes.get(field_name), settings)
         else:
-            joined = _image(own, mover, channels.get(field_name))
+            joined = _image(own, aligner, channels.get(field_name))
         stamps = tuple(stamp for _, source in own for stamp in source.stamps)
         sources.append(replace(joined, stamps=stamps))
-        theirs = [mover.in_reference_frame(source).grid for _, source in own]
+        theirs = [aligner.in_reference_frame(source).grid for _, source in own]
         before = _own_grid(theirs, roles[field_name], reference.grid, settings)
         if before is not None and not same_grid(before, grid):
             grids[field_name] = before
     fingerprints, size = _fingerprints(files, everything, store)
     ordered = {field_name: files[field_name] for field_name in roles}
     provenance = Provenance(ordered, grids, fingerprints, size, not same_grid(reference.grid, grid))
-    notes = (*(note for source in everything for note in source.notes), *mover.notes)
-    return CasePlan(name, grid, tuple(sources), provenance, moves=tuple(mover.moves), notes=notes)
+    notes = (*(note for source in everything for note in source.notes), *aligner.notes)
+    return CasePlan(
+        name, grid, tuple(sources), provenance, placed=tuple(aligner.placed), notes=notes
+    )
 
 
-def _own_grid(grids: list[Grid], role: str, reference: Grid, settings: Settings) -> Grid | None:
+def _own_grid(grids: list[Grid], role: Role, reference: Grid, settings: Settings) -> Grid | None:
     """The grid that a field is exported on: that of its files, as far as the case reaches."""
     kept = cropped(reference, settings)
     if not all(same_grid(grid, grids[0]) for grid in grids):
-        return kept if role == "label" else None
+        return kept if role.holds_classes else None
     return kept if same_grid(grids[0], reference) else covering(grids[0], kept) or kept
 
 
 def _image(
-    parts: Sequence[tuple[str, Source]], mover: Mover, channels: Sequence[str] | None
+    parts: Sequence[tuple[str, Source]], aligner: Aligner, channels: Sequence[str] | None
 ) -> Source:
     [(key, source), *_] = parts
     lacking = set(channels or ()) - {band.name for band in source.bands}
@@ -114,16 +128,16 @@ def _image(
     if channels and parts[0][0] and set(channels) <= {key for key, _ in parts}:
         by_key = {key: source for (key, _), source in zip(parts, named, strict=True)}
         named, channels = [by_key[key] for key in channels], None
-    stacked = combine.stack([mover.bring(source, is_label=False) for source in named])
+    stacked = combine.stack([aligner.bring(source, IMAGE) for source in named])
     if not channels:
         return stacked
     names = {str(band.name): at for at, band in enumerate(stacked.bands)}
     places = {default_channel_name(stacked, at): at for at in range(len(stacked.bands))}
     numbers = names if parts[0][0] else places | names
-    for channel in (channel for channel in channels if channel not in numbers):
-        raise SourceError(
-            f"{stacked.path} has no channel {channel!r}. {suggestion(channel, names)}"
-        )
+    for channel in channels:
+        if channel not in numbers:
+            hint = suggestion(channel, names)
+            raise SourceError(f"{stacked.path} has no channel {channel!r}. {hint}")
     picked = combine.pick(stacked, [numbers[channel] for channel in channels])
     bands = (replace(band, name=name) for band, name in zip(picked.bands, channels, strict=True))
     return replace(picked, bands=tuple(bands))
@@ -148,7 +162,7 @@ def _with_names(key: str, source: Source) -> Source:
 
 def _label(
     parts: Sequence[tuple[str, Source]],
-    mover: Mover,
+    aligner: Aligner,
     classes: dict[str, int] | None,
     settings: Settings,
 ) -> Source:
@@ -160,7 +174,7 @@ def _label(
                 f"{source.path} has only class numbers, while other labels name their classes, so "
                 "they cannot be matched. Save all labels in one form."
             )
-        sources.append(mover.bring(source, is_label=True))
+        sources.append(aligner.bring(source, LABEL))
     return sources[0] if classes is None else labels.merge(sources, classes, settings.overlap)
 
 
@@ -188,6 +202,8 @@ def _from_store(store: str, path: str) -> str:
     return path if "://" in store else f"./{os.path.relpath(path, store)}"
 
 
-def inspect_as(role: str, path: str, hints: Hints) -> Source:
+def inspect_as(role: Role, path: str, hints: Hints) -> Source:
     """A label array has no channel axis, whatever its image has."""
-    return inspect(path, replace(hints, channel_axis=None) if role == "label" else hints)
+    return inspect(
+        Place.of(path), replace(hints, channel_axis=None) if role.holds_classes else hints
+    )

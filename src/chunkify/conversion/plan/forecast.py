@@ -8,7 +8,7 @@ from dataclasses import replace
 from chunkify.conversion.plan.units import UnitPlan
 from chunkify.conversion.write.tasks import Task, voxel_bytes
 from chunkify.errors import SourceError, StoreError, listing
-from chunkify.geometry import box_shape, format_shape, resolve, slab_shape
+from chunkify.geometry import box_shape, ceil_div, format_shape, resolve, slab_shape
 from chunkify.progress import Console
 from chunkify.sizes import MIB, format_size
 from chunkify.sources.source import Workspace, leading
@@ -46,7 +46,7 @@ def expected_size(schema: Schema, plans: Sequence[UnitPlan], thorough: bool) -> 
             continue
         place = 0 if streamed else (n + 0.5) / count
         starts = [
-            int(place * -(-extent // edge)) * edge
+            int(place * ceil_div(extent, edge)) * edge
             for extent, edge in zip(layout.shape, size, strict=True)
         ]
         box = tuple(
@@ -62,7 +62,7 @@ def expected_size(schema: Schema, plans: Sequence[UnitPlan], thorough: bool) -> 
         except SourceError:
             continue  # The conversion reports it, or skips the case.
         for array in unit_arrays(schema, trial):
-            file, slab = io.BytesIO(), slabs[array.number // 2]
+            file, slab = io.BytesIO(), slabs[array.field_number]
             writer = ShardWriter(file, array, 0, schema.codec)
             writer.add(0, (0,) * len(box), slab.full_mask() if array.is_mask else slab.data)
             writer.finish(b"", 0)
@@ -120,12 +120,13 @@ def describe_plan(
 ) -> str:
     names = [case.name for plan in plans for case in plan.cases]
     lines = [f"Cases to convert: {len(names):,}" + (f" ({listing(names, 6)})" if names else "")]
-    lines += [f"Cases already in the store: {kept:,}"] * bool(kept)
+    if kept:
+        lines.append(f"Cases already in the store: {kept:,}")
     for spec in schema.fields:
         classes = listing((f"{n} {name}" for n, name in spec.class_names.items()), 64)
         detail = (
             f"channels {listing(spec.channels, 64)}"
-            if not spec.is_label
+            if not spec.role.holds_classes
             else f"classes {classes or 'by number'}"
         )
         lines.append(f"Field {spec.name}: {detail}")

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from chunkify.conversion.find.findings import Files
+from chunkify.conversion.options import Settings
 from chunkify.conversion.plan.assembly import CasePlan, assemble, hints_for, inspect_as
-from chunkify.conversion.plan.target import Choices
-from chunkify.conversion.recipe import Settings
+from chunkify.conversion.plan.target import ResolvedSettings
 from chunkify.errors import SourceError
 from chunkify.store.format.index import Index
 
@@ -91,7 +91,7 @@ def _moved(path: str, old: Path, new: Path) -> str:
 
 def _assembled(index: Index, case: int, files: Files) -> CasePlan:
     settings = Settings.from_json(index.history.settings)
-    choices = Choices.from_json(index.history.resolved)
+    resolved = ResolvedSettings.from_json(index.history.resolved)
     roles = {spec.name: spec.role for spec in index.schema.fields}
-    header = functools.partial(inspect_as, hints=hints_for(settings, choices))
-    return assemble(index.names[case], files, roles, header, settings, choices, index.storage.url)
+    header = functools.partial(inspect_as, hints=hints_for(settings, resolved))
+    return assemble(index.names[case], files, roles, header, settings, resolved, index.storage.url)

@@ -9,6 +9,7 @@ import numpy as np
 from chunkify.conversion.channels import by_field
 from chunkify.conversion.find.discovery import discover
 from chunkify.conversion.find.findings import Findings
+from chunkify.conversion.options import Recipe, Settings
 from chunkify.conversion.plan.assembly import (
     CasePlan,
     assemble,
@@ -18,16 +19,16 @@ from chunkify.conversion.plan.assembly import (
     segments_of,
 )
 from chunkify.conversion.plan.target import (
-    Choices,
+    ResolvedSettings,
     check_classes,
-    first_choices,
     median_spacing,
     number_classes,
+    resolve_settings,
 )
-from chunkify.conversion.recipe import Recipe, Settings
 from chunkify.errors import SourceError, UsageError, bullets, listing
 from chunkify.geometry import format_shape, mixed_spacings, parse_extent, resolve
 from chunkify.progress import Console
+from chunkify.roles import LABEL, Role
 from chunkify.sources.readers import Hints
 from chunkify.sources.source import Source
 from chunkify.store.format.index import Index
@@ -40,35 +41,35 @@ class Survey:
     """The cases that can be converted, and why any others cannot."""
 
     schema: Schema
-    choices: Choices
+    resolved: ResolvedSettings
     cases: list[CasePlan]
     skipped: dict[str, str]
 
 
 def survey(recipe: Recipe, base: Index | None, workers: int, console: Console) -> Survey:
     settings = recipe.settings
-    choices = (
-        Choices.from_json(base.history.resolved)
+    resolved = (
+        ResolvedSettings.from_json(base.history.resolved)
         if base
-        else first_choices(settings, recipe.image_fields)
+        else resolve_settings(settings, recipe.image_fields)
     )
-    found = discover(recipe, by_field(choices.channels, recipe.image_fields))
+    found = discover(recipe, by_field(resolved.channels, recipe.image_fields))
     _check_fields(found, base)
-    headers = _read_headers(found, hints_for(settings, choices), workers, console)
+    headers = _read_headers(found, hints_for(settings, resolved), workers, console)
     spoiled = {case for case, _ in found.problems}
     usable = {name: files for name, files in found.cases.items() if name not in spoiled}
     if None in spoiled:
         usable = {}
     first_field, first_role = next(iter(found.roles.items()))
     grids = [headers[first_role, files[first_field][0][1]].grid for files in usable.values()]
-    if settings.spacing == "median" and grids and not choices.spacing:
+    if settings.spacing == "median" and grids and not resolved.spacing:
         usual = Counter(grid.ndim for grid in grids).most_common(1)[0][0]
-        choices = replace(
-            choices,
-            spacing=median_spacing((g for g in grids if g.ndim == usual), settings, choices),
+        resolved = replace(
+            resolved,
+            spacing=median_spacing((g for g in grids if g.ndim == usual), settings, resolved),
         )
-    choices = replace(
-        choices, classes=_classes(found, usable, headers, recipe, choices, base is None)
+    resolved = replace(
+        resolved, classes=_classes(found, usable, headers, recipe, resolved, base is None)
     )
     cases = []
     for name, files in usable.items():
@@ -79,13 +80,13 @@ def survey(recipe: Recipe, base: Index | None, workers: int, console: Console) -
                 found.roles,
                 lambda *key: headers[key],
                 settings,
-                choices,
+                resolved,
                 recipe.output,
             )
             cases.append(replace(case, attrs=found.attrs.get(name, {})))
         except SourceError as error:
             found.problems.append((name, str(error)))
-    schema = _schema(found, cases, recipe, choices, base) if cases else None
+    schema = _schema(found, cases, recipe, resolved, base) if cases else None
     skipped = {case: problem for case, problem in found.problems if case is not None}
     cases = [case for case in cases if case.name not in skipped]
     if schema is None or not cases or (found.problems and not recipe.skip_bad):
@@ -93,10 +94,10 @@ def survey(recipe: Recipe, base: Index | None, workers: int, console: Console) -
         rest = f"\nWith --skip-bad, the other {len(cases):,} are converted." if cases else ""
         raise SourceError(bullets(problems) + rest)
     console.notes(found.notes)
-    mixed = [*_mixed_grids(cases, choices, settings), *_mixed_images(cases, schema)]
-    mixed += _mixed_channels(schema, choices)
+    mixed = [*_mixed_grids(cases, resolved, settings), *_mixed_images(cases, schema)]
+    mixed += _mixed_channels(schema, resolved)
     console.warnings(found.warnings + mixed)
-    return Survey(schema, choices, cases, skipped)
+    return Survey(schema, resolved, cases, skipped)
 
 
 def _check_fields(found: Findings, base: Index | None) -> None:
@@ -112,15 +113,15 @@ def _check_fields(found: Findings, base: Index | None) -> None:
 
 def _read_headers(
     found: Findings, hints: Hints, workers: int, console: Console
-) -> dict[tuple[str, str], Source]:
-    users: dict[tuple[str, str], list[str]] = {}
+) -> dict[tuple[Role, str], Source]:
+    users: dict[tuple[Role, str], list[str]] = {}
     for case, files in found.cases.items():
         for name, pairs in files.items():
             for _, path in pairs:
                 users.setdefault((found.roles[name], path), []).append(case)
     keys = [key for key in users if key[1]]
 
-    def read(key: tuple[str, str]) -> Source | SourceError:
+    def read(key: tuple[Role, str]) -> Source | SourceError:
         try:
             return inspect_as(*key, hints)
         except SourceError as error:
@@ -145,34 +146,41 @@ def _read_headers(
 def _classes(
     found: Findings,
     usable: dict[str, dict[str, list[tuple[str, str]]]],
-    headers: dict[tuple[str, str], Source],
+    headers: dict[tuple[Role, str], Source],
     recipe: Recipe,
-    choices: Choices,
+    resolved: ResolvedSettings,
     is_new: bool,
 ) -> dict[str, dict[str, int]]:
     classes, names = {}, set()
     for name in recipe.label:
         own = [
-            segments_of(key, headers["label", path])
+            segments_of(key, headers[LABEL, path])
             for files in usable.values()
             for key, path in files[name]
         ]
         segments = [segment for part in own for segment in part or ()]
         names |= {segment.name for segment in segments}
-        if any(part is not None for part in own) or (name in choices.classes and not is_new):
-            classes[name] = number_classes(choices.classes.get(name, {}), segments, recipe.settings)
+        if any(part is not None for part in own) or (name in resolved.classes and not is_new):
+            classes[name] = number_classes(
+                resolved.classes.get(name, {}), segments, recipe.settings
+            )
     if usable and is_new:
         check_classes(recipe.settings.classes or (), names)
     return classes
 
 
 def _schema(
-    found: Findings, cases: list[CasePlan], recipe: Recipe, choices: Choices, base: Index | None
+    found: Findings,
+    cases: list[CasePlan],
+    recipe: Recipe,
+    resolved: ResolvedSettings,
+    base: Index | None,
 ) -> Schema:
     """The store's schema. A case that departs from it, or from most of the others, is a problem."""
     kind, ndim = Counter((case.grid.kind, case.grid.ndim) for case in cases).most_common(1)[0][0]
     if base:
         kind, ndim = base.schema.kind, base.ndim
+    in_colour = " (for photographs: red,green,blue)" if kind == "raster" else ""
     fields = []
     for at, (name, role) in enumerate(found.roles.items()):
         sources = [case.sources[at] for case in cases]
@@ -181,7 +189,7 @@ def _schema(
         places = {channel: at for at, channel in enumerate(channels)}
         for case, source, names in zip(cases, sources, own, strict=True):
             # Bands described by date or by file are named differently in each case, which is fine.
-            keyed = role == "label" or any(key for key, _ in found.cases[case.name][name])
+            keyed = role.holds_classes or any(key for key, _ in found.cases[case.name][name])
             moved = names != channels and any(places.get(n, i) != i for i, n in enumerate(names))
             if len(names) != len(channels) or moved or (keyed and names != channels):
                 found.problems.append(
@@ -189,19 +197,19 @@ def _schema(
                         case.name,
                         f"{source.path} gives {name} the channels {listing(names)}, and the other "
                         f"cases have {listing(channels)}. Make them alike, or choose with "
-                        f"--channels{' (for photographs: red,green,blue)' * (kind == 'raster')}.",
+                        f"--channels{in_colour}.",
                     )
                 )
         if not base and len({names for names in own if len(names) == len(channels)}) > 1:
             channels = tuple(default_channel_name(sources[0], n) for n in range(len(channels)))
         class_names = dict(base.schema.fields[at].class_names) if base else {}
-        if role == "label":
+        if role.holds_classes:
             class_names |= {
                 k: v for source in reversed(sources) for k, v in source.class_names.items()
             }
-        if name in choices.classes:
+        if name in resolved.classes:
             class_names = {0: "background"} | {
-                number: n for n, number in choices.classes[name].items()
+                number: n for n, number in resolved.classes[name].items()
             }
         fields.append(FieldSpec(name, role, channels, class_names))
     for case in cases:
@@ -214,16 +222,18 @@ def _schema(
                 )
             )
     return Schema(
-        kind, parse_extent(choices.patch, "--patch", ndim), recipe.settings.codec, tuple(fields)
+        kind, parse_extent(resolved.patch, "--patch", ndim), recipe.settings.codec, tuple(fields)
     )
 
 
-def _mixed_grids(cases: list[CasePlan], choices: Choices, settings: Settings) -> list[str]:
+def _mixed_grids(
+    cases: list[CasePlan], resolved: ResolvedSettings, settings: Settings
+) -> list[str]:
     located = [case.grid for case in cases if case.grid.has_spacing]
     spacings = np.array([grid.spacing for grid in located])
     orientations = [code for code, _ in Counter(g.orientation for g in located).most_common()]
     differences, options = [], []
-    if not choices.resize and mixed_spacings(spacings):
+    if not resolved.resize and mixed_spacings(spacings):
         ends = (format_shape(end.tolist()) for end in (spacings.min(axis=0), spacings.max(axis=0)))
         differences.append("spacing (from {} to {})".format(*ends))
         options.append("--spacing median")
@@ -252,10 +262,10 @@ def _mixed_images(cases: list[CasePlan], schema: Schema) -> Iterator[str]:
         )
 
 
-def _mixed_channels(schema: Schema, choices: Choices) -> Iterator[str]:
+def _mixed_channels(schema: Schema, resolved: ResolvedSettings) -> Iterator[str]:
     """A second image, such as a later date, that was not given the first one's channels."""
-    images = [spec for spec in schema.fields if not spec.is_label]
-    chosen = by_field(choices.channels, [spec.name for spec in images])
+    images = schema.images
+    chosen = by_field(resolved.channels, [spec.name for spec in images])
     for other in images[1:]:
         first = images[0]
         if other.name in chosen or other.channels == first.channels:

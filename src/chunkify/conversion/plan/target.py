@@ -10,11 +10,13 @@ import numpy as np
 
 from chunkify.conversion.channels import by_field, joined
 from chunkify.conversion.find.patterns import natural
-from chunkify.conversion.recipe import Settings, parse_crop
+from chunkify.conversion.options import Settings
+from chunkify.conversion.parsers import parse_crop
 from chunkify.errors import SourceError, UsageError, listing, suggestion
 from chunkify.geometry import Grid, Patch, parse_crs, parse_extent, resolve, same_crs
 from chunkify.sources.formats.raster import gdal_settings
 from chunkify.sources.ops.resample import covering
+from chunkify.sources.place import Place
 from chunkify.sources.readers import Hints, inspect
 from chunkify.sources.source import Segment
 from chunkify.store.format.root import open_index
@@ -23,7 +25,7 @@ from chunkify.store.storage.locations import open_storage
 
 
 @dataclass(frozen=True)
-class Choices:
+class ResolvedSettings:
     """What the settings come to. They are kept in the store, so that added cases match."""
 
     patch: Patch = ()
@@ -43,7 +45,7 @@ class Choices:
         return {**asdict(self), "grid": grid}
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Choices":
+    def from_json(cls, data: Mapping[str, Any]) -> "ResolvedSettings":
         values: dict[str, Any] = {
             k: tuple(v) if isinstance(v, list) else v for k, v in data.items()
         }
@@ -54,10 +56,10 @@ class Choices:
         return cls(**values)
 
 
-def first_choices(settings: Settings, images: Sequence[str]) -> Choices:
+def resolve_settings(settings: Settings, images: Sequence[str]) -> ResolvedSettings:
     """The choices that need no source's header. `images` are the recipe's image fields."""
     spacing = None if isinstance(settings.spacing, str) else settings.spacing
-    choices = Choices(
+    resolved = ResolvedSettings(
         settings.patch or (),
         spacing,
         settings.orient,
@@ -66,19 +68,22 @@ def first_choices(settings: Settings, images: Sequence[str]) -> Choices:
         crs=settings.crs,
     )
     if settings.like and ("://" in settings.like or os.path.isdir(f"{settings.like}/{PRIVATE}")):
-        return _like_store(settings.like, choices, images)
+        return _like_store(settings.like, resolved, images)
     if settings.like and not settings.patch:
         raise UsageError("Give the size of a training window with --patch, such as --patch 96.")
     if settings.like:
         return replace(
-            choices, grid=inspect(settings.like, Hints(channel_axis=settings.channel_axis)).grid
+            resolved,
+            grid=inspect(Place.of(settings.like), Hints(channel_axis=settings.channel_axis)).grid,
         )
-    return choices
+    return resolved
 
 
-def _like_store(location: str, choices: Choices, images: Sequence[str]) -> Choices:
+def _like_store(
+    location: str, resolved: ResolvedSettings, images: Sequence[str]
+) -> ResolvedSettings:
     index = open_index(open_storage(location))
-    own = Choices.from_json(index.history.resolved)
+    own = ResolvedSettings.from_json(index.history.resolved)
     grids = [index.grid(case) for case in range(len(index))]
     spacings, orientations = (
         np.array([grid.spacing for grid in grids]),
@@ -90,20 +95,20 @@ def _like_store(location: str, choices: Choices, images: Sequence[str]) -> Choic
             f"The cases of {location} differ in spacing, so there is none to take. Convert it with "
             "--spacing median, or convert the new cases without --like."
         )
-    theirs = {spec.name: spec.channels for spec in index.schema.fields if not spec.is_label}
+    theirs = {spec.name: spec.channels for spec in index.schema.images}
     channels: dict[str, Sequence[str]] = dict(theirs)
     if theirs and images:  # The first images are partners, whatever their names.
         channels[images[0]] = next(iter(theirs.values()))
-    channels |= by_field(choices.channels, images)
+    channels |= by_field(resolved.channels, images)
     return replace(
-        choices,
-        patch=choices.patch or index.schema.patch,
+        resolved,
+        patch=resolved.patch or index.schema.patch,
         spacing=(own.spacing or grids[0].spacing) if uniform and not own.resize else None,
         orient=orientations.pop() or None if len(orientations) == 1 else None,
         resize=own.resize,
         channels=joined(channels, images) or None if images else None,
         classes=own.classes,
-        crs=choices.crs or own.crs,
+        crs=resolved.crs or own.crs,
         unit=_unit(grids[0]),
     )
 
@@ -113,9 +118,9 @@ def _unit(grid: Grid) -> str | None:
 
 
 def median_spacing(
-    grids: Iterable[Grid], settings: Settings, choices: Choices
+    grids: Iterable[Grid], settings: Settings, resolved: ResolvedSettings
 ) -> tuple[float, ...]:
-    spacings = [target_grid(grid, settings, choices).spacing for grid in grids]
+    spacings = [target_grid(grid, settings, resolved).spacing for grid in grids]
     return tuple(np.median(spacings, axis=0).tolist())
 
 
@@ -127,9 +132,10 @@ def number_classes(
     if settings.classes:
         return {name: number for number, name in enumerate(settings.classes, 1)}
     numbers, taken = dict(known), set(known.values())
-    for segment in segments if settings.overlap != "channels" else ():
+    keep_values = settings.overlap != "channels"  # Channels are numbered by their position.
+    for segment in segments:
         value = segment.value or 0
-        if value > 0 and value not in taken and segment.name not in numbers:
+        if keep_values and value > 0 and value not in taken and segment.name not in numbers:
             numbers[segment.name] = value
             taken.add(value)
     if all(segment.value is None for segment in segments):
@@ -140,10 +146,10 @@ def number_classes(
 
 
 def check_classes(wanted: Sequence[str], names: set[str]) -> None:
-    for name in (name for name in wanted if name not in names):
-        raise SourceError(
-            f"--classes names {name!r}, but no label has it. {suggestion(name, names)}"
-        )
+    for name in wanted:
+        if name not in names:
+            hint = suggestion(name, names)
+            raise SourceError(f"--classes names {name!r}, but no label has it. {hint}")
 
 
 def cropped(grid: Grid, settings: Settings) -> Grid:
@@ -159,33 +165,35 @@ def cropped(grid: Grid, settings: Settings) -> Grid:
     return grid.crop(box)
 
 
-def target_grid(reference: Grid, settings: Settings, choices: Choices) -> Grid:
+def target_grid(reference: Grid, settings: Settings, resolved: ResolvedSettings) -> Grid:
     """From the first image's grid: crop, then reproject, reorient, and respace or resize."""
     grid = cropped(reference, settings)
-    if choices.grid is not None:
-        if grid.ndim != choices.grid.ndim or grid.located != choices.grid.located:
+    if resolved.grid is not None:
+        if grid.ndim != resolved.grid.ndim or grid.located != resolved.grid.located:
             raise SourceError(
-                f"It has {grid}, and --like has {choices.grid}. Use --resize instead."
+                f"It has {grid}, and --like has {resolved.grid}. Use --resize instead."
             )
-        part = covering(choices.grid, grid) if settings.crop else choices.grid
+        part = covering(resolved.grid, grid) if settings.crop else resolved.grid
         if part is None:
             raise SourceError(f"--crop {settings.crop} lies outside --like. Change one of them.")
         grid = part
-    if choices.crs:
-        grid = _reprojected(grid, choices.crs)
-    if choices.orient:
+    if resolved.crs:
+        grid = _reprojected(grid, resolved.crs)
+    if resolved.orient:
         if not grid.orientation:
             raise SourceError("Only a 3D volume has an orientation. Drop --orient.")
-        grid = grid.reorient(choices.orient)
-    if choices.resize:
-        grid = grid.resize(resolve(parse_extent(choices.resize, "--resize", grid.ndim), grid.shape))
-    if choices.spacing:
-        if choices.unit and grid.crs and _unit(grid) != choices.unit:
+        grid = grid.reorient(resolved.orient)
+    if resolved.resize:
+        grid = grid.resize(
+            resolve(parse_extent(resolved.resize, "--resize", grid.ndim), grid.shape)
+        )
+    if resolved.spacing:
+        if resolved.unit and grid.crs and _unit(grid) != resolved.unit:
             raise SourceError(
-                f"Its spacing is by the {_unit(grid)}, and that of --like by the {choices.unit}. "
+                f"Its spacing is by the {_unit(grid)}, and that of --like by the {resolved.unit}. "
                 "Add --crs with a CRS in that unit."
             )
-        grid = _respaced(grid, choices.spacing)
+        grid = _respaced(grid, resolved.spacing)
     return grid
 
 

@@ -3,22 +3,16 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from chunkify.conversion.plan.units import UnitPlan
-from chunkify.conversion.recipe import Settings, flag, option_text
+from chunkify.conversion.options import Settings, flag, option_text
 from chunkify.errors import DamagedStoreError, StoreError, UsageError, advice_for
 from chunkify.store.format.index import REVISIONS, Index
-from chunkify.store.format.packing import Packed
 from chunkify.store.format.root import PENDING, read_pending, read_root
-from chunkify.store.format.schema import DATA_FOLDERS, PRIVATE, SAMPLES, CaseRecord, Schema
+from chunkify.store.format.schema import DATA_FOLDERS, PRIVATE, SAMPLES
 from chunkify.store.storage.base import Storage, write
-from chunkify.store.write.commit import collect_unit, write_unit_files
-from chunkify.threads import thread_pool
 
 
 @dataclass(frozen=True)
@@ -46,7 +40,7 @@ class State:
         """The bytes of each current unit, by its path."""
         if self.base is None:
             return {}
-        sizes = self.base.columns["unit sizes"].tolist()
+        sizes = self.base.unit_sizes.tolist()
         return {self.base.unit(number).path: size for number, size in enumerate(sizes)}
 
 
@@ -134,7 +128,7 @@ def _without_root(
 
 
 def _units_ever(index: Index) -> set[tuple[str, str]]:
-    current = map(index.unit, range(index.unit_count))
+    current = map(index.unit, range(len(index.units)))
     return {(u.path, u.token) for u in current} | {(p, t) for p, t in index.history.retired}
 
 
@@ -187,52 +181,3 @@ def begin(storage: Storage, state: State, settings: dict[str, Any], command: str
     pending = {"command": command, "settings": settings, "generation": state.generation}
     if read_pending(storage) != pending:
         write(storage, PENDING, json.dumps(pending).encode())
-
-
-def finish_units(
-    storage: Storage, schema: Schema, plans: Sequence[UnitPlan]
-) -> tuple[dict[str, CaseRecord], dict[str, int]]:
-    """Merge the units' statistics and write their metadata. Returns the records and the sizes."""
-    records: dict[str, CaseRecord] = {}
-    sizes = {}
-    with thread_pool(8, "finish") as pool:  # These mostly wait for the disk.
-        results = pool.map(lambda plan: _finish_unit(storage, schema, plan), plans)
-        for plan, (own, size) in zip(plans, results, strict=True):
-            records |= {record.name: record for record in own}
-            sizes[plan.unit.path] = size
-    return records, sizes
-
-
-def _finish_unit(storage: Storage, schema: Schema, plan: UnitPlan) -> tuple[list[CaseRecord], int]:
-    statistics, size = collect_unit(storage, schema, plan.unit)
-    records = [
-        _record(schema, plan, slot, Packed(packed))
-        for slot, packed in enumerate(statistics)
-        if packed
-    ]
-    if records:
-        write_unit_files(storage, schema, records, statistics)
-    return records, size
-
-
-def _record(schema: Schema, plan: UnitPlan, slot: int, statistics: Packed) -> CaseRecord:
-    case = plan.cases[slot]
-    bands = {
-        spec.name: np.array(
-            [(band.nodata, band.scale, band.offset) for band in source.bands], float
-        )
-        for spec, source in zip(schema.fields, case.sources, strict=True)
-    }
-    totals = {
-        spec.name: statistics[f"{spec.name}/classes"][:, :2]
-        if spec.is_label
-        else statistics[f"{spec.name}/moments"]
-        for spec in schema.fields
-    }
-    return CaseRecord(
-        case.name, plan.unit, slot, case.grid, case.attrs, case.provenance, bands, totals
-    )
-
-
-def units_of(records: Sequence[CaseRecord]) -> set[tuple[str, str]]:
-    return {(record.unit.path, record.unit.token) for record in records}

@@ -37,7 +37,7 @@ def repair(
                 "are gone or unreadable. Bring them back, or remove them and add --prune."
             )
         elif shards:
-            pairs = frozenset((damage.array or 0, damage.shard or 0) for damage in shards)
+            pairs = frozenset((damage.array or "", damage.shard or 0) for damage in shards)
             members = {r.slot: cases[r.name].sources for r in groups[unit] if r.name in needed}
             numbers = tuple(sorted({shard for _, shard in pairs}))
             tasks.append(Task(index.storage, index.schema, unit, numbers, members, repair=pairs))

@@ -4,7 +4,7 @@ import numpy as np
 
 from chunkify.conversion.plan.assembly import CasePlan
 from chunkify.conversion.plan.originals import original_case
-from chunkify.conversion.write.tasks import slab_size, slabs_in_order
+from chunkify.conversion.write.tasks import slab_size
 from chunkify.errors import ChunkifyError
 from chunkify.geometry import Box, box_start, same_grid, whole
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace, leading
@@ -12,13 +12,14 @@ from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Op
 from chunkify.store.format.statistics import valid_values
 from chunkify.store.read.boxes import read_box
+from chunkify.store.write.slabs import slabs_in_order
 
 
 def stored_source(index: Index, case: int, field: int, channels: range | None = None) -> Source:
     spec = index.schema.fields[field]
     channels = channels or range(len(spec.channels))
-    encoding = index.layout(case).encodings[field]
-    rows = index.columns[f"{spec.name}/bands"][case].tolist()
+    encoding = index.unit_of(case).layout.encodings[field]
+    rows = index.bands(spec)[case].tolist()
 
     def open_field(workspace: Workspace) -> Read:
         def read(box: Box) -> Slab:
@@ -36,7 +37,7 @@ def stored_source(index: Index, case: int, field: int, channels: range | None = 
         bands,
         open_field,
         masked=encoding.masked,
-        categorical=spec.is_label,
+        categorical=not spec.role.interpolated,
     )
 
 
@@ -50,7 +51,7 @@ def difference_from_sources(index: Index, case: int, plan: CasePlan | None = Non
 
 
 def _first_difference(index: Index, case: int, plan: CasePlan) -> str | None:
-    layout = index.layout(case)
+    layout = index.unit_of(case).layout
     pairs = [(stored_source(index, case, at), new) for at, new in enumerate(plan.sources)]
     for old, new in pairs:
         if not same_grid(old.grid, new.grid) or not _same_bands(old, new):

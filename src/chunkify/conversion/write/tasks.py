@@ -9,19 +9,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from chunkify.errors import SourceError
-from chunkify.geometry import Box, Shape, box_shape, box_start, slab_shape, tiles, whole
+from chunkify.geometry import Box, Shape, box_shape
 from chunkify.sizes import MIB
 from chunkify.sources.source import Read, Slab, Source, Workspace, leading
 from chunkify.sources.stamps import check_unchanged
 from chunkify.store.format.schema import Array, Layout, Schema, Unit, unit_arrays
-from chunkify.store.format.shard import read_tail
-from chunkify.store.format.statistics import SHARD_SAMPLES, Statistics, Values, gather, merge
+from chunkify.store.format.shard import read_footer
+from chunkify.store.format.statistics import Values
 from chunkify.store.storage.base import Storage
 from chunkify.store.storage.local import LocalStorage
-from chunkify.store.write.commit import encode_shard_statistics
-from chunkify.store.write.shard_writer import ShardWriter
+from chunkify.store.write.slabs import shard_files, slab_size_for, slabs_in_order
 
-_SLAB_BYTES = 8 * MIB  # Small enough to stay in the processor's cache from reading to encoding.
 _BASE_MEMORY = 64 * MIB
 
 
@@ -36,8 +34,8 @@ class Task:
     members: Mapping[int, tuple[Source, ...]]
     """The sources of each slot. A slot without any is left blank."""
     skip_bad: bool = False
-    repair: frozenset[tuple[int, int]] | None = None
-    """The (array, shard) pairs to write again. None writes those that are not finished."""
+    repair: frozenset[tuple[str, int]] | None = None
+    """The (array's path, shard) pairs to write again. None writes those that are not finished."""
 
     @property
     def sources(self) -> tuple[Source, ...]:
@@ -72,13 +70,9 @@ def voxel_bytes(sources: Sequence[Source]) -> int:
 
 
 def slab_size(layout: Layout, sources: Sequence[Source]) -> Shape:
-    """Whole cross-sections of a shard, at least one chunk thick."""
     if not sources:
         return layout.shard
-    order = leading(sources).order or tuple(range(len(layout.shape)))
-    section = math.prod(layout.shard) // layout.shard[order[0]] * layout.step[order[0]]
-    voxels = max(section, _SLAB_BYTES // voxel_bytes(sources))
-    return slab_shape(layout.shard, layout.step, voxels, order)
+    return slab_size_for(layout, voxel_bytes(sources), leading(sources).order)
 
 
 def run_task(
@@ -98,7 +92,7 @@ def run_task(
         try:
             for shard, arrays in todo.items():
                 last = shard == next(reversed(todo))
-                _write_shard(task, shard, arrays, cursor, last, failures, advance)
+                failures |= _write_shard(cursor, shard, arrays, last, advance)
         except SourceError as error:
             if not task.skip_bad:
                 raise
@@ -108,9 +102,9 @@ def run_task(
 
 def _needed(task: Task, array: Array, shard: int) -> bool:
     if task.repair is not None:
-        return (array.number, shard) in task.repair
+        return (array.path, shard) in task.repair
     try:
-        return read_tail(task.storage, array, shard).blanks > 0  # A bad source gets another try.
+        return read_footer(task.storage, array, shard).blanks > 0  # A bad source gets another try.
     except (FileNotFoundError, ValueError):
         return True
 
@@ -120,65 +114,57 @@ class _Cursor(contextlib.ExitStack):
 
     def __init__(self, task: Task, stop: threading.Event | None) -> None:
         super().__init__()
-        self._task, self._stop, self._slot = task, stop, -1
+        self.task, self._stop, self._slot = task, stop, -1
         self._readers: list[Read] = []
         self.workspace = Workspace()
 
     def read(self, slot: int, box: Box) -> list[Slab]:
         if slot != self._slot:
             self.close()
-            storage = self._task.storage
+            storage = self.task.storage
             scratch = str(storage.scratch()) if isinstance(storage, LocalStorage) else None
             self.workspace = self.enter_context(Workspace(scratch, self._stop))
-            self._readers = [source.open(self.workspace) for source in self._task.members[slot]]
+            self._readers = [source.open(self.workspace) for source in self.task.members[slot]]
             self._slot = slot
         self.workspace.check_running()
         return [read(box) for read in self._readers]
 
 
 def _write_shard(
-    task: Task,
-    shard: int,
-    arrays: list[Array],
-    cursor: _Cursor,
-    last: bool,
-    failures: dict[int, str],
-    advance: Callable[[int], None],
-) -> None:
-    unit, box = task.unit, task.unit.box(shard)
-    slots: list[Statistics | None] = []
-    with contextlib.ExitStack() as files:
-        writers = [
-            ShardWriter(
-                files.enter_context(task.storage.create(array.key(shard))),
-                array,
-                shard,
-                task.schema.codec,
-            )
-            for array in arrays
-        ]
-        for slot in unit.slots(shard):
-            slots.append(None)
+    cursor: _Cursor, shard: int, arrays: list[Array], last: bool, advance: Callable[[int], None]
+) -> dict[int, str]:
+    """Returns why each slot of a stack that is left blank failed."""
+    task, failures = cursor.task, {}
+    with shard_files(task.storage, arrays, shard, task.schema.codec) as files:
+        for slot in task.unit.slots(shard):
             if slot not in task.members:
                 continue
             try:
-                with _unchanged(task.members[slot]):
-                    parts = []
-                    size, order = slab_size(unit.layout, task.sources), leading(task.sources).order
-                    for part in slabs_in_order(box, size, order):
-                        slabs = cursor.read(slot, part)
-                        parts.append(_write_slab(task, slot, part, slabs, arrays, writers))
-                        advance(math.prod(box_shape(part)) * voxel_bytes(task.sources))
-                    if last or unit.stacked:
-                        cursor.workspace.finish()
-                slots[-1] = merge(parts, SHARD_SAMPLES)
+                files.add_case(slot, _slabs(cursor, slot, shard, last, advance))
             except SourceError as error:
-                if not (task.skip_bad and unit.stacked):
+                if not (task.skip_bad and task.unit.stacked):
                     raise
                 failures[slot] = str(error)
-        blanks = sum(found is None for found in slots)
-        for array, writer in zip(arrays, writers, strict=True):
-            writer.finish(encode_shard_statistics(slots) if array.number == 0 else b"", blanks)
+    return failures
+
+
+def _slabs(
+    cursor: _Cursor, slot: int, shard: int, last: bool, advance: Callable[[int], None]
+) -> Iterator[tuple[Box, list[Values]]]:
+    """One case's part of a shard. It ends only once its sources have passed their checks."""
+    task, sources = cursor.task, cursor.task.members[slot]
+    size, order = slab_size(task.unit.layout, task.sources), leading(task.sources).order
+    with _unchanged(sources):
+        for box in slabs_in_order(task.unit.box(shard), size, order):
+            fields = zip(task.schema.fields, cursor.read(slot, box), sources, strict=True)
+            values = [
+                Values(spec, np.ascontiguousarray(slab.data), slab.mask, source.nodata)
+                for spec, slab, source in fields
+            ]
+            yield box, values
+            advance(math.prod(box_shape(box)) * voxel_bytes(task.sources))
+        if last or task.unit.stacked:
+            cursor.workspace.finish()
 
 
 @contextlib.contextmanager
@@ -190,31 +176,3 @@ def _unchanged(sources: Sequence[Source]) -> Iterator[None]:
         check_unchanged(stamp for source in sources for stamp in source.stamps)
         raise
     check_unchanged(stamp for source in sources for stamp in source.stamps)
-
-
-def slabs_in_order(box: Box, size: Shape, order: Shape) -> Iterator[Box]:
-    """A box's slabs, counted from its own corner, in the source's order."""
-    corner = box_start(box)
-    parts = tiles(whole(box_shape(box)), size)
-    for part in sorted(parts, key=lambda part: [part[axis].start for axis in order]):
-        yield tuple(slice(p.start + at, p.stop + at) for p, at in zip(part, corner, strict=True))
-
-
-def _write_slab(
-    task: Task,
-    slot: int,
-    box: Box,
-    slabs: list[Slab],
-    arrays: list[Array],
-    writers: list[ShardWriter],
-) -> Statistics:
-    values = [
-        Values(spec, np.ascontiguousarray(slab.data), slab.mask, source.nodata)
-        for spec, slab, source in zip(task.schema.fields, slabs, task.members[slot], strict=True)
-    ]
-    for array, writer in zip(arrays, writers, strict=True):
-        at = array.number // 2
-        writer.add(
-            slot, box_start(box), slabs[at].full_mask() if array.is_mask else values[at].data
-        )
-    return gather(values, box, task.unit.layout.shape)

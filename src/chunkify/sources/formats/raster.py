@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import SourceError, listing
-from chunkify.geometry import Box, Grid, Shape, relative
+from chunkify.geometry import Box, Grid, Shape, relative, round_up
 from chunkify.sizes import MIB
 from chunkify.sources.formats.raster_lengths import check_length
 from chunkify.sources.ops.combine import RGB, common_dtype
@@ -190,10 +190,9 @@ def _grid(path: str, file: Any) -> tuple[Grid, tuple[str, ...]]:
         f"{path} is placed only by control points or RPCs, so it is kept without a position. "
         "Run gdalwarp on it first to keep one."
     )
-    controlled = bool(file.gcps[0] or file.rpcs)
-    return replace(grid, located=bool(crs) and not controlled, crs=None if controlled else crs), (
-        note,
-    ) * controlled
+    if file.gcps[0] or file.rpcs:
+        return replace(grid, located=False, crs=None), (note,)
+    return replace(grid, located=bool(crs)), ()
 
 
 def _category_names(files: tuple[str, ...]) -> dict[int, str]:
@@ -229,7 +228,7 @@ def _open(raster: _Raster, workspace: Workspace) -> Read:
             head = _join([head])  # A copy, so that the old rows can go before the new ones come.
             rows = slice(held[0][0][0].stop, rows.stop)
         held.clear()
-        stop = min(-(-rows.stop // raster.block_height) * raster.block_height, file.height)
+        stop = min(round_up(rows.stop, raster.block_height), file.height)
         area = slice(rows.start, stop), columns
         with blaming(raster.path):
             slab = _read_window(raster, file, area)

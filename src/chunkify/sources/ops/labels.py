@@ -12,7 +12,6 @@ from chunkify.geometry import Box, box_shape, box_start
 from chunkify.sources.ops.combine import joined
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace
 
-OVERLAPS = ("refuse", "first", "last", "channels")
 _ROUNDING = 1e-3
 _FLOAT_NODATA = -1  # Stands for a float label's nodata where that is no int32.
 

@@ -16,12 +16,14 @@ from chunkify.geometry import (
     Grid,
     Shape,
     box_start,
+    ceil_div,
     corners,
     index_map,
     intersect,
     parse_crs,
     placement,
     relative,
+    round_up,
     same_crs,
     tiles,
     whole,
@@ -50,7 +52,7 @@ def _resample(source: Source, target: Grid, extend: bool) -> Source:
     growth = max(1.0, math.prod(max(1.0, scale) for scale in scales) * len(source.bands))
     tile = list(map(min, _TILES[target.ndim], target.shape))
     while math.prod(tile) * growth > _SOURCE_VALUES and max(tile) > 1:
-        tile[int(np.argmax(tile))] = -(-max(tile) // 2)
+        tile[int(np.argmax(tile))] = ceil_div(max(tile), 2)
     masked = source.masked or (not covered and needs_mask(source))
     row = tile[0] * math.prod(target.shape[1:]) * len(source.bands) * (source.dtype.itemsize + 1)
     return replace(
@@ -146,7 +148,7 @@ def _open(
     def read(box: Box) -> Slab:
         out = blank(source, box)
         aligned = tuple(
-            slice(part.start // edge * edge, min(-(-part.stop // edge) * edge, n))
+            slice(part.start // edge * edge, min(round_up(part.stop, edge), n))
             for part, edge, n in zip(box, tile, target.shape, strict=True)
         )
         before = kept.copy()

@@ -15,6 +15,7 @@ from chunkify.geometry import Grid, Shape
 from chunkify.sizes import MIB
 from chunkify.store.format.outputs import plain_parameters
 from chunkify.store.format.packing import Packed
+from chunkify.store.format.records import BAND, CLASS_COUNT, ENCODING, PLACE, UNIT, as_records
 from chunkify.store.format.samples import read_samples
 from chunkify.store.format.schema import (
     DTYPES,
@@ -55,26 +56,24 @@ def index_key(revision: str) -> str:
     return f"{REVISIONS}/{revision}"
 
 
-def in_3d(shape: Sequence[int]) -> Shape:
-    """A spatial shape with leading ones, as the index and the kernel hold it."""
-    return (1,) * (3 - len(shape)) + tuple(shape)
-
-
 class Index:
-    """One revision of a store. Its columns are NumPy arrays, decoded when first used."""
+    """One revision of a store. Cases, units and fields are given by number.
+
+    Its columns are NumPy arrays, decoded when first used, so that forked workers share them.
+    """
 
     def __init__(self, storage: Storage, revision: str) -> None:
         self.storage, self.revision = storage, revision
         try:
-            self.columns = Packed(storage.read(index_key(revision)))
+            self._columns = Packed(storage.read(index_key(revision)))
         except (FileNotFoundError, ValueError) as error:
             raise damaged(storage, index_key(revision), error) from None
-        header = json.loads(self.columns["header"].tobytes())
+        header = json.loads(self._columns["header"].tobytes())
         self.schema = Schema.from_json(header["schema"])
         self.history = History(**header["history"])
         self.ndim = len(self.schema.patch)
         self._systems = header["crs"]
-        self.readers: dict[Any, Any] = {}  # Kept by `case.read_box`.
+        self.readers: dict[Any, Any] = {}  # Kept by `read.boxes`.
         self.splits: dict[Any, Any] = {}  # Kept by `sampling.regions`.
         self.plain_parameters = functools.cache(self._plain_parameters)
         self.unit = functools.lru_cache(maxsize=1024)(self._unit)
@@ -84,24 +83,40 @@ class Index:
         return Index, (self.storage, self.revision)
 
     def __len__(self) -> int:
-        return len(self.columns["places"])
-
-    @property
-    def unit_count(self) -> int:
-        return len(self.columns["units"])
+        return len(self.places)
 
     @functools.cached_property
     def names(self) -> list[str]:
-        return list(json.loads(self.columns["names"].tobytes()))
+        return list(json.loads(self._columns["names"].tobytes()))
 
     @functools.cached_property
     def numbers(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.names)}
 
     @functools.cached_property
+    def places(self) -> np.ndarray:
+        """A `PLACE` for each case."""
+        return as_records(self._columns["places"], PLACE)
+
+    @functools.cached_property
+    def units(self) -> np.ndarray:
+        """A `UNIT` for each unit."""
+        return as_records(self._columns["units"], UNIT)
+
+    @functools.cached_property
+    def encodings(self) -> np.ndarray:
+        """An `ENCODING` for each unit and field."""
+        return as_records(self._columns["encodings"], ENCODING)
+
+    @property
+    def unit_sizes(self) -> np.ndarray:
+        """The bytes of each unit's shards."""
+        return self._columns["unit sizes"]
+
+    @functools.cached_property
     def shapes(self) -> np.ndarray:
         """`(cases, axes)`."""
-        return self.columns["units"][self.columns["places"][:, 0], 3 - self.ndim : 3]
+        return self.units["extent"][self.places["unit"], -self.ndim :]
 
     def field_number(self, name: str) -> int:
         names = [spec.name for spec in self.schema.fields]
@@ -112,27 +127,50 @@ class Index:
 
     def dtypes(self, field: int) -> list[np.dtype]:
         """The types that a field has in any case."""
-        return [DTYPES[code] for code in np.unique(self.columns["encodings"][:, field, 0])]
+        return [DTYPES[code] for code in np.unique(self.encodings["type_code"][:, field])]
+
+    def bands(self, field: FieldSpec) -> np.ndarray:
+        """A `BAND` for each case and channel."""
+        return as_records(self._columns[f"{field.name}/bands"], BAND)
+
+    def moments(self, image: FieldSpec) -> np.ndarray:
+        """`(cases, channels, moments)`, with the columns that `statistics` names."""
+        return self._columns[f"{image.name}/moments"]
+
+    def totals(self, field: FieldSpec, case: int) -> np.ndarray:
+        """One case's `(class, voxels)` rows if the field holds classes, and else its moments."""
+        if field.role.holds_classes:
+            return self._columns.item(f"{field.name}/classes", case)
+        return self.moments(field)[case]
 
     def classes(self, label: FieldSpec) -> dict[int, str]:
         """A label's classes in all cases, by number. One without a name is called by its number."""
-        found = np.unique(self.columns[f"{label.name}/classes"][:, 0]).tolist()
+        found = np.unique(self.class_counts(label)["number"]).tolist()
         return {n: label.class_names.get(n, str(n)) for n in sorted({*found, *label.class_names})}
 
-    def class_table(self, label: str) -> np.ndarray:
-        """`(case, class, voxels)` rows for all cases."""
-        lengths = np.diff(self.columns[f"{label}/classes/bounds"])
+    def class_counts(self, label: FieldSpec) -> np.ndarray:
+        """A `CLASS_COUNT` for each class of each case."""
+        lengths = np.diff(self._columns[f"{label.name}/classes/bounds"])
         cases = np.repeat(np.arange(len(self)), lengths)
-        return np.column_stack([cases, self.columns[f"{label}/classes"]])
+        rows = np.column_stack([cases, self._columns[f"{label.name}/classes"]])
+        return as_records(rows, CLASS_COUNT)
 
-    def layout(self, case: int) -> Layout:
-        return self.unit(int(self.columns["places"][case, 0])).layout
+    def unit_of(self, case: int) -> Unit:
+        return self.unit(int(self.places["unit"][case]))
 
     def grid(self, case: int) -> Grid:
         return self._grid(self._json("grids", case))
 
     def attrs(self, case: int) -> dict[str, Any]:
         return dict(self._json("attrs", case))
+
+    def attr_values(self, cases: np.ndarray, key: str) -> list[Any]:
+        """One attr of each case; None where a case lacks it."""
+        attrs = [self.attrs(case) for case in cases.tolist()]
+        if attrs and not any(key in own for own in attrs):
+            hint = suggestion(key, {name for own in attrs for name in own})
+            raise NotFoundError(f"The cases of {self.storage.url} have no attr {key!r}. {hint}")
+        return [own.get(key) for own in attrs]
 
     def provenance(self, case: int) -> Provenance:
         data = self._json("provenance", case)
@@ -145,51 +183,58 @@ class Index:
         )
 
     def record(self, case: int) -> CaseRecord:
-        unit, slot = self.columns["places"][case].tolist()
-        fields = self.schema.fields
-        totals = {
-            spec.name: self.columns.item(f"{spec.name}/classes", case)
-            if spec.is_label
-            else self.columns[f"{spec.name}/moments"][case]
-            for spec in fields
-        }
-        bands = {spec.name: self.columns[f"{spec.name}/bands"][case] for spec in fields}
-        details = self.grid(case), self.attrs(case), self.provenance(case)
-        return CaseRecord(self.names[case], self.unit(unit), slot, *details, bands, totals)
+        return CaseRecord(
+            name=self.names[case],
+            grid=self.grid(case),
+            attrs=self.attrs(case),
+            provenance=self.provenance(case),
+            bands={spec.name: self.bands(spec)[case] for spec in self.schema.fields},
+            unit=self.unit_of(case),
+            slot=int(self.places["slot"][case]),
+            totals={spec.name: self.totals(spec, case) for spec in self.schema.fields},
+        )
 
-    def array(self, unit: int, number: int) -> Array:
-        return next(a for a in unit_arrays(self.schema, self.unit(unit)) if a.number == number)
+    def array(self, unit: Unit, field: int, is_mask: bool = False) -> Array:
+        arrays = unit_arrays(self.schema, unit)
+        return next(own for own in arrays if (own.field_number, own.is_mask) == (field, is_mask))
 
     def samples(self, case: int) -> Packed:
         """A case's class positions, foreground values and validity map."""
-        unit, slot = self.columns["places"][case].tolist()
+        unit, slot = self.places[case].tolist()
         return Packed(self._samples(unit).item("cases", slot).tobytes())
 
     def describe(self, cases: Sequence[int] | np.ndarray) -> str:
         names = [repr(self.names[case]) for case in dict.fromkeys(cases)]
-        return f"case{'s' * (len(names) > 1)} {listing(names, 4)}"
+        return f"{'cases' if len(names) > 1 else 'case'} {listing(names, 4)}"
 
     def _plain_parameters(self, field: int) -> np.ndarray:
-        return plain_parameters(self.columns[f"{self.schema.fields[field].name}/bands"][..., 0])
+        return plain_parameters(self.bands(self.schema.fields[field])["nodata"])
 
     def _read_samples(self, unit: int) -> Packed:
         try:
             return read_samples(self.storage, self.unit(unit))
         except (FileNotFoundError, ValueError) as error:
-            what = self.describe(np.flatnonzero(self.columns["places"][:, 0] == unit))
+            what = self.describe(np.flatnonzero(self.places["unit"] == unit))
             raise damaged(self.storage, self.unit(unit).samples_key, error, what) from None
         except OSError as error:
             raise unreadable(self.storage, self.unit(unit).samples_key, error) from error
 
     def _unit(self, number: int) -> Unit:
-        row, skip = self.columns["units"][number].tolist(), 3 - self.ndim
+        def spatial(edges: np.ndarray) -> Shape:
+            return tuple(edges[-self.ndim :].tolist())
+
         encodings = tuple(
-            Encoding(DTYPES[code], (channels, *edges[skip:]), bool(masked))
-            for code, masked, channels, *edges in self.columns["encodings"][number].tolist()
+            Encoding(
+                dtype=DTYPES[own["type_code"]],
+                chunks=(int(own["chunk"][0]), *spatial(own["chunk"])),
+                masked=bool(own["masked"]),
+            )
+            for own in self.encodings[number]
         )
-        layout = Layout(tuple(row[skip:3]), tuple(row[3 + skip : 6]), encodings, row[7])
+        row = self.units[number]
+        layout = Layout(spatial(row["extent"]), spatial(row["shard"]), encodings, int(row["depth"]))
         path, token = self._json("unit names", number)
-        return Unit(path, token, layout, row[6])
+        return Unit(path, token, layout, int(row["cases"]))
 
     def _grid(self, data: list[Any]) -> Grid:
         shape, rows, kind, crs, located = data
@@ -197,4 +242,4 @@ class Index:
         return Grid(tuple(shape), affine, kind, self._systems[crs], located)
 
     def _json(self, column: str, row: int) -> Any:
-        return json.loads(self.columns.item(column, row).tobytes())
+        return json.loads(self._columns.item(column, row).tobytes())

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from chunkify.geometry import Grid, crs_code
+from chunkify.roles import IMAGE, LABEL
 from chunkify.store.format import frames
 from chunkify.store.format.schema import (
     DATA_FOLDERS,
@@ -58,10 +59,11 @@ def unit_documents(schema: Schema, records: Sequence[CaseRecord]) -> dict[str, b
         documents |= _coordinates(unit.path, grid)
     if is_ome(schema, unit):
         values = [array for array in arrays if not array.is_mask]
-        images = [array for array in values if not array.field.is_label]
-        labels = [array for array in values if array.field.is_label]
-        for array in images[:1]:  # A label can belong to only one multiscale image.
-            attributes |= _ome(multiscales=[_multiscale(schema, array, array.field.name, grid)])
+        images = [array for array in values if array.field.role == IMAGE]
+        labels = [array for array in values if array.field.role == LABEL]
+        if images:  # Only the first, since a label can belong to only one multiscale image.
+            first = images[0]
+            attributes |= _ome(multiscales=[_multiscale(schema, first, first.field.name, grid)])
         if labels:
             names = [array.field.name for array in labels]
             documents[f"{unit.path}/labels/zarr.json"] = _group(_ome(labels=names))
@@ -105,7 +107,7 @@ def _array(
 
 def _axis_names(schema: Schema, array: Array) -> list[str]:
     # xarray needs one size for each name, and fields differ in their channels.
-    channel = "c" if array.number < 2 else f"c_{array.field.name}"
+    channel = "c" if array.field_number == 0 else f"c_{array.field.name}"
     return array.axes("case", channel, *"zyx"[-len(schema.patch) :])
 
 
@@ -153,12 +155,11 @@ def _fill_value(schema: Schema, array: Array, record: CaseRecord) -> object:
     if dtype.kind == "f":
         return "NaN"
     totals, limits = record.totals[name], np.iinfo(dtype)
-    columns = [0] if array.field.is_label else [MINIMUM, MAXIMUM]
-    used = set(totals[:, columns].ravel().tolist())
-    unused = (value for value in range(limits.max, limits.min, -1) if value not in used)
-    if array.field.is_label:
+    if array.field.role.holds_classes:
+        classes = {number for number, _ in totals.tolist()}
+        unused = (value for value in range(limits.max, limits.min, -1) if value not in classes)
         return next(unused, limits.min)
-    # An image's extremes are kept as floats.
+    used = set(totals[:, [MINIMUM, MAXIMUM]].ravel().tolist())
     top_used, bottom_used = float(limits.max) in used, float(limits.min) in used
     return limits.min if top_used and not bottom_used else limits.max
 

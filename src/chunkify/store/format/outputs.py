@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-PARAMETERS = ("nodata", "low", "high", "centre", "gain")
-"""For each case and channel. An image becomes `(clip(value, low, high) - centre) * gain`."""
+PARAMETERS = np.dtype([(name, "f8") for name in ("nodata", "low", "high", "centre", "gain")])
+"""For one channel of one case. An image becomes `(clip(value, low, high) - centre) * gain`."""
 
 
 class Op(enum.Enum):
@@ -26,7 +26,7 @@ class Input:
 
     field: int
     parameters: np.ndarray
-    """`(cases, channels, PARAMETERS)` as float64."""
+    """`PARAMETERS` for each case and channel."""
     channels: range
 
 
@@ -53,7 +53,8 @@ def compute_type(source: np.dtype, target: np.dtype) -> np.dtype:
 
 def plain_parameters(nodata: np.ndarray) -> np.ndarray:
     """Parameters that change no valid value, from `(cases, channels)` nodata values."""
-    parameters = np.empty((*nodata.shape, len(PARAMETERS)))
-    parameters[...] = np.nan, -np.inf, np.inf, 0, 1
-    parameters[..., 0] = nodata
+    parameters = np.empty(nodata.shape, PARAMETERS)
+    parameters["nodata"] = nodata
+    parameters["low"], parameters["high"] = -np.inf, np.inf
+    parameters["centre"], parameters["gain"] = 0, 1
     return parameters

@@ -7,11 +7,12 @@ import hashlib
 import json
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from chunkify.geometry import Box, Grid, Kind, Patch, Shape
+from chunkify.geometry import Box, Grid, Kind, Patch, Shape, ceil_div
+from chunkify.roles import IMAGE, LABEL, ROLES, Role
 
 FORMAT = 1
 PRIVATE = "_chunkify"
@@ -37,18 +38,14 @@ class FieldSpec:
     """A field as all the cases of a store share it."""
 
     name: str
-    role: Literal["image", "label"]
+    role: Role
     channels: tuple[str, ...]
     class_names: dict[int, str] = field(default_factory=dict)
 
     @property
-    def is_label(self) -> bool:
-        return self.role == "label"
-
-    @property
     def has_channel_axis(self) -> bool:
         """OME-Zarr readers want a label map without one."""
-        return not self.is_label or len(self.channels) > 1
+        return not self.role.holds_classes or len(self.channels) > 1
 
 
 @dataclass(frozen=True)
@@ -60,12 +57,24 @@ class Schema:
     codec: str
     fields: tuple[FieldSpec, ...]
 
+    @property
+    def images(self) -> list[FieldSpec]:
+        return [spec for spec in self.fields if spec.role == IMAGE]
+
+    @property
+    def labels(self) -> list[FieldSpec]:
+        return [spec for spec in self.fields if spec.role == LABEL]
+
+    def to_json(self) -> dict[str, Any]:
+        fields = [vars(spec) | {"role": spec.role.name} for spec in self.fields]
+        return vars(self) | {"fields": fields}
+
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Schema:
         fields = tuple(
             FieldSpec(
                 item["name"],
-                item["role"],
+                ROLES[item["role"]],
                 tuple(item["channels"]),
                 {int(number): name for number, name in item["class_names"].items()},
             )
@@ -95,7 +104,7 @@ class Layout:
 
     @functools.cached_property
     def shard_grid(self) -> Shape:
-        return tuple(-(-n // edge) for n, edge in zip(self.shape, self.shard, strict=True))
+        return tuple(ceil_div(n, edge) for n, edge in zip(self.shape, self.shard, strict=True))
 
     @property
     def step(self) -> Shape:
@@ -119,7 +128,7 @@ class Unit:
 
     @property
     def shard_count(self) -> int:
-        return -(-self.count // self.layout.depth) * math.prod(self.layout.shard_grid)
+        return ceil_div(self.count, self.layout.depth) * math.prod(self.layout.shard_grid)
 
     @property
     def samples_key(self) -> str:
@@ -149,22 +158,24 @@ class Array:
 
     unit: Unit
     field: FieldSpec
-    number: int
-    """Twice the field's position in the schema, plus one for a mask."""
+    field_number: int
+    """The field's position in the schema."""
+    is_mask: bool
     path: str
 
     @property
-    def is_mask(self) -> bool:
-        return bool(self.number % 2)
+    def holds_statistics(self) -> bool:
+        """Only the shards of a unit's first array do."""
+        return self.field_number == 0 and not self.is_mask
 
     @property
     def dtype(self) -> np.dtype:
-        encoding = self.unit.layout.encodings[self.number // 2]
+        encoding = self.unit.layout.encodings[self.field_number]
         return np.dtype(np.uint8) if self.is_mask else encoding.dtype
 
     @property
     def chunks(self) -> Shape:
-        return self.unit.layout.encodings[self.number // 2].chunks
+        return self.unit.layout.encodings[self.field_number].chunks
 
     @functools.cached_property
     def chunk_grid(self) -> Shape:
@@ -175,7 +186,10 @@ class Array:
 
     def axes(self, lead: Any, channel: Any, *spatial: Any) -> list[Any]:
         """One value for each axis that the Zarr array really has."""
-        return [lead] * self.unit.stacked + [channel] * self.field.has_channel_axis + [*spatial]
+        values = [lead] if self.unit.stacked else []
+        if self.field.has_channel_axis:
+            values.append(channel)
+        return [*values, *spatial]
 
     def key(self, shard: int) -> str:
         lead, position = self.unit.position(shard)
@@ -192,11 +206,13 @@ def is_ome(schema: Schema, unit: Unit) -> bool:
 def unit_arrays(schema: Schema, unit: Unit) -> list[Array]:
     arrays = []
     for at, (spec, encoding) in enumerate(zip(schema.fields, unit.layout.encodings, strict=True)):
-        nested = spec.is_label and is_ome(schema, unit)
+        nested = spec.role == LABEL and is_ome(schema, unit)
         path = f"{unit.path}/labels/{spec.name}/0" if nested else f"{unit.path}/{spec.name}"
-        arrays.append(Array(unit, spec, 2 * at, path))
+        arrays.append(Array(unit, spec, at, is_mask=False, path=path))
         if encoding.masked:
-            arrays.append(Array(unit, spec, 2 * at + 1, f"{unit.path}/{spec.name}.valid"))
+            arrays.append(
+                Array(unit, spec, at, is_mask=True, path=f"{unit.path}/{spec.name}.valid")
+            )
     return arrays
 
 
@@ -219,24 +235,30 @@ class Provenance:
 
 
 @dataclass(frozen=True)
-class CaseRecord:
-    """A case's row of the index."""
+class CaseHeader:
+    """What is known of a case before its voxels are written."""
 
     name: str
-    unit: Unit
-    slot: int
     grid: Grid
     attrs: dict[str, Any]
     provenance: Provenance
     bands: dict[str, np.ndarray]
-    """For each field, `(channels, 3)`: nodata (NaN for none), scale and offset."""
+    """For each field, a `BAND` record for each channel."""
+
+
+@dataclass(frozen=True)
+class CaseRecord(CaseHeader):
+    """A case's row of the index."""
+
+    unit: Unit
+    slot: int
     totals: dict[str, np.ndarray]
     """For each image its moments, and for each label `(class, count)` rows."""
 
 
 def shared_nodata(bands: np.ndarray, dtype: np.dtype) -> float | None:
     """The nodata value, as the type holds it, if all channels have the same."""
-    value = float(bands[0, 0])
-    if not (bands[:, 0] == value).all():
+    value = float(bands["nodata"][0])
+    if not (bands["nodata"] == value).all():
         return None
     return min(int(value), np.iinfo(dtype).max) if dtype.kind in "iu" else value

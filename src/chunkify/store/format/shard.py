@@ -19,7 +19,7 @@ MAX_CONSTANTS = 256
 
 
 @dataclass(frozen=True)
-class Tail:
+class ShardFooter:
     """The checked end of a shard file."""
 
     entries: np.ndarray
@@ -53,18 +53,22 @@ def unreadable(storage: Storage, key: str, error: OSError, what: str = "") -> St
     )
 
 
-def read_tail(storage: Storage, array: Array, shard: int) -> Tail:
+def read_footer(storage: Storage, array: Array, shard: int) -> ShardFooter:
     """Read and check a shard's record and index. Damage is a ValueError."""
     key, index_bytes = array.key(shard), 16 * math.prod(array.chunk_grid) + 4
     size = storage.size(key)
     length = min(size, index_bytes + _RECORD_BYTES + 16 * MAX_CONSTANTS)
-    [tail] = storage.read_ranges([(key, size - length, length)])
-    index, at = tail[-index_bytes:-4], length - index_bytes - _RECORD_BYTES
-    if at < 0 or len(tail) != length or frames.checksum(index) != tail[-4:]:
+    [footer] = storage.read_ranges([(key, size - length, length)])
+    index, at = footer[-index_bytes:-4], length - index_bytes - _RECORD_BYTES
+    if at < 0 or len(footer) != length or frames.checksum(index) != footer[-4:]:
         raise ValueError("it is truncated, or its index is corrupt")
-    magic, identity, offset, extent, count, blanks = RECORD.unpack_from(tail, at)
+    magic, identity, offset, extent, count, blanks = RECORD.unpack_from(footer, at)
     first, last = at - 16 * count, at + RECORD.size
-    if first < 0 or magic != MAGIC or frames.checksum(tail[first:last]) != tail[last : last + 4]:
+    if (
+        first < 0
+        or magic != MAGIC
+        or frames.checksum(footer[first:last]) != footer[last : last + 4]
+    ):
         raise ValueError("its record is corrupt")
     if identity != array.identity(shard):
         raise ValueError("it is another shard, swapped in or left from other sources")
@@ -74,6 +78,6 @@ def read_tail(storage: Storage, array: Array, shard: int) -> Tail:
     sound = (lengths > frames.HEADER_BYTES + 8) & (lengths <= longest) & (starts < offset)
     if offset + extent > min(size, 2**32) or not (sound & (starts + lengths <= offset)).all():
         raise ValueError("its index points outside its chunks")
-    constants = np.frombuffer(tail[first:at], "<u8").reshape(-1, 2)
+    constants = np.frombuffer(footer[first:at], "<u8").reshape(-1, 2)
     seal = size - length + at + len(MAGIC), int.from_bytes(identity[:8], "little", signed=True)
-    return Tail(entries, constants, (offset, extent), blanks, size, seal)
+    return ShardFooter(entries, constants, (offset, extent), blanks, size, seal)

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chunkify.geometry import Box, Shape, box_shape, box_start
+from chunkify.geometry import Box, Shape, box_shape, box_start, ceil_div
+from chunkify.roles import IMAGE, LABEL
 from chunkify.store.format.schema import FieldSpec
 
 Statistics = Mapping[str, np.ndarray]
@@ -24,6 +25,8 @@ CELL_EDGE = {1: 256, 2: 32, 3: 16}
 
 SHARD_SAMPLES, CASE_SAMPLES = 4096, 16384
 _RUN_BLOCK = 1 << 20
+_START, _LENGTH, _CLASS = range(3)
+"""The columns of runs."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,8 @@ class Values:
 def gather(fields: Sequence[Values], box: Box, shape: Shape) -> dict[str, np.ndarray]:
     """The statistics of one slab of a case."""
     found: dict[str, np.ndarray] = {}
-    images = [field for field in fields if not field.spec.is_label]
-    labels = [field for field in fields if field.spec.is_label]
+    images = [field for field in fields if field.spec.role == IMAGE]
+    labels = [field for field in fields if field.spec.role == LABEL]
     invalid: np.ndarray | None = None
     for field in images:
         rows = []
@@ -93,7 +96,8 @@ def merge(parts: Sequence[Statistics], limit: int) -> Statistics:
 def class_positions(statistics: Statistics, label: str) -> dict[int, tuple[int, np.ndarray]]:
     """For each class, its voxel count and a sample of its flat indexes in the case."""
     table, positions = statistics[f"{label}/classes"], statistics[f"{label}/positions"]
-    ends = np.cumsum(table[:, 2]).tolist()
+    _, _, kept_counts = table.T
+    ends = np.cumsum(kept_counts).tolist()
     return {
         number: (count, positions[end - kept : end])
         for (number, count, kept), end in zip(table.tolist(), ends, strict=True)
@@ -126,7 +130,7 @@ def with_zeros(moments: np.ndarray) -> tuple[np.ndarray, ...]:
 def physical(moments: np.ndarray, bands: np.ndarray) -> np.ndarray:
     """The moments of values with their scale and offset applied. Zeros are no longer apart."""
     count, mean, m2 = with_zeros(moments)
-    scale, offset = bands[..., 1], bands[..., 2]
+    scale, offset = bands["scale"], bands["offset"]
     ends = np.stack([moments[..., MINIMUM], moments[..., MAXIMUM]]) * scale + offset
     low, high = np.where(scale < 0, ends[::-1], ends)
     return np.stack([count, mean * scale + offset, m2 * scale**2, 0 * count, low, high], axis=-1)
@@ -188,12 +192,12 @@ def _runs(field: Values) -> np.ndarray:
                 dtype=np.int64,
                 casting="unsafe",
             )
-            keep = runs[:, 2] != field.nodata[0]
+            keep = runs[:, _CLASS] != field.nodata[0]
             if valid is not None:
                 keep &= valid[starts + at]
             if layers > 1:  # Channel k is class k + 1, and class 0 is where no channel is set.
-                keep &= (runs[:, 2] != 0) == (layer != 0)
-                runs[:, 2] = layer
+                keep &= (runs[:, _CLASS] != 0) == (layer != 0)
+                runs[:, _CLASS] = layer
             found.append(runs[keep])
     return np.concatenate(found)
 
@@ -206,11 +210,11 @@ def _spread(total: int, count: int) -> np.ndarray:
 
 
 def _sample_runs(runs: np.ndarray, most: int) -> tuple[int, np.ndarray]:
-    ends = np.cumsum(runs[:, 1])
+    ends = np.cumsum(runs[:, _LENGTH])
     total = int(ends[-1]) if len(ends) else 0
     ranks = _spread(total, min(most, total))
     run = np.searchsorted(ends, ranks, side="right")
-    return total, runs[run, 0] + ranks - (ends[run] - runs[run, 1])
+    return total, runs[run, _START] + ranks - (ends[run] - runs[run, _LENGTH])
 
 
 def _per_class(limit: int, classes: int) -> int:
@@ -220,15 +224,15 @@ def _per_class(limit: int, classes: int) -> int:
 
 def _classes(name: str, runs: np.ndarray, box: Box, shape: Shape) -> dict[str, np.ndarray]:
     most = min(max(math.prod(box_shape(box)) // 2048, 32), SHARD_SAMPLES)
-    runs = runs[np.argsort(runs[:, 2], kind="stable")]
+    runs = runs[np.argsort(runs[:, _CLASS], kind="stable")]
     rows = []
-    groups = np.split(runs, np.flatnonzero(np.diff(runs[:, 2])) + 1) if len(runs) else []
+    groups = np.split(runs, np.flatnonzero(np.diff(runs[:, _CLASS])) + 1) if len(runs) else []
     for own in groups:
         count, local = _sample_runs(own, _per_class(most, len(groups)))
         index = (
             np.array(np.unravel_index(local, box_shape(box))) + np.array(box_start(box))[:, None]
         )
-        rows.append((int(own[0, 2]), count, np.ravel_multi_index(tuple(index), shape)))
+        rows.append((int(own[0, _CLASS]), count, np.ravel_multi_index(tuple(index), shape)))
     return _class_arrays(name, rows)
 
 
@@ -242,7 +246,7 @@ def _foreground(images: list[Values], runs: np.ndarray, voxels: int) -> dict[str
     """Image values at a sample of labelled voxels, as `(samples, channels)`; NaN if invalid."""
     channels = max(1, sum(len(field.data) for field in images))
     most = min(max(voxels // (256 * channels), 32), SHARD_SAMPLES)
-    total, places = _sample_runs(runs[runs[:, 2] != 0], most)
+    total, places = _sample_runs(runs[runs[:, _CLASS] != 0], most)
     found = {"foreground": np.array([total])}
     for field in images:
         picked = field.data.reshape(len(field.data), -1)[:, places]
@@ -277,10 +281,11 @@ def _invalid_cells(invalid: np.ndarray | None, box: Box, shape: Shape) -> np.nda
         counts = np.add.reduceat(counts, cuts, axis=axis, dtype=np.uint16)
     local = np.nonzero(counts)
     cells = tuple(index + part.start // edge for index, part in zip(local, box, strict=True))
-    flat = np.ravel_multi_index(cells, [-(-n // edge) for n in shape])
+    flat = np.ravel_multi_index(cells, [ceil_div(n, edge) for n in shape])
     return np.stack([flat, counts[local]], axis=1)
 
 
 def _sum_by_key(rows: np.ndarray) -> np.ndarray:
-    keys, which = np.unique(rows[:, 0], return_inverse=True)
-    return np.stack([keys, np.bincount(which, rows[:, 1], len(keys)).astype(np.int64)], axis=1)
+    cells, counts = rows.T
+    keys, which = np.unique(cells, return_inverse=True)
+    return np.stack([keys, np.bincount(which, counts, len(keys)).astype(np.int64)], axis=1)

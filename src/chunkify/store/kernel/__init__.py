@@ -1,1 +1,1 @@
-"""The compiled code. It takes raw addresses, so only `store.reader` and `store.shard` call it."""
+"""The compiled code. It takes raw addresses, so it is called only through checked interfaces."""

@@ -2,12 +2,13 @@
 
 A chunk's rows are short, often 7 or 16 values, and numba's vectoriser leaves such loops scalar.
 So each converter is written out here as LLVM vectors, and compiled in milliseconds for the one
-pair of types that it serves. It takes the address of an array of `ARGUMENT_WORDS` integers.
+pair of types that it serves. It takes the address of an `ARGUMENTS` record.
 """
 
 import contextlib
 import functools
 import threading
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,16 +17,7 @@ import numpy as np
 from llvmlite import ir
 
 from chunkify.store.format.outputs import PARAMETERS, Op, compute_type
-
-PLANES = 0  # Eight addresses: where the first value's bytes are, least significant first.
-SOURCE_STRIDES = 8  # Values from one channel, slice and row to the next.
-TARGET = 11
-TARGET_STRIDES = 12  # Bytes from one channel, slice, row and value to the next.
-COUNTS = 16  # Channels, slices, rows and values, each at least 1.
-PARAMETER_ROWS = 20  # The address of the first channel's row of `PARAMETERS`.
-FILL = 21  # The bits of the fill value.
-STREAM = 22  # Whether the target is too large to stay in the processor's cache.
-ARGUMENT_WORDS = 23
+from chunkify.store.kernel.tables import ARGUMENTS
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _FLOATS = {4: ir.FloatType(), 8: ir.DoubleType()}
@@ -71,13 +63,14 @@ class _Writer:
         self.module, self.streaming = ir.Module(), False
         function = ir.Function(self.module, ir.FunctionType(_I32, [_I64]), "convert")
         self.b = ir.IRBuilder(function.append_basic_block())
-        self.arguments = [
-            self.load(self.b.add(function.args[0], _I64(8 * n)), _I64)
-            for n in range(ARGUMENT_WORDS)
-        ]
+        self.arguments = types.SimpleNamespace()
+        for name, (kind, offset) in dict(ARGUMENTS.fields or {}).items():  # type: ignore[misc]
+            places = range(offset, offset + kind.itemsize, 8)
+            words = [self.load(self.b.add(function.args[0], _I64(at)), _I64) for at in places]
+            setattr(self.arguments, name, words if kind.shape else words[0])
 
     def write(self) -> ir.Module:
-        b, length = self.b, self.arguments[COUNTS + 3]
+        b, length = self.b, self.arguments.counts[3]
         if self.op is Op.SCALE and not self.strided:
             with b.if_then(self.may_stream()):
                 self.streaming = True
@@ -85,8 +78,9 @@ class _Writer:
                 self.streaming = False
                 b.fence("seq_cst")
                 b.ret(_I32(0))
-        widest = 16 if self.target.itemsize == 1 and not self.strided else 8
-        for width in (w for w in (16, 8, 4, 2, 1) if w <= widest):
+        packed_bytes = self.target.itemsize == 1 and not self.strided
+        widths = (16, 8, 4, 2, 1) if packed_bytes else (8, 4, 2, 1)
+        for width in widths:  # The widest vector that the rows can fill.
             with b.if_then(b.icmp_signed(">=", length, _I64(width))):
                 self.block(width)
                 b.ret(_I32(0))
@@ -96,31 +90,29 @@ class _Writer:
     def may_stream(self) -> Any:
         """Whether to write past the cache, which saves reading each line before it is replaced."""
         b, a = self.b, self.arguments
-        edges = b.or_(a[TARGET], b.mul(a[COUNTS + 3], _I64(self.target.itemsize)))
+        edges = b.or_(a.target, b.mul(a.counts[3], _I64(self.target.itemsize)))
         for axis in range(3):
-            edges = b.or_(edges, a[TARGET_STRIDES + axis])
+            edges = b.or_(edges, a.target_steps[axis])
         whole_lines = b.icmp_signed("==", b.and_(edges, _I64(_LINE - 1)), _I64(0))
-        return b.and_(whole_lines, b.icmp_signed("!=", a[STREAM], _I64(0)))
+        return b.and_(whole_lines, b.icmp_signed("!=", a.stream, _I64(0)))
 
     def block(self, width: int) -> None:
         b, a = self.b, self.arguments
-        last = b.sub(a[COUNTS + 3], _I64(width))
-        with self.loop(a[COUNTS]) as c:
+        last = b.sub(a.counts[3], _I64(width))
+        with self.loop(a.counts[0]) as c:
             parameters = self.parameters(c, width)
-            with self.loop(a[COUNTS + 1]) as z, self.loop(a[COUNTS + 2]) as y:
-                source, target = _I64(0), a[TARGET]
+            with self.loop(a.counts[1]) as z, self.loop(a.counts[2]) as y:
+                source, target = _I64(0), a.target
                 for axis, index in enumerate((c, z, y)):
-                    source = b.add(source, b.mul(index, a[SOURCE_STRIDES + axis]))
-                    target = b.add(target, b.mul(index, a[TARGET_STRIDES + axis]))
-                step = a[TARGET_STRIDES + 3] if self.strided else _I64(self.target.itemsize)
-                with self.loop(a[COUNTS + 3], width) as x:
+                    source = b.add(source, b.mul(index, a.source_steps[axis]))
+                    target = b.add(target, b.mul(index, a.target_steps[axis]))
+                step = a.target_steps[3] if self.strided else _I64(self.target.itemsize)
+                with self.loop(a.counts[3], width) as x:
                     # The last vector overlaps the one before, so nothing is read past a row.
                     x = b.select(b.icmp_signed("<", x, last), x, last)
                     address = b.add(target, b.mul(x, step))
                     if width >= 8 and not self.streaming and not self.strided:
-                        self.prefetch(
-                            b.add(address, b.add(b.mul(a[COUNTS + 3], step), _I64(_LINE)))
-                        )
+                        self.prefetch(b.add(address, b.add(b.mul(a.counts[3], step), _I64(_LINE))))
                     self.vector(b.add(source, x), address, width, parameters)
 
     def prefetch(self, address: Any) -> None:
@@ -133,7 +125,7 @@ class _Writer:
 
     def vector(self, offset: Any, address: Any, width: int, parameters: dict[str, Any]) -> None:
         b, words = self.b, ir.VectorType(self.word, width)
-        fill = self.splat(b.trunc(self.arguments[FILL], self.word), width)
+        fill = self.splat(b.trunc(self.arguments.fill, self.word), width)
         if self.op is Op.FILL:
             return self.store(fill, address, width)
         bits = self.unshuffle(offset, width)
@@ -161,9 +153,7 @@ class _Writer:
         b, kind = self.b, ir.VectorType(ir.IntType(8 * self.source.itemsize), width)
         bits = None
         for byte in range(self.source.itemsize):
-            plane = self.load(
-                b.add(self.arguments[PLANES + byte], offset), ir.VectorType(_I8, width)
-            )
+            plane = self.load(b.add(self.arguments.planes[byte], offset), ir.VectorType(_I8, width))
             shifted = b.shl(b.zext(plane, kind), kind([8 * byte] * width))
             bits = shifted if bits is None else b.or_(bits, shifted)
         return bits
@@ -217,16 +207,16 @@ class _Writer:
         if self.op not in (Op.SCALE, Op.CAST, Op.VALID):
             return {}
         b = self.b
-        row = b.add(self.arguments[PARAMETER_ROWS], b.mul(channel, _I64(8 * len(PARAMETERS))))
+        row = b.add(self.arguments.parameters, b.mul(channel, _I64(PARAMETERS.itemsize)))
         return {
             name: self.splat(
                 b.fptrunc(self.load(b.add(row, _I64(8 * n)), _FLOATS[8]), self.real), width
             )
-            for n, name in enumerate(PARAMETERS)
+            for n, name in enumerate(PARAMETERS.names or ())
         }
 
     def lanes(self, address: Any, width: int) -> list[Any]:
-        step = self.arguments[TARGET_STRIDES + 3]
+        step = self.arguments.target_steps[3]
         return [self.b.add(address, self.b.mul(step, _I64(lane))) for lane in range(width)]
 
     def fetch(self, address: Any, width: int) -> Any:

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from chunkify.geometry import Shape
+from chunkify.geometry import Shape, ceil_div
 from chunkify.native.calls import Calls
 from chunkify.native.jit import jit
-from chunkify.native.memory import call_int, call_long, copy, peek8, poke8, poke32
+from chunkify.native.memory import address_of, call_int, call_long, copy, peek8, poke8, poke32
 from chunkify.store.format import frames
 from chunkify.store.format.frames import (
     HEADER_BYTES,
@@ -28,7 +28,7 @@ def encode_slab(
     if not data.flags.c_contiguous or data.ndim != len(chunks):
         raise ValueError("the slab must be contiguous, with one axis for each edge of a chunk")
     ones = (1,) * (4 - data.ndim)
-    count = math.prod(-(-n // edge) for n, edge in zip(data.shape, chunks, strict=True))
+    count = math.prod(ceil_div(n, edge) for n, edge in zip(data.shape, chunks, strict=True))
     size = math.prod(chunks) * data.itemsize
     out = np.empty(count * (size + frames.OVERHEAD) + size // 64 + 1024, np.uint8)
     lengths, values = np.zeros(count, np.int64), np.zeros(count, np.uint64)
@@ -52,15 +52,16 @@ def _encode(
 ) -> int:
     count = chunks[0] * chunks[1] * chunks[2] * chunks[3]
     gathered, shuffled = np.empty(count * itemsize, np.uint8), np.empty(count * itemsize, np.uint8)
-    raw = np.int64(gathered.ctypes.data)
-    context = call_long(calls.ZSTD_createCCtx, 0, 0, 0, 0, 0, 0) if compressor == ZSTD else 0
+    raw = address_of(gathered)
+    context = call_long(calls.ZSTD_createCCtx) if compressor == ZSTD else 0
     table, number, end = np.zeros(TABLE_SLOTS, np.int32), 0, 0
     for c in range(0, shape[0], chunks[0]):
         for z in range(0, shape[1], chunks[1]):
             for y in range(0, shape[2], chunks[2]):
                 for x in range(0, shape[3], chunks[3]):
                     _gather(address, shape, (c, z, y, x), chunks, itemsize, raw)
-                    if call_int(calls.memcmp, raw, raw + itemsize, (count - 1) * itemsize, 0, 0, 0):
+                    # A chunk is constant if it equals itself moved by one value.
+                    if call_int(calls.memcmp, raw, raw + itemsize, (count - 1) * itemsize):
                         _shuffle(gathered, shuffled, itemsize)
                         seen = 1 + number * shuffled.size
                         size = _frame(
@@ -69,10 +70,10 @@ def _encode(
                         lengths[number] = size
                         end += size
                     else:
-                        copy(np.int64(values.ctypes.data) + 8 * number, raw, itemsize)
+                        copy(address_of(values) + 8 * number, raw, itemsize)
                     number += 1
     if context:
-        call_long(calls.ZSTD_freeCCtx, context, 0, 0, 0, 0, 0)
+        call_long(calls.ZSTD_freeCCtx, context)
     return end
 
 
@@ -105,8 +106,8 @@ def _shuffle(gathered: np.ndarray, shuffled: np.ndarray, itemsize: int) -> None:
     count = gathered.size // itemsize
     for byte in range(itemsize):
         source, target = (
-            np.int64(gathered.ctypes.data),
-            np.int64(shuffled.ctypes.data) + byte * count,
+            address_of(gathered),
+            address_of(shuffled) + byte * count,
         )
         if itemsize == 2:  # Constant widths let the compiler use vector instructions.
             halves, plane = gathered.view(np.uint16), shuffled[byte * count :]
@@ -135,7 +136,7 @@ def _frame(
     room: np.ndarray,
 ) -> int:
     """Write a frame as `frames.encode` does, and return its length."""
-    planes, out = np.int64(shuffled.ctypes.data), np.int64(room.ctypes.data)
+    planes, out = address_of(shuffled), address_of(room)
     count = shuffled.size // itemsize
     streams = itemsize if count >= SPLIT_FROM else 1
     size, end = shuffled.size // streams, HEADER_BYTES
@@ -161,5 +162,5 @@ def _frame(
     poke32(out + 8, count * itemsize)
     poke32(out + 12, end)
     poke32(out + 16, HEADER_BYTES)
-    poke32(out + end, call_int(calls.crc32c_value, out, end, 0, 0, 0, 0))
+    poke32(out + end, call_int(calls.crc32c_value, out, end))
     return end + 4

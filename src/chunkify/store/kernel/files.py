@@ -1,81 +1,125 @@
 """Step two of a read: get stored chunks from local files, in as few system calls as pay."""
 
 import os
+from typing import Any
 
 import numpy as np
 
 from chunkify.native.calls import Calls
-from chunkify.native.jit import jit
-from chunkify.native.memory import add, call_int, call_long, peek64, set_if_zero
-from chunkify.store.kernel.plan import CONSTANT, PATH
+from chunkify.native.jit import inlined_jit, lean_jit
+from chunkify.native.memory import add, address_of, call_int, call_long, peek64, set_if_zero
 from chunkify.store.kernel.status import CANNOT_OPEN, OK, REPLACED, SHORT
+from chunkify.store.kernel.tables import CONSTANT, Plan
 
 RUN_BYTES = 96 << 10  # One read stays in the processor's cache until it is decoded.
 _ANNOUNCED_BYTES = 512 << 10  # Linux reads little more than this for one piece of advice.
 _GAP_BYTES = 2048  # Reading past this much costs less than another system call.
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0)
-NO_WAIT, _WILL_NEED = getattr(os, "RWF_NOWAIT", 0), getattr(os, "POSIX_FADV_WILLNEED", 0)
+_NO_WAIT, _WILL_NEED = getattr(os, "RWF_NOWAIT", 0), getattr(os, "POSIX_FADV_WILLNEED", 0)
 
 
-@jit
-def descriptor(calls: Calls, files: int, shard: int, path: int) -> tuple[int, bool]:
-    """A shard's file, and whether the caller must close it."""
-    held = files + 8 + 8 * shard
+@inlined_jit
+def fetch_frame(
+    calls: Calls, progress: Any, shards: np.ndarray, files: np.ndarray, plan: Plan, n: int
+) -> int:
+    """The address of the stored chunk of the `n`-th piece in order, unless the status is set."""
+    piece = plan.pieces[plan.order[n]]
+    if progress.file < 0:
+        progress.file, progress.owns_file = _descriptor(calls, files, shards, piece.shard)
+        progress.status = _check_seal(calls, progress, shards[piece.shard])
+    at_hand = progress.run_start <= piece.offset and piece.offset + piece.length <= progress.run_end
+    if not progress.status and not at_hand:
+        progress.run_start, progress.run_end = piece.offset, _end_of_run(plan, n, RUN_BYTES)[0]
+        if not (progress.probing and _read_if_cached(calls, progress)):
+            if progress.probing:
+                _announce(calls, files, shards, plan, n)
+            progress.probing = False
+            length = progress.run_end - piece.offset
+            progress.status = _read_fully(calls, progress.file, progress.run, length, piece.offset)
+    return progress.run + piece.offset - progress.run_start
+
+
+@lean_jit
+def leave_shard(calls: Calls, progress: Any) -> None:
+    if progress.owns_file:
+        call_int(calls.close, progress.file)
+    progress.file, progress.owns_file, progress.run_end = -1, False, 0
+
+
+@lean_jit
+def _descriptor(
+    calls: Calls, files: np.ndarray, shards: np.ndarray, shard: int
+) -> tuple[int, bool]:
+    """A shard's file, and whether the caller must close it. Other threads share `files`."""
+    budget = address_of(files)
+    held = budget + 8 * (1 + shard)
     if peek64(held):
         return peek64(held) - 1, False
-    file = call_int(calls.open, path, _OPEN_FLAGS, 0, 0, 0, 0)
-    kept = file >= 0 and add(files, -1) > 0 and not set_if_zero(held, file + 1)
+    file = call_int(calls.open, shards[shard].path, _OPEN_FLAGS)
+    kept = file >= 0 and add(budget, -1) > 0 and not set_if_zero(held, file + 1)
     return file, file >= 0 and not kept
 
 
-@jit
-def check_seal(calls: Calls, file: int, offset: int, seal: int, word: int) -> int:
-    if file < 0:
+@lean_jit
+def _check_seal(calls: Calls, progress: Any, shard: Any) -> int:
+    """Whether the file is still the one whose index was read."""
+    if progress.file < 0:
         return CANNOT_OPEN
-    return REPLACED if read_fully(calls, file, word, 8, offset) or peek64(word) != seal else OK
+    failed = _read_fully(calls, progress.file, progress.run, 8, shard.seal_offset)
+    return REPLACED if failed or peek64(progress.run) != shard.seal else OK
 
 
-@jit
-def read_fully(calls: Calls, file: int, address: int, length: int, offset: int) -> int:
+@lean_jit
+def _read_if_cached(calls: Calls, progress: Any) -> bool:
+    length = progress.run_end - progress.run_start
+    progress.io_vector[0], progress.io_vector[1] = progress.run, length
+    vector = address_of(progress.io_vector)
+    got = call_long(calls.preadv2, progress.file, vector, 1, progress.run_start, _NO_WAIT)
+    return got == length
+
+
+@lean_jit
+def _read_fully(calls: Calls, file: int, address: int, length: int, offset: int) -> int:
     done, failures = 0, 0
     while done < length and failures < 8:  # A signal can interrupt a read.
-        got = call_long(calls.pread, file, address + done, length - done, offset + done, 0, 0)
-        done, failures = done + max(got, 0), failures + (got <= 0)
+        got = call_long(calls.pread, file, address + done, length - done, offset + done)
+        done += max(got, 0)
+        failures += got <= 0
     return OK if done == length else SHORT
 
 
-@jit
-def end_of_run(pieces: np.ndarray, order: np.ndarray, n: int, most: int) -> tuple[int, int]:
+@lean_jit
+def _end_of_run(plan: Plan, n: int, most: int) -> tuple[int, int]:
     """Where one read that starts at a piece should end, and the first piece after it."""
+    pieces, order = plan
     first = pieces[order[n]]
     end = first.offset + first.length
     while n < len(order) and pieces[order[n]].shard == first.shard:
-        p = pieces[order[n]]
-        if p.length != CONSTANT and p.offset + p.length != end:
-            if not 0 <= p.offset - end <= _GAP_BYTES or p.offset + p.length - first.offset > most:
+        piece = pieces[order[n]]
+        stop = piece.offset + piece.length
+        if piece.length != CONSTANT and stop != end:
+            if not 0 <= piece.offset - end <= _GAP_BYTES or stop - first.offset > most:
                 break
-            end = p.offset + p.length
+            end = stop
         n += 1
     return end, n
 
 
-@jit
-def announce(
-    calls: Calls, files: int, shards: np.ndarray, pieces: np.ndarray, order: np.ndarray, n: int
-) -> None:
+@lean_jit
+def _announce(calls: Calls, files: np.ndarray, shards: np.ndarray, plan: Plan, n: int) -> None:
     """The page cache missed: ask for all the reads still to come, so that they overlap."""
-    shard, file, own = -1, -1, False
-    while n < len(order):
-        p = pieces[order[n]]
-        if p.length == CONSTANT:
+    shard, file, owned = -1, -1, False
+    while n < len(plan.order):
+        piece = plan.pieces[plan.order[n]]
+        if piece.length == CONSTANT:
             n += 1
             continue
-        if p.shard != shard:
-            if own:
-                call_int(calls.close, file, 0, 0, 0, 0, 0)
-            shard = p.shard
-            file, own = descriptor(calls, files, shard, shards[shard, PATH])
-        end, n = end_of_run(pieces, order, n, _ANNOUNCED_BYTES)
-        call_int(calls.posix_fadvise, file, p.offset, end - p.offset, _WILL_NEED, 0, 0)
-    if own:
-        call_int(calls.close, file, 0, 0, 0, 0, 0)
+        if piece.shard != shard:
+            if owned:
+                call_int(calls.close, file)
+            shard = piece.shard
+            file, owned = _descriptor(calls, files, shards, shard)
+        end, n = _end_of_run(plan, n, _ANNOUNCED_BYTES)
+        call_int(calls.posix_fadvise, file, piece.offset, end - piece.offset, _WILL_NEED)
+    if owned:
+        call_int(calls.close, file)

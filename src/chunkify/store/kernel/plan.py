@@ -1,120 +1,136 @@
 """Step one of a read: from windows to pieces, each the part of one chunk that one window needs."""
 
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from chunkify.native.jit import jit
+from chunkify.geometry import ceil_div
+from chunkify.native.jit import inlined_jit, jit
 from chunkify.native.memory import peek32, peek64
-
-UNOPENED, BLANK, CONSTANT = -2, -1, 0
-"""Lengths that are no length. A constant piece has its value's bits for an offset."""
-
-PIECE = np.dtype(
-    [(name, "i8") for name in ("shard", "offset", "chunk")]
-    + [(name, "i4") for name in ("length", "step", "window", "case", "code", "source")]
-    + [(f"{what}{axis}", "i4") for what in ("at_", "count_", "edge_") for axis in "czyx"],
-    align=True,
+from chunkify.store.format.schema import DTYPES
+from chunkify.store.kernel.tables import (
+    ARRAYS_A_FIELD,
+    BLANK,
+    CONSTANT,
+    PIECE,
+    UNOPENED,
+    Plan,
+    Request,
+    Tables,
 )
-"""`source` counts values into the chunk, `at_` is the place in the window, `edge_` the chunk."""
 
-STEP = np.dtype(
-    [
-        (name, "i8")
-        for name in (
-            *("array", "output", "first", "channels", "all_channels"),
-            *("converters", "padder", "fill", "parameters", "classes", "class_count", "itemsize"),
-            *("is_valid", "cache", "cache_slots", "cache_bytes"),
-        )
-    ]
+_REACH = np.dtype(
+    [("window", "i8"), ("step", "i8")]
+    + [(name, "i8", 4) for name in ("origin", "low", "high", "first", "stop")]
 )
-"""One array's contribution to one output. The plan needs the first five, the decoder the rest."""
+"""A window's corner, its part within the case, and the range of chunks that this lies in."""
 
-TABLE, PATH, SEAL_OFFSET, SEAL = range(4)
-"""The columns of `Tables.shards`. A row of zeros is a shard that was not opened yet."""
-
-
-class Tables(NamedTuple):
-    """A store's index as the kernel sees it, with three spatial axes."""
-
-    places: np.ndarray
-    units: np.ndarray
-    encodings: np.ndarray
-    first_shards: np.ndarray
-    shards: np.ndarray
+_ENTRY_BITS = 24  # More than `MAX_SHARD_CHUNKS` needs.
+_MASK_CODE = DTYPES.index(np.dtype(np.uint8))
+_ceil_div = inlined_jit(ceil_div)
 
 
 @jit
-def plan(
-    tables: Tables, steps: np.ndarray, cases: np.ndarray, starts: np.ndarray, size: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The pieces of the windows, and the order that visits each chunk once and files forwards."""
-    places, units, encodings, first_shards, shards = tables
-    arrays = 2 * encodings.shape[1]
-    pieces, keys = np.empty(0, PIECE), np.empty(0, np.int64)
-    low, high = np.empty(4, np.int64), np.empty(4, np.int64)
-    origin, first, last = np.empty(4, np.int64), np.empty(4, np.int64), np.empty(4, np.int64)
-    for filling in range(2):  # The first round only counts.
-        n = 0
-        for window in range(len(cases)):
-            case = cases[window]
-            unit = places[case, 0]
-            lead, slot = divmod(places[case, 1], units[unit, 7])
-            for number in range(len(steps)):
-                step = steps[number]
-                field = step.array // 2
-                count = 0 if step.array % 2 and not encodings[unit, field, 1] else 1
-                origin[0], low[0], high[0] = step.first, step.first, step.first + step.channels
-                for axis in range(3):
-                    origin[axis + 1] = starts[window, axis]
-                    low[axis + 1] = max(starts[window, axis], 0)
-                    high[axis + 1] = min(starts[window, axis] + size[axis], units[unit, axis])
-                for axis in range(4):
-                    first[axis] = low[axis] // encodings[unit, field, 2 + axis]
-                    last[axis] = (high[axis] - 1) // encodings[unit, field, 2 + axis]
-                    count *= last[axis] - first[axis] + 1 if low[axis] < high[axis] else 0
-                if not filling or not count:
-                    n += count
-                    continue
-                ec, ez = encodings[unit, field, 2], encodings[unit, field, 3]
-                ey, ex = encodings[unit, field, 4], encodings[unit, field, 5]
-                # Chunks in a shard, and shards in a case, along each axis.
-                kc, kz = step.all_channels // ec, units[unit, 3] // ez
-                ky, kx = units[unit, 4] // ey, units[unit, 5] // ex
-                sz = -(-units[unit, 0] // units[unit, 3])
-                sy, sx = -(-units[unit, 1] // units[unit, 4]), -(-units[unit, 2] // units[unit, 5])
-                for c in range(first[0], last[0] + 1):
-                    for z in range(first[1], last[1] + 1):
-                        for y in range(first[2], last[2] + 1):
-                            row = first_shards[unit] + ((lead * sz + z // kz) * sy + y // ky) * sx
-                            entries = (((slot * kc + c) * kz + z % kz) * ky + y % ky) * kx
-                            for x in range(first[3], last[3] + 1):
-                                p = pieces[n]
-                                p.shard = (row + x // kx) * arrays + step.array
-                                p.chunk = ((z * sy * ky + y) * sx * kx + x) * kc + c
-                                p.step, p.window, p.case = number, window, case
-                                p.code = 0 if step.array % 2 else encodings[unit, field, 0]
-                                p.edge_c, p.edge_z, p.edge_y, p.edge_x = ec, ez, ey, ex
-                                bc, bz = max(low[0], c * ec), max(low[1], z * ez)
-                                by, bx = max(low[2], y * ey), max(low[3], x * ex)
-                                p.at_c, p.count_c = bc - origin[0], min(high[0], (c + 1) * ec) - bc
-                                p.at_z, p.count_z = bz - origin[1], min(high[1], (z + 1) * ez) - bz
-                                p.at_y, p.count_y = by - origin[2], min(high[2], (y + 1) * ey) - by
-                                p.at_x, p.count_x = bx - origin[3], min(high[3], (x + 1) * ex) - bx
-                                rows = ((bc - c * ec) * ez + bz - z * ez) * ey + by - y * ey
-                                p.source = rows * ex + bx - x * ex
-                                entry = entries + x % kx
-                                p.offset, p.length = _look_up(shards[p.shard, TABLE], entry)
-                                keys[n] = p.shard << 24 | entry
-                                n += 1
-        if not filling:
-            pieces, keys = np.empty(n, PIECE), np.empty(n, np.int64)
-    return pieces, _stable_order(keys)
+def plan(tables: Tables, request: Request) -> Plan:
+    reach = np.empty(1, _REACH)
+    count = 0
+    for window in range(len(request.cases)):
+        for step in range(len(request.steps)):
+            count += _find_reach(tables, request, window, step, reach)
+    pieces, keys = np.empty(count, PIECE), np.empty(count, np.int64)
+    count = 0
+    for window in range(len(request.cases)):
+        for step in range(len(request.steps)):
+            if _find_reach(tables, request, window, step, reach):
+                count = _add_pieces(tables, request, reach, pieces, keys, count)
+    return Plan(pieces, _stable_order(keys))
+
+
+@inlined_jit
+def _find_reach(tables: Tables, request: Request, window: int, number: int, out: np.ndarray) -> int:
+    """Fill in what one step needs for one window, and return how many chunks that is."""
+    reach, step = out[0], request.steps[number]
+    unit = tables.places[request.cases[window]].unit
+    encoding = tables.encodings[unit, step.field]
+    reach.window, reach.step = window, number
+    reach.origin[0] = reach.low[0] = step.first_channel
+    reach.high[0] = step.first_channel + step.channels
+    for axis in range(3):
+        start = reach.origin[axis + 1] = request.starts[window, axis]
+        reach.low[axis + 1] = max(start, 0)
+        reach.high[axis + 1] = min(start + request.size[axis], tables.units[unit].extent[axis])
+    count = 0 if step.is_mask and not encoding.masked else 1
+    for axis in range(4):
+        reach.first[axis] = reach.low[axis] // encoding.chunk[axis]
+        reach.stop[axis] = (reach.high[axis] - 1) // encoding.chunk[axis] + 1
+        count *= reach.stop[axis] - reach.first[axis] if reach.low[axis] < reach.high[axis] else 0
+    return count
+
+
+@inlined_jit
+def _add_pieces(
+    tables: Tables,
+    request: Request,
+    reaches: np.ndarray,
+    pieces: np.ndarray,
+    keys: np.ndarray,
+    count: int,
+) -> int:
+    """Append a piece for each chunk within reach, with its key for sorting."""
+    reach = reaches[0]
+    step, case = request.steps[reach.step], request.cases[reach.window]
+    place = tables.places[case]
+    unit, encoding = tables.units[place.unit], tables.encodings[place.unit, step.field]
+    layer, slot = divmod(place.slot, unit.depth)  # A stack's shards come in layers of cases.
+    chunks_c, chunks_z = step.all_channels // encoding.chunk[0], unit.shard[0] // encoding.chunk[1]
+    chunks_y, chunks_x = unit.shard[1] // encoding.chunk[2], unit.shard[2] // encoding.chunk[3]
+    shards_z = _ceil_div(unit.extent[0], unit.shard[0])
+    shards_y = _ceil_div(unit.extent[1], unit.shard[1])
+    shards_x = _ceil_div(unit.extent[2], unit.shard[2])
+    for c in range(reach.first[0], reach.stop[0]):
+        for z in range(reach.first[1], reach.stop[1]):
+            for y in range(reach.first[2], reach.stop[2]):
+                shard_row = (layer * shards_z + z // chunks_z) * shards_y + y // chunks_y
+                entry_plane = (slot * chunks_c + c) * chunks_z + z % chunks_z
+                entry_row = entry_plane * chunks_y + y % chunks_y
+                chunk_row = z * shards_y * chunks_y + y
+                for x in range(reach.first[3], reach.stop[3]):
+                    shard = tables.first_shards[place.unit] + shard_row * shards_x + x // chunks_x
+                    entry = entry_row * chunks_x + x % chunks_x
+                    piece = pieces[count]
+                    piece.shard = _table_row(tables, shard, step.field, step.is_mask)
+                    piece.chunk = (chunk_row * shards_x * chunks_x + x) * chunks_c + c
+                    piece.step, piece.window, piece.case = reach.step, reach.window, case
+                    piece.type_code = _MASK_CODE if step.is_mask else encoding.type_code
+                    _cut(piece, reach, encoding, (c, z, y, x))
+                    piece.offset, piece.length = _look_up(tables.shards[piece.shard].table, entry)
+                    keys[count] = piece.shard << _ENTRY_BITS | entry
+                    count += 1
+    return count
+
+
+@inlined_jit
+def _cut(piece: Any, reach: Any, encoding: Any, chunk: tuple[int, int, int, int]) -> None:
+    """Give a piece the part of a chunk that lies within reach."""
+    source = 0
+    for axis in range(4):
+        edge = encoding.chunk[axis]
+        corner = chunk[axis] * edge
+        low = max(reach.low[axis], corner)
+        piece.at[axis], piece.edges[axis] = low - reach.origin[axis], edge
+        piece.counts[axis] = min(reach.high[axis], corner + edge) - low
+        source = source * edge + low - corner
+    piece.source = source
+
+
+@inlined_jit
+def _table_row(tables: Tables, shard: int, field: int, is_mask: int) -> int:
+    return (shard * tables.encodings.shape[1] + field) * ARRAYS_A_FIELD + is_mask
 
 
 @jit
 def _look_up(table: int, entry: int) -> tuple[int, int]:
-    """A chunk's offset and length, from a table that `shardset` made."""
+    """A chunk's offset and length, from a table that `open_shards` made."""
     if not table:
         return 0, UNOPENED
     offset, length = peek32(table + 8 * entry), peek32(table + 8 * entry + 4)

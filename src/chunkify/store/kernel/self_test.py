@@ -11,6 +11,9 @@ from chunkify.errors import ChunkifyWarning
 from chunkify.native.calls import Calls, bind
 from chunkify.store.format import frames
 from chunkify.store.format.outputs import Op
+from chunkify.store.kernel.converters import converter
+from chunkify.store.kernel.inflate import inflate_one
+from chunkify.store.kernel.tables import PROGRESS
 
 _first_use = threading.Lock()
 
@@ -41,16 +44,15 @@ def _tested_calls() -> Calls | None:
 
 def _self_test(calls: Calls) -> None:
     """Have the kernel decode, and refuse when damaged, frames that numcodecs made."""
-    from chunkify.store.kernel.converters import converter
-    from chunkify.store.kernel.inflate import inflate_one
-
     converter(Op.FILL, np.dtype("u1"), np.dtype("u1"), False, False, False)
     values = (np.arange(4096) // 5).astype("<u2")
     expected = values.view(np.uint8).reshape(-1, 2).T
     for codec in frames.COMPRESSORS:
         frame = np.frombuffer(frames.encode(values, codec), np.uint8).copy()
         planes = np.zeros(expected.shape, np.uint8)
-        status = inflate_one(calls, frame, planes)
+        progress = np.zeros(1, PROGRESS)
+        decoded = not inflate_one(calls, frame, planes, progress)
+        right = decoded and np.array_equal(planes, expected)
         frame[30] ^= 1
-        if status or not np.array_equal(planes, expected) or not inflate_one(calls, frame, planes):
+        if not right or not inflate_one(calls, frame, planes, progress):
             raise ValueError(f"it failed its self-test for the {codec} codec")

@@ -18,15 +18,15 @@ def read_box(
     index: Index, case: int, field: int, box: Box, channels: range | None = None, op: Op = Op.COPY
 ) -> np.ndarray:
     """A box of stored values, padded with nodata or 0; or, for `Op.VALID`, where all are valid."""
-    from chunkify.store.read.reader import Reader
+    from chunkify.store.read.reader import Reader  # It imports numba, which opening need not.
 
     spec = index.schema.fields[field]
     channels = channels or range(len(spec.channels))
-    layout = index.layout(case)
+    layout = index.unit_of(case).layout
     dtype, fill = np.dtype(bool), 0.0
     if op is Op.COPY:
         dtype = layout.encodings[field].dtype
-        fill = shared_nodata(index.columns[f"{spec.name}/bands"][case], dtype) or 0
+        fill = shared_nodata(index.bands(spec)[case], dtype) or 0
     key = os.getpid(), field, channels, op, dtype, fill
     if (reader := index.readers.get(key)) is None:
         if len(index.readers) > 64:

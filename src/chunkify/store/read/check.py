@@ -4,14 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
+from chunkify.geometry import ceil_div
 from chunkify.store.format import frames, metadata
 from chunkify.store.format.index import Index
 from chunkify.store.format.packing import Packed
 from chunkify.store.format.samples import read_samples
 from chunkify.store.format.schema import Array, CaseRecord, Unit, unit_arrays
-from chunkify.store.format.shard import ABSENT, read_tail
+from chunkify.store.format.shard import ABSENT, read_footer
 from chunkify.store.format.soundness import is_sound
 from chunkify.store.storage.base import Storage, read_optional
 
@@ -23,7 +22,8 @@ class Damage:
     key: str
     cause: str
     cases: tuple[str, ...]
-    array: int | None = None
+    array: str | None = None
+    """The path of the shard's array."""
     shard: int | None = None
 
 
@@ -61,7 +61,7 @@ def check_unit(index: Index, records: Sequence[CaseRecord]) -> list[Damage]:
                 _check_shard(storage, array, shard, slots)
             except (FileNotFoundError, ValueError) as error:
                 cases = tuple(names[slot] for slot in slots)
-                found.append(Damage(array.key(shard), _cause(error), cases, array.number, shard))
+                found.append(Damage(array.key(shard), _cause(error), cases, array.path, shard))
     return found
 
 
@@ -83,15 +83,18 @@ def _check_documents(
 
 
 def _check_shard(storage: Storage, array: Array, shard: int, slots: list[int]) -> None:
-    tail, data = read_tail(storage, array, shard), storage.read(array.key(shard))
-    offset, length = tail.statistics
+    footer, data = read_footer(storage, array, shard), storage.read(array.key(shard))
+    offset, length = footer.statistics
     if length:
         Packed(data[offset : offset + length])
     sizes = (len(array.field.channels), *(p.stop - p.start for p in array.unit.box(shard)))
-    used = tuple(slice(-(-n // edge)) for n, edge in zip(sizes, array.chunks, strict=True))
+    used = tuple(slice(ceil_div(n, edge)) for n, edge in zip(sizes, array.chunks, strict=True))
     places = [slot % array.unit.layout.depth for slot in slots]
-    if (tail.entries.reshape(*array.chunk_grid, 2)[places][:, *used] == ABSENT).any():
+    if (footer.entries.reshape(*array.chunk_grid, 2)[places][:, *used] == ABSENT).any():
         raise ValueError("it lacks a chunk")
-    stored = tail.entries[tail.entries[:, 0] != ABSENT]
-    for start, size in stored[np.unique(stored[:, 0], return_index=True)[1]].tolist():
+    offsets, lengths = footer.entries.T
+    stored = offsets != ABSENT
+    # Equal constant chunks share their bytes, which are decoded once.
+    chunks = dict(zip(offsets[stored].tolist(), lengths[stored].tolist(), strict=True))
+    for start, size in chunks.items():
         frames.decode(data[start : start + size], array.dtype, math.prod(array.chunks))

@@ -7,9 +7,9 @@ import numpy as np
 from chunkify.sizes import MIB
 from chunkify.store.format.index import Index
 from chunkify.store.format.shard import unreadable
-from chunkify.store.kernel.plan import CONSTANT, SEAL, SEAL_OFFSET
 from chunkify.store.kernel.status import CAUSES, REPLACED, SHORT
-from chunkify.store.read.open_shards import ShardSet
+from chunkify.store.kernel.tables import CONSTANT
+from chunkify.store.read.open_shards import OpenShards
 
 _LOCAL_GAP, _REMOTE_GAP = 4096, 256 << 10
 """Reading past this many unwanted bytes costs less than one more request."""
@@ -26,15 +26,16 @@ class _Span:
     """Where it starts in the buffer."""
 
 
-def fetch(index: Index, shards: ShardSet, pieces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def fetch(index: Index, shards: OpenShards, pieces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Read in merged ranges, all at once. Returns the buffer, and each piece's offset in it."""
     storage = index.storage
     spans, offsets = _merge(pieces, _LOCAL_GAP if storage.local else _REMOTE_GAP)
     ranges = [(shards.keys[span.shard], span.start, span.end - span.start) for span in spans]
     cases = {span.shard: span.case for span in spans}
     # As in the kernel, check that each file is still the one whose index was read.
-    seals = [shards.tables.shards[shard, [SEAL_OFFSET, SEAL]] for shard in cases]
-    ranges += [(shards.keys[s], int(seal[0]), 8) for s, seal in zip(cases, seals, strict=True)]
+    seals = shards.tables.shards[list(cases)]
+    for shard, offset in zip(cases, seals["seal_offset"].tolist(), strict=True):
+        ranges.append((shards.keys[shard], offset, 8))
     try:
         parts = storage.read_ranges(ranges) if ranges else []
     except FileNotFoundError:
@@ -43,7 +44,7 @@ def fetch(index: Index, shards: ShardSet, pieces: np.ndarray) -> tuple[np.ndarra
     except OSError as error:
         raise unreadable(storage, ranges[0][0], error) from error
     for (shard, case), seal, found in zip(cases.items(), seals, parts[len(spans) :], strict=True):
-        if found != seal[1].tobytes():
+        if found != seal["seal"].tobytes():
             raise shards.damaged(index, shard, case, CAUSES[REPLACED])
     for span, part in zip(spans, parts, strict=False):
         if len(part) != span.end - span.start:

@@ -19,7 +19,7 @@ def write_piece(
     piece: np.void, chunk: np.ndarray, output: Output, source: Input, mask: bool, batch: np.ndarray
 ) -> None:
     """Write the part of a flat, decoded chunk that a piece names."""
-    at, counts, edges = ([int(piece[f"{k}_{a}"]) for a in "czyx"] for k in ("at", "count", "edge"))
+    at, counts, edges = (piece[name].tolist() for name in ("at", "counts", "edges"))
     values = chunk.reshape(edges)[box_at(np.unravel_index(piece["source"], edges), counts)]
     window = batch[piece["window"]]
     for offset, plane in enumerate(values):
@@ -48,8 +48,10 @@ def _convert(
     elif output.op is Op.SCALE:
         with np.errstate(over="ignore", invalid="ignore"):
             real = compute_type(values.dtype, output.dtype)
-            low, high, centre, gain = parameters[1:].astype(real)
+            low, high, centre, gain = (
+                real.type(parameters[name]) for name in ("low", "high", "centre", "gain")
+            )
             target[...] = (np.clip(values.astype(real), low, high) - centre) * gain
-    valid = valid_values(values, float(parameters[0]))
+    valid = valid_values(values, float(parameters["nodata"]))
     if valid is not None:
         target[~valid] = output.fill

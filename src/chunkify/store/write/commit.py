@@ -16,7 +16,7 @@ from chunkify.store.format.schema import (
     Unit,
     unit_arrays,
 )
-from chunkify.store.format.shard import damaged, read_tail
+from chunkify.store.format.shard import damaged, read_footer
 from chunkify.store.format.soundness import with_users_attributes
 from chunkify.store.format.statistics import CASE_SAMPLES, Statistics, merge
 from chunkify.store.storage.base import SCRATCH, Storage, read_optional, write
@@ -35,10 +35,10 @@ def collect_unit(storage: Storage, schema: Schema, unit: Unit) -> tuple[list[byt
     for array in unit_arrays(schema, unit):
         for shard in range(unit.shard_count):
             try:
-                tail = read_tail(storage, array, shard)
-                size += tail.size
-                if array.number == 0:
-                    [data] = storage.read_ranges([(array.key(shard), *tail.statistics)])
+                footer = read_footer(storage, array, shard)
+                size += footer.size
+                if array.holds_statistics:
+                    [data] = storage.read_ranges([(array.key(shard), *footer.statistics)])
                     found = Packed(data).items_of("slots")
                     for slot, part in zip(unit.slots(shard), found, strict=True):
                         parts[slot].append(part)

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.geometry import Grid, Shape
-from chunkify.store.format.index import History, in_3d
+from chunkify.geometry import Grid
+from chunkify.store.format.index import History
 from chunkify.store.format.packing import pack, ragged
-from chunkify.store.format.schema import DTYPES, CaseRecord, Encoding, Provenance, Schema
+from chunkify.store.format.records import ENCODING, PLACE, UNIT, as_plain, in_3d
+from chunkify.store.format.schema import DTYPES, CaseRecord, Encoding, Provenance, Schema, Unit
 
 
 def encode_index(
@@ -37,36 +38,38 @@ def encode_index(
 
     columns = {
         "names": np.frombuffer(json.dumps([r.name for r in records]).encode(), np.uint8),
-        "places": np.array([(numbers[r.unit.path], r.slot) for r in records], "<i8"),
+        "places": _integers([(numbers[r.unit.path], r.slot) for r in records], PLACE),
         **texts("grids", [grid_json(record.grid) for record in records]),
         **texts("attrs", [record.attrs for record in records]),
         **texts("provenance", [provenance_json(record.provenance) for record in records]),
         **texts("unit names", [(unit.path, unit.token) for unit in units]),
         "unit sizes": np.array([sizes[unit.path] for unit in units], "<i8"),
-        "units": np.array(
-            [
-                (*in_3d(u.layout.shape), *in_3d(u.layout.shard), u.count, u.layout.depth)
-                for u in units
-            ],
-            "<i8",
-        ),
-        "encodings": np.array(
-            [[_encoding_row(encoding) for encoding in unit.layout.encodings] for unit in units],
-            "<i8",
+        "units": _integers([_unit_row(unit) for unit in units], UNIT),
+        "encodings": _integers(
+            [[_encoding_row(own) for own in unit.layout.encodings] for unit in units], ENCODING
         ),
     }
     for spec in schema.fields:
         totals = [record.totals[spec.name] for record in records]
-        columns[f"{spec.name}/bands"] = np.stack([record.bands[spec.name] for record in records])
-        if spec.is_label:
+        bands = np.stack([record.bands[spec.name] for record in records])
+        columns[f"{spec.name}/bands"] = as_plain(bands, "<f8")
+        if spec.role.holds_classes:
             columns |= ragged(f"{spec.name}/classes", totals)
         else:
             columns[f"{spec.name}/moments"] = np.stack(totals)
-    header = {"schema": asdict(schema), "history": asdict(history), "crs": list(systems)}
+    header = {"schema": schema.to_json(), "history": asdict(history), "crs": list(systems)}
     data = pack({"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **columns})
     return hashlib.blake2b(data, digest_size=12).hexdigest(), data
 
 
-def _encoding_row(encoding: Encoding) -> Shape:
+def _integers(rows: list[Any], record: np.dtype) -> np.ndarray:
+    return as_plain(np.array(rows, record), "<i8")
+
+
+def _unit_row(unit: Unit) -> tuple[Any, ...]:
+    return in_3d(unit.layout.shape), in_3d(unit.layout.shard), unit.count, unit.layout.depth
+
+
+def _encoding_row(encoding: Encoding) -> tuple[Any, ...]:
     channels, *edges = encoding.chunks
-    return (DTYPES.index(encoding.dtype), encoding.masked, channels, *in_3d(edges))
+    return DTYPES.index(encoding.dtype), encoding.masked, (channels, *in_3d(edges))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from chunkify.errors import UsageError
-from chunkify.geometry import Patch, Shape, format_shape, resolve, slab_shape
+from chunkify.geometry import Patch, Shape, ceil_div, format_shape, resolve, round_up, slab_shape
 from chunkify.sizes import MIB, format_size
 from chunkify.store.format.schema import Encoding, Layout
 
@@ -41,7 +41,7 @@ _SLOW = _Costs(byte=5, chunk=2000, read=1e6, row=6, least=32 << 10, most=4 * MIB
 
 
 @dataclass(frozen=True)
-class Request:
+class LayoutRequest:
     """All that a layout depends on. Workers and memory are not part of it."""
 
     shape: Shape
@@ -63,7 +63,7 @@ class Request:
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_layout(request: Request, stack: int = 0) -> Layout:
+def plan_layout(request: LayoutRequest, stack: int = 0) -> Layout:
     """The layout of one case, or of a stack of `stack` cases."""
     shape = request.shape
     step: Shape = (1,) * len(shape)
@@ -103,25 +103,25 @@ def amplification(chunks: Shape, size: Shape, shape: Shape) -> float:
 
 
 def _touched(edge: int, want: int, extent: int) -> float:
-    across = -(-extent // edge)
+    across = ceil_div(extent, edge)
     return across if want >= extent else min(across, 1 + (want - 1) / edge)
 
 
 def _round_up(size: Shape, step: Shape) -> Shape:
-    return tuple(-(-n // edge) * edge for n, edge in zip(size, step, strict=True))
+    return tuple(round_up(n, edge) for n, edge in zip(size, step, strict=True))
 
 
 def _edges(want: int, extent: int, step: int) -> list[int]:
     """The chunk edges worth trying on one axis, in step with the fields planned before."""
     divisors = {d for n in range(1, math.isqrt(want) + 1) if want % n == 0 for d in (n, want // n)}
     if want >= 32 and not any(8 <= d <= want // 3 for d in divisors):
-        divisors |= {-(-want // parts) for parts in range(2, 13)}
+        divisors |= {ceil_div(want, parts) for parts in range(2, 13)}
     longest = min((edge for edge in divisors if edge >= extent), default=want)
     edges = {edge for edge in divisors if edge <= longest} | {step}
     return sorted(edge for edge in edges if edge % step == 0 or step % edge == 0)
 
 
-def _plan_chunks(request: Request, itemsize: int, channels: int, step: Shape) -> Shape:
+def _plan_chunks(request: LayoutRequest, itemsize: int, channels: int, step: Shape) -> Shape:
     shape, patch = request.shape, resolve(request.patch, request.shape)
     costs = _SLOW if request.slow else _SMALL if request.codec == "small" else _LOCAL
 
@@ -132,7 +132,7 @@ def _plan_chunks(request: Request, itemsize: int, channels: int, step: Shape) ->
         reads = count
         for across, edge, n in reversed(list(zip(touched, chunks[1:], shape, strict=True))):
             reads /= across  # Neighbours along the last axis, and whole rows of them, are one read.
-            if across < -(-n // edge):
+            if across < ceil_div(n, edge):
                 break
         rows = math.prod(map(min, patch[:-1], shape[:-1])) * channels * touched[-1]
         time = count * (size * costs.byte + costs.chunk) + reads * costs.read + rows * costs.row
@@ -150,13 +150,13 @@ def _plan_chunks(request: Request, itemsize: int, channels: int, step: Shape) ->
     return best
 
 
-def _plan_shard(request: Request, step: Shape, voxels: int) -> Shape:
+def _plan_shard(request: LayoutRequest, step: Shape, voxels: int) -> Shape:
     """Slabs in the source's order; strips of a wide raster whose tile rows would not fit."""
     shape = list(request.shape)
     fastest = request.order[-1]
     tile_rows = math.prod(request.block) // request.block[fastest]
     width = _CARRY_BYTES // (request.voxel_bytes * tile_rows)
     if request.block[fastest] < shape[fastest] > width:
-        strips = -(-shape[fastest] // max(width, request.block[fastest]))
-        shape[fastest] = -(-shape[fastest] // strips)
+        strips = ceil_div(shape[fastest], max(width, request.block[fastest]))
+        shape[fastest] = ceil_div(shape[fastest], strips)
     return slab_shape(tuple(shape), step, voxels, request.order)

@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from chunkify.geometry import Shape, box_at, box_shape, box_start, tiles, whole
+from chunkify.geometry import Shape, box_at, box_shape, box_start, ceil_div, tiles, whole
 from chunkify.store.format import frames
 from chunkify.store.format.schema import Array
 from chunkify.store.format.shard import ABSENT, MAGIC, MAX_CONSTANTS, RECORD
@@ -35,13 +35,14 @@ class ShardWriter:
         data = np.ascontiguousarray(data, self._array.dtype)
         encoded = _encode(data, chunks, self._codec)
         entries = np.empty((len(encoded.lengths), 2), np.uint64)
-        entries[:, 1] = encoded.lengths
-        entries[:, 0] = self._append(encoded.data) + np.cumsum(encoded.lengths) - encoded.lengths
+        offsets, lengths = entries.T
+        lengths[:] = encoded.lengths
+        offsets[:] = self._append(encoded.data) + np.cumsum(encoded.lengths) - encoded.lengths
         constant = encoded.lengths == 0
         values, which = np.unique(encoded.values[constant], return_inverse=True)
         if len(values):
             entries[constant] = np.array([self._constant(int(v)) for v in values], np.uint64)[which]
-        counts = [-(-n // edge) for n, edge in zip(data.shape, chunks, strict=True)]
+        counts = [ceil_div(n, edge) for n, edge in zip(data.shape, chunks, strict=True)]
         corner = (0, *np.subtract(start, box_start(unit.box(self._shard))) // chunks[1:])
         place = box_at(corner, counts)
         self._entries[slot % unit.layout.depth][place] = entries.reshape(*counts, 2)

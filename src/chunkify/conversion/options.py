@@ -1,0 +1,207 @@
+"""The options of `convert`. Each is declared once, here: its flag, recipe key, check and help.
+
+`chunkify --help` imports this module, so it imports nothing heavy.
+"""
+
+import json
+import shlex
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from chunkify.conversion import parsers
+from chunkify.conversion.parsers import Parser
+from chunkify.roles import IMAGE, LABEL, Role
+
+Size = tuple[int | None, ...]
+
+GROUPS = STORE, FINDING, READING, GRID, LAYOUT, RUNNING, UPDATING = (
+    "The store",
+    "Finding the cases",
+    "Reading images and labels",
+    "Bringing them to one grid",
+    "Codec and layout",
+    "Where the work runs",
+    "Checks and updates",
+)
+"""The sections of `--help`. An option without one gets its flag elsewhere."""
+
+
+@dataclass(frozen=True)
+class Option:
+    group: str | None
+    parse: Parser
+    metavar: str | None
+    """What the help calls the value. A switch has none."""
+    help: str
+    repeats: bool = False
+    short: str | None = None
+
+
+def _option(*declaration: Any, default: Any = None, **details: Any) -> Any:
+    metadata = {"option": Option(*declaration, **details)}
+    if default == {}:
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def _switch(group: str | None, help: str) -> Any:
+    return _option(group, parsers.switch, None, help, default=False)
+
+
+def _choice(group: str, choices: tuple[str, ...], help: str, default: str | None) -> Any:
+    return _option(group, parsers.one_of(choices), "|".join(choices), help, default=default)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options that decide voxels and layout. A store keeps them, and refuses others."""
+
+    patch: Size | None = _option(
+        STORE, parsers.size, "SIZE", "The training window in z,y,x order: 96, 7,7 or 32,all."
+    )
+    codec: str = _choice(LAYOUT, ("fast", "small"), "LZ4 (the default) or zstd.", "fast")
+    chunks: Size | None = _option(LAYOUT, parsers.size, "SIZE", "Override the planner's chunks.")
+    shards: Size | None = _option(LAYOUT, parsers.size, "SIZE", "Override the planner's shards.")
+    slow_storage: bool = _switch(LAYOUT, "Plan larger chunks, as for a network drive.")
+    channels: tuple[str, ...] | None = _option(
+        READING,
+        parsers.channels,
+        "[FIELD:]A,B,...",
+        "Select and order an image's channels, by default the first's.",
+        repeats=True,
+    )
+    channel_axis: int | None = _option(
+        READING, parsers.whole_number(-64, 64), "N", "The channel axis of .npy images."
+    )
+    array: str | None = _option(READING, parsers.text, "NAME", "The array to take from .npz files.")
+    alpha: str | None = _choice(
+        READING, ("mask", "channel"), "What a band tagged as alpha is.", None
+    )
+    classes: tuple[str, ...] | None = _option(
+        READING, parsers.names, "A,B,...", "Select named classes, and number them from 1."
+    )
+    overlap: str = _choice(
+        READING,
+        ("refuse", "first", "last", "channels"),
+        "Where classes overlap: which wins, or keep all.",
+        "refuse",
+    )
+    crop: str | None = _option(
+        GRID, parsers.crop, "A:B,...", "Keep this part of each source: 1700:2300,:"
+    )
+    align: bool = _switch(GRID, "Resample every field onto the first image's grid.")
+    like: str | None = _option(
+        GRID, parsers.path, "FILE|STORE", "Take a file's grid, or prepare as for a store."
+    )
+    spacing: tuple[float, ...] | str | None = _option(
+        GRID, parsers.spacing, "Z,Y,X|median", "Resample to this spacing."
+    )
+    orient: str | None = _option(
+        GRID, parsers.orientation, "CODE", "Turn volumes to this orientation, such as LPS."
+    )
+    crs: str | None = _option(GRID, parsers.crs, "CRS", "Reproject rasters, such as to EPSG:3857.")
+    resize: Size | None = _option(GRID, parsers.size, "SIZE", "Resample every case to this shape.")
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(json.loads(json.dumps(asdict(self))))
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Settings":
+        values: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in data.items()
+        }
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A whole call. Paths are absolute; `image` and `label` map names to patterns or columns."""
+
+    settings: Settings
+    sources: tuple[str, ...] = _option(
+        None, parsers.paths, "PATH", "Files, folders or globs: one case a file.", default=()
+    )
+    output: str = _option(STORE, parsers.path, "STORE", "A folder or an fsspec URL.", short="-o")
+    image: dict[str, str] = _option(
+        FINDING,
+        parsers.fields,
+        "[NAME=]PATTERN",
+        "An image field's files or columns.",
+        default={},
+        repeats=True,
+    )
+    label: dict[str, str] = _option(
+        FINDING,
+        parsers.fields,
+        "[NAME=]PATTERN",
+        "A label field's files or column.",
+        default={},
+        repeats=True,
+    )
+    manifest: str | None = _option(
+        FINDING, parsers.path, "CSV", "One row a case; fields then name columns."
+    )
+    case_column: str | None = _option(
+        FINDING, parsers.text, "NAME", "The column that names the cases."
+    )
+    attrs: str | None = _option(FINDING, parsers.path, "CSV", "Columns to keep with the cases.")
+    stack: str = _choice(LAYOUT, ("auto", "never"), "Whether many small cases share files.", "auto")
+    workers: int | None = _option(
+        RUNNING, parsers.whole_number(1, 1 << 16), "N", "By default, all the cores allowed."
+    )
+    memory: int | None = _option(
+        RUNNING, parsers.byte_size, "SIZE", "What the tasks of one process may use, such as 8GB."
+    )
+    scheduler: Any = _option(
+        RUNNING, parsers.as_given, "ADDRESS", "Run on a dask.distributed cluster."
+    )
+    part: tuple[int, int] | None = _option(
+        RUNNING, parsers.part, "I/N|auto[/N]", "Do one share; a run without --part then finishes."
+    )
+    skip_bad: bool = _switch(UPDATING, "Leave out the cases that cannot be converted.")
+    prune: bool = _switch(UPDATING, "Delete cases without sources, and old revisions.")
+    repair: bool = _switch(UPDATING, "Check every file and source, and mend what differs.")
+    overwrite: bool = _switch(UPDATING, "Start anew.")
+    dry_run: bool = _switch(UPDATING, "Print the plan and write nothing.")
+    quiet: bool = _switch(None, "Show no progress or notes.")
+
+    @property
+    def image_fields(self) -> list[str]:
+        return ["image"] if self.sources else list(self.image)
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        return dict.fromkeys(self.image_fields, IMAGE) | dict.fromkeys(self.label, LABEL)
+
+    def value(self, key: str) -> Any:
+        return getattr(self.settings if key in SETTINGS else self, key)
+
+    def command(self) -> str:
+        """The command line that finishes this conversion."""
+        words = ["chunkify", "convert", *self.sources, "-o", self.output]
+        for role, specs in (("image", self.image), ("label", self.label)):
+            for name, spec in specs.items():
+                words += [f"--{role}", spec if name == role else f"{name}={spec}"]
+        defaults = Recipe(Settings())
+        for key in (*SETTINGS, "manifest", "case_column", "attrs", "stack", "skip_bad"):
+            value = self.value(key)
+            if value != defaults.value(key):
+                words += [flag(key)] if value is True else [flag(key), option_text(value)]
+        return shlex.join(words)
+
+
+SETTINGS = tuple(own.name for own in fields(Settings))
+OPTIONS: dict[str, Option] = {
+    own.name: own.metadata["option"] for own in (*fields(Recipe), *fields(Settings)) if own.metadata
+}
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def option_text(value: object) -> str:
+    if isinstance(value, tuple | list):
+        return ",".join("all" if part is None else str(part) for part in value)
+    return str(value)

@@ -1,0 +1,190 @@
+"""Check and normalise the value of an option, as a flag, a recipe or an argument gives it.
+
+A parser raises a `UsageError` of its own, or a `ValueError` for the general message. Those that
+need NumPy import it when they run, which keeps `--help` quick.
+"""
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from chunkify import slurm
+from chunkify.conversion.channels import parse_channels
+from chunkify.errors import UsageError, check_choice, shown
+from chunkify.sizes import parse_size
+
+FIELD_NAME = r"[A-Za-z][A-Za-z0-9_-]*"
+MAX_PARTS = 1_000_000
+
+
+class Context(NamedTuple):
+    """What a value may depend on."""
+
+    flag: str
+    folder: str
+    """What a relative path starts from."""
+    has_manifest: bool
+    images: list[str]
+
+
+Parser = Callable[[Any, Context], Any]
+
+
+def as_given(value: Any, context: Context) -> Any:
+    return value
+
+
+def text(value: Any, context: Context) -> str:
+    return str(value)
+
+
+def switch(value: Any, context: Context) -> bool:
+    _require(isinstance(value, bool))
+    return bool(value)
+
+
+def one_of(choices: tuple[str, ...]) -> Parser:
+    def parse(value: Any, context: Context) -> Any:
+        check_choice(context.flag, value, choices)
+        return value
+
+    return parse
+
+
+def whole_number(low: int, high: int) -> Parser:
+    def parse(value: Any, context: Context) -> int:
+        _require(low <= int(value) <= high)
+        return int(str(value))  # By way of text, which refuses 1.5 and True.
+
+    return parse
+
+
+def names(value: Any, context: Context) -> tuple[str, ...]:
+    found = tuple(str(name).strip() for name in _items(value))
+    _require(all(found) and len(set(found)) == len(found))
+    return found
+
+
+def channels(value: Any, context: Context) -> tuple[str, ...]:
+    return parse_channels(value, context.images)
+
+
+def byte_size(value: Any, context: Context) -> int:
+    return parse_size(value)
+
+
+def size(value: Any, context: Context) -> tuple[int | None, ...]:
+    from chunkify.geometry import parse_extent
+
+    return parse_extent(value, context.flag)
+
+
+def spacing(value: Any, context: Context) -> tuple[float, ...] | str:
+    if isinstance(value, str) and value == "median":
+        return value
+    numbers = tuple(float(item) for item in _items(value))
+    _require(bool(numbers) and all(0 < number < math.inf for number in numbers))
+    return numbers
+
+
+def orientation(value: Any, context: Context) -> str:
+    from chunkify.geometry import is_orientation
+
+    _require(is_orientation(value.upper()))
+    return str(value.upper())
+
+
+def crs(value: Any, context: Context) -> str:
+    from chunkify.geometry import parse_crs
+
+    parse_crs(str(value))
+    return str(value)
+
+
+def crop(value: Any, context: Context) -> str:
+    unspaced = str(value.replace(" ", ""))
+    parse_crop(unspaced)
+    return unspaced
+
+
+def parse_crop(crop: str) -> tuple[slice, ...]:
+    """`1700:2300,:` as slices."""
+    parts = [re.fullmatch(r"(-?\d{1,18})?:(-?\d{1,18})?", part) for part in crop.split(",")]
+    if not all(parts):
+        raise UsageError(f"--crop cannot be {crop!r}. Give start:stop for each axis: 1700:2300,:")
+    return tuple(slice(*(end and int(end) for end in m.groups())) for m in parts if m)
+
+
+def part(value: Any, context: Context) -> tuple[int, int]:
+    if value == "auto":
+        return slurm.automatic_part()
+    index, count = value.split("/") if isinstance(value, str) else value
+    if index == "auto" and 1 <= int(count) <= MAX_PARTS:
+        return slurm.automatic_part(int(count))
+    if index != "auto" and 1 <= int(index) <= int(count) <= MAX_PARTS:
+        return int(index), int(count)
+    raise UsageError(
+        f"--part cannot be {shown(value)}. Give I/N, with I from 1 to N and N up to "
+        f"{MAX_PARTS:,}; or auto, or auto/N."
+    )
+
+
+def path(value: Any, context: Context) -> str:
+    return _absolute(value, context.folder)
+
+
+def paths(value: Any, context: Context) -> tuple[str, ...]:
+    given = [value] if isinstance(value, str | os.PathLike) else value
+    return tuple(_absolute(own, context.folder) for own in given)
+
+
+def fields(value: Any, context: Context) -> dict[str, str]:
+    """Each field's name, with its pattern or, with a manifest, its columns."""
+    specs = _fields(context.flag.removeprefix("--"), value, context.folder)
+    if context.has_manifest:
+        return {name: os.fspath(spec) for name, spec in specs.items()}
+    return {name: _absolute(spec, context.folder) for name, spec in specs.items()}
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise ValueError
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return value.split(",")
+    return list(value) if hasattr(value, "__iter__") else [value]
+
+
+def _absolute(path: str | os.PathLike[str], folder: str) -> str:
+    text = os.path.expanduser(os.fspath(path)).removeprefix("file://")
+    if not text:
+        raise ValueError
+    if "://" in text:
+        return text
+    full = os.path.join(folder, text)
+    return os.path.normpath(
+        full if os.path.lexists(full) else os.path.join(folder, text.replace("\\", "/"))
+    )
+
+
+def _fields(role: str, value: Any, folder: str) -> dict[str, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    specs: dict[str, Any] = {}
+    for item in [value] if isinstance(value, str | os.PathLike) else value:
+        text = os.fspath(item)
+        named = re.fullmatch(rf"({FIELD_NAME})=(.+)", text)
+        if named and os.path.lexists(os.path.join(folder, text.partition("/")[0])):
+            named = None  # A folder such as year=2020.
+        name, spec = named.groups() if named else (role, text)
+        if name in specs:
+            raise UsageError(
+                f"Two fields are called {name!r}. Name each one, as in --{role} NAME=PATTERN, or "
+                "put {channel} in one pattern to stack files as channels."
+            )
+        specs[name] = spec
+    return specs

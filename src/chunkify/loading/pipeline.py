@@ -1,0 +1,61 @@
+"""What `Loader` and `PatchDataset` share: from the number of a window to the job that reads it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from chunkify.loading.batcher import Arrays, Batcher, Collate, Job
+from chunkify.loading.samples import SampleOptions, SampleSpec
+from chunkify.loading.transforms import Transform
+from chunkify.sampling.counters import key_of
+from chunkify.sampling.windows import Windows, bind
+from chunkify.store.format.schema import digest
+from chunkify.store.store import Store, as_view
+
+
+class SamplePipeline:
+    """A store, its windows and what a sample holds, checked against one another."""
+
+    def __init__(
+        self, store: Store, windows: Windows, options: SampleOptions, transform: Transform | None
+    ) -> None:
+        self._arguments = store, windows, options, transform
+        self.view, self.windows, self.transform = as_view(store), windows, transform
+        self.bound = bind(windows, self.view)
+        self.spec = SampleSpec(self.view, options, self.bound.has_target)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SamplePipeline, self._arguments  # All else is large, and is made again.
+
+    @property
+    def vocabulary(self) -> dict[str, list[str]]:
+        targets = getattr(self.windows, "vocabulary", None)
+        return self.spec.vocabulary | ({"target": targets} if targets else {})
+
+    def batcher(
+        self,
+        library: Arrays,
+        in_order: bool = False,
+        collate: Collate | None = None,
+        threaded: bool = True,
+    ) -> Batcher:
+        """With `in_order`, windows that overlap share their decoded chunks."""
+        reuse = in_order and self.bound.overlapping
+        index, size = self.view.index, self.bound.size
+        return Batcher(index, self.spec, size, self.transform, library, reuse, collate, threaded)
+
+    def jobs(
+        self, batcher: Batcher, indexes: np.ndarray, seed: int, epoch: int, length: int
+    ) -> Iterator[Job]:
+        """Jobs of `length` windows. All their windows are drawn at once, which is cheaper."""
+        windows, key = self.bound.take(indexes, seed, epoch), key_of(seed, epoch, "transform")
+        for at in range(0, len(indexes), length):
+            rows = slice(at, at + length)
+            yield batcher.start(windows[rows], indexes[rows], key)
+
+    def windows_digest(self) -> str:
+        """Tells these windows from any others. Saved states hold it, so it must not change."""
+        view, blocks = self.view, self.view.blocks
+        split = blocks and (blocks.size, int(blocks.seed), blocks.low, blocks.high)
+        return digest(self.bound.identity, self.bound.size, view.names, view.shapes.tolist(), split)

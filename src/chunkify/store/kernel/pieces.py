@@ -1,0 +1,116 @@
+"""The last step of a read: write pieces of decoded chunks, and padding, into the outputs."""
+
+from typing import Any
+
+import numpy as np
+
+from chunkify.native.jit import inlined_jit, lean_jit
+from chunkify.native.memory import address_of, call_int, peek8, peek64, poke8, poke64
+from chunkify.store.format.outputs import PARAMETERS
+from chunkify.store.format.schema import DTYPES, ITEMSIZES
+from chunkify.store.kernel.tables import CONSTANT, Request, Tables
+
+_SIGNED = tuple(dtype.kind == "i" for dtype in DTYPES)
+_PARAMETER_BYTES = PARAMETERS.itemsize
+_PAIR_BYTES = 16  # A class and its new number.
+
+
+@inlined_jit
+def write_piece(piece: Any, step: Any, target: Any, progress: Any, arguments: Any) -> None:
+    """Convert one piece of the chunk that `progress.planes` points at."""
+    varies = piece.length != CONSTANT  # A constant chunk is a single row.
+    for byte in range(ITEMSIZES[piece.type_code]):
+        arguments.planes[byte] = progress.planes[byte] + (piece.source if varies else 0)
+    row = piece.edges[3] if varies else 0
+    arguments.source_steps[2] = row
+    arguments.source_steps[1] = row * piece.edges[2]
+    arguments.source_steps[0] = row * piece.edges[2] * piece.edges[1]
+    arguments.target = target.address + piece.window * target.window_stride
+    for axis in range(4):
+        arguments.target += piece.at[axis] * target.steps[axis]
+        arguments.target_steps[axis] = target.steps[axis]
+        arguments.counts[axis] = piece.counts[axis]
+    channel = piece.case * step.all_channels + step.first_channel + piece.at[0]
+    arguments.parameters = step.parameters + channel * _PARAMETER_BYTES
+    arguments.fill, arguments.stream = step.fill, target.stream
+    if step.classes:
+        _renumber(arguments, step, piece.type_code)
+    else:
+        call_int(peek64(step.converters + 8 * piece.type_code), address_of(arguments))
+
+
+@lean_jit
+def pad(tables: Tables, request: Request, targets: np.ndarray, scratch: np.ndarray) -> None:
+    """Fill the windows that reach past their case, and start `valid` as true inside the case."""
+    size, arguments = request.size, scratch[0]
+    for window in range(len(request.cases)):
+        extent = tables.units[tables.places[request.cases[window]].unit].extent
+        z, y, x = request.starts[window, 0], request.starts[window, 1], request.starts[window, 2]
+        whole = size[0], size[1], size[2]
+        low = max(0, -z), max(0, -y), max(0, -x)
+        high = min(size[0], extent[0] - z), min(size[1], extent[1] - y), min(size[2], extent[2] - x)
+        for number in range(len(request.steps)):
+            step = request.steps[number]
+            if step.padder and (low != (0, 0, 0) or high != whole):
+                arguments.fill = step.fill
+                _fill_box(step, targets[step.output], window, (0, 0, 0), whole, arguments)
+            if step.padder and step.is_valid:
+                arguments.fill = 1
+                _fill_box(step, targets[step.output], window, low, high, arguments)
+
+
+@lean_jit
+def _fill_box(step: Any, target: Any, window: int, low: Any, high: Any, arguments: Any) -> None:
+    arguments.target = target.address + window * target.window_stride
+    arguments.target_steps[0] = target.steps[0]
+    arguments.counts[0] = 1 if step.is_valid else step.channels
+    for axis in range(3):
+        if high[axis] <= low[axis]:
+            return
+        arguments.target += low[axis] * target.steps[1 + axis]
+        arguments.target_steps[1 + axis] = target.steps[1 + axis]
+        arguments.counts[1 + axis] = high[axis] - low[axis]
+    call_int(step.padder, address_of(arguments))
+
+
+@lean_jit
+def _renumber(arguments: Any, step: Any, type_code: int) -> None:
+    """The converter for `label_map`. Labels come in runs, so it searches only at a change."""
+    itemsize = ITEMSIZES[type_code]
+    spare_bits = 64 - 8 * itemsize if _SIGNED[type_code] else 0
+    for c in range(arguments.counts[0]):
+        # Nodata is the first of a channel's parameters.
+        nodata = np.int64(peek64(arguments.parameters + c * _PARAMETER_BYTES)).view(np.float64)
+        previous, number, known = 0, 0, False
+        for z in range(arguments.counts[1]):
+            for y in range(arguments.counts[2]):
+                source, target = 0, arguments.target
+                for axis, at in enumerate((c, z, y)):
+                    source += at * arguments.source_steps[axis]
+                    target += at * arguments.target_steps[axis]
+                for x in range(arguments.counts[3]):
+                    bits = 0
+                    for byte in range(itemsize):
+                        bits |= peek8(arguments.planes[byte] + source + x) << 8 * byte
+                    if bits != previous or not known:
+                        previous, known = bits, True
+                        value = bits << spare_bits >> spare_bits  # This extends the sign.
+                        number = step.fill if value == nodata else _new_number(step, value)
+                    if step.itemsize == 1:
+                        poke8(target + x * arguments.target_steps[3], number)
+                    else:
+                        poke64(target + x * arguments.target_steps[3], number)
+
+
+@lean_jit
+def _new_number(step: Any, value: int) -> int:
+    """A binary search in the sorted pairs. A value that is no class becomes the fill."""
+    low, high = 0, step.class_count
+    while high - low > 1:
+        middle = (low + high) // 2
+        if peek64(step.classes + _PAIR_BYTES * middle) > value:
+            high = middle
+        else:
+            low = middle
+    pair = step.classes + _PAIR_BYTES * low
+    return peek64(pair + 8) if peek64(pair) == value else step.fill

@@ -1,0 +1,140 @@
+"""The records that Python and the kernel share. Shapes have three spatial axes, after the channels.
+
+An integer that is called an address points into an array which the Python side keeps alive.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+UNOPENED, BLANK, CONSTANT = -2, -1, 0
+"""Lengths of pieces that need no bytes from a file. A constant one has its bits for an offset."""
+
+ARRAYS_A_FIELD = 2  # Its values, and its mask.
+
+PIECE = np.dtype(
+    [
+        ("shard", "i8"),  # A row of `Tables.shards`.
+        ("offset", "i8"),
+        ("chunk", "i8"),  # The chunk's number within its case.
+        ("length", "i4"),
+        ("step", "i4"),
+        ("window", "i4"),
+        ("case", "i4"),
+        ("type_code", "i4"),
+        ("source", "i4"),  # How many values into the chunk the piece begins.
+        ("at", "i4", 4),  # Its corner in the window.
+        ("counts", "i4", 4),  # Its shape.
+        ("edges", "i4", 4),  # The chunk's shape.
+    ],
+    align=True,
+)
+"""The part of one chunk that one window needs."""
+
+STEP = np.dtype(
+    [
+        ("field", "i8"),
+        ("is_mask", "i8"),
+        ("output", "i8"),
+        ("first_channel", "i8"),
+        ("channels", "i8"),
+        ("all_channels", "i8"),
+        ("converters", "i8"),  # The address of each stored type's converter's address.
+        ("padder", "i8"),  # The converter that writes the fill, in an output's first step.
+        ("fill", "i8"),
+        ("parameters", "i8"),  # The address of `PARAMETERS` for each case and channel.
+        ("classes", "i8"),  # The address of the pairs that renumber a label, or 0.
+        ("class_count", "i8"),
+        ("itemsize", "i8"),  # Of the output.
+        ("is_valid", "i8"),  # Whether the output is `valid`.
+        ("cache", "i8"),  # The address of the slots that keep decoded chunks, or 0.
+        ("cache_slots", "i8"),
+        ("cache_bytes", "i8"),
+    ]
+)
+"""What one stored array, a field's values or its mask, contributes to one output."""
+
+TARGET = np.dtype(
+    [
+        ("address", "i8"),
+        ("window_stride", "i8"),
+        ("steps", "i8", 4),  # Bytes from one channel, slice, row and value to the next.
+        ("stream", "i8"),  # Whether it is too large to stay in the processor's cache.
+    ]
+)
+"""The memory of one output."""
+
+SHARD = np.dtype([("table", "i8"), ("path", "i8"), ("seal_offset", "i8"), ("seal", "i8")])
+"""A shard's file: the addresses of its chunks' table and its name, and eight bytes that it must
+still hold. All is 0 until the shard is opened."""
+
+ARGUMENTS = np.dtype(
+    [
+        ("planes", "i8", 8),  # Where each byte of the first value is, least significant first.
+        ("source_steps", "i8", 3),  # Values from one channel, slice and row to the next.
+        ("target", "i8"),
+        ("target_steps", "i8", 4),
+        ("counts", "i8", 4),  # Each at least 1.
+        ("parameters", "i8"),  # The address of the first channel's.
+        ("fill", "i8"),
+        ("stream", "i8"),
+    ]
+)
+"""One call of a converter."""
+
+PROGRESS = np.dtype(
+    [
+        ("status", "i8"),
+        ("shard", "i8"),
+        ("case", "i8"),
+        ("chunks_decoded", "i8"),
+        ("bytes_decoded", "i8"),
+        ("file", "i8"),  # The shard's descriptor, or -1.
+        ("owns_file", "i8"),  # Whether this read must close it.
+        ("probing", "i8"),  # Whether every read so far was in the page cache.
+        ("run", "i8"),  # The address of the bytes that were read last,
+        ("run_start", "i8"),  # and the part of the file that they are.
+        ("run_end", "i8"),
+        ("io_vector", "i8", 2),
+        ("decoded", "i8"),  # The address of room for one chunk.
+        ("planes", "i8", 8),  # Where each byte plane of the current chunk is.
+        ("zstd_context", "i8"),
+    ]
+)
+"""Where a read is, and at its end how it went."""
+
+
+class Tables(NamedTuple):
+    """A store's index, and its open shards."""
+
+    places: np.ndarray
+    units: np.ndarray
+    encodings: np.ndarray
+    first_shards: np.ndarray
+    """The number of each unit's first shard, among those of all units."""
+    shards: np.ndarray
+    """A `SHARD` for each shard, field, and values or mask, flattened in that order."""
+
+
+class Request(NamedTuple):
+    """The windows to read, and the steps that make each output."""
+
+    steps: np.ndarray
+    cases: np.ndarray
+    starts: np.ndarray
+    size: np.ndarray
+
+
+class Plan(NamedTuple):
+    pieces: np.ndarray
+    order: np.ndarray
+    """The order that visits each chunk once, and files forwards."""
+
+
+class Supply(NamedTuple):
+    """Where stored chunks come from: `buffer` if `offsets` has one for each piece, else files."""
+
+    files: np.ndarray
+    """How many more files may stay open, and then each shard's descriptor plus one."""
+    buffer: np.ndarray
+    offsets: np.ndarray

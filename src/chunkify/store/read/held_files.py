@@ -1,0 +1,35 @@
+"""The shards' files that a reader keeps open between reads."""
+
+import os
+import weakref
+
+import numpy as np
+
+MAX_OPEN_FILES = 256
+
+
+class HeldFiles:
+    """The kernel opens the files, and notes them in `table`, which is a `Supply`'s `files`."""
+
+    def __init__(self, shard_count: int, may_hold: bool) -> None:
+        self.table = np.zeros(1 + shard_count, np.int64)
+        self.table[0] = _budget() if may_hold else 0
+        weakref.finalize(self, _close, self.table).atexit = False
+
+    def close(self) -> None:
+        """No read may be under way."""
+        _close(self.table)
+
+
+def _budget() -> int:
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return MAX_OPEN_FILES if limit < 0 else min(MAX_OPEN_FILES, limit // 8)
+
+
+def _close(table: np.ndarray) -> None:
+    for at in np.flatnonzero(table[1:]) + 1:
+        file, table[at] = int(table[at]) - 1, 0
+        table[0] = max(table[0], 0) + 1  # The kernel counts below 0 once the budget is spent.
+        os.close(file)

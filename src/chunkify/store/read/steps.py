@@ -1,0 +1,121 @@
+"""Describe a list of outputs to the kernel, as its table of steps."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from chunkify.geometry import Shape, ceil_div, round_up
+from chunkify.sizes import MIB
+from chunkify.store.format.index import Index
+from chunkify.store.format.outputs import PARAMETERS, Input, Op, Output
+from chunkify.store.format.schema import DTYPES, ITEMSIZES
+from chunkify.store.kernel.converters import converter
+from chunkify.store.kernel.decode import CACHE_HEADER
+from chunkify.store.kernel.tables import STEP
+
+_CACHE_BYTES = 256 * MIB  # For each array.
+
+
+class Contribution(NamedTuple):
+    """One step, as the portable path needs it."""
+
+    output: int
+    source: Input
+    is_mask: bool
+
+
+class Steps:
+    """The table, and all the memory that it points to.
+
+    `strided` says for each output whether its rows are not contiguous. Without `native`, only the
+    part that planning needs is filled in.
+    """
+
+    def __init__(
+        self, index: Index, outputs: Sequence[Output], strided: Sequence[bool], native: bool
+    ) -> None:
+        self._index = index
+        self._memory: list[np.ndarray] = []
+        self.contributions = []
+        for number, output in enumerate(outputs):
+            for source in output.inputs:
+                self.contributions.append(Contribution(number, source, is_mask=False))
+                if output.op is not Op.COPY and index.encodings["masked"][:, source.field].any():
+                    self.contributions.append(Contribution(number, source, is_mask=True))
+        self.table = np.zeros(len(self.contributions), STEP)
+        for step, own in zip(self.table, self.contributions, strict=True):
+            self._describe_source(step, own)
+            if native:
+                self._describe_conversion(step, own, outputs[own.output], strided[own.output])
+
+    def add_caches(self, size: Shape) -> None:
+        """Keep decoded chunks for as long as a sweep of such windows along the first axis needs."""
+        index, axis = self._index, 3 - len(size)
+        for field, is_mask in set(self.table[["field", "is_mask"]].tolist()):
+            encodings = index.encodings[:, field]
+            channels, edges = encodings["chunk"][:, 0], encodings["chunk"][:, 1:]
+            chunk_bytes = encodings["chunk"].prod(axis=1) * np.take(
+                ITEMSIZES, encodings["type_code"]
+            )
+            slot_bytes = CACHE_HEADER + round_up(int(chunk_bytes.max()), 64)
+            across = round_up(index.units["extent"], index.units["shard"]) // edges
+            across[:, axis] = np.minimum(across[:, axis], 4 * size[0] // edges[:, axis] + 2)
+            chunks = across.prod(axis=1) * ceil_div(
+                len(index.schema.fields[field].channels), channels
+            )
+            slots = min(int(chunks.max()), _CACHE_BYTES // slot_bytes)
+            if slots:
+                own = (self.table["field"] == field) & (self.table["is_mask"] == is_mask)
+                self.table["cache"][own] = self._keep(np.zeros(slots * slot_bytes // 8, np.int64))
+                self.table["cache_slots"][own], self.table["cache_bytes"][own] = slots, slot_bytes
+
+    def _describe_source(self, step: np.void, own: Contribution) -> None:
+        source = own.source
+        total = len(self._index.schema.fields[source.field].channels)
+        if (source.parameters.shape, source.parameters.dtype) != (
+            (len(self._index), total),
+            PARAMETERS,
+        ) or not 0 <= source.channels.start < source.channels.stop <= total:
+            raise ValueError("an input does not fit its field")
+        step["field"], step["is_mask"], step["output"] = source.field, own.is_mask, own.output
+        step["first_channel"], step["channels"] = source.channels.start, len(source.channels)
+        step["all_channels"] = total
+
+    def _describe_conversion(
+        self, step: np.void, own: Contribution, output: Output, strided: bool
+    ) -> None:
+        step["converters"] = self._keep(self._converters(own, output, strided))
+        step["parameters"] = self._keep(np.ascontiguousarray(own.source.parameters))
+        fill = np.array(output.fill, output.dtype).tobytes()
+        step["fill"] = int.from_bytes(fill.ljust(8, b"\0"), "little", signed=True)
+        step["is_valid"], step["itemsize"] = output.op is Op.VALID, output.dtype.itemsize
+        if own.is_mask:
+            return
+        if own.source is output.inputs[0]:
+            word = np.dtype(f"u{output.dtype.itemsize}")
+            step["padder"] = converter(Op.FILL, word, word, False, False, strided)
+        if output.classes is not None and len(output.classes):
+            step["classes"] = self._keep(np.ascontiguousarray(output.classes, np.int64))
+            step["class_count"] = len(output.classes)
+
+    def _converters(self, own: Contribution, output: Output, strided: bool) -> np.ndarray:
+        """The converter's address for each stored type that occurs."""
+        parameters = own.source.parameters
+        nodata = not np.isnan(parameters["nodata"]).all()
+        clip = bool(np.isfinite([parameters["low"], parameters["high"]]).any())
+        addresses = np.zeros(len(DTYPES), np.int64)
+        dtypes = [np.dtype(np.uint8)] if own.is_mask else self._index.dtypes(own.source.field)
+        for dtype in dtypes:
+            if own.is_mask:
+                variant = Op.MASK, dtype, output.dtype, False, False
+            elif output.op is Op.COPY:
+                variant = Op.COPY, output.dtype, output.dtype, False, False
+            else:
+                variant = output.op, dtype, output.dtype, nodata, clip
+            addresses[DTYPES.index(dtype)] = converter(*variant, strided)
+        return addresses
+
+    def _keep(self, array: np.ndarray) -> int:
+        self._memory.append(array)
+        return array.ctypes.data

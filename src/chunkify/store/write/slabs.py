@@ -1,0 +1,73 @@
+"""Write the shards of all a unit's fields together, from slabs of its cases."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from chunkify.geometry import Box, Shape, box_shape, box_start, slab_shape, tiles, whole
+from chunkify.sizes import MIB
+from chunkify.store.format.schema import Array, Layout
+from chunkify.store.format.statistics import SHARD_SAMPLES, Statistics, Values, gather, merge
+from chunkify.store.storage.base import Storage
+from chunkify.store.write.commit import encode_shard_statistics
+from chunkify.store.write.shard_writer import ShardWriter
+
+_SLAB_BYTES = 8 * MIB  # Small enough to stay in the processor's cache from reading to encoding.
+
+
+def slab_size_for(layout: Layout, voxel_bytes: int, order: Shape = ()) -> Shape:
+    """Whole cross-sections of a shard, at least one chunk thick. `order` is the slowest first."""
+    order = order or tuple(range(len(layout.shape)))
+    section = math.prod(layout.shard) // layout.shard[order[0]] * layout.step[order[0]]
+    return slab_shape(layout.shard, layout.step, max(section, _SLAB_BYTES // voxel_bytes), order)
+
+
+def slabs_in_order(box: Box, size: Shape, order: Shape = ()) -> Iterator[Box]:
+    """A box's slabs, counted from its own corner, with the axes of `order` slowest first."""
+    corner = box_start(box)
+    parts = tiles(whole(box_shape(box)), size)
+    for part in sorted(parts, key=lambda part: [part[axis].start for axis in order]):
+        yield tuple(slice(p.start + at, p.stop + at) for p, at in zip(part, corner, strict=True))
+
+
+class ShardFiles:
+    """One shard of each of some arrays of a unit, while they are written."""
+
+    def __init__(self, arrays: Sequence[Array], writers: Sequence[ShardWriter]) -> None:
+        self._writers = list(zip(arrays, writers, strict=True))
+        self._shape = arrays[0].unit.layout.shape
+        self.statistics: dict[int, Statistics] = {}
+
+    def add_case(self, slot: int, slabs: Iterable[tuple[Box, Sequence[Values]]]) -> None:
+        """Write a case from each slab's box and fields. If they raise, it counts as blank."""
+        parts = []
+        for box, fields in slabs:
+            for array, writer in self._writers:
+                own = fields[array.field_number]
+                writer.add(slot, box_start(box), _full_mask(own) if array.is_mask else own.data)
+            parts.append(gather(fields, box, self._shape))
+        self.statistics[slot] = merge(parts, SHARD_SAMPLES)
+
+
+@contextlib.contextmanager
+def shard_files(
+    storage: Storage, arrays: Sequence[Array], shard: int, codec: str
+) -> Iterator[ShardFiles]:
+    """The files appear, whole, when the block ends without an error."""
+    with contextlib.ExitStack() as stack:
+        writers = [
+            ShardWriter(stack.enter_context(storage.create(array.key(shard))), array, shard, codec)
+            for array in arrays
+        ]
+        files = ShardFiles(arrays, writers)
+        yield files
+        slots = [files.statistics.get(slot) for slot in arrays[0].unit.slots(shard)]
+        blanks = sum(found is None for found in slots)
+        for array, writer in zip(arrays, writers, strict=True):
+            writer.finish(encode_shard_statistics(slots) if array.holds_statistics else b"", blanks)
+
+
+def _full_mask(field: Values) -> np.ndarray:
+    return np.ones(field.data.shape, bool) if field.mask is None else field.mask
