@@ -36,6 +36,9 @@ def test_an_array_that_starts_late_gets_a_warning(slurm):
     slurm(**RESUBMITTED | {"ARRAY_TASK_COUNT": 5})
     with pytest.warns(ChunkifyWarning, match="auto/16"):
         assert part("auto") == (5, 5)
+    slurm(**RESUBMITTED | {"ARRAY_TASK_MIN": 1, "ARRAY_TASK_STEP": 6})
+    with pytest.warns(ChunkifyWarning, match="auto/16"):
+        assert part("auto") == (2, 2)
 
 
 def test_an_array_from_0_covers_every_part(slurm):

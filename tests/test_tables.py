@@ -18,9 +18,11 @@ def table(text, *wanted):
         'b,"2,x\n',
         'b,2,"blurry\nc,3,x\nd,4,"dark\n',
         'b,2,"blurry\nc,3,x\nd,4,5"\ne,5,x\n',
+        'b,2,"\nc,3,"\nd,4,x\n',
+        'b,2,"blurry\nc,3,x,y\nd\ne,5,5"\n',
         'b,2,"blurry\n' + "c,3,x\n" * 30_000,
     ],
-    ids=["one", "last row", "two", "closed by inches", "long file"],
+    ids=["one", "last row", "two", "closed by inches", "ditto marks", "ragged", "long file"],
 )
 @pytest.mark.parametrize("separator", ",;\t")
 def test_a_stray_quote_is_refused_with_its_line(rows, separator):
@@ -32,6 +34,8 @@ def test_proper_quotes_and_harmless_ones_are_read():
     found = table('case;note\n"a";"two\nlines; and ""more""" \nb;"big" oak\nc;5" nail\n')
     assert found.text("note") == ['two\nlines; and "more"', "big oak", '5" nail']
     assert found.lines == [2, 4, 5]
+    prose = "red, green, blue\nash, oak, elm"
+    assert table(f'case,n,note\na,1,"{prose}"\n').text("note") == [prose]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +43,7 @@ def test_proper_quotes_and_harmless_ones_are_read():
     [
         ("1204 2E5", ["1204", "2E5"]),
         ("1E5 2E5", ["1E5", "2E5"]),
-        ("1e3 1e5", [1e3, 1e5]),
+        ("50 1e3 1e5", [50, 1e3, 1e5]),
         ("2.00E+05 3 NA", [2e5, 3.0, None]),
         ("007 8", ["007", "8"]),
         ("1 -" + "9" * 5000, ["1", "-" + "9" * 5000]),

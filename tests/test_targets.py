@@ -22,14 +22,27 @@ def test_so_is_one_among_whole_numbers(cells):
 
 
 @pytest.mark.parametrize(
-    "cells", [("1", "2", "3a"), ("2.5 m", "3 m"), ("1.5", "2.5"), ("1", "2E5")]
+    "cells",
+    [
+        ("1", "2", "3a"),
+        ("2.5 m", "3 m"),
+        ("5 kg", "7 kg"),
+        ("1.5", "2.5"),
+        ("1", "2E5"),
+        ("007", "8"),
+        ("1.5", "lost", "none", "unknown"),
+        ("#DIV/0!", "#REF!", "#VALUE!", "7"),
+        ("1700000000000001", "1700000000000002"),
+    ],
 )
 def test_what_may_be_classes_gets_a_warning(cells):
     with pytest.warns(ChunkifyWarning, match="numbered as classes"):
         assert targets(*cells).values.tolist() == list(range(len(cells)))
 
 
-@pytest.mark.parametrize("cells", [("ash", "oak"), ("007", "8"), ("T1", "T2"), ("0", "a", "b")])
+@pytest.mark.parametrize(
+    "cells", [("ash", "oak"), ("007", "008"), ("3a", "3b"), ("T1", "T2"), ("0", "a", "b")]
+)
 def test_classes_are_numbered_in_silence(cells):
     assert targets(*cells).vocabulary == list(cells)
 

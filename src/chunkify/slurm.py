@@ -68,11 +68,12 @@ def _place_in_array(size: int | None) -> tuple[int, int]:
     count = (last - first) // step + 1
     doubt = (
         f"This job array, from {first} to {last}, looks like a resubmitted piece of a larger one, "
-        "whose size SLURM does not tell. Give that size, as in --part auto/16 for --array=1-16."
+        "whose size SLURM does not tell. Give that size, as in --part auto/16 for --array=1-16 "
+        "or --array=0-15."
     )
     if submitted not in (0, count) or (first > 1 and step > 1):
         raise UsageError(doubt)
-    if first > 1:
+    if first > 1 or (count == 2 and step > 1):
         warn(f"{doubt} For now the work is cut into {count}.")
     return (task - first) // step, count
 

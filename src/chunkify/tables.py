@@ -22,7 +22,7 @@ MAX_COLUMNS = 100_000
 NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
 _CODE = re.compile(r"[+-]?(0\d.*|\d{16,})")  # Identifiers, which a number would change.
-_BARE_EXPONENT = re.compile(r"\d+[eE]\d+")  # Spreadsheets write 2.00E+05, and never 2E5.
+_BARE_EXPONENT = re.compile(r"\d+E\d+")  # Spreadsheets write 2.00E+05, and people 2e5.
 _SEPARATORS = ",;\t|"
 _HEADER_ROWS = 30  # How far down a header may stand.
 
@@ -103,9 +103,7 @@ def is_plain_number(cell: str) -> bool:
 def _are_identifiers(cells: list[str]) -> bool:
     """Whether numeric cells are ids or wells such as 1204 and 2E5, and not 1e3 and 1e5."""
     others = [cell for cell in cells if not cell.isdigit()]
-    if not others or not all(map(_BARE_EXPONENT.fullmatch, others)):
-        return False
-    return len(others) < len(cells) or any("E" in cell for cell in others)
+    return bool(others) and all(map(_BARE_EXPONENT.fullmatch, others))
 
 
 def read_table(
@@ -159,6 +157,8 @@ class _Header(NamedTuple):
     row: int
     wanted_columns: int
     width: int
+    spaced: bool = False
+    """Whether a space follows its separators."""
 
 
 def _likeliest_header(lines: list[str], separator: str, keys: set[str]) -> _Header:
@@ -170,7 +170,7 @@ def _likeliest_header(lines: list[str], separator: str, keys: set[str]) -> _Head
             width = sum(map(bool, row.cells))
             follows_title = found == best.wanted_columns and best.width < min(2, width)
             if found > best.wanted_columns or follows_title:
-                best = _Header(separator, at, found, width)
+                best = _Header(separator, at, found, width, f"{separator} " in row.text[0])
     return best
 
 
@@ -205,10 +205,11 @@ def _check_quotes(path: object, row: _Row, header: _Header) -> None:
     except csv.Error as error:
         if len(row.text) > 1 or "end of data" in str(error):
             raise _unclosed_quote(path, row.line) from error
-    # A second stray quote, as in 5", closes the first. Each line between is then a whole row.
-    counts = {line.count(separator) for line in row.text if line.strip()}
-    too_regular = (len(row.text) - 1) * (header.width - 1) > 1  # One comma in a note is chance.
-    if too_regular and counts == {header.width - 1}:
+    # A second stray quote, as in 5", closes the first, and the lines after it are whole rows.
+    # Prose is told from a row by the space after its commas, unless the header has those too.
+    between_cells = re.escape(separator) + ("" if header.spaced else "(?! )")
+    counts = [len(re.findall(between_cells, line)) for line in row.text[1:]]
+    if header.width > 1 and max(counts, default=0) >= header.width - 1:
         raise _unclosed_quote(path, row.line)
 
 

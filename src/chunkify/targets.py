@@ -16,6 +16,7 @@ Describe = Callable[[int], str]
 
 _MEASUREMENT = re.compile(rf"[<>~\u2248\u2264\u2265$\u20ac\u00a3=\s]*{NUMBER.pattern}\s*\D*")
 _CLASS_NAME = re.compile(r"\d*[^\W\d_]\d*|[^\W\d_][\w -]*")  # 3a, 2E5, T1, unknown.
+_TIMESTAMP_DIGITS = 16  # Microseconds since 1970.
 _MOST_CLASSES = 20  # More distinct whole numbers than this are taken for measurements.
 
 
@@ -60,19 +61,30 @@ def _has_fractions(words: Iterable[str]) -> bool:
     return any(is_plain_number(word) and re.search("[.,]", word) for word in words)
 
 
+def _measurements(words: set[str]) -> set[str]:
+    """The words of a text column that look more like amounts than like names or codes."""
+    numbers = set(filter(NUMBER.fullmatch, words))
+    if numbers == words:
+        is_code = all(map(str.isdigit, words)) and len(set(map(len, words))) == 1
+        return set() if is_code and max(map(len, words)) < _TIMESTAMP_DIGITS else words
+    amounts = {w for w in words if _MEASUREMENT.fullmatch(w) and not _CLASS_NAME.fullmatch(w)}
+    if amounts == words or _has_fractions(numbers) or any(word[:1] == "#" for word in words):
+        return amounts
+    return set()
+
+
 def _check_is_text(cells: list[Any], describe: Describe) -> None:
     """Numbering measurements as classes is refused. Grades such as 2, 3 and 3a get a warning."""
     words = {str(cell) for cell in cells if not is_empty(cell)}
     row = odd_row(cells)
     if row is None:
-        decimals = {word for word in words if re.search(r"\d[.,]\d|\dE\d", word)}
-        if decimals and all(map(_MEASUREMENT.fullmatch, words - decimals)):
-            row = next(row for row, cell in enumerate(cells) if str(cell) in decimals)
-            if _MEASUREMENT.fullmatch(str(cells[row])) or NUMBER.fullmatch(str(cells[row])):
-                warn(
-                    f"{describe(row)} is the text {shown(cells[row])}, so the column is numbered "
-                    "as classes. If it holds measurements, write plain numbers without units."
-                )
+        suspects = _measurements(words)
+        if suspects:
+            row = next(row for row, cell in enumerate(cells) if str(cell) in suspects)
+            warn(
+                f"{describe(row)} is the text {shown(cells[row])}, so the column is numbered as "
+                "classes. If it holds measurements, write plain numbers without units."
+            )
         return
     message = f"{describe(row)} is {shown(cells[row])}, and most of its column is numbers."
     fix = "Write a plain number there; or, if they are classes, put a letter before each."

@@ -77,6 +77,29 @@ def test_a_changed_case_keeps_its_attrs():
     assert (convert("in")["a"].attrs, corners()) == ({"grade": 3}, {"a": 2})
 
 
+def test_attrs_stay_with_the_files_and_not_with_the_name():
+    save("north/a.npy", 1), save("south/a.npy", 2), Path("a.csv").write_text("case,grade\na,3\n")
+    for output in ("both.zarr", "other.zarr"):
+        convert("north", output, attrs="a.csv")
+    both = convert(image="{case}/a.npy", output="both.zarr", prune=True)
+    assert {name: case.attrs for name, case in both.items()} == {
+        "north": {"grade": 3},
+        "south": {},
+    }
+    replaced = cli("convert", "south", "-o", "other.zarr", "--patch", 8, "--prune")
+    assert "'a' is now another case" in replaced.output
+    assert chunkify.open("other.zarr")["a"].attrs == {}
+
+
+def test_a_lost_mask_does_not_let_the_image_be_replaced():
+    for value, folder in enumerate(("north", "south")):
+        save(f"{folder}/i/a.npy", value), save(f"{folder}/m/a.npy", 1)
+    convert(image="north/i/{case}.npy", label="north/m/{case}.npy")
+    os.remove("north/m/a.npy")
+    with pytest.raises(UsageError, match=r"north/i/a\.npy"):
+        convert(image="south/i/{case}.npy", label="south/m/{case}.npy")
+
+
 def test_a_failed_overwrite_leaves_the_old_store(monkeypatch):
     convert(save("a.npy", 7))
     with pytest.raises(SourceError):

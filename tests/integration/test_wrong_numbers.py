@@ -190,7 +190,7 @@ def counting(sample):
     return {"drawn": GENERATOR.random()}
 
 
-@pytest.mark.parametrize("transform", [Jitter(), Jitter().__call__, scheduled])
+@pytest.mark.parametrize("transform", [Jitter(), Jitter().__call__, scheduled, counting])
 def test_a_transforms_own_generator_follows_the_seed_and_the_epoch(store, transform):
     def draws(threads):
         loader = Loader(store, GRID, 2, seed=0, threads=threads, transform=transform)

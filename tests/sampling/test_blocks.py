@@ -61,6 +61,13 @@ def test_overlapping_scenes_share_no_ground_between_sides(others):
     assert len(train | val) >= 128 * 128
 
 
+def test_a_thin_overlap_costs_no_block():
+    sides = scenes([{"transform": UTM * Affine.translation(126, 0)}]).split(0.6, 0.4, blocks=32)
+    train, val = (ground(side, RandomWindows(20_000, seed=0)) for side in sides)
+    assert not train & val
+    assert len(train | val) > 0.99 * 128 * 254
+
+
 def test_a_split_that_did_not_leak_stays_as_it_was():
     def validation(store, name):
         view = store.split(0.6, 0.4, blocks=32)[1].select(name)

@@ -19,10 +19,11 @@ from chunkify import (
 )
 from chunkify.sampling import counters
 from chunkify.sampling.windows import bind
+from chunkify.store.store import as_view
 
 
 def everything(store, windows, **options):
-    [batch] = Loader(store, windows, bind(windows, store).count, **options)
+    [batch] = Loader(store, windows, len(Loader(store, windows)), **options)
     return batch
 
 
@@ -142,7 +143,7 @@ def test_a_window_on_every_pixel_needs_no_list():
 
     store = convert(npy("a.npy", np.zeros((3000, 3000), "u1")), patch=100)
     tracemalloc.start()
-    bound = bind(CenteredWindows(size=7), store)
+    bound = bind(CenteredWindows(size=7), as_view(store))
     last = bound.take(np.array([bound.count - 1]), 0, 0)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

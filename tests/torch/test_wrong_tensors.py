@@ -1,6 +1,8 @@
 """Ways in which torch's habits could give a wrong batch or a wrong prediction."""
 
 import collections
+import random
+import types
 
 import numpy as np
 import pytest
@@ -56,6 +58,30 @@ def test_the_seed_and_the_epoch_reach_torchs_draws(store, draw):
     assert len(first.unique(dim=0)) == 8
 
 
+SETTINGS = types.SimpleNamespace(rng=np.random.default_rng(0))
+
+
+class UsesAGlobal:
+    def __call__(self, sample):
+        return {"drawn": SETTINGS.rng.random()}
+
+
+class HoldsAMethod:
+    def __init__(self):
+        self.draw = random.Random(0).random
+
+    def __call__(self, sample):
+        return {"drawn": self.draw()}
+
+
+@pytest.mark.parametrize(
+    "transform", [UsesAGlobal(), HoldsAMethod(), lambda _: {"drawn": SETTINGS.rng.random()}]
+)
+def test_workers_do_not_repeat_a_generator_that_copying_misses(store, transform):
+    loader = DataLoader(PatchDataset(store, GRID, transform=transform), num_workers=2)
+    assert len({batch["drawn"].item() for _ in range(2) for batch in loader}) == 8
+
+
 def test_seeded_dropout_is_still_dropout(store):
     def transform(sample):
         return {"x": torch.nn.functional.dropout2d(torch.ones(1, 4000, 2, 2), 0.25)}
@@ -72,11 +98,11 @@ def test_a_dataset_sees_changes_to_its_transform(store):
         def __call__(self, sample):
             return {"strength": self.strength}
 
-    plain, random = Scheduled(), Scheduled()
-    random.generator = np.random.default_rng()
-    datasets = [PatchDataset(store, GRID, transform=own) for own in (plain, random)]
+    plain, drawing = Scheduled(), Scheduled()
+    drawing.generator = np.random.default_rng()
+    datasets = [PatchDataset(store, GRID, transform=own) for own in (plain, drawing)]
     assert [dataset[0]["strength"] for dataset in datasets] == [1, 1]
-    plain.strength = random.strength = 2
+    plain.strength = drawing.strength = 2
     datasets[1].set_epoch(1)
     assert [dataset[0]["strength"] for dataset in datasets] == [2, 2]
 
@@ -91,7 +117,13 @@ def test_a_subclass_is_applied_once(store):
         def __getitems__(self, indexes):
             return [own | {"start": own["start"] + 1} for own in super().__getitems__(indexes)]
 
-    for dataset in (Item(store, GRID), Subset(Item(store, GRID), [0, 1]), Items(store, GRID)):
+    class ItemFromItems(PatchDataset):
+        def __getitem__(self, index):
+            [sample] = self.__getitems__([index])
+            return sample | {"start": sample["start"] + 1}
+
+    datasets = [own(store, GRID) for own in (Item, Items, ItemFromItems)]
+    for dataset in (*datasets, Subset(datasets[0], [0, 1])):
         assert next(iter(DataLoader(dataset, 2)))["start"].tolist() == [[1, 1], [1, 9]]
         assert dataset[1]["start"].tolist() == [1, 9]
 
@@ -139,7 +171,9 @@ def test_a_map_is_undone_for_its_own_label():
         predict(lambda x: x, store, "p.zarr", label_map={10: 0}, **options)
 
 
-@pytest.mark.parametrize("sigmoid", ["sigmoid", torch.sigmoid, torch.nn.Sigmoid()])
+@pytest.mark.parametrize(
+    "sigmoid", ["sigmoid", torch.sigmoid, torch.nn.Sigmoid(), lambda x: x.sigmoid()]
+)
 def test_an_argmax_of_sigmoids_is_pointed_out(store, sigmoid):
     with pytest.warns(ChunkifyWarning, match="Unless channel 0 is the background"):
         predict(lambda x: x.repeat(1, 3, 1, 1), store, "p.zarr", activation=sigmoid, classes=True)

@@ -1,6 +1,8 @@
 """One run of a recipe, from the checks to the commit."""
 
+import collections
 import contextlib
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -8,7 +10,7 @@ from chunkify.conversion.options import Recipe
 from chunkify.conversion.plan import forecast
 from chunkify.conversion.plan.alignment import describe_placement
 from chunkify.conversion.plan.assembly import CasePlan
-from chunkify.conversion.plan.originals import displaced_file
+from chunkify.conversion.plan.originals import displaced_files
 from chunkify.conversion.plan.survey import Survey, survey
 from chunkify.conversion.plan.units import UnitPlan, make_tasks, plan_units, share
 from chunkify.conversion.write import destination
@@ -210,10 +212,30 @@ class _Job:
         )
 
     def _with_attrs(self, case: CasePlan) -> CasePlan:
-        """A run that names no table leaves a case the attrs that it has."""
-        if self.recipe.attrs or self.recipe.manifest or case.name not in self.old:
+        """A run that names no table leaves a case the attrs that it has, also under a new name."""
+        base = self.state.base
+        if self.recipe.attrs or self.recipe.manifest or not base:
             return case
-        return replace(case, attrs=self.old[case.name].attrs)
+        old = self._old_by_files.get(digest(case.provenance.files)) or self.old.get(case.name)
+        if old is None or not old.attrs:
+            return case
+        first_field = next(iter(old.provenance.files.values()), [])
+        displaced = displaced_files(base, base.numbers[old.name], case) if self.recipe.prune else []
+        if any(path in displaced for _, path in first_field):
+            self.console.warnings(
+                [f"{case.name!r} is now another case, and has no attrs. Give them with --attrs."]
+            )
+            return case
+        return replace(case, attrs=old.attrs)
+
+    @functools.cached_property
+    def _old_by_files(self) -> dict[str, CaseRecord]:
+        """Files that several cases share tell nothing."""
+        keys = [digest(record.provenance.files) for record in self.old.values()]
+        uses = collections.Counter(keys)
+        return {
+            key: old for key, old in zip(keys, self.old.values(), strict=True) if uses[key] == 1
+        }
 
     def _check_absent(self) -> None:
         """A case under a new name would be stored twice, and could be on both sides of a split."""
@@ -241,10 +263,10 @@ class _Job:
         problems: list[str] = []
         for case in self.new:
             if base and case.name in self.old and len(problems) < _SHOWN_CLASHES:
-                earlier = displaced_file(base, base.numbers[case.name], case)
+                earlier = displaced_files(base, base.numbers[case.name], case)
                 if earlier:
                     added = min(case.files - set(self.old[case.name].provenance.paths))
-                    problems.append(f"{case.name!r} is from {earlier}, and this run has {added}")
+                    problems.append(f"{case.name!r} is from {earlier[0]}, and this run has {added}")
         if problems:
             raise UsageError(
                 f"{self.storage.url} has other cases of the same names: {'; '.join(problems)}. To "

@@ -299,10 +299,10 @@ class Loader:
     def _shaped(self, batch: Sample) -> Any:
         return self._pair(batch) if self._as_tuple else batch
 
-    def _pair(self, batch: Any) -> tuple[Any, ...]:
+    def _pair(self, batch: Any) -> Any:
         """`(x, y)`: the first image, and the target, first label or first attr, if there is one."""
         if not isinstance(batch, Mapping):
-            return tuple(batch)  # A collate_fn has made the pair.
+            return batch  # A collate_fn has given it a form of its own.
         keys: Sequence[str]
         if isinstance(self._as_tuple, bool):
             labels = [

@@ -1,8 +1,8 @@
 """Give each thread its own copy of the user's transform, and reseed that for each sample."""
 
 import copy
-import dis
 import functools
+import gc
 import inspect
 import random
 import sys
@@ -22,6 +22,7 @@ _Reseed = Callable[[int], object]
 
 _OWN_RESEEDERS = ("set_random_state", "set_random_seed")  # MONAI's and Albumentations'.
 _DEPTH, _WIDTH = 4, 100  # How far a function's variables are searched for generators.
+_MOST_OBJECTS = 20_000  # How many `reseed_in_place` looks at.
 
 
 class PerThread:
@@ -48,12 +49,40 @@ class PerThread:
             own = _copy(self._transform, copies)
             reseeders = list(_reseeders(list(copies.values())))
             self._local.own = own if reseeders or self._threaded else self._transform, reseeders
+            scopes = (f.__globals__ for f in copies.values() if type(f) is types.FunctionType)
+            self._local.scopes = [scope for scope in scopes if type(scope) is _LiveGlobals]
         transform, reseeders = self._local.own
         for name, reseed in reseeders:
             reseed(key_of(seed, name) % 2**32)
-        if self._takes_rng:
-            return transform(sample, rng=np.random.default_rng(seed))
-        return transform(sample)
+        options = {"rng": np.random.default_rng(seed)} if self._takes_rng else {}
+        try:
+            return transform(sample, **options)
+        finally:
+            for scope in self._local.scopes:
+                scope.write_through()
+
+
+def reseed_in_place(transform: Transform | None, seed: int) -> None:
+    """Reseed the generators that copying does not reach, which every new worker would repeat."""
+    found, seen = [transform], {id(transform)}
+    for number, item in enumerate(found):
+        if reseed := _plain_reseeder(item) or _numpy_reseeder(item):
+            reseed(key_of(seed, number) % 2**32)
+        elif len(found) < _MOST_OBJECTS:
+            new = {id(part): part for part in _parts(item) if id(part) not in seen}
+            seen.update(new)
+            found += new.values()
+
+
+def _parts(item: Any) -> list[Any]:
+    """What an object refers to. Of a module, only the globals that a function names count."""
+    if isinstance(item, types.FunctionType):
+        defaults = [item.__defaults__, item.__kwdefaults__]
+        return [*map(_contents, item.__closure__ or ()), *_globals(item).values(), *defaults]
+    if isinstance(item, type):
+        return [*vars(item).values(), *item.__bases__]
+    parts = [] if isinstance(item, types.ModuleType) else gc.get_referents(item)
+    return parts if len(parts) < _MOST_OBJECTS // 10 else []  # So many are data.
 
 
 def _reseeders(items: list[Any]) -> Iterator[tuple[int | str, _Reseed]]:
@@ -105,7 +134,12 @@ class _LiveGlobals(dict[str, Any]):
         # Python looks these up without asking `__missing__`.
         special = {name: value for name, value in module.copy().items() if name.startswith("__")}
         super().__init__(special | copies)
-        self._module = module
+        self._module, self._own = module, set(self)
+
+    def write_through(self) -> None:
+        """Hand the module the globals that the function has set, which Python puts here."""
+        for name in self.keys() - self._own:
+            self._module[name] = self.pop(name)
 
     def __missing__(self, name: str) -> Any:
         return self._module[name]
@@ -158,10 +192,8 @@ def _contents(cell: types.CellType) -> Any:
 
 
 def _globals(function: types.FunctionType) -> dict[str, Any]:
-    """The globals that a function reads; none if it sets one, which only the module's can take."""
-    codes, names = list(_codes(function.__code__)), function.__globals__
-    if any(op.opname == "STORE_GLOBAL" for code in codes for op in dis.get_instructions(code)):
-        return {}
+    """The globals that a function names."""
+    codes, names = _codes(function.__code__), function.__globals__
     return {name: names[name] for code in codes for name in code.co_names if name in names}
 
 

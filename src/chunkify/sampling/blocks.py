@@ -1,8 +1,8 @@
 """The blocks of a spatial split, and the side that each is on.
 
 Each case is cut into blocks of its own. Where georeferenced cases overlap, those could put one
-piece of ground on two sides. The later case then gives up its blocks there, and borrows those
-of the earlier cases.
+piece of ground on two sides. The later case then cuts its blocks back to the ground that is
+its alone, and borrows those of the earlier cases.
 """
 
 import functools
@@ -33,12 +33,25 @@ class _Lattice:
     edge: np.ndarray
     sides: np.ndarray
     """For each block the number of its view, or `_UNUSED` if it was given up."""
+    trimmed: Boxes | None = None
+    """What is left of each block, indexed like `sides`, if some were cut back."""
 
     def places(self, points: np.ndarray) -> np.ndarray:
         last = np.array(self.sides.shape) - 1
         return np.clip(np.floor(points / self.edge), 0, last).astype(np.int64)
 
     def boxes(self, places: np.ndarray) -> Boxes:
+        if self.trimmed is None:
+            return self.whole_boxes(places)
+        return self.trimmed[0][tuple(places.T)], self.trimmed[1][tuple(places.T)]
+
+    def whole_on(self, side: int) -> np.ndarray:
+        """Which blocks are on a side with all of their ground."""
+        places = np.argwhere(np.ones(self.sides.shape, bool))
+        is_whole = np.equal(self.boxes(places), self.whole_boxes(places)).all(axis=(0, 2))
+        return (self.sides == side) & is_whole.reshape(self.sides.shape)
+
+    def whole_boxes(self, places: np.ndarray) -> Boxes:
         is_last = places + 1 == self.sides.shape
         return places * self.edge, np.where(is_last, self.shape, (places + 1) * self.edge)
 
@@ -69,24 +82,31 @@ class SplitBlocks:
         """The boxes of a case that are on a side, and can hold a window."""
         case = self._first_on_grid.get(case, case)
         own = self._checked_lattice(case, size)
-        parts = [own.boxes(np.argwhere(own.sides == side))]
+        low, high = own.boxes(np.argwhere(own.sides == side))
+        roomy = (high - low >= np.minimum(size, own.shape)).all(axis=1)
+        parts = [(low[roomy], high[roomy])]
         for lender in self._lenders.get(case, ()):
             parts.append(self._borrowed(case, lender, side, size)[1])
-        low, high = zip(*parts, strict=True)
-        return np.concatenate(low), np.concatenate(high)
+        lows, highs = zip(*parts, strict=True)
+        return np.concatenate(lows), np.concatenate(highs)
 
     def holds(self, case: int, side: int, starts: np.ndarray, size: Shape) -> np.ndarray:
         """Which windows touch only blocks of this side."""
         case = self._first_on_grid.get(case, case)
         own, held = self._checked_lattice(case, size), np.ones(len(starts), bool)
         for corner in itertools.product(*((0, n - 1) for n in size)):
-            held &= own.sides[tuple(own.places(starts + corner).T)] == side
+            places = own.places(starts + corner)
+            held &= own.sides[tuple(places.T)] == side
+            if own.trimmed:
+                block = own.whole_boxes(places)
+                part = np.clip(starts, *block), np.clip(starts + size, *block)
+                held &= _within(*part, *own.boxes(places))
         window = np.clip(starts, 0, own.shape), np.clip(starts + size, 0, own.shape)
         for lender in self._lenders.get(case, ()):
             theirs = self._lattice(lender)
             low, high = footprints(self._grids[case], self._grids[lender], *window)
             inside = _within(low, high, 0, theirs.shape)
-            held |= inside & (theirs.count_under(theirs.sides != side, low, high) == 0)
+            held |= inside & (theirs.count_under(~theirs.whole_on(side), low, high) == 0)
         return held
 
     def around(
@@ -97,6 +117,9 @@ class SplitBlocks:
         own = self._lattice(case)
         places = own.places(points)
         (low, high), found = own.boxes(places), own.sides[tuple(places.T)] == side
+        if own.trimmed:
+            roomy = (high - low >= np.minimum(size, own.shape)).all(axis=1)
+            found &= roomy & _within(points, points + 1, low, high)
         for lender in self._lenders.get(case, ()):
             theirs = self._lattice(lender)
             numbers, (their_low, their_high) = self._borrowed(case, lender, side, size)
@@ -125,8 +148,23 @@ class SplitBlocks:
                 touched |= touches
                 leaks |= bool((touches & (sides != side)).any())
             if leaks:
-                kept = np.where(touched, _UNUSED, sides).reshape(own.sides.shape)
-                self._lattices[case], self._lenders[case] = replace(own, sides=kept), neighbours
+                self._lattices[case] = self._cut_back(case, neighbours, touched)
+                self._lenders[case] = neighbours
+
+    def _cut_back(self, case: int, neighbours: list[int], touched: np.ndarray) -> _Lattice:
+        """Each touched block becomes its largest box that is outside the neighbours' bounds."""
+        own = self._lattice(case)
+        low, high = own.boxes(np.argwhere(np.ones(own.sides.shape, bool)))
+        for other in neighbours:
+            theirs = self._grids[other]
+            bounds = footprints(
+                theirs, self._grids[case], np.zeros((1, 2)), np.array([theirs.shape])
+            )
+            low[touched], high[touched] = _largest_outside(low[touched], high[touched], *bounds)
+        sides = np.where((low < high).all(axis=1), own.sides.reshape(-1), _UNUSED)
+        shape = *own.sides.shape, -1
+        trimmed = low.reshape(shape), high.reshape(shape)
+        return replace(own, sides=sides.reshape(own.sides.shape), trimmed=trimmed)
 
     def _touches(self, case: int, neighbours: list[int]) -> Iterator[tuple[int, np.ndarray]]:
         """For each side of each neighbour, which of a case's own blocks touch it."""
@@ -185,6 +223,20 @@ class SplitBlocks:
             sides = np.searchsorted(blocks.bounds, ranks, side="right") - 1
             self._lattices[case] = _Lattice(shape, edge, sides.astype(np.int32).reshape(counts))
         return self._lattices[case]
+
+
+def _largest_outside(
+    low: np.ndarray, high: np.ndarray, hole_low: np.ndarray, hole_high: np.ndarray
+) -> Boxes:
+    """Of each box, the largest box that lies wholly before or after a hole on some axis."""
+    before = np.clip(np.floor(hole_low + TOLERANCE), low, high).astype(np.int64)
+    after = np.clip(np.ceil(hole_high - TOLERANCE), low, high).astype(np.int64)
+    choices = []
+    for on_axis in np.eye(low.shape[1], dtype=bool):
+        choices += [(low, np.where(on_axis, before, high)), (np.where(on_axis, after, low), high)]
+    lows, highs = np.moveaxis(np.array(choices), 1, 0)
+    best = (highs - lows).prod(axis=2).argmax(axis=0), np.arange(len(low))
+    return lows[best], highs[best]
 
 
 def _within(

@@ -60,7 +60,7 @@ def region_around(
 
 def _split_blocks(index: Index, blocks: Blocks) -> SplitBlocks:
     """One for all the sides of a split, since finding the overlaps takes time."""
-    key = blocks.size, blocks.seed, blocks.bounds, blocks.members
+    key = blocks.size, repr(blocks.seed), blocks.bounds, blocks.members
     split = index.splits.get(key)
     if split is None:
         if len(index.splits) >= _KEPT_SPLITS:

@@ -1,10 +1,12 @@
 """`PatchDataset`: windows for a stock `DataLoader`."""
 
+import functools
 import operator
 import os
 import secrets
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -21,13 +23,14 @@ from chunkify.loading.normalize import Normalize
 from chunkify.loading.pipeline import SamplePipeline
 from chunkify.loading.prefetch import cores_for_loading, fill_now
 from chunkify.loading.samples import SampleOptions
-from chunkify.loading.transforms import Sample, Transform
+from chunkify.loading.transforms import Sample, Transform, reseed_in_place
 from chunkify.sampling.windows import Windows
 from chunkify.store.store import Store, as_store
 from chunkify.torch.tensors import Tensors, numpy_dtype
 
 _WATCHED = 4096  # The indexes whose repeats are counted, to notice a pass without `set_epoch`.
 _EPOCH, _WARNED, _VISITS = range(3)
+_IN_GETITEM: ContextVar[object] = ContextVar("in_getitem", default=None)
 
 
 @with_shared_help
@@ -107,15 +110,22 @@ class PatchDataset(Dataset[Sample]):
 
     def __getitems__(self, indexes: Sequence[int]) -> list[Sample]:
         """A whole batch in one native call. `DataLoader` prefers this to `__getitem__`."""
-        if self._has_own_getitem():
+        if self._has_own_getitem() and _IN_GETITEM.get() is not self:
             return [self[index] for index in indexes]
         return self._read(indexes)
 
-    def _has_own_getitem(self) -> bool:
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A subclass's `__getitem__` may call `__getitems__`, which must then not call it back."""
+        super().__init_subclass__(**options)
+        if cls._has_own_getitem():
+            cls.__getitem__ = _noting_entry(cls.__getitem__)  # type: ignore[method-assign]
+
+    @classmethod
+    def _has_own_getitem(cls) -> bool:
         """Whether a subclass has a `__getitem__` that no `__getitems__` was written to match."""
-        for cls in type(self).__mro__:
-            if "__getitems__" in vars(cls) or "__getitem__" in vars(cls):
-                return "__getitems__" not in vars(cls)
+        for own in map(vars, cls.__mro__):
+            if "__getitems__" in own or "__getitem__" in own:
+                return "__getitems__" not in own
         return False
 
     def _read(self, indexes: Sequence[int]) -> list[Sample]:
@@ -134,7 +144,10 @@ class PatchDataset(Dataset[Sample]):
         )
         # A new epoch copies the transform anew, in case the user has changed it.
         outdated = self._pipeline.transform is not None and epoch != self._batchers_epoch
-        if self._batcher is None or self._batcher.process != os.getpid() or outdated:
+        is_new = self._batcher is None or self._batcher.process != os.getpid()
+        if is_new and (worker := get_worker_info()):
+            reseed_in_place(self._pipeline.transform, worker.seed)
+        if self._batcher is None or is_new or outdated:
             self._batcher = self._pipeline.batcher(Tensors(self._cast), threaded=False)
             self._batchers_epoch = epoch
         if seed is not None and not getattr(self._pipeline.windows, "fixed", False):
@@ -181,6 +194,18 @@ class PatchDataset(Dataset[Sample]):
                 ChunkifyWarning,
                 stacklevel=2,
             )
+
+
+def _noting_entry(getitem: Callable[..., Any]) -> Any:
+    @functools.wraps(getitem)
+    def noted(dataset: PatchDataset, index: Any) -> Any:
+        token = _IN_GETITEM.set(dataset)
+        try:
+            return getitem(dataset, index)
+        finally:
+            _IN_GETITEM.reset(token)
+
+    return noted
 
 
 class _Leader(dict[str, Any]):

@@ -133,7 +133,7 @@ def predict(
         )
         if classes or threshold is not None:
             head = class_head(view.index, head, threshold, label_map)
-            if head.width > 1 and _is_sigmoid(activation):
+            if head.width > 1 and _ends_in_sigmoid(model, activation, channels, len(edges)):
                 warn(
                     f"classes=True takes the likeliest of the {head.width} channels, however "
                     "unlikely all are after a sigmoid. Unless channel 0 is the background, leave "
@@ -162,8 +162,13 @@ def _activate(activation: _Function, band: np.ndarray) -> np.ndarray:
     return activation(batch)[0].float().numpy()
 
 
-def _is_sigmoid(activation: _Function | None) -> bool:
-    return "sigmoid" in getattr(activation, "__name__", type(activation).__name__).lower()
+def _ends_in_sigmoid(model: Any, activation: _Function | None, channels: int, ndim: int) -> bool:
+    if activation is None:
+        modules = list(model.modules()) if isinstance(model, torch.nn.Module) else [None]
+        return isinstance(modules[-1], torch.nn.Sigmoid)
+    trial = torch.linspace(-1, 2, channels, device="cpu").reshape(1, channels, *[1] * ndim)
+    found = activation(trial.clone()).float()
+    return found.shape == trial.shape and torch.allclose(found, trial.sigmoid(), atol=1e-3)
 
 
 @contextlib.contextmanager

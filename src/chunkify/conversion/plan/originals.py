@@ -38,19 +38,19 @@ def source_paths(index: Index, case: int) -> set[str]:
     return {*index.provenance(case).paths, *moved}
 
 
-def displaced_file(index: Index, case: int, new: CasePlan) -> str | None:
-    """A file of a stored case that still exists, and for which `new` has one of other content."""
+def displaced_files(index: Index, case: int, new: CasePlan) -> list[str]:
+    """A stored case's files that still exist, and for which `new` has some of other content."""
     if set(index.provenance(case).paths) <= set(new.provenance.paths):
-        return None
+        return []
     try:
         earlier = original_case(index, case).files
-    except SourceError:
-        return None
+    except SourceError:  # Some are gone, and the others are still worth keeping.
+        earlier = set(filter(os.path.isfile, index.provenance(case).paths))
     dropped, added = earlier - new.files, new.files - earlier
     if not dropped or not added:
-        return None
+        return []
     contents = set(map(_content, added))
-    return next((path for path in sorted(dropped) if _content(path) not in contents), None)
+    return [path for path in sorted(dropped) if _content(path) not in contents]
 
 
 def _content(path: str) -> bytes:

@@ -96,7 +96,7 @@ def _like_store(
             "--spacing median, or convert the new cases without --like."
         )
     theirs = {spec.name: spec.channels for spec in index.schema.images}
-    channels: dict[str, Sequence[str]] = dict(theirs)
+    channels: dict[str, Sequence[str]] = dict(by_field(own.channels, list(theirs)))
     if theirs and images:  # The first images are partners, whatever their names.
         channels[images[0]] = next(iter(theirs.values()))
     channels |= by_field(resolved.channels, images)

@@ -5,7 +5,7 @@ import numpy as np
 from chunkify.conversion.plan.assembly import CasePlan
 from chunkify.conversion.plan.originals import original_case
 from chunkify.conversion.write.tasks import slab_size
-from chunkify.errors import ChunkifyError
+from chunkify.errors import ChunkifyError, StoreError
 from chunkify.geometry import Box, box_start, same_grid, whole
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace, leading
 from chunkify.store.format.index import Index
@@ -46,6 +46,8 @@ def difference_from_sources(index: Index, case: int, plan: CasePlan | None = Non
     try:
         found = _first_difference(index, case, plan or original_case(index, case))
     except ChunkifyError as error:
+        if type(error) is StoreError:  # The store could not be read, which is no difference.
+            raise
         found = str(error)
     return found and f"{index.describe([case])}: {found}"
 

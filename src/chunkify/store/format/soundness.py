@@ -5,7 +5,7 @@ from typing import Any
 
 _DECODING_KEYS = (
     *("zarr_format", "node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding"),
-    *("fill_value", "codecs", "storage_transformers"),
+    *("fill_value", "codecs", "storage_transformers", "dimension_names"),
 )
 
 
