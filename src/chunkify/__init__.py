@@ -1,7 +1,8 @@
 """Convert volumes, rasters and arrays into compressed Zarr, and read training windows from it.
 
-The names listed here and in `chunkify.torch` are the public interface. Every other module is
-internal. Names load on first use, so that reading a store never imports what converting needs.
+The names listed here, in `chunkify.augment` and in `chunkify.torch` are the public interface. Every
+other module is internal. Names load on first use, so that reading a store never imports what
+converting needs.
 """
 
 import importlib
@@ -18,6 +19,7 @@ from chunkify.errors import (
 )
 
 if TYPE_CHECKING:
+    from chunkify import augment
     from chunkify.conversion.api import convert
     from chunkify.export.api import export
     from chunkify.loading.loader import Loader
@@ -48,6 +50,7 @@ __all__ = [
     "StoreError",
     "TransformError",
     "UsageError",
+    "augment",
     "convert",
     "export",
     "open",
@@ -73,6 +76,8 @@ if not TYPE_CHECKING:
     del globals()["export"]
 
     def __getattr__(name: str) -> Any:
+        if name == "augment":
+            return importlib.import_module("chunkify.augment")
         for module, names in _HOMES.items():
             if name in names:
                 globals()[name] = getattr(importlib.import_module(f"chunkify.{module}"), name)

@@ -16,8 +16,8 @@ from chunkify import (
     PointWindows,
     RandomWindows,
     UsageError,
+    counters,
 )
-from chunkify.sampling import counters
 from chunkify.sampling.windows import bind
 from chunkify.store.store import as_view
 

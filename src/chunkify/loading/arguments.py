@@ -8,8 +8,9 @@ _Class = TypeVar("_Class", bound=type)
 _SAMPLE = """\
 store: A store, a view of one, or a path.
 windows: Which windows, such as `RandomWindows(1000)` or `GridWindows()`.
-transform: A function from one sample's dict to another. If it has a parameter `rng`, that gets
-    a NumPy generator which is seeded for the sample.
+augment: Steps of `chunkify.augment`, as a list or a `Pipeline`; or `"nnunet"`.
+transform: A function from one sample's dict to another, which runs last. If it has a parameter
+    `rng`, that gets a NumPy generator which is seeded for the sample.
 normalize: `"zscore"`, `"case"`, `"ct"` or a `Normalize`. By default, the stored values.
 fields: The fields to read. By default, all.
 dtype: The images' type. By default, float32.
@@ -23,7 +24,7 @@ attrs: The attrs to add, by name; or True for all numeric ones."""
 _LOADER = """\
 batch_size: The windows in a batch, on each rank.
 shuffle: Take the windows in another order in each epoch.
-seed: Makes the order, the transforms, and windows without a seed of their own repeatable.
+seed: Makes the order, all augmenting, and windows without a seed of their own repeatable.
 drop_last: Leave out a last batch that is not full.
 exact: For evaluation on several ranks: leave out no window, even if a rank gets a batch more.
 threads: By default, one for each core that this process may use, up to 16.

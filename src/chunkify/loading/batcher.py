@@ -10,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from chunkify.augment.reader import AugmentingReader
+from chunkify.counters import key_of
 from chunkify.errors import TransformError, UsageError, warn
 from chunkify.geometry import Shape, format_shape
-from chunkify.loading.pool import Pool, plain_memory
+from chunkify.loading.pool import Pool
 from chunkify.loading.samples import SampleSpec
 from chunkify.loading.transforms import PerThread, Sample, Transform
+from chunkify.native.processor import aligned_bytes
 from chunkify.resources import usable_memory
-from chunkify.sampling.counters import key_of
 from chunkify.sampling.windows import WindowBatch
 from chunkify.sizes import MIB, format_size
 from chunkify.store.format.index import Index
@@ -30,7 +32,7 @@ class Arrays:
     """The array library that batches are made of. `chunkify.torch` has the other one."""
 
     def allocate(self, size: int) -> np.ndarray:
-        return plain_memory(size)
+        return aligned_bytes(size)
 
     def wrap(self, array: np.ndarray, is_image: bool = False) -> Any:
         return array
@@ -94,9 +96,11 @@ class Batcher:
         self._index, self._spec, self._size, self.library = index, spec, size, library
         self._transform = None if transform is None else PerThread(transform, threaded)
         outputs = list(spec.outputs.values())
-        self.reader = Reader(
-            index, outputs, spec.channels_last, size if reuse else None, hold_files=True
-        )
+        if spec.augmentation:
+            self.reader: Reader = AugmentingReader(spec.augmentation)
+        else:
+            kept = size if reuse else None
+            self.reader = Reader(index, outputs, spec.channels_last, kept, hold_files=True)
         self.pools = [Pool(library.allocate, spare=4) for _ in outputs]
         self.sample_bytes = sum(o.channels * o.dtype.itemsize for o in outputs) * math.prod(size)
         self.process = os.getpid()
@@ -120,12 +124,7 @@ class Batcher:
 
     def fill(self, job: Job, rows: slice) -> None:
         windows, arrays = job.windows[rows], [array[rows] for array in job.arrays]
-        views = (
-            [np.moveaxis(array, -1, 1) for array in arrays] if self._spec.channels_last else arrays
-        )
-        self.reader.read(windows.cases, windows.starts, views)
-        if windows.margins is not None:
-            self._blank_margins(windows.margins, views)
+        self._read(windows, arrays)
         if self._transform:
             samples = self.split(self._as_dict(windows, arrays))
             for row, sample in zip(range(rows.start, rows.stop), samples, strict=True):
@@ -165,6 +164,15 @@ class Batcher:
         ]
         return [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
 
+    def _read(self, windows: WindowBatch, arrays: list[np.ndarray]) -> None:
+        if isinstance(self.reader, AugmentingReader) and windows.augmented is not None:
+            return self.reader.read_samples(windows.augmented, arrays)
+        if self._spec.channels_last:
+            arrays = [np.moveaxis(array, -1, 1) for array in arrays]
+        self.reader.read(windows.cases, windows.starts, arrays)
+        if windows.margins is not None:
+            self._blank_margins(windows.margins, arrays)
+
     def _collated(self, collate: Collate, job: Job) -> Any:
         samples = [after for _, after in job.transformed]
         try:
@@ -183,6 +191,8 @@ class Batcher:
             )
 
     def _is_padded(self, windows: WindowBatch) -> bool:
+        if windows.augmented is not None:
+            return bool(windows.augmented["has_gaps"].any())
         past_end = windows.starts + self._size > self._index.shapes[windows.cases]
         return windows.margins is not None or bool((windows.starts < 0).any() or past_end.any())
 
@@ -199,13 +209,7 @@ class Batcher:
             is_image = key in spec.images
             batch[key] = wrap(array.astype(spec.dtype, copy=False) if is_image else array, is_image)
         batch["case"] = list(map(self._index.names.__getitem__, windows.cases.tolist()))
-        for key, values in (
-            ("start", windows.starts),
-            ("center", windows.center),
-            ("target", windows.target),
-        ):
-            if values is not None:
-                batch[key] = wrap(values.copy())
+        batch |= {key: wrap(values) for key, values in spec.positions(windows).items()}
         for key, values in spec.attrs.items():
             batch[key] = wrap(values[windows.cases])
         return batch

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from chunkify.augment.pipeline import Augment
 from chunkify.errors import UsageError, listing, shown, suggestion, warn
 from chunkify.geometry import format_shape
 from chunkify.loading.arguments import with_shared_help
@@ -59,6 +60,7 @@ class Loader:
         threads: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        augment: Augment = None,
         transform: Transform | None = None,
         as_tuple: bool | tuple[str, ...] = False,
         normalize: Normalize | str | None = None,
@@ -88,7 +90,16 @@ class Loader:
         self._collate, self._as_tuple = collate_fn, as_tuple
         self._seed, self._own_seed = None if seed is None else int(seed), secrets.randbits(63)
         options = SampleOptions(
-            normalize, fields, dtype, channels_last, image_fill, label_fill, label_map, valid, attrs
+            normalize,
+            fields,
+            dtype,
+            channels_last,
+            image_fill,
+            label_fill,
+            label_map,
+            valid,
+            attrs,
+            augment,
         )
         self._pipeline = SamplePipeline(as_store(store), windows, options, transform)
         self._next = 0, 0  # The epoch and position at which the next iteration starts.

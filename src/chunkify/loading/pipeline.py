@@ -1,14 +1,18 @@
 """What `Loader` and `PatchDataset` share: from the number of a window to the job that reads it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from chunkify.augment.pipeline import as_pipeline
+from chunkify.augment.placement import Sites
+from chunkify.counters import key_of, scramble
 from chunkify.loading.batcher import Arrays, Batcher, Collate, Job
 from chunkify.loading.samples import SampleOptions, SampleSpec
 from chunkify.loading.transforms import Transform
-from chunkify.sampling.counters import key_of
+from chunkify.sampling.regions import readable_around
 from chunkify.sampling.windows import Windows, bind
 from chunkify.store.format.schema import digest
 from chunkify.store.store import Store, as_view
@@ -20,10 +24,11 @@ class SamplePipeline:
     def __init__(
         self, store: Store, windows: Windows, options: SampleOptions, transform: Transform | None
     ) -> None:
-        self._arguments = store, windows, options, transform
         self.view, self.windows, self.transform = as_view(store), windows, transform
         self.bound = bind(windows, self.view)
-        self.spec = SampleSpec(self.view, options, self.bound.has_target)
+        options = replace(options, augment=as_pipeline(options.augment, self.bound.size))
+        self._arguments = store, windows, options, transform
+        self.spec = SampleSpec(self.view, options, self.bound.size, self.bound.has_target)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SamplePipeline, self._arguments  # All else is large, and is made again.
@@ -41,7 +46,7 @@ class SamplePipeline:
         threaded: bool = True,
     ) -> Batcher:
         """With `in_order`, windows that overlap share their decoded chunks."""
-        reuse = in_order and self.bound.overlapping
+        reuse = in_order and self.bound.overlapping and not self.spec.augmentation
         index, size = self.view.index, self.bound.size
         return Batcher(index, self.spec, size, self.transform, library, reuse, collate, threaded)
 
@@ -50,6 +55,11 @@ class SamplePipeline:
     ) -> Iterator[Job]:
         """Jobs of `length` windows. All their windows are drawn at once, which is cheaper."""
         windows, key = self.bound.take(indexes, seed, epoch), key_of(seed, epoch, "transform")
+        if self.spec.augmentation:
+            bounds = readable_around(self.view, windows, self.bound.size)
+            sites = Sites(windows.cases, windows.starts, *bounds)
+            seeds = scramble(key_of(seed, epoch, "augment"), indexes)
+            windows = replace(windows, augmented=self.spec.augmentation.place(sites, seeds))
         for at in range(0, len(indexes), length):
             rows = slice(at, at + length)
             yield batcher.start(windows[rows], indexes[rows], key)

@@ -9,12 +9,6 @@ import numpy as np
 from chunkify.geometry import Shape
 
 Allocate = Callable[[int], np.ndarray]
-_ALIGNMENT = 64
-
-
-def plain_memory(size: int) -> np.ndarray:
-    block = np.empty(size + _ALIGNMENT, np.uint8)
-    return block[-block.ctypes.data % _ALIGNMENT :][:size]
 
 
 class Pool:

@@ -6,11 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from chunkify.augment.pipeline import Augment, as_pipeline
+from chunkify.augment.program import Augmentation
 from chunkify.errors import UsageError, listing, shown, warn
+from chunkify.geometry import Shape
 from chunkify.loading.attrs import batch_attrs
 from chunkify.loading.label_maps import ClassMap, LabelMap, maps_by_label
 from chunkify.loading.normalize import Normalize, as_normalize, kernel_parameters
 from chunkify.sampling.validity import validity_output
+from chunkify.sampling.windows import WindowBatch
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Input, Op, Output
 from chunkify.store.format.statistics import MAXIMUM, MINIMUM
@@ -32,13 +36,17 @@ class SampleOptions:
     label_map: LabelMap | None = None
     valid: bool = False
     attrs: bool | str | Sequence[str] = False
+    augment: Augment = None
 
 
 class SampleSpec:
     """The options, checked against a store and turned into outputs of the read path."""
 
-    def __init__(self, view: View, options: SampleOptions, has_target: bool = False) -> None:
+    def __init__(
+        self, view: View, options: SampleOptions, size: Shape, has_target: bool = False
+    ) -> None:
         index, cases = view.index, view.cases
+        pipeline = as_pipeline(options.augment, size)
         self.channels_last = options.channels_last
         self.normalize = as_normalize(options.normalize, index)
         names = [options.fields] if isinstance(options.fields, str) else options.fields
@@ -74,9 +82,34 @@ class SampleSpec:
         if options.valid:
             self.outputs["valid"] = validity_output(index, fields)
         taken = {*self.outputs, "case", "start", "center"} | ({"target"} if has_target else set())
+        self.augmentation = None
+        if pipeline is not None:
+            if "matrix" in taken:
+                raise UsageError(
+                    "The field 'matrix' has the name of a key that augment= adds. Leave it out "
+                    "with fields=, or convert it under another name."
+                )
+            taken.add("matrix")
+            self.augmentation = Augmentation(
+                pipeline, index, size, self.outputs, self.channels_last, {}
+            )
+            self.augmentation.try_out(cases)
         attrs = batch_attrs(index, cases, options.attrs, taken)
         self.attrs = {name: own.values for name, own in attrs.items()}
         self.vocabulary = {name: own.vocabulary for name, own in attrs.items() if own.vocabulary}
+
+    def positions(self, windows: WindowBatch) -> dict[str, np.ndarray]:
+        """The keys that say where windows are, and what lies where in them, as new arrays."""
+        columns = {"start": windows.starts, "center": windows.center, "target": windows.target}
+        found = {key: values.copy() for key, values in columns.items() if values is not None}
+        if self.augmentation and windows.augmented is not None:
+            placer, samples = self.augmentation.placer, windows.augmented
+            found["matrix"] = placer.matrices(samples)
+            if windows.center is not None:
+                found["center"] = placer.nearest_in_windows(
+                    samples, windows.starts + windows.center
+                )
+        return found
 
     def _image_output(self, index: Index, source: Input, fill: float) -> Output:
         dtype = self.dtype

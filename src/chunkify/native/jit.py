@@ -4,14 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+from numba.core import types
 
 from chunkify.native.cache import CheckedCache
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:
     """Compile on first use, to run without the GIL, and keep the code on disk."""
-    options |= {"nogil": True, "error_model": "numpy"}
-    compiled: Any = numba.njit(function, **options)
+    options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    compiled = _dispatcher(function, options)
     compiled._cache = CheckedCache(function, options)
     return compiled
 
@@ -27,3 +28,29 @@ def lean_jit(function: Callable[..., Any], **options: Any) -> Any:
 def inlined_jit(function: Callable[..., Any], **options: Any) -> Any:
     """`lean_jit` for a helper in an inner loop, whose arguments would cost more than its work."""
     return lean_jit(function, forceinline=True, **options)
+
+
+def inner_jit(function: Callable[..., Any], **options: Any) -> Any:
+    """`inlined_jit` for a helper that Python never calls, such as one that takes vectors.
+
+    It has no entry for Python and no file in the cache, which saves much of its compiling.
+    """
+    options |= {"error_model": "numpy", "_nrt": False, "forceinline": True}
+    options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return _dispatcher(function, options)
+
+
+def _dispatcher(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    """numba's, but it does not compile the function anew for each constant that it is given."""
+    compiled: Any = numba.njit(function, **options)
+    if template_for := getattr(compiled, "get_call_template", None):
+        compiled.get_call_template = lambda kinds, keywords: template_for(
+            tuple(map(_without_value, kinds)), keywords
+        )
+    return compiled
+
+
+def _without_value(kind: Any) -> Any:
+    if isinstance(kind, types.Tuple | types.UniTuple):
+        return types.Tuple(tuple(map(_without_value, kind.types)))
+    return types.unliteral(kind)

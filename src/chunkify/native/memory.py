@@ -8,11 +8,14 @@ so take those from arguments, which the caller keeps alive, or mention the array
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+from chunkify.native.jit import inner_jit
+
+_I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 
 
 def _primitive(result: Any, emit: Callable[..., Any]) -> Any:
@@ -97,8 +100,8 @@ def _type_address_of(context: Any, item: Any) -> Any:
 
 address_of: Any = intrinsic(_type_address_of)
 """Where a record, or an array's first value, is."""
-peek8, peek32, peek64 = _peek(_I8), _peek(_I32), _peek(_I64)
-poke8, poke32, poke64 = _poke(_I8), _poke(_I32), _poke(_I64)
+peek8, peek16, peek32, peek64 = _peek(_I8), _peek(_I16), _peek(_I32), _peek(_I64)
+poke8, poke16, poke32, poke64 = _poke(_I8), _poke(_I16), _poke(_I32), _poke(_I64)
 call_int, call_long = _caller(_I32), _caller(_I64)
 copy = _primitive(types.none, _emit_copy)
 fill = _primitive(types.none, _emit_fill)
@@ -106,3 +109,33 @@ trailing_zeros = _primitive(types.int64, lambda b, value: b.cttz(value, cgutils.
 # These three are atomic, and return the value from before.
 swap, add = _atomic("xchg"), _atomic("add")
 set_if_zero = _primitive(types.int64, _emit_set_if_zero)
+
+
+@inner_jit
+def peek_float(address: int) -> Any:
+    return np.uint32(peek32(address)).view(np.float32)
+
+
+@inner_jit
+def poke_float(address: int, value: Any) -> None:
+    poke32(address, np.float32(value).view(np.uint32))
+
+
+@inner_jit
+def peek_bits(address: int, size: int) -> int:
+    """A value of 1, 2, 4 or 8 bytes. Only the last has a sign."""
+    if size <= 2:
+        return peek8(address) if size == 1 else peek16(address)
+    return peek32(address) if size == 4 else peek64(address)
+
+
+@inner_jit
+def poke_bits(address: int, bits: int, size: int) -> None:
+    if size == 1:
+        poke8(address, bits)
+    elif size == 2:
+        poke16(address, bits)
+    elif size == 4:
+        poke32(address, bits)
+    else:
+        poke64(address, bits)

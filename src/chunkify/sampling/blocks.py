@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from chunkify.counters import key_of, permute, uniform
 from chunkify.errors import UsageError, warn
 from chunkify.geometry import TOLERANCE, Grid, Shape, box_sums, format_shape, resolve, running_sums
-from chunkify.sampling.counters import key_of, permute, uniform
 from chunkify.sampling.ground import earlier_neighbours, footprints
 from chunkify.store.format.index import Index
 from chunkify.store.splits import Blocks

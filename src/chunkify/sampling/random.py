@@ -9,9 +9,9 @@ from numbers import Real
 
 import numpy as np
 
+from chunkify.counters import choose, key_of, uniform
 from chunkify.errors import ChunkifyWarning, UsageError, check_choice, listing, shown, suggestion
 from chunkify.geometry import Shape
-from chunkify.sampling.counters import choose, key_of, uniform
 from chunkify.sampling.regions import in_view, region_around, regions_of
 from chunkify.sampling.validity import Validity
 from chunkify.sampling.windows import (

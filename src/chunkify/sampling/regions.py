@@ -7,6 +7,7 @@ import numpy as np
 from chunkify.errors import UsageError
 from chunkify.geometry import Shape
 from chunkify.sampling.blocks import Boxes, SplitBlocks
+from chunkify.sampling.windows import WindowBatch
 from chunkify.store.format.index import Index
 from chunkify.store.splits import Blocks, View
 
@@ -56,6 +57,30 @@ def region_around(
     if blocks is None:
         return (np.zeros_like(points), index.shapes[case]), np.ones(len(points), bool)
     return _split_blocks(index, blocks).around(case, blocks.side, points, size)
+
+
+def readable_around(view: View, windows: WindowBatch, size: Shape) -> Boxes:
+    """The box that each window may be augmented from.
+
+    It is the case; but no voxel of another side of a split, or of a record's padding, is in it.
+    """
+    starts, shapes = windows.starts, view.index.shapes[windows.cases]
+    margins = np.zeros((1, 1, 2), int) if windows.margins is None else windows.margins
+    if view.blocks is None and windows.margins is None:
+        return np.zeros_like(shapes), shapes
+    low = np.clip(starts + margins[..., 0], 0, shapes)
+    high = np.clip(starts + size - margins[..., 1], 0, shapes)
+    # A window that lies in one block may use all of that block. Any other has only itself.
+    unpadded = ~np.broadcast_to(margins.any(axis=(1, 2)), len(starts))
+    for case in np.unique(windows.cases[unpadded]).tolist():
+        rows = np.flatnonzero((windows.cases == case) & unpadded)
+        (first, last), is_own = region_around(view, case, low[rows], size)
+        inside = (is_own & (high[rows] <= last).all(axis=1))[:, None]
+        low[rows], high[rows] = (
+            np.where(inside, first, low[rows]),
+            np.where(inside, last, high[rows]),
+        )
+    return low, high
 
 
 def _split_blocks(index: Index, blocks: Blocks) -> SplitBlocks:

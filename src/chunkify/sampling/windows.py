@@ -27,6 +27,8 @@ class WindowBatch:
     target: np.ndarray | None = None
     margins: np.ndarray | None = None
     """`(windows, axes, 2)`: voxels at each end that are padding, whatever the case has there."""
+    augmented: np.ndarray | None = None
+    """How each is augmented, as the kernel's records. A loader adds these."""
 
     def __getitem__(self, rows: Any) -> WindowBatch:
         columns = vars(self).items()

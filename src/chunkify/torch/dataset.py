@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import Dataset, get_worker_info
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
+from chunkify.augment.pipeline import Augment
 from chunkify.errors import ChunkifyWarning, IndexingError
 from chunkify.geometry import format_shape
 from chunkify.loading.arguments import with_shared_help
@@ -51,6 +52,7 @@ class PatchDataset(Dataset[Sample]):
         store: Store | str | os.PathLike[str],
         windows: Windows,
         *,
+        augment: Augment = None,
         transform: Transform | None = None,
         normalize: Normalize | str | None = None,
         fields: str | Sequence[str] | None = None,
@@ -64,7 +66,16 @@ class PatchDataset(Dataset[Sample]):
     ) -> None:
         dtype, self._cast = numpy_dtype(dtype)
         options = SampleOptions(
-            normalize, fields, dtype, channels_last, image_fill, label_fill, label_map, valid, attrs
+            normalize,
+            fields,
+            dtype,
+            channels_last,
+            image_fill,
+            label_fill,
+            label_map,
+            valid,
+            attrs,
+            augment,
         )
         self._pipeline = SamplePipeline(as_store(store), windows, options, transform)
         self._batcher: Batcher | None = None

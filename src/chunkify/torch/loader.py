@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 
+from chunkify.augment.pipeline import Augment
 from chunkify.errors import UsageError
 from chunkify.loading.arguments import with_shared_help
 from chunkify.loading.batcher import Arrays, Collate
@@ -80,6 +81,7 @@ class PatchLoader(Loader):
         threads: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        augment: Augment = None,
         transform: Transform | None = None,
         as_tuple: bool | tuple[str, ...] = False,
         normalize: Normalize | str | None = None,

@@ -20,6 +20,14 @@ class Op(enum.Enum):
     FILL = "the fill"
 
 
+class Rows(enum.Enum):
+    """How the values of a stored row lie in a target."""
+
+    PACKED = "one after another"
+    REVERSED = "one before another"
+    STRIDED = "any distance apart"
+
+
 @dataclass(frozen=True, eq=False)
 class Input:
     """A field that an output is made from."""
@@ -44,6 +52,11 @@ class Output:
     @property
     def channels(self) -> int:
         return 1 if self.op is Op.VALID else len(self.inputs[0].channels)
+
+
+def bits_of(value: float, dtype: np.dtype) -> int:
+    """A value's bytes in a type, as the kernels' tables hold them."""
+    return int.from_bytes(np.array(value, dtype).tobytes().ljust(8, b"\0"), "little", signed=True)
 
 
 def compute_type(source: np.dtype, target: np.dtype) -> np.dtype:

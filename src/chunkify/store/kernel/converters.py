@@ -16,21 +16,22 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
-from chunkify.store.format.outputs import PARAMETERS, Op, compute_type
+from chunkify.native import processor
+from chunkify.native.processor import LINE
+from chunkify.store.format.outputs import PARAMETERS, Op, Rows, compute_type
 from chunkify.store.kernel.tables import ARGUMENTS
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _FLOATS = {4: ir.FloatType(), 8: ir.DoubleType()}
-_LINE = 64  # Bytes in a line of the cache.
 _compiling = threading.Lock()
 
 
 def converter(
-    op: Op, source: np.dtype, target: np.dtype, nodata: bool, clip: bool, strided: bool
+    op: Op, source: np.dtype, target: np.dtype, nodata: bool, clip: bool, rows: Rows
 ) -> int:
-    """A converter's address. `strided` is for targets whose rows are not contiguous."""
+    """A converter's address."""
     with _compiling:
-        return _compile(op, source, target, nodata, clip, strided)[1]
+        return _compile(op, source, target, nodata, clip, rows)[1]
 
 
 @functools.cache
@@ -38,8 +39,8 @@ def _compile(*variant: Any) -> tuple[Any, int]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu=llvm.get_host_cpu_name(),
-        features=llvm.get_host_cpu_features().flatten(),
+        cpu=processor.NAME,
+        features=processor.FEATURES,
         opt=2,
         jit=True,
     )
@@ -54,10 +55,11 @@ class _Writer:
     """Writes one converter."""
 
     def __init__(
-        self, op: Op, source: np.dtype, target: np.dtype, nodata: bool, clip: bool, strided: bool
+        self, op: Op, source: np.dtype, target: np.dtype, nodata: bool, clip: bool, rows: Rows
     ) -> None:
         self.op, self.source, self.target = op, source, target
-        self.nodata, self.clip, self.strided = nodata, clip, strided
+        self.nodata, self.clip = nodata, clip
+        self.strided, self.reversed = rows is Rows.STRIDED, rows is Rows.REVERSED
         self.real = _FLOATS[compute_type(source, target).itemsize]
         self.word = ir.IntType(8 * target.itemsize)
         self.module, self.streaming = ir.Module(), False
@@ -74,7 +76,7 @@ class _Writer:
         if self.op is Op.SCALE and not self.strided:
             with b.if_then(self.may_stream()):
                 self.streaming = True
-                self.block(_LINE // self.target.itemsize)
+                self.block(LINE // self.target.itemsize)
                 self.streaming = False
                 b.fence("seq_cst")
                 b.ret(_I32(0))
@@ -90,10 +92,11 @@ class _Writer:
     def may_stream(self) -> Any:
         """Whether to write past the cache, which saves reading each line before it is replaced."""
         b, a = self.b, self.arguments
-        edges = b.or_(a.target, b.mul(a.counts[3], _I64(self.target.itemsize)))
+        first = b.add(a.target, _I64(self.target.itemsize if self.reversed else 0))
+        edges = b.or_(first, b.mul(a.counts[3], _I64(self.target.itemsize)))
         for axis in range(3):
             edges = b.or_(edges, a.target_steps[axis])
-        whole_lines = b.icmp_signed("==", b.and_(edges, _I64(_LINE - 1)), _I64(0))
+        whole_lines = b.icmp_signed("==", b.and_(edges, _I64(LINE - 1)), _I64(0))
         return b.and_(whole_lines, b.icmp_signed("!=", a.stream, _I64(0)))
 
     def block(self, width: int) -> None:
@@ -106,13 +109,17 @@ class _Writer:
                 for axis, index in enumerate((c, z, y)):
                     source = b.add(source, b.mul(index, a.source_steps[axis]))
                     target = b.add(target, b.mul(index, a.target_steps[axis]))
-                step = a.target_steps[3] if self.strided else _I64(self.target.itemsize)
+                size, direction = self.target.itemsize, -1 if self.reversed else 1
+                step = a.target_steps[3] if self.strided else _I64(direction * size)
+                if self.reversed:  # A vector begins at its last value.
+                    target = b.sub(target, _I64((width - 1) * size))
                 with self.loop(a.counts[3], width) as x:
                     # The last vector overlaps the one before, so nothing is read past a row.
                     x = b.select(b.icmp_signed("<", x, last), x, last)
                     address = b.add(target, b.mul(x, step))
                     if width >= 8 and not self.streaming and not self.strided:
-                        self.prefetch(b.add(address, b.add(b.mul(a.counts[3], step), _I64(_LINE))))
+                        beyond = b.add(b.mul(a.counts[3], step), _I64(direction * LINE))
+                        self.prefetch(b.add(address, beyond))
                     self.vector(b.add(source, x), address, width, parameters)
 
     def prefetch(self, address: Any) -> None:
@@ -223,7 +230,7 @@ class _Writer:
         """The target's present values."""
         words = ir.VectorType(self.word, width)
         if not self.strided:
-            return self.load(address, words)
+            return self.turned(self.load(address, words))
         vector = words(ir.Undefined)
         for lane, place in enumerate(self.lanes(address, width)):
             vector = self.b.insert_element(vector, self.load(place, self.word), _I32(lane))
@@ -232,11 +239,17 @@ class _Writer:
     def store(self, vector: Any, address: Any, width: int) -> None:
         b = self.b
         for lane, place in enumerate(self.lanes(address, width) if self.strided else [address]):
-            value = b.extract_element(vector, _I32(lane)) if self.strided else vector
+            value = b.extract_element(vector, _I32(lane)) if self.strided else self.turned(vector)
             pointer = b.inttoptr(place, value.type.as_pointer())
-            written = b.store(value, pointer, align=_LINE if self.streaming else 1)
+            written = b.store(value, pointer, align=LINE if self.streaming else 1)
             if self.streaming:
                 written.set_metadata("nontemporal", self.module.add_metadata([_I32(1)]))
+
+    def turned(self, vector: Any) -> Any:
+        """From the stored order to the target's, or back."""
+        width = vector.type.count
+        backwards = ir.VectorType(_I32, width)(list(range(width))[::-1])
+        return self.b.shuffle_vector(vector, vector, backwards) if self.reversed else vector
 
     def load(self, address: Any, kind: Any) -> Any:
         return self.b.load(self.b.inttoptr(address, kind.as_pointer()), align=1)

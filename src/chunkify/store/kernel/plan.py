@@ -43,7 +43,7 @@ def plan(tables: Tables, request: Request) -> Plan:
         for step in range(len(request.steps)):
             if _find_reach(tables, request, window, step, reach):
                 count = _add_pieces(tables, request, reach, pieces, keys, count)
-    return Plan(pieces, _stable_order(keys))
+    return Plan(pieces[:count], _stable_order(keys[:count]))
 
 
 @inlined_jit
@@ -95,6 +95,8 @@ def _add_pieces(
                 entry_row = entry_plane * chunks_y + y % chunks_y
                 chunk_row = z * shards_y * chunks_y + y
                 for x in range(reach.first[3], reach.stop[3]):
+                    if _is_beyond(request.limits, encoding, (z, y, x)):
+                        continue
                     shard = tables.first_shards[place.unit] + shard_row * shards_x + x // chunks_x
                     entry = entry_row * chunks_x + x % chunks_x
                     piece = pieces[count]
@@ -107,6 +109,19 @@ def _add_pieces(
                     keys[count] = piece.shard << _ENTRY_BITS | entry
                     count += 1
     return count
+
+
+@inlined_jit
+def _is_beyond(limits: np.ndarray, encoding: Any, chunk: tuple[int, int, int]) -> bool:
+    for number in range(len(limits)):
+        limit, middle, reach = limits[number], 0.0, 0.0
+        for axis in range(3):
+            edge = encoding.chunk[1 + axis]
+            middle += limit.normal[axis] * (chunk[axis] * edge + (edge - 1) / 2)
+            reach += abs(limit.normal[axis]) * (edge - 1) / 2
+        if middle + reach < limit.low or middle - reach > limit.high:
+            return True
+    return False
 
 
 @inlined_jit

@@ -10,7 +10,7 @@ import numpy as np
 from chunkify.errors import ChunkifyWarning
 from chunkify.native.calls import Calls, bind
 from chunkify.store.format import frames
-from chunkify.store.format.outputs import Op
+from chunkify.store.format.outputs import Op, Rows
 from chunkify.store.kernel.converters import converter
 from chunkify.store.kernel.inflate import inflate_one
 from chunkify.store.kernel.tables import PROGRESS
@@ -44,7 +44,7 @@ def _tested_calls() -> Calls | None:
 
 def _self_test(calls: Calls) -> None:
     """Have the kernel decode, and refuse when damaged, frames that numcodecs made."""
-    converter(Op.FILL, np.dtype("u1"), np.dtype("u1"), False, False, False)
+    converter(Op.FILL, np.dtype("u1"), np.dtype("u1"), False, False, Rows.PACKED)
     values = (np.arange(4096) // 5).astype("<u2")
     expected = values.view(np.uint8).reshape(-1, 2).T
     for codec in frames.COMPRESSORS:

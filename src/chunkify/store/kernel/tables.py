@@ -68,6 +68,9 @@ SHARD = np.dtype([("table", "i8"), ("path", "i8"), ("seal_offset", "i8"), ("seal
 """A shard's file: the addresses of its chunks' table and its name, and eight bytes that it must
 still hold. All is 0 until the shard is opened."""
 
+LIMIT = np.dtype([("normal", "f8", 3), ("low", "f8"), ("high", "f8")])
+"""The voxels `v` of a case for which `low <= normal . v <= high`."""
+
 ARGUMENTS = np.dtype(
     [
         ("planes", "i8", 8),  # Where each byte of the first value is, least significant first.
@@ -123,6 +126,8 @@ class Request(NamedTuple):
     cases: np.ndarray
     starts: np.ndarray
     size: np.ndarray
+    limits: np.ndarray
+    """A chunk that is wholly beyond one of these is not read, and its part is left as it was."""
 
 
 class Plan(NamedTuple):

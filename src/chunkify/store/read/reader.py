@@ -10,29 +10,26 @@ from chunkify.geometry import Shape
 from chunkify.sizes import MIB
 from chunkify.store.format import frames
 from chunkify.store.format.index import Index
-from chunkify.store.format.outputs import Op, Output
+from chunkify.store.format.outputs import Op, Output, Rows
 from chunkify.store.format.records import in_3d
 from chunkify.store.format.schema import DTYPES
-from chunkify.store.kernel import decode, self_test
-from chunkify.store.kernel.plan import plan
-from chunkify.store.kernel.status import OK
-from chunkify.store.kernel.tables import CONSTANT, PROGRESS, TARGET, Plan, Request, Supply
+from chunkify.store.kernel import decode
+from chunkify.store.kernel.tables import CONSTANT, LIMIT, TARGET, Request
 from chunkify.store.read import portable
 from chunkify.store.read.fetch import fetch
-from chunkify.store.read.held_files import HeldFiles
 from chunkify.store.read.open_shards import OpenShards, open_shards
 from chunkify.store.read.steps import Steps
+from chunkify.store.read.supplier import Supplier
 
 STREAM_BYTES = 16 * MIB  # So much would leave the processor's cache before it is used.
-_NO_BUFFER, _NO_OFFSETS = np.empty(0, np.uint8), np.empty(0, np.int64)
+_NO_LIMITS = np.empty(0, LIMIT)
 
 
-class Reader:
-    """Fills a fixed list of outputs. Threads may share one; a forked process needs its own.
+class Reader(Supplier):
+    """Fills a fixed list of outputs.
 
     `reuse` is the size of windows that will overlap in order. Decoded chunks are then kept
-    for as long as a sweep along the first axis needs them. With `hold_files`, a bounded
-    number of shards stay open until `close`; any other is opened for the length of one read.
+    for as long as a sweep along the first axis needs them.
     """
 
     def __init__(
@@ -43,22 +40,13 @@ class Reader:
         reuse: Shape | None = None,
         hold_files: bool = False,
     ) -> None:
-        self.index, self.outputs = index, outputs
-        self.chunks_decoded = self.bytes_decoded = 0
-        self._calls = self_test.native_calls()
+        super().__init__(index, hold_files)
+        self.outputs = outputs
         self._strided = [channels_last and output.channels > 1 for output in outputs]
-        self._files = HeldFiles(len(open_shards(index).tables.shards), hold_files and self.native)
-        self._steps = Steps(index, outputs, self._strided, self.native)
+        rows = [Rows.STRIDED if strided else Rows.PACKED for strided in self._strided]
+        self._steps = Steps(index, outputs, rows, self.native)
         if reuse and self.native and index.storage.local:
             self._steps.add_caches(reuse)
-
-    @property
-    def native(self) -> bool:
-        return self._calls is not None
-
-    def close(self) -> None:
-        """Close the files that are held. No read may be under way."""
-        self._files.close()
 
     def read(self, cases: ArrayLike, starts: ArrayLike, arrays: Sequence[np.ndarray]) -> None:
         """Fill `(windows, channels, *size)` arrays, one for each output."""
@@ -66,22 +54,19 @@ class Reader:
         missing_axes = (None,) * (3 - self.index.ndim)
         views = [array[:, :, *missing_axes] for array in arrays]
         targets = self._targets(views, request)
-        shards = open_shards(self.index)
-        if self.native and self.index.storage.local:
-            if not self._run(shards, request, targets):
-                self._plan(shards, request)
-                self._run(shards, request, targets)
-            return
-        planned = self._plan(shards, request)
-        buffer, offsets = fetch(self.index, shards, planned.pieces)
         if self.native:
-            self._run(shards, request, targets, buffer, offsets)
-        else:
-            shapes = self.index.units["extent"][self.index.places["unit"][request.cases]]
-            for output, view in zip(self.outputs, views, strict=True):
-                portable.pad(output, view, request.starts, shapes)
-            order = planned.order
-            self._decode_portably(shards, planned.pieces[order], buffer, offsets[order], views)
+            self.supply(
+                lambda access, progress: decode.read(access, request, targets, progress),
+                lambda: [request],
+            )
+            return
+        shards = open_shards(self.index)
+        [(pieces, order)] = self.plans(shards, [request])
+        buffer, offsets = fetch(self.index, shards, pieces)
+        shapes = self.index.units["extent"][self.index.places["unit"][request.cases]]
+        for output, view in zip(self.outputs, views, strict=True):
+            portable.pad(output, view, request.starts, shapes)
+        self._decode_portably(shards, pieces[order], buffer, offsets[order], views)
 
     def _request(self, cases: ArrayLike, starts: ArrayLike, size: Shape) -> Request:
         index, cases = self.index, np.array(cases, np.int64)
@@ -96,7 +81,7 @@ class Reader:
                     raise ValueError("a copy needs the stored type")
         if len(size) != index.ndim or not all(0 < n < 2**31 for n in size):
             raise ValueError(f"cannot read windows of size {size}")
-        return Request(self._steps.table, cases, corners, np.array(in_3d(size)))
+        return Request(self._steps.table, cases, corners, np.array(in_3d(size)), _NO_LIMITS)
 
     def _targets(self, views: Sequence[np.ndarray], request: Request) -> np.ndarray:
         rows, size = [], request.size.tolist()
@@ -111,35 +96,6 @@ class Reader:
             rows.append((address, window, (channel, *spatial), view.nbytes >= STREAM_BYTES))
         return np.array(rows, TARGET)
 
-    def _run(
-        self,
-        shards: OpenShards,
-        request: Request,
-        targets: np.ndarray,
-        buffer: np.ndarray = _NO_BUFFER,
-        offsets: np.ndarray = _NO_OFFSETS,
-    ) -> bool:
-        """One native call. False if it did nothing, because a shard must be opened first."""
-        assert self._calls is not None
-        access = decode.Access(
-            self._calls, shards.tables, Supply(self._files.table, buffer, offsets)
-        )
-        progress = np.zeros(1, PROGRESS)
-        decode.read(access, request, targets, progress)
-        [outcome] = progress
-        self.chunks_decoded += int(outcome["chunks_decoded"])
-        self.bytes_decoded += int(outcome["bytes_decoded"])
-        shards.check(self.index, outcome)
-        return bool(outcome["status"] == OK)
-
-    def _plan(self, shards: OpenShards, request: Request) -> Plan:
-        """The plan of a request, with all its shards open."""
-        planned = plan(shards.tables, request)
-        if shards.open_for(self.index, planned.pieces):
-            planned = plan(shards.tables, request)
-        shards.check_complete(self.index, planned.pieces)
-        return planned
-
     def _decode_portably(
         self,
         shards: OpenShards,
@@ -148,7 +104,7 @@ class Reader:
         offsets: np.ndarray,
         views: Sequence[np.ndarray],
     ) -> None:
-        current, chunk = None, _NO_BUFFER
+        current, chunk = None, np.empty(0)
         for piece, offset in zip(pieces, offsets, strict=True):
             key = piece["shard"], piece["case"], piece["chunk"]
             if key != current:

@@ -8,7 +8,7 @@ import numpy as np
 from chunkify.geometry import Shape, ceil_div, round_up
 from chunkify.sizes import MIB
 from chunkify.store.format.index import Index
-from chunkify.store.format.outputs import PARAMETERS, Input, Op, Output
+from chunkify.store.format.outputs import PARAMETERS, Input, Op, Output, Rows, bits_of
 from chunkify.store.format.schema import DTYPES, ITEMSIZES
 from chunkify.store.kernel.converters import converter
 from chunkify.store.kernel.decode import CACHE_HEADER
@@ -28,12 +28,12 @@ class Contribution(NamedTuple):
 class Steps:
     """The table, and all the memory that it points to.
 
-    `strided` says for each output whether its rows are not contiguous. Without `native`, only the
-    part that planning needs is filled in.
+    `rows` has one for each output. Without `native`, only the part that planning needs is filled
+    in.
     """
 
     def __init__(
-        self, index: Index, outputs: Sequence[Output], strided: Sequence[bool], native: bool
+        self, index: Index, outputs: Sequence[Output], rows: Sequence[Rows], native: bool
     ) -> None:
         self._index = index
         self._memory: list[np.ndarray] = []
@@ -47,7 +47,7 @@ class Steps:
         for step, own in zip(self.table, self.contributions, strict=True):
             self._describe_source(step, own)
             if native:
-                self._describe_conversion(step, own, outputs[own.output], strided[own.output])
+                self._describe_conversion(step, own, outputs[own.output], rows[own.output])
 
     def add_caches(self, size: Shape) -> None:
         """Keep decoded chunks for as long as a sweep of such windows along the first axis needs."""
@@ -83,23 +83,22 @@ class Steps:
         step["all_channels"] = total
 
     def _describe_conversion(
-        self, step: np.void, own: Contribution, output: Output, strided: bool
+        self, step: np.void, own: Contribution, output: Output, rows: Rows
     ) -> None:
-        step["converters"] = self._keep(self._converters(own, output, strided))
+        step["converters"] = self._keep(self._converters(own, output, rows))
         step["parameters"] = self._keep(np.ascontiguousarray(own.source.parameters))
-        fill = np.array(output.fill, output.dtype).tobytes()
-        step["fill"] = int.from_bytes(fill.ljust(8, b"\0"), "little", signed=True)
+        step["fill"] = bits_of(output.fill, output.dtype)
         step["is_valid"], step["itemsize"] = output.op is Op.VALID, output.dtype.itemsize
         if own.is_mask:
             return
         if own.source is output.inputs[0]:
             word = np.dtype(f"u{output.dtype.itemsize}")
-            step["padder"] = converter(Op.FILL, word, word, False, False, strided)
+            step["padder"] = converter(Op.FILL, word, word, False, False, rows)
         if output.classes is not None and len(output.classes):
             step["classes"] = self._keep(np.ascontiguousarray(output.classes, np.int64))
             step["class_count"] = len(output.classes)
 
-    def _converters(self, own: Contribution, output: Output, strided: bool) -> np.ndarray:
+    def _converters(self, own: Contribution, output: Output, rows: Rows) -> np.ndarray:
         """The converter's address for each stored type that occurs."""
         parameters = own.source.parameters
         nodata = not np.isnan(parameters["nodata"]).all()
@@ -113,7 +112,7 @@ class Steps:
                 variant = Op.COPY, output.dtype, output.dtype, False, False
             else:
                 variant = output.op, dtype, output.dtype, nodata, clip
-            addresses[DTYPES.index(dtype)] = converter(*variant, strided)
+            addresses[DTYPES.index(dtype)] = converter(*variant, rows)
         return addresses
 
     def _keep(self, array: np.ndarray) -> int:

@@ -12,15 +12,15 @@ def key_of(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
-def scramble(key: int, indexes: np.ndarray) -> np.ndarray:
+def scramble(key: int | np.ndarray, indexes: np.ndarray) -> np.ndarray:
     """The outputs of the SplitMix64 generator that starts at `key`."""
-    z = indexes.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    z = indexes.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.asarray(key, np.uint64)
     z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return z ^ z >> np.uint64(31)
 
 
-def uniform(key: int, indexes: np.ndarray) -> np.ndarray:
+def uniform(key: int | np.ndarray, indexes: np.ndarray) -> np.ndarray:
     """Numbers in [0, 1)."""
     return (scramble(key, indexes) >> np.uint64(11)) * 2.0**-53
 

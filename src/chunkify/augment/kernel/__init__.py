@@ -1,0 +1,1 @@
+"""The compiled part of augmenting: one call reads, warps and brightens a whole batch."""

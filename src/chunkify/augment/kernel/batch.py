@@ -1,0 +1,115 @@
+"""A whole augmented batch in one call: read each sample, and finish it."""
+
+from typing import Any
+
+import numpy as np
+
+from chunkify.augment.kernel.finish import finish, is_read_again, works_of
+from chunkify.augment.kernel.tables import INTO_BOX, Program, Scratch
+from chunkify.augment.kernel.warp import box_of
+from chunkify.native.jit import inner_jit, jit, lean_jit
+from chunkify.store.kernel.decode import Access, read
+from chunkify.store.kernel.tables import LIMIT, TARGET, Request, Supply
+
+_MARGIN = 1.01  # A voxel this near to a place may have weight.
+
+
+@jit
+def augment(
+    access: Access,
+    program: Program,
+    samples: np.ndarray,
+    outputs: np.ndarray,
+    scratch: Scratch,
+    is_large: bool,
+    progress: np.ndarray,
+) -> None:
+    """`outputs` has the address of each field's contiguous array. `progress` is as for `read`.
+
+    `is_large` says that they are too large to stay in the processor's cache.
+    """
+    calls, tables, (files, buffer, offsets) = access
+    for row in range(len(samples)):
+        works = works_of(program, outputs, row, scratch)
+        targets = _targets(program, samples[row], works, scratch, is_large)
+        own = Access(calls, tables, Supply(files, buffer, offsets))
+        offsets = offsets[read(own, request_for(program, samples, row), targets, progress) :]
+        if progress[0].status:
+            return
+        finish(program, samples, outputs, row, scratch)
+
+
+@jit
+def request_for(program: Program, samples: np.ndarray, row: int) -> Request:
+    sample = samples[row]
+    cases, starts, size = np.empty(1, np.int64), np.empty((1, 3), np.int64), np.empty(3, np.int64)
+    cases[0] = sample.case
+    for axis in range(3):
+        starts[0, axis], size[axis] = sample.low[axis], sample.size[axis]
+    is_smoothed = max(sample.smoothing[0], sample.smoothing[1], sample.smoothing[2]) > 1
+    limits = np.empty(12 if sample.way == INTO_BOX and not is_smoothed else 0, LIMIT)
+    _fill_limits(limits, sample, program.size)
+    return Request(program.steps[sample.way], cases, starts, size, limits)
+
+
+@lean_jit
+def _fill_limits(limits: np.ndarray, sample: Any, size: np.ndarray) -> None:
+    """The planes that can part a turned window from a chunk.
+
+    They are parallel to two of the window's edges, or to one of its edges and one of the chunk's.
+    """
+    for number in range(len(limits)):
+        limit, first, second = limits[number], number % 3, number // 3
+        for axis in range(3):
+            u, v = (axis + 1) % 3, (axis + 2) % 3
+            if second == 3:
+                other = sample.matrix[u, (first + 1) % 3], sample.matrix[v, (first + 1) % 3]
+            else:
+                other = 1.0 if u == second else 0.0, 1.0 if v == second else 0.0
+            limit.normal[axis] = (
+                sample.matrix[u, first] * other[1] - sample.matrix[v, first] * other[0]
+            )
+        middle = reach = 0.0
+        for axis in range(3):
+            half, along = (size[axis] - 1) / 2, _along(limit, sample, axis)
+            middle += along * half + limit.normal[axis] * (
+                sample.matrix[axis, 3] + sample.low[axis]
+            )
+            reach += abs(along) * (half + sample.bend[axis]) + abs(limit.normal[axis]) * _MARGIN
+        limit.low, limit.high = middle - reach, middle + reach
+
+
+@inner_jit
+def _along(limit: Any, sample: Any, axis: int) -> float:
+    """How far one step on an axis of the window goes along a limit's normal."""
+    distance = 0.0
+    for own in range(3):
+        distance += limit.normal[own] * sample.matrix[own, axis]
+    return distance
+
+
+@jit
+def _targets(
+    program: Program, sample: Any, works: np.ndarray, scratch: Scratch, is_large: bool
+) -> np.ndarray:
+    """Where the read puts each field: in its box, or mirrored and turned in its work array."""
+    targets, size = np.zeros(len(works), TARGET), program.size
+    window = size[1] * size[2], size[2], 1
+    box = sample.strides[1], sample.strides[2], 1
+    for number in range(len(works)):
+        field, target = program.fields[number], targets[number]
+        is_box = sample.way == INTO_BOX
+        target.address = box_of(program, sample, number, scratch) if is_box else works[number]
+        target.stream = is_large and not is_read_again(program, sample, number)
+        channel = sample.strides[0] if is_box else size[0] * window[0]
+        # All the channels that `valid` is made from share its one.
+        target.steps[0] = channel * field.itemsize if field.channels > 1 else 0
+        for axis in range(3):
+            step = box[axis]
+            if not is_box:
+                step = 0
+                for own in range(3):
+                    step += int(sample.matrix[axis, own]) * window[own]
+                target.address -= int(sample.matrix[axis, 3]) * step * field.itemsize
+            target.steps[1 + axis] = step * field.itemsize
+    return targets

@@ -1,0 +1,152 @@
+"""Make a stretch of a field whose values are copied and never mixed, such as a label.
+
+Most of a label is wide areas of one class. A **tile** of the window that lies in one is filled at
+once, which spares it the loads that are most of a warp's time.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from chunkify.native.jit import inner_jit, lean_jit
+from chunkify.native.memory import (
+    address_of,
+    copy,
+    peek8,
+    peek_bits,
+    poke8,
+    poke_bits,
+    trailing_zeros,
+)
+from chunkify.native.processor import LANES
+from chunkify.native.vectors import (
+    gather_shorts,
+    ints,
+    lane_numbers,
+    load_ints,
+    store_bytes,
+    true_lanes,
+)
+
+TILE = 16
+MIXED = -1
+_SLACK = 1e-3  # Of a voxel: more than `locate` is off by.
+
+
+@lean_jit
+def tile_class(box: int, sample: Any, corner: Any, size: np.ndarray) -> int:
+    """The one byte that a box has all around the tile at a corner of the window, or `MIXED`."""
+    first_z, last_z = _reach(sample, corner, size, 0)
+    first_y, last_y = _reach(sample, corner, size, 1)
+    first_x, last_x = _reach(sample, corner, size, 2)
+    plane, pitch = sample.strides[1], sample.strides[2]
+    value = peek8(box + first_z * plane + first_y * pitch + first_x)
+    words = (last_x - first_x) // 4 + 1  # A few bytes more than needed do no harm.
+    box += max(0, last_x + 1 - 4 * words)
+    for word in range(0, words, LANES):
+        for z in range(first_z, last_z + 1):
+            differences = ints(0)
+            for y in range(first_y, last_y + 1):
+                differences |= (
+                    load_ints(box + z * plane + y * pitch + 4 * word) ^ value * 0x01010101
+                )
+            if true_lanes((differences != 0) & (lane_numbers(word) < words)):
+                return MIXED
+    return value
+
+
+@inner_jit
+def _reach(sample: Any, corner: Any, size: np.ndarray, axis: int) -> tuple[int, int]:
+    """The first and last voxel, on an axis of the box, that can have weight in a tile."""
+    middle, reach, last = sample.matrix[axis, 3], _SLACK, sample.size[axis] - 1.0
+    for own in range(3):
+        half = (min(TILE, size[own] - corner[own]) - 1) / 2
+        middle += sample.matrix[axis, own] * (corner[own] + half)
+        reach += abs(sample.matrix[axis, own]) * (half + sample.bend[own])
+    low, high = min(max(0.0, middle - reach), last), min(max(0.0, middle + reach), last)
+    return math.floor(low), math.ceil(high)
+
+
+@lean_jit
+def take(
+    box: int, field: Any, sample: Any, places: Any, count: int, tiles: np.ndarray, out: int
+) -> None:
+    """The nearest value, or the class of most weight. `tiles` has those along the stretch."""
+    itemsize, classes = field.itemsize, address_of(places.classes)
+    if itemsize > 1:
+        for at in range(count):
+            nearest = peek_bits(box + places.nearest[at] * itemsize, itemsize)
+            value = _vote(box, field, sample, places, at) if field.votes else nearest
+            poke_bits(out + at * itemsize, value, itemsize)
+        return
+    for at in range(0, count, LANES):
+        if tiles[at // TILE] != MIXED:
+            store_bytes(classes + at, tiles[at // TILE])
+        elif field.votes:
+            _heaviest(box, field, sample, places, at)
+        else:
+            for lane in range(LANES):
+                poke8(classes + at + lane, peek8(box + places.nearest[at + lane]))
+    copy(out, classes, count)
+
+
+@inner_jit
+def _heaviest(box: int, field: Any, sample: Any, places: Any, at: int) -> None:
+    """One vector. A voxel that has one class all around needs no vote."""
+    plane, pitch, corners = sample.strides[1], sample.strides[2], address_of(places.corner) + 4 * at
+    first = gather_shorts(box, corners)
+    differences = (first ^ first >> 8) & 255 | first ^ gather_shorts(box + pitch, corners)
+    if plane:
+        differences |= first ^ gather_shorts(box + plane, corners)
+        differences |= first ^ gather_shorts(box + plane + pitch, corners)
+    store_bytes(address_of(places.classes) + at, first)
+    lanes = true_lanes(differences != 0)
+    while lanes:
+        own = at + trailing_zeros(lanes)
+        places.classes[own] = _vote(box, field, sample, places, own)
+        lanes &= lanes - 1
+
+
+@lean_jit
+def _vote(box: int, field: Any, sample: Any, places: Any, at: int) -> int:
+    """The nearest voxel's class wins a tie, and its gap stays one."""
+    itemsize, values, weights = field.itemsize, places.neighbours, places.weights
+    best = peek_bits(box + places.nearest[at] * itemsize, itemsize)
+    if best == field.gap:
+        return best
+    for number in range(8):
+        place, weight = places.corner[at] + 0, np.float32(1)
+        for axis, stride in enumerate((sample.strides[1], sample.strides[2], 1)):
+            is_after, share = number >> axis & 1, places.shares[axis, at]
+            place += is_after * stride
+            weight *= share if is_after else np.float32(1) - share
+        values[number], weights[number] = peek_bits(box + place * itemsize, itemsize), weight
+    most = _weight_of(best, places)
+    for number in range(0 if most >= 0.5 else 8):
+        weight = _weight_of(values[number], places)
+        if weight > most and values[number] != field.gap:
+            best, most = values[number], weight
+    return best
+
+
+@inner_jit
+def _weight_of(value: int, places: Any) -> Any:
+    weight = np.float32(0)
+    for number in range(8):
+        weight += places.weights[number] if places.neighbours[number] == value else np.float32(0)
+    return weight
+
+
+@lean_jit
+def fill_gaps(field: Any, places: Any, count: int, out: int) -> None:
+    """After `take`, give the gaps and the places outside the box the fill."""
+    itemsize, gap, fill = field.itemsize, field.gap, field.fill
+    if itemsize == 1:  # On its own, this loop is vectorised.
+        for at in range(count):
+            value = peek8(out + at)
+            poke8(out + at, value if (value != gap) & (places.inside[at] != 0) else fill)
+        return
+    for at in range(count):
+        if not places.inside[at] or peek_bits(out + at * itemsize, itemsize) == gap:
+            poke_bits(out + at * itemsize, fill, itemsize)

@@ -1,0 +1,143 @@
+"""All that follows a sample's read: the warp, the intensity steps, and the way to the output."""
+
+from typing import Any
+
+import numpy as np
+
+from chunkify.augment.kernel import tones
+from chunkify.augment.kernel.tables import INTO_BOX, Program, Scratch
+from chunkify.augment.kernel.warp import warp
+from chunkify.native.jit import inner_jit, jit, lean_jit
+from chunkify.native.memory import (
+    address_of,
+    peek8,
+    peek64,
+    peek_bits,
+    peek_float,
+    poke64,
+    poke_bits,
+)
+from chunkify.native.processor import LANES
+from chunkify.native.vectors import from_bits, load_some, store_some, where
+
+_PAIR_BYTES = 16
+_RUN = 1024  # So many voxels of every channel stay in the cache while they are interleaved.
+
+
+@jit
+def works_of(program: Program, outputs: np.ndarray, row: int, scratch: Scratch) -> np.ndarray:
+    """The address of each field's `(channels, *size)` work array. `outputs` has the batch's."""
+    works = np.empty(len(outputs), np.int64)
+    for number in range(len(works)):
+        work = program.fields[number].work
+        is_own = work >= 0
+        works[number] = (
+            address_of(scratch.work) + work if is_own else _output(program, outputs, number, row)
+        )
+    return works
+
+
+@inner_jit
+def _output(program: Program, outputs: np.ndarray, number: int, row: int) -> int:
+    field, size = program.fields[number], program.size
+    return (
+        outputs[number] + row * field.channels * size[0] * size[1] * size[2] * field.output_itemsize
+    )
+
+
+@jit
+def finish(
+    program: Program, samples: np.ndarray, outputs: np.ndarray, row: int, scratch: Scratch
+) -> None:
+    sample, size = samples[row], program.size
+    works, voxels = works_of(program, outputs, row, scratch), size[0] * size[1] * size[2]
+    if sample.way == INTO_BOX:
+        warp(program, sample, works, scratch)
+    for number in range(len(works)):
+        field, work = program.fields[number], works[number]
+        for channel in range(field.channels if field.interpolated else 0):
+            values = work + channel * voxels * field.itemsize
+            _brighten(program, sample, number, channel, values, scratch)
+            if sample.has_gaps and field.output_itemsize == field.itemsize:
+                _fill_gaps(values, voxels, field.fill)
+        if sample.mirrored:
+            _swap(work, field, voxels)
+        if field.work >= 0:
+            _deliver(work, field, voxels, _output(program, outputs, number, row))
+
+
+@lean_jit
+def is_read_again(program: Program, sample: Any, number: int) -> bool:
+    """Whether `finish` goes over a field's values, which should then stay in the cache."""
+    field = program.fields[number]
+    for channel in range(field.first_channel, field.first_channel + field.channels):
+        for own in range(len(program.tones)):
+            drawn = tones.draw(program.tones[own], sample.seed, channel)
+            if program.touches[own, number] and drawn.applies:
+                return True
+    return sample.way == INTO_BOX or field.work >= 0 or sample.has_gaps != 0
+
+
+@jit
+def _brighten(
+    program: Program, sample: Any, field: int, channel: int, values: int, scratch: Scratch
+) -> None:
+    for number in range(len(program.tones)):
+        tone = program.tones[number]
+        drawn = tones.draw(tone, sample.seed, program.fields[field].first_channel + channel)
+        if drawn.applies and program.touches[number, field]:
+            tones.apply(tone, drawn, values, program.size, sample.has_gaps != 0, scratch.spare)
+
+
+@lean_jit
+def _fill_gaps(values: int, count: int, fill_bits: int) -> None:
+    for at in range(0, count, LANES):
+        value = load_some(values + 4 * at, count - at)
+        store_some(values + 4 * at, count - at, where(value == value, value, from_bits(fill_bits)))
+
+
+@lean_jit
+def _swap(work: int, field: Any, voxels: int) -> None:
+    """Exchange pairs of classes: the values of one channel, or else whole channels."""
+    itemsize = field.itemsize
+    for pair in range(field.swap_count):
+        a = peek64(field.swaps + _PAIR_BYTES * pair)
+        b = peek64(field.swaps + _PAIR_BYTES * pair + 8)
+        if field.channels > 1:
+            for at in range(voxels):
+                first, second = (
+                    work + (a * voxels + at) * itemsize,
+                    work + (b * voxels + at) * itemsize,
+                )
+                kept = peek_bits(first, itemsize)
+                poke_bits(first, peek_bits(second, itemsize), itemsize)
+                poke_bits(second, kept, itemsize)
+        elif itemsize == 1:  # On its own, this loop is vectorised.
+            for at in range(voxels):
+                poke_bits(work + at, _swapped(peek8(work + at), a, b), 1)
+        else:
+            for at in range(voxels):
+                poke64(work + 8 * at, _swapped(peek64(work + 8 * at), a, b))
+
+
+@inner_jit
+def _swapped(value: int, a: int, b: int) -> int:
+    return b if value == a else a if value == b else value
+
+
+@lean_jit
+def _deliver(work: int, field: Any, voxels: int, output: int) -> None:
+    """Put the channels last, or widen float32, or both."""
+    itemsize, size = field.itemsize, field.output_itemsize
+    to_channel, to_voxel = (1, field.channels) if field.channels_last else (voxels, 1)
+    for start in range(0, voxels, _RUN):
+        for channel in range(field.channels):
+            source = work + channel * voxels * itemsize
+            target = output + channel * to_channel * size
+            for at in range(start, min(start + _RUN, voxels)):
+                if size == itemsize:
+                    bits = peek_bits(source + at * size, size)
+                else:
+                    value = np.float64(peek_float(source + at * itemsize))
+                    bits = np.float64(value).view(np.int64) if value == value else field.fill
+                poke_bits(target + at * to_voxel * size, bits, size)

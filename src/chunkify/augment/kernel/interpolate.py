@@ -1,0 +1,90 @@
+"""Make a stretch of one channel of an image, from its box and the places that `locate` found.
+
+A voxel is a gap if the nearest one in the box is. Otherwise gaps get no weight.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from chunkify.augment.kernel.locate import AXIS_BYTES
+from chunkify.native.jit import inner_jit, lean_jit
+from chunkify.native.memory import address_of
+from chunkify.native.processor import LANES
+from chunkify.native.vectors import (
+    floats,
+    gather_pairs,
+    load,
+    load_ints,
+    load_some,
+    store_some,
+    true_lanes,
+    where,
+)
+
+_FLOAT = 4
+
+
+@lean_jit
+def interpolate(box: int, sample: Any, places: Any, count: int, is_solid: bool, out: int) -> None:
+    """Linearly. Unless `is_solid`, every place lies within one slice."""
+    plane, pitch = _FLOAT * sample.strides[1], _FLOAT * sample.strides[2]
+    unsound = floats(0)
+    for at in range(0, count, LANES):
+        corners = address_of(places.corner) + 4 * at
+        z, y, x = _shares(places, at)
+        value = _mix(_in_row(box, corners, x), _in_row(box + pitch, corners, x), y)
+        if is_solid:
+            behind = box + plane
+            value = _mix(
+                value, _mix(_in_row(behind, corners, x), _in_row(behind + pitch, corners, x), y), z
+            )
+        unsound += value * 0  # NaN after a gap, or after values too large to subtract.
+        is_outside = load_ints(address_of(places.inside) + 4 * at) == 0
+        store_some(out + _FLOAT * at, count - at, where(is_outside, np.nan, value))
+    if true_lanes(unsound != 0):
+        _mend(box, plane, pitch, places, count, out)
+
+
+@lean_jit
+def _mend(box: int, plane: int, pitch: int, places: Any, count: int, out: int) -> None:
+    for at in range(0, count, LANES):
+        value = load_some(out + _FLOAT * at, count - at)
+        is_unsound = (value * 0 != 0) & (load_ints(address_of(places.inside) + 4 * at) != 0)
+        if true_lanes(is_unsound):
+            value = where(is_unsound, _around_gaps(box, plane, pitch, places, at), value)
+            store_some(out + _FLOAT * at, count - at, value)
+
+
+@inner_jit
+def _shares(places: Any, at: int) -> tuple[Any, Any, Any]:
+    first = address_of(places.shares) + 4 * at
+    return load(first), load(first + AXIS_BYTES), load(first + 2 * AXIS_BYTES)
+
+
+@inner_jit
+def _mix(before: Any, after: Any, share: Any) -> Any:
+    return where(share > 0, before + (after - before) * share, before)
+
+
+@inner_jit
+def _in_row(row: int, corners: int, share: Any) -> Any:
+    before, after = gather_pairs(row, corners)
+    return _mix(before, after, share)
+
+
+@inner_jit
+def _around_gaps(box: int, plane: int, pitch: int, places: Any, at: int) -> Any:
+    z, y, x = _shares(places, at)
+    sums = weights = nearest = floats(0)
+    for row in range(4):
+        dz, dy = row >> 1, row & 1
+        pair = gather_pairs(box + dz * plane + dy * pitch, address_of(places.corner) + 4 * at)
+        row_weight = (z if dz else 1 - z) * (y if dy else 1 - y)
+        row_is_nearest = (z >= 0.5 if dz else z < 0.5) & (y >= 0.5 if dy else y < 0.5)
+        nearest = where(row_is_nearest, where(x >= 0.5, pair[1], pair[0]), nearest)
+        for value, weight in ((pair[0], row_weight * (1 - x)), (pair[1], row_weight * x)):
+            counts = (value - value == 0) & (weight > 0)
+            sums += where(counts, value * weight, 0)
+            weights += where(counts, weight, 0)
+    return where(nearest == nearest, sums / weights, np.nan)

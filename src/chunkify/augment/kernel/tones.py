@@ -1,0 +1,184 @@
+"""The intensity steps, on one contiguous float32 channel at a time. Gaps stay gaps."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chunkify.augment.kernel import filters
+from chunkify.augment.kernel.chance import normal, normal_pairs, scramble, uniform
+from chunkify.augment.kernel.maths import exp2, log2
+from chunkify.augment.kernel.tables import (
+    BLUR,
+    CONTRAST,
+    GAIN,
+    GAMMA,
+    LOW_RESOLUTION,
+    NOISE,
+    OFFSET,
+)
+from chunkify.native.jit import inner_jit, jit, lean_jit
+from chunkify.native.processor import LANES
+from chunkify.native.vectors import (
+    floats,
+    highest,
+    load_some,
+    lowest,
+    maximum,
+    minimum,
+    store_some,
+    total,
+    where,
+)
+
+_FLOAT = 4
+_BLOCK = 2048  # So many floats stay in the first cache, and their float32 sums stay accurate.
+_TINY = 1e-7  # As in batchgeneratorsv2, the least range or deviation that is divided by.
+_SHARED = -1  # The stream of the draws that all channels share.
+
+
+class Draw(NamedTuple):
+    """What one step does to one channel of one sample."""
+
+    applies: bool
+    amounts: tuple[float, float, float]
+    """A blur has one for each axis. Other steps use the first."""
+    seed: Any
+    """The channel's own, for noise."""
+
+
+class _Moments(NamedTuple):
+    low: float
+    high: float
+    mean: float
+    deviation: float
+
+
+@lean_jit
+def draw(tone: Any, sample_seed: Any, channel: int) -> Draw:
+    seed = scramble(sample_seed, tone.stream)
+    own = scramble(seed, 1 + channel)
+    applies = uniform(seed, 0) < tone.p and uniform(own, 0) < tone.channel_p
+    source = own if tone.per_channel else scramble(seed, _SHARED)
+    low, high = tone.low, tone.high
+    if tone.kind in (GAIN, CONTRAST, GAMMA) and low < 1 < high:  # Down is as likely as up.
+        low, high = (low, 1.0) if uniform(source, 4) < 0.5 else (1.0, high)
+    first = high * normal(source, 1) if tone.kind == OFFSET else _between(low, high, source, 1)
+    amounts = first, _between(low, high, source, 2), _between(low, high, source, 3)
+    return Draw(applies, amounts, scramble(own, 5))
+
+
+@inner_jit
+def _between(low: float, high: float, seed: Any, number: int) -> float:
+    return low + (high - low) * uniform(seed, number)
+
+
+@jit
+def apply(
+    tone: Any, drawn: Draw, values: int, size: np.ndarray, has_gaps: bool, spare: np.ndarray
+) -> None:
+    count, amount = size[0] * size[1] * size[2], drawn.amounts[0]
+    if tone.kind == GAIN:
+        _stretch(values, count, 0.0, amount, 0.0, -np.inf, np.inf)
+    elif tone.kind == OFFSET:
+        _stretch(values, count, 0.0, 1.0, amount, -np.inf, np.inf)
+    elif tone.kind == CONTRAST:
+        own = _moments(values, count, True)
+        _stretch(values, count, own.mean, amount, own.mean, own.low, own.high)
+    elif tone.kind == GAMMA:
+        _gamma(values, count, amount, tone.invert, tone.keep_stats)
+    elif tone.kind == NOISE:
+        _add_noise(values, count, amount, drawn.seed)
+    else:
+        taps = _taps(tone, drawn, size, 0), _taps(tone, drawn, size, 1), _taps(tone, drawn, size, 2)
+        filters.apply(values, taps, has_gaps, spare)
+
+
+@jit
+def _taps(tone: Any, drawn: Draw, size: np.ndarray, axis: int) -> filters.Taps:
+    if tone.axes[axis] and tone.kind == BLUR:
+        return filters.gaussian(size[axis], drawn.amounts[axis])
+    if tone.axes[axis] and tone.kind == LOW_RESOLUTION:
+        return filters.coarsened(size[axis], drawn.amounts[0])
+    return filters.tent(size[axis], 1.0)
+
+
+@lean_jit
+def _stretch(
+    values: int, count: int, origin: float, gain: float, base: float, low: float, high: float
+) -> None:
+    for at in range(0, count, LANES):
+        value = (load_some(values + _FLOAT * at, count - at) - origin) * gain + base
+        store_some(values + _FLOAT * at, count - at, minimum(high, maximum(low, value)))
+
+
+@lean_jit
+def _gamma(values: int, count: int, power: float, invert: bool, keep_stats: bool) -> None:
+    """A power of each value's share of the range, from its lower end or, inverted, its upper."""
+    before = _moments(values, count, keep_stats)
+    if not before.low < before.high:
+        return
+    origin, span = before.low, before.high - before.low
+    if invert:
+        origin, span = before.high, -span
+    for at in range(0, count, LANES):
+        share = (load_some(values + _FLOAT * at, count - at) - origin) * (1 / span)
+        curved = where(share > 1e-30, exp2(log2(share) * power), share)
+        store_some(values + _FLOAT * at, count - at, curved * span + origin)
+    if keep_stats:
+        after = _moments(values, count, True)
+        gain = before.deviation / max(after.deviation, _TINY)
+        _stretch(values, count, after.mean, gain, before.mean, -np.inf, np.inf)
+
+
+@lean_jit
+def _add_noise(values: int, count: int, sigma: float, seed: Any) -> None:
+    """Each pair of numbers goes to a voxel of the first half and one of the second."""
+    half = (count + 1) // 2
+    for at in range(0, half, LANES):
+        first, second = normal_pairs(seed, at)
+        _add(values + _FLOAT * at, half - at, first * sigma)
+        _add(values + _FLOAT * (half + at), count - half - at, second * sigma)
+
+
+@inner_jit
+def _add(address: int, count: int, amounts: Any) -> None:
+    store_some(address, count, load_some(address, count) + amounts)
+
+
+@lean_jit
+def _moments(values: int, count: int, with_mean: bool) -> _Moments:
+    """Of the values that are no gaps. Blocks are merged by the method of Chan and others."""
+    low, high = floats(np.inf), floats(-np.inf)
+    counted = mean = squares = 0.0
+    for start in range(0, count, _BLOCK):
+        block, length = values + _FLOAT * start, min(_BLOCK, count - start)
+        sums = counts = floats(0)
+        for at in range(0, length, LANES):
+            value = load_some(block + _FLOAT * at, length - at)
+            low, high = minimum(value, low), maximum(value, high)
+            if with_mean:
+                sums += where(value == value, value, 0)
+                counts += where(value == value, 1, 0)
+        own_count = float(total(counts))
+        if own_count:
+            own_mean, own_squares = _about(block, length, total(sums) / own_count, own_count)
+            step, counted = own_mean - mean, counted + own_count
+            mean += step * own_count / counted
+            squares += own_squares + step * step * own_count * (counted - own_count) / counted
+    deviation = math.sqrt(max(squares, 0.0) / max(counted - 1, 1.0))
+    return _Moments(float(lowest(low)), float(highest(high)), mean, deviation)
+
+
+@inner_jit
+def _about(block: int, length: int, guess: float, count: float) -> tuple[float, float]:
+    """A block's mean and its sum of squares about that, from a guess that is near the mean."""
+    centre = np.float32(guess)
+    sums = squares = floats(0)
+    for at in range(0, length, LANES):
+        value = load_some(block + _FLOAT * at, length - at)
+        offset = where(value == value, value - centre, 0)
+        sums += offset
+        squares += offset * offset
+    error = total(sums) / count
+    return centre + error, total(squares) - error * error * count

@@ -1,0 +1,167 @@
+"""Resample a sample's boxes into its work arrays, once for all the spatial steps."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chunkify.augment.kernel import filters
+from chunkify.augment.kernel.bends import control_rows, is_bent
+from chunkify.augment.kernel.classes import TILE, fill_gaps, take, tile_class
+from chunkify.augment.kernel.interpolate import interpolate
+from chunkify.augment.kernel.locate import STRETCH, bend_stretch, locate
+from chunkify.augment.kernel.tables import Program, Scratch
+from chunkify.native.jit import inner_jit, jit, lean_jit
+from chunkify.native.memory import address_of
+from chunkify.native.vectors import prefetch
+
+_AHEAD = 3  # Slices, or rows if there are none to cross.
+
+
+class _Route(NamedTuple):
+    is_solid: bool
+    """Whether places lie between the box's slices."""
+    ahead: int
+    tiles: np.ndarray
+    """For each channel, the classes of the tiles along the present stretch."""
+
+
+@inner_jit
+def box_of(program: Program, sample: Any, number: int, scratch: Scratch) -> int:
+    """The address of a field's box."""
+    address = address_of(scratch.boxes)
+    for before in range(number):
+        field = program.fields[before]
+        address += field.channels * field.itemsize * sample.strides[0]
+    return address
+
+
+@jit
+def warp(program: Program, sample: Any, works: np.ndarray, scratch: Scratch) -> None:
+    """`works` has the address of each field's work array."""
+    if max(sample.smoothing[0], sample.smoothing[1], sample.smoothing[2]) > 1:
+        _smooth(program, sample, scratch)
+    bends = np.empty((0, 0, 0, 0), np.float32)
+    if is_bent(sample):
+        bends = control_rows(sample, program.size, program.bend_scale)
+    last = program.fields[-1]
+    tiles = np.empty((last.first_channel + last.channels, STRETCH // TILE), np.int16)
+    _sweep(program, sample, works, scratch, bends, tiles)
+
+
+@jit
+def _smooth(program: Program, sample: Any, scratch: Scratch) -> None:
+    """Such a sample's box has no room between its rows, and all of it is decoded."""
+    taps = (
+        filters.tent(sample.size[0], sample.smoothing[0]),
+        filters.tent(sample.size[1], sample.smoothing[1]),
+        filters.tent(sample.size[2], sample.smoothing[2]),
+    )
+    for number in range(len(program.fields)):
+        field, box = program.fields[number], box_of(program, sample, number, scratch)
+        for channel in range(field.channels if field.interpolated else 0):
+            values = box + channel * field.itemsize * sample.strides[0]
+            filters.apply(values, taps, sample.has_gaps != 0, scratch.spare)
+
+
+@lean_jit
+def _sweep(
+    program: Program,
+    sample: Any,
+    works: np.ndarray,
+    scratch: Scratch,
+    bends: np.ndarray,
+    tiles: np.ndarray,
+) -> None:
+    """Through all slices in bands of rows, so that the part of the box in use stays cached."""
+    size, places = program.size, scratch.places[0]
+    is_solid = sample.size[0] > 1 and (is_bent(sample) or not _keeps_slices(sample))
+    route = _Route(is_solid, _look_ahead(sample, is_solid), tiles)
+    for x in range(0, size[2], STRETCH):
+        count = min(STRETCH, size[2] - x)
+        for top in range(0, size[1], TILE):
+            for z in range(size[0]):
+                if z % TILE == 0:
+                    _survey(program, sample, scratch, (z, top, x), count, tiles)
+                for y in range(top, min(top + TILE, size[1])):
+                    if len(bends):
+                        bend_stretch(bends, size, program.bend_scale, (z, y, x), count, places)
+                    _stretch(program, sample, works, scratch, route, (z, y, x), count)
+
+
+@lean_jit
+def _survey(
+    program: Program, sample: Any, scratch: Scratch, corner: Any, count: int, tiles: np.ndarray
+) -> None:
+    """Find the class of each tile from a corner along a stretch, in each channel of bytes."""
+    z, y, x = corner
+    for number in range(len(program.fields)):
+        field, box = program.fields[number], box_of(program, sample, number, scratch)
+        for channel in range(field.channels if field.itemsize == 1 else 0):
+            for at in range(0, count, TILE):
+                found = tile_class(box, sample, (z, y, x + at), program.size)
+                tiles[field.first_channel + channel, at // TILE] = found
+            box += sample.strides[0]
+
+
+@inner_jit
+def _stretch(
+    program: Program,
+    sample: Any,
+    works: np.ndarray,
+    scratch: Scratch,
+    route: _Route,
+    index: tuple[int, int, int],
+    count: int,
+) -> None:
+    """Make `count` voxels from an index of the window, in every channel of every field."""
+    (z, y, x), size, places = index, program.size, scratch.places[0]
+    is_inside = locate(sample, index, count, places)
+    box = address_of(scratch.boxes)
+    for number in range(len(program.fields)):
+        field = program.fields[number]
+        for channel in range(field.channels):
+            done = ((channel * size[0] + z) * size[1] + y) * size[2] + x
+            out = works[number] + done * field.itemsize
+            if field.interpolated:
+                _prefetch(box, route.ahead, places, y % 2, count)
+                interpolate(box, sample, places, count, route.is_solid, out)
+            else:
+                take(
+                    box,
+                    field,
+                    sample,
+                    places,
+                    count,
+                    route.tiles[field.first_channel + channel],
+                    out,
+                )
+                if field.gap != field.fill or not is_inside:
+                    fill_gaps(field, places, count, out)
+            box += field.itemsize * sample.strides[0]
+
+
+@inner_jit
+def _keeps_slices(sample: Any) -> bool:
+    """Whether every voxel of the window lies on a whole index of the box's first axis."""
+    for column in range(4):
+        if sample.matrix[0, column] != np.floor(sample.matrix[0, column]):
+            return False
+    return True
+
+
+@inner_jit
+def _look_ahead(sample: Any, is_solid: bool) -> int:
+    """How far on in the box the sweep will soon be; 0 where the processor can tell by itself."""
+    if sample.matrix[0, 2] == 0 and sample.matrix[1, 2] == 0:
+        return 0
+    offset, along = 0, 0 if is_solid else 1
+    for axis, stride in enumerate((sample.strides[1], sample.strides[2], 1)):
+        offset += round(_AHEAD * sample.matrix[axis, along]) * stride
+    return offset
+
+
+@inner_jit
+def _prefetch(box: int, ahead: int, places: Any, first: int, count: int) -> None:
+    """Every other voxel is enough, since a line of the cache serves several."""
+    for at in range(first, count if ahead else 0, 2):
+        prefetch(box + 4 * (ahead + places.corner[at]))

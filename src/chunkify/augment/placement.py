@@ -1,0 +1,175 @@
+"""Draw the spatial steps for many windows at once, and describe the samples to the kernel."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from chunkify.augment.kernel import bends
+from chunkify.augment.kernel.tables import (
+    INTO_BOX,
+    INTO_MIRRORED_ROWS,
+    INTO_TURNED_ROWS,
+    INTO_WINDOW,
+    SAMPLE,
+)
+from chunkify.augment.pipeline import Pipeline
+from chunkify.augment.spatial import Elastic, Flip, Frame, ResizedCrop, Rotate, SpatialStep
+from chunkify.counters import scramble, uniform
+from chunkify.geometry import Shape, ceil_div
+from chunkify.native.processor import LINE
+from chunkify.store.format.index import Index
+from chunkify.store.format.records import in_3d
+from chunkify.store.format.statistics import NONZERO, ZEROS
+
+_SLACK = 1e-3  # Of a voxel: more than the kernel's float32 is off by.
+_LINE_FLOATS = LINE // 4
+
+
+class Sites(NamedTuple):
+    """Windows, one a row, each with the box of its case that may be read for it."""
+
+    cases: np.ndarray
+    starts: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+class _Drawn(NamedTuple):
+    linear: np.ndarray
+    centre: np.ndarray
+    """Where in the case the window's centre is."""
+    bend: np.ndarray
+    mirrored: np.ndarray
+    cropped: np.ndarray
+
+
+class Placer:
+    """A pipeline's spatial steps, for windows of one size in one store."""
+
+    def __init__(self, pipeline: Pipeline, index: Index, size: Shape) -> None:
+        self._index, self._size = index, np.array(size)
+        spatial = [(n, step) for n, step in enumerate(pipeline) if isinstance(step, SpatialStep)]
+        self._steps = sorted(spatial, key=lambda pair: not isinstance(pair[1], ResizedCrop))
+        self.bend_scale = np.ones(3)
+        for _, step in spatial:
+            if isinstance(step, Elastic):
+                self.bend_scale[-len(size) :] = step._per_axis("scale", len(size))
+        self._metric = functools.cache(self._case_metric)
+        valid = [index.moments(image)[..., [NONZERO, ZEROS]] for image in index.schema.images]
+        least = np.min([own.sum(axis=2).min(axis=1) for own in valid] or 0, axis=0)
+        self._has_nodata = least < index.shapes.prod(axis=1)
+
+    def place(self, sites: Sites, seeds: np.ndarray) -> np.ndarray:
+        """A `SAMPLE` for each window, which depends only on that window and its seed."""
+        drawn, half = self._draw(sites, seeds), (self._size - 1) / 2
+        linear, bend = drawn.linear, drawn.bend
+        corner = drawn.centre - linear @ half
+        # A quarter turn of an oblong window can land between voxels, and moves by half a one.
+        is_exact = (linear == np.rint(linear)).all(axis=(1, 2)) & ~bend.any(axis=1)
+        is_exact &= (np.abs(linear).sum(axis=2) == 1).all(axis=1)
+        is_exact &= (corner % 0.5 == 0).all(axis=1)
+        corner[is_exact] = np.floor(corner[is_exact])
+        smoothing = np.linalg.norm(linear, axis=2) * drawn.cropped[:, None]
+        reach = _times(np.abs(linear), half + bend) + np.maximum(np.ceil(smoothing) - 1, 0)
+        reach += _SLACK * ~is_exact[:, None]
+        middle = corner + linear @ half
+        first = np.floor(middle - reach).astype(np.int64)
+        last = np.ceil(middle + reach).astype(np.int64) + 1
+        low, high = np.clip(first, sites.low, sites.high), np.clip(last, sites.low, sites.high)
+        is_cut = ((low != first) | (high != last)).any(axis=1)
+        # The read pads what lies past the case, but knows no other bounds.
+        shapes = self._index.shapes[sites.cases]
+        as_case = (low == np.clip(first, 0, shapes)) & (high == np.clip(last, 0, shapes))
+        is_direct = is_exact & as_case.all(axis=1)
+        low[is_direct], high[is_direct] = first[is_direct], last[is_direct]
+        is_empty = (low >= high).any(axis=1)
+        low[is_empty], high[is_empty] = -1, 0  # One voxel of padding.
+
+        samples, own = np.zeros(len(seeds), SAMPLE), slice(3 - len(half), 3)
+        samples["case"], samples["seed"], samples["mirrored"] = sites.cases, seeds, drawn.mirrored
+        along_rows = linear[:, -1, -1]
+        way = np.where(along_rows < 0, INTO_MIRRORED_ROWS, INTO_TURNED_ROWS)
+        samples["way"] = np.where(is_direct, np.where(along_rows > 0, INTO_WINDOW, way), INTO_BOX)
+        samples["has_gaps"] = is_cut | self._has_nodata[sites.cases]
+        samples["size"], samples["matrix"][:, :, :3] = 1, np.eye(3)
+        samples["low"][:, own], samples["size"][:, own] = low, high - low
+        samples["matrix"][:, own, own], samples["matrix"][:, own, 3] = linear, corner - low
+        samples["smoothing"][:, own], samples["bend"][:, own] = smoothing, bend
+        samples["strides"] = box_strides(samples)
+        return samples
+
+    def matrices(self, samples: np.ndarray) -> np.ndarray:
+        """From an index of each window to one of its case, without the elastic displacement."""
+        own = slice(3 - len(self._size), None)
+        full = np.zeros((len(samples), 4, 4))
+        full[:, :3], full[:, 3, 3] = samples["matrix"], 1
+        full[:, :3, 3] += samples["low"]
+        return full[:, own, own] + 0.0  # A copy, without negative zeros.
+
+    def in_windows(self, samples: np.ndarray, points: np.ndarray) -> np.ndarray:
+        """Where `(samples, points, axes)` indexes of the cases are in the windows."""
+        ndim, matrices = len(self._size), self.matrices(samples)
+        inverses = np.linalg.inv(matrices[:, :-1, :-1])
+        moved = (points - matrices[:, None, :-1, -1]) @ inverses.swapaxes(1, 2)
+        rows = np.flatnonzero(samples["bend"].any(axis=1))
+        if len(rows):
+            own = np.pad(moved[rows], ((0, 0), (0, 0), (3 - ndim, 0)))
+            bends.unbend(samples[rows], np.array(in_3d(self._size.tolist())), self.bend_scale, own)
+            moved[rows] = own[..., -ndim:]
+        return moved
+
+    def nearest_in_windows(self, samples: np.ndarray, voxels: np.ndarray) -> np.ndarray:
+        """The index in each window that is nearest to one voxel of its case."""
+        moved = self.in_windows(samples, voxels[:, None])[:, 0]
+        return np.floor(moved + 0.5).astype(np.int64)
+
+    def _draw(self, sites: Sites, seeds: np.ndarray) -> _Drawn:
+        count, ndim = sites.starts.shape
+        linear, centre = np.tile(np.eye(ndim), (count, 1, 1)), sites.starts + (self._size - 1) / 2
+        flags = np.zeros((2, count), bool)
+        drawn = _Drawn(linear, centre, np.zeros((count, ndim)), *flags)
+        to_middle, extent = (sites.low + sites.high - 1) / 2 - centre, sites.high - sites.low
+        for stream, step in self._steps:
+            draws = uniform(
+                scramble(seeds, np.array([stream]))[:, None], np.arange(1 + step._draws)
+            )
+            rows = np.flatnonzero(step._chosen(draws[:, 0]))
+            before = metric = linear[rows]
+            if isinstance(step, Rotate):
+                worlds = np.reshape([*map(self._metric, sites.cases[rows].tolist())], before.shape)
+                metric = before.swapaxes(1, 2) @ worlds @ before
+            frame = Frame(self._size, metric, to_middle[rows], extent[rows])
+            move = step._move(frame, draws[rows, 1:])
+            if move.offset is not None:
+                centre[rows] += _times(before, move.offset)
+            if move.linear is not None:
+                linear[rows] = before @ move.linear
+            if isinstance(step, Elastic):
+                drawn.bend[rows] = step._per_axis("amplitude", ndim)
+            elif isinstance(step, ResizedCrop):
+                drawn.cropped[rows] = True
+            elif isinstance(step, Flip) and step.swap and move.linear is not None:
+                drawn.mirrored[rows] ^= np.linalg.det(move.linear) < 0
+        return drawn
+
+    def _case_metric(self, case: int) -> np.ndarray:
+        steps = self._index.grid(case).affine[:-1, :-1]
+        return steps.T @ steps
+
+
+def box_strides(samples: np.ndarray) -> np.ndarray:
+    """Rows, slices and channels are an odd number of cache lines apart, or they would collide.
+
+    A box that is smoothed is filtered as one contiguous array.
+    """
+    depth, height, width = samples["size"].T
+    is_packed = (samples["smoothing"] > 1).any(axis=1) | (width < _LINE_FLOATS)
+    pitch = np.where(is_packed, width, (ceil_div(width, _LINE_FLOATS) | 1) * _LINE_FLOATS)
+    plane = pitch * np.where(is_packed, height, height | 1)
+    channel = (ceil_div(plane * depth, LINE) | 1) * LINE
+    return np.column_stack([channel, plane * (depth > 1), pitch * (height > 1)])
+
+
+def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    return (matrices @ vectors[..., None])[..., 0]

@@ -1,0 +1,184 @@
+"""A pipeline, checked against a batch's outputs and described to the kernel."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from chunkify.augment.intensity import Blur, IntensityStep, LowResolution
+from chunkify.augment.kernel.filters import SPARE_COPIES
+from chunkify.augment.kernel.tables import FIELD, INTO_BOX, TONE, Scratch
+from chunkify.augment.pipeline import Pipeline
+from chunkify.augment.placement import Placer, Sites
+from chunkify.augment.spatial import ResizedCrop, SpatialStep
+from chunkify.augment.swaps import Names, swaps_by_key
+from chunkify.counters import scramble
+from chunkify.errors import UsageError, shown, suggestion
+from chunkify.geometry import Shape, format_shape, round_up
+from chunkify.native.processor import LINE
+from chunkify.sizes import MIB, format_size
+from chunkify.store.format.index import Index
+from chunkify.store.format.outputs import Op, Output, bits_of
+from chunkify.store.format.schema import FieldSpec
+
+BOX_BYTES, BOX_WINDOWS = 1024 * MIB, 24
+"""A sample may decode so many bytes, or so many times its window if that is more."""
+_MOST_VOXELS = 2**30  # The kernel numbers a box's voxels in int32.
+_TRIALS = 512
+_SINGLE = np.dtype("f4")
+
+
+class Augmentation:
+    """All that follows from a pipeline, a store, a window's size and a batch's outputs.
+
+    `keypoints` has the names of the keypoints that a batch holds.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        index: Index,
+        size: Shape,
+        outputs: Mapping[str, Output],
+        channels_last: bool,
+        keypoints: Names,
+    ) -> None:
+        self.index, self.size, self._pipeline = index, size, pipeline
+        self.placer = Placer(pipeline, index, size)
+        specs = {spec.name: spec for spec in index.schema.fields if spec.name in outputs}
+        self._images = [key for key, spec in specs.items() if spec.role.interpolated]
+        labels = {key: spec for key, spec in specs.items() if spec.role.holds_classes}
+        known = {key: _class_names(index, spec) for key, spec in labels.items()}
+        self._swaps = swaps_by_key(
+            pipeline, known | ({"keypoints": keypoints} if keypoints else {})
+        )
+        self.keypoint_order = np.arange(len(keypoints))
+        """What a mirror makes of the keypoints' order."""
+        pairs = self._swaps.pop("keypoints", np.empty((0, 2), int))
+        self.keypoint_order[pairs] = pairs[:, ::-1]
+        self.fields = np.zeros(len(outputs), FIELD)
+        self.into_window: list[Output] = []
+        self.into_box: list[Output] = []
+        """What the read is asked for, in place of the outputs."""
+        self._work_bytes = 0
+        for field, (key, output) in zip(self.fields, outputs.items(), strict=True):
+            self._describe(field, key, output, labels.get(key), channels_last)
+        self.fields["first_channel"] = np.cumsum(self.fields["channels"]) - self.fields["channels"]
+        self._voxel_bytes = int(self.fields["channels"] @ self.fields["itemsize"])
+        self.tones, self.touches = self._tones(list(outputs))
+        self.scratches: list[Scratch] = []
+        """The memory that no thread is using at present."""
+        self._filters = any(isinstance(step, Blur | LowResolution) for step in pipeline)
+
+    def place(self, sites: Sites, seeds: np.ndarray) -> np.ndarray:
+        """A `SAMPLE` for each window."""
+        samples = self.placer.place(sites, seeds)
+        voxels = samples["size"].prod(axis=1, dtype=float)
+        worst = int(voxels.argmax())
+        limit = max(BOX_BYTES / self._voxel_bytes, BOX_WINDOWS * math.prod(self.size))
+        if voxels[worst] > min(limit, _MOST_VOXELS):
+            is_crop = any(isinstance(step, ResizedCrop) for step in self._pipeline)
+            fix = "Convert with --resize max=2048" if is_crop else "Zoom out less"
+            raise UsageError(
+                f"An augmented window of {format_shape(self.size)} would be made from "
+                f"{format_shape(samples['size'][worst, -len(self.size) :].tolist())} voxels of "
+                f"{self.index.describe([sites.cases[worst]])}, which take "
+                f"{format_size(voxels[worst] * self._voxel_bytes)}. The limit is 1 GiB, or "
+                f"{BOX_WINDOWS} windows. {fix}, or load fewer fields= or a smaller window."
+            )
+        return samples
+
+    def try_out(self, cases: np.ndarray) -> None:
+        """Meet a wrong step or an oversized box now, and not hours into the training."""
+        largest = np.full(_TRIALS, cases[self.index.shapes[cases].prod(axis=1).argmax()])
+        shapes = self.index.shapes[largest]
+        sites = Sites(largest, (shapes - self.size) // 2, np.zeros_like(shapes), shapes)
+        self.place(sites, scramble(0, np.arange(_TRIALS)))
+
+    def scratch_bytes(self, samples: np.ndarray) -> tuple[int, int, int]:
+        """The sizes of a `Scratch` for these samples."""
+        boxed = samples[samples["way"] == INTO_BOX]
+        channel, plane, pitch = boxed["strides"].max(axis=0, initial=0).tolist()
+        smoothed = boxed["strides"][(boxed["smoothing"] > 1).any(axis=1), 0].max(initial=0)
+        filtered = max(int(smoothed), math.prod(self.size) if self._filters else 0)
+        boxes = channel * self._voxel_bytes + 8 * (plane + pitch + LINE)
+        return boxes, self._work_bytes, SPARE_COPIES * filtered * _SINGLE.itemsize
+
+    def _describe(
+        self, field: np.void, key: str, output: Output, label: FieldSpec | None, channels_last: bool
+    ) -> None:
+        into_window = into_box = output
+        changes = [s for s in self._pipeline if not (isinstance(s, SpatialStep) and s._is_exact)]
+        if key in self._images and changes:
+            if output.op is not Op.SCALE:
+                raise UsageError(
+                    f"{changes[0]!r} gives values that dtype={output.dtype} cannot hold. Use a "
+                    "float type, or only Flip, Rot90 and Shift by whole voxels."
+                )
+            field["interpolated"] = True
+            into_window = into_box = replace(output, dtype=_SINGLE, fill=np.nan)
+        field["fill"] = field["gap"] = bits_of(output.fill, output.dtype)
+        if label and self._pipeline.labels == "linear":
+            gap = self._no_class(label, output)
+            field["votes"], field["gap"] = True, -1 if gap is None else gap
+            into_box = output if gap is None else replace(output, fill=gap)
+        if label and key in self._swaps:
+            self._swaps[key] = _as_output(self._swaps[key], label, output)
+            field["swaps"], field["swap_count"] = (
+                self._swaps[key].ctypes.data,
+                len(self._swaps[key]),
+            )
+        field["channels"], field["channels_last"] = output.channels, channels_last
+        field["itemsize"], field["output_itemsize"] = into_box.dtype.itemsize, output.dtype.itemsize
+        field["work"] = -1
+        if into_box.dtype != output.dtype or (channels_last and output.channels > 1):
+            field["work"] = self._work_bytes
+            own = output.channels * math.prod(self.size) * into_box.dtype.itemsize
+            self._work_bytes += round_up(own, LINE)
+        self.into_window.append(into_window)
+        self.into_box.append(into_box)
+
+    def _no_class(self, label: FieldSpec, output: Output) -> int | None:
+        """A number that can stand for a label's gaps, so that they get no weight."""
+        if output.dtype.itemsize > 1:
+            return int(np.iinfo(output.dtype).min)
+        used = (
+            self.index.classes(label) if output.classes is None else output.classes[:, 1].tolist()
+        )
+        return max(set(range(256)) - set([0, 1] if output.channels > 1 else used), default=None)
+
+    def _tones(self, keys: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        steps = [(n, s) for n, s in enumerate(self._pipeline) if isinstance(s, IntensityStep)]
+        tones, touches = np.zeros(len(steps), TONE), np.zeros((len(steps), len(keys)), bool)
+        images = [spec.name for spec in self.index.schema.images]
+        for tone, touched, (stream, step) in zip(tones, touches, steps, strict=True):
+            step._describe(tone, len(self.size))
+            tone["stream"] = stream
+            names = images if step.fields is None else np.ravel(step.fields).tolist()
+            for name in names:
+                if name not in images:
+                    hint = suggestion(name, images)
+                    raise UsageError(f"{step!r} names {shown(name)}, which is no image. {hint}")
+            touched[:] = [key in names for key in keys]
+        return tones, touches
+
+
+def _class_names(index: Index, label: FieldSpec) -> Names:
+    """A label with a channel for each class numbers them from 1."""
+    return dict(enumerate(label.channels, 1)) if len(label.channels) > 1 else index.classes(label)
+
+
+def _as_output(pairs: np.ndarray, label: FieldSpec, output: Output) -> np.ndarray:
+    """Pairs of stored classes, as pairs of channels or of the numbers after `label_map`."""
+    if output.channels > 1:
+        return pairs - 1
+    if output.classes is not None:
+        pairs = output.classes[np.searchsorted(output.classes[:, 0], pairs), 1]
+    pairs = np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]], axis=1), axis=0)
+    if output.fill in pairs or len(np.unique(pairs)) < pairs.size:
+        raise UsageError(
+            f"In a batch, swap would exchange {pairs.tolist()} of {label.name}, whose padding is "
+            f"{output.fill}. Give label_fill= and label_map= that keep all these numbers apart."
+        )
+    return np.ascontiguousarray(pairs)

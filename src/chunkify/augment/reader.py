@@ -1,0 +1,88 @@
+"""Read augmented windows into arrays."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from chunkify.augment.kernel.batch import augment, request_for
+from chunkify.augment.kernel.finish import finish
+from chunkify.augment.kernel.locate import PLACES
+from chunkify.augment.kernel.tables import INTO_BOX, Program, Scratch
+from chunkify.augment.program import Augmentation
+from chunkify.native.processor import aligned_bytes
+from chunkify.store.format.outputs import Rows
+from chunkify.store.format.records import in_3d
+from chunkify.store.read.reader import STREAM_BYTES, Reader
+from chunkify.store.read.steps import Steps
+
+
+class AugmentingReader(Reader):
+    """As a plain `Reader` it fills boxes, which is how the portable path gets them.
+
+    The warps and the intensity steps call no library, so both paths share them.
+    """
+
+    def __init__(self, augmentation: Augmentation) -> None:
+        index, own = augmentation.index, augmentation
+        super().__init__(index, own.into_box, hold_files=True)
+        self._augmentation, self._scratches = augmentation, augmentation.scratches
+        ways = [
+            *((own.into_window, rows) for rows in (Rows.PACKED, Rows.REVERSED, Rows.STRIDED)),
+            (own.into_box, Rows.PACKED),
+        ]
+        self._ways = [Steps(index, to, [rows] * len(to), self.native) for to, rows in ways]
+        self._program = Program(
+            np.stack([steps.table for steps in self._ways]),
+            own.fields,
+            own.tones,
+            own.touches,
+            np.array(in_3d(own.size)),
+            own.placer.bend_scale,
+        )
+
+    def read_samples(self, samples: np.ndarray, arrays: Sequence[np.ndarray]) -> None:
+        """Fill contiguous arrays, one for each output, with a row for each `SAMPLE`."""
+        program = self._program
+        row_bytes = program.fields["channels"] * program.fields["output_itemsize"]
+        sizes = (len(samples) * int(program.size.prod()) * row_bytes).tolist()
+        if [array.nbytes if array.flags.carray else -1 for array in arrays] != sizes:
+            raise ValueError("an array does not fit its output")
+        outputs = np.array([array.ctypes.data for array in arrays])
+        if not self.native:
+            return self._read_portably(samples.copy(), outputs)
+        with self._scratch(samples) as scratch:
+            self.supply(
+                lambda access, state: augment(
+                    access, program, samples, outputs, scratch, max(sizes) >= STREAM_BYTES, state
+                ),
+                lambda: [request_for(program, samples, row) for row in range(len(samples))],
+            )
+
+    def _read_portably(self, samples: np.ndarray, outputs: np.ndarray) -> None:
+        samples["way"], own = INTO_BOX, slice(3 - self.index.ndim, None)
+        with self._scratch(samples) as scratch:
+            for row, sample in enumerate(samples):
+                channel, *spatial = sample["strides"].tolist()
+                boxes, at = [], 0
+                for output in self.outputs:
+                    shape = 1, output.channels, *sample["size"][own].tolist()
+                    strides = np.multiply((0, channel, *(*spatial, 1)[own]), output.dtype.itemsize)
+                    boxes.append(np.ndarray(shape, output.dtype, scratch.boxes, at, tuple(strides)))
+                    at += output.channels * channel * output.dtype.itemsize
+                self.read([sample["case"]], [sample["low"][own]], boxes)
+                finish(self._program, samples, outputs, row, scratch)
+
+    @contextlib.contextmanager
+    def _scratch(self, samples: np.ndarray) -> Iterator[Scratch]:
+        """Memory is kept for the next read, since fresh pages cost as much as filling them."""
+        try:
+            parts = list(self._scratches.pop())
+        except IndexError:
+            parts = [*[aligned_bytes(0)] * 3, aligned_bytes(PLACES.itemsize).view(PLACES)]
+        for number, size in enumerate(self._augmentation.scratch_bytes(samples)):
+            if len(parts[number]) < size:
+                parts[number] = aligned_bytes(size + size // 4)
+        scratch = Scratch(*parts)
+        yield scratch
+        self._scratches.append(scratch)

@@ -1,0 +1,72 @@
+"""Give a native call the stored chunks that it needs, from local files or over the network."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from chunkify.store.format.index import Index
+from chunkify.store.kernel import self_test
+from chunkify.store.kernel.decode import Access
+from chunkify.store.kernel.plan import plan
+from chunkify.store.kernel.status import OK
+from chunkify.store.kernel.tables import PROGRESS, Plan, Request, Supply
+from chunkify.store.read.fetch import fetch
+from chunkify.store.read.held_files import HeldFiles
+from chunkify.store.read.open_shards import OpenShards, open_shards
+
+Call = Callable[[Access, np.ndarray], object]
+"""A compiled function that reads, given one `PROGRESS` record."""
+
+_FROM_FILES = np.empty(0, np.uint8), np.empty(0, np.int64)
+
+
+class Supplier:
+    """Threads may share one; a forked process needs its own.
+
+    With `hold_files`, a bounded number of shards stay open until `close`; any other is opened
+    for the length of one read.
+    """
+
+    def __init__(self, index: Index, hold_files: bool) -> None:
+        self.index = index
+        self.chunks_decoded = self.bytes_decoded = 0
+        self._calls = self_test.native_calls()
+        self._files = HeldFiles(len(open_shards(index).tables.shards), hold_files and self.native)
+
+    @property
+    def native(self) -> bool:
+        return self._calls is not None
+
+    def close(self) -> None:
+        """Close the files that are held. No read may be under way."""
+        self._files.close()
+
+    def supply(self, call: Call, requests: Callable[[], Sequence[Request]]) -> None:
+        """Make a call that reads these requests in turn. With open, local shards it is one call."""
+        shards, local = open_shards(self.index), self.index.storage.local
+        if local and self._run(shards, call, *_FROM_FILES):
+            return
+        pieces = np.concatenate([own.pieces for own in self.plans(shards, requests())])
+        self._run(shards, call, *(_FROM_FILES if local else fetch(self.index, shards, pieces)))
+
+    def plans(self, shards: OpenShards, requests: Sequence[Request]) -> list[Plan]:
+        """The plan of each request, with all its shards open."""
+        plans = [plan(shards.tables, request) for request in requests]
+        if shards.open_for(self.index, np.concatenate([own.pieces for own in plans])):
+            plans = [plan(shards.tables, request) for request in requests]
+        for own in plans:
+            shards.check_complete(self.index, own.pieces)
+        return plans
+
+    def _run(self, shards: OpenShards, call: Call, buffer: np.ndarray, offsets: np.ndarray) -> bool:
+        """False if the call stopped, because a shard must be opened first."""
+        assert self._calls is not None
+        progress = np.zeros(1, PROGRESS)
+        call(
+            Access(self._calls, shards.tables, Supply(self._files.table, buffer, offsets)), progress
+        )
+        [outcome] = progress
+        self.chunks_decoded += int(outcome["chunks_decoded"])
+        self.bytes_decoded += int(outcome["bytes_decoded"])
+        shards.check(self.index, outcome)
+        return bool(outcome["status"] == OK)
