@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from chunkify.export.api import export
     from chunkify.loading.loader import Loader
     from chunkify.loading.normalize import Normalize
+    from chunkify.reports.preview import preview
     from chunkify.sampling.lattice import CenteredWindows, GridWindows
     from chunkify.sampling.listed import ListedWindows
     from chunkify.sampling.points import PointWindows
@@ -54,6 +55,7 @@ __all__ = [
     "convert",
     "export",
     "open",
+    "preview",
 ]
 
 _HOMES = {
@@ -61,6 +63,7 @@ _HOMES = {
     "loading.loader": ("Loader",),
     "loading.normalize": ("Normalize",),
     "export.api": ("export",),
+    "reports.preview": ("preview",),
     "sampling.lattice": ("CenteredWindows", "GridWindows"),
     "sampling.listed": ("ListedWindows",),
     "sampling.points": ("PointWindows",),

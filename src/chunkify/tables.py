@@ -62,13 +62,15 @@ class Table:
         at = self._places[found]
         return [row[at] for row in self.rows]
 
-    def numbers(self, column: str) -> list[float]:
-        """A column in which every cell must be a number."""
+    def numbers(self, column: str, may_be_empty: bool = False) -> list[float]:
+        """A column in which every cell must be a number; or, if it may be, empty for NaN."""
         cells = self.text(column)
+        if may_be_empty:
+            cells = ["nan" if cell.lower() in MISSING else cell for cell in cells]
         problems = [
             f"{self.path}, line {line}: {column} is {cell!r}. Write a plain number there."
             for cell, line in zip(cells, self.lines, strict=True)
-            if not NUMBER.fullmatch(cell)
+            if not NUMBER.fullmatch(cell) and not (may_be_empty and cell == "nan")
         ]
         if problems:
             raise SourceError(bullets(problems))

@@ -1,25 +1,35 @@
 """Spatial steps against SciPy, through the matrix in the batch."""
 
+import ctypes
 import itertools
+import mmap
 
 import numpy as np
 import pytest
 import warping
-from helpers import convert, noise, npy, only, pairs, ramp, tiff, volume, window, windows_of
+from helpers import (
+    batch_of,
+    convert,
+    noise,
+    npy,
+    only,
+    pairs,
+    ramp,
+    tiff,
+    volume,
+    window,
+    windows_of,
+)
 from PIL import Image
 
 import chunkify
 from chunkify import CenteredWindows, ListedWindows, Loader, PointWindows, RandomWindows
 from chunkify import augment as A
 from chunkify.augment import reader
+from chunkify.loading.batcher import Arrays
 from chunkify.store.format.schema import DTYPES
 
 SHAPES = {1: (700,), 2: (45, 300), 3: (21, 30, 38)}
-
-
-def batch_of(store, steps, count=12, size=None, windows=None, **options):
-    windows = windows or RandomWindows(count, size=size)
-    return next(iter(Loader(store, windows, count, augment=steps, seed=0, **options)))
 
 
 def random_steps(rng, ndim):
@@ -255,3 +265,30 @@ def test_what_was_in_the_boxes_before_changes_nothing(poison, monkeypatch):
     clean = batch_of(store, steps, 60)
     monkeypatch.setattr(reader, "aligned_bytes", lambda size: np.full(size, poison, np.uint8))
     np.testing.assert_equal(batch_of(store, steps, 60), clean)
+
+
+@pytest.mark.parametrize("guarded", ["before", "after"])
+def test_no_matrix_makes_a_warp_read_outside_its_box(guarded):
+    """The boxes lie against a page that may not be read, so a stray load ends the process."""
+    store = convert(**pairs(1, (30, 40, 40))[1], patch=(5, 17, 19))
+    steps = A.Pipeline([A.Rotate(30), A.Elastic(3, 8, p=0.5)], "linear")
+    pipeline = Loader(store, RandomWindows(1), augment=steps, valid=True)._pipeline
+    batcher, rng = pipeline.batcher(Arrays()), np.random.default_rng(0)
+    wild = [0, 0.5, 1, -1, 3.3, 39.5, 1e4, -3e9, 1e30, 1e300, np.inf, -np.inf, np.nan]
+    for job in pipeline.jobs(batcher, np.arange(300), 0, 0, 1):
+        samples = job.windows.augmented
+        samples["matrix"] = np.where(
+            rng.random((3, 4)) < 0.3, rng.choice(wild, (3, 4)), samples["matrix"]
+        )
+        size = pipeline.spec.augmentation.scratch_bytes(samples)[0]
+        pages = mmap.mmap(-1, (size // mmap.PAGESIZE + 3) * mmap.PAGESIZE)
+        memory = np.frombuffer(pages, np.uint8)
+        for page in (memory[: mmap.PAGESIZE], memory[-mmap.PAGESIZE :]):
+            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(page.ctypes.data), len(page), 0) == 0
+        usable = memory[mmap.PAGESIZE : -mmap.PAGESIZE]
+        with batcher.reader._scratch(samples) as scratch:
+            boxes = usable[:size] if guarded == "before" else usable[-size:]
+        pipeline.spec.augmentation.scratches[:] = [scratch._replace(boxes=boxes)]
+        batcher.fill(job, slice(0, 1))
+        assert pipeline.spec.augmentation.scratches[0].boxes is boxes
+        assert set(np.unique(job.arrays[1])) <= {0, 1, 2}

@@ -40,7 +40,8 @@ def surface():
         for name, own in main.commands.items()
         for p in own.params
     ]
-    return [*public_surface(chunkify), *public_surface(chunkify.torch), *flags]
+    modules = chunkify, chunkify.augment, chunkify.torch
+    return [*(line for module in modules for line in public_surface(module)), *flags]
 
 
 def test_the_public_names_and_flags_are_pinned():

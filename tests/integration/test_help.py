@@ -18,7 +18,7 @@ MADE_BY_CHUNKIFY = (chunkify.Store, chunkify.Case, chunkify.Field)
 
 
 def public_items():
-    for module in (chunkify, chunkify.torch):
+    for module in (chunkify, chunkify.augment, chunkify.torch):
         for name in module.__all__:
             item = getattr(module, name)
             if callable(item) and not (inspect.isclass(item) and issubclass(item, Exception)):

@@ -106,6 +106,12 @@ def window(array, start, size, fill=0):
     ]
 
 
+def batch_of(store, steps, count=12, size=None, windows=None, **options):
+    """One seeded, augmented batch."""
+    windows = windows or chunkify.RandomWindows(count, size=size)
+    return next(iter(chunkify.Loader(store, windows, count, augment=steps, seed=0, **options)))
+
+
 def windows_of(batches):
     return [
         (c, tuple(s)) for b in batches for c, s in zip(b["case"], b["start"].tolist(), strict=True)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from chunkify.cli.common import echo_rows, size_option, store_argument, verbosity
+from chunkify.cli.common import augment_option, echo_rows, size_option, store_argument, verbosity
 
 if TYPE_CHECKING:
     from chunkify.reports.bench import Speeds
@@ -22,9 +22,15 @@ if TYPE_CHECKING:
 @click.option(
     "--seconds", type=click.FloatRange(0), default=3.0, metavar="S", help="For each measurement."
 )
+@augment_option
 @verbosity
 def command(
-    store: str, size: str | None, batch_size: int | None, threads: int | None, seconds: float
+    store: str,
+    size: str | None,
+    batch_size: int | None,
+    threads: int | None,
+    seconds: float,
+    augment: str | None,
 ) -> None:
     """Read random windows from STORE, and then from its source files.
 
@@ -35,7 +41,7 @@ def command(
     from chunkify.reports.bench import bench
     from chunkify.store.store import as_store
 
-    echo_speeds(bench(as_store(store), size, batch_size, threads, seconds))
+    echo_speeds(bench(as_store(store), size, batch_size, threads, seconds, augment))
 
 
 def echo_speeds(speeds: "Speeds") -> None:
@@ -44,7 +50,7 @@ def echo_speeds(speeds: "Speeds") -> None:
     sources, gain = f"not measured: {speeds.sources_problem}", ""
     if speeds.sources:
         sources, gain = (
-            f"{speeds.sources:,.1f} samples/s",
+            f"{speeds.sources:,.1f} samples/s{', not augmented' if speeds.augment else ''}",
             f" ({speeds.store / speeds.sources:,.0f} times as many)",
         )
     echo_rows(
@@ -52,7 +58,7 @@ def echo_speeds(speeds: "Speeds") -> None:
             [
                 "windows",
                 f"{format_shape(speeds.size)}, batches of {speeds.batch_size}, {speeds.threads} "
-                "threads",
+                f"threads{f', augmented as {speeds.augment}' if speeds.augment else ''}",
             ],
             ["read path", "native kernel" if speeds.native else "portable (slower)"],
             [

@@ -10,6 +10,9 @@ import click
 F = TypeVar("F", bound=Callable[..., Any])
 
 store_argument = click.argument("store", type=click.Path(readable=False))
+augment_option = click.option(
+    "--augment", type=click.Choice(["nnunet"]), help="Normalise, and augment with this preset."
+)
 size_option = click.option("--size", metavar="SIZE", help="The window, if not the store's patch.")
 
 

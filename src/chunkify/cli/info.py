@@ -51,6 +51,7 @@ def command(store: str, as_json: bool) -> None:
         ],
         ["CRS", listing(found["crs"], 4)],
         ["attrs", listing(found["attrs"], 12)],
+        ["keypoints", listing(found["keypoints"], 12)],
         [
             "layout",
             f"patch {format_shape(found['patch'])}, shards "

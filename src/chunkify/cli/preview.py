@@ -2,8 +2,7 @@
 
 import click
 
-from chunkify.cli.common import is_quiet, size_option, store_argument, verbosity
-from chunkify.errors import UsageError
+from chunkify.cli.common import augment_option, is_quiet, size_option, store_argument, verbosity
 
 
 @click.command("preview", short_help="Draw sampled windows with their labels.")
@@ -20,6 +19,7 @@ from chunkify.errors import UsageError
 @click.option("--label", metavar="NAME", help="The label to draw. By default, the first.")
 @click.option("--channels", metavar="A[,B,C]", help="One channel, or red, green and blue.")
 @click.option("--seed", default=0, metavar="N", help="Another seed gives other windows.")
+@augment_option
 @verbosity
 def command(
     store: str,
@@ -31,6 +31,7 @@ def command(
     label: str | None,
     channels: str | None,
     seed: int,
+    augment: str | None,
 ) -> None:
     """Write a sheet of windows of STORE. Most are centred on a label.
 
@@ -38,20 +39,11 @@ def command(
     Example:
       chunkify preview chips.zarr -o sheet.png --channels B04,B03,B02
     """
-    from chunkify.reports.preview import preview
+    from chunkify.reports.preview import preview, windows_to_show
     from chunkify.store.store import as_store
 
-    if not output.lower().endswith(".png"):
-        raise UsageError(f"The sheet is a PNG file, so {output} must end in .png.")
     view = as_store(store).select(cases or None)
-    sheet = preview(
-        view, count, size, field, label, channels.split(",") if channels else None, seed
-    )
-    try:
-        sheet.save(output)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write {output}: {error.strerror}. Choose another place."
-        ) from error
+    loader = windows_to_show(view, count, size, field, label, seed, augment)
+    preview(loader, output, count=count, field=field, label=label, channels=channels)
     if not is_quiet():
         click.echo(output)

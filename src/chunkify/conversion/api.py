@@ -23,6 +23,8 @@ def convert(
     patch: _Size | None = None,
     image: _Fields | None = None,
     label: _Fields | None = None,
+    keypoints: _Path | None = None,
+    keypoint_coords: str | None = None,
     config: _Path | None = None,
     manifest: _Path | None = None,
     case_column: str | None = None,

@@ -74,7 +74,12 @@ class Settings:
     channel_axis: int | None = _option(
         READING, parsers.whole_number(-64, 64), "N", "The channel axis of .npy images."
     )
-    array: str | None = _option(READING, parsers.text, "NAME", "The array to take from .npz files.")
+    array: str | None = _option(
+        READING,
+        parsers.text,
+        "NAME",
+        "The array to take from .npz files, or from keypoints' files.",
+    )
     alpha: str | None = _choice(
         READING, ("mask", "channel"), "What a band tagged as alpha is.", None
     )
@@ -101,7 +106,12 @@ class Settings:
         GRID, parsers.orientation, "CODE", "Turn volumes to this orientation, such as LPS."
     )
     crs: str | None = _option(GRID, parsers.crs, "CRS", "Reproject rasters, such as to EPSG:3857.")
-    resize: Size | None = _option(GRID, parsers.size, "SIZE", "Resample every case to this shape.")
+    resize: Size | str | None = _option(
+        GRID,
+        parsers.resize,
+        "SIZE|min=N|max=N",
+        "Resample to this shape; or keep the aspect, with this shortest or longest edge.",
+    )
 
     def to_json(self) -> dict[str, Any]:
         return dict(json.loads(json.dumps(asdict(self))))
@@ -138,6 +148,18 @@ class Recipe:
         "A label field's files or column.",
         default={},
         repeats=True,
+    )
+    keypoints: str | None = _option(
+        FINDING,
+        parsers.pattern,
+        "PATTERN",
+        "Each case's points: CSV, JSON, .npy, .mat or Slicer markups.",
+    )
+    keypoint_coords: str | None = _choice(
+        READING,
+        ("xy", "matlab", "index", "world"),
+        "x first, from 0 or from 1; array order; or world units.",
+        None,
     )
     manifest: str | None = _option(
         FINDING, parsers.path, "CSV", "One row a case; fields then name columns."
@@ -184,7 +206,8 @@ class Recipe:
             for name, spec in specs.items():
                 words += [f"--{role}", spec if name == role else f"{name}={spec}"]
         defaults = Recipe(Settings())
-        for key in (*SETTINGS, "manifest", "case_column", "attrs", "stack", "skip_bad"):
+        finding = "keypoints", "keypoint_coords", "manifest", "case_column", "attrs"
+        for key in (*SETTINGS, *finding, "stack", "skip_bad"):
             value = self.value(key)
             if value != defaults.value(key):
                 words += [flag(key)] if value is True else [flag(key), option_text(value)]

@@ -81,6 +81,18 @@ def size(value: Any, context: Context) -> tuple[int | None, ...]:
     return parse_extent(value, context.flag)
 
 
+def resize(value: Any, context: Context) -> tuple[int | None, ...] | str:
+    """A shape, or `min=N` or `max=N`."""
+    if isinstance(value, Mapping):
+        [(end, length)] = value.items()
+    elif isinstance(value, str) and "=" in value:
+        end, length = value.split("=")
+    else:
+        return size(value, context)
+    _require(end.strip().lower() in ("min", "max"))
+    return f"{end.strip().lower()}={whole_number(1, 2**31 - 1)(length, context)}"
+
+
 def spacing(value: Any, context: Context) -> tuple[float, ...] | str:
     if isinstance(value, str) and value == "median":
         return value
@@ -138,6 +150,11 @@ def path(value: Any, context: Context) -> str:
 def paths(value: Any, context: Context) -> tuple[str, ...]:
     given = [value] if isinstance(value, str | os.PathLike) else value
     return tuple(_absolute(own, context.folder) for own in given)
+
+
+def pattern(value: Any, context: Context) -> str:
+    """With a manifest it is a column."""
+    return os.fspath(value) if context.has_manifest else _absolute(value, context.folder)
 
 
 def fields(value: Any, context: Context) -> dict[str, str]:

@@ -111,6 +111,12 @@ def _check_together(recipe: Recipe) -> None:
             )
     if len({name.lower() for name in names}) < len(names):
         raise UsageError(f"The fields {names} repeat a name. Give each its own: NAME=PATTERN.")
+    if recipe.keypoints and "keypoints" in names:
+        raise UsageError("With --keypoints, no field can be called so. Give it another name.")
+    if recipe.keypoint_coords and not recipe.keypoints:
+        raise UsageError(
+            "--keypoint-coords says how --keypoints count. Give those too, or drop it."
+        )
     if settings.patch is None and not settings.like:
         raise UsageError("Give the size of a training window with --patch, such as --patch 96.")
     for first, others in _EXCLUSIVE.items():

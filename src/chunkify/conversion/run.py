@@ -287,14 +287,16 @@ class _Job:
         self.console.warnings(losses)
 
     def _kept_records(self) -> dict[str, CaseRecord]:
-        """The old records that stay unless they are replaced, with today's attrs and paths."""
+        """The old records that stay unless replaced, with today's attrs, paths and keypoints."""
         present = {case.name: case for case in self.found.cases}
         kept = {}
         for name, record in self.old.items():
             case = present.get(name)
             if case and self._is_unchanged(case):
                 attrs = self._with_attrs(case).attrs
-                kept[name] = replace(record, attrs=attrs, provenance=case.provenance)
+                kept[name] = replace(
+                    record, attrs=attrs, provenance=case.provenance, keypoints=case.keypoints
+                )
             elif case or name in self.found.skipped or not self.recipe.prune:
                 kept[name] = record
         return kept

@@ -311,7 +311,7 @@ class Loader:
         return self._pair(batch) if self._as_tuple else batch
 
     def _pair(self, batch: Any) -> Any:
-        """`(x, y)`: the first image, and the target, first label or first attr, if there is one."""
+        """`(x, y)`: the first image, and any target, first label, keypoints or first attr."""
         if not isinstance(batch, Mapping):
             return batch  # A collate_fn has given it a form of its own.
         keys: Sequence[str]
@@ -322,7 +322,9 @@ class Loader:
                 if key not in (*self._pipeline.spec.images, "valid")
             ]
             answers = [
-                key for key in ("target", *labels, *self._pipeline.spec.attrs) if key in batch
+                key
+                for key in ("target", *labels, "keypoints", *self._pipeline.spec.attrs)
+                if key in batch
             ]
             keys = [*self._pipeline.spec.images[:1], *answers[:1]]
             others = [*self._pipeline.spec.images, *(labels if keys[-1:] == labels[:1] else ())]

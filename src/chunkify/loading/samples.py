@@ -50,7 +50,9 @@ class SampleSpec:
         self.channels_last = options.channels_last
         self.normalize = as_normalize(options.normalize, index)
         names = [options.fields] if isinstance(options.fields, str) else options.fields
-        fields = [index.field_number(name) for name in names or ()]
+        self._keypoints = index.keypoints if index.schema.keypoints else None
+        always = () if self._keypoints is None else ("keypoints",)
+        fields = [index.field_number(name) for name in names or () if name not in always]
         fields = fields or list(range(len(index.schema.fields)))
         loaded = [index.schema.fields[field] for field in fields]
         images = [spec for spec in loaded if spec.role.normalised]
@@ -81,7 +83,9 @@ class SampleSpec:
                     _check_range(index, cases, source, self.dtype, fill)
         if options.valid:
             self.outputs["valid"] = validity_output(index, fields)
-        taken = {*self.outputs, "case", "start", "center"} | ({"target"} if has_target else set())
+        taken = {*self.outputs, "case", "start", "center", *always} | (
+            {"target"} if has_target else set()
+        )
         self.augmentation = None
         if pipeline is not None:
             if "matrix" in taken:
@@ -91,7 +95,12 @@ class SampleSpec:
                 )
             taken.add("matrix")
             self.augmentation = Augmentation(
-                pipeline, index, size, self.outputs, self.channels_last, {}
+                pipeline,
+                index,
+                size,
+                self.outputs,
+                self.channels_last,
+                dict(enumerate(index.schema.keypoints)),
             )
             self.augmentation.try_out(cases)
         attrs = batch_attrs(index, cases, options.attrs, taken)
@@ -102,13 +111,19 @@ class SampleSpec:
         """The keys that say where windows are, and what lies where in them, as new arrays."""
         columns = {"start": windows.starts, "center": windows.center, "target": windows.target}
         found = {key: values.copy() for key, values in columns.items() if values is not None}
+        points = None if self._keypoints is None else self._keypoints[windows.cases]
         if self.augmentation and windows.augmented is not None:
             placer, samples = self.augmentation.placer, windows.augmented
             found["matrix"] = placer.matrices(samples)
             if windows.center is not None:
-                found["center"] = placer.nearest_in_windows(
-                    samples, windows.starts + windows.center
-                )
+                voxels = windows.starts + windows.center
+                found["center"] = placer.nearest_in_windows(samples, voxels)
+            if points is not None:
+                mirrored = samples["mirrored"] != 0
+                points[mirrored] = points[mirrored][:, self.augmentation.keypoint_order]
+                found["keypoints"] = placer.in_windows(samples, points).astype(_SINGLE)
+        elif points is not None:
+            found["keypoints"] = (points - windows.starts[:, None]).astype(_SINGLE)
         return found
 
     def _image_output(self, index: Index, source: Input, fill: float) -> Output:

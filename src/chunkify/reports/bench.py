@@ -32,22 +32,29 @@ class Speeds:
     decoded_per_wanted: float
     store: float
     sources: float | None
-    sources_problem: str = ""
+    sources_problem: str
+    augment: str | None
 
 
 def bench(
-    store: Store, size: Size, batch_size: int | None, threads: int | None, seconds: float
+    store: Store,
+    size: Size,
+    batch_size: int | None,
+    threads: int | None,
+    seconds: float,
+    augment: str | None = None,
 ) -> Speeds:
     """Random windows, normalised, for about `seconds` from each."""
     index, threads = as_view(store).index, threads or cores_for_loading()
     windows = RandomWindows(1 << 40, size=size)
     normalize = "zscore" if index.schema.images else None
-    pipeline = SamplePipeline(store, windows, SampleOptions(normalize), None)
+    pipeline = SamplePipeline(store, windows, SampleOptions(normalize, augment=augment), None)
     bound, batcher = pipeline.bound, pipeline.batcher(Arrays())
     batch_size = batch_size or int(np.clip(16 * MIB // batcher.sample_bytes, 2, 256))
     picks, wanted = bound.take(np.arange(4096), 0, 0), 0
-    for row, case in enumerate(picks.cases[:32].tolist()):
-        batcher.fill(batcher.start(picks[row : row + 1], np.arange(1), 0), slice(0, 1))
+    for job in pipeline.jobs(batcher, np.arange(32), 0, 0, 1):
+        batcher.fill(job, slice(0, 1))
+        [case] = job.windows.cases.tolist()
         fields = [store[index.names[case]][name] for name in store.fields]
         voxel = sum(len(field.channels) * field.dtype.itemsize for field in fields)
         wanted += voxel * int(np.minimum(bound.size, index.shapes[case]).prod())
@@ -64,7 +71,9 @@ def bench(
                 )
         return 1
 
-    loader = Loader(store, windows, batch_size, normalize=normalize, threads=threads)
+    loader = Loader(
+        store, windows, batch_size, normalize=normalize, threads=threads, augment=augment
+    )
     from_store = _rate((len(batch["case"]) for batch in loader), seconds)
     from_sources, problem = None, ""
     try:
@@ -85,6 +94,7 @@ def bench(
         from_store,
         from_sources,
         problem,
+        augment,
     )
 
 

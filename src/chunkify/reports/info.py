@@ -10,7 +10,7 @@ from chunkify.errors import listing
 from chunkify.geometry import crs_name, format_shape, mixed_spacings, resolve
 from chunkify.store.case import summarize
 from chunkify.store.format.index import Index
-from chunkify.store.format.schema import FORMAT, ITEMSIZES, FieldSpec
+from chunkify.store.format.schema import ITEMSIZES, FieldSpec
 from chunkify.store.format.statistics import (
     MAXIMUM,
     MINIMUM,
@@ -66,7 +66,7 @@ def summary(index: Index) -> dict[str, Any]:
         }
     return {
         "path": index.storage.url,
-        "format": FORMAT,
+        "format": index.format,
         "revision": index.revision,
         "kind": index.schema.kind,
         "case_count": len(index),
@@ -77,6 +77,7 @@ def summary(index: Index) -> dict[str, Any]:
         "orientations": dict(orientations),
         "crs": sorted(map(crs_name, {grid.crs for grid in grids if grid.crs})),
         "attrs": list({name: None for case in range(len(index)) for name in index.attrs(case)}),
+        "keypoints": list(index.schema.keypoints),
         "codec": index.schema.codec,
         "shard": list(layout.shard),
         "cases_per_shard": layout.depth,

@@ -1,116 +1,230 @@
-"""A PNG sheet of windows as the model gets them, with their labels drawn over."""
+"""`chunkify.preview`: a sheet of windows as the model gets them."""
 
-import colorsys
-import math
-from collections.abc import Sequence
+import itertools
+import os
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
-from chunkify.errors import UsageError, suggestion
+from chunkify.errors import UsageError, counted, shown, suggestion
 from chunkify.geometry import Grid, format_shape
 from chunkify.loading.loader import Loader
+from chunkify.loading.pipeline import SamplePipeline
+from chunkify.reports.samples import pipeline_of, samples_of
+from chunkify.reports.sheet import INVALID, Colour, Picture, card, colour, sheet, stretch
 from chunkify.sampling.random import RandomWindows
 from chunkify.sampling.windows import Size
-from chunkify.store.store import Store, as_view
+from chunkify.store.format.index import Index
+from chunkify.store.format.schema import FieldSpec
+from chunkify.store.store import Store, as_store, as_view
 
-_PANEL, _GAP, _LINE = 232, 8, 17
-_PAPER, _INK, _DIM, _INVALID = (22, 24, 28), (235, 235, 235), (150, 156, 166), (70, 30, 90)
-_COLOURS = [
-    (255, 70, 70),
-    (60, 220, 90),
-    (70, 150, 255),
-    (255, 215, 40),
-    (240, 90, 240),
-    (40, 225, 225),
-    (255, 150, 40),
-]
+MOST_SAMPLES = 200
 _TRUE_COLOUR = ("B04", "B03", "B02")  # Of Sentinel-2.
 _NO_CLASS = np.iinfo(np.int64).min
-_PLANES = {
-    "S": "axial",
-    "I": "axial",
-    "A": "coronal",
-    "P": "coronal",
-    "L": "sagittal",
-    "R": "sagittal",
-}
-
-
-@dataclass(frozen=True)
-class _View:
-    """One panel: `(rows, columns, 3)` colours, the classes, and the length of a row and column."""
-
-    colours: np.ndarray
-    classes: np.ndarray | None
-    spacing: Sequence[float]
-    title: str
+_NAMED_KEYPOINTS = 24  # More would bury the legend.
 
 
 def preview(
+    loader: Any,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    count: int = 6,
+    field: str | None = None,
+    label: str | None = None,
+    channels: str | Sequence[str] | None = None,
+) -> Image.Image:
+    """Draw the first samples that a loader gives, with their labels and keypoints.
+
+    Args:
+        loader: A `Loader` or `PatchLoader`, which stays where it is; a `PatchDataset`; or a
+            `DataLoader` or any other iterable of batches. Its `transform=` is included.
+        output: The PNG file to write.
+        count: How many samples.
+        field: The key of the image. By default, the first.
+        label: The key of the label. By default, the first.
+        channels: The name of one channel, or three for red, green and blue.
+
+    Returns:
+        The sheet as a Pillow image, which a notebook shows.
+
+    Example:
+        >>> loader = chunkify.Loader("ct.zarr", chunkify.RandomWindows(8), augment="nnunet")
+        >>> chunkify.preview(loader, "sheet.png").mode
+        'RGB'
+    """
+    if output is not None and not os.fspath(output).lower().endswith(".png"):
+        raise UsageError(f"The sheet is a PNG file, so {output} must end in .png.")
+    if isinstance(loader, Store | str | os.PathLike):
+        loader = windows_to_show(as_store(loader), count, field=field, label=label)
+    if not isinstance(count, int) or not 1 <= count <= MOST_SAMPLES:
+        raise UsageError(f"count cannot be {shown(count)}. Give 1 to {MOST_SAMPLES}.")
+    is_loader = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
+    samples = list(itertools.islice(samples_of(loader), count)) if is_loader else []
+    if not samples:
+        raise UsageError(f"{shown(loader)} gives no samples. Give preview a loader that does.")
+    wanted = channels.split(",") if isinstance(channels, str) else channels
+    page = _Artist(pipeline_of(loader), samples, field, label, wanted).draw()
+    try:
+        if output is not None:
+            page.save(output)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {output}: {error.strerror}. Choose another place."
+        ) from error
+    return page
+
+
+def windows_to_show(
     store: Store,
     count: int,
-    size: Size,
-    field: str | None,
-    label: str | None,
-    channels: Sequence[str] | None,
-    seed: int,
-) -> Image.Image:
+    size: Size = None,
+    field: str | None = None,
+    label: str | None = None,
+    seed: int = 0,
+    augment: str | None = None,
+) -> Loader:
+    """Random windows, most of them centred on a label."""
     view = as_view(store)
     index = view.index
-    images = [spec.name for spec in index.schema.images]
-    labels = [spec.name for spec in index.schema.labels]
-    field, label = field or (images or labels)[0], label or next(iter(labels), None)
-    spec = index.schema.fields[index.field_number(field)]
-    picked = _channels(spec.channels, channels, index.ndim)
-    names, hidden, share = {}, {_NO_CLASS}, 0.0
+    field = field or (index.schema.images or index.schema.labels)[0].name
+    label = label or next((spec.name for spec in index.schema.labels), None)
+    background, share = None, 0.0
     if label:
-        label_spec = index.schema.fields[index.field_number(label)]
-        names = index.classes(label_spec)
-        # In a raster whose nodata marks what is unlabelled, 0 is a class like any other.
-        if np.isnan(index.bands(label_spec)["nodata"]).all() or index.schema.kind != "raster":
-            hidden.add(0)
-        counts = index.class_counts(label_spec)
-        drawn = view.contains[counts["case"]] & ~np.isin(counts["number"], list(hidden))
-        share = 0.75 if drawn.any() else 0.0
+        spec = index.schema.fields[index.field_number(label)]
+        background, counts = _background(index, spec), index.class_counts(spec)
+        share = (
+            0.75 if (view.contains[counts["case"]] & (counts["number"] != background)).any() else 0
+        )
     windows = RandomWindows(
-        count,
-        size=size,
-        foreground=share,
-        label=label,
-        background=0 if 0 in hidden else None,
-        seed=seed,
+        count, size=size, foreground=share, label=label, background=background, seed=seed
     )
     fields = list(dict.fromkeys(filter(None, (field, label))))
-    [batch] = Loader(store, windows, count, fields=fields, valid=True, label_fill=_NO_CLASS)
-    palette = {n: _colour(at) for at, n in enumerate(n for n in names if n not in hidden)}
-    cards, seen = [], set()
-    for row, name in enumerate(batch["case"]):
-        classes = _class_map(batch[label][row]) if label else None
-        valid = batch["valid"][row, 0]
-        pixels = batch[field][row, picked]
-        colours = _stretch(np.zeros_like(pixels) if spec.role.holds_classes else pixels, valid)
-        views = _views(colours, classes, index.grid(index.numbers[name]), hidden)
-        seen |= {
-            n for own in views if own.classes is not None for n in np.unique(own.classes).tolist()
-        }
-        values = batch[field][row, picked][:, valid]
-        detail = f"start {', '.join(map(str, batch['start'][row]))}"
-        if values.size and not spec.role.holds_classes:
-            detail += f"   values {values.min():.5g} to {values.max():.5g}"
-        cards.append(_card(views, palette, name, detail))
-    shape = format_shape(batch[field].shape[2:])
-    shown = ", ".join(spec.channels[n] for n in picked)
-    title = f"{store.path.rpartition('/')[2]}: {count} windows of {shape}, {field} ({shown})"
-    legend = [
-        (palette[n], str(n) if names[n] == str(n) else f"{n} {names[n]}")
-        for n in palette
-        if n in seen
-    ]
-    if not batch["valid"].all():
-        legend.append((_INVALID, "padding or nodata"))
-    return _sheet(cards, title + (f" with {label}" if label and label != field else ""), legend)
+    # The preset's noise is meant for normalised values.
+    normalize = "zscore" if augment and index.schema.images else None
+    options: dict[str, Any] = {"valid": True, "label_fill": _NO_CLASS, "normalize": normalize}
+    return Loader(store, windows, count, fields=fields, seed=seed, augment=augment, **options)
+
+
+def _background(index: Index, label: FieldSpec) -> int | None:
+    """In a raster whose nodata marks what is unlabelled, 0 is a class like any other."""
+    has_nodata = not np.isnan(index.bands(label)["nodata"]).all()
+    return None if has_nodata and index.schema.kind == "raster" else 0
+
+
+@dataclass
+class _Artist:
+    """Without a pipeline, the keys are `image` and `label`, and the channels come first."""
+
+    pipeline: SamplePipeline | None
+    samples: list[dict[str, Any]]
+    field: str | None
+    label: str | None
+    channels: Sequence[str] | None
+
+    def draw(self) -> Image.Image:
+        first, index = self.samples[0], self.pipeline and self.pipeline.view.index
+        specs = {spec.name: spec for spec in index.schema.fields} if index else {}
+        labels = [key for key in first if key in specs and specs[key].role.holds_classes]
+        images = [key for key in first if key in specs and key not in labels]
+        field = self._key(self.field, [*images, "image", *labels]) or self._key("image", [])
+        label = self._key(self.label, [*labels, "label"])
+        assert field is not None
+        pixels = self._channels_first(first[field])
+        names = specs[field].channels if field in specs else ()
+        names = names if len(names) == len(pixels) else tuple(map(str, range(len(pixels))))
+        picked = _channels(names, self.channels, pixels.ndim - 1)
+        windows = [self._window(own, field, picked, label) for own in self.samples]
+        class_names = self._class_names(specs.get(label or ""), windows)
+        palette = {number: colour(at) for at, number in enumerate(class_names)}
+        cards, seen = [], set()
+        for sample, (window, detail) in zip(self.samples, windows, strict=True):
+            name = str(sample.get("case", ""))
+            image, classes = card(window, self._grid(name, window), palette, name, detail)
+            cards.append(image)
+            seen |= classes
+        legend = [(palette[n], text) for n, text in class_names.items() if n in seen]
+        title = (
+            f"{counted(len(cards), 'window')} of {format_shape(pixels.shape[1:])}, {field} "
+            f"({', '.join(names[n] for n in picked)})"
+        )
+        title = f"{index.storage.url.rpartition('/')[2]}: {title}" if index else title
+        title += f" with {label}" if label and label != field else ""
+        return sheet(cards, title, legend + self._other_legend())
+
+    def _key(self, given: str | None, usual: list[str]) -> str | None:
+        keys = self.samples[0]
+        if given is not None and given not in keys:
+            raise UsageError(f"The samples have no {shown(given)}. {suggestion(given, keys)}")
+        return given or next((key for key in usual if key in keys), None)
+
+    def _channels_first(self, array: np.ndarray) -> np.ndarray:
+        if not 2 <= np.ndim(array) <= 4:
+            raise UsageError(
+                f"An image of shape {np.shape(array)} cannot be drawn. Give samples a channel "
+                "axis and 1 to 3 others."
+            )
+        is_last = self.pipeline and self.pipeline.spec.channels_last
+        return np.moveaxis(array, -1, 0) if is_last else array
+
+    def _on_grid(self, array: Any, size: tuple[int, ...]) -> np.ndarray | None:
+        """A label or a mask as `(channels, *size)`, unless a transform gave it another size."""
+        if np.shape(array) == size:
+            return np.asarray(array)[None]
+        own = self._channels_first(array) if np.ndim(array) == len(size) + 1 else None
+        return own if own is not None and own.shape[1:] == size else None
+
+    def _window(
+        self, sample: dict[str, Any], field: str, picked: list[int], label: str | None
+    ) -> tuple[Picture, str]:
+        """A sample's picture, and a line about it."""
+        pixels = self._channels_first(sample[field])[picked]
+        valid, size = np.isfinite(pixels).all(axis=0), pixels.shape[1:]
+        if (mask := self._on_grid(sample.get("valid"), size)) is not None:
+            valid &= mask[0].astype(bool)
+        classes = self._on_grid(sample.get(label or ""), size)
+        points = np.asarray(sample.get("keypoints", ()), float)
+        points = points if points.shape[1:] == (len(size),) else np.empty((0, len(size)))
+        detail = f"start {', '.join(map(str, sample['start']))}   " if "start" in sample else ""
+        if field == label:
+            pixels = np.zeros_like(pixels)
+        elif valid.any():
+            detail += f"values {pixels[:, valid].min():.5g} to {pixels[:, valid].max():.5g}"
+        colours = stretch(np.where(valid, pixels, 0), valid)
+        return Picture(colours, None if classes is None else _class_map(classes), points), detail
+
+    def _class_names(
+        self, label: FieldSpec | None, windows: list[tuple[Picture, str]]
+    ) -> dict[int, str]:
+        """The legend's text for each class that is drawn, by its number in the batch."""
+        found = [np.unique(own.classes) for own, _ in windows if own.classes is not None]
+        numbers = {int(number) for own in found for number in own}
+        names: dict[int, list[str]] = {}
+        hidden: set[float | None] = {0}
+        if label and self.pipeline:
+            index, output = self.pipeline.view.index, self.pipeline.spec.outputs[label.name]
+            renumbered = {} if output.classes is None else dict(output.classes.tolist())
+            for number, name in index.classes(label).items():
+                own = names.setdefault(renumbered.get(number, number), [])
+                own += [name] if name != str(number) else []
+            hidden = {_background(index, label), None if output.fill in names else output.fill}
+        drawn = sorted((numbers | names.keys()) - hidden)
+        return {n: f"{n} {', '.join(names.get(n, ()))}".strip() for n in drawn}
+
+    def _grid(self, case: str, window: Picture) -> Grid:
+        index, size = self.pipeline and self.pipeline.view.index, window.colours.shape[:-1]
+        is_known = index and index.ndim == len(size) and case in index.numbers
+        return index.grid(index.numbers[case]) if index and is_known else Grid.plain(size)
+
+    def _other_legend(self) -> list[tuple[Colour, str]]:
+        names = self.pipeline.view.index.schema.keypoints if self.pipeline else ()
+        legend = [(colour(at), f"point {name}") for at, name in enumerate(names)]
+        legend = legend if len(legend) <= _NAMED_KEYPOINTS else []
+        if not all(np.all(sample.get("valid", True)) for sample in self.samples):
+            legend.append((INVALID, "padding or nodata"))
+        return legend
 
 
 def _channels(names: Sequence[str], wanted: Sequence[str] | None, ndim: int) -> list[int]:
@@ -125,139 +239,9 @@ def _channels(names: Sequence[str], wanted: Sequence[str] | None, ndim: int) -> 
     return [names.index(name) for name in wanted]
 
 
-def _colour(number: int) -> tuple[int, ...]:
-    if number < len(_COLOURS):
-        return _COLOURS[number]
-    return tuple(
-        int(255 * part) for part in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.5 + number % 3 / 4, 1)
-    )
-
-
 def _class_map(label: np.ndarray) -> np.ndarray:
     return (
         label[0]
         if len(label) == 1
         else np.where((label > 0).any(axis=0), label.argmax(axis=0) + 1, 0)
     )
-
-
-def _stretch(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
-    """Each channel from its 1st to its 99th percentile, as `(*size, 3)` bytes."""
-    colours = np.empty((*valid.shape, 3), np.uint8)
-    for at in range(3):
-        plane = values[at % len(values)].astype(float)
-        low, high = np.percentile(plane[valid], (1, 99)) if valid.any() else (0, 1)
-        shade = np.clip((plane - low) / ((high - low) or 1), 0, 1)
-        if len(values) == 1 and valid.any():
-            # Half equalised, or air and bone flatten a CT's tissue.
-            ranks = np.searchsorted(np.sort(shade[valid]), shade) / valid.sum()
-            shade = (shade + ranks / max(ranks.max(), 1e-9)) / 2
-        colours[..., at] = shade * 255
-    colours[~valid] = _INVALID
-    return colours
-
-
-def _views(
-    colours: np.ndarray, classes: np.ndarray | None, grid: Grid, hidden: set[int]
-) -> list[_View]:
-    if grid.ndim < 3:
-        extra, spacing = (None,) * (2 - grid.ndim), (1.0, *grid.spacing)[-2:]
-        if (
-            not grid.has_spacing
-        ):  # Square pixels, as the model sees them; but rows are made legible.
-            rows, columns = colours[extra].shape[:2]
-            spacing = max(1.0, columns / rows / 2), 1.0
-        plain = _View(colours[extra], None, spacing, "")
-        return (
-            [plain]
-            if classes is None
-            else [plain, _View(colours[extra], classes[extra], spacing, "")]
-        )
-    centre = np.array(colours.shape[:3]) // 2
-    if classes is not None and len(marked := np.argwhere(~np.isin(classes, list(hidden)))):
-        # So that each slice cuts a label.
-        centre = marked[np.abs(marked - centre).sum(axis=1).argmin()]
-    letters, views = grid.orientation[::-1], []
-    for axis in range(3):
-        rest = [other for other in range(3) if other != axis]
-        # As radiologists look at it: head and front up, the patient's left on the right.
-        rest.sort(key=lambda other: "SIAPLR".index(letters[other]) if letters else other)
-        flips = tuple(
-            slice(None, None, -1 if letters and letters[other] in "SAR" else 1) for other in rest
-        )
-        order, cut = (axis, *rest), (centre[axis], *flips)
-        title = f"{_PLANES[letters[axis]] + ', ' if letters else ''}{'zyx'[axis]} = {centre[axis]}"
-        views.append(
-            _View(
-                colours.transpose(*order, 3)[cut],
-                None if classes is None else classes.transpose(order)[cut],
-                [grid.spacing[n] for n in rest],
-                title,
-            )
-        )
-    return views
-
-
-def _panel(view: _View, palette: dict[int, tuple[int, ...]]) -> np.ndarray:
-    """A view at its true aspect, as large as fits. Only a sliver is widened."""
-    lengths = np.multiply(view.colours.shape[:2], view.spacing)
-    pixels = np.maximum(np.rint(lengths / lengths.max() * _PANEL), _PANEL // 10).astype(int)
-    nearest = np.ix_(
-        *(
-            ((np.arange(n) + 0.5) * old / n).astype(int)
-            for n, old in zip(pixels, view.colours.shape, strict=False)
-        )
-    )
-    picture = view.colours[nearest].astype(float)
-    if view.classes is not None:
-        classes = view.classes[nearest]
-        around = np.pad(classes, 1, "edge")
-        sides = (around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:])
-        outline = np.any([classes != side for side in sides], axis=0)
-        opacity = np.where(outline, 1.0, 0.25)[..., None]
-        for number in palette.keys() & set(np.unique(classes).tolist()):
-            own = classes == number
-            picture[own] += (palette[number] - picture[own]) * opacity[own]
-    return picture.astype(np.uint8)
-
-
-def _card(
-    views: list[_View], palette: dict[int, tuple[int, ...]], name: str, detail: str
-) -> Image.Image:
-    card = Image.new("RGB", (len(views) * (_PANEL + 2), _PANEL + 2 * _LINE + 4), _PAPER)
-    draw, font = ImageDraw.Draw(card), ImageFont.load_default(13)
-    for at, view in enumerate(views):
-        panel, left = Image.fromarray(_panel(view, palette)), at * (_PANEL + 2)
-        draw.rectangle((left, 0, left + _PANEL - 1, _PANEL - 1), (0, 0, 0))
-        card.paste(panel, (left + (_PANEL - panel.width) // 2, (_PANEL - panel.height) // 2))
-        draw.text((left + 4, 2), view.title, _INK, font, stroke_width=2, stroke_fill=(0, 0, 0))
-    draw.text((0, _PANEL + 2), name, _INK, font)
-    draw.text((0, _PANEL + 2 + _LINE), detail, _DIM, font)
-    return card
-
-
-def _sheet(
-    cards: list[Image.Image], title: str, legend: list[tuple[tuple[int, ...], str]]
-) -> Image.Image:
-    font, (width, height) = ImageFont.load_default(14), cards[0].size
-    columns = max(1, 1500 // (width + 2 * _GAP))
-    total, places, x, y = columns * (width + 2 * _GAP), [], _GAP, _GAP + _LINE + 6
-    for _, text in legend:
-        length = int(font.getlength(text)) + 34
-        x, y = (x, y) if x + length < total else (_GAP, y + _LINE + 2)
-        places.append((x, y))
-        x += length
-    top = y + (_LINE + 2 if legend else 0) + _GAP
-    sheet = Image.new(
-        "RGB", (total, top + math.ceil(len(cards) / columns) * (height + _GAP)), _PAPER
-    )
-    draw = ImageDraw.Draw(sheet)
-    draw.text((_GAP, _GAP), title, _INK, font)
-    for (colour, text), (x, y) in zip(legend, places, strict=True):
-        draw.rectangle((x, y + 2, x + 12, y + 14), colour)
-        draw.text((x + 17, y), text, _INK, font)
-    for at, card in enumerate(cards):
-        sheet.paste(
-            card, (_GAP + at % columns * (width + 2 * _GAP), top + at // columns * (height + _GAP))
-        )
-    return sheet

@@ -244,6 +244,11 @@ class Case:
         """Its columns from the manifest, or from `--attrs`."""
         return self._index.attrs(self._number)
 
+    @property
+    def keypoints(self) -> np.ndarray:
+        """Its `(keypoints, axes)` indexes in array order, with NaN for those that it lacks."""
+        return self._index.keypoints[self._number].copy()
+
     def __getitem__(self, field: str) -> Field:
         return Field(self._index, self._number, self._index.field_number(field))
 

@@ -81,6 +81,11 @@ class Store(Mapping[str, Case]):
         labels = self._index.schema.labels
         return self._index.classes(labels[0]) if labels else {}
 
+    @property
+    def keypoints(self) -> tuple[str, ...]:
+        """The keypoints' names, in their order. Those that have none are called by position."""
+        return self._index.schema.keypoints
+
     def __len__(self) -> int:
         return len(self._view.cases)
 

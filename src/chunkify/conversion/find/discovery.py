@@ -42,9 +42,13 @@ def _from_patterns(found: Findings, recipe: Recipe, channels: Mapping[str, Seque
                 "label merges them with {class}."
             )
     _settle_double_matches(recipe, patterns, hits)
-    labels = {path for name in recipe.label for path in hits[name]}
+    points = Pattern.parse(recipe.keypoints) if recipe.keypoints else None
+    point_hits = dict(points.matches()) if points else {}
+    for name, own in hits.items():
+        hits[name] = {path: values for path, values in own.items() if path not in point_hits}
+    no_images = {*point_hits, *(path for name in recipe.label for path in hits[name])}
     for source in recipe.sources:
-        cases = [(name, path) for name, path in loose_cases(found, source) if path not in labels]
+        cases = [(name, path) for name, path in loose_cases(found, source) if path not in no_images]
         if not cases:
             found.problems.append((None, Pattern.parse(source).nothing_found()))
         for name, path in cases:
@@ -61,6 +65,29 @@ def _from_patterns(found: Findings, recipe: Recipe, channels: Mapping[str, Seque
     for name in found.roles:
         if name not in patterns or hits[name]:
             _check_field(found, name, patterns.get(name), channels.get(name))
+    if points:
+        _pair_keypoints(found, points, point_hits)
+
+
+def _pair_keypoints(found: Findings, pattern: Pattern, hits: dict[str, dict[str, str]]) -> None:
+    if pattern.placeholders - {"case"}:
+        raise UsageError(f"{pattern.text} is for keypoints, and can have only {{case}}.")
+    by_case: dict[str | None, list[str]] = {}
+    for path, values in hits.items():
+        by_case.setdefault(values.get("case"), []).append(path)
+    for case in found.cases:
+        beside = pattern.fill(case=case)  # The name of a case in a subfolder matches no {case}.
+        paths = by_case.get(case) or by_case.get(None) or [*filter(os.path.isfile, [beside])]
+        if len(paths) == 1:
+            found.keypoint_files[case] = paths[0]
+        elif paths:
+            problem = f"{listing(paths)} are all keypoints of case {case!r}. Narrow the pattern."
+            found.problems.append((case, problem))
+        elif hits:
+            problem = f"{beside} is missing. Add it, or leave its case out with --skip-bad."
+            found.problems.append((case, problem))
+        else:
+            found.problems.append((case, pattern.nothing_found()))
 
 
 def _settle_double_matches(

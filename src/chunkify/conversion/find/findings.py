@@ -16,6 +16,7 @@ class Findings:
     roles: dict[str, Role]
     cases: dict[str, Files] = field(default_factory=dict)
     attrs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    keypoint_files: dict[str, str] = field(default_factory=dict)
     problems: list[tuple[str | None, str]] = field(default_factory=list)
     """Each with the case that it spoils, or None if it spoils the whole run."""
     notes: list[str] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from chunkify.conversion.find.findings import Findings
@@ -18,6 +19,7 @@ def from_manifest(found: Findings, recipe: Recipe, manifest: str) -> None:
         for name, spec in (recipe.image | recipe.label).items()
     }
     columns = [column for own in specs.values() for column in own]
+    columns += [recipe.keypoints] if recipe.keypoints else []
     table = read_table(
         manifest, [*columns, *filter(None, [recipe.case_column])], found.notes.append
     )
@@ -46,6 +48,8 @@ def from_manifest(found: Findings, recipe: Recipe, manifest: str) -> None:
             name: [(column if len(own) > 1 else "", paths[column][row]) for column in own]
             for name, own in specs.items()
         }
+        if recipe.keypoints:
+            found.keypoint_files[case] = paths[recipe.keypoints][row]
         empty = [column for column in columns if not paths[column][row]]
         for column in empty:
             where = f"{manifest}, line {table.lines[row]}"
@@ -82,22 +86,26 @@ def _attrs(table: Table, used: list[str]) -> list[dict[str, Any]]:
     ]
 
 
-def add_attrs(found: Findings, path: str, case_column: str | None) -> None:
-    table = read_table(path, [case_column] if case_column else [], found.notes.append)
-    column = case_column or table.find("case") or table.columns[0]
-    rows: dict[str, dict[str, Any]] = {}
+def cases_named(found: Findings, cells: list[str]) -> Iterator[str | None]:
+    """The case that each cell stands for, by its name or by its file's."""
     ends = Counter(name.rpartition("/")[2] for name in found.cases)
     cases = {end: name for name in found.cases if ends[end := name.rpartition("/")[2]] == 1}
     cases |= {name: name for name in found.cases}
-    for cell, line, attrs in zip(
-        table.text(column), table.lines, _attrs(table, [column]), strict=True
-    ):
+    for cell in cells:
         text = composed(cell).replace("\\", "/")
         folders = stem(text).split("/")
         spellings = (text, *("/".join(folders[at:]) for at in range(len(folders))))
         # Only a bare file name may stand for a case in a subfolder.
         known = cases if len(folders) == 1 else found.cases
-        case = next((cases[name] for name in spellings if name in known), None)
+        yield next((cases[name] for name in spellings if name in known), None)
+
+
+def add_attrs(found: Findings, path: str, case_column: str | None) -> None:
+    table = read_table(path, [case_column] if case_column else [], found.notes.append)
+    column = case_column or table.find("case") or table.columns[0]
+    rows: dict[str, dict[str, Any]] = {}
+    cases = cases_named(found, table.text(column))
+    for case, line, attrs in zip(cases, table.lines, _attrs(table, [column]), strict=True):
         if case is not None and rows.setdefault(case, attrs) != attrs:
             found.problems.append(
                 (case, f"{path}, line {line}: a second row for case {case!r}. Remove one.")

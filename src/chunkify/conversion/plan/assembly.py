@@ -36,13 +36,16 @@ class CasePlan:
     attrs: dict[str, Any] = field(default_factory=dict)
     placed: tuple[PlacedLabel, ...] = ()
     notes: tuple[str, ...] = ()
+    keypoints: np.ndarray | None = None
 
     def header(self, schema: Schema) -> CaseHeader:
         bands = {
             spec.name: np.array([(b.nodata, b.scale, b.offset) for b in source.bands], BAND)
             for spec, source in zip(schema.fields, self.sources, strict=True)
         }
-        return CaseHeader(self.name, self.grid, self.attrs, self.provenance, bands)
+        return CaseHeader(
+            self.name, self.grid, self.attrs, self.provenance, bands, keypoints=self.keypoints
+        )
 
     @property
     def files(self) -> set[str]:

@@ -18,6 +18,7 @@ from chunkify.conversion.plan.assembly import (
     inspect_as,
     segments_of,
 )
+from chunkify.conversion.plan.keypoints import with_keypoints
 from chunkify.conversion.plan.target import (
     ResolvedSettings,
     check_classes,
@@ -61,12 +62,14 @@ def survey(recipe: Recipe, base: Index | None, workers: int, console: Console) -
     if None in spoiled:
         usable = {}
     first_field, first_role = next(iter(found.roles.items()))
-    grids = [headers[first_role, files[first_field][0][1]].grid for files in usable.values()]
+    grids = {case: headers[first_role, own[first_field][0][1]].grid for case, own in usable.items()}
     if settings.spacing == "median" and grids and not resolved.spacing:
-        usual = Counter(grid.ndim for grid in grids).most_common(1)[0][0]
+        usual = Counter(grid.ndim for grid in grids.values()).most_common(1)[0][0]
         resolved = replace(
             resolved,
-            spacing=median_spacing((g for g in grids if g.ndim == usual), settings, resolved),
+            spacing=median_spacing(
+                (g for g in grids.values() if g.ndim == usual), settings, resolved
+            ),
         )
     resolved = replace(
         resolved, classes=_classes(found, usable, headers, recipe, resolved, base is None)
@@ -86,14 +89,16 @@ def survey(recipe: Recipe, base: Index | None, workers: int, console: Console) -
             cases.append(replace(case, attrs=found.attrs.get(name, {})))
         except SourceError as error:
             found.problems.append((name, str(error)))
+    cases, keypoints = with_keypoints(cases, grids, found, recipe, base)
     schema = _schema(found, cases, recipe, resolved, base) if cases else None
+    schema = schema and replace(schema, keypoints=keypoints)
     skipped = {case: problem for case, problem in found.problems if case is not None}
     cases = [case for case in cases if case.name not in skipped]
     if schema is None or not cases or (found.problems and not recipe.skip_bad):
         problems = list(dict.fromkeys(problem for _, problem in found.problems))
         rest = f"\nWith --skip-bad, the other {len(cases):,} are converted." if cases else ""
         raise SourceError(bullets(problems) + rest)
-    console.notes(found.notes)
+    console.notes(list(dict.fromkeys(found.notes)))
     mixed = [*_mixed_grids(cases, resolved, settings), *_mixed_images(cases, schema)]
     mixed += _mixed_channels(schema, resolved)
     console.warnings(found.warnings + mixed)

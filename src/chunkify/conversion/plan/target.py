@@ -13,7 +13,7 @@ from chunkify.conversion.find.patterns import natural
 from chunkify.conversion.options import Settings
 from chunkify.conversion.parsers import parse_crop
 from chunkify.errors import SourceError, UsageError, listing, suggestion
-from chunkify.geometry import Grid, Patch, parse_crs, parse_extent, resolve, same_crs
+from chunkify.geometry import Grid, Patch, Shape, parse_crs, parse_extent, resolve, same_crs
 from chunkify.sources.formats.raster import gdal_settings
 from chunkify.sources.ops.resample import covering
 from chunkify.sources.place import Place
@@ -31,7 +31,7 @@ class ResolvedSettings:
     patch: Patch = ()
     spacing: tuple[float, ...] | None = None
     orient: str | None = None
-    resize: Patch | None = None
+    resize: Patch | str | None = None
     grid: Grid | None = None
     channels: tuple[str, ...] | None = None
     classes: dict[str, dict[str, int]] = field(default_factory=dict)
@@ -184,9 +184,7 @@ def target_grid(reference: Grid, settings: Settings, resolved: ResolvedSettings)
             raise SourceError("Only a 3D volume has an orientation. Drop --orient.")
         grid = grid.reorient(resolved.orient)
     if resolved.resize:
-        grid = grid.resize(
-            resolve(parse_extent(resolved.resize, "--resize", grid.ndim), grid.shape)
-        )
+        grid = grid.resize(_resized_shape(grid.shape, resolved.resize))
     if resolved.spacing:
         if resolved.unit and grid.crs and _unit(grid) != resolved.unit:
             raise SourceError(
@@ -195,6 +193,14 @@ def target_grid(reference: Grid, settings: Settings, resolved: ResolvedSettings)
             )
         grid = _respaced(grid, resolved.spacing)
     return grid
+
+
+def _resized_shape(shape: Shape, resize: Patch | str) -> Shape:
+    if not isinstance(resize, str):
+        return resolve(parse_extent(resize, "--resize", len(shape)), shape)
+    end, _, length = resize.partition("=")
+    factor = int(length) / (min(shape) if end == "min" else max(shape))
+    return tuple(max(1, math.floor(n * factor + 0.5)) for n in shape)
 
 
 def _respaced(grid: Grid, spacing: tuple[float, ...]) -> Grid:

@@ -52,6 +52,11 @@ class History:
     """The path and token of each unit that only earlier revisions use."""
 
 
+def format_of(schema: Schema, history: History) -> int:
+    """The lowest format that has all that a store uses, so that older releases read it."""
+    return 2 if schema.keypoints or isinstance(history.settings.get("resize"), str) else 1
+
+
 def index_key(revision: str) -> str:
     return f"{REVISIONS}/{revision}"
 
@@ -71,6 +76,7 @@ class Index:
         header = json.loads(self._columns["header"].tobytes())
         self.schema = Schema.from_json(header["schema"])
         self.history = History(**header["history"])
+        self.format = format_of(self.schema, self.history)
         self.ndim = len(self.schema.patch)
         self._systems = header["crs"]
         self.readers: dict[Any, Any] = {}  # Kept by `read.boxes`.
@@ -117,6 +123,11 @@ class Index:
     def shapes(self) -> np.ndarray:
         """`(cases, axes)`."""
         return self.units["extent"][self.places["unit"], -self.ndim :]
+
+    @property
+    def keypoints(self) -> np.ndarray:
+        """`(cases, keypoints, axes)` indexes, with NaN for those that are absent."""
+        return self._columns.get("keypoints", np.empty((len(self), 0, self.ndim)))
 
     def field_number(self, name: str) -> int:
         names = [spec.name for spec in self.schema.fields]
@@ -189,6 +200,7 @@ class Index:
             attrs=self.attrs(case),
             provenance=self.provenance(case),
             bands={spec.name: self.bands(spec)[case] for spec in self.schema.fields},
+            keypoints=self.keypoints[case],
             unit=self.unit_of(case),
             slot=int(self.places["slot"][case]),
             totals={spec.name: self.totals(spec, case) for spec in self.schema.fields},

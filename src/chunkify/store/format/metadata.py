@@ -12,7 +12,6 @@ from chunkify.roles import IMAGE, LABEL
 from chunkify.store.format import frames
 from chunkify.store.format.schema import (
     DATA_FOLDERS,
-    FORMAT,
     PRIVATE,
     Array,
     CaseRecord,
@@ -31,8 +30,8 @@ _PROJ = {"uuid": "f17cb550-5864-4468-aeb7-f3180cfb622f", "name": "proj"}
 _SPATIAL = {"uuid": "689b58e2-cf7b-45e0-9fff-9cfc0883d6b4", "name": "spatial"}
 
 
-def root_document(revision: str, generation: int) -> bytes:
-    own = {"format": FORMAT, "revision": revision, "generation": generation}
+def root_document(revision: str, generation: int, format: int) -> bytes:
+    own = {"format": format, "revision": revision, "generation": generation}
     return _group({"chunkify": own})
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from chunkify.errors import StoreError, advice_for
 from chunkify.store.format.index import Index
-from chunkify.store.format.schema import FORMAT, PRIVATE
+from chunkify.store.format.schema import LATEST_FORMAT, PRIVATE
 from chunkify.store.format.shard import damaged
 from chunkify.store.storage.base import Storage, read_optional
 
@@ -20,13 +20,13 @@ def read_root(storage: Storage) -> dict[str, Any] | None:
     data = read_optional(storage, "zarr.json")
     try:
         root = None if data is None else json.loads(data).get("attributes", {}).get("chunkify")
-        newer = root is not None and root["format"] > FORMAT
+        newer = root is not None and root["format"] > LATEST_FORMAT
     except (ValueError, AttributeError, KeyError, TypeError):
         raise damaged(storage, "zarr.json", "it is not the JSON that was written") from None
     if root is not None and newer:
         raise StoreError(
             f"{storage.url} has format {root['format']}, and this chunkify reads up to format "
-            f"{FORMAT}. Upgrade chunkify."
+            f"{LATEST_FORMAT}. Upgrade chunkify."
         )
     return root
 

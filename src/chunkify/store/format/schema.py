@@ -14,7 +14,7 @@ import numpy as np
 from chunkify.geometry import Box, Grid, Kind, Patch, Shape, ceil_div
 from chunkify.roles import IMAGE, LABEL, ROLES, Role
 
-FORMAT = 1
+LATEST_FORMAT = 2
 PRIVATE = "_chunkify"
 """The folder of the files that only chunkify reads."""
 SAMPLES = f"{PRIVATE}/samples"
@@ -56,6 +56,8 @@ class Schema:
     patch: Patch
     codec: str
     fields: tuple[FieldSpec, ...]
+    keypoints: tuple[str, ...] = ()
+    """Their names. Those that have none are called by their position."""
 
     @property
     def images(self) -> list[FieldSpec]:
@@ -67,7 +69,9 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         fields = [vars(spec) | {"role": spec.role.name} for spec in self.fields]
-        return vars(self) | {"fields": fields}
+        # Format 1 has no key for keypoints.
+        used = {key: value for key, value in vars(self).items() if key != "keypoints" or value}
+        return used | {"fields": fields}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Schema:
@@ -80,7 +84,13 @@ class Schema:
             )
             for item in data["fields"]
         )
-        return cls(data["kind"], tuple(data["patch"]), data["codec"], fields)
+        return cls(
+            data["kind"],
+            tuple(data["patch"]),
+            data["codec"],
+            fields,
+            tuple(data.get("keypoints", ())),
+        )
 
 
 @dataclass(frozen=True)
@@ -244,6 +254,8 @@ class CaseHeader:
     provenance: Provenance
     bands: dict[str, np.ndarray]
     """For each field, a `BAND` record for each channel."""
+    keypoints: np.ndarray | None = field(default=None, kw_only=True)
+    """`(keypoints, axes)` indexes, for the first of the schema's keypoints or for all."""
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ def records_by_unit(records: Sequence[CaseRecord]) -> dict[Unit, list[CaseRecord
 
 
 def check_shared(index: Index) -> list[Damage]:
-    root = metadata.root_document(index.revision, index.history.generation)
+    root = metadata.root_document(index.revision, index.history.generation, index.format)
     documents = metadata.shared_documents()
     found = _check_documents(index.storage, documents, ())
     current = read_optional(index.storage, "zarr.json") or b""

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from chunkify.errors import StoreError
 from chunkify.store.format import metadata
-from chunkify.store.format.index import REVISIONS, History, index_key
+from chunkify.store.format.index import REVISIONS, History, format_of, index_key
 from chunkify.store.format.packing import Packed, pack, ragged
 from chunkify.store.format.root import PENDING, read_root
 from chunkify.store.format.samples import encode_samples
@@ -75,7 +75,8 @@ def commit(
     _write_changed(storage, {**metadata.shared_documents(), index_key(revision): data})
     if replaces is not None and (read_root(storage) or {}).get("revision") != replaces:
         raise StoreError(f"Another run changed {storage.url} meanwhile. Run this command again.")
-    _write_changed(storage, {"zarr.json": metadata.root_document(revision, history.generation)})
+    root = metadata.root_document(revision, history.generation, format_of(schema, history))
+    _write_changed(storage, {"zarr.json": root})
     return revision
 
 

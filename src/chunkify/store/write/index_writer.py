@@ -57,9 +57,19 @@ def encode_index(
             columns |= ragged(f"{spec.name}/classes", totals)
         else:
             columns[f"{spec.name}/moments"] = np.stack(totals)
+    if schema.keypoints:
+        columns["keypoints"] = _keypoints(schema, records)
     header = {"schema": schema.to_json(), "history": asdict(history), "crs": list(systems)}
     data = pack({"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **columns})
     return hashlib.blake2b(data, digest_size=12).hexdigest(), data
+
+
+def _keypoints(schema: Schema, records: Sequence[CaseRecord]) -> np.ndarray:
+    points = np.full((len(records), len(schema.keypoints), len(schema.patch)), np.nan, "<f8")
+    for row, record in zip(points, records, strict=True):
+        if record.keypoints is not None:
+            row[: len(record.keypoints)] = record.keypoints
+    return points
 
 
 def _integers(rows: list[Any], record: np.dtype) -> np.ndarray:

@@ -1,0 +1,61 @@
+"""The first samples of any loader, as NumPy arrays, with what is known of their store."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from chunkify.errors import UsageError, shown
+from chunkify.loading.loader import Loader
+from chunkify.loading.pipeline import SamplePipeline
+
+
+def pipeline_of(loader: Any) -> SamplePipeline | None:
+    """That of a loader, of a `PatchDataset`, or of one inside a `DataLoader` or a `Subset`."""
+    while loader is not None and not hasattr(loader, "_pipeline"):
+        loader = getattr(loader, "dataset", None)
+    return None if loader is None else loader._pipeline
+
+
+def samples_of(loader: Any) -> Iterator[dict[str, Any]]:
+    """A chunkify loader stays at its epoch and position."""
+    if isinstance(loader, Loader):
+        loader = copy.copy(loader)
+        loader._as_tuple = False
+    is_dataset = hasattr(loader, "__getitem__") and not isinstance(loader, list | tuple | Mapping)
+    if is_dataset:
+        yield from (_as_dict(loader[number]) for number in range(len(loader)))
+    else:
+        for batch in loader:
+            yield from _split(batch)
+
+
+def _split(batch: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(batch, list) and batch and isinstance(batch[0], Mapping):
+        yield from map(_as_dict, batch)
+        return
+    columns = {
+        key: own for key, own in _as_dict(batch).items() if isinstance(own, np.ndarray | list)
+    }
+    columns = {key: own for key, own in columns.items() if np.iterable(own)}
+    for row in range(min(map(len, columns.values()), default=0)):
+        yield {key: _as_numpy(own[row]) for key, own in columns.items()}
+
+
+def _as_dict(item: Any) -> dict[str, Any]:
+    if isinstance(item, list | tuple):
+        item = dict(zip(("image", "label"), item, strict=False))
+    if not isinstance(item, Mapping):
+        raise UsageError(
+            f"preview draws dicts or (image, label) pairs, and this loader gives "
+            f"{shown(type(item))}. Give it a loader, or a list of such batches."
+        )
+    return {key: _as_numpy(value) for key, value in item.items()}
+
+
+def _as_numpy(value: Any) -> Any:
+    if not hasattr(value, "detach"):
+        return value
+    tensor = value.detach().cpu()
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy()

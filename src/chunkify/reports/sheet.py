@@ -1,0 +1,188 @@
+"""Draw samples as a sheet of cards, with their labels and keypoints over them."""
+
+import colorsys
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from chunkify.geometry import Grid
+
+Colour = tuple[int, ...]
+_PANEL, _GAP, _LINE = 232, 8, 17
+_PAPER, _INK, _DIM, INVALID = (22, 24, 28), (235, 235, 235), (150, 156, 166), (70, 30, 90)
+_COLOURS = [
+    (255, 70, 70),
+    (60, 220, 90),
+    (70, 150, 255),
+    (255, 215, 40),
+    (240, 90, 240),
+    (40, 225, 225),
+    (255, 150, 40),
+]
+_NEAR = 1.5  # A keypoint so many slices away is still drawn filled.
+_PLANES = {
+    "S": "axial",
+    "I": "axial",
+    "A": "coronal",
+    "P": "coronal",
+    "L": "sagittal",
+    "R": "sagittal",
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A window or a slice of one: `(*size, 3)` colours, and what is drawn over them."""
+
+    colours: np.ndarray
+    classes: np.ndarray | None
+    points: np.ndarray
+    """`(keypoints, axes)`. In a slice, the first column is the distance from it."""
+
+
+@dataclass(frozen=True)
+class _Panel:
+    picture: Picture
+    spacing: Sequence[float]
+    """The length of a row and of a column."""
+    title: str = ""
+
+
+def colour(number: int) -> Colour:
+    if number < len(_COLOURS):
+        return _COLOURS[number]
+    return tuple(
+        int(255 * part) for part in colorsys.hsv_to_rgb(number * 0.618 % 1, 0.5 + number % 3 / 4, 1)
+    )
+
+
+def stretch(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    """Each channel from its 1st to its 99th percentile, as `(*size, 3)` bytes."""
+    colours = np.empty((*valid.shape, 3), np.uint8)
+    for at in range(3):
+        plane = values[at % len(values)].astype(float)
+        low, high = np.percentile(plane[valid], (1, 99)) if valid.any() else (0, 1)
+        shade = np.clip((plane - low) / ((high - low) or 1), 0, 1)
+        if len(values) == 1 and valid.any():
+            # Half equalised, or air and bone flatten a CT's tissue.
+            ranks = np.searchsorted(np.sort(shade[valid]), shade) / valid.sum()
+            shade = (shade + ranks / max(ranks.max(), 1e-9)) / 2
+        colours[..., at] = shade * 255
+    colours[~valid] = INVALID
+    return colours
+
+
+def _flat_panels(window: Picture, grid: Grid) -> list[_Panel]:
+    extra, spacing = (None,) * (2 - grid.ndim), (1.0, *grid.spacing)[-2:]
+    colours, points = window.colours[extra], np.pad(window.points, ((0, 0), (3 - grid.ndim, 0)))
+    if not grid.has_spacing:  # Square pixels, as the model sees them; but rows are made legible.
+        spacing = max(1.0, colours.shape[1] / colours.shape[0] / 2), 1.0
+    plain = Picture(colours, None, points)
+    if window.classes is None:
+        return [_Panel(plain, spacing)]
+    labelled = replace(plain, classes=window.classes[extra])
+    return [_Panel(replace(plain, points=points[:0]), spacing), _Panel(labelled, spacing)]
+
+
+def _slice_panels(window: Picture, grid: Grid, drawn: Sequence[int]) -> list[_Panel]:
+    """Three slices, through the labelled voxel or else the keypoint nearest to the middle."""
+    shape = np.array(window.colours.shape[:3])
+    marked = np.rint(window.points)
+    marked = marked[((marked >= 0) & (marked < shape)).all(axis=1)].astype(int)
+    if window.classes is not None and np.isin(window.classes, drawn).any():
+        marked = np.argwhere(np.isin(window.classes, drawn))
+    centre = marked[np.abs(marked - shape // 2).sum(axis=1).argmin()] if len(marked) else shape // 2
+    letters, panels = grid.orientation[::-1], []
+    for axis in range(3):
+        rest = [other for other in range(3) if other != axis]
+        # As radiologists look at it: head and front up, the patient's left on the right.
+        rest.sort(key=lambda other: "SIAPLR".index(letters[other]) if letters else other)
+        steps = [-1 if letters and letters[other] in "SAR" else 1 for other in rest]
+        order, cut = [axis, *rest], (centre[axis], *(slice(None, None, step) for step in steps))
+        origin = centre[axis], *np.where(np.less(steps, 0), shape[rest] - 1, 0)
+        picture = Picture(
+            window.colours.transpose(*order, 3)[cut],
+            None if window.classes is None else window.classes.transpose(order)[cut],
+            (window.points[:, order] - origin) * (1, *steps),
+        )
+        title = f"{_PLANES[letters[axis]] + ', ' if letters else ''}{'zyx'[axis]} = {centre[axis]}"
+        panels.append(_Panel(picture, [grid.spacing[n] for n in rest], title))
+    return panels
+
+
+def _drawn(panel: _Panel, palette: dict[int, Colour]) -> Image.Image:
+    """A panel at its true aspect, as large as fits. Only a sliver is widened."""
+    view, shape = panel.picture, np.array(panel.picture.colours.shape[:2])
+    lengths = shape * panel.spacing
+    pixels = np.maximum(np.rint(lengths / lengths.max() * _PANEL), _PANEL // 10).astype(int)
+    nearest = np.ix_(
+        *(
+            ((np.arange(n) + 0.5) * old / n).astype(int)
+            for n, old in zip(pixels, view.colours.shape, strict=False)
+        )
+    )
+    picture = view.colours[nearest].astype(float)
+    if view.classes is not None:
+        classes = view.classes[nearest]
+        around = np.pad(classes, 1, "edge")
+        sides = (around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:])
+        outline = np.any([classes != side for side in sides], axis=0)
+        opacity = np.where(outline, 1.0, 0.25)[..., None]
+        for number in palette.keys() & set(np.unique(classes).tolist()):
+            own = classes == number
+            picture[own] += (palette[number] - picture[own]) * opacity[own]
+    image = Image.fromarray(picture.astype(np.uint8))
+    draw = ImageDraw.Draw(image)
+    places = (view.points[:, 1:] + 0.5) * pixels / shape - 0.5
+    for number in np.flatnonzero((np.abs(places) < 2 * _PANEL).all(axis=1)).tolist():
+        (y, x), own = places[number], colour(number)
+        fill, outline = (own, (0, 0, 0)) if abs(view.points[number, 0]) < _NEAR else (None, own)
+        draw.ellipse((x - 3, y - 3, x + 3, y + 3), fill, outline)
+    return image
+
+
+def card(
+    window: Picture, grid: Grid, palette: dict[int, Colour], name: str, detail: str
+) -> tuple[Image.Image, set[int]]:
+    """One sample's panels with two lines of text, and the classes that they show."""
+    is_flat = grid.ndim < 3
+    panels = _flat_panels(window, grid) if is_flat else _slice_panels(window, grid, list(palette))
+    image = Image.new("RGB", (len(panels) * (_PANEL + 2), _PANEL + 2 * _LINE + 4), _PAPER)
+    draw, font = ImageDraw.Draw(image), ImageFont.load_default(13)
+    for at, panel in enumerate(panels):
+        own, left = _drawn(panel, palette), at * (_PANEL + 2)
+        draw.rectangle((left, 0, left + _PANEL - 1, _PANEL - 1), (0, 0, 0))
+        image.paste(own, (left + (_PANEL - own.width) // 2, (_PANEL - own.height) // 2))
+        draw.text((left + 4, 2), panel.title, _INK, font, stroke_width=2, stroke_fill=(0, 0, 0))
+    draw.text((0, _PANEL + 2), name, _INK, font)
+    draw.text((0, _PANEL + 2 + _LINE), detail, _DIM, font)
+    shown = (own.picture.classes for own in panels if own.picture.classes is not None)
+    return image, {number for classes in shown for number in np.unique(classes).tolist()}
+
+
+def sheet(cards: list[Image.Image], title: str, legend: list[tuple[Colour, str]]) -> Image.Image:
+    font, (width, height) = ImageFont.load_default(14), cards[0].size
+    columns = max(1, 1500 // (width + 2 * _GAP))
+    total, places, x, y = columns * (width + 2 * _GAP), [], _GAP, _GAP + _LINE + 6
+    for _, text in legend:
+        length = int(font.getlength(text)) + 34
+        x, y = (x, y) if x + length < total else (_GAP, y + _LINE + 2)
+        places.append((x, y))
+        x += length
+    top = y + (_LINE + 2 if legend else 0) + _GAP
+    page = Image.new(
+        "RGB", (total, top + math.ceil(len(cards) / columns) * (height + _GAP)), _PAPER
+    )
+    draw = ImageDraw.Draw(page)
+    draw.text((_GAP, _GAP), title, _INK, font)
+    for (own, text), (x, y) in zip(legend, places, strict=True):
+        draw.rectangle((x, y + 2, x + 12, y + 14), own)
+        draw.text((x + 17, y), text, _INK, font)
+    for at, image in enumerate(cards):
+        page.paste(
+            image, (_GAP + at % columns * (width + 2 * _GAP), top + at // columns * (height + _GAP))
+        )
+    return page

@@ -1,0 +1,202 @@
+"""Keypoints as their files give them: CSV, JSON, `.npy`, `.mat`, and Slicer's markups."""
+
+import csv
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chunkify.errors import MissingExtraError, SourceError, listing, shown, suggestion
+from chunkify.sources.source import blaming
+from chunkify.tables import MISSING, NUMBER, Table, read_table
+from chunkify.text import Note, read_text
+
+_NAME_KEYS = ("name", "label", "keypoint", "landmark")
+_AXIS_KEYS = {"xyz": ("x", "y", "z"), "index": ("col", "row", "slice")}
+"""The keys that may hold a point, each from the last axis of the array to the first."""
+_FCSV_COLUMNS = "id,x,y,z,ow,ox,oy,oz,vis,sel,lock,label"
+
+
+class Keypoints(NamedTuple):
+    path: str
+    points: np.ndarray
+    """One a row. NaN marks one that is absent."""
+    names: tuple[str, ...] | None = None
+    order: str | None = None
+    """What the file says of its columns: `xyz`, `index` (also x first), `LPS`, or nothing."""
+
+    def some(self, rows: list[int]) -> "Keypoints":
+        names = self.names and tuple(self.names[row] for row in rows)
+        return self._replace(points=self.points[rows], names=names)
+
+
+def read_keypoints(path: str, ndim: int, array: str | None, note: Note) -> Keypoints:
+    """`array` chooses among several in one file."""
+    suffix = os.path.splitext(path)[1].lower()
+    with blaming(path):
+        if suffix in (".csv", ".tsv", ".txt"):
+            return _from_text(path, note)
+        if suffix == ".fcsv":
+            return _from_fcsv(path, read_text(path, note))
+        if suffix == ".json":
+            return _from_json(path, json.loads(read_text(path, note)), ndim, array)
+        if suffix == ".npy":
+            return Keypoints(path, _as_rows(path, np.load(path), ndim))
+        if suffix == ".mat":
+            return _from_mat(path, ndim, array)
+    raise SourceError(
+        f"{path} is no format for keypoints. Save them as .csv, .json, .npy or .mat, or as "
+        "Slicer's .mrk.json or .fcsv."
+    )
+
+
+def keypoint_table(path: str, note: Note) -> Table:
+    """A table whose header names the axes, wherever it stands."""
+    words = set(re.findall(r"\w+", read_text(path, lambda _: None).lower()))
+    keys = _AXIS_KEYS["index" if {"row", "col"} <= words and "x" not in words else "xyz"]
+    return read_table(path, [key for key in keys[:2] if key == keys[0] or key in words], note)
+
+
+def from_table(table: Table) -> Keypoints:
+    order = "xyz" if table.find("x") else "index"
+    points = [table.numbers(key, may_be_empty=True) for key in _AXIS_KEYS[order] if table.find(key)]
+    names = next((tuple(table.text(key)) for key in _NAME_KEYS if table.find(key)), None)
+    return Keypoints(str(table.path), np.transpose(points), names, order)
+
+
+def _from_text(path: str, note: Note) -> Keypoints:
+    """With a header, or only numbers as `np.savetxt` and MATLAB write them."""
+    lines = [line.strip() for line in read_text(path, lambda _: None).splitlines()]
+    between = r"\s*;\s*" if any(";" in line for line in lines) else r"\s*,\s*|\s+"
+    rows = [re.split(between, line) for line in lines if line and not line.startswith("#")]
+    if all(NUMBER.fullmatch(cell) or cell.lower() in MISSING for row in rows for cell in row):
+        numbers = [[_number(cell.replace(",", ".")) for cell in row] for row in rows]
+        return Keypoints(path, _numeric(path, numbers))
+    table = keypoint_table(path, note)
+    if table.find("case") and len(set(table.text("case"))) > 1:
+        raise SourceError(f"{path} has several cases. Give it alone as --keypoints, or split it.")
+    return from_table(table)
+
+
+def _number(cell: str) -> float:
+    return np.nan if cell.lower() in MISSING else float(cell)
+
+
+def _from_fcsv(path: str, text: str) -> Keypoints:
+    comments = dict(re.findall(r"^#\s*(\w+)\s*=\s*(.*?)\s*$", text, re.MULTILINE))
+    columns = comments.get("columns", _FCSV_COLUMNS).split(",")
+    lines = [line for line in text.splitlines() if line.strip() and not line.startswith("#")]
+    rows = list(csv.DictReader(lines, columns))
+    points = [[_number(row[axis]) for axis in "xyz"] for row in rows]
+    system = comments.get("CoordinateSystem", "RAS")  # Older versions wrote only that.
+    return _from_slicer(path, points, [row.get("label") or "" for row in rows], system)
+
+
+def _from_slicer(path: str, points: list[Any], names: list[str], system: str) -> Keypoints:
+    signs = {"LPS": 1, "1": 1, "RAS": (-1, -1, 1), "0": (-1, -1, 1)}
+    if system not in signs:
+        raise SourceError(f"{path} has the coordinate system {system}. Save it in LPS or RAS.")
+    lps = _numeric(path, points).reshape(-1, 3) * np.array(signs[system])
+    return Keypoints(path, lps, tuple(names) if all(names) else None, "LPS")
+
+
+def _from_json(path: str, data: Any, ndim: int, array: str | None) -> Keypoints:
+    if isinstance(data, Mapping) and "markups" in data:
+        markups = {own.get("name", str(n)): own for n, own in enumerate(data["markups"])}
+        markup = _chosen(path, markups, array)
+        marks = markup.get("controlPoints", [])
+        points = [
+            mark["position"] if mark.get("positionStatus", "defined") == "defined" else [None] * 3
+            for mark in marks
+        ]
+        names = [mark.get("label", "") for mark in marks]
+        return _from_slicer(path, points, names, markup.get("coordinateSystem", "LPS"))
+    if isinstance(data, Mapping) and {"x", "y"} <= data.keys():
+        columns = _numeric(path, [data[key] for key in _AXIS_KEYS["xyz"] if key in data])
+        return Keypoints(path, np.atleast_2d(columns.T), None, "xyz")
+    if isinstance(data, Mapping) and not all(map(_is_point, data.values())):
+        lists = {key: own for key, own in data.items() if _holds_points(own)}
+        data = _chosen(path, lists, array)
+    keys = tuple(data) if isinstance(data, Mapping) else None
+    items = list(data.values() if keys else data)
+    records = [own for own in items if isinstance(own, Mapping)]
+    if not records:
+        rows = [[None] * ndim if own is None else own for own in items]
+        return Keypoints(path, _numeric(path, rows) if keys else _as_rows(path, rows, ndim), keys)
+    order = "xyz" if "x" in records[0] else "index"
+    axes = [key for key in _AXIS_KEYS[order] if key in records[0]]
+    rows = [[own[axis] if own else None for axis in axes] for own in items]
+    name = next((key for key in _NAME_KEYS if all(own and key in own for own in items)), None)
+    named = tuple(str(own[name]) for own in items) if name else None
+    return Keypoints(path, _numeric(path, rows), keys or named, order)
+
+
+def _is_point(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return not isinstance(value.get("x", value.get("col", [])), list)
+    numbers = isinstance(value, list) and all(isinstance(n, int | float | None) for n in value)
+    return value is None or numbers
+
+
+def _holds_points(value: Any) -> bool:
+    items = list(value.values()) if isinstance(value, Mapping) else value
+    return isinstance(items, list) and any(items) and all(map(_is_point, items))
+
+
+def _from_mat(path: str, ndim: int, array: str | None) -> Keypoints:
+    try:
+        from scipy.io import loadmat
+    except ImportError as error:
+        raise MissingExtraError(f"{path} needs SciPy. Run: pip install 'chunkify[mat]'") from error
+    try:
+        variables = dict(_variables(loadmat(path, simplify_cells=True)))
+    except NotImplementedError:
+        raise SourceError(f"{path} is of version 7.3. Save it with save(..., '-v7').") from None
+    fitting = {name: own for name, own in variables.items() if own.ndim == 2 and ndim in own.shape}
+    points = _chosen(path, variables if array or not fitting else fitting, array)
+    if points.shape == (ndim, ndim):
+        raise SourceError(
+            f"{path} has {ndim} x {ndim} numbers, so its rows or its columns may be the points. "
+            "Save them as CSV, with one point a row."
+        )
+    return Keypoints(path, _as_rows(path, points, ndim))
+
+
+def _variables(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    """The numeric arrays, with a struct's as `struct.field`."""
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _variables(value, f"{prefix}{name}.")
+        elif isinstance(value, np.ndarray) and value.dtype.kind in "iuf":
+            yield prefix + name, value
+
+
+def _chosen(path: str, choices: Mapping[str, Any], array: str | None) -> Any:
+    if array is not None and array in choices:
+        return choices[array]
+    if array and choices:
+        raise SourceError(f"{path} has no {shown(array)}. {suggestion(array, choices)}")
+    if len(choices) > 1:
+        raise SourceError(f"{path} has {listing(choices)}. Choose the keypoints with --array.")
+    if not choices:
+        raise SourceError(f"{path} has no list of points. Save one, with a point in each row.")
+    return next(iter(choices.values()))
+
+
+def _numeric(path: str, rows: Any) -> np.ndarray:
+    try:
+        return np.array(rows, float)
+    except (TypeError, ValueError):
+        raise SourceError(
+            f"The points of {path} are not all lists of equally many numbers. Give each one number "
+            "an axis, or null or NaN if it is absent."
+        ) from None
+
+
+def _as_rows(path: str, points: Any, ndim: int) -> np.ndarray:
+    """An array may have a point in each column, or be a single point."""
+    rows = np.atleast_2d(np.squeeze(_numeric(path, points)))
+    return rows.T if rows.shape[-1] != ndim and len(rows) == ndim else rows
