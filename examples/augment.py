@@ -1,21 +1,29 @@
-"""Augment photographs while the model trains. Convert configs/augment.toml first."""
+"""Find landmarks in photographs of many sizes. Convert configs/augment.toml first."""
 
 from common import fit
 from torch import nn
-from torch.nn.functional import cross_entropy
 
 import chunkify
+from chunkify import augment as A
 from chunkify.torch import PatchLoader
 
+store = chunkify.open("data/photos.zarr")
+eyes = (0, 1)  # In a mirror, the left one is the right one.
+steps = [A.ResizedCrop((0.5, 1)), A.Rotate(20), A.Flip(-1, swap=[eyes]), A.Gain(0.8, 1.2)]
+options = {"shuffle": True, "seed": 0, "normalize": "zscore", "augment": steps}
+loader = PatchLoader(store, chunkify.CenteredWindows(None), 8, **options)
+chunkify.preview(loader, "data/photos.png")
 
-def augment(sample, rng):
-    y, x = rng.integers(0, 9, 2)
-    image = sample["image"][:, y : y + 32, x : x + 32] * rng.uniform(0.8, 1.2)
-    return sample | {"image": image.flip(2) if rng.random() < 0.5 else image}
+model = nn.Sequential(
+    *(nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), nn.Conv2d(8, 8, 3, 2, 1), nn.ReLU()),
+    *(nn.Flatten(), nn.Linear(8 * 8 * 8, 2 * len(store.keypoints)), nn.Unflatten(1, (-1, 2))),
+)
 
 
-options = {"shuffle": True, "seed": 0, "normalize": "zscore", "attrs": "fruit"}
-loader = PatchLoader("data/photos.zarr", chunkify.GridWindows(), 8, transform=augment, **options)
-classes = len(loader.vocabulary["fruit"])
-model = nn.Sequential(nn.Conv2d(3, classes, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
-fit(model, loader, lambda b: cross_entropy(model(b["image"]), b["fruit"]))
+def loss_of(batch):
+    points = batch["keypoints"] / 16 - 1  # From the window's indexes to between -1 and 1.
+    known = points.isfinite()
+    return nn.functional.l1_loss(model(batch["image"])[known], points[known])
+
+
+fit(model, loader, loss_of, epochs=12)

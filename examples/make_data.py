@@ -1,4 +1,4 @@
-"""Write toy data for the five recipes into ./data."""
+"""Write toy data for the five recipes into ./data. It needs SciPy."""
 
 from pathlib import Path
 
@@ -6,7 +6,8 @@ import numpy as np
 import rasterio
 import rasterio.warp
 import SimpleITK
-from PIL import Image
+from PIL import Image, ImageDraw
+from scipy.io import savemat
 
 DATA = Path("data")
 PLACE = rasterio.Affine(10, 0, 500_000, 0, -10, 4_000_000)
@@ -73,14 +74,18 @@ def chips():
 
 
 def photos():
-    lines = ["file,fruit"]
-    for n in range(48):
-        fruit, colour = [("lime", (60, 180, 40)), ("plum", (130, 40, 150))][n % 2]
-        pixels = colour + rng.integers(0, 60, (*rng.integers(40, 70, 2), 3))
-        name = f"{n}.{'jpg' if n % 3 else 'png'}"
-        Image.fromarray(pixels.astype(np.uint8)).save(path(f"photos/{name}"))
-        lines.append(f"{name},{fruit}")
-    path("photos/targets.csv").write_text("\n".join(lines))
+    """Faces of many sizes, each with its eyes and mouth in a .mat file, counted from 1."""
+    for n in range(64):
+        width, height = rng.integers(80, 140, 2)
+        middle = np.array([width, height]) / 2 + rng.uniform(-10, 10, 2)
+        points = middle + rng.uniform(0.8, 1.3) * np.array([(-12, -8), (12, -8), (0, 14)])
+        picture = Image.fromarray(rng.integers(40, 90, (height, width, 3), np.uint8))
+        draw = ImageDraw.Draw(picture)
+        draw.circle(middle.tolist(), 30, "wheat")
+        for point, colour in zip(points.tolist(), ("navy", "navy", "crimson"), strict=True):
+            draw.circle(point, 5, colour)
+        picture.save(path(f"photos/{n}.jpg"))
+        savemat(path(f"photos/{n}.mat"), {"landmarks": points.T + 1})
 
 
 for write in (volumes, layers, rows, chips, photos):

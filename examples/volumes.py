@@ -1,4 +1,4 @@
-"""Train a 3D U-Net on random and foreground windows. Convert configs/volumes.toml first."""
+"""Train a 3D U-Net with nnU-Net's augmentation. Convert configs/volumes.toml first."""
 
 import torch
 from common import UNet, fit
@@ -9,7 +9,8 @@ from chunkify.torch import PatchLoader, predict
 
 train, val = chunkify.open("data/volumes.zarr").split(0.8, 0.2, seed=0)
 norm = chunkify.Normalize.fit(train, "zscore")
-loader = PatchLoader(train, chunkify.RandomWindows(32, foreground=0.33), 2, normalize=norm, seed=0)
+windows = chunkify.RandomWindows(32, foreground=0.33)
+loader = PatchLoader(train, windows, 2, normalize=norm, augment="nnunet", seed=0)
 model = UNet(max(train.classes) + 1)
 fit(model, loader, lambda b: cross_entropy(model(b["image"]), b["label"][:, 0].long()))
 

@@ -3,12 +3,14 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import converting, large, race, report, sweep, training
+from benchmarks import accuracy, augmented, converting, large, race, report, sweep, training
 from benchmarks.timing import isolated
 
 SECTIONS = {
     section.__name__: section
     for section in (
+        augmented.augmented,
+        accuracy.accuracy,
         race.warm,
         race.cold,
         converting.conversion,

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from benchmarks.augmented import AVX2, OURS, TWO_THREADS
 from benchmarks.peers import COMPRESSED
 from chunkify.geometry import format_shape
 from chunkify.sizes import format_size
@@ -18,6 +19,33 @@ def _table(header: list, rows: list[list]) -> str:
 
 def _number(value: float | None) -> str:
     return "" if value is None else f"{value:,.0f}" if value >= 10 else f"{value:.1f}"
+
+
+def _augmented(results: dict) -> str:
+    rows = []
+    for title, times in results.items():
+        ours, avx2 = (times[name]["processor"] for name in (OURS, AVX2))
+        threads = times[OURS]["clock"] / times[TWO_THREADS]["clock"]
+        for peer in (name for name in times if not name.startswith(OURS)):
+            theirs = times[peer]["processor"]
+            figures = (
+                f"{ours:.3g}",
+                f"**{theirs / ours:.1f}**",
+                f"{avx2:.3g}",
+                f"{theirs / avx2:.1f}",
+            )
+            rows.append([title, peer, f"{theirs:.3g}", *figures, f"{threads:.2f}"])
+    header = ["Job", "Peer", "Its ms", "`PatchLoader`", "Ratio", "With AVX2", "Ratio"]
+    return _table([*header, "Two threads ÷ one"], rows)
+
+
+def _accuracy(results: dict) -> str:
+    rows = [
+        [arm, *(f"{dice:.3f}" for dice in (*own, sum(own) / len(own)))]
+        for arm, own in results.items()
+    ]
+    seeds = [f"Seed {seed}" for seed in range(len(rows[0]) - 2)]
+    return _table(["Validation Dice", *seeds, "Mean"], rows)
 
 
 def _warm(results: dict) -> str:
@@ -164,34 +192,28 @@ def _large(results: dict) -> str:
 def _chart(results: dict) -> None:
     import matplotlib.figure
 
-    bars = {
-        "zarr-python": "#c9ced6",
-        "tensorstore": "#a3abb8",
-        "blosc2": "#737d8c",
-        "RAM": "#e3a23b",
-        "PatchLoader": "#1f6fde",
-    }
-    names = {"RAM": "NumPy in RAM", "PatchLoader": "chunkify"}
-    figure = matplotlib.figure.Figure((10, 2.4), layout="constrained")
-    for axes, (job, own) in zip(
-        figure.subplots(1, len(results), sharey=True), results.items(), strict=True
-    ):
-        rates = [own["rates"][name] for name in bars]
-        drawn = axes.barh(
-            [names.get(name, name) for name in bars], rates, color=list(bars.values())
-        )
-        axes.bar_label(drawn, list(map(_number, rates)), padding=3, fontsize=9)
-        axes.set(title=job, xticks=[], xlim=(0, max(rates) * 1.5))
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-        axes.tick_params(length=0)
-    figure.supxlabel(
-        "Normalised samples per second on two cores; each peer in a plain DataLoader", fontsize=10
-    )
+    titles = {"A": "nnU-Net's steps", "B": "Every sample warped", "C": "Chips, 4 x 256²"}
+    figure = matplotlib.figure.Figure((10, 2.2), layout="constrained")
+    for axes, (job, times) in zip(figure.subplots(1, len(results)), results.items(), strict=True):
+        rates: dict[str, float] = {}
+        for name in (*(name for name in times if not name.startswith(OURS)), OURS):
+            short = "chunkify" if name == OURS else name.partition(",")[0]  # A peer at its best.
+            rates[short] = max(rates.get(short, 0), 1000 / times[name]["processor"])
+        colours = ["#a3abb8"] * (len(rates) - 1) + ["#1f6fde"]
+        drawn = axes.bar(list(rates), list(rates.values()), color=colours)
+        axes.bar_label(drawn, list(map(_number, rates.values())), padding=2, fontsize=9)
+        axes.set_title(titles[job[0]] + job[1:].replace(" ", ", "), fontsize=9)
+        axes.set(yticks=[], ylim=(0, max(rates.values()) * 1.2))
+        axes.spines[["top", "right", "left"]].set_visible(False)
+        axes.tick_params(length=0, labelsize=8)
+    figure.supxlabel("Augmented samples per second on one core, from compressed files", fontsize=10)
     figure.savefig(DOCS / "speed.png", dpi=130)
 
 
 def write(section: str, results: dict) -> None:
     writers = {
+        "augmented": _augmented,
+        "accuracy": _accuracy,
         "warm": _warm,
         "cold": _cold,
         "conversion": _conversion,
@@ -204,5 +226,5 @@ def write(section: str, results: dict) -> None:
     page.write_text(
         marked.sub(lambda found: f"{found[1]}{text}\n{found[2]}", page.read_text("utf-8")), "utf-8"
     )
-    if section == "warm":
+    if section == "augmented":
         _chart(results)
