@@ -69,7 +69,8 @@ def _batches(arm: str, store: chunkify.Store, case: tuple, seed: int) -> Iterato
     windows, peer = chunkify.RandomWindows(STEPS * BATCH), augment_peers.nnunet_steps(PATCH)
     for batch in PatchLoader(store, windows, BATCH, seed=seed, augment=augment, threads=1):
         if arm == "batchgeneratorsv2":
-            samples = [peer(*case, start) for start in batch["start"].numpy()]
+            # Copies, since its steps work in place.
+            samples = [peer(*map(np.copy, case), start) for start in batch["start"].numpy()]
             yield tuple(map(torch.stack, zip(*samples, strict=True)))
         else:
             yield batch["image"], batch["label"]

@@ -28,6 +28,14 @@ def usable_cores() -> int:
     return max(1, min(limits))
 
 
+def ranks_sharing_cores(guess: int) -> int:
+    """How many processes of a training run have the same `usable_cores` as this one."""
+    told = os.environ.get("LOCAL_WORLD_SIZE", "")  # By torchrun.
+    if slurm.tasks_on_node() > 1 and not told.isdigit():
+        return 1  # Each task has cores of its own.
+    return max(1, int(told) if told.isdigit() else guess)
+
+
 def usable_memory() -> int:
     """This process's share of physical memory, the cgroup's limit and SLURM's allocation."""
     import psutil

@@ -109,9 +109,15 @@ def _are_identifiers(cells: list[str]) -> bool:
 
 
 def read_table(
-    path: str | os.PathLike[str], wanted: Sequence[str], note: Note = print_note
+    path: str | os.PathLike[str],
+    wanted: Sequence[str],
+    note: Note = print_note,
+    keep_empty: bool = False,
 ) -> Table:
-    """Read a table whose header is the first row that names the `wanted` columns."""
+    """Read a table whose header is the first row that names the `wanted` columns.
+
+    With `keep_empty`, a row of empty cells between two others counts as a row.
+    """
     lines = io.StringIO(read_text(path, note), newline="").readlines()
     keys = {_fold(name) for name in wanted}
     guesses = [_likeliest_header(lines, separator, keys) for separator in _SEPARATORS]
@@ -129,6 +135,10 @@ def read_table(
         raise SourceError(f"{path} has no rows under a header. Add one row for each item.")
     header = rows[guess.row].cells
     body = [row for row in rows[guess.row + 1 :] if row.cells != header]
+    if keep_empty and body:
+        every_row = _rows(path, lines, guess.separator, keep_empty=True)
+        within = range(rows[guess.row].line + 1, body[-1].line + 1)
+        body = [row for row in every_row if row.line in within and row.cells != header]
     named = [at for at, name in enumerate(header) if name]
     columns = [header[at] for at in named]
     problems = [
@@ -176,7 +186,9 @@ def _likeliest_header(lines: list[str], separator: str, keys: set[str]) -> _Head
     return best
 
 
-def _rows(path: object, lines: list[str], separator: str) -> Iterator[_Row]:
+def _rows(
+    path: object, lines: list[str], separator: str, keep_empty: bool = False
+) -> Iterator[_Row]:
     """The rows that are not blank."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     start = 0
@@ -184,7 +196,7 @@ def _rows(path: object, lines: list[str], separator: str) -> Iterator[_Row]:
         for cells in reader:
             row = _Row(start + 1, [cell.strip() for cell in cells], lines[start : reader.line_num])
             start = reader.line_num
-            if any(row.cells):
+            if any(row.cells) or (keep_empty and len(cells) > 1):
                 yield row
     except csv.Error as error:
         if reader.line_num > start + 1:

@@ -187,3 +187,31 @@ def test_a_box_over_the_limit_is_refused_before_training(monkeypatch):
     Loader(store, RandomWindows(1), augment=[A.Zoom(0.5, 1)])
     with pytest.raises(UsageError, match=r"would be made from .* Zoom out less"):
         Loader(store, RandomWindows(1), augment=[A.Zoom(0.05, 1)])
+
+
+def test_a_swap_that_would_catch_a_merged_class_is_refused():
+    store = convert(label=npy("l.npy", noise(8, 8, high=4)), image="l.npy")
+    with pytest.raises(UsageError, match="from all others"):
+        batch_of(store, [A.Flip(swap=np.array([(1, 2)]))], label_map={3: 1})
+
+
+def test_seeded_windows_seed_a_loader_that_has_no_seed(store):
+    def matrices(**options):
+        return joined(Loader(store, RandomWindows(8, seed=3), augment="nnunet", **options))[
+            "matrix"
+        ]
+
+    assert (matrices() == matrices()).all()
+    assert (matrices(seed=1) != matrices(seed=2)).any()
+
+
+@pytest.mark.parametrize("size", [(1, 16, 16), (16, 1, 16), (16, 16, 1)])
+@pytest.mark.parametrize("steps", ["nnunet", [A.ResizedCrop(), A.Rotate(30), A.Elastic(4, 8)]])
+def test_a_window_of_one_slice_stays_in_it(size, steps):
+    slices = np.indices((40, 40, 40))[size.index(1)]
+    store = convert(image=npy("a.npy", slices), label="a.npy")
+    steps = A.nnunet(size).steps[:2] if steps == "nnunet" else steps
+    batch = batch_of(store, steps, 40, size, valid=True)
+    own = batch["start"][:, size.index(1)].reshape(-1, 1, 1, 1, 1)
+    for key in ("image", "label"):
+        assert np.abs(batch[key] - own)[batch["valid"]].max() < 1e-4

@@ -56,7 +56,7 @@ def as_json(data):
         ("json", as_json(XY.tolist()), {"keypoint_coords": "xy"}),
         ("json", as_json({"id": 4, "points": XY.tolist()}), {"keypoint_coords": "xy"}),
         ("json", as_json(dict(zip("abc", XY.tolist(), strict=True))), {"keypoint_coords": "xy"}),
-        ("json", as_json([{"y": y, "x": x} for x, y in XY.tolist()]), {}),
+        ("json", as_json([{"Y": y, "X": x} for x, y in XY.tolist()]), {}),
         ("json", as_json({"y": XY[:, 1].tolist(), "x": XY[:, 0].tolist()}), {}),
         (
             "mat",
@@ -160,6 +160,18 @@ def test_one_table_serves_all_cases_and_names_line_points_up():
     )
 
 
+@pytest.mark.parametrize("rows", ["x,y\n1,2\n,\n3,4\n,\n", "1\t2\n\t\n3\t4\n"])
+def test_an_empty_row_keeps_its_points_place(rows):
+    picture(), text(rows)("a.csv")
+    store = convert("p", keypoints="a.csv", keypoint_coords="xy")
+    np.testing.assert_equal(only(store).keypoints, [[2, 1], [np.nan] * 2, [4, 3]])
+
+
+def test_a_single_case_takes_only_its_own_rows():
+    picture(), text("case,x,y\nb,1,2\na,3,4\n")("k.csv")
+    assert only(convert("p", keypoints="k.csv")).keypoints.tolist() == [[4, 3]]
+
+
 def test_an_update_takes_changed_points_and_makes_format_2():
     def format_number():
         return json.loads(Path("s.zarr/zarr.json").read_text())["attributes"]["chunkify"]["format"]
@@ -186,7 +198,10 @@ def test_an_update_takes_changed_points_and_makes_format_2():
     [
         ("csv", text("x,y\n1,two\n"), "line 2: y is 'two'"),
         ("csv", text("x,y,z\n1,2,3\n"), "its case has 2 axes"),
-        ("csv", text("u,v\n1,2\n"), "has no column 'x'"),
+        ("csv", text("u,v\n1,2\n"), "axes named x, y and z"),
+        ("csv", text("0,1\n5,6\n"), "numbers of the columns"),
+        ("json", text('[{"x": 1, "y": 2}, {"x": 3}]'), "lacks an axis"),
+        ("mat", lambda path: savemat(path, {"a": XY, "b": XY[0]}), "with --array"),
         ("csv", text("name,x,y\neye,1,2\neye,3,4\n"), "repeats or lacks a name"),
         ("json", text("[[1, 2], [3]]"), "equally many numbers"),
         ("json", text("[[1, 2],"), "cannot be read"),

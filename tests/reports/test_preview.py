@@ -34,10 +34,11 @@ def test_augmenting_and_the_transform_are_drawn(store):
         chunkify.preview(Loader(store, GridWindows(), **options))
         for options in (
             {"transform": mirrored},
+            {"transform": lambda own: mirrored(own) | {"image": mirrored(own)["image"][0]}},
             {"augment": [A.Flip(1, p=1)], "channels_last": True, "as_tuple": True},
         )
     ]
-    assert np.array_equal(*sheets)
+    assert np.array_equal(*sheets[:2]) and np.array_equal(*sheets[1:])
     assert red_pixels(sheets[0])[:, 1].mean() - red_pixels(plain)[:, 1].mean() == pytest.approx(
         11 * 232 / 16, abs=2
     )

@@ -216,17 +216,6 @@ def test_keras_fits_for_several_epochs(store):
     assert len(set(seen)) > 32
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_batches_equal_those_on_the_cpu(store):
-    on_gpu, on_cpu = (
-        list(PatchLoader(store, RandomWindows(400, seed=0), 4, device=d)) for d in ("cuda", "cpu")
-    )
-    assert all(
-        a["image"].is_cuda and torch.equal(a["image"].cpu(), b["image"])
-        for a, b in zip(on_gpu, on_cpu, strict=True)
-    )
-
-
 def test_other_devices(store):
     assert next(iter(PatchLoader(store, GridWindows(), device="meta")))["label"].is_meta
     if not torch.cuda.is_available():

@@ -80,14 +80,17 @@ def nnunet(patch: Sequence[int]) -> Pipeline:
         raise UsageError(
             f"nnunet needs the window's size on each axis, as in (96, 96, 96), not {shown(patch)}."
         )
-    in_slices = len(edges) == 3 and max(edges) / edges[0] > _ANISOTROPIC
-    axes = (1, 2) if in_slices else None
-    is_flat = len(edges) < 3 or edges[0] == 1
-    if is_flat:
-        degrees = 15 if max(edges[-2:]) / min(edges[-2:]) > _OBLONG else 180
+    long = tuple(axis for axis, edge in enumerate(edges) if edge > 1)
+    axes = long if 0 < len(long) < len(edges) else None
+    mirrored = axes
+    if len(long) == 2:
+        short, longer = sorted(edges[axis] for axis in long)
+        degrees = 15 if longer / short > _OBLONG else 180
+    elif len(long) == 3 and max(edges) / edges[0] > _ANISOTROPIC:
+        degrees, axes = 180, (1, 2)
     else:
-        degrees = 180 if in_slices else 30
-    turn = [Rotate(degrees, axes, p=0.2)] if len(edges) > 1 else []
+        degrees = 30
+    turn = [Rotate(degrees, axes, p=0.2)] if len(long) > 1 else []
     steps = [
         *turn,
         Zoom(0.7, 1.4, axes=axes, inverse=True, p=0.2),
@@ -98,6 +101,6 @@ def nnunet(patch: Sequence[int]) -> Pipeline:
         LowResolution(0.5, 1, axes=axes, p=0.25, per_channel=True, channel_p=0.5),
         Gamma(0.7, 1.5, invert=True, keep_stats=True, p=0.1, per_channel=True),
         Gamma(0.7, 1.5, keep_stats=True, p=0.3, per_channel=True),
-        Flip(axes if is_flat else None),
+        Flip(mirrored),
     ]
     return Pipeline(steps, labels="linear")

@@ -146,10 +146,10 @@ class Placer:
             if move.linear is not None:
                 linear[rows] = before @ move.linear
             if isinstance(step, Elastic):
-                drawn.bend[rows] = step._per_axis("amplitude", ndim)
+                drawn.bend[rows] = step._amplitudes(self._size)
             elif isinstance(step, ResizedCrop):
                 drawn.cropped[rows] = True
-            elif isinstance(step, Flip) and step.swap and move.linear is not None:
+            elif isinstance(step, Flip) and step._swaps and move.linear is not None:
                 drawn.mirrored[rows] ^= np.linalg.det(move.linear) < 0
         return drawn
 

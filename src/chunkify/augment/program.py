@@ -19,7 +19,7 @@ from chunkify.geometry import Shape, format_shape, round_up
 from chunkify.native.processor import LINE
 from chunkify.sizes import MIB, format_size
 from chunkify.store.format.index import Index
-from chunkify.store.format.outputs import Op, Output, bits_of
+from chunkify.store.format.outputs import BFLOAT16, Op, Output, bits_of
 from chunkify.store.format.schema import FieldSpec
 
 BOX_BYTES, BOX_WINDOWS = 1024 * MIB, 24
@@ -119,6 +119,9 @@ class Augmentation:
             field["interpolated"] = True
             into_window = into_box = replace(output, dtype=_SINGLE, fill=np.nan)
         field["fill"] = field["gap"] = bits_of(output.fill, output.dtype)
+        if field["interpolated"]:
+            field["fill"] = bits_of(output.fill, np.dtype("f8"))
+            field["is_brain_float"] = output.dtype == BFLOAT16
         if label and self._pipeline.labels == "linear":
             gap = self._no_class(label, output)
             field["votes"], field["gap"] = True, -1 if gap is None else gap
@@ -173,12 +176,16 @@ def _as_output(pairs: np.ndarray, label: FieldSpec, output: Output) -> np.ndarra
     """Pairs of stored classes, as pairs of channels or of the numbers after `label_map`."""
     if output.channels > 1:
         return pairs - 1
+    others = [output.fill]
     if output.classes is not None:
-        pairs = output.classes[np.searchsorted(output.classes[:, 0], pairs), 1]
+        stored, numbers = output.classes.T
+        others += numbers[~np.isin(stored, pairs)].tolist()
+        pairs = numbers[np.searchsorted(stored, pairs)]
     pairs = np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]], axis=1), axis=0)
-    if output.fill in pairs or len(np.unique(pairs)) < pairs.size:
+    if np.isin(pairs, others).any() or len(np.unique(pairs)) < pairs.size:
         raise UsageError(
             f"In a batch, swap would exchange {pairs.tolist()} of {label.name}, whose padding is "
-            f"{output.fill}. Give label_fill= and label_map= that keep all these numbers apart."
+            f"{output.fill}. Give label_fill= and label_map= that keep those classes apart from it "
+            "and from all others."
         )
     return np.ascontiguousarray(pairs)

@@ -84,6 +84,10 @@ class Flip(SpatialStep):
     p: float = field(default=0.5, kw_only=True)
     swap: Pairs | Mapping[str, Pairs] | None = field(default=None, kw_only=True)
 
+    @property
+    def _swaps(self) -> bool:
+        return self.swap is not None and np.size(np.array(self.swap, object)) > 0
+
     def _chosen(self, draws: np.ndarray) -> np.ndarray:
         return np.ones(len(draws), bool)
 
@@ -131,7 +135,8 @@ class Rotate(SpatialStep):
 
     Args:
         degrees: Each angle is uniform between minus this and this.
-        axes: The two spatial axes of one plane. By default there is an angle for each plane.
+        axes: The two spatial axes of one plane. By default there is an angle for each plane,
+            but a window of one slice turns only within that.
         p: The chance that a sample gets this step.
 
     Example:
@@ -148,7 +153,10 @@ class Rotate(SpatialStep):
 
     def _move(self, frame: Frame, draws: np.ndarray) -> Move:
         axes, metric = self._axes(len(frame.size)), frame.metric
+        planes: Sequence[Sequence[int]]
         planes = list(itertools.combinations(axes, 2)) if len(axes) == 3 else [self._plane(axes)]
+        if self.axes is None:
+            planes = [plane for plane in planes if min(frame.size[list(plane)]) > 1]
         linear = identity = np.eye(len(frame.size))
         for (a, b), share in zip(planes, draws.T, strict=False):
             angle = math.radians(self.degrees) * (2 * share[:, None, None] - 1)
@@ -222,7 +230,7 @@ class Shift(SpatialStep):
     def _move(self, frame: Frame, draws: np.ndarray) -> Move:
         most, draws = self._per_axis("voxels", len(frame.size)), draws[:, : len(frame.size)]
         spread = np.floor(draws * (2 * most + 1)) if self._is_exact else draws * 2 * most
-        return Move(offset=spread - most)
+        return Move(offset=(spread - most) * (frame.extent > 1))
 
 
 @dataclass(frozen=True, repr=False)
@@ -250,6 +258,10 @@ class Elastic(SpatialStep):
 
     def _move(self, frame: Frame, draws: np.ndarray) -> Move:
         return Move()
+
+    def _amplitudes(self, size: np.ndarray) -> np.ndarray:
+        """A window of one slice stays in it."""
+        return self._per_axis("amplitude", len(size)) * (size > 1)
 
 
 @dataclass(frozen=True, repr=False)
@@ -283,7 +295,17 @@ class ResizedCrop(SpatialStep):
                 raise self._refuse(name, "Give the least and the greatest, as in (0.5, 1).")
 
     def _move(self, frame: Frame, draws: np.ndarray) -> Move:
-        ndim, extent = len(frame.size), frame.extent.astype(float)
+        axes = np.flatnonzero(frame.size > 1)  # A window of one slice stays in it.
+        steps, offset = np.ones(frame.extent.shape), np.zeros(frame.extent.shape)
+        if len(axes):
+            part, from_middle = self._part(frame.extent[:, axes].astype(float), draws)
+            steps[:, axes] = part / frame.size[axes]
+            offset[:, axes] = frame.to_middle[:, axes] + from_middle
+        return Move(_diagonal(steps), offset)
+
+    def _part(self, extent: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each part's shape, and how far it is from the middle."""
+        ndim = extent.shape[1]
         shares = np.interp(draws[:, 3::2], (0, 1), self.area)
         parts = extent[:, None] * shares[..., None] ** (1 / ndim)
         middle = extent.copy()
@@ -296,5 +318,4 @@ class ResizedCrop(SpatialStep):
         fits = (parts <= extent[:, None] * (1 + 1e-12)).all(axis=2)
         found = fits.any(axis=1, keepdims=True)
         part = np.where(found, parts[np.arange(len(draws)), fits.argmax(axis=1)], middle)
-        from_middle = found * (draws[:, :ndim] - 0.5) * (extent - part)
-        return Move(_diagonal(part / frame.size), frame.to_middle + from_middle)
+        return part, found * (draws[:, :ndim] - 0.5) * (extent - part)

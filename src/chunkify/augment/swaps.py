@@ -15,7 +15,7 @@ Names = Mapping[int, str]
 
 def swaps_by_key(pipeline: Pipeline, known: Mapping[str, Names]) -> dict[str, np.ndarray]:
     """Rows of two stored numbers, for each of a batch's keys that has any."""
-    given = [step.swap for step in pipeline if isinstance(step, Flip) and step.swap]
+    given = [step.swap for step in pipeline if isinstance(step, Flip) and step._swaps]
     if not given:
         return {}
     if any(repr(own) != repr(given[0]) for own in given):

@@ -158,7 +158,7 @@ class Recipe:
     keypoint_coords: str | None = _choice(
         READING,
         ("xy", "matlab", "index", "world"),
-        "x first, from 0 or from 1; array order; or world units.",
+        "x first, from 0 or from 1; array order; or map units or LPS.",
         None,
     )
     manifest: str | None = _option(

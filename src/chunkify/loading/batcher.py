@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +22,7 @@ from chunkify.resources import usable_memory
 from chunkify.sampling.windows import WindowBatch
 from chunkify.sizes import MIB, format_size
 from chunkify.store.format.index import Index
+from chunkify.store.format.outputs import as_type
 from chunkify.store.read.reader import Reader
 
 _SURELY_FITS = 1024 * MIB
@@ -34,7 +35,7 @@ class Arrays:
     def allocate(self, size: int) -> np.ndarray:
         return aligned_bytes(size)
 
-    def wrap(self, array: np.ndarray, is_image: bool = False) -> Any:
+    def wrap(self, array: np.ndarray) -> Any:
         return array
 
     def address(self, array: Any) -> int | None:
@@ -62,9 +63,9 @@ class Arrays:
         """The last step in a worker thread."""
         return batch
 
-    def receive(self, batch: Any) -> Sample:
-        """The first step in the user's thread."""
-        return batch
+    def deliver(self, batches: Iterator[Any]) -> Generator[Any, None, None]:
+        """The last step, in the user's thread."""
+        yield from batches
 
 
 @dataclass
@@ -204,10 +205,7 @@ class Batcher:
 
     def _as_dict(self, windows: WindowBatch, arrays: list[np.ndarray]) -> Sample:
         wrap, spec = self.library.wrap, self._spec
-        batch: Sample = {}
-        for key, array in zip(spec.outputs, arrays, strict=True):
-            is_image = key in spec.images
-            batch[key] = wrap(array.astype(spec.dtype, copy=False) if is_image else array, is_image)
+        batch: Sample = dict(zip(spec.outputs, map(wrap, arrays), strict=True))
         batch["case"] = list(map(self._index.names.__getitem__, windows.cases.tolist()))
         batch |= {key: wrap(values) for key, values in spec.positions(windows).items()}
         for key, values in spec.attrs.items():
@@ -219,7 +217,7 @@ class Batcher:
             width = int(margins[window, axis, end])
             for view, output in zip(views, self._spec.outputs.values(), strict=True):
                 view[window].swapaxes(0, axis + 1)[slice(-width, None) if end else slice(width)] = (
-                    output.fill
+                    as_type(np.array(output.fill), output.dtype)
                 )
 
     def _apply(self, transform: PerThread, job: Job, row: int, sample: Sample) -> Sample:

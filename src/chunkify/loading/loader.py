@@ -88,6 +88,8 @@ class Loader:
         self._shuffle, self._drop_last, self._exact = shuffle, drop_last, exact
         self._threads, self._rank, self._world_size = threads, rank, world_size
         self._collate, self._as_tuple = collate_fn, as_tuple
+        if seed is None and augment is not None:
+            seed = getattr(windows, "seed", None)
         self._seed, self._own_seed = None if seed is None else int(seed), secrets.randbits(63)
         options = SampleOptions(
             normalize,
@@ -133,8 +135,11 @@ class Loader:
         self._reached = reached = [epoch, position]
         length = job_length(batcher, self.batch_size)
         jobs = self._jobs(batcher, schedule, seed, epoch, length, range(schedule.batches))
-        with contextlib.closing(prefetch(batcher, jobs, length, self._thread_count())) as ready:
-            batches = ready if length == self.batch_size else cut(ready, self.batch_size)
+        with contextlib.ExitStack() as stack:
+            ready = prefetch(batcher, jobs, length, self._thread_count())
+            stack.callback(ready.close)
+            whole = ready if length == self.batch_size else cut(ready, self.batch_size)
+            batches = stack.enter_context(contextlib.closing(batcher.library.deliver(whole)))
             began = asked = 0.0
             for done, batch in enumerate(batches, 1):
                 now = time.perf_counter()
@@ -244,9 +249,12 @@ class Loader:
     def _found_ranks(self) -> tuple[int, int]:
         return 0, 1
 
+    def _ranks_here(self) -> int:
+        return 1
+
     def _thread_count(self) -> int:
         waiting = 1 if self._pipeline.view.index.storage.local else 8  # Threads hide the network.
-        return int(self._threads or max(cores_for_loading(), waiting))
+        return int(self._threads or max(cores_for_loading(self._ranks_here()), waiting))
 
     def _batcher(self) -> Batcher:
         """A new one for each iteration, since two may run at once. The memory is handed on."""

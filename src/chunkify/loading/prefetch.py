@@ -12,10 +12,11 @@ from chunkify.errors import UsageError
 from chunkify.geometry import ceil_div
 from chunkify.loading.batcher import Batcher, Job
 from chunkify.loading.transforms import Sample
-from chunkify.resources import usable_cores
+from chunkify.resources import ranks_sharing_cores, usable_cores
 from chunkify.sizes import MIB
 from chunkify.threads import thread_pool
 
+_MOST_THREADS = 16
 _THREAD_BYTES = MIB // 2  # Less than this is read faster than a thread starts.
 _PART_BYTES = 16 * MIB  # Larger batches are shared among threads, so that fewer are in flight.
 PREFETCH_BYTES = 512 * MIB  # The most that is read ahead, unless two batches are more.
@@ -37,9 +38,9 @@ def cut(jobs: Iterator[Sample], size: int) -> Iterator[Sample]:
             yield {key: values[at : at + size] for key, values in job.items()}
 
 
-def cores_for_loading() -> int:
-    sharing = os.environ.get("LOCAL_WORLD_SIZE", "1")  # Ranks on one machine share its cores.
-    return min(16, max(1, usable_cores() // (int(sharing) if sharing.isdigit() else 1)))
+def cores_for_loading(ranks_here: int = 1) -> int:
+    """This process's share. `ranks_here` is a guess, for where the launcher does not tell."""
+    return min(_MOST_THREADS, max(1, usable_cores() // ranks_sharing_cores(ranks_here)))
 
 
 def fill_now(batcher: Batcher, job: Job, threads: int) -> None:
@@ -91,7 +92,7 @@ def prefetch(
             )
         [batch] = [batch for future in waiting.popleft() for batch in future.result()]
         submit(1)
-        return batcher.library.receive(batch)
+        return batch
 
     with contextlib.closing(batcher.reader), thread_pool(threads, "loader") as pool:
         submit(ahead)

@@ -16,7 +16,7 @@ from chunkify.loading.normalize import Normalize, as_normalize, kernel_parameter
 from chunkify.sampling.validity import validity_output
 from chunkify.sampling.windows import WindowBatch
 from chunkify.store.format.index import Index
-from chunkify.store.format.outputs import Input, Op, Output
+from chunkify.store.format.outputs import BFLOAT16, Input, Op, Output
 from chunkify.store.format.statistics import MAXIMUM, MINIMUM
 from chunkify.store.splits import View
 
@@ -79,8 +79,10 @@ class SampleSpec:
                 parameters = kernel_parameters(self.normalize, index, field, images)
                 source = Input(field, parameters, range(len(spec.channels)))
                 self.outputs[spec.name] = self._image_output(index, source, fill)
-                if self.dtype.kind == "f":
-                    _check_range(index, cases, source, self.dtype, fill)
+                if self.outputs[spec.name].op is Op.SCALE:
+                    # bfloat16 has the range of float32.
+                    like = _SINGLE if self.dtype == BFLOAT16 else self.dtype
+                    _check_range(index, cases, source, like, fill)
         if options.valid:
             self.outputs["valid"] = validity_output(index, fields)
         taken = {*self.outputs, "case", "start", "center", *always} | (
@@ -128,8 +130,8 @@ class SampleSpec:
 
     def _image_output(self, index: Index, source: Input, fill: float) -> Output:
         dtype = self.dtype
-        if dtype.kind == "f":
-            return Output(Op.SCALE, (source,), dtype if dtype.itemsize == 8 else _SINGLE, fill)
+        if dtype == BFLOAT16 or (dtype.kind == "f" and dtype.itemsize <= 8):
+            return Output(Op.SCALE, (source,), dtype, fill)
         stored = index.dtypes(source.field)
         exact = dtype.kind in "iu" and all(np.can_cast(own, dtype) for own in stored)
         if self.normalize or not exact or not _fits([fill], dtype):

@@ -55,6 +55,7 @@ class CheckedCache(caching.NullCache):
                 checksum, code = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
                 if checksum == _checksum(name.encode() + code):
                     return compiler.CompileResult._rebuild(context, *pickle.loads(code))
+        _tell_of_compiling()
         return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
@@ -78,6 +79,12 @@ class CheckedCache(caching.NullCache):
             (str(config.OPT), config.BOUNDSCHECK),
         )
         return f"{self._name}-{_checksum(repr(identity).encode()).hex()}.nbc"
+
+
+@functools.cache
+def _tell_of_compiling() -> None:
+    if sys.stderr is not None and sys.stderr.isatty():
+        print("chunkify is compiling its kernel. That is done only once.", file=sys.stderr)
 
 
 def _checksum(data: bytes) -> bytes:

@@ -14,6 +14,7 @@ from numba.core import cgutils, types
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, lower_cast, models, register_model
 
+from chunkify.native.halves import emit_bfloat16, emit_float16
 from chunkify.native.processor import LANES
 
 _I1, _I8, _I16, _I32, _I64 = map(ir.IntType, (1, 8, 16, 32, 64))
@@ -225,6 +226,11 @@ def _emit_prefetch(builder: Any, address: Any) -> None:
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, keep, data)
 
 
+def _narrowing(emit: Callable[..., Any]) -> Any:
+    signature = types.none(types.int64, _FLOATS)
+    return _fixed(signature, lambda b, address, vector: _store(b, address, emit(b, vector)))
+
+
 def _builtin(name: str) -> Any:
     return _fixed(_FLOATS(_FLOATS), lambda b, v: _call(b, f"llvm.{name}.v{LANES}f32", v.type, v))
 
@@ -270,5 +276,6 @@ store_bytes = _fixed(
     types.none(_ADDRESS, _INTS),
     lambda b, address, vector: _store(b, address, b.trunc(vector, ir.VectorType(_I8, LANES))),
 )
+store_float16, store_bfloat16 = _narrowing(emit_float16), _narrowing(emit_bfloat16)
 prefetch = _fixed(types.none(_ADDRESS), _emit_prefetch)
 """No address can fault."""

@@ -65,7 +65,8 @@ def preview(
     samples = list(itertools.islice(samples_of(loader), count)) if is_loader else []
     if not samples:
         raise UsageError(f"{shown(loader)} gives no samples. Give preview a loader that does.")
-    wanted = channels.split(",") if isinstance(channels, str) else channels
+    given = channels.split(",") if isinstance(channels, str) else np.array(channels, ndmin=1)
+    wanted = None if channels is None else list(map(str, given))
     page = _Artist(pipeline_of(loader), samples, field, label, wanted).draw()
     try:
         if output is not None:
@@ -161,12 +162,18 @@ class _Artist:
         return given or next((key for key in usual if key in keys), None)
 
     def _channels_first(self, array: np.ndarray) -> np.ndarray:
+        """A transform may have dropped the channel axis, or moved it."""
+        size = self.pipeline.bound.size if self.pipeline else None
+        if np.shape(array) == size:
+            return array[None]
         if not 2 <= np.ndim(array) <= 4:
             raise UsageError(
                 f"An image of shape {np.shape(array)} cannot be drawn. Give samples a channel "
                 "axis and 1 to 3 others."
             )
         is_last = self.pipeline and self.pipeline.spec.channels_last
+        if (array.shape[:-1] == size) != (array.shape[1:] == size):
+            is_last = array.shape[:-1] == size
         return np.moveaxis(array, -1, 0) if is_last else array
 
     def _on_grid(self, array: Any, size: tuple[int, ...]) -> np.ndarray | None:

@@ -17,6 +17,7 @@ from chunkify.text import Note, read_text
 _NAME_KEYS = ("name", "label", "keypoint", "landmark")
 _AXIS_KEYS = {"xyz": ("x", "y", "z"), "index": ("col", "row", "slice")}
 """The keys that may hold a point, each from the last axis of the array to the first."""
+_NAME_THEM = "Give each point a row or a record, with its axes named x, y and z, or row and col."
 _FCSV_COLUMNS = "id,x,y,z,ow,ox,oy,oz,vis,sel,lock,label"
 
 
@@ -56,8 +57,14 @@ def read_keypoints(path: str, ndim: int, array: str | None, note: Note) -> Keypo
 def keypoint_table(path: str, note: Note) -> Table:
     """A table whose header names the axes, wherever it stands."""
     words = set(re.findall(r"\w+", read_text(path, lambda _: None).lower()))
-    keys = _AXIS_KEYS["index" if {"row", "col"} <= words and "x" not in words else "xyz"]
-    return read_table(path, [key for key in keys[:2] if key == keys[0] or key in words], note)
+    if "x" not in words and not {"row", "col"} <= words:
+        raise SourceError(f"{path} does not say which columns are the axes. {_NAME_THEM}")
+    keys = _AXIS_KEYS["xyz" if "x" in words else "index"]
+    is_named = bool(words & {*_NAME_KEYS, "case"})  # Or else an empty row holds a point's place.
+    table = read_table(path, [key for key in keys[:2] if key in words], note, not is_named)
+    if unused := next(filter(None, map(table.find, ("visible", "visibility"))), None):
+        note(f"The column {unused!r} is not used. To mark a keypoint as absent, leave x empty.")
+    return table
 
 
 def from_table(table: Table) -> Keypoints:
@@ -69,15 +76,21 @@ def from_table(table: Table) -> Keypoints:
 
 def _from_text(path: str, note: Note) -> Keypoints:
     """With a header, or only numbers as `np.savetxt` and MATLAB write them."""
-    lines = [line.strip() for line in read_text(path, lambda _: None).splitlines()]
-    between = r"\s*;\s*" if any(";" in line for line in lines) else r"\s*,\s*|\s+"
-    rows = [re.split(between, line) for line in lines if line and not line.startswith("#")]
+    lines = read_text(path, lambda _: None).splitlines()
+    lines = [line.strip(" ") for line in lines if line.strip(" ") and not line.startswith("#")]
+    between = r" *; *" if any(";" in line for line in lines) else r" *[,\t] *| +"
+    rows = [re.split(between, line) for line in lines]
+    if rows[:1] in ([["0", "1"]], [["0", "1", "2"]]):  # As pandas writes an array.
+        raise SourceError(
+            f"The first line of {path} may be a point, or the numbers of the columns. Begin the "
+            "file with a header that names them, such as x,y."
+        )
     if all(NUMBER.fullmatch(cell) or cell.lower() in MISSING for row in rows for cell in row):
         numbers = [[_number(cell.replace(",", ".")) for cell in row] for row in rows]
         return Keypoints(path, _numeric(path, numbers))
     table = keypoint_table(path, note)
     if table.find("case") and len(set(table.text("case"))) > 1:
-        raise SourceError(f"{path} has several cases. Give it alone as --keypoints, or split it.")
+        raise SourceError(f"{path} has several cases. Name it in --keypoints without {{case}}.")
     return from_table(table)
 
 
@@ -114,29 +127,38 @@ def _from_json(path: str, data: Any, ndim: int, array: str | None) -> Keypoints:
         ]
         names = [mark.get("label", "") for mark in marks]
         return _from_slicer(path, points, names, markup.get("coordinateSystem", "LPS"))
-    if isinstance(data, Mapping) and {"x", "y"} <= data.keys():
+    if isinstance(data, Mapping) and {"x", "y"} <= _folded(data).keys():
+        data = _folded(data)
         columns = _numeric(path, [data[key] for key in _AXIS_KEYS["xyz"] if key in data])
         return Keypoints(path, np.atleast_2d(columns.T), None, "xyz")
+    if isinstance(data, Mapping):
+        data = {key: own for key, own in data.items() if not isinstance(own, str)}
     if isinstance(data, Mapping) and not all(map(_is_point, data.values())):
         lists = {key: own for key, own in data.items() if _holds_points(own)}
         data = _chosen(path, lists, array)
     keys = tuple(data) if isinstance(data, Mapping) else None
-    items = list(data.values() if keys else data)
+    items = [_folded(own) for own in (data.values() if keys else data)]
     records = [own for own in items if isinstance(own, Mapping)]
     if not records:
         rows = [[None] * ndim if own is None else own for own in items]
         return Keypoints(path, _numeric(path, rows) if keys else _as_rows(path, rows, ndim), keys)
     order = "xyz" if "x" in records[0] else "index"
     axes = [key for key in _AXIS_KEYS[order] if key in records[0]]
+    if not axes or any(own and (own not in records or set(axes) - set(own)) for own in items):
+        raise SourceError(f"Some point of {path} lacks an axis. {_NAME_THEM}")
     rows = [[own[axis] if own else None for axis in axes] for own in items]
     name = next((key for key in _NAME_KEYS if all(own and key in own for own in items)), None)
     named = tuple(str(own[name]) for own in items) if name else None
     return Keypoints(path, _numeric(path, rows), keys or named, order)
 
 
+def _folded(item: Any) -> Any:
+    return {key.lower(): own for key, own in item.items()} if isinstance(item, Mapping) else item
+
+
 def _is_point(value: Any) -> bool:
     if isinstance(value, Mapping):
-        return not isinstance(value.get("x", value.get("col", [])), list)
+        return not isinstance(_folded(value).get("x", value.get("col", [])), list)
     numbers = isinstance(value, list) and all(isinstance(n, int | float | None) for n in value)
     return value is None or numbers
 
@@ -155,8 +177,13 @@ def _from_mat(path: str, ndim: int, array: str | None) -> Keypoints:
         variables = dict(_variables(loadmat(path, simplify_cells=True)))
     except NotImplementedError:
         raise SourceError(f"{path} is of version 7.3. Save it with save(..., '-v7').") from None
-    fitting = {name: own for name, own in variables.items() if own.ndim == 2 and ndim in own.shape}
-    points = _chosen(path, variables if array or not fitting else fitting, array)
+    fitting = {name: own for name, own in variables.items() if own.ndim <= 2 and ndim in own.shape}
+    if variables and not fitting and not array:
+        raise SourceError(
+            f"{path} has {listing(variables)}, and none holds points of {ndim} numbers. Save them "
+            "as one array, with a point in each row."
+        )
+    points = _chosen(path, variables if array else fitting, array)
     if points.shape == (ndim, ndim):
         raise SourceError(
             f"{path} has {ndim} x {ndim} numbers, so its rows or its columns may be the points. "
@@ -199,4 +226,6 @@ def _numeric(path: str, rows: Any) -> np.ndarray:
 def _as_rows(path: str, points: Any, ndim: int) -> np.ndarray:
     """An array may have a point in each column, or be a single point."""
     rows = np.atleast_2d(np.squeeze(_numeric(path, points)))
+    if not rows.size:
+        return np.empty((0, ndim))
     return rows.T if rows.shape[-1] != ndim and len(rows) == ndim else rows

@@ -27,7 +27,7 @@ from chunkify.loading.samples import SampleOptions
 from chunkify.loading.transforms import Sample, Transform, reseed_in_place
 from chunkify.sampling.windows import Windows
 from chunkify.store.store import Store, as_store
-from chunkify.torch.tensors import Tensors, numpy_dtype
+from chunkify.torch.tensors import Tensors, numpy_dtype, ranks_on_node
 
 _WATCHED = 4096  # The indexes whose repeats are counted, to notice a pass without `set_epoch`.
 _EPOCH, _WARNED, _VISITS = range(3)
@@ -64,7 +64,7 @@ class PatchDataset(Dataset[Sample]):
         valid: bool = False,
         attrs: bool | str | Sequence[str] = False,
     ) -> None:
-        dtype, self._cast = numpy_dtype(dtype)
+        dtype = numpy_dtype(dtype)
         options = SampleOptions(
             normalize,
             fields,
@@ -79,7 +79,7 @@ class PatchDataset(Dataset[Sample]):
         )
         self._pipeline = SamplePipeline(as_store(store), windows, options, transform)
         self._batcher: Batcher | None = None
-        self._batchers_epoch, self._cores = 0, cores_for_loading()
+        self._batchers_epoch, self._cores = 0, 0
         # Shared, because persistent workers see no other change to the parent's dataset.
         self._shared = torch.zeros(
             _VISITS + min(self._pipeline.bound.count, _WATCHED), dtype=torch.int64, device="cpu"
@@ -159,8 +159,8 @@ class PatchDataset(Dataset[Sample]):
         if is_new and (worker := get_worker_info()):
             reseed_in_place(self._pipeline.transform, worker.seed)
         if self._batcher is None or is_new or outdated:
-            self._batcher = self._pipeline.batcher(Tensors(self._cast), threaded=False)
-            self._batchers_epoch = epoch
+            self._batcher = self._pipeline.batcher(Tensors(), threaded=False)
+            self._batchers_epoch, self._cores = epoch, cores_for_loading(ranks_on_node())
         if seed is not None and not getattr(self._pipeline.windows, "fixed", False):
             self._watch(numbers)
         # Unseeded, every call draws anew, in whichever worker it lands.
@@ -181,7 +181,6 @@ class PatchDataset(Dataset[Sample]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._shared.share_memory_()
-        self._cores = cores_for_loading()
 
     def __repr__(self) -> str:
         size = format_shape(self._pipeline.bound.size)

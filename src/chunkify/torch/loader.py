@@ -18,7 +18,8 @@ from chunkify.loading.normalize import Normalize
 from chunkify.loading.transforms import Transform
 from chunkify.sampling.windows import Windows
 from chunkify.store.store import Store
-from chunkify.torch.tensors import CudaTensors, Tensors, checked_device, numpy_dtype
+from chunkify.torch.cuda import CudaTensors
+from chunkify.torch.tensors import Tensors, checked_device, numpy_dtype, ranks_on_node
 
 _Init = TypeVar("_Init", bound=Callable[..., None])
 _LOADERS_OWN = frozenset(inspect.signature(Loader).parameters)
@@ -96,7 +97,7 @@ class PatchLoader(Loader):
     ) -> None:
         shared = {name: value for name, value in locals().items() if name in _LOADERS_OWN}
         self._device = checked_device(device)
-        shared["dtype"], self._cast = numpy_dtype(dtype)
+        shared["dtype"] = numpy_dtype(dtype)
         super().__init__(**shared)
 
     @property
@@ -108,7 +109,10 @@ class PatchLoader(Loader):
         raise UsageError("A PatchLoader is no Dataset. Loop over it, or use PatchDataset.")
 
     def _library(self) -> Arrays:
-        return (CudaTensors if self._device.type == "cuda" else Tensors)(self._cast, self._device)
+        return (CudaTensors if self._device.type == "cuda" else Tensors)(self._device)
+
+    def _ranks_here(self) -> int:
+        return ranks_on_node()
 
     def _found_ranks(self) -> tuple[int, int]:
         if torch.distributed.is_available() and torch.distributed.is_initialized():

@@ -9,24 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from chunkify.augment.kernel.locate import shares_at
 from chunkify.native.jit import inner_jit, lean_jit
-from chunkify.native.memory import (
-    address_of,
-    copy,
-    peek8,
-    peek_bits,
-    poke8,
-    poke_bits,
-    trailing_zeros,
-)
+from chunkify.native.memory import address_of, copy, peek8, peek_bits, poke8, poke_bits
 from chunkify.native.processor import LANES
 from chunkify.native.vectors import (
+    floats,
     gather_shorts,
     ints,
     lane_numbers,
     load_ints,
     store_bytes,
     true_lanes,
+    where,
 )
 
 TILE = 16
@@ -93,19 +88,42 @@ def take(
 
 @inner_jit
 def _heaviest(box: int, field: Any, sample: Any, places: Any, at: int) -> None:
-    """One vector. A voxel that has one class all around needs no vote."""
+    """One vector of bytes. If each voxel has one class all around, there is no vote."""
     plane, pitch, corners = sample.strides[1], sample.strides[2], address_of(places.corner) + 4 * at
-    first = gather_shorts(box, corners)
-    differences = (first ^ first >> 8) & 255 | first ^ gather_shorts(box + pitch, corners)
+    first, below = gather_shorts(box, corners), gather_shorts(box + pitch, corners)
+    behind, across = first, below
     if plane:
-        differences |= first ^ gather_shorts(box + plane, corners)
-        differences |= first ^ gather_shorts(box + plane + pitch, corners)
+        behind = gather_shorts(box + plane, corners)
+        across = gather_shorts(box + plane + pitch, corners)
+    differences = (first ^ first >> 8) & 255 | first ^ below | first ^ behind | first ^ across
+    if true_lanes(differences != 0):
+        first = _vote_in_lanes((first, below, behind, across), shares_at(places, at), field.gap)
     store_bytes(address_of(places.classes) + at, first)
-    lanes = true_lanes(differences != 0)
-    while lanes:
-        own = at + trailing_zeros(lanes)
-        places.classes[own] = _vote(box, field, sample, places, own)
-        lanes &= lanes - 1
+
+
+@inner_jit
+def _vote_in_lanes(pairs: Any, shares: Any, gap: int) -> Any:
+    """`_vote` for vectors, each of which has two neighbours along x."""
+    z, y, x = shares
+    rows = (1 - z) * (1 - y), (1 - z) * y, z * (1 - y), z * y
+    front, back = where(y >= 0.5, pairs[1], pairs[0]), where(y >= 0.5, pairs[3], pairs[2])
+    nearest = where(z >= 0.5, back, front) >> where(x >= 0.5, ints(8), 0) & 255
+    best, most = nearest, _weight_in_lanes(nearest, pairs, rows, x)
+    for number in range(8 if true_lanes(most < 0.5) else 0):
+        rival = pairs[number >> 1] >> 8 * (number & 1) & 255
+        weight = _weight_in_lanes(rival, pairs, rows, x)
+        wins = (weight > most) & (rival != gap) & (nearest != gap)
+        best, most = where(wins, rival, best), where(wins, weight, most)
+    return best
+
+
+@inner_jit
+def _weight_in_lanes(value: Any, pairs: Any, rows: Any, x: Any) -> Any:
+    before = after = floats(0)
+    for row in range(4):
+        before += where(pairs[row] & 255 == value, rows[row], 0)
+        after += where(pairs[row] >> 8 == value, rows[row], 0)
+    return before * (1 - x) + after * x
 
 
 @lean_jit

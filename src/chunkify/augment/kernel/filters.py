@@ -119,7 +119,7 @@ def _separable(source: int, target: int, taps: tuple[Taps, Taps, Taps], spare: i
             _along_row(target + _FLOAT * (z * height + y) * width, row, along_x)
 
 
-@inner_jit
+@lean_jit
 def _combine(target: int, source: int, stride: int, taps: Taps, index: int, count: int) -> None:
     """The weighted sum of runs of `count` floats, which lie `stride` bytes apart."""
     sources, weights = taps.sources, taps.weights
@@ -154,7 +154,7 @@ def _along_row(target: int, row: int, taps: Taps) -> None:
     _one_by_one(target + _FLOAT * spare, row + _FLOAT * spare, taps, middle + 1, rows)
 
 
-@inner_jit
+@lean_jit
 def _one_by_one(target: int, row: int, taps: Taps, start: int, stop: int) -> None:
     sources, weights = taps.sources, taps.weights
     if sources.shape[1] == 2:  # As a low resolution has, all along the row.

@@ -10,6 +10,7 @@ from chunkify.augment.kernel.warp import warp
 from chunkify.native.jit import inner_jit, jit, lean_jit
 from chunkify.native.memory import (
     address_of,
+    copy,
     peek8,
     peek64,
     peek_bits,
@@ -18,10 +19,19 @@ from chunkify.native.memory import (
     poke_bits,
 )
 from chunkify.native.processor import LANES
-from chunkify.native.vectors import from_bits, load_some, store_some, where
+from chunkify.native.vectors import (
+    load_some,
+    maximum,
+    minimum,
+    store_bfloat16,
+    store_float16,
+    store_some,
+    where,
+)
 
 _PAIR_BYTES = 16
-_RUN = 1024  # So many voxels of every channel stay in the cache while they are interleaved.
+_RUN = 512  # So many voxels of every channel stay in the cache, and fit in `Scratch.places`.
+_MOST_HALF = float(np.finfo(np.float16).max)
 
 
 @jit
@@ -58,12 +68,12 @@ def finish(
         for channel in range(field.channels if field.interpolated else 0):
             values = work + channel * voxels * field.itemsize
             _brighten(program, sample, number, channel, values, scratch)
-            if sample.has_gaps and field.output_itemsize == field.itemsize:
-                _fill_gaps(values, voxels, field.fill)
+            if sample.has_gaps and field.output_itemsize <= field.itemsize:
+                _fill_gaps(values, voxels, np.int64(field.fill).view(np.float64))
         if sample.mirrored:
             _swap(work, field, voxels)
         if field.work >= 0:
-            _deliver(work, field, voxels, _output(program, outputs, number, row))
+            _deliver(work, field, voxels, _output(program, outputs, number, row), scratch)
 
 
 @lean_jit
@@ -90,10 +100,10 @@ def _brighten(
 
 
 @lean_jit
-def _fill_gaps(values: int, count: int, fill_bits: int) -> None:
+def _fill_gaps(values: int, count: int, fill: float) -> None:
     for at in range(0, count, LANES):
         value = load_some(values + 4 * at, count - at)
-        store_some(values + 4 * at, count - at, where(value == value, value, from_bits(fill_bits)))
+        store_some(values + 4 * at, count - at, where(value == value, value, fill))
 
 
 @lean_jit
@@ -126,18 +136,41 @@ def _swapped(value: int, a: int, b: int) -> int:
 
 
 @lean_jit
-def _deliver(work: int, field: Any, voxels: int, output: int) -> None:
-    """Put the channels last, or widen float32, or both."""
-    itemsize, size = field.itemsize, field.output_itemsize
+def _deliver(work: int, field: Any, voxels: int, output: int, scratch: Scratch) -> None:
+    """Put the channels last, or give floats another width, or both."""
+    size, room = field.output_itemsize, address_of(scratch.places)
     to_channel, to_voxel = (1, field.channels) if field.channels_last else (voxels, 1)
     for start in range(0, voxels, _RUN):
+        count = min(_RUN, voxels - start)
         for channel in range(field.channels):
-            source = work + channel * voxels * itemsize
-            target = output + channel * to_channel * size
-            for at in range(start, min(start + _RUN, voxels)):
-                if size == itemsize:
-                    bits = peek_bits(source + at * size, size)
-                else:
-                    value = np.float64(peek_float(source + at * itemsize))
-                    bits = np.float64(value).view(np.int64) if value == value else field.fill
-                poke_bits(target + at * to_voxel * size, bits, size)
+            source = work + (channel * voxels + start) * field.itemsize
+            target = output + (channel * to_channel + start * to_voxel) * size
+            if size != field.itemsize:
+                _convert(source, count, field, room)
+                source = room
+            if to_voxel == 1:
+                copy(target, source, count * size)
+            else:
+                for at in range(count):
+                    poke_bits(
+                        target + at * to_voxel * size, peek_bits(source + at * size, size), size
+                    )
+
+
+@inner_jit
+def _convert(source: int, count: int, field: Any, target: int) -> None:
+    """From float32. Gaps are left only on the way to float64, whose fill float32 may not hold."""
+    if field.output_itemsize == 8:
+        for at in range(count):
+            value = np.float64(peek_float(source + 4 * at))
+            poke64(
+                target + 8 * at, np.float64(value).view(np.int64) if value == value else field.fill
+            )
+        return
+    for at in range(0, count, LANES):
+        value = load_some(source + 4 * at, count - at)
+        if field.is_brain_float:
+            store_bfloat16(target + 2 * at, value)
+        else:
+            limited = minimum(_MOST_HALF, maximum(-_MOST_HALF, value))
+            store_float16(target + 2 * at, where(value * 0 == 0, limited, value))

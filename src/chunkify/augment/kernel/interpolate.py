@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.augment.kernel.locate import AXIS_BYTES
+from chunkify.augment.kernel.locate import shares_at
 from chunkify.native.jit import inner_jit, lean_jit
 from chunkify.native.memory import address_of
 from chunkify.native.processor import LANES
 from chunkify.native.vectors import (
     floats,
     gather_pairs,
-    load,
     load_ints,
     load_some,
     store_some,
@@ -32,7 +31,7 @@ def interpolate(box: int, sample: Any, places: Any, count: int, is_solid: bool, 
     unsound = floats(0)
     for at in range(0, count, LANES):
         corners = address_of(places.corner) + 4 * at
-        z, y, x = _shares(places, at)
+        z, y, x = shares_at(places, at)
         value = _mix(_in_row(box, corners, x), _in_row(box + pitch, corners, x), y)
         if is_solid:
             behind = box + plane
@@ -57,12 +56,6 @@ def _mend(box: int, plane: int, pitch: int, places: Any, count: int, out: int) -
 
 
 @inner_jit
-def _shares(places: Any, at: int) -> tuple[Any, Any, Any]:
-    first = address_of(places.shares) + 4 * at
-    return load(first), load(first + AXIS_BYTES), load(first + 2 * AXIS_BYTES)
-
-
-@inner_jit
 def _mix(before: Any, after: Any, share: Any) -> Any:
     return where(share > 0, before + (after - before) * share, before)
 
@@ -75,7 +68,7 @@ def _in_row(row: int, corners: int, share: Any) -> Any:
 
 @inner_jit
 def _around_gaps(box: int, plane: int, pitch: int, places: Any, at: int) -> Any:
-    z, y, x = _shares(places, at)
+    z, y, x = shares_at(places, at)
     sums = weights = nearest = floats(0)
     for row in range(4):
         dz, dy = row >> 1, row & 1

@@ -39,7 +39,7 @@ PLACES = np.dtype(
 )
 """A voxel whose share is 0 may be past the box's end or not decoded, and must not count."""
 
-AXIS_BYTES = 4 * STRETCH
+_AXIS_BYTES = 4 * STRETCH
 _REACH = 1 << 22  # Further than a stretch goes, and exact in float32 with a half added.
 
 
@@ -66,8 +66,8 @@ def locate(sample: Any, index: Any, count: int, places: Any) -> bool:
     along, all_inside = to_floats(lane_numbers(0)), ints(1)
     for byte in range(0, 4 * count, 4 * LANES):
         z, share_z, inside_z = _place(on_z, along, bent, bend + byte)
-        y, share_y, inside_y = _place(on_y, along, bent, bend + AXIS_BYTES + byte)
-        x, share_x, inside_x = _place(on_x, along, bent, bend + 2 * AXIS_BYTES + byte)
+        y, share_y, inside_y = _place(on_y, along, bent, bend + _AXIS_BYTES + byte)
+        x, share_x, inside_x = _place(on_x, along, bent, bend + 2 * _AXIS_BYTES + byte)
         corner = z * plane + y * pitch + x + origin
         nearest = where(share_z >= 0.5, corner + plane, corner)
         nearest = where(share_y >= 0.5, nearest + pitch, nearest)
@@ -77,10 +77,17 @@ def locate(sample: Any, index: Any, count: int, places: Any) -> bool:
         store(address_of(places.nearest) + byte, nearest)
         store(address_of(places.inside) + byte, inside)
         store(shares + byte, share_z)
-        store(shares + AXIS_BYTES + byte, share_y)
-        store(shares + 2 * AXIS_BYTES + byte, share_x)
+        store(shares + _AXIS_BYTES + byte, share_y)
+        store(shares + 2 * _AXIS_BYTES + byte, share_x)
         along, all_inside = along + LANES, all_inside & inside
     return not true_lanes(all_inside == 0)
+
+
+@inner_jit
+def shares_at(places: Any, at: int) -> tuple[Any, Any, Any]:
+    """One vector of them for each axis."""
+    first = address_of(places.shares) + 4 * at
+    return load(first), load(first + _AXIS_BYTES), load(first + 2 * _AXIS_BYTES)
 
 
 @inner_jit
@@ -123,4 +130,4 @@ def bend_stretch(
                 for j in range(taps_on(size[1])):
                     row = first + i * rows.strides[0] + j * rows.strides[1]
                     result += load(row + 4 * (index[2] + at)) * (along_z[i] * along_y[j])
-            store(address_of(places.bend) + axis * AXIS_BYTES + 4 * at, result)
+            store(address_of(places.bend) + axis * _AXIS_BYTES + 4 * at, result)

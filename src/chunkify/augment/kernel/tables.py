@@ -36,11 +36,12 @@ FIELD = np.dtype(
         ("votes", "i8"),  # Whether it takes the class of most weight.
         ("first_channel", "i8"),  # Its place among the channels of all fields.
         ("gap", "i8"),  # The bits of a gap in a field that is not interpolated,
-        ("fill", "i8"),  # and those that it becomes in the output.
+        ("fill", "i8"),  # and those that it becomes; a float64's if the field is interpolated.
         ("swaps", "i8"),  # The address of the pairs of classes that a mirror exchanges.
         ("swap_count", "i8"),
         ("work", "i8"),  # Where its work array is in `Scratch.work`, or -1 if the output is it.
         ("output_itemsize", "i8"),
+        ("is_brain_float", "i8"),  # Whether an output of 16-bit floats is bfloat16.
         ("channels_last", "i8"),
     ]
 )

@@ -1,5 +1,6 @@
 """Read each case's keypoints, and bring them to the grid that it is stored on."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from chunkify.errors import SourceError, UsageError, counted, listing
 from chunkify.geometry import Grid, format_shape, reproject_points, same_crs
 from chunkify.sources.keypoints import Keypoints, from_table, keypoint_table, read_keypoints
 from chunkify.store.format.index import Index
+from chunkify.text import read_text
 
 MAX_KEYPOINTS = 10_000
 _FITTING = {"xyz": ("xy", "matlab", "index", "world"), "index": ("xy", "matlab", "index")}
@@ -45,6 +47,12 @@ def with_keypoints(
         except SourceError as error:
             found.problems.append((case.name, str(error)))
             continue
+        if (
+            recipe.keypoint_coords == "world"
+            and case.grid.kind == "volume"
+            and given.order != "LPS"
+        ):
+            found.notes.append("The keypoints are read as LPS. If they are RAS, negate x and y.")
         is_out = ((indexes < -1) | (indexes > own_grids[case.name].shape)).any(axis=1)
         if 2 * is_out.sum() > np.isfinite(indexes).all(axis=1).sum():
             outside.append(case.name)
@@ -61,10 +69,13 @@ def with_keypoints(
 def _from_shared_table(found: Findings, recipe: Recipe) -> dict[str, Keypoints] | None:
     """One table for all cases says in a column whose each point is."""
     paths = set(found.keypoint_files.values())
-    if len(paths) != 1 or len(found.keypoint_files) < 2:
+    if len(paths) != 1 or "{case}" in str(recipe.keypoints):
         return None
-    [path] = paths
-    if not path.lower().endswith((".csv", ".tsv", ".txt")):
+    [path], is_alone = paths, len(found.cases) == 1
+    is_table = path.lower().endswith((".csv", ".tsv", ".txt"))
+    if is_alone and not (is_table and re.search(r"(?i)\bcase\b", read_text(path, lambda _: None))):
+        return None
+    if not is_table:
         raise UsageError(
             f"{path} would be the keypoints of every case. Put {{case}} in --keypoints, or give "
             "one CSV table with a column 'case'."
@@ -128,7 +139,8 @@ def _checked_coords(given: Keypoints, grid: Grid, coords: str | None) -> str:
     if coords is None:
         raise UsageError(
             f"{given.path} does not say how its coordinates count. Add --keypoint-coords: xy for "
-            "x first and from 0, matlab for x first and from 1, index for array order, or world."
+            "x first and from 0, matlab for x first and from 1, index for array order, or world. "
+            "For volumes that is LPS: negate x and y of RAS points, such as nibabel's."
         )
     if coords == "world" and not grid.has_spacing:
         raise SourceError(

@@ -9,6 +9,10 @@ PARAMETERS = np.dtype([(name, "f8") for name in ("nodata", "low", "high", "centr
 """For one channel of one case. An image becomes `(clip(value, low, high) - centre) * gain`."""
 
 
+BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+"""NumPy has no such type, so this holds its bits."""
+
+
 class Op(enum.Enum):
     """What is done to stored values. An invalid value is nodata, NaN or infinite."""
 
@@ -54,9 +58,19 @@ class Output:
         return 1 if self.op is Op.VALID else len(self.inputs[0].channels)
 
 
+def as_type(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """`astype`, also for `BFLOAT16`."""
+    if dtype != BFLOAT16:
+        return values.astype(dtype)
+    bits = values.astype(np.float32).view(np.uint32).astype(np.uint64)
+    return np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2").view(BFLOAT16)
+
+
 def bits_of(value: float, dtype: np.dtype) -> int:
     """A value's bytes in a type, as the kernels' tables hold them."""
-    return int.from_bytes(np.array(value, dtype).tobytes().ljust(8, b"\0"), "little", signed=True)
+    return int.from_bytes(
+        as_type(np.array(value), dtype).tobytes().ljust(8, b"\0"), "little", signed=True
+    )
 
 
 def compute_type(source: np.dtype, target: np.dtype) -> np.dtype:

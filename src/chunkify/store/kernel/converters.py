@@ -17,8 +17,9 @@ import numpy as np
 from llvmlite import ir
 
 from chunkify.native import processor
+from chunkify.native.halves import emit_bfloat16, emit_float16
 from chunkify.native.processor import LINE
-from chunkify.store.format.outputs import PARAMETERS, Op, Rows, compute_type
+from chunkify.store.format.outputs import BFLOAT16, PARAMETERS, Op, Rows, compute_type
 from chunkify.store.kernel.tables import ARGUMENTS
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
@@ -80,8 +81,8 @@ class _Writer:
                 self.streaming = False
                 b.fence("seq_cst")
                 b.ret(_I32(0))
-        packed_bytes = self.target.itemsize == 1 and not self.strided
-        widths = (16, 8, 4, 2, 1) if packed_bytes else (8, 4, 2, 1)
+        is_wide = not self.strided and (self.target.itemsize == 1 or processor.LANES == 16)
+        widths = (16, 8, 4, 2, 1) if is_wide else (8, 4, 2, 1)
         for width in widths:  # The widest vector that the rows can fill.
             with b.if_then(b.icmp_signed(">=", length, _I64(width))):
                 self.block(width)
@@ -208,7 +209,10 @@ class _Writer:
                 b.fcmp_ordered("<", value, parameters["high"]), value, parameters["high"]
             )
         value = b.fmul(b.fsub(value, parameters["centre"]), parameters["gain"])
-        return b.fptrunc(value, ir.VectorType(_FLOATS[self.target.itemsize], width))
+        value = b.fptrunc(value, ir.VectorType(_FLOATS[max(4, self.target.itemsize)], width))
+        if self.target.itemsize == 2:
+            return (emit_bfloat16 if self.target == BFLOAT16 else emit_float16)(b, value)
+        return value
 
     def parameters(self, channel: Any, width: int) -> dict[str, Any]:
         if self.op not in (Op.SCALE, Op.CAST, Op.VALID):

@@ -47,8 +47,8 @@ def read(access: Access, request: Request, targets: np.ndarray, progress: np.nda
     planned = plan(access.tables, request)
     chunk_bytes, run_bytes = 8, RUN_BYTES
     for n in range(len(planned.pieces)):
-        length = planned.pieces[n].length
-        if length < 0:
+        length, shard = planned.pieces[n].length, access.tables.shards[planned.pieces[n].shard]
+        if length < 0 or (length != CONSTANT and not shard.path and not len(access.supply.offsets)):
             progress[0].status = NOT_OPEN
             return 0
         chunk_bytes = max(chunk_bytes, _chunk_bytes(planned.pieces, n))

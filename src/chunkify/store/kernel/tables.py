@@ -66,7 +66,7 @@ TARGET = np.dtype(
 
 SHARD = np.dtype([("table", "i8"), ("path", "i8"), ("seal_offset", "i8"), ("seal", "i8")])
 """A shard's file: the addresses of its chunks' table and its name, and eight bytes that it must
-still hold. All is 0 until the shard is opened."""
+still hold. All is 0 until the shard is opened, and the name is if it has no local file."""
 
 LIMIT = np.dtype([("normal", "f8", 3), ("low", "f8"), ("high", "f8")])
 """The voxels `v` of a case for which `low <= normal . v <= high`."""

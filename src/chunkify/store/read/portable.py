@@ -3,13 +3,13 @@
 import numpy as np
 
 from chunkify.geometry import box_at
-from chunkify.store.format.outputs import Input, Op, Output, compute_type
+from chunkify.store.format.outputs import Input, Op, Output, as_type, compute_type
 from chunkify.store.format.statistics import valid_values
 
 
 def pad(output: Output, target: np.ndarray, starts: np.ndarray, shapes: np.ndarray) -> None:
     """Prepare `(windows, channels, z, y, x)` for its pieces."""
-    target[...] = output.fill
+    target[...] = as_type(np.array(output.fill), output.dtype)
     if output.op is Op.VALID:
         for window, low, high in zip(target, -starts, shapes - starts, strict=True):
             window[(0, *map(slice, np.maximum(low, 0), np.maximum(high, 0)))] = True
@@ -27,7 +27,7 @@ def write_piece(
         target = window[0 if output.op is Op.VALID else channel][box_at(at[1:], counts[1:])]
         parameters = source.parameters[piece["case"], source.channels[channel]]
         if mask:
-            target[plane == 0] = output.fill
+            target[plane == 0] = as_type(np.array(output.fill), output.dtype)
         else:
             _convert(plane, output, parameters, target)
 
@@ -51,7 +51,9 @@ def _convert(
             low, high, centre, gain = (
                 real.type(parameters[name]) for name in ("low", "high", "centre", "gain")
             )
-            target[...] = (np.clip(values.astype(real), low, high) - centre) * gain
+            scaled = (np.clip(values.astype(real), low, high) - centre) * gain
+            wide = scaled if output.dtype.itemsize == 8 else scaled.astype(np.float32)
+            target[...] = as_type(wide, output.dtype)
     valid = valid_values(values, float(parameters["nodata"]))
     if valid is not None:
-        target[~valid] = output.fill
+        target[~valid] = as_type(np.array(output.fill), output.dtype)

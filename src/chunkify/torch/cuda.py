@@ -1,0 +1,86 @@
+"""Batches on their way to a GPU: filled in pinned memory, and copied while the model computes."""
+
+import collections
+import functools
+from collections.abc import Generator, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from chunkify.torch.tensors import Tensors, each
+
+AHEAD = 1
+"""The batches that wait on the device, besides the one that the loop has."""
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for the process's life: torch keeps the memory of each stream for that stream alone."""
+    return torch.cuda.Stream(device)
+
+
+class _Copy(NamedTuple):
+    source: Any
+    """The pinned batch. Its memory must not serve another until the copy is done."""
+    batch: Any
+    done: torch.cuda.Event
+
+
+class CudaTensors(Tensors):
+    def __init__(self, device: torch.device) -> None:
+        # The current device is a matter of each thread, so it is looked up here, in the user's.
+        number = torch.cuda.current_device() if device.index is None else device.index
+        super().__init__(torch.device("cuda", number))
+
+    def allocate(self, size: int) -> np.ndarray:
+        return self._pinned((size,), torch.uint8).numpy()
+
+    def send(self, batch: Any) -> Any:
+        """Pin what a transform or `collate_fn` made anew. All that is pinned stays as it is."""
+        with torch.cuda.device(self._device):
+            return each(batch, lambda own: own.pin_memory() if own.is_cpu else own)
+
+    def deliver(self, batches: Iterator[Any]) -> Generator[Any, None, None]:
+        copies: collections.deque[_Copy] = collections.deque()
+        failure = None
+        try:
+            try:
+                for batch in batches:
+                    copies.append(self._start(batch))
+                    if len(copies) > AHEAD:
+                        yield self._finish(copies.popleft())
+            except Exception as error:  # The batches before it still go to the loop.
+                failure = error
+            while copies:
+                yield self._finish(copies.popleft())
+            if failure:
+                raise failure
+        finally:
+            for copy in copies:
+                copy.done.synchronize()
+
+    def _start(self, batch: Any) -> _Copy:
+        stream = _copy_stream(self._device)
+        with torch.cuda.stream(stream):
+            sent = each(batch, lambda tensor: tensor.to(self._device, non_blocking=True))
+            return _Copy(batch, sent, stream.record_event())
+
+    def _finish(self, copy: _Copy) -> Any:
+        """The copy began a step ago, and waits for no work of the model's."""
+        copy.done.synchronize()
+        stream = torch.cuda.current_stream(self._device)
+        each(copy.batch, lambda tensor: tensor.record_stream(stream))
+        return copy.batch
+
+    def _stack(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        first = tensors[0]
+        if not all(
+            own.is_cpu and own.dtype == first.dtype and not own.requires_grad for own in tensors
+        ):
+            return torch.stack(tensors)
+        return torch.stack(tensors, out=self._pinned((len(tensors), *first.shape), first.dtype))
+
+    def _pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        with torch.cuda.device(self._device):
+            return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
