@@ -1,15 +1,24 @@
-"""Pools of threads, and a cache that they can share."""
+"""Pools of threads, waits that end when their work is called off, and a shared cache."""
 
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any
 
 import cachetools
 
 _ENTRY_BYTES = 1024  # About what Python's own objects add to a cached value.
+POLL_SECONDS = 0.05
+
+_stops: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=())
+"""Any of these calls off the work of the current thread."""
+_exiting = threading.Event()
+# Python joins the threads of every pool before it runs `atexit`. This hook comes before both.
+threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
 
 
 def sized_cache(limit: int, size_of: Callable[[Any], int]) -> Callable[..., Any]:
@@ -20,10 +29,42 @@ def sized_cache(limit: int, size_of: Callable[[Any], int]) -> Callable[..., Any]
 
 @contextlib.contextmanager
 def thread_pool(workers: int, name: str) -> Iterator[ThreadPoolExecutor]:
-    """Leaving the block, as on an error or Ctrl-C, waits only for the work that has begun."""
-    pool, process = ThreadPoolExecutor(workers, f"chunkify-{name}"), os.getpid()
+    """Leaving the block, as on an error or Ctrl-C, waits only for the work that has begun.
+
+    Such work ends at its next `pause` or `check_stopped`.
+    """
+    stop, process = threading.Event(), os.getpid()
+    stops = (*_stops.get(), stop, _exiting)
+    pool = ThreadPoolExecutor(workers, f"chunkify-{name}", _stops.set, (stops,))
     try:
         yield pool
     finally:
         if os.getpid() == process:  # In a forked child, its locks may be held for ever.
+            stop.set()
             pool.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def until(stop: threading.Event) -> Iterator[None]:
+    """A block that is left, without an error, if it is still waiting when the event is set."""
+    token = _stops.set((*_stops.get(), stop))
+    try:
+        yield
+    except CancelledError:
+        if not stop.is_set():
+            raise
+    finally:
+        _stops.reset(token)
+
+
+def check_stopped() -> None:
+    if any(stop.is_set() for stop in _stops.get()):
+        raise CancelledError
+
+
+def pause(seconds: float) -> None:
+    """Sleep, unless this thread's work is called off."""
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        check_stopped()
+        time.sleep(min(left, POLL_SECONDS))

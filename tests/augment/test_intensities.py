@@ -115,7 +115,7 @@ def test_draws_follow_their_laws():
     quartiles = np.percentile(gains[gains != 1], [0, 25, 75, 100])
     np.testing.assert_allclose(quartiles, [0.5, 0.75, 2, 3], atol=0.12)
     offsets = drawn(A.Offset(2, per_channel=True)) - 1
-    assert stats.kstest(offsets.ravel(), "norm", (0, 2)).pvalue > 0.01
+    assert stats.kstest(offsets.ravel(), stats.norm(0, 2).cdf).pvalue > 0.01
     assert np.abs(np.corrcoef(offsets.T) - np.eye(4)).max() < 0.06
     changed = drawn(A.Gain(2, 2, channel_p=0.5, fields="b")) != 1
     assert changed.mean(axis=0) == pytest.approx([0, 0, 0.5, 0.5], abs=0.03)
@@ -127,7 +127,7 @@ def test_noise_is_normal_and_independent():
     found = batch_of(store, [A.Noise(2)], 40)["image"].reshape(40, 2, -1).astype(float)
     sigmas = found.std(axis=2)
     np.testing.assert_allclose(sigmas[:, 0], sigmas[:, 1], rtol=0.02)
-    assert stats.kstest(sigmas[:, 0], "uniform", (0, 2)).pvalue > 0.01
+    assert stats.kstest(sigmas[:, 0], stats.uniform(0, 2).cdf).pvalue > 0.01
     unit = (found / sigmas[..., None]).reshape(80, -1)
     assert stats.kstest(unit.ravel(), "norm").pvalue > 0.001
     assert stats.normaltest(unit.ravel()).pvalue > 0.001

@@ -1,42 +1,20 @@
-import contextlib
-import http.server
 import json
 import multiprocessing
+import os
 import socket
 import threading
-from pathlib import Path
 
+import network
 import numpy as np
 import pytest
-import services
-from helpers import cli, convert, noise, npy, pairs, window
+from helpers import check_batches, cli, convert, noise, npy, pairs, shards_of
 
 import chunkify
-from chunkify.store.storage import lock, remote
+from chunkify.store.storage import lock
 from chunkify.store.storage.base import write
 from chunkify.store.storage.locations import open_storage
 
 pytest.importorskip("s3fs")
-
-
-@pytest.fixture(scope="module")
-def bucket(tmp_path_factory):
-    with (
-        services.minio(tmp_path_factory.mktemp("minio")) as environment,
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        for name, value in environment.items():
-            patch.setenv(name, value)
-        yield "s3://bucket"
-
-
-def check_batches(store, arrays):
-    for batch in chunkify.Loader(store, chunkify.RandomWindows(8), 4):
-        for row, (name, start) in enumerate(zip(batch["case"], batch["start"], strict=True)):
-            for key, array in zip(store.fields, arrays[name], strict=True):
-                np.testing.assert_array_equal(
-                    batch[key][row], window(array[None], start, store.patch)
-                )
 
 
 def test_convert_update_read_and_repair_on_s3(bucket, read_path):
@@ -80,64 +58,66 @@ def test_the_lease_keeps_out_a_second_run_but_not_after_a_kill(bucket):
     assert list(convert("a.npy", url)) == ["a"]
 
 
-@contextlib.contextmanager
-def web_server(ranges=True):
-    """Serves the current folder. `state` has the requests so far, and how many more should fail."""
-    state = {"requests": [], "failures": 0}
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            state["requests"].append(self.path)
-            state["failures"] -= 1
-            if state["failures"] >= 0 or not Path(self.path[1:]).is_file():
-                return self.send_error(503 if state["failures"] >= 0 else 404)
-            data, partial = Path(self.path[1:]).read_bytes(), ranges and self.headers["Range"]
-            if partial:
-                first, last = map(int, partial.removeprefix("bytes=").split("-"))
-                data = data[first : last + 1]
-            (
-                self.send_response(206 if partial else 200),
-                self.send_header("Content-Length", len(data)),
-                self.end_headers(),
-            )
-            return self.wfile.write(data * (self.command == "GET"))
-
-        do_HEAD = do_GET
-
-        def log_message(self, *arguments):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}/s.zarr", state
-        finally:
-            server.shutdown()
-
-
-def test_http_reads_are_merged_and_retried_a_bounded_number_of_times(monkeypatch):
-    monkeypatch.setattr(remote, "_PAUSES", (0, 0, 0))
+def test_ranges_are_merged(remote):
     array = noise(64, 64)
-    convert(npy("a.npy", array), chunks=8)
-    with web_server() as (url, state):
-        state["failures"] = 2
-        field = chunkify.open(url)["a"]["image"]
-        field[0, 0, 0], state["requests"].clear()
-        np.testing.assert_array_equal(field[0], array)
-        assert len(state["requests"]) <= 2
-        state["failures"] = 3
-        np.testing.assert_array_equal(field[0], array)
-        state["failures"] = 99
-        with pytest.raises(chunkify.StoreError, match="Cannot reach"):
-            field[0]
-        assert state["failures"] > 90
+    convert(npy("a.npy", array), remote.output, chunks=8)
+    field = chunkify.open(remote.url)["a"]["image"]
+    field[0, 0, 0], remote.proxy.requests.clear()
+    np.testing.assert_array_equal(field[0], array)
+    assert len(remote.proxy.requests) == 2  # The chunks, and the seal.
+
+
+def test_64_ranges_are_read_at_once(remote):
+    convert(npy("a.npy", noise(64, 64)), remote.output)
+    storage = open_storage(remote.url)
+    data, everyone = storage.read("zarr.json"), threading.Barrier(64)
+
+    def hold(request):
+        everyone.wait(10)
+
+    remote.proxy.fault = hold
+    parts = storage.read_ranges([("zarr.json", at, 1) for at in range(64)])
+    assert b"".join(parts) == data[:64] and not everyone.broken
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda store: chunkify.Normalize.fit(store, "ct"),
+        lambda store: next(iter(chunkify.Loader(store, chunkify.RandomWindows(99, foreground=1)))),
+        lambda store: next(iter(chunkify.Loader(store, chunkify.RandomWindows(99, min_valid=1)))),
+    ],
+    ids=["ct", "foreground", "min_valid"],
+)
+def test_the_samples_of_many_cases_are_fetched_together(http, use):
+    convert(**pairs(8)[1])
+    together = threading.Barrier(8)
+
+    def hold_samples(request):
+        if "/samples/" in request.path:
+            together.wait(10)
+
+    http.proxy.fault = hold_samples
+    use(chunkify.open(http.url))
+    assert not together.broken
+    assert sum("/samples/" in path for path in http.proxy.requests) == 8
+
+
+def test_a_shard_that_is_cut_short_while_open_is_damage(http):
+    convert(npy("a.npy", noise(64, 64)))
+    field = chunkify.open(http.url)["a"]["image"]
+    field[0, 0, 0]
+    os.truncate(shards_of()[0], 100)
+    with pytest.raises(chunkify.DamagedStoreError, match="case 'a'"):
+        field[0]
 
 
 def test_a_server_that_ignores_ranges_is_noticed():
     array = noise(64, 64)
     convert(npy("a.npy", array), chunks=8)
     with (
-        web_server(ranges=False) as (url, _),
+        network.web_server(ranges=False) as port,
         pytest.warns(chunkify.ChunkifyWarning, match="ignores range"),
     ):
-        np.testing.assert_array_equal(chunkify.open(url)["a"]["image"][0, 40:], array[40:])
+        store = chunkify.open(f"http://127.0.0.1:{port}/s.zarr")
+        np.testing.assert_array_equal(store["a"]["image"][0, 40:], array[40:])

@@ -106,6 +106,16 @@ def window(array, start, size, fill=0):
     ]
 
 
+def check_batches(store, arrays, count=8, **options):
+    """An epoch of random windows has the values of `pairs`."""
+    for batch in chunkify.Loader(store, chunkify.RandomWindows(count), 4, **options):
+        for row, (name, start) in enumerate(zip(batch["case"], batch["start"], strict=True)):
+            for key, array in zip(store.fields, arrays[name], strict=True):
+                np.testing.assert_array_equal(
+                    batch[key][row], window(array[None], start, store.patch)
+                )
+
+
 def batch_of(store, steps, count=12, size=None, windows=None, **options):
     """One seeded, augmented batch."""
     windows = windows or chunkify.RandomWindows(count, size=size)

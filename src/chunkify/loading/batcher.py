@@ -106,7 +106,7 @@ class Batcher:
         self.sample_bytes = sum(o.channels * o.dtype.itemsize for o in outputs) * math.prod(size)
         self.process = os.getpid()
         # Longer jobs would outrun the kept chunks, or hold more of a remote store in memory.
-        self.may_group = transform is None and collate is None and not reuse and index.storage.local
+        self.may_group = transform is None and collate is None and not reuse and index.is_near
 
     def start(self, windows: WindowBatch, indexes: np.ndarray, key: int) -> Job:
         self._check_memory(len(indexes))

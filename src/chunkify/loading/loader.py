@@ -253,7 +253,7 @@ class Loader:
         return 1
 
     def _thread_count(self) -> int:
-        waiting = 1 if self._pipeline.view.index.storage.local else 8  # Threads hide the network.
+        waiting = 1 if self._pipeline.view.index.is_near else 8  # Threads hide the network.
         return int(self._threads or max(cores_for_loading(self._ranks_here()), waiting))
 
     def _batcher(self) -> Batcher:

@@ -275,13 +275,15 @@ def _pooled(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool) -> 
 
 def _foreground(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool) -> np.ndarray:
     """From each case's sample of labelled voxels, weighted by how many it stands for."""
-    parts, shares = [], []
-    labelled_cases = cases.tolist() if index.schema.labels else []
-    for case in labelled_cases:
+
+    def sample_of(case: int) -> tuple[np.ndarray, np.ndarray]:
         samples, bands = index.samples(case), index.bands(spec)[case]
         raw = samples[f"{spec.name}/foreground"]
-        parts.append(np.where((raw == 0) & nonzero, np.nan, raw * bands["scale"] + bands["offset"]))
-        shares.append(np.full(len(raw), samples["foreground"][0] / max(len(raw), 1)))
+        values = np.where((raw == 0) & nonzero, np.nan, raw * bands["scale"] + bands["offset"])
+        return values, np.full(len(raw), samples["foreground"][0] / max(len(raw), 1))
+
+    found = index.map_cases(sample_of, cases.tolist() if index.schema.labels else [])
+    parts, shares = [values for values, _ in found], [share for _, share in found]
     columns = []
     for values in np.concatenate(parts).T if parts else [np.empty(0)]:
         order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]

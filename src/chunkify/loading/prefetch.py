@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 from chunkify.errors import UsageError
@@ -49,11 +49,11 @@ def fill_now(batcher: Batcher, job: Job, threads: int) -> None:
     own, *others = _split(size, min(threads, size * batcher.sample_bytes // _THREAD_BYTES))
     if not others:
         return batcher.fill(job, own)
-    with ThreadPoolExecutor(len(others), "chunkify-loader") as pool:
+    with thread_pool(len(others), "loader") as pool:
         futures = [pool.submit(batcher.fill, job, rows) for rows in others]
         batcher.fill(job, own)
-    for future in futures:
-        future.result()
+        for future in futures:
+            future.result()
 
 
 def _split(size: int, parts: int) -> list[slice]:

@@ -59,6 +59,10 @@ def _column(points: Any, given: Any) -> Any:
     return np.asarray(points[given])
 
 
+def _too_deep(path: str) -> SourceError:
+    return SourceError(f"{path} is nested more deeply than GeoJSON points are. Export it again.")
+
+
 def _geojson(path: str, roles: dict[str, Any]) -> PointTable:
     try:
         document = json.loads(read_text(path))
@@ -77,13 +81,12 @@ def _geojson(path: str, roles: dict[str, Any]) -> PointTable:
                 if geometry["type"] == "Point"
                 else geometry["coordinates"]
             ):
+                if isinstance(x, list) or isinstance(y, list):
+                    raise _too_deep(path)
                 rows.append(number)
                 places.append((float(x), float(y)))
     except RecursionError:
-        raise SourceError(
-            f"{path} is nested hundreds of levels deep, and GeoJSON points need five. Export it "
-            "again."
-        ) from None
+        raise _too_deep(path) from None
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         if isinstance(error, OverflowError) or "integer string" in str(error):
             raise SourceError(f"{path} has a number of hundreds of digits. Correct it.") from None

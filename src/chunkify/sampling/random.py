@@ -160,13 +160,17 @@ class _Sampler:
     def _on_label(self, draw: _Draw, attempt: int) -> tuple[np.ndarray, np.ndarray]:
         pairs, draws = choose(draw("case"), self._pair_sums), draw("voxel")
         starts = np.empty((len(pairs), len(self._size)), np.int64)
-        for pair in np.unique(pairs).tolist():
-            rows, (case, number) = pairs == pair, self._pairs[pair].tolist()
-            positions = self._positions(case)[number]
-            starts[rows] = self._centred(
-                case, self._points(case, positions[(draws[rows] * len(positions)).astype(np.int64)])
-            )
-        return self._pairs["case"][pairs], starts
+        cases, numbers = self._pairs["case"][pairs], self._pairs["number"][pairs]
+
+        def place(case: int) -> None:
+            for number in np.unique(numbers[cases == case]).tolist():
+                rows = (cases == case) & (numbers == number)
+                positions = self._positions(case)[number]
+                chosen = positions[(draws[rows] * len(positions)).astype(np.int64)]
+                starts[rows] = self._centred(case, self._points(case, chosen))
+
+        self._index.map_cases(place, np.unique(cases).tolist())
+        return cases, starts
 
     def _centred(self, case: int, points: np.ndarray) -> np.ndarray:
         (low, high), _ = region_around(self._view, case, points, self._size)
@@ -187,6 +191,9 @@ class _Sampler:
             number: kept[region_around(self._view, case, self._points(case, kept), self._size)[1]]
             for number, kept in found.items()
         }
+
+    def _classes_in(self, case: int) -> set[int]:
+        return {number for number, kept in self._positions(case).items() if len(kept)}
 
     def _weigh_classes(self, case_weights: np.ndarray) -> None:
         """The chance of each (case, class): the class's weight, shared among its cases."""
@@ -212,9 +219,9 @@ class _Sampler:
         wanted = [number for number, weight in weights.items() if weight > 0]
         pairs = pairs[np.isin(pairs["number"], wanted) & (case_weights[pairs["case"]] > 0)]
         if self._view.blocks is not None:
-            pairs = pairs[
-                [len(self._positions(case)[number]) > 0 for case, number in pairs.tolist()]
-            ]
+            cases = np.unique(pairs["case"]).tolist()
+            present = dict(zip(cases, index.map_cases(self._classes_in, cases), strict=True))
+            pairs = pairs[[number in present[case] for case, number in pairs.tolist()]]
         if not len(pairs):  # Every label is empty, so no window can be centred on one.
             warnings.warn(
                 f"{self._view!r} has no labelled voxel of the classes "

@@ -46,12 +46,15 @@ class Validity:
         least, most = inside.copy(), inside.copy()
         first, last = low // self._edge, ceil_div(high, self._edge)
         touched = (np.minimum(last * self._edge, shapes) - first * self._edge).prod(axis=1)
-        for case in np.unique(cases).tolist():
+
+        def narrow(case: int) -> None:
             if (sums := self._cells(case)[1]) is not None:
                 rows = np.flatnonzero(cases == case)
                 invalid = box_sums(sums, first[rows], last[rows])
                 least[rows] -= invalid
                 most[rows] = np.minimum(inside[rows], touched[rows] - invalid)
+
+        self._index.map_cases(narrow, np.unique(cases).tolist())
         result = least >= self._needed
         unsure = np.flatnonzero(~result & (most >= self._needed))
         for at in range(0, len(unsure), count := max(1, _CHECK_VOXELS // math.prod(self._size))):

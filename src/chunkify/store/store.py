@@ -17,20 +17,32 @@ from chunkify.store.case import Case
 from chunkify.store.format.index import Index
 from chunkify.store.format.root import open_index
 from chunkify.store.splits import Blocks, View, split_blocks, split_bounds, split_cases
+from chunkify.store.storage.cache import DiskCache
 from chunkify.store.storage.locations import open_storage
 
 
-def open(path: str | os.PathLike[str]) -> Store:
+def open(
+    path: str | os.PathLike[str],
+    cache: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
+) -> Store:
     """Open a store. It keeps the revision that is current now for as long as it is held.
 
     Args:
         path: A folder, or an fsspec URL such as `s3://bucket/ct.zarr`.
+        cache: A folder on a local disk that keeps a copy of each shard that is read. Processes
+            and stores may share one.
+        cache_size: The most that it may hold, such as `"200GB"`. By default, half of the room
+            on its disk.
 
     Example:
         >>> list(chunkify.open("ct.zarr"))
         ['ct_0', 'ct_1', 'ct_2', 'ct_3']
     """
-    return Store(View(open_index(open_storage(path))))
+    if cache is None and cache_size is not None:
+        raise UsageError("cache_size= needs cache=. Give it a folder on a local disk.")
+    kept = None if cache is None else DiskCache(cache, cache_size)
+    return Store(View(open_index(open_storage(path), kept)))
 
 
 def as_store(store: Store | str | os.PathLike[str]) -> Store:

@@ -28,12 +28,12 @@ def augment(
 
     `is_large` says that they are too large to stay in the processor's cache.
     """
-    calls, tables, (files, buffer, offsets) = access
+    calls, tables, (files, frames) = access
     for row in range(len(samples)):
         works = works_of(program, outputs, row, scratch)
         targets = _targets(program, samples[row], works, scratch, is_large)
-        own = Access(calls, tables, Supply(files, buffer, offsets))
-        offsets = offsets[read(own, request_for(program, samples, row), targets, progress) :]
+        own = Access(calls, tables, Supply(files, frames))
+        frames = frames[read(own, request_for(program, samples, row), targets, progress) :]
         if progress[0].status:
             return
         finish(program, samples, outputs, row, scratch)

@@ -1,7 +1,6 @@
 """Write again only the files of a store that are damaged."""
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from chunkify.conversion.plan.assembly import CasePlan
 from chunkify.conversion.write.tasks import Task
@@ -11,6 +10,7 @@ from chunkify.store.format.index import Index
 from chunkify.store.format.schema import CaseRecord
 from chunkify.store.read.check import check_unit, records_by_unit
 from chunkify.store.write.commit import collect_unit, write_unit_files
+from chunkify.threads import thread_pool
 
 
 def repair(
@@ -23,7 +23,7 @@ def repair(
 ) -> None:
     """`records` are the cases that stay, and `cases` those whose sources are at hand."""
     groups = records_by_unit(records)
-    with ThreadPoolExecutor(workers) as pool:
+    with thread_pool(workers, "check") as pool:
         reports = dict(
             zip(groups, pool.map(lambda own: check_unit(index, own), groups.values()), strict=True)
         )

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from chunkify.errors import NotFoundError, listing, suggestion
 from chunkify.geometry import Grid, Shape
 from chunkify.sizes import MIB
+from chunkify.store.format.copies import Copies
 from chunkify.store.format.outputs import plain_parameters
 from chunkify.store.format.packing import Packed
 from chunkify.store.format.records import BAND, CLASS_COUNT, ENCODING, PLACE, UNIT, as_records
-from chunkify.store.format.samples import read_samples
+from chunkify.store.format.samples import decode_samples
 from chunkify.store.format.schema import (
     DTYPES,
     PRIVATE,
@@ -32,9 +33,13 @@ from chunkify.store.format.schema import (
 )
 from chunkify.store.format.shard import damaged, unreadable
 from chunkify.store.storage.base import Storage
-from chunkify.threads import sized_cache
+from chunkify.store.storage.cache import DiskCache
+from chunkify.threads import sized_cache, thread_pool
+
+T = TypeVar("T")
 
 SAMPLES_CACHE_BYTES = 256 * MIB
+_SAMPLES_AT_ONCE = 32
 REVISIONS = f"{PRIVATE}/index"
 
 
@@ -67,10 +72,11 @@ class Index:
     Its columns are NumPy arrays, decoded when first used, so that forked workers share them.
     """
 
-    def __init__(self, storage: Storage, revision: str) -> None:
+    def __init__(self, storage: Storage, revision: str, cache: DiskCache | None = None) -> None:
         self.storage, self.revision = storage, revision
+        self.copies = Copies(self, cache) if cache else None
         try:
-            self._columns = Packed(storage.read(index_key(revision)))
+            self._columns = self._read_file(None, index_key(revision), Packed)
         except (FileNotFoundError, ValueError) as error:
             raise damaged(storage, index_key(revision), error) from None
         header = json.loads(self._columns["header"].tobytes())
@@ -86,10 +92,16 @@ class Index:
         self._samples = sized_cache(SAMPLES_CACHE_BYTES, Packed.held_bytes)(self._read_samples)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Index, (self.storage, self.revision)
+        return Index, (self.storage, self.revision, self.copies and self.copies.cache)
 
     def __len__(self) -> int:
         return len(self.places)
+
+    @functools.cached_property
+    def is_near(self) -> bool:
+        """Whether reads wait for no network, at least once the cache is filled."""
+        fits = self.copies is not None and self.unit_sizes.sum() <= self.copies.cache.limit
+        return bool(self.storage.local or fits)
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -169,6 +181,9 @@ class Index:
     def unit_of(self, case: int) -> Unit:
         return self.unit(int(self.places["unit"][case]))
 
+    def cases_of(self, unit: int) -> np.ndarray:
+        return np.flatnonzero(self.places["unit"] == unit)
+
     def grid(self, case: int) -> Grid:
         return self._grid(self._json("grids", case))
 
@@ -215,6 +230,18 @@ class Index:
         unit, slot = self.places[case].tolist()
         return Packed(self._samples(unit).item("cases", slot).tobytes())
 
+    def map_cases(self, function: Callable[[int], T], cases: Sequence[int]) -> list[T]:
+        """Call a function that needs each case's `samples`. Over a network, many wait at once."""
+        by_unit: dict[int, list[int]] = {}
+        for case, unit in zip(cases, self.places["unit"][list(cases)].tolist(), strict=True):
+            by_unit.setdefault(unit, []).append(case)
+        if (self.storage.local and not self.copies) or len(by_unit) < 2:
+            return list(map(function, cases))
+        with thread_pool(_SAMPLES_AT_ONCE, "samples") as pool:
+            parts = pool.map(lambda own: {case: function(case) for case in own}, by_unit.values())
+            results = {case: result for part in parts for case, result in part.items()}
+        return [results[case] for case in cases]
+
     def describe(self, cases: Sequence[int] | np.ndarray) -> str:
         names = [repr(self.names[case]) for case in dict.fromkeys(cases)]
         return f"{'cases' if len(names) > 1 else 'case'} {listing(names, 4)}"
@@ -222,11 +249,17 @@ class Index:
     def _plain_parameters(self, field: int) -> np.ndarray:
         return plain_parameters(self.bands(self.schema.fields[field])["nodata"])
 
+    def _read_file(self, unit: int | None, key: str, parse: Callable[[bytes], Packed]) -> Packed:
+        if self.copies:
+            return self.copies.small_file(unit, key, parse)
+        return parse(self.storage.read(key))
+
     def _read_samples(self, unit: int) -> Packed:
         try:
-            return read_samples(self.storage, self.unit(unit))
+            own = self.unit(unit)
+            return self._read_file(unit, own.samples_key, functools.partial(decode_samples, own))
         except (FileNotFoundError, ValueError) as error:
-            what = self.describe(np.flatnonzero(self.places["unit"] == unit))
+            what = self.describe(self.cases_of(unit))
             raise damaged(self.storage, self.unit(unit).samples_key, error, what) from None
         except OSError as error:
             raise unreadable(self.storage, self.unit(unit).samples_key, error) from error

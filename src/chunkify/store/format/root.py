@@ -10,6 +10,7 @@ from chunkify.store.format.index import Index
 from chunkify.store.format.schema import LATEST_FORMAT, PRIVATE
 from chunkify.store.format.shard import damaged
 from chunkify.store.storage.base import Storage, read_optional
+from chunkify.store.storage.cache import DiskCache
 
 PENDING = f"{PRIVATE}/pending.json"
 """Says which command is writing the store. It is removed when the store is committed."""
@@ -38,11 +39,11 @@ def read_pending(storage: Storage) -> dict[str, Any] | None:
         return None
 
 
-def open_index(storage: Storage) -> Index:
+def open_index(storage: Storage, cache: DiskCache | None = None) -> Index:
     """The store's current revision."""
     try:
         if root := read_root(storage):
-            return Index(storage, str(root.get("revision")))
+            return Index(storage, str(root.get("revision")), cache)
         if pending := read_pending(storage):
             raise StoreError(
                 f"{storage.url} is unfinished. Finish it with:\n  {pending.get('command')}"

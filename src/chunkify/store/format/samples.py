@@ -17,8 +17,12 @@ def encode_samples(unit: Unit, cases: Sequence[bytes]) -> bytes:
 
 
 def read_samples(storage: Storage, unit: Unit) -> Packed:
+    return decode_samples(unit, storage.read(unit.samples_key))
+
+
+def decode_samples(unit: Unit, data: bytes) -> Packed:
     """Damage is a ValueError."""
-    samples = Packed(storage.read(unit.samples_key))
+    samples = Packed(data)
     if "token" not in samples or samples["token"].tobytes() != unit.token.encode():
         raise ValueError("it belongs to other cases")
     return samples

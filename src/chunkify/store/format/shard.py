@@ -53,9 +53,9 @@ def unreadable(storage: Storage, key: str, error: OSError, what: str = "") -> St
     )
 
 
-def read_footer(storage: Storage, array: Array, shard: int) -> ShardFooter:
-    """Read and check a shard's record and index. Damage is a ValueError."""
-    key, index_bytes = array.key(shard), 16 * math.prod(array.chunk_grid) + 4
+def read_footer(storage: Storage, array: Array, shard: int, key: str = "") -> ShardFooter:
+    """Read and check a shard's record and index, or a copy's at `key`. Damage is a ValueError."""
+    key, index_bytes = key or array.key(shard), 16 * math.prod(array.chunk_grid) + 4
     size = storage.size(key)
     length = min(size, index_bytes + _RECORD_BYTES + 16 * MAX_CONSTANTS)
     [footer] = storage.read_ranges([(key, size - length, length)])

@@ -48,7 +48,7 @@ def read(access: Access, request: Request, targets: np.ndarray, progress: np.nda
     chunk_bytes, run_bytes = 8, RUN_BYTES
     for n in range(len(planned.pieces)):
         length, shard = planned.pieces[n].length, access.tables.shards[planned.pieces[n].shard]
-        if length < 0 or (length != CONSTANT and not shard.path and not len(access.supply.offsets)):
+        if length < 0 or (length != CONSTANT and not shard.path and not len(access.supply.frames)):
             progress[0].status = NOT_OPEN
             return 0
         chunk_bytes = max(chunk_bytes, _chunk_bytes(planned.pieces, n))
@@ -103,8 +103,8 @@ def _load_chunk(access: Access, progress: Any, planned: Plan, n: int, slot: int)
         for byte in range(itemsize):
             progress.planes[byte] = slot + CACHE_HEADER + byte * count
         return
-    if len(supply.offsets):
-        frame = address_of(supply.buffer) + supply.offsets[planned.order[n]]
+    if len(supply.frames):
+        frame = supply.frames[planned.order[n]]
     else:
         frame = fetch_frame(access.calls, progress, access.tables.shards, supply.files, planned, n)
     if not progress.status:

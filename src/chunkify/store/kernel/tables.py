@@ -137,9 +137,8 @@ class Plan(NamedTuple):
 
 
 class Supply(NamedTuple):
-    """Where stored chunks come from: `buffer` if `offsets` has one for each piece, else files."""
+    """Where stored chunks come from: the addresses in `frames`, one a piece, or else files."""
 
     files: np.ndarray
     """How many more files may stay open, and then each shard's descriptor plus one."""
-    buffer: np.ndarray
-    offsets: np.ndarray
+    frames: np.ndarray

@@ -1,67 +1,96 @@
-"""Fetch the chunks of a read into one buffer, for remote stores and the portable path."""
+"""Fetch the stored chunks of a read into memory, for remote stores and the portable path."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from chunkify.sizes import MIB
-from chunkify.store.format.index import Index
-from chunkify.store.format.shard import unreadable
 from chunkify.store.kernel.status import CAUSES, REPLACED, SHORT
 from chunkify.store.kernel.tables import CONSTANT
-from chunkify.store.read.open_shards import OpenShards
+from chunkify.store.read.open_shards import OpenShards, ShardFailure
+from chunkify.store.storage.base import Range, Storage
 
 _LOCAL_GAP, _REMOTE_GAP = 4096, 256 << 10
 """Reading past this many unwanted bytes costs less than one more request."""
 _LONGEST = 8 * MIB
+_SEAL_BYTES = 8
 
 
-@dataclass
-class _Span:
+class Fetched(NamedTuple):
+    """The ranges that were read, and where in which of them each piece's chunk is."""
+
+    parts: list[np.ndarray]
+    numbers: np.ndarray
+    offsets: np.ndarray
+
+    def addresses(self) -> np.ndarray:
+        starts = np.array([part.ctypes.data for part in self.parts] or [0], np.int64)
+        return starts[self.numbers] + self.offsets
+
+    def frame(self, piece: int, length: int) -> bytes:
+        return self.parts[self.numbers[piece]][self.offsets[piece] :][:length].tobytes()
+
+
+class _Span(NamedTuple):
     shard: int
     case: int
     start: int
-    end: int
-    place: int
-    """Where it starts in the buffer."""
+    length: int
 
 
-def fetch(index: Index, shards: OpenShards, pieces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Read in merged ranges, all at once. Returns the buffer, and each piece's offset in it."""
-    storage = index.storage
-    spans, offsets = _merge(pieces, _LOCAL_GAP if storage.local else _REMOTE_GAP)
-    ranges = [(shards.keys[span.shard], span.start, span.end - span.start) for span in spans]
-    cases = {span.shard: span.case for span in spans}
+def fetch(shards: OpenShards, pieces: np.ndarray) -> Fetched:
+    """Read in merged ranges, all at once."""
+    spans, numbers, offsets = _merge(shards, pieces)
     # As in the kernel, check that each file is still the one whose index was read.
-    seals = shards.tables.shards[list(cases)]
-    for shard, offset in zip(cases, seals["seal_offset"].tolist(), strict=True):
-        ranges.append((shards.keys[shard], offset, 8))
+    rows, cases = shards.tables.shards, {span.shard: span.case for span in spans}
+    seals = [
+        _Span(shard, case, int(rows[shard]["seal_offset"]), _SEAL_BYTES)
+        for shard, case in cases.items()
+    ]
+    found = _read(shards, spans + seals)
+    for seal in seals:
+        if found[seal] != rows[seal.shard]["seal"].tobytes():
+            raise ShardFailure(seal.shard, seal.case, CAUSES[REPLACED])
+    for span in spans:
+        if len(found[span]) != span.length:
+            raise ShardFailure(span.shard, span.case, CAUSES[SHORT])
+    return Fetched([np.frombuffer(found[span], np.uint8) for span in spans], numbers, offsets)
+
+
+def _read(shards: OpenShards, spans: list[_Span]) -> dict[_Span, bytes]:
+    by_storage: dict[Storage, dict[_Span, Range]] = {}
+    for span in spans:
+        storage, key = shards.files[span.shard]
+        by_storage.setdefault(storage, {})[span] = key, span.start, span.length
+    found: dict[_Span, bytes] = {}
+    for storage, ranges in by_storage.items():
+        try:
+            found |= zip(ranges, storage.read_ranges(list(ranges.values())), strict=True)
+        except OSError:  # One at a time, to learn which file it is.
+            found |= {span: _read_one(storage, span, own) for span, own in ranges.items()}
+    return found
+
+
+def _read_one(storage: Storage, span: _Span, wanted: Range) -> bytes:
     try:
-        parts = storage.read_ranges(ranges) if ranges else []
-    except FileNotFoundError:
-        shards.open(index, cases)  # Names the file that is gone.
-        raise
+        return storage.read_ranges([wanted])[0]
     except OSError as error:
-        raise unreadable(storage, ranges[0][0], error) from error
-    for (shard, case), seal, found in zip(cases.items(), seals, parts[len(spans) :], strict=True):
-        if found != seal["seal"].tobytes():
-            raise shards.damaged(index, shard, case, CAUSES[REPLACED])
-    for span, part in zip(spans, parts, strict=False):
-        if len(part) != span.end - span.start:
-            raise shards.damaged(index, span.shard, span.case, CAUSES[SHORT])
-    return np.frombuffer(bytearray().join(parts), np.uint8), offsets
+        raise ShardFailure(span.shard, span.case, error) from None
 
 
-def _merge(pieces: np.ndarray, gap: int) -> tuple[list[_Span], np.ndarray]:
+def _merge(shards: OpenShards, pieces: np.ndarray) -> tuple[list[_Span], np.ndarray, np.ndarray]:
+    """The spans to read, and for each piece the number of its span and its offset in that."""
     stored = np.flatnonzero(pieces["length"] > CONSTANT)
     stored = stored[np.lexsort((pieces["offset"][stored], pieces["shard"][stored]))]
-    offsets = np.zeros(len(pieces), np.int64)
-    spans, last = [], _Span(-1, 0, 0, 0, 0)
-    columns = pieces[stored][["shard", "case", "offset", "length"]].tolist()
-    for number, (shard, case, offset, length) in zip(stored.tolist(), columns, strict=True):
-        if shard != last.shard or offset > min(last.end + gap, last.start + _LONGEST):
-            last = _Span(shard, case, offset, offset, last.place + last.end - last.start)
-            spans.append(last)
-        last.end = max(last.end, offset + length)
-        offsets[number] = last.place + offset - last.start
-    return spans, offsets
+    shard, case, start = (pieces[name][stored] for name in ("shard", "case", "offset"))
+    end = start + pieces["length"][stored]
+    gap = np.where(shards.tables.shards["path"][shard], _LOCAL_GAP, _REMOTE_GAP)
+    begins = np.ones(len(stored), bool)
+    begins[1:] = np.diff(shard) != 0
+    begins[1:] |= (start[1:] > (end + gap)[:-1]) | (np.diff(start // _LONGEST) != 0)
+    firsts, span = np.flatnonzero(begins), np.cumsum(begins) - 1
+    lengths = np.maximum.reduceat(end, firsts) - start[firsts]
+    numbers, offsets = np.zeros((2, len(pieces)), np.int64)
+    numbers[stored], offsets[stored] = span, start - start[firsts][span]
+    columns = np.column_stack([shard[firsts], case[firsts], start[firsts], lengths])
+    return list(map(_Span._make, columns.tolist())), numbers, offsets

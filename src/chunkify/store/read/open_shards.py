@@ -1,26 +1,45 @@
 """The shards that a process has opened, with their checked indexes."""
 
+import collections
 import errno
 import math
 import os
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from chunkify.errors import DamagedStoreError, StoreError
+from chunkify.errors import StoreError
 from chunkify.geometry import ceil_div
 from chunkify.sizes import MIB
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import Array
 from chunkify.store.format.shard import ABSENT, ShardFooter, damaged, read_footer, unreadable
-from chunkify.store.kernel.status import CANNOT_OPEN, CAUSES
 from chunkify.store.kernel.tables import ARRAYS_A_FIELD, BLANK, SHARD, UNOPENED, Tables
+from chunkify.store.storage.base import Storage
+from chunkify.threads import thread_pool
 
 MAX_TABLE_BYTES = 512 * MIB
+_OPENED_AT_ONCE = 16
+_MOST_COPIES = 2  # After so many bad copies of a shard, the store itself is read.
 
 _current: "weakref.WeakKeyDictionary[Index, OpenShards]" = weakref.WeakKeyDictionary()
+
+
+class ShardFile(NamedTuple):
+    """Where a shard is read from: the store, or a copy in its cache."""
+
+    storage: Storage
+    key: str
+
+
+class ShardFailure(Exception):
+    """A read that failed in an open shard. Without a cause, the kernel could not open the file."""
+
+    def __init__(self, shard: int, case: int, cause: object = None) -> None:
+        self.shard, self.case, self.cause = int(shard), int(case), cause
 
 
 def open_shards(index: Index) -> "OpenShards":
@@ -32,7 +51,7 @@ def open_shards(index: Index) -> "OpenShards":
 
 
 class OpenShards:
-    """Shards are only ever added, so the kernel can use the tables without a lock."""
+    """No shard is ever closed, so the kernel can use the tables without a lock."""
 
     def __init__(self, index: Index) -> None:
         units = index.units
@@ -43,91 +62,102 @@ class OpenShards:
         shards = np.zeros(math.prod(self._shape), SHARD)
         self.tables = Tables(index.places, units, index.encodings, first_shards, shards)
         self.process, self.table_bytes = os.getpid(), 0
-        self.keys: dict[int, str] = {}
+        self.files: dict[int, ShardFile] = {}
         self._memory: list[np.ndarray] = []
-        self._lock = threading.Lock()
+        self._lock, self._mending = threading.Lock(), threading.Lock()
+        self._bad_copies: collections.Counter[int] = collections.Counter()
+        self._mended = 0
 
-    def locate(self, index: Index, shard: int) -> tuple[Array, int]:
-        """The array that a row of the table belongs to, and the shard's number in it."""
-        number, field, is_mask = map(int, np.unravel_index(shard, self._shape))
-        unit = int(np.searchsorted(self.tables.first_shards, number, side="right")) - 1
-        array = index.array(index.unit(unit), field, bool(is_mask))
-        return array, number - int(self.tables.first_shards[unit])
-
-    def open(self, index: Index, wanted: dict[int, int]) -> None:
-        """Open shards, each given with a case to name in an error."""
-
-        def open_one(shard: int) -> None:
-            array, number = self.locate(index, shard)
-            key = array.key(number)
+    def run(self, index: Index, read: Callable[[], None]) -> None:
+        """Make a read, again if it failed in a copy. A failure in the store is an error."""
+        while True:
+            mended = self._mended
             try:
-                self._add(shard, key, read_footer(index.storage, array, number), index)
-            except (FileNotFoundError, ValueError) as error:
-                raise self.damaged(index, shard, wanted[shard], error) from None
-            except OSError as error:
-                raise unreadable(
-                    index.storage, key, error, index.describe([wanted[shard]])
-                ) from error
-
-        if index.storage.local:
-            for shard in wanted:
-                open_one(shard)
-        else:
-            with ThreadPoolExecutor(16) as pool:
-                list(pool.map(open_one, wanted))
+                return read()
+            except ShardFailure as failure:
+                with self._mending:
+                    if mended == self._mended:  # Or else another thread may have seen to it.
+                        self._mend(index, failure)
 
     def open_for(self, index: Index, pieces: np.ndarray) -> bool:
         """Open the shards that pieces still lack. If there were any, they must be planned again."""
-        unopened = pieces[pieces["length"] == UNOPENED]
-        if len(unopened):
-            self.open(index, dict(unopened[["shard", "case"]].tolist()))
-        return len(unopened) > 0
+        wanted = dict(pieces[pieces["length"] == UNOPENED][["shard", "case"]].tolist())
+        if (index.storage.local and not index.copies) or len(wanted) < 2:
+            for shard, case in wanted.items():
+                self._open(index, shard, case)
+        else:
+            with thread_pool(_OPENED_AT_ONCE, "open") as pool:
+                list(pool.map(lambda shard: self._open(index, shard, wanted[shard]), wanted))
+        return len(wanted) > 0
 
-    def check_complete(self, index: Index, pieces: np.ndarray) -> None:
+    def check_complete(self, pieces: np.ndarray) -> None:
         blank = pieces[pieces["length"] == BLANK]
         if len(blank):
-            raise self.damaged(index, blank[0]["shard"], blank[0]["case"], "it lacks a chunk")
+            raise ShardFailure(blank[0]["shard"], blank[0]["case"], "it lacks a chunk")
 
-    def check(self, index: Index, outcome: np.void) -> None:
-        """Raise the error, if any, that a call of the kernel ended with."""
-        status, shard, case = outcome["status"], outcome["shard"], outcome["case"]
-        if status == CANNOT_OPEN:
-            raise self._unopened(index, shard, case)
-        if status in CAUSES:
-            raise self.damaged(index, shard, case, CAUSES[status])
+    def _locate(self, index: Index, shard: int) -> tuple[int, Array, int]:
+        """The unit and the array that a row of the table belongs to, and the shard's number."""
+        number, field, is_mask = map(int, np.unravel_index(shard, self._shape))
+        unit = int(np.searchsorted(self.tables.first_shards, number, side="right")) - 1
+        array = index.array(index.unit(unit), field, bool(is_mask))
+        return unit, array, number - int(self.tables.first_shards[unit])
 
-    def damaged(self, index: Index, shard: int, case: int, cause: object) -> DamagedStoreError:
-        array, number = self.locate(index, int(shard))
-        return damaged(index.storage, array.key(number), cause, index.describe([case]))
-
-    def _unopened(self, index: Index, shard: int, case: int) -> StoreError:
-        """Why the kernel could not open a file. It does not see the system's reason."""
-        key, what = self.keys[int(shard)], index.describe([case])
+    def _open(self, index: Index, shard: int, case: int, anew: bool = False) -> None:
+        """`case` is one to name in an error."""
+        unit, array, number = self._locate(index, shard)
+        key, copies = array.key(number), index.copies
         try:
-            os.close(os.open(f"{index.storage.url}/{key}", os.O_RDONLY))
-        except FileNotFoundError as error:
-            return self.damaged(index, shard, case, error)
+            may_copy = self._bad_copies[shard] < _MOST_COPIES
+            if copies and may_copy and (footer := copies.shard(unit, array, number)):
+                file = ShardFile(copies.cache.files, copies.name(unit, key))
+            else:
+                file = ShardFile(index.storage, key)
+                footer = read_footer(index.storage, array, number)
+        except (FileNotFoundError, ValueError) as error:
+            raise damaged(index.storage, key, error, index.describe([case])) from None
         except OSError as error:
-            return unreadable(index.storage, key, error, what)
-        # It opens now, so the kernel, with its other files open, had run out of descriptors.
-        return unreadable(
-            index.storage, key, OSError(errno.EMFILE, os.strerror(errno.EMFILE)), what
-        )
+            raise unreadable(index.storage, key, error, index.describe([case])) from error
+        self._add(shard, file, footer, anew)
 
-    def _add(self, shard: int, key: str, footer: ShardFooter, index: Index) -> None:
+    def _mend(self, index: Index, failure: ShardFailure) -> None:
+        file = self.files[failure.shard]
+        if index.copies is None or file.storage is not index.copies.cache.files:
+            raise _error(file, failure.cause, index.describe([failure.case])) from None
+        index.copies.cache.discard(file.key)
+        self._bad_copies[failure.shard] += 1
+        self._open(index, failure.shard, failure.case, anew=True)
+        self._mended += 1
+
+    def _add(self, shard: int, file: ShardFile, footer: ShardFooter, anew: bool) -> None:
         table = _table(footer)
-        path = os.fsencode(f"{index.storage.url}/{key}")
-        name = np.frombuffer(path + b"\0", np.uint8)
+        name = np.frombuffer(os.fsencode(f"{file.storage.url}/{file.key}") + b"\0", np.uint8)
         with self._lock:
             row = self.tables.shards[shard]
-            if row["table"]:
+            if row["table"] and not anew:
                 return
             self._memory += [table, name]
-            self.keys[shard] = key
+            self.files[shard] = file
             self.table_bytes += table.nbytes + 1024
-            row["path"] = name.ctypes.data
+            row["path"] = name.ctypes.data if file.storage.local else 0
             row["seal_offset"], row["seal"] = footer.seal
             row["table"] = table.ctypes.data  # Last: this is what tells other threads it is ready.
+
+
+def _error(file: ShardFile, cause: object, cases: str) -> StoreError:
+    cause = cause or _why_unopened(f"{file.storage.url}/{file.key}")
+    if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
+        return unreadable(file.storage, file.key, cause, cases)
+    return damaged(file.storage, file.key, cause, cases)
+
+
+def _why_unopened(path: str) -> OSError:
+    """The kernel does not see the system's reason."""
+    try:
+        os.close(os.open(path, os.O_RDONLY))
+    except OSError as error:
+        return error
+    # It opens now, so the kernel, with its other files open, had run out of descriptors.
+    return OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
 
 def _table(footer: ShardFooter) -> np.ndarray:

@@ -16,8 +16,8 @@ from chunkify.store.format.schema import DTYPES
 from chunkify.store.kernel import decode
 from chunkify.store.kernel.tables import CONSTANT, LIMIT, TARGET, Request
 from chunkify.store.read import portable
-from chunkify.store.read.fetch import fetch
-from chunkify.store.read.open_shards import OpenShards, open_shards
+from chunkify.store.read.fetch import Fetched, fetch
+from chunkify.store.read.open_shards import OpenShards, ShardFailure, open_shards
 from chunkify.store.read.steps import Steps
 from chunkify.store.read.supplier import Supplier
 
@@ -45,7 +45,7 @@ class Reader(Supplier):
         self._strided = [channels_last and output.channels > 1 for output in outputs]
         rows = [Rows.STRIDED if strided else Rows.PACKED for strided in self._strided]
         self._steps = Steps(index, outputs, rows, self.native)
-        if reuse and self.native and index.storage.local:
+        if reuse and self.native and index.is_near:
             self._steps.add_caches(reuse)
 
     def read(self, cases: ArrayLike, starts: ArrayLike, arrays: Sequence[np.ndarray]) -> None:
@@ -61,12 +61,7 @@ class Reader(Supplier):
             )
             return
         shards = open_shards(self.index)
-        [(pieces, order)] = self.plans(shards, [request])
-        buffer, offsets = fetch(self.index, shards, pieces)
-        shapes = self.index.units["extent"][self.index.places["unit"][request.cases]]
-        for output, view in zip(self.outputs, views, strict=True):
-            portable.pad(output, view, request.starts, shapes)
-        self._decode_portably(shards, pieces[order], buffer, offsets[order], views)
+        shards.run(self.index, lambda: self._decode_portably(shards, request, views))
 
     def _request(self, cases: ArrayLike, starts: ArrayLike, size: Shape) -> Request:
         index, cases = self.index, np.array(cases, np.int64)
@@ -97,29 +92,29 @@ class Reader(Supplier):
         return np.array(rows, TARGET)
 
     def _decode_portably(
-        self,
-        shards: OpenShards,
-        pieces: np.ndarray,
-        buffer: np.ndarray,
-        offsets: np.ndarray,
-        views: Sequence[np.ndarray],
+        self, shards: OpenShards, request: Request, views: Sequence[np.ndarray]
     ) -> None:
+        [(pieces, order)] = self.plans(shards, [request])
+        fetched = fetch(shards, pieces)
+        shapes = self.index.units["extent"][self.index.places["unit"][request.cases]]
+        for output, view in zip(self.outputs, views, strict=True):
+            portable.pad(output, view, request.starts, shapes)
         current, chunk = None, np.empty(0)
-        for piece, offset in zip(pieces, offsets, strict=True):
+        for at, piece in zip(order, pieces[order], strict=True):
             key = piece["shard"], piece["case"], piece["chunk"]
             if key != current:
-                current, chunk = key, self._portable_chunk(shards, piece, buffer[offset:])
+                current, chunk = key, self._portable_chunk(piece, fetched, at)
             number, source, is_mask = self._steps.contributions[piece["step"]]
             portable.write_piece(piece, chunk, self.outputs[number], source, is_mask, views[number])
 
-    def _portable_chunk(self, shards: OpenShards, piece: np.void, stored: np.ndarray) -> np.ndarray:
+    def _portable_chunk(self, piece: np.void, fetched: Fetched, at: int) -> np.ndarray:
         dtype, count = DTYPES[piece["type_code"]], math.prod(piece["edges"].tolist())
         if piece["length"] == CONSTANT:
             return np.frombuffer(piece["offset"].tobytes()[: dtype.itemsize] * count, dtype)
         try:
-            chunk = frames.decode(stored[: piece["length"]].tobytes(), dtype, count)
+            chunk = frames.decode(fetched.frame(at, piece["length"]), dtype, count)
         except ValueError as error:
-            raise shards.damaged(self.index, piece["shard"], piece["case"], error) from None
+            raise ShardFailure(piece["shard"], piece["case"], error) from None
         self.chunks_decoded += 1
         self.bytes_decoded += chunk.nbytes
         return chunk

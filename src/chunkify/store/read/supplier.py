@@ -8,16 +8,16 @@ from chunkify.store.format.index import Index
 from chunkify.store.kernel import self_test
 from chunkify.store.kernel.decode import Access
 from chunkify.store.kernel.plan import plan
-from chunkify.store.kernel.status import OK
+from chunkify.store.kernel.status import CANNOT_OPEN, CAUSES, OK
 from chunkify.store.kernel.tables import PROGRESS, Plan, Request, Supply
 from chunkify.store.read.fetch import fetch
 from chunkify.store.read.held_files import HeldFiles
-from chunkify.store.read.open_shards import OpenShards, open_shards
+from chunkify.store.read.open_shards import OpenShards, ShardFailure, open_shards
 
 Call = Callable[[Access, np.ndarray], object]
 """A compiled function that reads, given one `PROGRESS` record."""
 
-_FROM_FILES = np.empty(0, np.uint8), np.empty(0, np.int64)
+_FROM_FILES = np.empty(0, np.int64)
 
 
 class Supplier:
@@ -31,7 +31,9 @@ class Supplier:
         self.index = index
         self.chunks_decoded = self.bytes_decoded = 0
         self._calls = self_test.native_calls()
-        self._files = HeldFiles(len(open_shards(index).tables.shards), hold_files and self.native)
+        # A copy that was held open would keep its disk space after the cache has removed it.
+        may_hold = hold_files and self.native and not index.copies
+        self._files = HeldFiles(len(open_shards(index).tables.shards), may_hold)
 
     @property
     def native(self) -> bool:
@@ -43,11 +45,18 @@ class Supplier:
 
     def supply(self, call: Call, requests: Callable[[], Sequence[Request]]) -> None:
         """Make a call that reads these requests in turn. With open, local shards it is one call."""
-        shards, local = open_shards(self.index), self.index.storage.local
-        if local and self._run(shards, call, *_FROM_FILES):
-            return
-        pieces = np.concatenate([own.pieces for own in self.plans(shards, requests())])
-        self._run(shards, call, *(_FROM_FILES if local else fetch(self.index, shards, pieces)))
+        shards = open_shards(self.index)
+
+        def read() -> None:
+            if self.index.is_near and self._run(shards, call, _FROM_FILES):
+                return
+            pieces = np.concatenate([own.pieces for own in self.plans(shards, requests())])
+            are_files = shards.tables.shards["path"][pieces["shard"]].all()
+            if not (are_files and self._run(shards, call, _FROM_FILES)):
+                fetched = fetch(shards, pieces)
+                self._run(shards, call, fetched.addresses())
+
+        shards.run(self.index, read)
 
     def plans(self, shards: OpenShards, requests: Sequence[Request]) -> list[Plan]:
         """The plan of each request, with all its shards open."""
@@ -55,18 +64,18 @@ class Supplier:
         if shards.open_for(self.index, np.concatenate([own.pieces for own in plans])):
             plans = [plan(shards.tables, request) for request in requests]
         for own in plans:
-            shards.check_complete(self.index, own.pieces)
+            shards.check_complete(own.pieces)
         return plans
 
-    def _run(self, shards: OpenShards, call: Call, buffer: np.ndarray, offsets: np.ndarray) -> bool:
+    def _run(self, shards: OpenShards, call: Call, frames: np.ndarray) -> bool:
         """False if the call stopped, because a shard must be opened first."""
         assert self._calls is not None
         progress = np.zeros(1, PROGRESS)
-        call(
-            Access(self._calls, shards.tables, Supply(self._files.table, buffer, offsets)), progress
-        )
+        call(Access(self._calls, shards.tables, Supply(self._files.table, frames)), progress)
         [outcome] = progress
         self.chunks_decoded += int(outcome["chunks_decoded"])
         self.bytes_decoded += int(outcome["bytes_decoded"])
-        shards.check(self.index, outcome)
-        return bool(outcome["status"] == OK)
+        status = outcome["status"]
+        if status == CANNOT_OPEN or status in CAUSES:
+            raise ShardFailure(outcome["shard"], outcome["case"], CAUSES.get(status))
+        return bool(status == OK)

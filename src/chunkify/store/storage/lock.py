@@ -13,9 +13,11 @@ from chunkify.errors import StoreError
 from chunkify.store.format.schema import PRIVATE
 from chunkify.store.storage.base import Storage, read_optional, write
 from chunkify.store.storage.local import LocalStorage
+from chunkify.threads import until
 
 _LEASE = f"{PRIVATE}/lease"
 _LEASE_SECONDS = 120
+_GIVE_BACK_SECONDS = 3
 
 
 @contextlib.contextmanager
@@ -58,7 +60,8 @@ def _lease(storage: Storage) -> Iterator[None]:
 
     def renew() -> None:
         while not released.wait(_LEASE_SECONDS / 6):
-            with contextlib.suppress(OSError, StoreError):  # The next renewal may get through.
+            # The next renewal may get through.
+            with contextlib.suppress(OSError, StoreError), until(released):
                 write(storage, _LEASE, stamp())
 
     held = read_optional(storage, _LEASE)
@@ -76,7 +79,19 @@ def _lease(storage: Storage) -> Iterator[None]:
     finally:
         released.set()
         renewer.join()
-        storage.delete(_LEASE)
+        _give_back(storage)
+
+
+def _give_back(storage: Storage) -> None:
+    """A lease also expires by itself, so an outage is not waited out for it."""
+    given_up = threading.Event()
+    timer = threading.Timer(_GIVE_BACK_SECONDS, given_up.set)
+    timer.start()
+    try:
+        with until(given_up):
+            storage.delete(_LEASE)
+    finally:
+        timer.cancel()
 
 
 def _is_abandoned(lease: bytes) -> bool:

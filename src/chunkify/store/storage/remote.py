@@ -2,50 +2,55 @@
 
 import contextlib
 import io
-import os
-import time
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO, TypeVar
+from collections.abc import Iterator, Sequence
+from http import HTTPStatus
+from typing import Any, BinaryIO
 
-from chunkify.errors import ChunkifyWarning, StoreError
+from chunkify.errors import StoreError, warn
+from chunkify.sizes import MIB
+from chunkify.store.storage.base import Range, read_optional
+from chunkify.store.storage.connection import NOT_SENT, Request, connect, is_s3
+from chunkify.store.storage.outages import Outage, RefusedError, is_missing, status_of
+from chunkify.threads import pause
 
-T = TypeVar("T")
-
-_PAUSES = (0.1, 0.4, 1.6)  # Seconds before each retry.
-_CONCURRENT_READS = 64
 _SINGLE_PUT = {"chunksize": 2 << 30}  # An interrupted multipart upload would leave parts behind.
-_filesystems: dict[tuple[int, str], tuple[Any, str]] = {}
+_UNKNOWN_SIZE = 64 * MIB
+_SETTLE_SECONDS = 1.0
 
 
 class RemoteStorage:
-    """A store at a URL. Each process makes its own connection, since none survives a fork."""
+    """A store at a URL. A request that fails is tried again for as long as an outage may last."""
 
     local = False
+    _has_answered = False  # It goes with the store into workers, which then trust the address.
 
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
 
     def size(self, key: str) -> int:
-        size = self._call(key, lambda fs, path: fs.size(path))
+        size = self._ask(Request("info", key)).get("size")
         if size is None:
             raise StoreError(f"The server gives no size for {self.url}/{key}. Use another server.")
         return int(size)
 
     def read(self, key: str) -> bytes:
-        return self._call(key, lambda fs, path: fs.cat_file(path))
+        return self._ask(Request("cat_file", key, size=_UNKNOWN_SIZE))
 
-    def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
-        fs, root = self._connect()
-        options = {"batch_size": _CONCURRENT_READS} if fs.async_impl else {}
-        answers = fs.cat_ranges(
-            [f"{root}/{key}" for key, _, _ in ranges],
-            [offset for _, offset, _ in ranges],
-            [offset + length for _, offset, length in ranges],
-            on_error="return",
-            **options,
+    def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
+        parts = self._ask_all(
+            [
+                Request("cat_file", key, {"start": offset, "end": offset + length}, length)
+                for key, offset, length in ranges
+            ]
         )
-        return [self._settle(*wanted, data) for wanted, data in zip(ranges, answers, strict=True)]
+        for number, (_, offset, length) in enumerate(ranges):
+            if len(parts[number]) > length:
+                warn(
+                    f"The server of {self.url} ignores range requests and sends whole files, which "
+                    "is very slow. Use a server that honours them, or copy the store to a disk."
+                )
+                parts[number] = parts[number][offset : offset + length]
+        return parts
 
     @contextlib.contextmanager
     def create(self, key: str) -> Iterator[BinaryIO]:
@@ -54,93 +59,76 @@ class RemoteStorage:
         self._put(key, buffer.getvalue(), "overwrite")
 
     def claim(self, key: str, data: bytes) -> None:
-        self._put(key, data, "create")
+        """The data must be this writer's alone: what the file holds decides who came first."""
+        if read_optional(self, key) is not None:
+            raise FileExistsError(key)
+        if not self._put_unless_there(key, data):
+            # The last writer wins, so give one that came at the same moment time to arrive.
+            pause(_SETTLE_SECONDS)
+        if read_optional(self, key) != data:
+            raise FileExistsError(key)
 
     def names(self, folder: str) -> list[str]:
         try:
-            paths = self._call(folder, lambda fs, path: fs.ls(path, detail=False))
+            paths = self._ask(Request("ls", folder, {"detail": False}, _UNKNOWN_SIZE))
         except FileNotFoundError:
             return []
-        own = f"{self._connect()[1]}/{folder}".rstrip("/")
+        own = connect(self.url).path(folder)
         return sorted(p.rstrip("/").rpartition("/")[2] for p in paths if p.rstrip("/") != own)
 
     def delete(self, key: str) -> None:
-        def remove(fs: Any, path: str) -> None:
-            # Not with `fs.rm`, which takes a path such as `v[1].zarr` for a glob.
-            found = fs.find(path, withdirs=True, detail=True)
-            for name in sorted(found, reverse=True):  # A folder comes after all that it holds.
-                if name != path and not name.startswith(f"{path}/"):
-                    continue
-                with contextlib.suppress(FileNotFoundError):  # Object stores have no folders.
-                    (fs.rmdir if found[name]["type"] == "directory" else fs.rm_file)(name)
-
+        # Not with `rm`, which takes a path such as `v[1].zarr` for a glob.
+        path, options = connect(self.url).path(key), {"withdirs": True, "detail": True}
         with contextlib.suppress(FileNotFoundError):
-            self._call(key, remove)
+            found = self._ask(Request("find", key, options, _UNKNOWN_SIZE))
+            for name in sorted(found, reverse=True):  # A folder comes after all that it holds.
+                is_folder = found[name]["type"] == "directory"
+                is_inside = name == path or name.startswith(f"{path}/")
+                if is_inside and not (is_folder and connect(self.url).is_object_store):
+                    own = f"{key}{name.removeprefix(path)}".lstrip("/")
+                    with contextlib.suppress(FileNotFoundError):
+                        self._ask(Request("rmdir" if is_folder else "rm_file", own))
+
+    def _put_unless_there(self, key: str, data: bytes) -> bool:
+        """Returns whether the server saw to the condition. Some refuse it, and some ignore it."""
+        try:
+            self._put(key, data, "create")
+            self._put(key, data, "create")  # This must fail now.
+        except FileExistsError:  # Also if the reply was lost, and the request sent again.
+            return True
+        except RefusedError as error:
+            if status_of(error) == HTTPStatus.PRECONDITION_FAILED:
+                return True
+            self._put(key, data, "overwrite")
+        return False
 
     def _put(self, key: str, data: bytes, mode: str) -> None:
-        options = _SINGLE_PUT if self.url.startswith("s3") else {}
+        options = {"mode": mode, **(_SINGLE_PUT if is_s3(self.url) else {})}
+        self._ask(Request("pipe_file", key, options, len(data), (data,)))
 
-        def put(fs: Any, path: str) -> None:
-            try:
-                fs.pipe_file(path, data, mode=mode, **options)
-            except OSError as error:  # Servers word a failed condition in different ways.
-                if mode == "create" and fs.exists(path):
-                    raise FileExistsError(path) from error
-                raise
+    def _ask(self, request: Request) -> Any:
+        return self._ask_all([request])[0]
 
-        self._call(key, put)
-
-    def _settle(self, key: str, offset: int, length: int, data: bytes | Exception) -> bytes:
-        """Retry a range that failed, and notice a server that ignored the range."""
-        if isinstance(data, Exception):
-            data = self._call(
-                key, lambda fs, path: fs.cat_file(path, start=offset, end=offset + length)
-            )
-        if len(data) > length:
-            warnings.warn(
-                f"The server of {self.url} ignores range requests and sends whole files, which "
-                "is very slow. Use a server that honours them, or copy the store to a disk.",
-                ChunkifyWarning,
-                stacklevel=1,
-            )
-            return data[offset : offset + length]
-        return data
-
-    def _connect(self) -> tuple[Any, str]:
-        key = os.getpid(), self.url
-        if key not in _filesystems:
-            import fsspec
-
-            try:
-                fs, root = fsspec.url_to_fs(
-                    self.url, skip_instance_cache=True, use_listings_cache=False
-                )
-            except (ImportError, ValueError) as error:
-                raise StoreError(
-                    f"Cannot use {self.url}: {error}. For s3:// and http:// install the s3 "
-                    "extra: pip install '.[s3]' in chunkify's folder."
-                ) from error
-            _filesystems[key] = fs, root.rstrip("/")
-        return _filesystems[key]
-
-    def _call(self, key: str, action: Callable[[Any, str], T]) -> T:
-        fs, root = self._connect()
-        pauses = list(_PAUSES)
-        while True:
-            try:
-                return action(fs, f"{root}/{key}".rstrip("/"))
-            except FileExistsError:
-                raise
-            except Exception as error:  # Each backend has exceptions of its own.
-                # The HTTP backend calls every failure of a HEAD request "not found".
-                cause = error.__cause__ if self.url.startswith("http") else None
-                if isinstance(error, FileNotFoundError) and (
-                    cause is None or getattr(cause, "status", None) == 404
-                ):
-                    raise
-                if not pauses or isinstance(error, PermissionError | NotImplementedError):
-                    raise StoreError(
-                        f"Cannot reach {self.url}/{key}: {cause or error!r}. Check the address, "
-                        "the credentials and the network. HTTP stores can only be read."
-                    ) from error
-                time.sleep(pauses.pop(0))
+    def _ask_all(self, requests: Sequence[Request]) -> list[Any]:
+        answers: dict[int, Any] = {}
+        outage = Outage(self.url, self._has_answered)
+        while waiting := [number for number in range(len(requests)) if number not in answers]:
+            before, failure = len(answers), None
+            replies = connect(self.url).send([requests[number] for number in waiting])
+            for number, reply in zip(waiting, replies, strict=True):
+                if not isinstance(reply, Exception):
+                    if reply is not NOT_SENT:
+                        answers[number] = reply
+                elif status_of(reply) == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                    answers[number] = b""  # The file ends before the range begins.
+                elif is_missing(reply) or isinstance(reply, FileExistsError):
+                    self._has_answered = True
+                    raise reply
+                else:
+                    failure = requests[number].key, reply
+            if len(answers) > before:
+                self._has_answered = True
+                outage = Outage(self.url, has_answered=True)
+            if failure:
+                outage.wait_or_raise(*failure)
+        return [answers[number] for number in range(len(requests))]

@@ -1,0 +1,112 @@
+"""The copies that a cache keeps of one revision's files."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from chunkify.sizes import MIB
+from chunkify.store.format.schema import Array, digest
+from chunkify.store.format.shard import ShardFooter, read_footer, unreadable
+from chunkify.store.storage.base import Range
+from chunkify.store.storage.cache import DiskCache
+
+if TYPE_CHECKING:
+    from chunkify.store.format.index import Index
+
+T = TypeVar("T")
+
+_PART_BYTES, _PARTS_AT_ONCE = 4 * MIB, 4
+_KEY_DIGITS = 16
+
+
+class Copies:
+    """A copy is named by its unit's edition, so an update of other units leaves it of use."""
+
+    def __init__(self, index: Index, cache: DiskCache) -> None:
+        self._index, self.cache = index, cache
+        self._edition = functools.cache(self._find_edition)
+
+    def small_file(self, unit: int | None, key: str, parse: Callable[[bytes], T]) -> T:
+        """A unit's samples, or with None the index."""
+        read = functools.partial(self._index.storage.read, key)
+        is_wanted = None if unit is None else self._is_own  # That takes the index to tell.
+        return self.cache.through(self.name(unit, key), read, parse, is_wanted)
+
+    def shard(self, unit: int, array: Array, shard: int) -> ShardFooter | None:
+        """The footer of a shard's copy, which is made if there is room. None if there is no copy.
+
+        Damage in the store itself is a ValueError.
+        """
+        name = self.name(unit, array.key(shard))
+        if self.cache.has(name) and (footer := self._checked(name, array, shard)):
+            return footer
+        if self.cache.add(name, lambda: self._download(array, shard), self._is_own):
+            return self._checked(name, array, shard)
+        return None
+
+    def name(self, unit: int | None, key: str) -> str:
+        return digest(key)[:_KEY_DIGITS] + self._edition(unit)
+
+    def _checked(self, name: str, array: Array, shard: int) -> ShardFooter | None:
+        try:
+            return read_footer(self.cache.files, array, shard, name)
+        except (OSError, ValueError):
+            self.cache.discard(name)
+            return None
+
+    def _download(self, array: Array, shard: int) -> tuple[int, Iterator[bytes]]:
+        key = array.key(shard)
+        with self._reading(key):
+            footer = read_footer(self._index.storage, array, shard)
+        return footer.size, self._parts(key, footer)
+
+    def _parts(self, key: str, footer: ShardFooter) -> Iterator[bytes]:
+        ranges = [
+            (key, at, min(_PART_BYTES, footer.size - at))
+            for at in range(0, footer.size, _PART_BYTES)
+        ]
+        for first in range(0, len(ranges), _PARTS_AT_ONCE):
+            yield from self._read(ranges[first : first + _PARTS_AT_ONCE])
+        # Parts of a file that took this one's place meanwhile would pass their own checksums.
+        offset, seal = footer.seal
+        if self._read([(key, offset, 8)]) != [np.int64(seal).tobytes()]:
+            raise ValueError("it was replaced while it was read")
+
+    def _read(self, ranges: list[Range]) -> list[bytes]:
+        with self._reading(ranges[0][0]):
+            parts = self._index.storage.read_ranges(ranges)
+        if list(map(len, parts)) != [length for _, _, length in ranges]:
+            raise ValueError("it is truncated")
+        return parts
+
+    @contextlib.contextmanager
+    def _reading(self, key: str) -> Iterator[None]:
+        """The cache would take the store's OSError for one of its own."""
+        try:
+            yield
+        except FileNotFoundError:
+            raise ValueError("the file is missing") from None
+        except OSError as error:
+            raise unreadable(self._index.storage, key, error) from error
+
+    def _find_edition(self, unit: int | None) -> str:
+        """A token knows sources only by size and time, so the unit's statistics count too."""
+        index = self._index
+        if unit is None:
+            return digest(index.storage.url, index.revision)
+        cases = index.cases_of(unit).tolist()
+        totals = [index.totals(spec, n).tolist() for spec in index.schema.fields for n in cases]
+        size = int(index.unit_sizes[unit])
+        return digest(index.storage.url, index.unit(unit).token, size, totals)
+
+    @functools.cached_property
+    def _editions(self) -> set[str]:
+        return set(map(self._edition, (None, *range(len(self._index.units)))))
+
+    def _is_own(self, name: str) -> bool:
+        return name[_KEY_DIGITS:] in self._editions

@@ -1,0 +1,125 @@
+"""Which failures of a request may pass, and waiting for them to."""
+
+import http.client
+import math
+import random
+import socket
+import time
+from collections.abc import Iterator
+from http import HTTPStatus
+
+from chunkify.errors import StoreError, warn
+from chunkify.threads import pause
+
+PATIENCE_SECONDS = 65.0
+_NO_SUCH_HOST_SECONDS = 5.0  # An address that has never answered is most likely mistyped.
+_QUIET_SECONDS = 1.0  # A shorter outage is not worth a warning.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 4.0
+_PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS)
+
+_warned_at: dict[str, float] = {}
+_jitter = random.SystemRandom()  # The user's seeded generator is left alone.
+
+
+class RefusedError(StoreError):
+    """A request that would fail again."""
+
+
+class Outage:
+    """The failures of one caller since its last answer."""
+
+    def __init__(self, url: str, has_answered: bool) -> None:
+        self._url, self._has_answered = url, has_answered
+        self._began = self._tried = time.monotonic()
+        self._pause = _FIRST_PAUSE
+
+    def wait_or_raise(self, key: str, error: Exception) -> None:
+        """Return when it is time to try again."""
+        cause = describe(error)
+        if not may_pass(error):
+            raise RefusedError(
+                f"Cannot reach {self._url}/{key}: {cause}. Check the address and the credentials"
+                + (", and note that HTTP stores can only be read." if self._is_http() else ".")
+            ) from error
+        is_unknown = not self._has_answered and _has(error, ConnectionRefusedError, socket.gaierror)
+        patience = _NO_SUCH_HOST_SECONDS if is_unknown else PATIENCE_SECONDS
+        lasted = time.monotonic() - self._began
+        if self._tried - self._began >= patience:
+            raise StoreError(
+                f"Cannot reach {self._url}/{key} after {lasted:.0f} s of trying ({cause}), so "
+                "check the address, the server and the network, and then run this again."
+            ) from error
+        if lasted >= _QUIET_SECONDS and not is_unknown:
+            self._warn_once(cause)
+        pause(self._pause * _jitter.uniform(0.5, 1))  # Ranks should not all return at once.
+        self._pause, self._tried = min(2 * self._pause, _LONGEST_PAUSE), time.monotonic()
+
+    def _is_http(self) -> bool:
+        return self._url.startswith("http")
+
+    def _warn_once(self, cause: str) -> None:
+        """Every thread meets the same outage, and only the first one tells."""
+        now = time.monotonic()
+        before, _warned_at[self._url] = _warned_at.get(self._url, -math.inf), now
+        if now - before > PATIENCE_SECONDS:
+            warn(f"{self._url} is not answering ({cause}). Trying again for about a minute.")
+
+
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status behind an exception of aiohttp, botocore or a library on top of them."""
+    for cause in _causes(error):
+        response = getattr(cause, "response", None)
+        if isinstance(response, dict):
+            return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        if isinstance(status := getattr(cause, "status", None), int):
+            return status
+    return None
+
+
+def is_missing(error: BaseException) -> bool:
+    """fsspec's HTTP backend calls every failure to find a file's size "not found"."""
+    if not isinstance(error, FileNotFoundError):
+        return False
+    if (status := status_of(error)) is not None:
+        return status == HTTPStatus.NOT_FOUND
+    return not _is_from_network(error)
+
+
+def may_pass(error: BaseException) -> bool:
+    if _has(error, TimeoutError):
+        return True
+    if (status := status_of(error)) is not None:
+        return status in _PASSING or (status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED)
+    lacks_credentials = any("Credentials" in type(cause).__name__ for cause in _causes(error))
+    # A bad certificate and a bad URL are both ValueErrors.
+    return not (lacks_credentials or _has(error, PermissionError, NotImplementedError, ValueError))
+
+
+def describe(error: BaseException) -> str:
+    if _has(error, TimeoutError):
+        return "the request timed out"
+    if (status := status_of(error)) is not None:
+        answers = (getattr(cause, "response", None) for cause in _causes(error))
+        codes = [own["Error"].get("Code") for own in answers if isinstance(own, dict)]
+        name = next((code for code in codes if code and not code.isdigit()), None)  # S3 has one.
+        return f"status {status}, {name or http.client.responses.get(status, 'unknown')}"
+    shown = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+    return str(shown).rstrip(".") or type(shown).__name__
+
+
+def _is_from_network(error: BaseException) -> bool:
+    return _has(error, TimeoutError) or any(
+        type(cause).__module__.startswith("aiohttp") for cause in _causes(error)
+    )
+
+
+def _has(error: BaseException, *kinds: type[BaseException]) -> bool:
+    return any(isinstance(cause, kinds) for cause in _causes(error))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        # botocore keeps the cause among its message's arguments.
+        kept = getattr(error, "kwargs", {}).get("error")
+        error = error.__cause__ or (kept if isinstance(kept, BaseException) else None)
