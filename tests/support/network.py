@@ -53,7 +53,10 @@ def web_server(ranges=True):
             if not (ranges and self.headers["Range"]):
                 return self.answer(200, data)
             first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-            return self.answer(206 if first < len(data) else 416, data[first : last + 1])
+            if first >= len(data):
+                return self.answer(416)
+            span = f"bytes {first}-{min(last, len(data) - 1)}/{len(data)}"
+            return self.answer(206, data[first : last + 1], {"Content-Range": span})
 
         do_HEAD = do_GET
 

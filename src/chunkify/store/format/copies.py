@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from chunkify.sizes import MIB
 from chunkify.store.format.schema import Array, digest
 from chunkify.store.format.shard import ShardFooter, read_footer, unreadable
-from chunkify.store.storage.base import Range
+from chunkify.store.storage.base import Data, Range
 from chunkify.store.storage.cache import DiskCache
 
 if TYPE_CHECKING:
@@ -59,13 +59,13 @@ class Copies:
             self.cache.discard(name)
             return None
 
-    def _download(self, array: Array, shard: int) -> tuple[int, Iterator[bytes]]:
+    def _download(self, array: Array, shard: int) -> tuple[int, Iterator[Data]]:
         key = array.key(shard)
         with self._reading(key):
             footer = read_footer(self._index.storage, array, shard)
         return footer.size, self._parts(key, footer)
 
-    def _parts(self, key: str, footer: ShardFooter) -> Iterator[bytes]:
+    def _parts(self, key: str, footer: ShardFooter) -> Iterator[Data]:
         ranges = [
             (key, at, min(_PART_BYTES, footer.size - at))
             for at in range(0, footer.size, _PART_BYTES)
@@ -77,7 +77,7 @@ class Copies:
         if self._read([(key, offset, 8)]) != [np.int64(seal).tobytes()]:
             raise ValueError("it was replaced while it was read")
 
-    def _read(self, ranges: list[Range]) -> list[bytes]:
+    def _read(self, ranges: list[Range]) -> Sequence[Data]:
         with self._reading(ranges[0][0]):
             parts = self._index.storage.read_ranges(ranges)
         if list(map(len, parts)) != [length for _, _, length in ranges]:

@@ -58,7 +58,7 @@ def read_footer(storage: Storage, array: Array, shard: int, key: str = "") -> Sh
     key, index_bytes = key or array.key(shard), 16 * math.prod(array.chunk_grid) + 4
     size = storage.size(key)
     length = min(size, index_bytes + _RECORD_BYTES + 16 * MAX_CONSTANTS)
-    [footer] = storage.read_ranges([(key, size - length, length)])
+    footer = bytes(storage.read_ranges([(key, size - length, length)])[0])
     index, at = footer[-index_bytes:-4], length - index_bytes - _RECORD_BYTES
     if at < 0 or len(footer) != length or frames.checksum(index) != footer[-4:]:
         raise ValueError("it is truncated, or its index is corrupt")

@@ -8,7 +8,7 @@ from chunkify.sizes import MIB
 from chunkify.store.kernel.status import CAUSES, REPLACED, SHORT
 from chunkify.store.kernel.tables import CONSTANT
 from chunkify.store.read.open_shards import OpenShards, ShardFailure
-from chunkify.store.storage.base import Range, Storage
+from chunkify.store.storage.base import Data, Range, Storage
 
 _LOCAL_GAP, _REMOTE_GAP = 4096, 256 << 10
 """Reading past this many unwanted bytes costs less than one more request."""
@@ -43,13 +43,11 @@ def fetch(shards: OpenShards, pieces: np.ndarray) -> Fetched:
     spans, numbers, offsets = _merge(shards, pieces)
     # As in the kernel, check that each file is still the one whose index was read.
     rows, cases = shards.tables.shards, {span.shard: span.case for span in spans}
-    seals = [
-        _Span(shard, case, int(rows[shard]["seal_offset"]), _SEAL_BYTES)
-        for shard, case in cases.items()
-    ]
+    places, values = rows["seal_offset"], rows["seal"]
+    seals = [_Span(shard, case, int(places[shard]), _SEAL_BYTES) for shard, case in cases.items()]
     found = _read(shards, spans + seals)
     for seal in seals:
-        if found[seal] != rows[seal.shard]["seal"].tobytes():
+        if found[seal] != values[seal.shard].tobytes():
             raise ShardFailure(seal.shard, seal.case, CAUSES[REPLACED])
     for span in spans:
         if len(found[span]) != span.length:
@@ -57,12 +55,12 @@ def fetch(shards: OpenShards, pieces: np.ndarray) -> Fetched:
     return Fetched([np.frombuffer(found[span], np.uint8) for span in spans], numbers, offsets)
 
 
-def _read(shards: OpenShards, spans: list[_Span]) -> dict[_Span, bytes]:
+def _read(shards: OpenShards, spans: list[_Span]) -> dict[_Span, Data]:
     by_storage: dict[Storage, dict[_Span, Range]] = {}
     for span in spans:
         storage, key = shards.files[span.shard]
         by_storage.setdefault(storage, {})[span] = key, span.start, span.length
-    found: dict[_Span, bytes] = {}
+    found: dict[_Span, Data] = {}
     for storage, ranges in by_storage.items():
         try:
             found |= zip(ranges, storage.read_ranges(list(ranges.values())), strict=True)
@@ -71,7 +69,7 @@ def _read(shards: OpenShards, spans: list[_Span]) -> dict[_Span, bytes]:
     return found
 
 
-def _read_one(storage: Storage, span: _Span, wanted: Range) -> bytes:
+def _read_one(storage: Storage, span: _Span, wanted: Range) -> Data:
     try:
         return storage.read_ranges([wanted])[0]
     except OSError as error:
@@ -86,8 +84,9 @@ def _merge(shards: OpenShards, pieces: np.ndarray) -> tuple[list[_Span], np.ndar
     end = start + pieces["length"][stored]
     gap = np.where(shards.tables.shards["path"][shard], _LOCAL_GAP, _REMOTE_GAP)
     begins = np.ones(len(stored), bool)
-    begins[1:] = np.diff(shard) != 0
-    begins[1:] |= (start[1:] > (end + gap)[:-1]) | (np.diff(start // _LONGEST) != 0)
+    begins[1:] = shard[1:] != shard[:-1]
+    begins[1:] |= start[1:] > (end + gap)[:-1]
+    begins[1:] |= start[1:] // _LONGEST != start[:-1] // _LONGEST
     firsts, span = np.flatnonzero(begins), np.cumsum(begins) - 1
     lengths = np.maximum.reduceat(end, firsts) - start[firsts]
     numbers, offsets = np.zeros((2, len(pieces)), np.int64)

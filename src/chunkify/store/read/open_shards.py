@@ -79,8 +79,8 @@ class OpenShards:
                     if mended == self._mended:  # Or else another thread may have seen to it.
                         self._mend(index, failure)
 
-    def open_for(self, index: Index, pieces: np.ndarray) -> bool:
-        """Open the shards that pieces still lack. If there were any, they must be planned again."""
+    def open_for(self, index: Index, pieces: np.ndarray) -> None:
+        """Open the shards that pieces still lack. They must then be planned again."""
         wanted = dict(pieces[pieces["length"] == UNOPENED][["shard", "case"]].tolist())
         if (index.storage.local and not index.copies) or len(wanted) < 2:
             for shard, case in wanted.items():
@@ -88,7 +88,6 @@ class OpenShards:
         else:
             with thread_pool(_OPENED_AT_ONCE, "open") as pool:
                 list(pool.map(lambda shard: self._open(index, shard, wanted[shard]), wanted))
-        return len(wanted) > 0
 
     def check_complete(self, pieces: np.ndarray) -> None:
         blank = pieces[pieces["length"] == BLANK]

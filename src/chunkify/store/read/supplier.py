@@ -9,7 +9,7 @@ from chunkify.store.kernel import self_test
 from chunkify.store.kernel.decode import Access
 from chunkify.store.kernel.plan import plan
 from chunkify.store.kernel.status import CANNOT_OPEN, CAUSES, OK
-from chunkify.store.kernel.tables import PROGRESS, Plan, Request, Supply
+from chunkify.store.kernel.tables import CONSTANT, PIECE, PROGRESS, Plan, Request, Supply
 from chunkify.store.read.fetch import fetch
 from chunkify.store.read.held_files import HeldFiles
 from chunkify.store.read.open_shards import OpenShards, ShardFailure, open_shards
@@ -50,7 +50,7 @@ class Supplier:
         def read() -> None:
             if self.index.is_near and self._run(shards, call, _FROM_FILES):
                 return
-            pieces = np.concatenate([own.pieces for own in self.plans(shards, requests())])
+            pieces = _joined(self.plans(shards, requests()))
             are_files = shards.tables.shards["path"][pieces["shard"]].all()
             if not (are_files and self._run(shards, call, _FROM_FILES)):
                 fetched = fetch(shards, pieces)
@@ -61,10 +61,10 @@ class Supplier:
     def plans(self, shards: OpenShards, requests: Sequence[Request]) -> list[Plan]:
         """The plan of each request, with all its shards open."""
         plans = [plan(shards.tables, request) for request in requests]
-        if shards.open_for(self.index, np.concatenate([own.pieces for own in plans])):
+        if any(own.pieces["length"].min(initial=CONSTANT) < CONSTANT for own in plans):
+            shards.open_for(self.index, _joined(plans))
             plans = [plan(shards.tables, request) for request in requests]
-        for own in plans:
-            shards.check_complete(own.pieces)
+            shards.check_complete(_joined(plans))
         return plans
 
     def _run(self, shards: OpenShards, call: Call, frames: np.ndarray) -> bool:
@@ -79,3 +79,8 @@ class Supplier:
         if status == CANNOT_OPEN or status in CAUSES:
             raise ShardFailure(outcome["shard"], outcome["case"], CAUSES.get(status))
         return bool(status == OK)
+
+
+def _joined(plans: Sequence[Plan]) -> np.ndarray:
+    """As bytes, since NumPy is slow to match the fields of records."""
+    return np.concatenate([own.pieces.view(np.uint8) for own in plans]).view(PIECE)

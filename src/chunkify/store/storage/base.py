@@ -11,6 +11,8 @@ from chunkify.store.format.schema import PRIVATE
 Range = tuple[str, int, int]
 """A key, an offset and a length."""
 
+Data = bytes | memoryview
+
 SCRATCH = f"{PRIVATE}/scratch"
 
 
@@ -24,7 +26,7 @@ class Storage(Protocol):
 
     def read(self, key: str) -> bytes: ...
 
-    def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
+    def read_ranges(self, ranges: Sequence[Range]) -> Sequence[Data]:
         """The bytes of each range; fewer than asked where the file ends early."""
 
     def create(self, key: str) -> AbstractContextManager[BinaryIO]:

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeVar
 
 from chunkify.errors import UsageError, warn
 from chunkify.sizes import parse_size
+from chunkify.store.storage.base import Data
 from chunkify.store.storage.local import LocalStorage
 from chunkify.threads import POLL_SECONDS, pause
 
@@ -76,7 +77,7 @@ class DiskCache:
     def add(
         self,
         name: str,
-        fetch: Callable[[], tuple[int, Iterable[bytes]]],
+        fetch: Callable[[], tuple[int, Iterable[Data]]],
         is_wanted: IsWanted,
     ) -> bool:
         """Keep a file, unless another process just did. Returns whether the cache has it.

@@ -2,19 +2,24 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
 import os
+import urllib.request
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from chunkify.errors import StoreError
+from chunkify.store.storage.ranges import RangeClient
 from chunkify.threads import POLL_SECONDS, check_stopped
 
 CONNECTIONS = 64
 SILENCE_SECONDS = 12.0
 """How long a server may say nothing."""
 _SLOWEST_RATE = 50_000  # Bytes a second. A transfer that only trickles has stalled too.
+_MOST_MISSES = 8
+_S3_ADDRESS_AND_KEYS = {"anon", "endpoint_url", "key", "profile", "secret", "token"}
 NOT_SENT = object()
 """The answer to a request that was held back because another one failed."""
 
@@ -50,6 +55,10 @@ class Connection:
         """Then its folders are only the beginnings of names."""
         if is_s3(url):
             self._files.retries = 1  # It counts tries. Failures are retried in one place only.
+        self._is_s3, self._has_read_directly = is_s3(url), False
+        self._direct = RangeClient(CONNECTIONS, SILENCE_SECONDS) if _is_plain(url) else None
+        self._addresses: dict[str, str] = {}
+        self._misses = 0
 
     def path(self, key: str) -> str:
         return f"{self._root}/{key}".rstrip("/")
@@ -78,16 +87,14 @@ class Connection:
             return error
 
     async def _call_all(self, requests: Sequence[Request]) -> list[Any]:
-        # They share the line, so each may take as long as all of them.
         seconds = 3 * SILENCE_SECONDS + sum(own.size for own in requests) / _SLOWEST_RATE
-        answers: list[Any] = [None] * len(requests)
+        answers: list[Any] = [TimeoutError()] * len(requests)
         waiting = enumerate(requests)
 
         async def take_turns() -> None:
             for number, request in waiting:
                 try:
-                    async with asyncio.timeout(seconds):
-                        answers[number] = await self._start(f"_{request.method}", request)
+                    answers[number] = await self._answer(request)
                 except Exception as error:
                     answers[number] = error
                     if not isinstance(error, FileNotFoundError):
@@ -95,8 +102,37 @@ class Connection:
                         for rest, _ in waiting:
                             answers[rest] = NOT_SENT
 
-        await asyncio.gather(*(take_turns() for _ in requests[:CONNECTIONS]))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await asyncio.gather(*(take_turns() for _ in requests[:CONNECTIONS]))
         return answers
+
+    async def _answer(self, request: Request) -> Any:
+        if not (self._direct and request.options.keys() == {"start", "end"} and request.size):
+            return await self._start(f"_{request.method}", request)
+        direct = self._direct
+        try:
+            data = await direct.read(await self._address(request.key), **request.options)
+        except Exception as error:
+            if self._has_read_directly and isinstance(error, OSError):
+                raise  # The network failed, as it would for fsspec.
+        else:
+            self._has_read_directly = True
+            return data
+        self._addresses.pop(request.key, None)  # Its signature may have expired.
+        data = await self._start(f"_{request.method}", request)
+        self._misses += 1
+        if self._misses >= _MOST_MISSES and not self._has_read_directly:
+            self._direct = None  # This server needs more than the plain client knows.
+        return data
+
+    async def _address(self, key: str) -> str:
+        """A URL that needs no further credentials. It is signed once, for all of its ranges."""
+        if key not in self._addresses:
+            path = self.path(key)
+            signed = await self._files._url(path) if self._is_s3 else None
+            self._addresses[key] = signed or str(self._files.encode_url(path))
+        return self._addresses[key]
 
 
 def connect(url: str) -> Connection:
@@ -113,10 +149,23 @@ def _connection(process: int, url: str) -> Connection:
     return Connection(url)
 
 
-def _settings(url: str) -> dict[str, Any]:
-    """Timeouts and limits for a backend. What the user has set in fsspec's configuration wins."""
+def _is_plain(url: str) -> bool:
+    """Whether requests go straight to the server, with nothing that the user has set added."""
+    if not url.startswith(("s3://", "s3a://", "http://", "https://")):
+        return False
+    has_proxy = is_s3(url) and urllib.request.getproxies().keys() & {"http", "https"}
+    return not has_proxy and not _configured(url).keys() - _S3_ADDRESS_AND_KEYS
+
+
+def _configured(url: str) -> dict[str, Any]:
     import fsspec.config
 
+    backend = fsspec.get_filesystem_class(url.partition("://")[0])
+    return fsspec.config.apply_config(backend, {})
+
+
+def _settings(url: str) -> dict[str, Any]:
+    """Timeouts and limits for a backend. What the user has set in fsspec's configuration wins."""
     if is_s3(url):
         botocore = {
             "max_pool_connections": CONNECTIONS,
@@ -124,13 +173,14 @@ def _settings(url: str) -> dict[str, Any]:
             "read_timeout": SILENCE_SECONDS,
             "retries": {"total_max_attempts": 1},
         }
-        chosen = fsspec.config.apply_config(fsspec.get_filesystem_class("s3"), {})
+        if not url.split("/")[2].endswith("--x-s3"):  # Directory buckets sign in their own way.
+            botocore["signature_version"] = "s3v4"  # Signed URLs would get the retired version 2.
+        botocore |= _configured(url).get("config_kwargs", {})
         # With more concurrency, reading a whole file would first ask for its size.
-        return {"config_kwargs": botocore | chosen.get("config_kwargs", {}), "max_concurrency": 1}
+        return {"config_kwargs": botocore, "max_concurrency": 1}
     if url.startswith(("http://", "https://")):
         import aiohttp
 
         timeout = aiohttp.ClientTimeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
-        chosen = fsspec.config.apply_config(fsspec.get_filesystem_class("http"), {})
-        return {"client_kwargs": {"timeout": timeout} | chosen.get("client_kwargs", {})}
+        return {"client_kwargs": {"timeout": timeout} | _configured(url).get("client_kwargs", {})}
     return {}

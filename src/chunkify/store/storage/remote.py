@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 from chunkify.errors import StoreError, warn
 from chunkify.sizes import MIB
-from chunkify.store.storage.base import Range, read_optional
+from chunkify.store.storage.base import Data, Range, read_optional
 from chunkify.store.storage.connection import NOT_SENT, Request, connect, is_s3
 from chunkify.store.storage.outages import Outage, RefusedError, is_missing, status_of
 from chunkify.threads import pause
@@ -36,7 +36,7 @@ class RemoteStorage:
     def read(self, key: str) -> bytes:
         return self._ask(Request("cat_file", key, size=_UNKNOWN_SIZE))
 
-    def read_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
+    def read_ranges(self, ranges: Sequence[Range]) -> list[Data]:
         parts = self._ask_all(
             [
                 Request("cat_file", key, {"start": offset, "end": offset + length}, length)

@@ -38,7 +38,7 @@ def collect_unit(storage: Storage, schema: Schema, unit: Unit) -> tuple[list[byt
                 footer = read_footer(storage, array, shard)
                 size += footer.size
                 if array.holds_statistics:
-                    [data] = storage.read_ranges([(array.key(shard), *footer.statistics)])
+                    data = bytes(storage.read_ranges([(array.key(shard), *footer.statistics)])[0])
                     found = Packed(data).items_of("slots")
                     for slot, part in zip(unit.slots(shard), found, strict=True):
                         parts[slot].append(part)

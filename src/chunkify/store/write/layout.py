@@ -37,7 +37,7 @@ class _Costs:
 
 _LOCAL = _Costs(byte=0.22, chunk=250, read=700, row=3, least=4096, most=128 << 10)
 _SMALL = _Costs(byte=0.8, chunk=3000, read=700, row=6, least=32 << 10, most=256 << 10)
-_SLOW = _Costs(byte=5, chunk=2000, read=1e6, row=6, least=32 << 10, most=4 * MIB)
+_SLOW = _Costs(byte=5, chunk=2000, read=4e6, row=40, least=32 << 10, most=4 * MIB)
 
 
 @dataclass(frozen=True)
