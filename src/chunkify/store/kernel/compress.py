@@ -3,6 +3,7 @@
 Decoding takes time for each match, whatever its length. The LZ4 library accepts matches of 4
 bytes, which the high bytes of noisy numbers offer everywhere, and which save next to nothing.
 Accepting only longer ones leaves about half as many, in a block of about the same size.
+Two more kinds of match are avoided, since the decoder leaves its fast path for them.
 """
 
 import numpy as np
@@ -11,6 +12,10 @@ from chunkify.native.jit import jit
 from chunkify.native.memory import copy, peek8, peek64, poke8, trailing_zeros
 
 _MATCH_BYTES, _HASH_BITS = 7, 13
+_NEAR, _LONG = 16, 32
+"""A near match overlaps itself, and stalls the decoder. Only a long one is worth that."""
+_TOKEN_BYTES, _SURPLUS = 18, 8
+"""The longest match that a token can count. One that is only a little longer is cut to that."""
 TABLE_SLOTS = 1 << _HASH_BITS
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 # The format's own limits: a match's reach, and how far from the end one may start and stop.
@@ -34,8 +39,13 @@ def compress(source: int, size: int, target: int, room: int, table: np.ndarray, 
             at, misses = at + 1 + (misses >> 6), misses + 1  # Hurry through noise.
             continue
         stop = _end_of_match(source + at + _MATCH_BYTES, back, source + size - _STOP_MARGIN)
+        if back < _NEAR and stop - source - at < _LONG:
+            at = stop - source - _MATCH_BYTES + 1
+            continue
         while at > max(written, back) and peek8(source + at - 1) == peek8(source + at - 1 - back):
             at -= 1
+        if _TOKEN_BYTES < stop - source - at <= _TOKEN_BYTES + _SURPLUS:
+            stop = source + at + _TOKEN_BYTES
         literals, extra = at - written, stop - source - at - 4
         if out + literals + (literals + extra) // 255 + 5 > target + room:
             return 0
