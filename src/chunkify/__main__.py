@@ -1,5 +1,5 @@
 """`python -m chunkify`."""
 
-from chunkify.cli.main import main
+from chunkify.cli.main import program
 
-main(prog_name="chunkify")
+program()

@@ -142,6 +142,8 @@ def placement(source: Grid, target: Grid) -> np.ndarray | None:
 
 
 def same_grid(a: Grid, b: Grid) -> bool:
+    if a is b:
+        return True
     if a.shape != b.shape:
         return False
     if a.crs == b.crs and np.array_equal(a.affine, b.affine):

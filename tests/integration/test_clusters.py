@@ -1,18 +1,21 @@
 import os
+import pickle
 import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
+import zlib
 from pathlib import Path
 
 import pytest
 import services
-from helpers import ROOT, cli, convert, files_of, noise, pairs, python, shards_of, tiff
+from helpers import ROOT, cli, convert, files_of, noise, npy, pairs, python, shards_of, tiff, volume
 
 import chunkify
 from chunkify import resources
+from chunkify.conversion.plan import headers
 from chunkify.conversion.recipe import make_recipe
 from chunkify.conversion.write import execution
 
@@ -44,6 +47,65 @@ def test_parts_share_one_raster_and_give_the_same_bytes(raster):
     convert(workers=3, **options)
     assert files_of("s.zarr") == expected
     assert marks == {path: path.stat().st_ino for path in marks}
+
+
+@pytest.fixture
+def headers_read(monkeypatch):
+    paths, real = [], headers.inspect_as
+
+    def inspect_as(role, path, hints):
+        paths.append(Path(path).name)
+        return real(role, path, hints)
+
+    monkeypatch.setattr(headers, "inspect_as", inspect_as)
+    return paths
+
+
+WRITERS = {
+    "tif": tiff,
+    "png": lambda path, array: tiff(path, array.astype("u1"), driver="PNG"),
+    "npy": npy,
+    **dict.fromkeys(("nrrd", "nii.gz", "mha"), volume),
+}
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_parts_read_each_header_once_unless_its_file_changes(suffix, headers_read):
+    for n in range(12):
+        WRITERS[suffix](f"in/{n}.{suffix}", noise(9, 9 + n))
+    convert("in", part="1/3"), convert("in", part="3/3")
+    assert len(headers_read) == 12
+    os.utime(f"in/5.{suffix}", (0, 0))
+    convert("in", part="2/3")
+    assert headers_read[12:] == [f"5.{suffix}"]
+    convert("in"), convert("in", "plain.zarr")
+    assert [own.read_bytes() for own in shards_of()] == [
+        own.read_bytes() for own in shards_of("plain.zarr")
+    ]
+    assert not Path("s.zarr/_chunkify/scratch").exists()
+
+
+def test_a_part_sees_a_sidecar_that_came_after_the_others(headers_read):
+    tiff("in/a.tif", noise(9, 9))
+    os.utime("in", (0, 0))
+    convert("in", part="1/2")
+    Path("in/a.tif.aux.xml").write_text("<PAMDataset/>")
+    convert("in", part="2/2")
+    assert headers_read == ["a.tif"] * 2
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("made",)
+
+
+@pytest.mark.parametrize("data", [b"", b"cut", zlib.compress(pickle.dumps([MakesAFolder()]))])
+def test_shared_headers_that_are_something_else_are_passed_over(data, headers_read):
+    convert(npy("in/a.npy", noise(9, 9)), part="1/2")
+    [shared] = Path("s.zarr").rglob("headers-*")
+    shared.write_bytes(data)
+    convert("in/a.npy", part="2/2")
+    assert (headers_read, Path("made").exists()) == (["a.npy"] * 2, False)
 
 
 @pytest.mark.parametrize(

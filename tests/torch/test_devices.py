@@ -119,7 +119,7 @@ def doubled(sample):
 @pytest.mark.parametrize(
     "options",
     [{}, {"dtype": torch.bfloat16}, {"augment": "nnunet"}, {"transform": doubled}],
-    ids=str,
+    ids=["plain", "bfloat16", "augmented", "transformed"],
 )
 def test_on_a_gpu_batches_are_pinned_and_equal_those_on_the_cpu(options, monkeypatch):
     store, real, pinned = convert(**pairs()[1]), cuda.CudaTensors._start, []

@@ -1,5 +1,7 @@
 """The entry point: commands, and how errors and signals become messages and exit statuses."""
 
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -12,6 +14,8 @@ from chunkify import __version__
 from chunkify.cli import bench, convert, demo, export, info, preview, verify
 from chunkify.cli.common import is_quiet, say, verbosity
 from chunkify.errors import ChunkifyError, ChunkifyWarning, UsageError, advice_for, suggestion
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 class _Terminated(KeyboardInterrupt):
@@ -83,3 +87,10 @@ def main() -> None:
       chunkify convert scans/ -o scans.zarr --patch 96
       chunkify info scans.zarr
     """
+
+
+def program() -> None:
+    """`main`, in a process of its own. Nearly all objects there live until it ends."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # Or Python would search them all again before it exits.
+    main(prog_name="chunkify")

@@ -35,6 +35,7 @@ from chunkify.store.write.units import UnitCases, finish_units, units_of
 from chunkify.threads import thread_pool
 
 _SHOWN_CLASHES = 3
+_TINY_BYTES = 16 << 10  # Such a case is all Python, so threads would only compete.
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,10 @@ class _Job:
             forecast.check_size(self.storage, schema, self.plans, self.console, self.replacing)
 
     def execute(self, tasks: Sequence[Task]) -> list[dict[int, str]]:
-        return execute(tasks, self.workers, self.recipe.memory, self.recipe.scheduler, self.console)
+        cases = sum(len(task.members) for task in tasks)
+        are_tiny = sum(task.nbytes for task in tasks) < cases * _TINY_BYTES and self.storage.local
+        workers = self.recipe.workers or (1 if are_tiny else self.workers)
+        return execute(tasks, workers, self.recipe.memory, self.recipe.scheduler, self.console)
 
     def complete(self) -> Outcome:
         storage, state, recipe = self.storage, self.state, self.recipe

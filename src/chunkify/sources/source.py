@@ -165,12 +165,16 @@ def stored_dtype(path: str, dtype: np.dtype) -> np.dtype:
     return np.dtype(f"{dtype.kind}{dtype.itemsize}")
 
 
-def checked_grid(path: str, grid: Grid) -> Grid:
-    if not 1 <= grid.ndim <= 3 or min(grid.shape) < 1:
+def checked_shape(path: str, shape: Shape) -> Shape:
+    if not 1 <= len(shape) <= 3 or min(shape) < 1:
         raise SourceError(
-            f"{path} has the spatial shape {grid.shape}. A case needs 1 to 3 axes, none of them "
-            "empty."
+            f"{path} has the spatial shape {shape}. A case needs 1 to 3 axes, none of them empty."
         )
+    return shape
+
+
+def checked_grid(path: str, grid: Grid) -> Grid:
+    checked_shape(path, grid.shape)
     linear = grid.affine[:-1, :-1]
     if not np.isfinite(grid.affine).all() or abs(np.linalg.det(linear)) <= 1e-6 * math.prod(
         grid.spacing

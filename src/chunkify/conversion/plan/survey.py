@@ -15,9 +15,9 @@ from chunkify.conversion.plan.assembly import (
     assemble,
     default_channel_name,
     hints_for,
-    inspect_as,
     segments_of,
 )
+from chunkify.conversion.plan.headers import HeaderReader, Sharing
 from chunkify.conversion.plan.keypoints import with_keypoints
 from chunkify.conversion.plan.target import (
     ResolvedSettings,
@@ -30,11 +30,10 @@ from chunkify.errors import SourceError, UsageError, bullets, listing
 from chunkify.geometry import format_shape, mixed_spacings, parse_extent, resolve
 from chunkify.progress import Console
 from chunkify.roles import LABEL, Role
-from chunkify.sources.readers import Hints
 from chunkify.sources.source import Source
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import FieldSpec, Schema
-from chunkify.threads import thread_pool
+from chunkify.store.storage.locations import open_storage
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,10 @@ def survey(recipe: Recipe, base: Index | None, workers: int, console: Console) -
     )
     found = discover(recipe, by_field(resolved.channels, recipe.image_fields))
     _check_fields(found, base)
-    headers = _read_headers(found, hints_for(settings, resolved), workers, console)
+    part = None if recipe.dry_run else recipe.part
+    sharing = Sharing(open_storage(recipe.output), *part) if part else None
+    reader = HeaderReader(hints_for(settings, resolved), workers, sharing)
+    headers = _read_headers(found, reader, console)
     spoiled = {case for case, _ in found.problems}
     usable = {name: files for name, files in found.cases.items() if name not in spoiled}
     if None in spoiled:
@@ -117,7 +119,7 @@ def _check_fields(found: Findings, base: Index | None) -> None:
 
 
 def _read_headers(
-    found: Findings, hints: Hints, workers: int, console: Console
+    found: Findings, reader: HeaderReader, console: Console
 ) -> dict[tuple[Role, str], Source]:
     users: dict[tuple[Role, str], list[str]] = {}
     for case, files in found.cases.items():
@@ -125,26 +127,13 @@ def _read_headers(
             for _, path in pairs:
                 users.setdefault((found.roles[name], path), []).append(case)
     keys = [key for key in users if key[1]]
-
-    def read(key: tuple[Role, str]) -> Source | SourceError:
-        try:
-            return inspect_as(*key, hints)
-        except SourceError as error:
-            return error
-
     headers = {}
-    with (
-        thread_pool(min(workers, 8), "header") as pool,
-        console.progress("Checking headers", len(keys), "files") as advance,
-    ):
-        for at in range(0, len(keys), 512):
-            some = keys[at : at + 512]
-            for key, result in zip(some, pool.map(read, some), strict=True):
-                advance(1)
-                if isinstance(result, SourceError):
-                    found.problems += [(case, str(result)) for case in users[key]]
-                else:
-                    headers[key] = result
+    with console.progress("Checking headers", len(keys), "files") as advance:
+        for key, result in reader.read(keys, advance).items():
+            if isinstance(result, SourceError):
+                found.problems += [(case, str(result)) for case in users[key]]
+            else:
+                headers[key] = result
     return headers
 
 

@@ -1,6 +1,7 @@
 """The store that a run writes to: what it already holds, and how a run begins and ends there."""
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -69,9 +70,10 @@ def check_is_store(storage: Storage) -> None:
 
 
 def check_outside(storage: Storage, paths: Iterable[str]) -> None:
-    root = os.path.realpath(storage.url) + os.sep
-    for path in paths:
-        if storage.local and os.path.realpath(path).startswith(root):
+    root, real_folder = os.path.realpath(storage.url) + os.sep, functools.cache(os.path.realpath)
+    for path in paths if storage.local else ():
+        folder, name = os.path.split(os.path.realpath(path) if os.path.islink(path) else path)
+        if os.path.join(real_folder(folder), name).startswith(root):
             raise UsageError(
                 f"The source {path} lies inside the store {storage.url}. Move it out, or choose "
                 "another output."

@@ -1,6 +1,7 @@
 """A task reads its sources once and writes whole shards, of every field together."""
 
 import contextlib
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -117,13 +118,22 @@ class _Cursor(contextlib.ExitStack):
         self.task, self._stop, self._slot = task, stop, -1
         self._readers: list[Read] = []
         self.workspace = Workspace()
+        self.slabs = functools.lru_cache(maxsize=1)(self._slabs)  # A stack's cases share them.
+
+    @functools.cached_property
+    def _scratch(self) -> str | None:
+        storage = self.task.storage
+        return str(storage.scratch()) if isinstance(storage, LocalStorage) else None
+
+    def _slabs(self, shard: int) -> list[Box]:
+        unit, sources = self.task.unit, self.task.sources
+        size, order = slab_size(unit.layout, sources), leading(sources).order
+        return list(slabs_in_order(unit.box(shard), size, order))
 
     def read(self, slot: int, box: Box) -> list[Slab]:
         if slot != self._slot:
             self.close()
-            storage = self.task.storage
-            scratch = str(storage.scratch()) if isinstance(storage, LocalStorage) else None
-            self.workspace = self.enter_context(Workspace(scratch, self._stop))
+            self.workspace = self.enter_context(Workspace(self._scratch, self._stop))
             self._readers = [source.open(self.workspace) for source in self.task.members[slot]]
             self._slot = slot
         self.workspace.check_running()
@@ -153,9 +163,8 @@ def _slabs(
 ) -> Iterator[tuple[Box, list[Values]]]:
     """One case's part of a shard. It ends only once its sources have passed their checks."""
     task, sources = cursor.task, cursor.task.members[slot]
-    size, order = slab_size(task.unit.layout, task.sources), leading(task.sources).order
     with _unchanged(sources):
-        for box in slabs_in_order(task.unit.box(shard), size, order):
+        for box in cursor.slabs(shard):
             fields = zip(task.schema.fields, cursor.read(slot, box), sources, strict=True)
             values = [
                 Values(spec, np.ascontiguousarray(slab.data), slab.mask, source.nodata)

@@ -1,5 +1,7 @@
 """`.npy` and `.npz`. Nothing is ever unpickled."""
 
+import functools
+import io
 import zipfile
 from typing import IO
 
@@ -7,8 +9,11 @@ import numpy as np
 
 from chunkify.errors import SourceError, listing, suggestion
 from chunkify.geometry import Grid, format_shape
+from chunkify.sizes import MIB
 from chunkify.sources.formats.payload import Payload, channel_layout, payload_source
-from chunkify.sources.source import Source, checked_grid, stored_dtype, unreadable
+from chunkify.sources.source import Source, checked_shape, stored_dtype, unreadable
+
+_plain_grid = functools.lru_cache(maxsize=256)(Grid.plain)
 
 
 def inspect_numpy(
@@ -44,7 +49,7 @@ def inspect_numpy(
     if channel_axis is not None and not -len(shape) <= channel_axis < len(shape):
         raise SourceError(f"{path} has no axis {channel_axis}. Correct --channel-axis.")
     dims, order = channel_layout(shape, None if channel_axis is None else channel_axis % len(shape))
-    grid = checked_grid(path, Grid.plain([dims[axis] for axis in order[1:]]))
+    grid = _plain_grid(checked_shape(path, tuple(dims[axis] for axis in order[1:])))
     if not dims[order[0]]:
         raise SourceError(f"{path} has no channels. Correct --channel-axis.")
     if fortran:
@@ -54,9 +59,16 @@ def inspect_numpy(
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    if np.lib.format.read_magic(file) == (1, 0):
-        return np.lib.format.read_array_header_1_0(file)
-    return np.lib.format.read_array_header_2_0(file)
+    is_short = np.lib.format.read_magic(file) == (1, 0)
+    length = file.read(2 if is_short else 4)
+    return _parsed(length + file.read(min(int.from_bytes(length, "little"), MIB)), is_short)
+
+
+@functools.lru_cache(maxsize=256)  # Among many small files, this is most of the work.
+def _parsed(header: bytes, is_short: bool) -> tuple[tuple[int, ...], bool, np.dtype]:
+    if is_short:
+        return np.lib.format.read_array_header_1_0(io.BytesIO(header))
+    return np.lib.format.read_array_header_2_0(io.BytesIO(header))
 
 
 def _member(path: str, archive: zipfile.ZipFile, array: str | None) -> str:

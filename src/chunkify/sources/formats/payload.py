@@ -29,6 +29,7 @@ from chunkify.sources.source import (
 )
 
 _BUFFER = 4 * MIB
+_INFLATED = 256 << 10  # A stream inflates into memory of its own, which should stay in the cache.
 _BEST_RATIO = {"raw": 1, "gzip": 1033, "zlib": 1033, "zip": 46e6, "bzip2": 46e6, "text": 4}
 """The most bytes of values that one byte of a file can give."""
 
@@ -73,7 +74,7 @@ def payload_source(path: str, grid: Grid, payload: Payload) -> Source:
         (Band(),) * payload.shape[payload.axes[0]],
         functools.partial(_open, path, payload),
         files=() if payload.file == path else (payload.file,),
-        order=tuple(np.argsort(payload.axes[1:]).tolist()),
+        order=_order(payload.axes[1:]),
         sequential=payload.encoding != "raw",
     )
 
@@ -85,13 +86,18 @@ def channel_layout(shape: Shape, channel_axis: int | None) -> tuple[Shape, Shape
     return shape, (channel_axis, *(axis for axis in range(len(shape)) if axis != channel_axis))
 
 
+def _order(axes: Shape) -> Shape:
+    """Their positions, from the slowest in the file to the fastest."""
+    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
+
+
 def _open(path: str, payload: Payload, workspace: Workspace) -> Read:
     values = _Bytes(path, payload, workspace)
     native = stored_dtype(path, payload.dtype)
 
     def read(box: Box) -> Slab:
         wanted = (slice(0, payload.shape[payload.axes[0]]), *box)
-        in_file = tuple(wanted[at] for at in np.argsort(payload.axes))
+        in_file = tuple(wanted[at] for at in _order(payload.axes))
         out = np.empty(box_shape(in_file), payload.dtype)
         with blaming(path):
             if payload.axes[0] == 0 and payload.shape[0] > 1 and out.nbytes < payload.nbytes:
@@ -150,7 +156,7 @@ class _Bytes:
             self._at += out.nbytes
         view = out.reshape(-1).view(np.uint8).data
         while len(view):
-            if not (got := self._file.readinto(view)):
+            if not (got := self._file.readinto(view if self._seekable else view[:_INFLATED])):
                 raise self._truncated()
             view = view[got:]
 

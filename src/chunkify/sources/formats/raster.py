@@ -48,6 +48,8 @@ class _Raster:
     has_mask: bool
     alpha: int | None
     doubt_alpha: bool
+    opening: dict[str, str]
+    """The driver, and its options."""
 
 
 _cache_lock = threading.Lock()
@@ -122,6 +124,7 @@ def inspect_raster(path: str, alpha: str | None) -> Source:
             has_mask,
             (tagged or [None])[0],
             doubt,
+            _opening(file.driver, has_mask),
         )
         files = tuple(name for name in _files_under(file, {path}) if name != path)
         return Source(
@@ -140,6 +143,12 @@ def inspect_raster(path: str, alpha: str | None) -> Source:
             class_names=_category_names(files),
             notes=notes,
         )
+
+
+def _opening(driver: str, has_mask: bool) -> dict[str, str]:
+    """Looking up a GeoTIFF's CRS takes most of opening it, and its pixels need none."""
+    is_plain = driver == "GTiff" and not has_mask  # The option also hides sidecars.
+    return {"driver": driver, "GEOREF_SOURCES": "NONE"} if is_plain else {}
 
 
 def _rgb(file: Any, colours: list[str]) -> list[int] | np.ndarray | None:
@@ -211,7 +220,7 @@ def _open(raster: _Raster, workspace: Workspace) -> Read:
 
     workspace.enter_context(gdal_settings())
     with blaming(raster.path):
-        file = workspace.enter_context(rasterio.open(raster.path))
+        file = workspace.enter_context(rasterio.open(raster.path, **raster.opening))
     held: list[tuple[Box, Slab]] = []
 
     def read(box: Box) -> Slab:

@@ -27,7 +27,7 @@ class ShardWriter:
         self._file, self._array, self._shard, self._codec = file, array, shard, codec
         self._entries = np.full((*array.chunk_grid, 2), ABSENT, "<u8")
         self._constants: dict[int, tuple[int, int]] = {}
-        self._end = 0
+        self._end, self._corner = 0, box_start(array.unit.box(shard))
 
     def add(self, slot: int, start: Shape, data: np.ndarray) -> None:
         """Encode `(channels, *spatial)` values that begin on a chunk's corner."""
@@ -37,14 +37,13 @@ class ShardWriter:
         entries = np.empty((len(encoded.lengths), 2), np.uint64)
         offsets, lengths = entries.T
         lengths[:] = encoded.lengths
-        offsets[:] = self._append(encoded.data) + np.cumsum(encoded.lengths) - encoded.lengths
-        constant = encoded.lengths == 0
-        values, which = np.unique(encoded.values[constant], return_inverse=True)
-        if len(values):
+        offsets[:] = self._append(encoded.data) + encoded.lengths.cumsum() - encoded.lengths
+        if (constant := encoded.lengths == 0).any():
+            values, which = np.unique(encoded.values[constant], return_inverse=True)
             entries[constant] = np.array([self._constant(int(v)) for v in values], np.uint64)[which]
         counts = [ceil_div(n, edge) for n, edge in zip(data.shape, chunks, strict=True)]
-        corner = (0, *np.subtract(start, box_start(unit.box(self._shard))) // chunks[1:])
-        place = box_at(corner, counts)
+        axes = zip(start, self._corner, chunks[1:], strict=True)
+        place = box_at((0, *((at - low) // edge for at, low, edge in axes)), counts)
         self._entries[slot % unit.layout.depth][place] = entries.reshape(*counts, 2)
 
     def finish(self, statistics: bytes, blanks: int) -> None:

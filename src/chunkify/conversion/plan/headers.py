@@ -1,0 +1,117 @@
+"""Read the headers of many files. The parts of a job array share that work."""
+
+import contextlib
+import io
+import os
+import pickle
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from chunkify import __version__
+from chunkify.conversion.plan.assembly import inspect_as
+from chunkify.errors import SourceError
+from chunkify.roles import Role
+from chunkify.sources.readers import Hints
+from chunkify.sources.source import Source
+from chunkify.store.format.schema import digest
+from chunkify.store.storage.base import SCRATCH, Storage, read_optional, write
+from chunkify.threads import thread_pool
+
+Key = tuple[Role, str]
+"""A file's role and its path."""
+Header = Source | SourceError
+
+_BLOCK, _BLOCKS_A_PART = 256, 4
+_QUICK_SECONDS = 5e-4  # A header that takes less waits for no disk, so threads would only compete.
+_HEADER_MODULES = ("chunkify.sources.", "chunkify.geometry")
+_HEADER_PARTS = {
+    *(("builtins", name) for name in ("slice", "range")),
+    ("functools", "partial"),
+    *(("numpy", name) for name in ("dtype", "ndarray")),
+    *(("numpy._core.multiarray", name) for name in ("_reconstruct", "scalar")),
+    ("numpy._core.numeric", "_frombuffer"),
+}
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Which of how many parts this run is, from 1, and the store where they meet."""
+
+    storage: Storage
+    part: int
+    parts: int
+
+
+class HeaderReader:
+    def __init__(self, hints: Hints, workers: int, sharing: Sharing | None = None) -> None:
+        self._hints, self._workers, self._sharing = hints, workers, sharing
+
+    def read(self, keys: Sequence[Key], advance: Callable[[int], None]) -> dict[Key, Header]:
+        ways = _BLOCKS_A_PART * self._sharing.parts if self._sharing else 1
+        size = max(1, min(_BLOCK, len(keys) // ways))
+        blocks = [keys[at : at + size] for at in range(0, len(keys), size)]
+        if self._sharing:  # Each part begins elsewhere, and finds the rest done by the others.
+            first = len(blocks) * (self._sharing.part - 1) // self._sharing.parts
+            blocks = blocks[first:] + blocks[:first]
+        found: dict[Key, Header] = {}
+        is_quick = False
+        with thread_pool(min(self._workers, 8), "header") as pool:
+            for block in blocks:
+                name = self._name(block) if self._sharing else ""
+                found |= self._shared(name, block)
+                missing = [key for key in block if key not in found]
+                if missing:
+                    began, each = time.perf_counter(), map if is_quick else pool.map
+                    found |= zip(missing, each(self._one, missing), strict=True)
+                    is_quick = time.perf_counter() - began < len(missing) * _QUICK_SECONDS
+                    self._share(name, [found[key] for key in block])
+                advance(len(block))
+        return {key: found[key] for key in keys}
+
+    def _one(self, key: Key) -> Header:
+        try:
+            return inspect_as(*key, self._hints)
+        except SourceError as error:
+            return error
+
+    def _name(self, block: Sequence[Key]) -> str:
+        """A new sidecar changes its folder's time, and so this name."""
+        files: list[object] = [(role.name, path) for role, path in block]
+        for folder in sorted({p if os.path.isdir(p) else os.path.dirname(p) for _, p in block}):
+            with contextlib.suppress(OSError):
+                files.append(os.stat(folder).st_mtime_ns)
+        return f"{SCRATCH}/headers-{digest(__version__, repr(self._hints), files)}"
+
+    def _share(self, name: str, headers: list[Header]) -> None:
+        if self._sharing:
+            sources = [own if isinstance(own, Source) else None for own in headers]
+            write(self._sharing.storage, name, zlib.compress(pickle.dumps(sources), 1))
+
+    def _shared(self, name: str, block: Sequence[Key]) -> dict[Key, Header]:
+        """What another part has read, of the files that have not changed since."""
+        data = self._sharing and read_optional(self._sharing.storage, name)
+        if data:
+            with contextlib.suppress(Exception):  # Unpickling can raise anything.
+                sources = _HeaderUnpickler(io.BytesIO(zlib.decompress(data))).load()
+                return {
+                    key: source
+                    for key, source in zip(block, sources, strict=True)
+                    if source and all(stamp.holds() for stamp in source.stamps)
+                }
+        return {}
+
+
+class _HeaderUnpickler(pickle.Unpickler):
+    """Loads only what headers are made of, since others may be able to write to the store."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in _HEADER_PARTS:
+            return super().find_class(module, name)
+        if module.startswith(_HEADER_MODULES) and "." not in name:
+            found = super().find_class(module, name)
+            if getattr(found, "__module__", None) == module:
+                return found
+        raise pickle.UnpicklingError(f"{module}.{name} is no part of a header")
