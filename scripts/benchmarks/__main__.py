@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import accuracy, augmented, converting, large, race, report, sweep, training
+from benchmarks import accuracy, augmented, converting, large, race, remote, report, sweep, training
 from benchmarks.timing import isolated
 
 SECTIONS = {
@@ -14,6 +14,8 @@ SECTIONS = {
         race.warm,
         race.cold,
         converting.conversion,
+        converting.encoder,
+        remote.remote,
         sweep.sweep,
         training.training,
         large.memory,

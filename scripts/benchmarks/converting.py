@@ -1,13 +1,15 @@
 """Whole processes: converting against a plain script, the small codec, and starting up."""
 
+import os
 import shutil
 import statistics
 import sys
 from pathlib import Path
+from unittest import mock
 
 from benchmarks import data, race
 from benchmarks.data import JOBS
-from benchmarks.timing import ROUNDS, medians, rate, warm_cache, whole_process
+from benchmarks.timing import ROUNDS, in_turns, medians, rate, warm_cache, whole_process
 
 CHUNKIFY = Path(sys.executable).with_name("chunkify")
 _FIRST_BATCH = """
@@ -22,6 +24,20 @@ print(time.perf_counter() - began)
 def fresh(path: Path) -> Path:
     shutil.rmtree(path, ignore_errors=True)
     return path
+
+
+def encoder(work: Path) -> dict:
+    """The same stores, with LZ4 blocks from chunkify's encoder and from the library's."""
+    results = {}
+    for job in (JOBS["volumes64"], JOBS["layers"], JOBS["rows"], JOBS["chips"]):
+        ours = data.converted(work, job)
+        with mock.patch.dict(os.environ, CHUNKIFY_PORTABLE="1"):
+            theirs = data.converted(work, job, "library")
+        stores = {"ours": ours, "library": theirs}
+        rates = in_turns({name: race.patch_loader(own, job) for name, own in stores.items()})
+        size = data.size_of(ours.path) / data.size_of(theirs.path)
+        results[job.name] = {"speed": rates["ours"] / rates["library"], "size": size}
+    return results
 
 
 def conversion(work: Path) -> dict:

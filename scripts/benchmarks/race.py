@@ -9,7 +9,7 @@ from pathlib import Path
 from torch.utils.data import DataLoader
 
 import chunkify
-from benchmarks import data, peers
+from benchmarks import data, peers, tuned
 from benchmarks.data import JOBS, Job
 from benchmarks.timing import drop_cache, isolated, medians, rate, warm_cache
 from chunkify.torch import PatchDataset, PatchLoader
@@ -42,6 +42,9 @@ def _contenders(work: Path, job: Job, store: chunkify.Store) -> dict:
         peer: best_workers(functools.partial(stock, peers.Windows(work, job, peer, store)))
         for peer in ("sources", *peers.COMPRESSED, "RAM")
     }
+    for peer in ("blosc2", "RAM"):
+        windows = peers.Windows(work, job, peer, store)
+        found[f"tuned {peer}"] = functools.partial(tuned.tuned_rate, windows)
     if job.data == "volumes":
         refill = 64 // job.batch
         found["TorchIO"] = best_workers(

@@ -53,11 +53,13 @@ def _warm(results: dict) -> str:
     names = list(dict.fromkeys(name for job in jobs for name in job["rates"]))
     rates = [[name, *(_number(job["rates"].get(name)) for job in jobs)] for name in names]
     ratios = {
-        "`PatchLoader` ÷ the fastest compressed peer": lambda r, _: (
+        "**`PatchLoader` ÷ tuned blosc2**": lambda r, _: r["PatchLoader"] / r["tuned blosc2"],
+        "**`PatchLoader` ÷ tuned RAM**": lambda r, _: r["PatchLoader"] / r["tuned RAM"],
+        "`PatchLoader` ÷ the fastest compressed peer in a `DataLoader`": lambda r, _: (
             r["PatchLoader"] / max(r[n] for n in COMPRESSED)
         ),
         "`PatchLoader` ÷ RAM in a `DataLoader`": lambda r, _: r["PatchLoader"] / r["RAM"],
-        "`PatchDataset` ÷ the fastest compressed peer": lambda r, _: (
+        "`PatchDataset` ÷ the fastest compressed peer in a `DataLoader`": lambda r, _: (
             r["PatchDataset"] / max(r[n] for n in COMPRESSED)
         ),
         "`PatchDataset` ÷ RAM in a `DataLoader`": lambda r, _: r["PatchDataset"] / r["RAM"],
@@ -114,6 +116,30 @@ def _conversion(results: dict) -> str:
             _table(["Conversion", "Plain script", "chunkify", "Ratio"], times),
             _table(["Codec, on volumes64", "Size ÷ gzip NRRD", "Samples/s"], codecs),
             _table(["Starting", "Time"], start),
+        )
+    )
+
+
+def _encoder(results: dict) -> str:
+    rows = [
+        [title, *(f"{own[key]:.2f}" for own in results.values())]
+        for key, title in (("speed", "Samples/s"), ("size", "Size"))
+    ]
+    return _table(["Ours ÷ the LZ4 library's", *results], rows)
+
+
+def _remote(results: dict) -> str:
+    rates = [[name, _number(value)] for name, value in results["rates"].items()]
+    firsts = [[name, f"{value:.2f} s"] for name, value in results["first batch"].items()]
+    cache = [
+        [name, f"{own['filling']:.1f} s", own["requests"], f"{own['cached'] / own['local']:.2f}"]
+        for name, own in results["cache"].items()
+    ]
+    return "\n\n".join(
+        (
+            _table(["Without a cache", "Samples/s"], rates),
+            _table(["Windows on 400 small cases", "From `open` to the first batch"], firsts),
+            _table(["With a cache", "First epoch", "Later requests", "Later speed ÷ local"], cache),
         )
     )
 
@@ -217,6 +243,8 @@ def write(section: str, results: dict) -> None:
         "warm": _warm,
         "cold": _cold,
         "conversion": _conversion,
+        "encoder": _encoder,
+        "remote": _remote,
         "sweep": _sweep,
         "training": _training,
     }
