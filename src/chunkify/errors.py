@@ -2,13 +2,20 @@
 
 import difflib
 import errno
+import re
 import reprlib
 import warnings
 from collections.abc import Iterable, Sequence
 
+_PASSWORD = re.compile(r"(?<=://)[^/\s:@]*:[^/\s]*@")
+_SIGNED_QUERY = re.compile(r"(://[^\s?]+)\?[^\s=]+=\S*[^\s.,:'\")]")
+
 
 class ChunkifyError(Exception):
     """The base of every error that chunkify raises."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(without_secrets(n) if isinstance(n, str) else n for n in arguments))
 
 
 class UsageError(ChunkifyError, ValueError):
@@ -52,7 +59,12 @@ class ChunkifyWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Issue a `ChunkifyWarning`. Python shows each text once for each place that issues it."""
-    warnings.warn(message, ChunkifyWarning, stacklevel=2)
+    warnings.warn(without_secrets(message), ChunkifyWarning, stacklevel=2)
+
+
+def without_secrets(text: str) -> str:
+    """Text whose URLs have no password and no query, since messages end up in shared logs."""
+    return _SIGNED_QUERY.sub(r"\1", _PASSWORD.sub("", text))
 
 
 def shown(value: object) -> str:

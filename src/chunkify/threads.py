@@ -58,7 +58,10 @@ def until(stop: threading.Event) -> Iterator[None]:
 
 
 def check_stopped() -> None:
-    if any(stop.is_set() for stop in _stops.get()):
+    stopped = [stop for stop in _stops.get() if stop.is_set()]
+    if _exiting in stopped:
+        raise SystemExit  # It ends a thread without a word.
+    if stopped:
         raise CancelledError
 
 

@@ -219,3 +219,12 @@ def test_gdals_cache_is_given_back():
     before = rasterio.env.get_gdal_config("GDAL_CACHEMAX")
     convert([tiff(f"{n}.tif", noise(64, 64)) for n in range(16)], workers=4)
     assert rasterio.env.get_gdal_config("GDAL_CACHEMAX") == before != 64 << 20
+
+
+def test_missing_tiles_hold_the_nodata_of_a_sidecar():
+    options = {"tiled": True, "blockxsize": 16, "blockysize": 16, "sparse_ok": True}
+    with rasterio.open("a.tif", "w", "GTiff", 32, 16, 1, dtype="int16", **options) as file:
+        file.write(np.full((16, 16), 7, "i2"), 1, window=((0, 16), (0, 16)))
+    band = '<PAMRasterBand band="1"><NoDataValue>-9999</NoDataValue></PAMRasterBand>'
+    Path("a.tif.aux.xml").write_text(f"<PAMDataset>{band}</PAMDataset>")
+    assert only(convert("a.tif"))["image"][0, 0, ::16].tolist() == [7, -9999]

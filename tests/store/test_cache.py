@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import os
 import pickle
@@ -143,12 +144,25 @@ def test_an_update_fetches_only_what_changed(http):
     assert {path.split("/")[3][:2] for path in http.proxy.requests if "/cases/" in path} == {"a1"}
 
 
-def test_a_store_made_anew_from_a_file_of_the_same_size_and_time_is_not_served_stale():
-    for value in (1, 2):
-        os.utime(npy("a.npy", np.full((9, 9), value, "u1")), (0, 0))
+def test_a_store_made_anew_from_a_file_that_looks_the_same_is_not_served_stale():
+    """Its index is the same too: a mirrored array has the same statistics."""
+    values, indexes = noise(8, 8, dtype="u1", high=256), set()
+    for array in (values, values[::-1]):
+        os.utime(npy("a.npy", array), (0, 0))
         shutil.rmtree("s.zarr", ignore_errors=True)
         convert("a.npy")
-        assert (whole(chunkify.open("s.zarr", cache="cache"))["a"] == value).all()
+        indexes.update(os.listdir("s.zarr/_chunkify/index"))
+        np.testing.assert_array_equal(whole(chunkify.open("s.zarr", cache="cache"))["a"], array)
+    assert len(indexes) == 1
+
+
+def test_the_folder_may_be_deleted_again_and_again():
+    arrays, store = arrays_in(), chunkify.open("s.zarr", cache="cache")
+    for _ in range(4):
+        shutil.rmtree("cache")
+        whole(store)
+    shutil.rmtree("s.zarr/cases")
+    np.testing.assert_equal(whole(store), arrays)
 
 
 def test_a_shard_that_is_replaced_while_it_is_fetched_is_not_kept(http):
@@ -177,6 +191,12 @@ def reader(url, size):
     return subprocess.Popen([sys.executable, "-c", READ, url, size], stdout=subprocess.PIPE)
 
 
+def is_downloading():
+    """A shard's file is larger than the index's."""
+    with contextlib.suppress(FileNotFoundError):
+        return any(file.suffix and file.stat().st_size > 20_000 for file in kept())
+
+
 def is_download(request):
     return (request.headers["Range"] or "").startswith("bytes=0-")
 
@@ -195,13 +215,27 @@ def test_a_kill_during_a_download_costs_no_room(http):
     arrays_in(count=1)
     http.proxy.fault = lambda request: "stall" if is_download(request) else None
     with reader(http.url, "40kB") as process:
-        services.wait_for(lambda: list(Path().glob("cache/*/files/*.part")), "a download")
+        services.wait_for(is_downloading, "a download")
         process.send_signal(signal.SIGKILL)
     other = arrays_in("other.zarr", count=1, seed=5)
     whole(store := chunkify.open("other.zarr", cache="cache", cache_size="40kB"))
     shutil.rmtree("other.zarr/cases")
     np.testing.assert_equal(whole(store), other)
     assert used() <= 40_000 and not any(file.suffix for file in kept())
+
+
+def test_a_download_that_is_stuck_holds_up_no_other_reader(http, monkeypatch):
+    monkeypatch.setattr("chunkify.store.storage.cache._STUCK_SECONDS", 0.2)
+    arrays = arrays_in(count=1)
+    http.proxy.fault = lambda request: "stall" if is_download(request) else None
+    with reader(http.url, "1MB") as process:
+        try:
+            services.wait_for(is_downloading, "a download")
+            process.send_signal(signal.SIGSTOP)
+            http.proxy.fault = lambda request: None
+            np.testing.assert_equal(whole(chunkify.open(http.url, cache="cache")), arrays)
+        finally:
+            process.kill()
 
 
 def test_a_full_disk_costs_one_warning(monkeypatch):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ FAULTS = [500, 503, 429, "hang-up", "half a reply", "stall", "trickle"]
 @pytest.fixture
 def hasty(monkeypatch):
     monkeypatch.setattr(connection, "SILENCE_SECONDS", 0.5)
-    monkeypatch.setattr(connection, "_SLOWEST_RATE", 1e9)
+    monkeypatch.setattr(connection, "_FIRST_RATE", 1e9)
 
 
 @pytest.mark.filterwarnings("ignore:.*is not answering")
@@ -86,6 +87,41 @@ def test_a_longer_outage_ends_in_one_sentence(remote, hasty, monkeypatch, fault,
     result = cli("info", remote.url)
     message = " ".join(result.stderr.split()).rpartition("Error: ")[2]
     assert result.exit_code == 1 and cause in message and ". " not in message
+
+
+def test_time_that_a_request_spent_well_is_no_outage(http, monkeypatch):
+    monkeypatch.setattr(outages, "PATIENCE_SECONDS", 0.5)
+    convert(npy("a.npy", noise(9, 9)))
+    faults = iter([lambda: time.sleep(0.6) or 503, lambda: 503])
+    http.proxy.fault = lambda request: next(faults, lambda: None)()
+    assert list(chunkify.open(http.url)) == ["a"]
+
+
+@pytest.mark.filterwarnings("ignore:.*is not answering")
+def test_a_slow_line_is_given_more_time(http, monkeypatch):
+    monkeypatch.setattr(connection, "_FIRST_RATE", 40e6)  # A tenth of a second for a whole file.
+    convert(npy("a.npy", noise(9, 9)))
+    storage = open_storage(http.url)
+    storage.size("zarr.json")
+    monkeypatch.setattr(connection, "SILENCE_SECONDS", 0)
+    http.proxy.delay = 0.3
+    assert storage.read("zarr.json") == Path("s.zarr/zarr.json").read_bytes()
+
+
+@pytest.mark.parametrize("fault", [403, 404, 503])
+@pytest.mark.parametrize("address", ["me:SECRET@{}", "{}?sig=SECRET&a=b"])
+def test_no_message_shows_a_secret(http, monkeypatch, fault, address):
+    monkeypatch.setattr(outages, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(outages, "_QUIET_SECONDS", 0)
+    http.proxy.fail_for(fault, seconds=999)
+    result = cli("info", "http://" + address.format(http.url.removeprefix("http://")))
+    assert "s.zarr" in result.stderr and "SECRET" not in result.stderr
+
+
+@pytest.mark.parametrize("url", ["local://{}", "zip://s.zarr::{}"])
+def test_a_file_in_place_of_a_store_is_no_outage(url):
+    with pytest.raises(chunkify.StoreError, match="Check the address"):
+        chunkify.open(url.format(Path(npy("a.npy", noise(9))).absolute()))
 
 
 def test_a_refusal_is_not_tried_again(remote):

@@ -326,7 +326,7 @@ def test_without_torch_the_error_says_what_to_install():
 
 def test_a_dataset_without_workers_shares_a_batch_among_threads(store, monkeypatch):
     monkeypatch.setattr("chunkify.loading.prefetch._THREAD_BYTES", 1)
-    monkeypatch.setattr("chunkify.torch.dataset.cores_for_loading", lambda: 2)
+    monkeypatch.setattr("chunkify.torch.dataset.cores_for_loading", lambda ranks: 2)
     [expected], threads, fill = PatchLoader(store, GridWindows(), 99), [], Batcher.fill
     monkeypatch.setattr(
         Batcher, "fill", lambda *a: (threads.append(threading.get_ident()), fill(*a))

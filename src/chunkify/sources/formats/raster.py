@@ -116,6 +116,7 @@ def inspect_raster(path: str, alpha: str | None) -> Source:
         grid, notes = _grid(path, file)
         block: Shape = tuple(map(min, file.block_shapes[0], grid.shape))
         doubt = alpha is None and file.driver not in ("PNG", "WEBP", "GIF")
+        files = tuple(name for name in _files_under(file, {path}) if name != path)
         raster = _Raster(
             path,
             numbers,
@@ -124,9 +125,8 @@ def inspect_raster(path: str, alpha: str | None) -> Source:
             has_mask,
             (tagged or [None])[0],
             doubt,
-            _opening(file.driver, has_mask),
+            _opening(file.driver, bool(files)),
         )
-        files = tuple(name for name in _files_under(file, {path}) if name != path)
         return Source(
             path,
             grid,
@@ -145,10 +145,13 @@ def inspect_raster(path: str, alpha: str | None) -> Source:
         )
 
 
-def _opening(driver: str, has_mask: bool) -> dict[str, str]:
-    """Looking up a GeoTIFF's CRS takes most of opening it, and its pixels need none."""
-    is_plain = driver == "GTiff" and not has_mask  # The option also hides sidecars.
-    return {"driver": driver, "GEOREF_SOURCES": "NONE"} if is_plain else {}
+def _opening(driver: str, has_sidecars: bool) -> dict[str, str]:
+    """Looking up a GeoTIFF's CRS takes most of opening it, and its pixels need none.
+
+    The option also hides sidecars, whose nodata is what a sparse file's missing tiles hold.
+    """
+    is_alone = driver == "GTiff" and not has_sidecars
+    return {"driver": driver, "GEOREF_SOURCES": "NONE"} if is_alone else {}
 
 
 def _rgb(file: Any, colours: list[str]) -> list[int] | np.ndarray | None:

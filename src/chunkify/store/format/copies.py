@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
 from chunkify.sizes import MIB
-from chunkify.store.format.schema import Array, digest
+from chunkify.store.format.schema import PRIVATE, Array, digest
 from chunkify.store.format.shard import ShardFooter, read_footer, unreadable
-from chunkify.store.storage.base import Data, Range
+from chunkify.store.storage.base import Data, Range, Storage
 from chunkify.store.storage.cache import DiskCache
 
 if TYPE_CHECKING:
@@ -24,11 +24,24 @@ _PART_BYTES, _PARTS_AT_ONCE = 4 * MIB, 4
 _KEY_DIGITS = 16
 
 
+class CacheUse(NamedTuple):
+    cache: DiskCache
+    birth: str
+    """Tells a store from one that was made in its place, even from files that look the same."""
+
+    @classmethod
+    def of(cls, cache: DiskCache, storage: Storage) -> CacheUse:
+        try:
+            return cls(cache, storage.version(f"{PRIVATE}/zarr.json"))  # No update writes it.
+        except FileNotFoundError:
+            return cls(cache, storage.version("zarr.json"))
+
+
 class Copies:
     """A copy is named by its unit's edition, so an update of other units leaves it of use."""
 
-    def __init__(self, index: Index, cache: DiskCache) -> None:
-        self._index, self.cache = index, cache
+    def __init__(self, index: Index, use: CacheUse) -> None:
+        self._index, self.use, self.cache = index, use, use.cache
         self._edition = functools.cache(self._find_edition)
 
     def small_file(self, unit: int | None, key: str, parse: Callable[[bytes], T]) -> T:
@@ -102,7 +115,7 @@ class Copies:
         cases = index.cases_of(unit).tolist()
         totals = [index.totals(spec, n).tolist() for spec in index.schema.fields for n in cases]
         size = int(index.unit_sizes[unit])
-        return digest(index.storage.url, index.unit(unit).token, size, totals)
+        return digest(index.storage.url, self.use.birth, index.unit(unit).token, size, totals)
 
     @functools.cached_property
     def _editions(self) -> set[str]:

@@ -13,7 +13,7 @@ import numpy as np
 from chunkify.errors import NotFoundError, listing, suggestion
 from chunkify.geometry import Grid, Shape
 from chunkify.sizes import MIB
-from chunkify.store.format.copies import Copies
+from chunkify.store.format.copies import CacheUse, Copies
 from chunkify.store.format.outputs import plain_parameters
 from chunkify.store.format.packing import Packed
 from chunkify.store.format.records import BAND, CLASS_COUNT, ENCODING, PLACE, UNIT, as_records
@@ -33,7 +33,6 @@ from chunkify.store.format.schema import (
 )
 from chunkify.store.format.shard import damaged, unreadable
 from chunkify.store.storage.base import Storage
-from chunkify.store.storage.cache import DiskCache
 from chunkify.threads import sized_cache, thread_pool
 
 T = TypeVar("T")
@@ -72,7 +71,7 @@ class Index:
     Its columns are NumPy arrays, decoded when first used, so that forked workers share them.
     """
 
-    def __init__(self, storage: Storage, revision: str, cache: DiskCache | None = None) -> None:
+    def __init__(self, storage: Storage, revision: str, cache: CacheUse | None = None) -> None:
         self.storage, self.revision = storage, revision
         self.copies = Copies(self, cache) if cache else None
         try:
@@ -92,7 +91,7 @@ class Index:
         self._samples = sized_cache(SAMPLES_CACHE_BYTES, Packed.held_bytes)(self._read_samples)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Index, (self.storage, self.revision, self.copies and self.copies.cache)
+        return Index, (self.storage, self.revision, self.copies and self.copies.use)
 
     def __len__(self) -> int:
         return len(self.places)

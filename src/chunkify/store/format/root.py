@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from chunkify.errors import StoreError, advice_for
+from chunkify.store.format.copies import CacheUse
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import LATEST_FORMAT, PRIVATE
 from chunkify.store.format.shard import damaged
@@ -43,7 +44,8 @@ def open_index(storage: Storage, cache: DiskCache | None = None) -> Index:
     """The store's current revision."""
     try:
         if root := read_root(storage):
-            return Index(storage, str(root.get("revision")), cache)
+            use = CacheUse.of(cache, storage) if cache else None
+            return Index(storage, str(root.get("revision")), use)
         if pending := read_pending(storage):
             raise StoreError(
                 f"{storage.url} is unfinished. Finish it with:\n  {pending.get('command')}"

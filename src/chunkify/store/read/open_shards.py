@@ -122,8 +122,9 @@ class OpenShards:
         file = self.files[failure.shard]
         if index.copies is None or file.storage is not index.copies.cache.files:
             raise _error(file, failure.cause, index.describe([failure.case])) from None
-        index.copies.cache.discard(file.key)
-        self._bad_copies[failure.shard] += 1
+        if index.copies.cache.has(file.key):  # One that was merely removed is not bad.
+            index.copies.cache.discard(file.key)
+            self._bad_copies[failure.shard] += 1
         self._open(index, failure.shard, failure.case, anew=True)
         self._mended += 1
 

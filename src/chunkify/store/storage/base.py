@@ -24,6 +24,9 @@ class Storage(Protocol):
 
     def size(self, key: str) -> int: ...
 
+    def version(self, key: str) -> str:
+        """Text that changes when the file is written again, as far as the storage tells."""
+
     def read(self, key: str) -> bytes: ...
 
     def read_ranges(self, ranges: Sequence[Range]) -> Sequence[Data]:

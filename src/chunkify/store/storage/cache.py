@@ -27,6 +27,11 @@ _FOLDER = "chunkify-cache"  # Nothing outside it is counted or removed.
 _PARTIAL = ".part"
 _SPARE = 0.05  # Making room frees this share more, so that the folder is seldom listed.
 _FULL_SECONDS = 60.0  # How long a process takes a full cache to stay full.
+_STUCK_SECONDS = 30.0
+
+
+class _StuckError(OSError):
+    """A lock whose holder is suspended, or is waiting out an outage."""
 
 
 class _Entry(NamedTuple):
@@ -89,7 +94,7 @@ class DiskCache:
             return False
         partial = self._folder / f"{name}{_PARTIAL}"
         try:
-            with self._lock(name[:2]):
+            with self._lock(name):
                 if self.has(name):
                     return True
                 size, parts = fetch()
@@ -102,6 +107,9 @@ class DiskCache:
                         partial.replace(self._folder / name)
                 finally:
                     partial.unlink(missing_ok=True)
+            self._lock_file(name).unlink(missing_ok=True)  # Whoever waits for it finds the file.
+        except _StuckError:
+            return False
         except OSError as error:
             self._full_at = time.time()
             self._warn_once(error)
@@ -165,7 +173,8 @@ class DiskCache:
         return total
 
     def _discard_if_abandoned(self, name: str) -> bool:
-        with contextlib.suppress(TimeoutError, FileNotFoundError), self._lock(name[:2], wait=False):
+        lock = self._lock(name.removesuffix(_PARTIAL), wait=False)
+        with contextlib.suppress(_StuckError, FileNotFoundError), lock:
             (self._folder / name).unlink()
             return True
         return False
@@ -193,23 +202,30 @@ class DiskCache:
 
     @contextlib.contextmanager
     def _lock(self, name: str, wait: bool = True) -> Iterator[None]:
-        """A lock that the system drops when its process dies."""
+        """A lock that the system drops when its process dies.
+
+        It is waited for as long as its holder keeps writing the file of that name.
+        """
         import filelock
 
         self._folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self._folder.with_name("locks") / name)
+        lock, progressed = filelock.FileLock(self._lock_file(name)), time.time()
         while True:
-            try:
+            with contextlib.suppress(filelock.Timeout):
                 lock.acquire(timeout=0)
                 break
-            except TimeoutError:
-                if not wait:
-                    raise
-                pause(POLL_SECONDS / 10)
+            with contextlib.suppress(FileNotFoundError):
+                progressed = max(progressed, os.path.getmtime(self._folder / f"{name}{_PARTIAL}"))
+            if not wait or time.time() - progressed > _STUCK_SECONDS:
+                raise _StuckError("another process holds it and does nothing")
+            pause(POLL_SECONDS / 10)
         try:
             yield
         finally:
             lock.release()
+
+    def _lock_file(self, name: str) -> Path:
+        return self._folder.with_name("locks") / name
 
     def _warn_once(self, error: OSError) -> None:
         if not self._has_warned:

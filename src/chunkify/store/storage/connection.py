@@ -2,7 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
 import functools
 import os
 import urllib.request
@@ -17,8 +16,10 @@ from chunkify.threads import POLL_SECONDS, check_stopped
 CONNECTIONS = 64
 SILENCE_SECONDS = 12.0
 """How long a server may say nothing."""
-_SLOWEST_RATE = 50_000  # Bytes a second. A transfer that only trickles has stalled too.
+_FIRST_RATE, _SLOWEST_RATE = 1_000_000, 15_000
+"""Bytes a second that a transfer must reach. Each timeout lowers that, for a line that is slow."""
 _MOST_MISSES = 8
+_INSTALL = "For s3:// and http:// install the s3 extra: pip install '.[s3]' in chunkify's folder."
 _S3_ADDRESS_AND_KEYS = {"anon", "endpoint_url", "key", "profile", "secret", "token"}
 NOT_SENT = object()
 """The answer to a request that was held back because another one failed."""
@@ -45,11 +46,9 @@ class Connection:
             self._files, root = fsspec.url_to_fs(
                 url, skip_instance_cache=True, use_listings_cache=False, **_settings(url)
             )
-        except (ImportError, ValueError) as error:
-            raise StoreError(
-                f"Cannot use {url}: {error}. For s3:// and http:// install the s3 "
-                "extra: pip install '.[s3]' in chunkify's folder."
-            ) from error
+        except Exception as error:  # Each backend has exceptions of its own.
+            advice = _INSTALL if isinstance(error, ImportError) else "Check the address."
+            raise StoreError(f"Cannot use {url}: {str(error).rstrip('.')}. {advice}") from error
         self._root = root.rstrip("/")
         self.is_object_store = self._files.async_impl
         """Then its folders are only the beginnings of names."""
@@ -58,7 +57,7 @@ class Connection:
         self._is_s3, self._has_read_directly = is_s3(url), False
         self._direct = RangeClient(CONNECTIONS, SILENCE_SECONDS) if _is_plain(url) else None
         self._addresses: dict[str, str] = {}
-        self._misses = 0
+        self._misses, self._rate = 0, _FIRST_RATE
 
     def path(self, key: str) -> str:
         return f"{self._root}/{key}".rstrip("/")
@@ -87,7 +86,8 @@ class Connection:
             return error
 
     async def _call_all(self, requests: Sequence[Request]) -> list[Any]:
-        seconds = 3 * SILENCE_SECONDS + sum(own.size for own in requests) / _SLOWEST_RATE
+        rate = self._rate
+        seconds = 3 * SILENCE_SECONDS + sum(own.size for own in requests) / rate
         answers: list[Any] = [TimeoutError()] * len(requests)
         waiting = enumerate(requests)
 
@@ -102,9 +102,11 @@ class Connection:
                         for rest, _ in waiting:
                             answers[rest] = NOT_SENT
 
-        with contextlib.suppress(TimeoutError):
+        try:
             async with asyncio.timeout(seconds):
                 await asyncio.gather(*(take_turns() for _ in requests[:CONNECTIONS]))
+        except TimeoutError:
+            self._rate = min(self._rate, max(rate // 4, _SLOWEST_RATE))
         return answers
 
     async def _answer(self, request: Request) -> Any:

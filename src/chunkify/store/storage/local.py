@@ -25,6 +25,9 @@ class LocalStorage:
     def size(self, key: str) -> int:
         return os.stat(f"{self.url}/{key}").st_size
 
+    def version(self, key: str) -> str:
+        return str(os.stat(f"{self.url}/{key}").st_mtime_ns)
+
     def read(self, key: str) -> bytes:
         return Path(self.url, key).read_bytes()
 

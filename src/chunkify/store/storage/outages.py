@@ -16,6 +16,11 @@ _NO_SUCH_HOST_SECONDS = 5.0  # An address that has never answered is most likely
 _QUIET_SECONDS = 1.0  # A shorter outage is not worth a warning.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 4.0
 _PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS)
+_FINAL = (
+    *(PermissionError, NotADirectoryError, IsADirectoryError),
+    *(NotImplementedError, TypeError, KeyError),
+    ValueError,  # Such as a bad certificate, or a bad URL.
+)
 
 _warned_at: dict[str, float] = {}
 _jitter = random.SystemRandom()  # The user's seeded generator is left alone.
@@ -26,7 +31,7 @@ class RefusedError(StoreError):
 
 
 class Outage:
-    """The failures of one caller since its last answer."""
+    """The failures of one caller since its last answer. Make it at the first of them."""
 
     def __init__(self, url: str, has_answered: bool) -> None:
         self._url, self._has_answered = url, has_answered
@@ -49,7 +54,7 @@ class Outage:
                 f"Cannot reach {self._url}/{key} after {lasted:.0f} s of trying ({cause}), so "
                 "check the address, the server and the network, and then run this again."
             ) from error
-        if lasted >= _QUIET_SECONDS and not is_unknown:
+        if (lasted >= _QUIET_SECONDS or _has(error, TimeoutError)) and not is_unknown:
             self._warn_once(cause)
         pause(self._pause * _jitter.uniform(0.5, 1))  # Ranks should not all return at once.
         self._pause, self._tried = min(2 * self._pause, _LONGEST_PAUSE), time.monotonic()
@@ -91,8 +96,7 @@ def may_pass(error: BaseException) -> bool:
     if (status := status_of(error)) is not None:
         return status in _PASSING or (status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED)
     lacks_credentials = any("Credentials" in type(cause).__name__ for cause in _causes(error))
-    # A bad certificate and a bad URL are both ValueErrors.
-    return not (lacks_credentials or _has(error, PermissionError, NotImplementedError, ValueError))
+    return not (lacks_credentials or _has(error, *_FINAL))
 
 
 def describe(error: BaseException) -> str:

@@ -14,7 +14,9 @@ from chunkify.store.storage.outages import Outage, RefusedError, is_missing, sta
 from chunkify.threads import pause
 
 _SINGLE_PUT = {"chunksize": 2 << 30}  # An interrupted multipart upload would leave parts behind.
-_UNKNOWN_SIZE = 64 * MIB
+_UNKNOWN_SIZE = 4 * MIB
+_VERSION_FIELDS = ("LastModified", "Last-Modified", "ETag", "mtime", "last_modified", "created")
+"""What different backends call the things that change when a file is written."""
 _SETTLE_SECONDS = 1.0
 
 
@@ -32,6 +34,10 @@ class RemoteStorage:
         if size is None:
             raise StoreError(f"The server gives no size for {self.url}/{key}. Use another server.")
         return int(size)
+
+    def version(self, key: str) -> str:
+        info = self._ask(Request("info", key))
+        return repr([str(info[name]) for name in _VERSION_FIELDS if name in info])
 
     def read(self, key: str) -> bytes:
         return self._ask(Request("cat_file", key, size=_UNKNOWN_SIZE))
@@ -111,7 +117,7 @@ class RemoteStorage:
 
     def _ask_all(self, requests: Sequence[Request]) -> list[Any]:
         answers: dict[int, Any] = {}
-        outage = Outage(self.url, self._has_answered)
+        outage = None
         while waiting := [number for number in range(len(requests)) if number not in answers]:
             before, failure = len(answers), None
             replies = connect(self.url).send([requests[number] for number in waiting])
@@ -127,8 +133,8 @@ class RemoteStorage:
                 else:
                     failure = requests[number].key, reply
             if len(answers) > before:
-                self._has_answered = True
-                outage = Outage(self.url, has_answered=True)
+                self._has_answered, outage = True, None
             if failure:
+                outage = outage or Outage(self.url, self._has_answered)
                 outage.wait_or_raise(*failure)
         return [answers[number] for number in range(len(requests))]
