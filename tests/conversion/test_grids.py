@@ -114,12 +114,13 @@ def test_mixed_grids_warn_once_and_median_and_like_mend_them():
 
 
 @pytest.mark.parametrize("kind", ["raster", "volume"])
-def test_nodata_does_not_bleed(kind):
+@pytest.mark.parametrize("method", ["linear", "cubic", "area"])
+def test_nodata_does_not_bleed(kind, method):
     array = np.full((30, 30), 100, "f4")
     array[8:15, 9:20], array[25, 25] = -9999 if kind == "raster" else np.nan, np.nan
     path = tiff("a.tif", array, nodata=-9999) if kind == "raster" else npy("a.npy", array)
     for size in (47, 13):
-        values = only(convert(path, resize=size, overwrite=True))["image"][0]
+        values = only(convert(path, resize=size, overwrite=True, interpolation=method))["image"][0]
         invalid = np.isnan(values) | (values == -9999)
         np.testing.assert_allclose(values[~invalid], 100)
         assert invalid.mean() == pytest.approx(78 / 900, abs=0.03)

@@ -51,13 +51,13 @@ def test_parts_share_one_raster_and_give_the_same_bytes(raster):
 
 @pytest.fixture
 def headers_read(monkeypatch):
-    paths, real = [], headers.inspect_as
+    paths, real = [], headers.read_header
 
-    def inspect_as(role, path, hints):
+    def read_header(field, path, arrays):
         paths.append(Path(path).name)
-        return real(role, path, hints)
+        return real(field, path, arrays)
 
-    monkeypatch.setattr(headers, "inspect_as", inspect_as)
+    monkeypatch.setattr(headers, "read_header", read_header)
     return paths
 
 

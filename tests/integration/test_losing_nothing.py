@@ -119,7 +119,7 @@ def test_a_failed_overwrite_leaves_the_old_store(monkeypatch):
 def test_a_source_replaced_during_a_run_is_not_stored(moment, dtype, monkeypatch):
     save("in/a.npy", 1), save("in/z.npy", -7, "i2"), save("new.npy", 40_000, dtype)
     os.utime("in/z.npy", (1, 1)), os.utime("new.npy", (1, 1))
-    module, name = (survey, "assemble") if "header" in moment else (run, "execute")
+    module, name = (survey.Assembler, "assemble") if "header" in moment else (run, "execute")
     real = getattr(module, name)
 
     def replacing(*arguments):

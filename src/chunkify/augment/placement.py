@@ -47,7 +47,7 @@ class _Drawn(NamedTuple):
 class Placer:
     """A pipeline's spatial steps, for windows of one size in one store."""
 
-    def __init__(self, pipeline: Pipeline, index: Index, size: Shape) -> None:
+    def __init__(self, pipeline: Pipeline, index: Index, size: Shape, zeros_are_gaps: bool) -> None:
         self._index, self._size = index, np.array(size)
         spatial = [(n, step) for n, step in enumerate(pipeline) if isinstance(step, SpatialStep)]
         self._steps = sorted(spatial, key=lambda pair: not isinstance(pair[1], ResizedCrop))
@@ -56,7 +56,8 @@ class Placer:
             if isinstance(step, Elastic):
                 self.bend_scale[-len(size) :] = step._per_axis("scale", len(size))
         self._metric = functools.cache(self._case_metric)
-        valid = [index.moments(image)[..., [NONZERO, ZEROS]] for image in index.schema.images]
+        counted = [NONZERO] if zeros_are_gaps else [NONZERO, ZEROS]
+        valid = [index.moments(image)[..., counted] for image in index.schema.images]
         least = np.min([own.sum(axis=2).min(axis=1) for own in valid] or 0, axis=0)
         self._has_nodata = least < index.shapes.prod(axis=1)
 

@@ -45,7 +45,9 @@ class Augmentation:
         keypoints: Names,
     ) -> None:
         self.index, self.size, self._pipeline = index, size, pipeline
-        self.placer = Placer(pipeline, index, size)
+        inputs = (own.inputs[0] for own in outputs.values() if own.op is Op.SCALE)
+        zeros_are_gaps = any((own.parameters["nodata"] == 0).any() for own in inputs)
+        self.placer = Placer(pipeline, index, size, zeros_are_gaps)
         specs = {spec.name: spec for spec in index.schema.fields if spec.name in outputs}
         self._images = [key for key, spec in specs.items() if spec.role.interpolated]
         labels = {key: spec for key, spec in specs.items() if spec.role.holds_classes}

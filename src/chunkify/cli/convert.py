@@ -72,6 +72,7 @@ def command(config: str | None, **options: Any) -> None:
 
     options["quiet"] = is_quiet()
     options["channels"] = _one_text(options["channels"]) or None
+    options["classes"] = _one_text(options["classes"]) or None
     given = {key: value for key, value in options.items() if value is not False and value != ()}
     recipe = make_recipe(given, config)
     outcome = run(recipe)

@@ -18,6 +18,7 @@ from chunkify.cli.common import augment_option, is_quiet, size_option, store_arg
 @click.option("--field", metavar="NAME", help="The image to show. By default, the first.")
 @click.option("--label", metavar="NAME", help="The label to draw. By default, the first.")
 @click.option("--channels", metavar="A[,B,C]", help="One channel, or red, green and blue.")
+@click.option("--window", metavar="LOW,HIGH", help="The values shown as black and as white.")
 @click.option("--seed", default=0, metavar="N", help="Another seed gives other windows.")
 @augment_option
 @verbosity
@@ -30,6 +31,7 @@ def command(
     field: str | None,
     label: str | None,
     channels: str | None,
+    window: str | None,
     seed: int,
     augment: str | None,
 ) -> None:
@@ -43,7 +45,9 @@ def command(
     from chunkify.store.store import as_store
 
     view = as_store(store).select(cases or None)
-    loader = windows_to_show(view, count, size, field, label, seed, augment)
-    preview(loader, output, count=count, field=field, label=label, channels=channels)
+    loader = windows_to_show(
+        view, count, size, field, label, seed, augment, is_windowed=bool(window)
+    )
+    preview(loader, output, count=count, field=field, label=label, channels=channels, window=window)
     if not is_quiet():
         click.echo(output)

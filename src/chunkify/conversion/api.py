@@ -12,12 +12,13 @@ from chunkify.errors import ChunkifyWarning, bullets
 from chunkify.store.store import Store
 
 _Path = str | os.PathLike[str]
-_Fields = _Path | Sequence[_Path] | Mapping[str, _Path]
+_Fields = _Path | Sequence[_Path] | Mapping[str, Any]
+_PerField = str | Sequence[Any] | Mapping[str, Any]
 _Size = int | str | Sequence[int | str | None]
 
 
 def convert(
-    sources: _Path | Sequence[_Path] | None = None,
+    sources: _Fields | None = None,
     output: _Path | None = None,
     *,
     patch: _Size | None = None,
@@ -31,9 +32,15 @@ def convert(
     attrs: _Path | None = None,
     channels: str | Sequence[str] | Mapping[str, str | Sequence[str]] | None = None,
     channel_axis: int | None = None,
-    array: str | None = None,
+    case_axis: int | _PerField | None = None,
+    array: _PerField | None = None,
+    series: _PerField | None = None,
+    voxel_size: float | str | Sequence[float] | None = None,
+    dtype: Any = None,
+    nodata: float | _PerField | None = None,
+    optional: str | Sequence[str] | None = None,
     alpha: str | None = None,
-    classes: str | Sequence[str] | None = None,
+    classes: _PerField | None = None,
     overlap: str | None = None,
     crop: str | None = None,
     align: bool | None = None,
@@ -42,6 +49,7 @@ def convert(
     orient: str | None = None,
     crs: Any = None,
     resize: _Size | None = None,
+    interpolation: _PerField | None = None,
     codec: str | None = None,
     chunks: _Size | None = None,
     shards: _Size | None = None,
@@ -62,6 +70,8 @@ def convert(
 
     The arguments are the options of `chunkify convert`. None leaves one to the recipe, or at its
     default. Lists and mappings may stand for what is repeated or joined by commas there.
+    `sources`, `image` and `label` also take a mapping of case names to arrays that can be sliced,
+    such as NumPy's, h5py's, zarr's, dask's or xarray's.
 
     Args:
         config: A TOML file with these options as its keys.

@@ -5,7 +5,7 @@
 
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
@@ -14,6 +14,11 @@ from chunkify.conversion.parsers import Parser
 from chunkify.roles import IMAGE, LABEL, Role
 
 Size = tuple[int | None, ...]
+
+FORMAT_2_SETTINGS = (
+    *("case_axis", "series", "voxel_size", "dtype", "nodata", "optional", "interpolation"),
+)
+"""A store records these only if they are given, since releases that read format 1 lack them."""
 
 GROUPS = STORE, FINDING, READING, GRID, LAYOUT, RUNNING, UPDATING = (
     "The store",
@@ -49,6 +54,10 @@ def _switch(group: str | None, help: str) -> Any:
     return _option(group, parsers.switch, None, help, default=False)
 
 
+def _per_field(group: str, check: Callable[[str], object], metavar: str, help: str) -> Any:
+    return _option(group, parsers.per_field(check), f"[FIELD:]{metavar}", help, repeats=True)
+
+
 def _choice(group: str, choices: tuple[str, ...], help: str, default: str | None) -> Any:
     return _option(group, parsers.one_of(choices), "|".join(choices), help, default=default)
 
@@ -72,19 +81,49 @@ class Settings:
         repeats=True,
     )
     channel_axis: int | None = _option(
-        READING, parsers.whole_number(-64, 64), "N", "The channel axis of .npy images."
+        READING, parsers.whole_number(-64, 64), "N", "The channel axis of an image's array."
     )
-    array: str | None = _option(
+    case_axis: tuple[str, ...] | None = _per_field(
+        READING, parsers.axis, "N", "The axis of an array that counts cases."
+    )
+    array: str | tuple[str, ...] | None = _option(
         READING,
-        parsers.text,
-        "NAME",
-        "The array to take from .npz files, or from keypoints' files.",
+        parsers.arrays,
+        "[FIELD:]A,B,...",
+        "The arrays to take from a file that has several. More than one are channels.",
+        repeats=True,
+    )
+    series: tuple[str, ...] | None = _option(
+        READING,
+        parsers.series,
+        "[FIELD:]TAG=VALUE",
+        "Choose among DICOM series, as in Modality=CT.",
+        repeats=True,
+    )
+    voxel_size: tuple[float, ...] | None = _option(
+        READING, parsers.lengths, "Z,Y,X", "The spacing, in millimetres, of files that have none."
+    )
+    dtype: tuple[str, ...] | None = _per_field(
+        READING, parsers.type_name, "TYPE", "The images' stored type, which must hold their values."
+    )
+    nodata: tuple[str, ...] | None = _per_field(
+        READING,
+        parsers.number,
+        "N",
+        "The images' value for no data; label:N for a class to ignore.",
+    )
+    optional: tuple[str, ...] | None = _option(
+        FINDING, parsers.names, "FIELD", "A field that cases may lack.", repeats=True
     )
     alpha: str | None = _choice(
         READING, ("mask", "channel"), "What a band tagged as alpha is.", None
     )
     classes: tuple[str, ...] | None = _option(
-        READING, parsers.names, "A,B,...", "Select named classes, and number them from 1."
+        READING,
+        parsers.classes,
+        "[FIELD:]A,B|A=N,B=N",
+        "Select named classes, and number them from 1 or as given; or name a label's numbers.",
+        repeats=True,
     )
     overlap: str = _choice(
         READING,
@@ -93,7 +132,7 @@ class Settings:
         "refuse",
     )
     crop: str | None = _option(
-        GRID, parsers.crop, "A:B,...", "Keep this part of each source: 1700:2300,:"
+        GRID, parsers.crop, "A:B,...|nonzero", "Keep this part of each source: 1700:2300,:"
     )
     align: bool = _switch(GRID, "Resample every field onto the first image's grid.")
     like: str | None = _option(
@@ -112,9 +151,15 @@ class Settings:
         "SIZE|min=N|max=N",
         "Resample to this shape; or keep the aspect, with this shortest or longest edge.",
     )
+    interpolation: tuple[str, ...] | None = _per_field(
+        GRID, parsers.method, "METHOD", "linear, cubic, area or nearest; label:linear to vote."
+    )
 
     def to_json(self) -> dict[str, Any]:
-        return dict(json.loads(json.dumps(asdict(self))))
+        used = {
+            k: v for k, v in asdict(self).items() if v is not None or k not in FORMAT_2_SETTINGS
+        }
+        return dict(json.loads(json.dumps(used)))
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Settings":
@@ -187,6 +232,10 @@ class Recipe:
     overwrite: bool = _switch(UPDATING, "Start anew.")
     dry_run: bool = _switch(UPDATING, "Print the plan and write nothing.")
     quiet: bool = _switch(None, "Show no progress or notes.")
+    dataset: str | None = None
+    """The `dataset.json` that names the files of `image` and `label`."""
+    arrays: dict[str, Any] = field(default_factory=dict)
+    """Those in memory, by the names that stand for their paths."""
 
     @property
     def image_fields(self) -> list[str]:
@@ -201,8 +250,11 @@ class Recipe:
 
     def command(self) -> str:
         """The command line that finishes this conversion."""
-        words = ["chunkify", "convert", *self.sources, "-o", self.output]
-        for role, specs in (("image", self.image), ("label", self.label)):
+        if self.arrays:
+            return "the same call of chunkify.convert"
+        sources = [self.dataset] if self.dataset else self.sources
+        words = ["chunkify", "convert", *sources, "-o", self.output]
+        for role, specs in () if self.dataset else (("image", self.image), ("label", self.label)):
             for name, spec in specs.items():
                 words += [f"--{role}", spec if name == role else f"{name}={spec}"]
         defaults = Recipe(Settings())

@@ -8,15 +8,18 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from chunkify import slurm
 from chunkify.conversion.channels import parse_channels
-from chunkify.errors import UsageError, check_choice, shown
+from chunkify.conversion.scopes import as_texts, entries
+from chunkify.errors import UsageError, check_choice, shown, suggestion
 from chunkify.sizes import parse_size
 
 FIELD_NAME = r"[A-Za-z][A-Za-z0-9_-]*"
 MAX_PARTS = 1_000_000
+NONZERO = "nonzero"
 
 
 class Context(NamedTuple):
@@ -27,6 +30,7 @@ class Context(NamedTuple):
     """What a relative path starts from."""
     has_manifest: bool
     images: list[str]
+    fields: list[str]
 
 
 Parser = Callable[[Any, Context], Any]
@@ -62,9 +66,89 @@ def whole_number(low: int, high: int) -> Parser:
 
 
 def names(value: Any, context: Context) -> tuple[str, ...]:
-    found = tuple(str(name).strip() for name in _items(value))
+    found = tuple(str(name).strip() for item in _texts(value) for name in item.split(","))
     _require(all(found) and len(set(found)) == len(found))
     return found
+
+
+def per_field(check: Callable[[str], object]) -> Parser:
+    """One value for each field, which `check` returns in its standard spelling."""
+
+    def parse(value: Any, context: Context) -> tuple[str, ...]:
+        found = list(entries(context.flag, value, context.fields))
+        for _, own in found:
+            if ":" in own:
+                name = own.partition(":")[0]
+                hint = suggestion(name, context.fields)
+                raise UsageError(f"{context.flag} names {name!r}, which is no field. {hint}")
+        _require(0 < len(found) == len(dict(found)))
+        return as_texts([(field, str(check(own))) for field, own in found])
+
+    return parse
+
+
+def number(text: str) -> float | int:
+    _require(math.isfinite(float(text)))
+    return (
+        int(float(text)) if float(text).is_integer() and abs(float(text)) < 2**53 else float(text)
+    )
+
+
+def axis(text: str) -> int:
+    _require(-64 <= int(text) <= 64)
+    return int(text)
+
+
+def type_name(text: str) -> str:
+    import numpy as np
+
+    dtype = np.dtype(text)
+    _require(dtype.kind in "biuf" and dtype.itemsize <= 8)
+    return dtype.name
+
+
+def method(text: str) -> str:
+    check_choice("--interpolation", text, ("linear", "cubic", "area", "nearest"))
+    return text
+
+
+def arrays(value: Any, context: Context) -> str | tuple[str, ...]:
+    """One name for all fields stays plain text, as format 1 has it."""
+    found = list(entries(context.flag, value, [*context.fields, "keypoints"]))
+    _require(bool(found) and all(name for _, name in found))
+    return found[0][1] if len(found) == 1 and not found[0][0] else as_texts(found)
+
+
+def series(value: Any, context: Context) -> tuple[str, ...]:
+    """`TAG=VALUE` conditions. A further value without a tag is an alternative."""
+    if isinstance(value, Mapping) and not value.keys() <= set(context.fields):
+        value = [f"{tag}={wanted}" for tag, own in value.items() for wanted in _texts(own)]
+    found, tag = [], ""
+    for field, own in entries(context.flag, value, context.fields):
+        tag, _, wanted = own.partition("=") if "=" in own else (tag, "", own)
+        _require(bool(re.fullmatch(r"\w+", tag.strip())))
+        found.append((field, f"{tag.strip()}={wanted.strip()}"))
+    return as_texts(found)
+
+
+def classes(value: Any, context: Context) -> tuple[str, ...]:
+    """Names, or `NAME=N` for all of them."""
+    if isinstance(value, Mapping) and all(isinstance(n, Integral) for n in value.values()):
+        value = [f"{name}={own}" for name, own in value.items()]
+    found = list(entries(context.flag, value, context.fields, split=False))
+    for field in dict(found):
+        pairs = [parse_class(own) for name, own in found if name == field]
+        names, numbers = zip(*pairs, strict=True)
+        _require(all(names) and len(set(names)) == len(names))
+        _require(
+            set(numbers) == {None} or (None not in numbers and len(set(numbers)) == len(names))
+        )
+    return as_texts(found)
+
+
+def parse_class(text: str) -> tuple[str, int | None]:
+    numbered = re.fullmatch(r"(.*?)\s*=\s*(\d{1,18})", text)
+    return (numbered[1], int(numbered[2])) if numbered else (text, None)
 
 
 def channels(value: Any, context: Context) -> tuple[str, ...]:
@@ -101,6 +185,11 @@ def spacing(value: Any, context: Context) -> tuple[float, ...] | str:
     return numbers
 
 
+def lengths(value: Any, context: Context) -> tuple[float, ...] | str:
+    _require(not isinstance(value, str) or value != "median")
+    return spacing(value, context)
+
+
 def orientation(value: Any, context: Context) -> str:
     from chunkify.geometry import is_orientation
 
@@ -117,7 +206,8 @@ def crs(value: Any, context: Context) -> str:
 
 def crop(value: Any, context: Context) -> str:
     unspaced = str(value.replace(" ", ""))
-    parse_crop(unspaced)
+    if unspaced != NONZERO:
+        parse_crop(unspaced)
     return unspaced
 
 
@@ -125,7 +215,9 @@ def parse_crop(crop: str) -> tuple[slice, ...]:
     """`1700:2300,:` as slices."""
     parts = [re.fullmatch(r"(-?\d{1,18})?:(-?\d{1,18})?", part) for part in crop.split(",")]
     if not all(parts):
-        raise UsageError(f"--crop cannot be {crop!r}. Give start:stop for each axis: 1700:2300,:")
+        raise UsageError(
+            f"--crop cannot be {crop!r}. Give nonzero, or start:stop for each axis: 1700:2300,:"
+        )
     return tuple(slice(*(end and int(end) for end in m.groups())) for m in parts if m)
 
 
@@ -168,6 +260,10 @@ def fields(value: Any, context: Context) -> dict[str, str]:
 def _require(condition: bool) -> None:
     if not condition:
         raise ValueError
+
+
+def _texts(value: Any) -> list[str]:
+    return [str(item) for item in ([value] if isinstance(value, str) else _items(value))]
 
 
 def _items(value: Any) -> list[Any]:

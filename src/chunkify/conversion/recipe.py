@@ -9,6 +9,7 @@ from typing import Any
 from chunkify.conversion.options import OPTIONS, SETTINGS, Option, Recipe, Settings, flag
 from chunkify.conversion.parsers import FIELD_NAME, Context
 from chunkify.errors import UsageError, listing, shown, suggestion
+from chunkify.sources.place import ARRAY_PREFIX
 from chunkify.tables import read_table
 from chunkify.text import Note, print_note, read_text
 
@@ -29,18 +30,75 @@ def make_recipe(arguments: Mapping[str, Any], config: str | os.PathLike[str] | N
         folder = os.path.dirname(os.path.abspath(config))
         given = {key: (value, folder) for key, value in _read_config(config, note).items()}
     given |= {key: (value, os.getcwd()) for key, value in arguments.items() if value is not None}
-    values: dict[str, Any] = {}
+    values: dict[str, Any] = {"arrays": _take_arrays(given), "dataset": _take_dataset(given)}
     for key, option in OPTIONS.items():  # In their order, since later ones need the fields' names.
         if key in given:
             value, folder = given[key]
             images = list(values.get("image") or ["image"])
-            values[key] = _parsed(
-                option, value, Context(flag(key), folder, "manifest" in given, images)
-            )
+            names = [*images, *values.get("label", ())]
+            context = Context(flag(key), folder, "manifest" in given, images, names)
+            values[key] = _parsed(option, value, context)
     settings = Settings(**{key: values.pop(key) for key in SETTINGS if key in values})
     recipe = Recipe(settings, **values)
     _check_together(recipe)
     return recipe
+
+
+def _take_arrays(given: dict[str, tuple[Any, str]]) -> dict[str, Any]:
+    """Put patterns in place of the arrays in memory, and return those by their new names."""
+    arrays: dict[str, Any] = {}
+    if "sources" in given and "image" not in given and _by_case(given["sources"][0]):
+        given["image"] = given.pop("sources")
+    for role in given.keys() & {"image", "label"}:
+        value, folder = given[role]
+        specs = {role: value} if _by_case(value) else value
+        if isinstance(specs, Mapping):
+            specs = dict(specs)
+            for name, spec in specs.items():
+                if cases := _by_case(spec):
+                    arrays |= {f"{ARRAY_PREFIX}{name}/{case}": own for case, own in cases.items()}
+                    specs[name] = f"{ARRAY_PREFIX}{name}/{{case}}"
+            given[role] = specs, folder
+    return arrays
+
+
+def _by_case(value: Any) -> Mapping[Any, Any]:
+    """An array, or a list or a mapping of them, as a mapping. Anything else gives an empty one."""
+    if _is_array(value):
+        return {"case": value}
+    cases = dict(enumerate(value)) if isinstance(value, list | tuple) else value
+    are_arrays = isinstance(cases, Mapping) and all(map(_is_array, cases.values()))
+    return cases if are_arrays else {}
+
+
+def _is_array(value: Any) -> bool:
+    """An array of text, such as a table's column, holds paths."""
+    kind = getattr(getattr(value, "dtype", None), "kind", "")
+    return hasattr(value, "shape") and kind not in ("O", "U", "T")
+
+
+def _take_dataset(given: dict[str, tuple[Any, str]]) -> str | None:
+    """A `dataset.json` among the sources becomes an image and a label field."""
+    if "sources" not in given:
+        return None
+    value, folder = given["sources"]
+    paths = _parsed(OPTIONS["sources"], value, Context("--sources", folder, False, [], []))
+    given["sources"] = paths, folder  # It may have been an iterator.
+    for path in paths:
+        described = os.path.join(path, "dataset.json")
+        if os.path.isfile(described) and os.path.isdir(os.path.join(path, "imagesTr")):
+            raise UsageError(
+                f"{path} is an nnU-Net or Decathlon data set. Give {described} in its place, which "
+                "pairs its images and labels."
+            )
+    if len(paths) != 1 or not paths[0].lower().endswith(".json"):
+        return None
+    if others := [flag(key) for key in ("image", "label", "manifest") if key in given]:
+        raise UsageError(f"{paths[0]} names the images and labels. Drop {listing(others)}.")
+    del given["sources"]
+    given["image"] = {"image": paths[0]}, folder
+    given["label"] = {"label": paths[0]}, folder
+    return str(paths[0])
 
 
 def _parsed(option: Option, value: Any, context: Context) -> Any:
@@ -111,6 +169,11 @@ def _check_together(recipe: Recipe) -> None:
             )
     if len({name.lower() for name in names}) < len(names):
         raise UsageError(f"The fields {names} repeat a name. Give each its own: NAME=PATTERN.")
+    for name in settings.optional or ():
+        if name not in names:
+            raise UsageError(
+                f"--optional names {name!r}, which is no field. {suggestion(name, names)}"
+            )
     if recipe.keypoints and "keypoints" in names:
         raise UsageError("With --keypoints, no field can be called so. Give it another name.")
     if recipe.keypoint_coords and not recipe.keypoints:

@@ -10,6 +10,7 @@ from chunkify.conversion.options import Recipe
 from chunkify.conversion.plan import forecast
 from chunkify.conversion.plan.alignment import describe_placement
 from chunkify.conversion.plan.assembly import CasePlan
+from chunkify.conversion.plan.doubts import lost_classes
 from chunkify.conversion.plan.originals import displaced_files
 from chunkify.conversion.plan.survey import Survey, survey
 from chunkify.conversion.plan.units import UnitPlan, make_tasks, plan_units, share
@@ -182,6 +183,7 @@ class _Job:
         kept, skipped = self._kept_records(), dict(self.found.skipped)
         done = [UnitCases(plan.unit, plan.headers) for plan in self._convert(skipped)]
         written, sizes = finish_units(storage, self.found.schema, done)
+        self.console.warnings(lost_classes(self.new, written, self.workers))
         if recipe.repair and state.base:
             # Only now: a stack's shard is written without the cases that have been replaced.
             sound = {case.name: case for case in self.found.cases if self._is_unchanged(case)}
@@ -230,7 +232,7 @@ class _Job:
                 [f"{case.name!r} is now another case, and has no attrs. Give them with --attrs."]
             )
             return case
-        return replace(case, attrs=old.attrs)
+        return replace(case, attrs=old.attrs | case.attrs)
 
     @functools.cached_property
     def _old_by_files(self) -> dict[str, CaseRecord]:
@@ -287,7 +289,7 @@ class _Job:
             with contextlib.suppress(SourceError):  # The conversion reports it, or skips the case.
                 message, outside = describe_placement(label, totals)
                 (losses if outside else notes).append(message)
-        self.console.notes(notes)
+        self.console.notes(list(dict.fromkeys(notes)))
         self.console.warnings(losses)
 
     def _kept_records(self) -> dict[str, CaseRecord]:

@@ -9,13 +9,16 @@ import numpy as np
 
 from chunkify.errors import UsageError
 from chunkify.geometry import Box, slab_shape, tiles, whole
+from chunkify.sources.formats.nifti import UNIT_MM
 from chunkify.sources.formats.raster import gdal_settings
 from chunkify.sources.source import Slab, Source, Workspace
+from chunkify.sources.units import millimetres
 
 Channels = Callable[[range | None], Source]
 """A source for some of a field's channels, or for all."""
 
 _SLAB_VALUES = 1 << 23
+_NIFTI_MM, _SCANNER = 2, 1
 _NRRD_TYPES = {"float32": "float", "float64": "double"}
 
 
@@ -61,7 +64,9 @@ def write_npy(path: str, channels: Channels) -> None:
 def write_nrrd(path: str, channels: Channels) -> None:
     source = channels(None)
     grid, dtype, vector = source.grid, _common_type(source.dtype), len(source.bands) > 1
-    vectors = [f"({','.join(map(repr, column))})" for column in grid.affine[:-1].T.tolist()]
+    unit = source.frame.get("nrrd_unit")
+    columns = (grid.affine[:-1].T / (millimetres(unit) or 1)).tolist()
+    vectors = [f"({','.join(map(repr, column))})" for column in columns]
     sizes, directions = list(map(str, grid.shape[::-1])), vectors[-2::-1]
     kinds = ["domain"] * grid.ndim
     if vector:  # The channels are the fastest axis.
@@ -82,6 +87,8 @@ def write_nrrd(path: str, channels: Channels) -> None:
         "encoding": "gzip",
         "space origin": vectors[-1],
     }
+    if unit:
+        header["space units"] = " ".join([f'"{unit}"'] * grid.ndim)
     with open(path, "wb") as file:
         file.write(
             "".join(["NRRD0004\n", *(f"{k}: {v}\n" for k, v in header.items()), "\n"]).encode()
@@ -108,12 +115,7 @@ def write_nifti(path: str, channels: Channels) -> None:
     header = (nibabel.Nifti1Header if max(shape) < 2**15 else nibabel.Nifti2Header)(endianness="<")
     header.set_data_dtype(dtype)
     header.set_data_shape(shape)
-    header.set_qform(affine, "scanner")
-    header.set_sform(affine, "scanner")
-    if not grid.located and np.allclose(affine, header.get_base_affine()):
-        # The source gave no position. Tools differ on where that is, so give none either.
-        header["qform_code"] = header["sform_code"] = 0
-    header.set_xyzt_units("mm")
+    _set_forms(header, affine, source)
     header.set_slope_inter(1, 0)
     with (
         open(path, "wb") as file,
@@ -121,6 +123,22 @@ def write_nifti(path: str, channels: Channels) -> None:
     ):
         header.write_to(stream)
         _write_channel_after_channel(stream, channels, dtype)
+
+
+def _set_forms(header: Any, affine: np.ndarray, source: Source) -> None:
+    """With the source's own codes and units, so that each tool puts the two in one place."""
+    frame = source.frame
+    units = frame.get("xyzt_units", _NIFTI_MM)
+    affine[:3] /= UNIT_MM.get(units % 8, 1.0)
+    qform = np.array(frame.get("qform_from_sform", np.eye(4))) @ affine
+    codes = [frame.get(name, 0) for name in ("qform_code", "sform_code")]
+    qform_code, sform_code = codes if any(codes) else (_SCANNER, _SCANNER)
+    header.set_qform(qform, qform_code)
+    header.set_sform(affine, sform_code)
+    if not source.grid.located and np.allclose(affine, header.get_base_affine()):
+        # The source gave no position. Tools differ on where that is, so give none either.
+        header["qform_code"] = header["sform_code"] = 0
+    header["xyzt_units"] = units
 
 
 def write_geotiff(path: str, channels: Channels) -> None:

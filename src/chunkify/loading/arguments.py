@@ -11,13 +11,16 @@ windows: Which windows, such as `RandomWindows(1000)` or `GridWindows()`.
 augment: Steps of `chunkify.augment`, as a list or a `Pipeline`; or `"nnunet"`.
 transform: A function from one sample's dict to another, which runs last. If it has a parameter
     `rng`, that gets a NumPy generator which is seeded for the sample.
-normalize: `"zscore"`, `"case"`, `"ct"` or a `Normalize`. By default, the stored values.
+normalize: `"zscore"`, `"case"`, `"ct"` or a `Normalize`; or a mapping with one for each image. By
+    default, the stored values.
 fields: The fields to read. By default, all.
 dtype: The images' type. By default, float32.
 channels_last: Put the channel axis after the spatial ones.
 image_fill: What an image's padding and nodata become, after normalising.
 label_fill: The same for labels. By default the label's nodata, or else 0.
 label_map: New numbers for classes, as in `{4: 3}`, or for one label, `{"cover": {4: 3}}`.
+regions: Make the first label one 0/1 channel for each region, as in `{"whole": (1, 2, 4)}`.
+as_2d: For a 2D model on volumes: an image's slices become channels, and a label keeps its middle.
 valid: Add the key `valid`, which is true where every image has data.
 attrs: The attrs to add, by name; or True for all numeric ones."""
 

@@ -1,4 +1,4 @@
-"""The attrs that go into a batch."""
+"""What a batch says of each window's case: its attrs, and which fields it has."""
 
 from collections.abc import Collection, Sequence
 
@@ -36,6 +36,26 @@ def batch_attrs(
                 "select other cases."
             )
     return found
+
+
+def presence(index: Index) -> tuple[list[str], np.ndarray]:
+    """The names of the fields and of the optional labels' classes, and which each case has."""
+    optional, named = (
+        index.history.settings.get("optional") or (),
+        index.history.resolved["classes"],
+    )
+    fields = [spec.name for spec in index.schema.fields]
+    classes = [
+        (field, name) for field in fields if field in optional for name in named.get(field, ())
+    ]
+    rows = [
+        [
+            *(bool(own.files[field]) for field in fields),
+            *(name in own.segments.get(field, ()) for field, name in classes),
+        ]
+        for own in map(index.provenance, range(len(index)))
+    ]
+    return [*fields, *(f"{field}:{name}" for field, name in classes)], np.array(rows, bool)
 
 
 def _numbered(index: Index, name: str, cells: list[object]) -> Targets:

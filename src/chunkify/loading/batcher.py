@@ -205,7 +205,8 @@ class Batcher:
 
     def _as_dict(self, windows: WindowBatch, arrays: list[np.ndarray]) -> Sample:
         wrap, spec = self.library.wrap, self._spec
-        batch: Sample = dict(zip(spec.outputs, map(wrap, arrays), strict=True))
+        named = zip(spec.outputs, arrays, strict=True)
+        batch: Sample = {key: wrap(spec.reshaping.apply(key, array)) for key, array in named}
         batch["case"] = list(map(self._index.names.__getitem__, windows.cases.tolist()))
         batch |= {key: wrap(values) for key, values in spec.positions(windows).items()}
         for key, values in spec.attrs.items():

@@ -18,10 +18,11 @@ from chunkify.loading.arguments import with_shared_help
 from chunkify.loading.batcher import Arrays, Batcher, Collate, Job
 from chunkify.loading.epochs import RankSchedule, window_indexes
 from chunkify.loading.label_maps import LabelMap
-from chunkify.loading.normalize import Normalize
+from chunkify.loading.normalize import Normalize, Normalizing
 from chunkify.loading.pipeline import SamplePipeline
 from chunkify.loading.pool import Pool
 from chunkify.loading.prefetch import cores_for_loading, cut, job_length, prefetch
+from chunkify.loading.reshaping import Regions
 from chunkify.loading.samples import SampleOptions
 from chunkify.loading.transforms import Sample, Transform
 from chunkify.sampling.windows import Windows
@@ -63,13 +64,15 @@ class Loader:
         augment: Augment = None,
         transform: Transform | None = None,
         as_tuple: bool | tuple[str, ...] = False,
-        normalize: Normalize | str | None = None,
+        normalize: Normalizing = None,
         fields: str | Sequence[str] | None = None,
         dtype: Any = None,
         channels_last: bool = False,
         image_fill: float = 0,
         label_fill: int | None = None,
         label_map: LabelMap | None = None,
+        regions: Regions | None = None,
+        as_2d: bool = False,
         valid: bool = False,
         attrs: bool | str | Sequence[str] = False,
         collate_fn: Collate | None = None,
@@ -102,6 +105,8 @@ class Loader:
             valid,
             attrs,
             augment,
+            regions,
+            as_2d,
         )
         self._pipeline = SamplePipeline(as_store(store), windows, options, transform)
         self._next = 0, 0  # The epoch and position at which the next iteration starts.

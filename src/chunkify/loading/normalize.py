@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from chunkify.errors import SourceError, UsageError, check_choice, listing
+from chunkify.errors import SourceError, UsageError, check_choice, listing, suggestion
+from chunkify.loading.fitting import case_moments, foreground, pooled, usable
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import FieldSpec
-from chunkify.store.format.statistics import ZEROS, physical, pool
 from chunkify.store.splits import View
 from chunkify.store.store import Store, as_view
 from chunkify.text import read_text
 
 _METHODS = ("zscore", "case", "ct")
-_CT_PERCENTILES = (0.005, 0.995)
 
 
 class Normalize:
@@ -33,11 +32,17 @@ class Normalize:
         std: Likewise.
         clip: The lowest and the highest value, each likewise.
         channels: The channels' names. A store whose channels have others is then refused.
+        keep_zero: Stored zeros stay 0, as the background of a skull-stripped scan should.
 
     Example:
         >>> chunkify.Normalize(40, 100, clip=(-160, 240))
         Normalize(mean=[40], std=[100], clip=([-160], [240]))
     """
+
+    # Objects that were pickled without these get them from here.
+    _keep_zero = False
+    _parts: dict[str, Normalize | None] | None = None
+    """If each image has a normaliser of its own, these stand for all the rest."""
 
     def __init__(
         self,
@@ -46,6 +51,7 @@ class Normalize:
         *,
         clip: tuple[ArrayLike, ArrayLike] | None = None,
         channels: Sequence[str] | None = None,
+        keep_zero: bool = False,
     ) -> None:
         try:
             given = np.broadcast_arrays(
@@ -68,15 +74,17 @@ class Normalize:
         self._channels = None if channels is None else tuple(channels)
         self._fields: tuple[tuple[str, int], ...] = ()  # Those fitted, each with its width.
         self._per_case: dict[str, bool] | None = None
+        self._keep_zero = bool(keep_zero)
 
     @classmethod
     def fit(
         cls,
         store: Store | str | os.PathLike[str],
-        method: str = "zscore",
+        method: str | Mapping[str, Method] = "zscore",
         *,
         center: bool = True,
         nonzero: bool = False,
+        keep_zero: bool = False,
     ) -> Normalize:
         """From the statistics that were gathered while converting. No voxel is read.
 
@@ -84,45 +92,71 @@ class Normalize:
             store: A store or a path; or a view, such as the training cases.
             method: `"zscore"` pools the cases. `"case"` scales each case, also a later one, by its
                 own statistics. `"ct"` clips to the 0.5 and 99.5 percentiles of the labelled voxels,
-                and takes their mean and deviation.
+                and takes their mean and deviation. A mapping gives each image its own method,
+                its own `Normalize`, or None.
             center: False only divides.
             nonzero: Leave zeros uncounted.
+            keep_zero: Stored zeros stay 0.
 
         Example:
             >>> chunkify.Normalize.fit("ct.zarr", "ct").mean.shape
             (1,)
         """
-        check_choice("normalize", method, _METHODS)
-        view = as_view(store)
-        index, cases = view.index, view.cases
-        images = [spec for spec in index.schema.fields if spec.role.normalised]
-        if not images or not len(cases):
+        view, options = as_view(store), (center, nonzero, keep_zero)
+        images = {spec.name: spec for spec in view.index.schema.fields if spec.role.normalised}
+        if not images or not len(view.cases):
             raise UsageError(f"{store!r} has no image to normalise. Leave normalize= out.")
+        if not isinstance(method, Mapping):
+            return cls._fit(view, list(images.values()), method, *options)
+        fitted = cls()
+        parts: dict[str, Any] = {}
+        for name, own in method.items():
+            if name not in images:
+                hint = suggestion(name, images)
+                raise UsageError(f"normalize names {name!r}, which is no image. {hint}")
+            is_ready = own is None or isinstance(own, Normalize)
+            parts[name] = own if is_ready else cls._fit(view, [images[name]], own, *options)
+        fitted._parts = parts
+        return fitted
+
+    @classmethod
+    def _fit(
+        cls,
+        view: View,
+        images: Sequence[FieldSpec],
+        method: Any,
+        center: bool,
+        nonzero: bool,
+        keep_zero: bool,
+    ) -> Normalize:
+        check_choice("normalize", method, _METHODS)
+        index, cases = view.index, view.cases
         if method == "case":
             fitted = cls()
             fitted._per_case = {"center": center, "nonzero": nonzero}
         else:
             parts = [
-                _foreground(index, cases, spec, nonzero)
+                foreground(index, cases, spec, nonzero)
                 if method == "ct"
-                else _pooled(index, cases, spec, nonzero)
+                else pooled(index, cases, spec, nonzero)
                 for spec in images
             ]
             mean, std, low, high = np.hstack(parts)
-            fitted = cls(mean * center, _usable(std), clip=(low, high))
+            fitted = cls(mean * center, usable(std), clip=(low, high))
+        fitted._keep_zero = bool(keep_zero)
         fitted._channels = tuple(channel for spec in images for channel in spec.channels)
         fitted._fields = tuple((spec.name, len(spec.channels)) for spec in images)
         return fitted
 
     @property
     def mean(self) -> np.ndarray | None:
-        """One for each channel of the image fields, in order. None if each case has its own."""
-        return None if self._per_case else self._numbers[0].copy()
+        """One for each channel of the image fields, in order. None if cases or fields differ."""
+        return None if self._per_case or self._parts else self._numbers[0].copy()
 
     @property
     def std(self) -> np.ndarray | None:
         """As `mean`."""
-        return None if self._per_case else self._numbers[1].copy()
+        return None if self._per_case or self._parts else self._numbers[1].copy()
 
     @property
     def clip(self) -> tuple[np.ndarray, np.ndarray] | None:
@@ -144,14 +178,9 @@ class Normalize:
         Example:
             >>> chunkify.Normalize.fit("ct.zarr").save("model/normalize.json")
         """
-        numbers = [[n if np.isfinite(n) else None for n in row] for row in self._numbers.tolist()]
-        data = {
-            **dict(zip(("mean", "std", "low", "high"), numbers, strict=True)),
-            **{"channels": self._channels, "fields": self._fields, "per_case": self._per_case},
-        }
         try:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
-            Path(path).write_text(json.dumps(data, indent=1) + "\n")
+            Path(path).write_text(json.dumps(self._to_json(), indent=1) + "\n")
         except OSError as error:
             raise UsageError(f"Cannot write {path}: {error.strerror}. Check the path.") from error
 
@@ -168,35 +197,54 @@ class Normalize:
             Normalize(mean=[40], std=[100])
         """
         try:
-            data = json.loads(read_text(path))
-            low, high = (
-                [limit if n is None else n for n in data[key]]
-                for key, limit in (("low", -np.inf), ("high", np.inf))
-            )
-            loaded = cls(data["mean"], data["std"], clip=(low, high), channels=data["channels"])
-            loaded._fields, loaded._per_case = tuple(map(tuple, data["fields"])), data["per_case"]
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            return cls._from_json(json.loads(read_text(path)))
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise SourceError(
                 f"{path} was not written by Normalize.save. Check the path."
             ) from error
+
+    def _to_json(self) -> dict[str, Any]:
+        if self._parts is not None:
+            return {"parts": {name: own and own._to_json() for name, own in self._parts.items()}}
+        numbers = [[n if np.isfinite(n) else None for n in row] for row in self._numbers.tolist()]
+        return {
+            **dict(zip(("mean", "std", "low", "high"), numbers, strict=True)),
+            **{"channels": self._channels, "fields": self._fields, "per_case": self._per_case},
+            **({"keep_zero": True} if self._keep_zero else {}),
+        }
+
+    @classmethod
+    def _from_json(cls, data: dict[str, Any]) -> Normalize:
+        if "parts" in data:
+            loaded = cls()
+            loaded._parts = {
+                name: own and cls._from_json(own) for name, own in data["parts"].items()
+            }
+            return loaded
+        low, high = (
+            [limit if n is None else n for n in data[key]]
+            for key, limit in (("low", -np.inf), ("high", np.inf))
+        )
+        loaded = cls(data["mean"], data["std"], clip=(low, high), channels=data["channels"])
+        loaded._fields, loaded._per_case = tuple(map(tuple, data["fields"])), data["per_case"]
+        loaded._keep_zero = bool(data.get("keep_zero"))
         return loaded
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Normalize) and self._state() == other._state()
+        return isinstance(other, Normalize) and self._to_json() == other._to_json()
 
     def __hash__(self) -> int:
         return hash(self._numbers.tobytes())
 
     def __repr__(self) -> str:
+        if self._parts is not None:
+            return f"Normalize({listing(f'{name}: {own}' for name, own in self._parts.items())})"
         if self._per_case:
             return f"Normalize(per case, {listing(f'{k}={v}' for k, v in self._per_case.items())})"
         mean, std, low, high = (
             f"[{listing((f'{n:.5g}' for n in row), 4)}]" for row in self._numbers
         )
         return f"Normalize(mean={mean}, std={std}{f', clip=({low}, {high})' if self.clip else ''})"
-
-    def _state(self) -> tuple[Any, ...]:
-        return self._numbers.tolist(), self._channels, self._fields, self._per_case
 
     def _columns(self, index: Index, spec: FieldSpec, loaded: Sequence[FieldSpec]) -> np.ndarray:
         """A field's part of the numbers, once it is clear that they are meant for its channels."""
@@ -223,7 +271,11 @@ class Normalize:
         return np.broadcast_to(self._numbers, (4, total))[:, part]
 
 
-def as_normalize(normalize: Normalize | str | None, index: Index) -> Normalize | None:
+Method = Normalize | str | None
+Normalizing = Method | Mapping[str, Method]
+
+
+def as_normalize(normalize: Normalizing, index: Index) -> Normalize | None:
     """A shorthand is fitted to the whole store, so that it is the same in every view."""
     if normalize is None or isinstance(normalize, Normalize):
         return normalize
@@ -237,14 +289,20 @@ def kernel_parameters(
 ) -> np.ndarray:
     """The read path's parameters, with each case's scale and offset folded in."""
     parameters, spec = index.plain_parameters(field), index.schema.fields[field]
+    if normalize is not None and normalize._parts is not None:
+        if spec.name not in normalize._parts:
+            raise UsageError(
+                f"normalize has no entry for {spec.name!r}. Add one, or None to leave it as it is."
+            )
+        return kernel_parameters(normalize._parts[spec.name], index, field, [spec])
     if normalize is None:
         return parameters
     mean, std, low, high = normalize._columns(index, spec, loaded)
     if normalize._per_case:
-        count, mean, m2 = _moments(index, slice(None), spec, normalize._per_case["nonzero"])
+        count, mean, m2 = case_moments(index, slice(None), spec, normalize._per_case["nonzero"])
         mean, std = (
             mean * normalize._per_case["center"],
-            _usable(np.sqrt(m2 / np.maximum(count, 1))),
+            usable(np.sqrt(m2 / np.maximum(count, 1))),
         )
     # The kernel sees stored values, so the numbers are turned back into those.
     bands, scaled = index.bands(spec), parameters.copy()
@@ -252,49 +310,11 @@ def kernel_parameters(
     limits = np.sort([(low - offset) / scale, (high - offset) / scale], axis=0)
     scaled["low"], scaled["high"] = limits
     scaled["centre"], scaled["gain"] = (mean - offset) / scale, scale / std
-    return scaled
-
-
-def _usable(std: np.ndarray) -> np.ndarray:
-    """A constant channel is only centred."""
-    return np.where(std > 0, std, 1.0)
-
-
-def _moments(index: Index, cases: Any, spec: FieldSpec, nonzero: bool) -> tuple[np.ndarray, ...]:
-    moments = index.moments(spec)[cases]
-    if nonzero:
-        moments = np.where(np.arange(moments.shape[-1]) == ZEROS, 0, moments)
-    scaled = physical(moments, index.bands(spec)[cases])
-    return tuple(np.moveaxis(scaled, -1, 0)[:3])
-
-
-def _pooled(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool) -> np.ndarray:
-    count, mean, m2 = pool(*_moments(index, cases, spec, nonzero))
-    return np.stack(np.broadcast_arrays(mean, np.sqrt(m2 / np.maximum(count, 1)), -np.inf, np.inf))
-
-
-def _foreground(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool) -> np.ndarray:
-    """From each case's sample of labelled voxels, weighted by how many it stands for."""
-
-    def sample_of(case: int) -> tuple[np.ndarray, np.ndarray]:
-        samples, bands = index.samples(case), index.bands(spec)[case]
-        raw = samples[f"{spec.name}/foreground"]
-        values = np.where((raw == 0) & nonzero, np.nan, raw * bands["scale"] + bands["offset"])
-        return values, np.full(len(raw), samples["foreground"][0] / max(len(raw), 1))
-
-    found = index.map_cases(sample_of, cases.tolist() if index.schema.labels else [])
-    parts, shares = [values for values, _ in found], [share for _, share in found]
-    columns = []
-    for values in np.concatenate(parts).T if parts else [np.empty(0)]:
-        order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
-        if not len(order):
+    if normalize._keep_zero:  # The kernel gives nodata the fill, and knows one such value.
+        if np.nan_to_num(parameters["nodata"]).any():
             raise UsageError(
-                f"'ct' needs labelled voxels, and these cases of {index.storage.url} have none. "
-                "Fit it on the training store and pass that Normalize, or use 'zscore'."
+                f"{spec.name} has a nodata value other than 0, so keep_zero cannot apply. Convert "
+                "it with --nodata 0, which has the same effect, and drop keep_zero."
             )
-        values, weights = values[order], np.concatenate(shares)[order]
-        mean = values[0] + np.average(values - values[0], weights=weights)
-        std = np.sqrt(np.average((values - mean) ** 2, weights=weights))
-        ranks = (np.cumsum(weights) - weights / 2) / weights.sum()
-        columns.append([mean, std, *np.interp(_CT_PERCENTILES, ranks, values)])
-    return np.transpose(columns)
+        scaled["nodata"] = 0
+    return scaled

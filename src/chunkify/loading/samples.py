@@ -10,9 +10,10 @@ from chunkify.augment.pipeline import Augment, as_pipeline
 from chunkify.augment.program import Augmentation
 from chunkify.errors import UsageError, listing, shown, warn
 from chunkify.geometry import Shape
-from chunkify.loading.attrs import batch_attrs
+from chunkify.loading.attrs import batch_attrs, presence
 from chunkify.loading.label_maps import ClassMap, LabelMap, maps_by_label
-from chunkify.loading.normalize import Normalize, as_normalize, kernel_parameters
+from chunkify.loading.normalize import Normalizing, as_normalize, kernel_parameters
+from chunkify.loading.reshaping import Regions, Reshaping
 from chunkify.sampling.validity import validity_output
 from chunkify.sampling.windows import WindowBatch
 from chunkify.store.format.index import Index
@@ -27,7 +28,7 @@ _BYTE, _LONG, _SINGLE = np.dtype("u1"), np.dtype("i8"), np.dtype("f4")
 class SampleOptions:
     """The arguments that `Loader`, `PatchLoader` and `PatchDataset` share."""
 
-    normalize: Normalize | str | None = None
+    normalize: Normalizing = None
     fields: str | Sequence[str] | None = None
     dtype: Any = None
     channels_last: bool = False
@@ -37,6 +38,8 @@ class SampleOptions:
     valid: bool = False
     attrs: bool | str | Sequence[str] = False
     augment: Augment = None
+    regions: Regions | None = None
+    as_2d: bool = False
 
 
 class SampleSpec:
@@ -77,6 +80,8 @@ class SampleSpec:
                     self._check_fill(index, cases, field, own_map or {}, int(output.fill))
             else:
                 parameters = kernel_parameters(self.normalize, index, field, images)
+                if fill and _keeps_zero(index, field, parameters):
+                    raise UsageError("With keep_zero, padding is 0 too. Drop image_fill=.")
                 source = Input(field, parameters, range(len(spec.channels)))
                 self.outputs[spec.name] = self._image_output(index, source, fill)
                 if self.outputs[spec.name].op is Op.SCALE:
@@ -105,9 +110,24 @@ class SampleSpec:
                 dict(enumerate(index.schema.keypoints)),
             )
             self.augmentation.try_out(cases)
+        has_optional = bool(index.history.settings.get("optional"))
+        taken |= {"present"} if has_optional else set()
         attrs = batch_attrs(index, cases, options.attrs, taken)
         self.attrs = {name: own.values for name, own in attrs.items()}
         self.vocabulary = {name: own.vocabulary for name, own in attrs.items() if own.vocabulary}
+        if has_optional:
+            self.vocabulary["present"], self.attrs["present"] = presence(index)
+        self.reshaping = Reshaping(
+            index,
+            self.outputs,
+            size,
+            options.regions,
+            options.as_2d,
+            self.channels_last,
+            has_fill=options.label_fill is not None,
+        )
+        if self.reshaping.regions:
+            self.vocabulary[self.reshaping.label] = list(self.reshaping.regions)
 
     def positions(self, windows: WindowBatch) -> dict[str, np.ndarray]:
         """The keys that say where windows are, and what lies where in them, as new arrays."""
@@ -166,6 +186,11 @@ class SampleSpec:
             merged != [fill] or fill
         ):  # Padding may well count as background.
             self.padding_warnings.append(f"The padding of {spec.name} {advice}")
+
+
+def _keeps_zero(index: Index, field: int, parameters: np.ndarray) -> bool:
+    stored = index.plain_parameters(field)["nodata"]
+    return not np.array_equal(parameters["nodata"], stored, equal_nan=True)
 
 
 def _check_range(

@@ -89,7 +89,8 @@ def _members(view: View, first_input: str, head: Head, slow: bool) -> list[Membe
     for case in view.cases.tolist():
         name, grid, before = index.names[case], index.grid(case), index.provenance(case)
         grids = {FIELD: before.grids[first_input]} if first_input in before.grids else {}
-        provenance = Provenance({}, grids, run, 0, before.regridded)
+        frames = {FIELD: before.frames[first_input]} if first_input in before.frames else {}
+        provenance = Provenance({}, grids, run, 0, before.regridded, frames=frames)
         request = LayoutRequest(
             shape=grid.shape,
             patch=index.schema.patch,

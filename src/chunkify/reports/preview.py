@@ -1,7 +1,9 @@
 """`chunkify.preview`: a sheet of windows as the model gets them."""
 
+import contextlib
 import itertools
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +16,7 @@ from chunkify.geometry import Grid, format_shape
 from chunkify.loading.loader import Loader
 from chunkify.loading.pipeline import SamplePipeline
 from chunkify.reports.samples import pipeline_of, samples_of
-from chunkify.reports.sheet import INVALID, Colour, Picture, card, colour, sheet, stretch
+from chunkify.reports.sheet import INVALID, PAPER, Colour, Picture, card, colour, sheet, stretch
 from chunkify.sampling.random import RandomWindows
 from chunkify.sampling.windows import Size
 from chunkify.store.format.index import Index
@@ -24,7 +26,7 @@ from chunkify.store.store import Store, as_store, as_view
 MOST_SAMPLES = 200
 _TRUE_COLOUR = ("B04", "B03", "B02")  # Of Sentinel-2.
 _NO_CLASS = np.iinfo(np.int64).min
-_NAMED_KEYPOINTS = 24  # More would bury the legend.
+_LEGEND_ENTRIES = 24  # More would bury the legend.
 
 
 def preview(
@@ -35,6 +37,7 @@ def preview(
     field: str | None = None,
     label: str | None = None,
     channels: str | Sequence[str] | None = None,
+    window: str | Sequence[float] | None = None,
 ) -> Image.Image:
     """Draw the first samples that a loader gives, with their labels and keypoints.
 
@@ -46,6 +49,8 @@ def preview(
         field: The key of the image. By default, the first.
         label: The key of the label. By default, the first.
         channels: The name of one channel, or three for red, green and blue.
+        window: The values that are black and white, such as `(-160, 240)`, as the loader gives
+            them. By default, each sample is stretched on its own.
 
     Returns:
         The sheet as a Pillow image, which a notebook shows.
@@ -67,7 +72,7 @@ def preview(
         raise UsageError(f"{shown(loader)} gives no samples. Give preview a loader that does.")
     given = channels.split(",") if isinstance(channels, str) else np.array(channels, ndmin=1)
     wanted = None if channels is None else list(map(str, given))
-    page = _Artist(pipeline_of(loader), samples, field, label, wanted).draw()
+    page = _Artist(pipeline_of(loader), samples, field, label, wanted, _limits(window)).draw()
     try:
         if output is not None:
             page.save(output)
@@ -86,6 +91,7 @@ def windows_to_show(
     label: str | None = None,
     seed: int = 0,
     augment: str | None = None,
+    is_windowed: bool = False,
 ) -> Loader:
     """Random windows, most of them centred on a label."""
     view = as_view(store)
@@ -104,7 +110,7 @@ def windows_to_show(
     )
     fields = list(dict.fromkeys(filter(None, (field, label))))
     # The preset's noise is meant for normalised values.
-    normalize = "zscore" if augment and index.schema.images else None
+    normalize = "zscore" if augment and index.schema.images and not is_windowed else None
     options: dict[str, Any] = {"valid": True, "label_fill": _NO_CLASS, "normalize": normalize}
     return Loader(store, windows, count, fields=fields, seed=seed, augment=augment, **options)
 
@@ -124,6 +130,7 @@ class _Artist:
     field: str | None
     label: str | None
     channels: Sequence[str] | None
+    limits: tuple[float, float] | None
 
     def draw(self) -> Image.Image:
         first, index = self.samples[0], self.pipeline and self.pipeline.view.index
@@ -147,6 +154,9 @@ class _Artist:
             cards.append(image)
             seen |= classes
         legend = [(palette[n], text) for n, text in class_names.items() if n in seen]
+        if len(legend) > _LEGEND_ENTRIES:
+            rest = len(legend) - _LEGEND_ENTRIES
+            legend = [*legend[:_LEGEND_ENTRIES], (PAPER, f"and {rest:,} more")]
         title = (
             f"{counted(len(cards), 'window')} of {format_shape(pixels.shape[1:])}, {field} "
             f"({', '.join(names[n] for n in picked)})"
@@ -199,7 +209,7 @@ class _Artist:
             pixels = np.zeros_like(pixels)
         elif valid.any():
             detail += f"values {pixels[:, valid].min():.5g} to {pixels[:, valid].max():.5g}"
-        colours = stretch(np.where(valid, pixels, 0), valid)
+        colours = stretch(np.where(valid, pixels, 0), valid, self.limits)
         return Picture(colours, None if classes is None else _class_map(classes), points), detail
 
     def _class_names(
@@ -228,10 +238,20 @@ class _Artist:
     def _other_legend(self) -> list[tuple[Colour, str]]:
         names = self.pipeline.view.index.schema.keypoints if self.pipeline else ()
         legend = [(colour(at), f"point {name}") for at, name in enumerate(names)]
-        legend = legend if len(legend) <= _NAMED_KEYPOINTS else []
+        legend = legend if len(legend) <= _LEGEND_ENTRIES else []
         if not all(np.all(sample.get("valid", True)) for sample in self.samples):
             legend.append((INVALID, "padding or nodata"))
         return legend
+
+
+def _limits(window: str | Sequence[float] | None) -> tuple[float, float] | None:
+    if window is None:
+        return None
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        low, high = map(float, re.split("[,:]", window) if isinstance(window, str) else window)
+        if -np.inf < low < high < np.inf:
+            return low, high
+    raise UsageError(f"window cannot be {shown(window)}. Give a low and a high value: -160,240.")
 
 
 def _channels(names: Sequence[str], wanted: Sequence[str] | None, ndim: int) -> list[int]:

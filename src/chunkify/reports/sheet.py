@@ -12,7 +12,7 @@ from chunkify.geometry import Grid
 
 Colour = tuple[int, ...]
 _PANEL, _GAP, _LINE = 232, 8, 17
-_PAPER, _INK, _DIM, INVALID = (22, 24, 28), (235, 235, 235), (150, 156, 166), (70, 30, 90)
+PAPER, _INK, _DIM, INVALID = (22, 24, 28), (235, 235, 235), (150, 156, 166), (70, 30, 90)
 _COLOURS = [
     (255, 70, 70),
     (60, 220, 90),
@@ -59,14 +59,16 @@ def colour(number: int) -> Colour:
     )
 
 
-def stretch(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
-    """Each channel from its 1st to its 99th percentile, as `(*size, 3)` bytes."""
+def stretch(
+    values: np.ndarray, valid: np.ndarray, limits: tuple[float, float] | None
+) -> np.ndarray:
+    """Each channel between limits, or its 1st and 99th percentile, as `(*size, 3)` bytes."""
     colours = np.empty((*valid.shape, 3), np.uint8)
     for at in range(3):
         plane = values[at % len(values)].astype(float)
-        low, high = np.percentile(plane[valid], (1, 99)) if valid.any() else (0, 1)
+        low, high = limits or (np.percentile(plane[valid], (1, 99)) if valid.any() else (0, 1))
         shade = np.clip((plane - low) / ((high - low) or 1), 0, 1)
-        if len(values) == 1 and valid.any():
+        if len(values) == 1 and valid.any() and not limits:
             # Half equalised, or air and bone flatten a CT's tissue.
             ranks = np.searchsorted(np.sort(shade[valid]), shade) / valid.sum()
             shade = (shade + ranks / max(ranks.max(), 1e-9)) / 2
@@ -150,7 +152,7 @@ def card(
     """One sample's panels with two lines of text, and the classes that they show."""
     is_flat = grid.ndim < 3
     panels = _flat_panels(window, grid) if is_flat else _slice_panels(window, grid, list(palette))
-    image = Image.new("RGB", (len(panels) * (_PANEL + 2), _PANEL + 2 * _LINE + 4), _PAPER)
+    image = Image.new("RGB", (len(panels) * (_PANEL + 2), _PANEL + 2 * _LINE + 4), PAPER)
     draw, font = ImageDraw.Draw(image), ImageFont.load_default(13)
     for at, panel in enumerate(panels):
         own, left = _drawn(panel, palette), at * (_PANEL + 2)
@@ -173,9 +175,7 @@ def sheet(cards: list[Image.Image], title: str, legend: list[tuple[Colour, str]]
         places.append((x, y))
         x += length
     top = y + (_LINE + 2 if legend else 0) + _GAP
-    page = Image.new(
-        "RGB", (total, top + math.ceil(len(cards) / columns) * (height + _GAP)), _PAPER
-    )
+    page = Image.new("RGB", (total, top + math.ceil(len(cards) / columns) * (height + _GAP)), PAPER)
     draw = ImageDraw.Draw(page)
     draw.text((_GAP, _GAP), title, _INK, font)
     for (own, text), (x, y) in zip(legend, places, strict=True):

@@ -40,7 +40,8 @@ class PointWindows:
         size: The window. By default, the store's patch.
         edge: At a case's edge a window is padded (`"pad"`), moved inside (`"shift"`) or left out
             (`"skip"`).
-        outside: Points in no case are an `"error"`, or with `"drop"` a warning.
+        outside: Points in no case, or in one that the store lacks, are an `"error"`, or with
+            `"drop"` a warning.
 
     Example:
         >>> points = chunkify.PointWindows(
@@ -163,11 +164,16 @@ class PointWindows:
             values = np.column_stack([columns[role] for role in given]).astype(float)
         except (ValueError, TypeError, OverflowError) as error:
             raise UsageError(f"The points' coordinates must be numbers: {error}.") from None
-        named = case_numbers(index, np.array(columns["case"], str)) if "case" in columns else None
+        named = None
+        if "case" in columns:
+            names = np.array(columns["case"], str)
+            known = np.isin(names, index.names) if self._outside == "drop" else slice(None)
+            named = np.full(len(names), -1)
+            named[known] = case_numbers(index, names[known])
         cases, points = np.full(len(values), -1), np.zeros(values.shape, np.int64)
         projected: dict[str | None, np.ndarray] = {}
         settled = np.zeros(len(values), bool)  # Known to lie on data.
-        for case in range(len(index)) if named is None else np.unique(named).tolist():
+        for case in range(len(index)) if named is None else np.unique(named[named >= 0]).tolist():
             rows = np.flatnonzero(~settled if named is None else named == case)
             grid = index.grid(case)
             if given == world:

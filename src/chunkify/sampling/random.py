@@ -25,7 +25,7 @@ from chunkify.sampling.windows import (
 from chunkify.sizes import MIB
 from chunkify.store.format.schema import digest
 from chunkify.store.format.statistics import class_positions
-from chunkify.store.splits import View
+from chunkify.store.splits import View, filled_attr
 from chunkify.threads import sized_cache
 
 _Draw = Callable[[str], np.ndarray]  # One uniform number for each window, by a stream's name.
@@ -48,6 +48,7 @@ class RandomWindows:
         label: The label for `foreground`. By default, the first.
         min_valid: The least share of a window that must be real data.
         weight: `"equal"` makes the cases equally likely, and `"size"` their voxels.
+        balance: An attr, such as a species, each of whose values is made equally likely.
         seed: With one, a window depends only on it, the epoch and the window's index.
         fixed: Give the same windows in every epoch.
 
@@ -66,6 +67,7 @@ class RandomWindows:
     label: str | None = None
     min_valid: float = 0.0
     weight: str = "equal"
+    balance: str | None = None
     seed: int | None = None
     fixed: bool = False
 
@@ -97,7 +99,7 @@ class RandomWindows:
         weights = sorted((str(name), float(w)) for name, w in (self.class_weights or {}).items())
         on_labels = float(self.foreground), weights, self.background, self.label
         anywhere = float(self.min_valid), self.weight, self.seed, bool(self.fixed)
-        identity = digest("random", on_labels, anywhere)
+        identity = digest("random", on_labels, anywhere, *filter(None, [self.balance]))
         return BoundWindows(size, int(self.count), _Sampler(self, view, size).take, identity)
 
 
@@ -109,6 +111,12 @@ class _Sampler:
         weights = (regions.high - regions.low).prod(axis=1).astype(float)
         if windows.weight == "equal":
             weights /= np.bincount(regions.cases, weights)[regions.cases]
+        if windows.balance:
+            kinds = np.zeros(len(index), int)
+            kinds[view.cases] = np.unique(filled_attr(view, windows.balance), return_inverse=True)[
+                1
+            ]
+            weights /= np.bincount(kinds[regions.cases], weights)[kinds[regions.cases]]
         self._region_sums = np.cumsum(weights)
         self._validity = Validity(index, size, windows.min_valid) if windows.min_valid else None
         self._positions = sized_cache(POSITIONS_CACHE_BYTES, _position_bytes)(self._read_positions)

@@ -5,6 +5,9 @@ import urllib.parse
 from dataclasses import dataclass
 from typing import Any
 
+ARRAY_PREFIX = "array://"
+"""It begins the names that stand for the paths of arrays in memory."""
+
 
 class PlaceKind(enum.Enum):
     PATH = "a file"
@@ -17,6 +20,8 @@ class Place:
     kind: PlaceKind
     location: Any
     """The path or the URL as text, or the array."""
+    name: str = ""
+    """What an array is called in place of a path."""
 
     @classmethod
     def of(cls, given: Any) -> "Place":
@@ -28,7 +33,7 @@ class Place:
     def __str__(self) -> str:
         """What a message calls it. A URL's password and signed query are left out."""
         if self.kind is PlaceKind.ARRAY:
-            return f"The {type(self.location).__name__}"
+            return self.name or f"The {type(self.location).__name__}"
         if self.kind is PlaceKind.PATH:
             return str(self.location)
         url = urllib.parse.urlsplit(self.location)

@@ -1,27 +1,50 @@
 """The table of formats, which says what reads a file, and which files are not sources at all."""
 
+import gzip
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from chunkify.errors import SourceError
-from chunkify.sources.formats.dicom import inspect_dicom, is_dicom
+from chunkify.sources.formats.dicom.files import is_dicom
+from chunkify.sources.formats.dicom.folders import inspect_dicom
+from chunkify.sources.formats.hdf5 import inspect_hdf5, inspect_netcdf, is_hdf5
 from chunkify.sources.formats.itk import inspect_metaimage
+from chunkify.sources.formats.mrc import inspect_mrc
 from chunkify.sources.formats.nifti import inspect_nifti
 from chunkify.sources.formats.nrrd import inspect_nrrd
-from chunkify.sources.formats.numpy import inspect_numpy
+from chunkify.sources.formats.numpy import inspect_in_memory, inspect_npy, inspect_npz
 from chunkify.sources.formats.raster import inspect_raster
+from chunkify.sources.formats.tiff import inspect_tiff
+from chunkify.sources.formats.zarr import inspect_zarr, is_zarr
 from chunkify.sources.place import Place, PlaceKind
-from chunkify.sources.source import Source, blaming
+from chunkify.sources.source import Hints, Source, blaming
 from chunkify.sources.stamps import stamps_of
 
+_TIFFS = (".tif", ".tiff", ".btf", ".gtiff", ".cog")
 _RASTERS = (
-    *(".tif", ".tiff", ".gtiff", ".cog", ".vrt", ".jp2", ".j2k", ".png", ".jpg", ".jpeg", ".webp"),
-    *(".bmp", ".gif", ".img", ".asc", ".nc", ".hgt", ".bil", ".bsq", ".bip", ".pgm", ".ppm"),
+    *(".vrt", ".jp2", ".j2k", ".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".img", ".asc"),
+    *(".hgt", ".bil", ".bsq", ".bip", ".pgm", ".ppm"),
 )
+_MRC = (".mrc.gz", ".mrc.bz2", ".map.gz", ".mrc", ".mrcs", ".rec")
+_OPTIONAL_HINTS = ("array", "channel_axis", "case_axis", "series", "alpha")
+_AXES = ("channel_axis", "case_axis")
 _SIDECARS = (
     *(".xml", ".ovr", ".msk", ".aux", ".prj", ".wld", ".tfw", ".tifw", ".pgw", ".jgw", ".j2w"),
-    *(".raw", ".raw.gz", ".raw.bz2", ".zraw", ".hdr", ".rpb", ".imd", ".qml", ".dbf", ".cpg"),
+    *(
+        ".hdr.gz",
+        ".raw",
+        ".raw.gz",
+        ".raw.bz2",
+        ".zraw",
+        ".hdr",
+        ".rpb",
+        ".imd",
+        ".qml",
+        ".dbf",
+        ".cpg",
+    ),
     *(
         ".json",
         ".bval",
@@ -38,69 +61,107 @@ _SIDECARS = (
 
 
 @dataclass(frozen=True)
-class Hints:
-    """What the user said about things that a file does not."""
-
-    axes: int | None = None
-    channel_axis: int | None = None
-    array: str | None = None
-    alpha: str | None = None
-
-
-@dataclass(frozen=True)
 class Format:
     suffixes: tuple[str, ...]
     """Those by which a search of a folder takes a file for a source, the longest first."""
     read_header: Callable[[str, Hints], Source]
     recognises: Callable[[str], bool] = lambda path: False
     """Whether a file with another suffix is of this format."""
-    places: tuple[PlaceKind, ...] = (PlaceKind.PATH,)
+    takes: tuple[str, ...] = ()
+    """The hints that it has a use for."""
 
 
 def _is_dicom_source(path: str) -> bool:
-    return os.path.isdir(path) or (not path.lower().endswith(_RASTERS) and is_dicom(path))
+    return os.path.isdir(path) or is_dicom(path)
 
 
 def _is_nifti_pair(path: str) -> bool:
     """`.img` is also the suffix of ERDAS and ENVI rasters."""
-    base, suffix = os.path.splitext(path)
-    if suffix not in (".img", ".hdr") or not os.path.isfile(f"{base}.hdr"):
+    found = re.fullmatch(r"(.*)\.(img|hdr|IMG|HDR)(\.gz|\.GZ)?", path)
+    header = found and f"{found[1]}.{'hdr' if found[2].islower() else 'HDR'}{found[3] or ''}"
+    if not header or not os.path.isfile(header):
         return False
-    with open(f"{base}.hdr", "rb") as file:
-        return file.read(4) in [
-            n.to_bytes(4, order) for n in (348, 540) for order in ("little", "big")
-        ]
+    with (gzip.open if header.lower().endswith(".gz") else open)(header, "rb") as file:
+        sizes = [n.to_bytes(4, order) for n in (348, 540) for order in ("little", "big")]
+        return file.read(4) in sizes
 
 
+def _is_tiff(path: str) -> bool:
+    with open(path, "rb") as file:
+        return file.read(4) in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+
+def _is_mrc(path: str) -> bool:
+    with open(path, "rb") as file:
+        return file.read(212)[208:] == b"MAP "
+
+
+def _inspect_unknown(path: str, hints: Hints) -> Source:
+    """GDAL knows many more formats than have a suffix here."""
+    from rasterio.errors import RasterioIOError
+
+    try:
+        return inspect_raster(path, hints)
+    except RasterioIOError as error:
+        if "not recognized" not in str(error):
+            raise
+        raise SourceError(
+            f"{path} is in a format that chunkify does not support. Save it as NIfTI, NRRD, "
+            "OME-TIFF, GeoTIFF, HDF5 or .npy, or pass its array to chunkify.convert."
+        ) from None
+
+
+_NIFTI = Format((".nii.gz", ".nii.bz2", ".nii"), lambda path, _: inspect_nifti(path))
 FORMATS = (
+    Format((".ome.zarr", ".zarr"), inspect_zarr, is_zarr, ("array", *_AXES)),
     Format((".seg.nrrd", ".nrrd", ".nhdr"), lambda path, _: inspect_nrrd(path)),
-    Format((".nii.gz", ".nii.bz2", ".nii"), lambda path, _: inspect_nifti(path), _is_nifti_pair),
-    Format(
-        (".npy", ".npz"),
-        lambda path, hints: inspect_numpy(path, hints.axes, hints.channel_axis, hints.array),
-    ),
+    _NIFTI,
+    Format((".npy",), inspect_npy, takes=_AXES),
+    Format((".npz",), inspect_npz, takes=("array", *_AXES)),
     Format((".mha", ".mhd"), lambda path, _: inspect_metaimage(path)),
-    Format((), lambda path, _: inspect_dicom(path), _is_dicom_source),
-    Format(_RASTERS, lambda path, hints: inspect_raster(path, hints.alpha), lambda path: True),
+    Format((), inspect_dicom, _is_dicom_source, ("series",)),
+    Format(_TIFFS, inspect_tiff, _is_tiff, ("array", "alpha", *_AXES)),
+    Format((".nc", ".nc4"), inspect_netcdf, takes=("array", *_AXES)),
+    Format((".h5", ".hdf5", ".he5"), inspect_hdf5, is_hdf5, ("array", *_AXES)),
+    Format(_MRC, inspect_mrc, _is_mrc, _AXES),
+    Format(_RASTERS, inspect_raster, takes=("alpha",)),
+    Format((), _inspect_unknown, lambda path: True, ("alpha",)),
 )
-"""The first that takes a file reads it. GDAL is last, and tries all that is left."""
-_SUFFIXES = tuple(suffix for own in FORMATS for suffix in own.suffixes)
+"""A file's suffix chooses among them, and else the first that recognises it."""
+_SUFFIXES = (*(suffix for own in FORMATS for suffix in own.suffixes), ".img.gz")
 
 
 def inspect(place: Place, hints: Hints) -> Source:
-    """Read and check a source's header. No voxel is read."""
-    candidates = [own for own in FORMATS if place.kind in own.places]
-    if not candidates:
+    """Read and check a source's header. No voxel of a file is read."""
+    if place.kind is PlaceKind.URL:
         raise SourceError(f"{place} is {place.kind.value}. Save it as a file, and convert that.")
+    if place.kind is PlaceKind.ARRAY:
+        with blaming(str(place)):
+            source = inspect_in_memory(str(place), place.location, hints)
+        return replace(source, ignored=_ignored(hints, _AXES))
     path = place.location
     with blaming(path):
         stamps = stamps_of([path])  # First, so that a change while the header is read shows.
-        chosen = next(
-            own for own in candidates if path.lower().endswith(own.suffixes) or own.recognises(path)
-        )
+        chosen = _format_of(path)
         source = chosen.read_header(path, hints)
-        others = (file for file in source.files if file != path)
-        return replace(source, stamps=stamps + stamps_of(others))
+        stamps += source.stamps + stamps_of(file for file in source.files if file != path)
+        return replace(
+            source, stamps=stamps, ignored=source.ignored + _ignored(hints, chosen.takes)
+        )
+
+
+def _format_of(path: str) -> Format:
+    if _is_nifti_pair(path):
+        return _NIFTI
+    if os.path.isdir(path):  # Whatever its name.
+        return next(own for own in FORMATS if own.recognises(path))
+    by_suffix = (own for own in FORMATS if path.lower().endswith(own.suffixes))
+    return next(by_suffix, None) or next(own for own in FORMATS if own.recognises(path))
+
+
+def _ignored(hints: Hints, takes: tuple[str, ...]) -> tuple[str, ...]:
+    given = (name for name in _OPTIONAL_HINTS if getattr(hints, name) not in (None, ()))
+    return tuple(name for name in given if name not in takes)
 
 
 def has_source_suffix(name: str) -> bool:

@@ -7,8 +7,9 @@ import errno
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,27 @@ _NOT_THE_FILES_FAULT = (
     errno.ENFILE,
     errno.ENOMEM,
 )
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user said about things that a file does not. Axes are numbered as in the file."""
+
+    axes: int | None = None
+    """How many spatial axes the patch has, if it says."""
+    channel_axis: int | None = None
+    case_axis: int | None = None
+    array: tuple[str, ...] = ()
+    alpha: str | None = None
+    series: tuple[str, ...] = ()
+    """`TAG=VALUE` conditions."""
+    slice_spacing: float | None = None
+    """What uneven slices may be resampled to; 0 for their usual gap."""
+    is_label: bool = False
+
+
+class NoImageError(SourceError):
+    """A folder that a search may pass over: nothing in it is an image that was asked for."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +109,17 @@ class Workspace(contextlib.ExitStack):
 
 
 @dataclass(frozen=True, eq=False)
+class Series:
+    """What a label must know of the DICOM series that it was drawn on."""
+
+    uid: str
+    positions: np.ndarray
+    """Of each original slice's first pixel."""
+    nearest: tuple[int, ...]
+    """The original slice at each plane of the grid."""
+
+
+@dataclass(frozen=True, eq=False)
 class Source:
     """A checked header, and the way to its voxels. It pickles, and holds nothing open."""
 
@@ -115,6 +148,24 @@ class Source:
     segments: tuple[Segment, ...] | None = None
     class_names: dict[int, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    attrs: dict[str, str] = field(default_factory=dict)
+    members: Mapping[str, Source] | None = None
+    """By name, if the file or folder holds several cases. The source itself is the first."""
+    on_images: Callable[[Sequence[Source]], list[Source]] | None = None
+    """Of a label that is drawn on an image: its parts, given the case's images."""
+    series: Series | None = None
+    frame: dict[str, Any] = field(default_factory=dict)
+    """How the header gave its position, so that an export can give it in the same way."""
+    other_grid: Grid | None = None
+    """Where ITK puts a NIfTI file, if nibabel puts it elsewhere."""
+    rounding: float = 0.0
+    """How far saving may have moved a value."""
+    interpolation: str | None = None
+    """How it is resampled, if not in its role's usual way."""
+    ignored: tuple[str, ...] = ()
+    """The hints that its format has no use for."""
+    extent: Box | None = None
+    """The box around its values that are not 0, if that was looked for and there are any."""
 
     @property
     def nodata(self) -> np.ndarray:
@@ -202,3 +253,9 @@ def volume_grid(shape: Shape, directions: np.ndarray, origin: np.ndarray) -> Gri
         linear, origin = frame @ linear, frame @ origin
     affine[:-1, :-1], affine[:-1, -1] = linear[:ndim], origin[:ndim]
     return Grid(tuple(int(n) for n in shape), affine + 0.0, "volume")
+
+
+def spaced_grid(shape: Shape, spacing: Sequence[float]) -> Grid:
+    """A grid with a spacing in millimetres, in array order, but without a position."""
+    affine = Grid.plain(shape).affine @ np.diag([*spacing, 1.0])
+    return Grid(tuple(shape), affine, "volume", located=False)

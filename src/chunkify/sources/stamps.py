@@ -16,8 +16,11 @@ class Stamp:
     size: int
     modified: int
     host: str
-    identity: tuple[int, int]
-    """The inode and the time of its last change, which other machines may see differently."""
+    identity: tuple[int, int] | None
+    """The inode and the time of its last change, which other machines may see differently.
+
+    None for what is too costly to check again: a folder of chunks, or an array in memory.
+    """
 
     @classmethod
     def of(cls, path: str) -> "Stamp":
@@ -25,7 +28,18 @@ class Stamp:
         identity = status.st_ino, status.st_ctime_ns
         return cls(path, status.st_size, status.st_mtime_ns, socket.gethostname(), identity)
 
+    @classmethod
+    def of_folder(cls, path: str) -> "Stamp":
+        """The total size and the latest time of all the files below it."""
+        size = modified = 0
+        for folder, _, names in os.walk(path):
+            for status in (os.stat(os.path.join(folder, name)) for name in names):
+                size, modified = size + status.st_size, max(modified, status.st_mtime_ns)
+        return cls(path, size, modified, socket.gethostname(), None)
+
     def holds(self) -> bool:
+        if self.identity is None:
+            return True
         try:
             now = Stamp.of(self.path)
         except FileNotFoundError:

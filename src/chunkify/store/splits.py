@@ -11,7 +11,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chunkify.errors import ChunkifyWarning, NotFoundError, UsageError, counted, listing, suggestion
+from chunkify.errors import (
+    ChunkifyWarning,
+    NotFoundError,
+    UsageError,
+    counted,
+    listing,
+    suggestion,
+    warn,
+)
 from chunkify.geometry import Patch, format_shape
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import digest
@@ -104,10 +112,7 @@ def split_bounds(shares: Sequence[float]) -> tuple[float, ...]:
 
 def split_cases(view: View, bounds: Sequence[float], seed: int, group: str | None) -> list[View]:
     """Each case goes where the hash of its name, or of its group, falls."""
-    keys = view.index.attr_values(view.cases, group) if group else view.names
-    if None in keys:
-        case = view.index.describe([view.cases[keys.index(None)]])  # type: ignore[arg-type]
-        raise UsageError(f"The {group} of {case} is empty. Fill it in and convert again.")
+    keys = filled_attr(view, group) if group else view.names
 
     def sides(seed: int) -> np.ndarray:
         # 13 hexadecimal digits are the 52 bits of a float.
@@ -124,6 +129,51 @@ def split_cases(view: View, bounds: Sequence[float], seed: int, group: str | Non
         View(view.index, view.cases[found == side], view.blocks, view.depth + 1)
         for side in range(count)
     ]
+
+
+def deal_folds(
+    view: View, count: int, seed: int, group: str | None, stratify: str | None
+) -> np.ndarray:
+    """Each case's fold. Groups go, the largest first, to the fold that has fewest of their kind."""
+    keys = filled_attr(view, group) if group else view.names
+    kinds = filled_attr(view, stratify) if stratify else [""] * len(keys)
+    members: dict[str, list[int]] = {}
+    for at, key in enumerate(keys):
+        members.setdefault(key, []).append(at)
+    if len(members) < count:
+        what = counted(len(members), "group" if group else "case")
+        raise UsageError(f"{count} folds cannot be made of {what}. Use fewer.")
+    _, strata = np.unique(kinds, return_inverse=True)
+    folds, held = np.empty(len(keys), int), np.zeros((count, strata.max() + 1), int)
+    for key in sorted(members, key=lambda key: (-len(members[key]), digest(seed, view.depth, key))):
+        own = strata[members[key]]
+        fold = np.lexsort((held.sum(axis=1), held[:, own].sum(axis=1), held.any(axis=1)))[0]
+        folds[members[key]] = fold
+        np.add.at(held[fold], own, 1)
+    return folds
+
+
+def given_folds(view: View, attr: str) -> np.ndarray:
+    """Each case's fold, counted in the order of the attr's values; -1 where it has none."""
+    values = view.index.attr_values(view.cases, attr)
+    lacking = view.cases[[own is None for own in values]]
+    if len(lacking):
+        warn(f"The {attr} of {view.index.describe(lacking)} is empty, so it is always trained on.")
+    known = sorted(
+        {own for own in values if own is not None}, key=lambda own: (isinstance(own, str), own)
+    )
+    if len(known) < 2:
+        raise UsageError(f"{attr} has {counted(len(known), 'value')}, and folds need two or more.")
+    numbers = {value: number for number, value in enumerate(known)}
+    return np.array([numbers.get(own, -1) for own in values])
+
+
+def filled_attr(view: View, attr: str) -> list[str]:
+    values = view.index.attr_values(view.cases, attr)
+    if None in values:
+        case = view.index.describe([view.cases[values.index(None)]])
+        raise UsageError(f"The {attr} of {case} is empty. Fill it in and convert again.")
+    return list(map(str, values))
 
 
 def split_blocks(view: View, bounds: tuple[float, ...], seed: int, size: Patch) -> list[View]:

@@ -16,7 +16,15 @@ from chunkify.geometry import Patch, parse_extent
 from chunkify.store.case import Case
 from chunkify.store.format.index import Index
 from chunkify.store.format.root import open_index
-from chunkify.store.splits import Blocks, View, split_blocks, split_bounds, split_cases
+from chunkify.store.splits import (
+    Blocks,
+    View,
+    deal_folds,
+    given_folds,
+    split_blocks,
+    split_bounds,
+    split_cases,
+)
 from chunkify.store.storage.cache import DiskCache
 from chunkify.store.storage.locations import open_storage
 
@@ -98,6 +106,12 @@ class Store(Mapping[str, Case]):
         """The keypoints' names, in their order. Those that have none are called by position."""
         return self._index.schema.keypoints
 
+    @property
+    def regions(self) -> dict[str, tuple[int, ...]]:
+        """The regions that an nnU-Net data set names, each with its classes, for `regions=`."""
+        described = self._index.history.resolved.get("added", {}).get("dataset", {})
+        return {name: tuple(own) for name, own in described.get("regions", {}).items()}
+
     def __len__(self) -> int:
         return len(self._view.cases)
 
@@ -165,14 +179,51 @@ class Store(Mapping[str, Case]):
             4
         """
         bounds = split_bounds(shares)
-        if not isinstance(seed, int | np.integer):
-            raise UsageError(f"seed cannot be {seed!r}. Give a whole number.")
+        _check_seed(seed)
         if blocks is None:
             return tuple(map(Store, split_cases(self._view, bounds, int(seed), group)))
         if group or self._view.blocks:
             raise UsageError("Split by blocks once, with all the shares, and without group=.")
         size = parse_extent(blocks, "blocks", self._index.ndim)
         return tuple(map(Store, split_blocks(self._view, bounds, seed, size)))
+
+    def folds(
+        self,
+        count: int | None = None,
+        *,
+        seed: int = 0,
+        group: str | None = None,
+        stratify: str | None = None,
+        by: str | None = None,
+    ) -> list[tuple[Store, Store]]:
+        """A training and a validation view for each fold. Every case is validated on once.
+
+        The folds are as equal as they can be, so adding cases deals them anew.
+
+        Args:
+            count: How many, by default 5.
+            seed: Another seed gives other folds.
+            group: An attr, such as a patient's id, whose cases stay together.
+            stratify: An attr, such as a grade, whose values are spread evenly over the folds.
+            by: In place of those, an attr that already says each case's fold.
+
+        Example:
+            >>> [(len(train), len(val)) for train, val in chunkify.open("ct.zarr").folds(2)]
+            [(2, 2), (2, 2)]
+        """
+        view = self._view
+        if by and (count is not None or group or stratify):
+            raise UsageError("by= gives the folds, so it goes with no count, group or stratify.")
+        count = 5 if count is None else count
+        if not isinstance(count, int | np.integer) or count < 2:
+            raise UsageError(f"count cannot be {count!r}. Give a whole number from 2.")
+        _check_seed(seed)
+        found = given_folds(view, by) if by else deal_folds(view, count, int(seed), group, stratify)
+
+        def part(chosen: np.ndarray) -> Store:
+            return Store(View(view.index, view.cases[chosen], view.blocks, view.depth + 1))
+
+        return [(part(found != fold), part(found == fold)) for fold in range(found.max() + 1)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         view = self._view
@@ -192,6 +243,11 @@ class Store(Mapping[str, Case]):
 
     def __repr__(self) -> str:
         return repr(self._view)
+
+
+def _check_seed(seed: object) -> None:
+    if not isinstance(seed, int | np.integer):
+        raise UsageError(f"seed cannot be {seed!r}. Give a whole number.")
 
 
 def _unpickle(index: Index, steps: bytes, blocks: Blocks | None, depth: int) -> Store:

@@ -20,9 +20,10 @@ from chunkify.geometry import format_shape
 from chunkify.loading.arguments import with_shared_help
 from chunkify.loading.batcher import Batcher
 from chunkify.loading.label_maps import LabelMap
-from chunkify.loading.normalize import Normalize
+from chunkify.loading.normalize import Normalize, Normalizing
 from chunkify.loading.pipeline import SamplePipeline
 from chunkify.loading.prefetch import cores_for_loading, fill_now
+from chunkify.loading.reshaping import Regions
 from chunkify.loading.samples import SampleOptions
 from chunkify.loading.transforms import Sample, Transform, reseed_in_place
 from chunkify.sampling.windows import Windows
@@ -54,13 +55,15 @@ class PatchDataset(Dataset[Sample]):
         *,
         augment: Augment = None,
         transform: Transform | None = None,
-        normalize: Normalize | str | None = None,
+        normalize: Normalizing = None,
         fields: str | Sequence[str] | None = None,
         dtype: Any = None,
         channels_last: bool = False,
         image_fill: float = 0,
         label_fill: int | None = None,
         label_map: LabelMap | None = None,
+        regions: Regions | None = None,
+        as_2d: bool = False,
         valid: bool = False,
         attrs: bool | str | Sequence[str] = False,
     ) -> None:
@@ -76,6 +79,8 @@ class PatchDataset(Dataset[Sample]):
             valid,
             attrs,
             augment,
+            regions,
+            as_2d,
         )
         self._pipeline = SamplePipeline(as_store(store), windows, options, transform)
         self._batcher: Batcher | None = None

@@ -14,7 +14,8 @@ from chunkify.loading.arguments import with_shared_help
 from chunkify.loading.batcher import Arrays, Collate
 from chunkify.loading.label_maps import LabelMap
 from chunkify.loading.loader import Loader
-from chunkify.loading.normalize import Normalize
+from chunkify.loading.normalize import Normalizing
+from chunkify.loading.reshaping import Regions
 from chunkify.loading.transforms import Transform
 from chunkify.sampling.windows import Windows
 from chunkify.store.store import Store
@@ -85,12 +86,14 @@ class PatchLoader(Loader):
         augment: Augment = None,
         transform: Transform | None = None,
         as_tuple: bool | tuple[str, ...] = False,
-        normalize: Normalize | str | None = None,
+        normalize: Normalizing = None,
         fields: str | Sequence[str] | None = None,
         channels_last: bool = False,
         image_fill: float = 0,
         label_fill: int | None = None,
         label_map: LabelMap | None = None,
+        regions: Regions | None = None,
+        as_2d: bool = False,
         valid: bool = False,
         attrs: bool | str | Sequence[str] = False,
         collate_fn: Collate | None = None,

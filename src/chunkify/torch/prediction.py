@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from chunkify.errors import UsageError, check_choice, warn
 from chunkify.geometry import Patch, Shape, format_shape, parse_extent
 from chunkify.loading.label_maps import LabelMap
-from chunkify.loading.normalize import Normalize
+from chunkify.loading.normalize import Normalizing
 from chunkify.prediction.heads import class_head, score_head
 from chunkify.prediction.stitching import Queue, blend, spread
 from chunkify.prediction.tasks import Bands, write_prediction
@@ -33,7 +33,7 @@ def predict(
     store: Store | str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
-    normalize: Normalize | str | None = None,
+    normalize: Normalizing = None,
     overlap: float | Sequence[float] = 0.5,
     size: Size = None,
     step: int | Sequence[int | None] = 1,
@@ -81,7 +81,8 @@ def predict(
         >>> found["ct_0"]["prediction"].shape
         (1, 24, 32, 32)
     """
-    if normalize in ("zscore", "ct"):
+    methods = normalize.values() if isinstance(normalize, Mapping) else [normalize]
+    if any(method in ("zscore", "ct") for method in methods):
         raise UsageError(
             f"normalize={normalize!r} would use this store's statistics, which the model never "
             "saw. Pass the training loader's .normalize, or Normalize.load(path)."

@@ -1,14 +1,17 @@
 """Find the files of each case, and pair those that patterns match."""
 
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 
+from chunkify.conversion.find.datasets import from_dataset
 from chunkify.conversion.find.findings import Findings
 from chunkify.conversion.find.folders import loose_cases
-from chunkify.conversion.find.manifests import add_attrs, from_manifest
+from chunkify.conversion.find.manifests import from_manifest
 from chunkify.conversion.find.patterns import Pattern, composed, natural
 from chunkify.conversion.options import Recipe
 from chunkify.errors import SourceError, UsageError, advice_for, listing, suggestion
+from chunkify.sources.place import ARRAY_PREFIX
 from chunkify.sources.readers import stem
 
 
@@ -16,7 +19,12 @@ def discover(recipe: Recipe, channels: Mapping[str, Sequence[str]]) -> Findings:
     """`channels` are those that were chosen, for each image field."""
     found = Findings(recipe.roles)
     try:
-        if recipe.manifest:
+        if recipe.dataset:
+            from_dataset(found, recipe.dataset)
+            if recipe.keypoints:
+                points = Pattern.parse(recipe.keypoints)
+                _pair_keypoints(found, points, dict(points.matches()))
+        elif recipe.manifest:
             from_manifest(found, recipe, recipe.manifest)
         else:
             _from_patterns(found, recipe, channels)
@@ -25,21 +33,18 @@ def discover(recipe: Recipe, channels: Mapping[str, Sequence[str]]) -> Findings:
             f"Cannot list {error.filename}: {error.strerror}. "
             + advice_for(error, "Check its permissions.")
         ) from error
-    if recipe.attrs:
-        add_attrs(found, recipe.attrs, recipe.case_column)
     return found
 
 
 def _from_patterns(found: Findings, recipe: Recipe, channels: Mapping[str, Sequence[str]]) -> None:
     patterns = {name: Pattern.parse(text) for name, text in (recipe.image | recipe.label).items()}
-    hits = {name: dict(pattern.matches()) for name, pattern in patterns.items()}
+    hits = {name: _matches(pattern, recipe) for name, pattern in patterns.items()}
     for name, pattern in patterns.items():
-        wrong = pattern.placeholders - {"case", found.roles[name].placeholder}
+        wrong = pattern.placeholders - {"case", "z", found.roles[name].placeholder}
         if wrong:
             raise UsageError(
                 f"{pattern.text} has {{{min(wrong)}}}. An image stacks files with {{channel}}, and "
-                "a "
-                "label merges them with {class}."
+                "a label merges them with {class}."
             )
     _settle_double_matches(recipe, patterns, hits)
     points = Pattern.parse(recipe.keypoints) if recipe.keypoints else None
@@ -57,16 +62,45 @@ def _from_patterns(found: Findings, recipe: Recipe, channels: Mapping[str, Seque
     for name in sorted(patterns, key=lambda name: "case" not in patterns[name].placeholders):
         if not hits[name]:
             found.problems.append((None, patterns[name].nothing_found()))
-        for path, values in hits[name].items():
+        for path, values in sorted(hits[name].items(), key=lambda hit: int(hit[1].get("z", 0))):
+            key = values.get(found.roles[name].placeholder, "")
             cases_of = [values["case"]] if "case" in values else list(found.cases)
             for case in cases_of or [_only_name(patterns[name], path)]:
-                found.add(case, name, values.get(found.roles[name].placeholder, ""), path)
+                found.add(case, name, key, path, int(values["z"]) if "z" in values else None)
+        if "z" in patterns[name].placeholders:
+            _check_slices(found, name, patterns[name], hits[name])
     found.cases = dict(sorted(found.cases.items(), key=lambda item: natural(item[0])))
+    optional = recipe.settings.optional or ()
     for name in found.roles:
         if name not in patterns or hits[name]:
-            _check_field(found, name, patterns.get(name), channels.get(name))
+            _check_field(found, name, patterns.get(name), channels.get(name), name in optional)
     if points:
         _pair_keypoints(found, points, point_hits)
+
+
+def _matches(pattern: Pattern, recipe: Recipe) -> dict[str, dict[str, str]]:
+    if not pattern.text.startswith(ARRAY_PREFIX):
+        return dict(pattern.matches())
+    prefix = pattern.fill(case="")
+    names = (name for name in recipe.arrays if name.startswith(prefix))
+    return {name: {"case": composed(name.removeprefix(prefix))} for name in names}
+
+
+def _check_slices(
+    found: Findings, name: str, pattern: Pattern, hits: dict[str, dict[str, str]]
+) -> None:
+    """A slice that is missing would move all those after it."""
+    for case, files in found.cases.items():
+        for key in dict(files.get(name, ())):
+            numbers = [int(hits[path]["z"]) for own, path in files[name] if own == key]
+            gaps = [after - before for before, after in itertools.pairwise(numbers)]
+            if len(set(gaps)) > 1:
+                at = gaps.index(max(gaps))
+                problem = (
+                    f"{pattern.fill(case=case)} goes from slice {numbers[at]} to "
+                    f"{numbers[at + 1]}. Add the missing slices, or number them evenly."
+                )
+                found.problems.append((case, problem))
 
 
 def _pair_keypoints(found: Findings, pattern: Pattern, hits: dict[str, dict[str, str]]) -> None:
@@ -111,7 +145,11 @@ def _only_name(pattern: Pattern, path: str) -> str:
 
 
 def _check_field(
-    found: Findings, name: str, pattern: Pattern | None, channels: Sequence[str] | None
+    found: Findings,
+    name: str,
+    pattern: Pattern | None,
+    channels: Sequence[str] | None,
+    is_optional: bool,
 ) -> None:
     """Put each case's files in order, and report those that are missing."""
     keys = sorted(
@@ -125,16 +163,20 @@ def _check_field(
                 (None, f"No file is the channel {missing!r}. {suggestion(missing, keys)}")
             )
         keys = [channel for channel in channels if channel in known]
+    places = {key: at for at, key in enumerate(keys)}
     for case, files in found.cases.items():
         own = dict(files.get(name, []))
         missing_keys = [key for key in keys if key not in own]
-        if not own and keys:
+        if is_optional and (not own or found.roles[name].holds_classes):
+            pass
+        elif not own and keys:
             partner = next(pairs[0][1] for pairs in files.values() if pairs)
             where = (
                 f"{pattern.fill(case=case)} is missing" if pattern else "no source has that name"
             )
             problem = (
-                f"{partner} has no {name}: {where}. Add it, or leave the case out with --skip-bad."
+                f"{partner} has no {name}: {where}. Add it, allow that with --optional {name}, "
+                "or leave the case out with --skip-bad."
             )
             found.problems.append((case, problem))
         elif missing_keys and found.roles[name].holds_classes:
@@ -145,4 +187,5 @@ def _check_field(
             paths = listing(pattern.fill(case=case, channel=key) for key in missing_keys)
             problem = f"Case {case!r} lacks {paths}. Add it, or choose channels with --channels."
             found.problems.append((case, problem))
-        files[name] = [(key, own[key]) for key in keys if key in own]
+        kept = (pair for pair in files.get(name, []) if pair[0] in places)
+        files[name] = sorted(kept, key=lambda pair: places[pair[0]])

@@ -25,7 +25,10 @@ def from_manifest(found: Findings, recipe: Recipe, manifest: str) -> None:
     )
     paths = {column: [_cell_path(table, cell) for cell in table.text(column)] for column in columns}
     case_column = recipe.case_column or table.find("case")
-    names = table.text(case_column) if case_column else _names_from(paths[columns[0]])
+    first_paths = [next(filter(None, row), "") for row in zip(*paths.values(), strict=True)]
+    is_optional = next(iter(specs)) in (recipe.settings.optional or ())
+    named_by = first_paths if is_optional else paths[columns[0]]
+    names = table.text(case_column) if case_column else _names_from(named_by)
     names = [composed(name) for name in names]
     attrs = _attrs(table, [*columns, *filter(None, [case_column])])
     lines_of: dict[str, list[int]] = {}
@@ -50,7 +53,15 @@ def from_manifest(found: Findings, recipe: Recipe, manifest: str) -> None:
         }
         if recipe.keypoints:
             found.keypoint_files[case] = paths[recipe.keypoints][row]
+        for name in recipe.settings.optional or ():
+            filled = [pair for pair in found.cases[case][name] if pair[1]]
+            if not filled or found.roles[name].holds_classes:
+                found.cases[case][name] = filled
+        needed = [
+            key or specs[name][0] for name, pairs in found.cases[case].items() for key, _ in pairs
+        ]
         empty = [column for column in columns if not paths[column][row]]
+        empty = [column for column in empty if column in (*needed, recipe.keypoints)]
         for column in empty:
             where = f"{manifest}, line {table.lines[row]}"
             found.problems.append(

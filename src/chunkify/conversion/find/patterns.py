@@ -1,4 +1,4 @@
-"""File patterns with `{case}`, `{channel}`, `{class}`, `*` and `**`."""
+"""File patterns with `{case}`, `{channel}`, `{class}`, `{z}`, `*` and `**`."""
 
 import os
 import re
@@ -10,7 +10,8 @@ from chunkify.errors import UsageError, listing, suggestion
 from chunkify.sources.readers import is_clutter
 from chunkify.store.format.schema import PRIVATE
 
-_PLACEHOLDERS = ("case", "channel", "class")
+_PLACEHOLDERS = ("case", "channel", "class", "z")
+_MATCHED = {"case": "[^/]+", "z": r"(?<![0-9])[0-9]{1,18}"}
 _TOKEN = re.compile(r"(\{\w+\}|\*\*/|\*+|\?)")
 
 
@@ -118,7 +119,7 @@ def _regex(pattern: str) -> re.Pattern[str]:
             parts.append(f"(?P={name})")
         else:
             seen.add(name)
-            parts.append(f"(?P<{name}>[^/]+{'' if name == 'case' else '?'})")
+            parts.append(f"(?P<{name}>{_MATCHED.get(name, '[^/]+?')})")
     return re.compile("".join(parts), re.DOTALL)
 
 

@@ -9,8 +9,10 @@ from chunkify.errors import SourceError
 from chunkify.geometry import Grid, intersect, placement, same_grid, whole
 from chunkify.roles import Role
 from chunkify.sources.ops.place import count_labelled, mapped_box
-from chunkify.sources.ops.resample import overlaps, regrid
+from chunkify.sources.ops.resample import overlaps, regrid, scales_between
 from chunkify.sources.source import Source, blaming
+
+_ALIASING_SCALE = 2.01  # Up to twice, each voxel still has some weight.
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,14 @@ class Aligner:
     may_stretch: bool
     placed: list[PlacedLabel] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    doubts: dict[str, str] = field(default_factory=dict)
+    """Warnings by their kind, of which a run shows the first."""
 
     def bring(self, source: Source, role: Role) -> Source:
         source = self.in_reference_frame(source)
         own, reference = source.grid, self.reference.grid
         if not same_grid(own, reference):
+            self._doubt_forms(source)
             matrix = placement(own, reference)
             # A label that is only flipped or cropped is common, and needs no option.
             lossless = role.holds_classes and matrix is not None
@@ -71,13 +76,34 @@ class Aligner:
                     f"{source.path} ({own}) lies outside the target grid ({self.target}). Check "
                     "--like."
                 )
+            may_alias = not (source.categorical or source.interpolation or own.kind == "raster")
+            if may_alias and (scale := max(scales_between(own, self.target))) > _ALIASING_SCALE:
+                self.doubts["aliasing"] = (
+                    f"{source.path} shrinks {scale:.3g} times, so linear interpolation skips "
+                    "voxels and aliases. Add --interpolation area; or linear, if that is meant."
+                )
             return regrid(source, self.target)
+
+    def _doubt_forms(self, source: Source) -> None:
+        for own in (self.reference, source):
+            if own.other_grid:
+                self.doubts["forms"] = (
+                    f"The qform and the sform of {own.path} disagree. chunkify follows the sform, "
+                    f"as nibabel does and ITK may not, and that moved {source.path} against its "
+                    "image. Check it with `chunkify preview`, or make the two forms alike."
+                )
 
     def in_reference_frame(self, source: Source) -> Source:
         """Files without a position can be matched only by their shape."""
         own, reference = source.grid, self.reference.grid
         if own.ndim != reference.ndim:
             raise self._mismatch(source, "The fields of a case need the same number of axes.")
+        if self._is_on_other_form(source):
+            self.notes.append(
+                f"The qform and the sform of {self.reference.path} or of {source.path} disagree. "
+                "By a qform the two lie voxel on voxel, so they are stored so."
+            )
+            return replace(source, grid=reference, frame=self.reference.frame, other_grid=None)
         if own.located and reference.located:
             if own.kind != reference.kind or (
                 bool(own.crs) != bool(reference.crs)
@@ -101,7 +127,19 @@ class Aligner:
             source, grid=reference if own.shape == reference.shape else reference.resize(own.shape)
         )
 
+    def _is_on_other_form(self, source: Source) -> bool:
+        """As a mask is that one tool saved for an image which another tool places elsewhere."""
+        ours, theirs = (
+            (self.reference.grid, self.reference.other_grid),
+            (source.grid, source.other_grid),
+        )
+        if not (ours[1] or theirs[1]) or same_grid(source.grid, self.reference.grid):
+            return False
+        return any(a and b and same_grid(a, b) for a in ours for b in theirs)
+
     def _mismatch(self, source: Source, fix: str) -> SourceError:
+        if forms := next((own for own in (self.reference, source) if own.other_grid), None):
+            fix = f"The qform and the sform of {forms.path} disagree, and the sform counts. {fix}"
         return SourceError(
             f"{source.path} is not on the grid of {self.reference.path}.\n"
             f"      {os.path.basename(source.path)}: {source.grid}\n"
@@ -123,9 +161,10 @@ def describe_placement(label: PlacedLabel, totals: dict[str, int]) -> tuple[str,
     }
     outside, inside = 0, intersect(needed, everything)
     if inside != everything:
-        if source.path not in totals:
-            totals[source.path] = count_labelled(source, everything)
-        outside = totals[source.path] - (count_labelled(source, inside) if inside else 0)
+        key = f"{source.path} {source.segments}"  # A file may give a source for each segment.
+        if key not in totals:
+            totals[key] = count_labelled(source, everything)
+        outside = totals[key] - (count_labelled(source, inside) if inside else 0)
     how = " and ".join(way for way, applies in ways.items() if applies)
     return (
         f"{source.path} is {how} against its image, and was placed on the image's grid without "

@@ -1,8 +1,9 @@
 """From a case's files to its fields, all on one grid."""
 
 import functools
+import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,15 +13,22 @@ from chunkify.conversion.channels import by_field
 from chunkify.conversion.find.findings import Files
 from chunkify.conversion.options import Settings
 from chunkify.conversion.plan.alignment import Aligner, PlacedLabel
-from chunkify.conversion.plan.target import ResolvedSettings, cropped, target_grid
-from chunkify.errors import SourceError, suggestion
-from chunkify.geometry import Grid, same_grid
-from chunkify.roles import IMAGE, LABEL, Role
-from chunkify.sources.ops import combine, labels
-from chunkify.sources.ops.resample import covering
-from chunkify.sources.place import Place
-from chunkify.sources.readers import Hints, inspect
-from chunkify.sources.source import Segment, Source, blaming
+from chunkify.conversion.plan.fields import FieldPlan, Fields, Parts
+from chunkify.conversion.plan.joining import joined_image, joined_label, segments_of
+from chunkify.conversion.plan.nonzero import data_grid
+from chunkify.conversion.plan.target import (
+    ResolvedSettings,
+    cropped,
+    crops_to_data,
+    is_clipped,
+    target_grid,
+)
+from chunkify.errors import SourceError
+from chunkify.geometry import Grid, placement, same_grid
+from chunkify.roles import IMAGE, Role
+from chunkify.sources.ops import values
+from chunkify.sources.ops.resample import covering, scales_between
+from chunkify.sources.source import Band, Source, blaming
 from chunkify.store.format.records import BAND
 from chunkify.store.format.schema import CaseHeader, Provenance, Schema, digest
 
@@ -37,6 +45,10 @@ class CasePlan:
     placed: tuple[PlacedLabel, ...] = ()
     notes: tuple[str, ...] = ()
     keypoints: np.ndarray | None = None
+    doubts: dict[str, str] = field(default_factory=dict)
+    """Warnings by their kind."""
+    unshrunk: dict[str, Source] = field(default_factory=dict)
+    """Each label that loses voxels to resampling, as it was before."""
 
     def header(self, schema: Schema) -> CaseHeader:
         bands = {
@@ -53,63 +65,111 @@ class CasePlan:
         return {stamp.path for source in self.sources for stamp in source.stamps}
 
 
-def hints_for(settings: Settings, resolved: ResolvedSettings) -> Hints:
-    axes = len(resolved.patch) if len(resolved.patch) > 1 else None
-    return Hints(axes, settings.channel_axis, settings.array, settings.alpha)
+@dataclass(frozen=True)
+class Assembler:
+    """`store` is the store's location."""
+
+    fields: Fields
+    settings: Settings
+    resolved: ResolvedSettings
+    store: str
+
+    def assemble(self, name: str, files: Files, member: str, parts: Parts) -> CasePlan:
+        everything = [source for own in parts.values() for _, source in own]
+        reference, doubts = everything[0], {}
+        if is_clipped(reference.grid, self.settings):
+            doubts["crop"] = (
+                f"--crop {self.settings.crop} reaches past {reference.path} ({reference.grid}), "
+                "and is clipped to it. Its axes are in z, y, x order."
+            )
+        start = reference.grid
+        if crops_to_data(self.settings, self.resolved):
+            frame = Aligner(reference, start, True, bool(self.resolved.resize), doubts=doubts)
+            start = data_grid(parts, self.fields, frame)
+        aligner = self._aligner(reference, start)
+        grid, sources, grids, unshrunk = aligner.target, [], {}, {}
+        for field_name, own in parts.items():
+            stamps = tuple(stamp for _, source in own for stamp in source.stamps)
+            sources.append(replace(self._field(field_name, own, aligner), stamps=stamps))
+            role = self.fields[field_name].role
+            theirs = [aligner.in_reference_frame(source).grid for _, source in own]
+            before = _own_grid(theirs or [reference.grid], role, reference.grid, self.settings)
+            if before is not None and not same_grid(before, grid):
+                grids[field_name] = before
+                if own and role.holds_classes and (fine := _finer_part(before, grid)):
+                    unshrunk[field_name] = self._field(
+                        field_name, own, Aligner(reference, fine, True, True)
+                    )
+        fingerprints, size = _fingerprints(files, member, everything, self.store)
+        provenance = Provenance(
+            {field_name: files[field_name] for field_name in parts},
+            grids,
+            fingerprints,
+            size,
+            regridded=not same_grid(reference.grid, grid),
+            member=member,
+            frames={n: own.frame for n, own in zip(parts, sources, strict=True) if own.frame},
+            segments=self._optional_segments(parts),
+        )
+        return CasePlan(
+            name,
+            grid,
+            tuple(sources),
+            provenance,
+            attrs=dict(reference.attrs),
+            placed=tuple(aligner.placed),
+            notes=(*(note for source in everything for note in source.notes), *aligner.notes),
+            doubts=doubts | aligner.doubts,
+            unshrunk=unshrunk,
+        )
+
+    def _aligner(self, reference: Source, start: Grid) -> Aligner:
+        resolved = self.resolved
+        try:
+            with blaming(reference.path):
+                grid = target_grid(start, self.settings, resolved)
+        except SourceError as error:
+            raise SourceError(f"{reference.path}: {error}") from error
+        chosen = (resolved.grid, resolved.spacing, resolved.orient, resolved.resize, resolved.crs)
+        return Aligner(reference, grid, self.settings.align or any(chosen), bool(resolved.resize))
+
+    def _field(self, name: str, parts: Sequence[tuple[str, Source]], aligner: Aligner) -> Source:
+        plan, described = self.fields[name], self.resolved.added.get("dataset", {})
+        if not parts:
+            dtype, channels = self.resolved.added["blanks"][name]
+            nodata = math.nan if plan.nodata is None else plan.nodata
+            bands = tuple(Band(channel, nodata) for channel in channels)
+            return values.absent(aligner.reference.path, aligner.target, np.dtype(dtype), bands)
+        if plan.role.holds_classes:
+            interpolated = [(key, replace(s, interpolation=plan.interpolation)) for key, s in parts]
+            classes = self.resolved.classes.get(name)
+            return _as_planned(joined_label(interpolated, aligner, classes, self.settings), plan)
+        images = [own for own in self.fields if self.fields[own].role == IMAGE]
+        channels = by_field(self.resolved.channels, images).get(name)
+        method = plan.interpolation
+        changes = {"categorical": True} if method == "nearest" else {"interpolation": method}
+        parts = [
+            (key, _as_planned(replace(s, **changes) if method else s, plan)) for key, s in parts
+        ]
+        return joined_image(parts, aligner, channels, described.get("channels"))
+
+    def _optional_segments(self, parts: Parts) -> dict[str, list[str]]:
+        return {
+            name: sorted({own.name for key, s in parts[name] for own in segments_of(key, s) or ()})
+            for name in self.resolved.classes
+            if name in parts and self.fields[name].is_optional
+        }
 
 
-def segments_of(key: str, source: Source) -> tuple[Segment, ...] | None:
-    """The named classes of a label's file: the one that it stands for, or those in its header."""
-    return (
-        tuple(Segment(key, channel) for channel in range(len(source.bands)))
-        if key
-        else source.segments
-    )
+def _as_planned(source: Source, plan: FieldPlan) -> Source:
+    source = source if plan.nodata is None else values.with_nodata(source, plan.nodata)
+    return source if plan.dtype is None else values.with_dtype(source, plan.dtype)
 
 
-def assemble(
-    name: str,
-    files: Files,
-    roles: Mapping[str, Role],
-    header: Callable[[Role, str], Source],
-    settings: Settings,
-    resolved: ResolvedSettings,
-    store: str,
-) -> CasePlan:
-    """`header` gives a source from its role and its path. `store` is the store's location."""
-    parts = {
-        field: [(key, header(role, path)) for key, path in files[field]]
-        for field, role in roles.items()
-    }
-    everything = [source for own in parts.values() for _, source in own]
-    reference = everything[0]
-    try:
-        with blaming(reference.path):
-            grid = target_grid(reference.grid, settings, resolved)
-    except SourceError as error:
-        raise SourceError(f"{reference.path}: {error}") from error
-    chosen = any((resolved.grid, resolved.spacing, resolved.orient, resolved.resize, resolved.crs))
-    aligner = Aligner(reference, grid, settings.align or chosen, resolved.resize is not None)
-    sources, grids = [], {}
-    channels = by_field(resolved.channels, [name for name in roles if roles[name] == IMAGE])
-    for field_name, own in parts.items():
-        if roles[field_name].holds_classes:
-            joined = _label(own, aligner, resolved.classes.get(field_name), settings)
-        else:
-            joined = _image(own, aligner, channels.get(field_name))
-        stamps = tuple(stamp for _, source in own for stamp in source.stamps)
-        sources.append(replace(joined, stamps=stamps))
-        theirs = [aligner.in_reference_frame(source).grid for _, source in own]
-        before = _own_grid(theirs, roles[field_name], reference.grid, settings)
-        if before is not None and not same_grid(before, grid):
-            grids[field_name] = before
-    fingerprints, size = _fingerprints(files, everything, store)
-    ordered = {field_name: files[field_name] for field_name in roles}
-    provenance = Provenance(ordered, grids, fingerprints, size, not same_grid(reference.grid, grid))
-    notes = (*(note for source in everything for note in source.notes), *aligner.notes)
-    return CasePlan(
-        name, grid, tuple(sources), provenance, placed=tuple(aligner.placed), notes=notes
-    )
+def _finer_part(before: Grid, grid: Grid) -> Grid | None:
+    """What a grid covers of an earlier one, if it has fewer voxels than that along some axis."""
+    is_finer = placement(before, grid) is None and max(scales_between(before, grid)) > 1.001
+    return covering(before, grid) if is_finer else None
 
 
 def _own_grid(grids: list[Grid], role: Role, reference: Grid, settings: Settings) -> Grid | None:
@@ -120,69 +180,8 @@ def _own_grid(grids: list[Grid], role: Role, reference: Grid, settings: Settings
     return kept if same_grid(grids[0], reference) else covering(grids[0], kept) or kept
 
 
-def _image(
-    parts: Sequence[tuple[str, Source]], aligner: Aligner, channels: Sequence[str] | None
-) -> Source:
-    [(key, source), *_] = parts
-    lacking = set(channels or ()) - {band.name for band in source.bands}
-    if not key and lacking and lacking <= set(combine.RGB):
-        parts = [(key, combine.in_colour(source))]
-    named = [_with_names(key, source) for key, source in parts]
-    if channels and parts[0][0] and set(channels) <= {key for key, _ in parts}:
-        by_key = {key: source for (key, _), source in zip(parts, named, strict=True)}
-        named, channels = [by_key[key] for key in channels], None
-    stacked = combine.stack([aligner.bring(source, IMAGE) for source in named])
-    if not channels:
-        return stacked
-    names = {str(band.name): at for at, band in enumerate(stacked.bands)}
-    places = {default_channel_name(stacked, at): at for at in range(len(stacked.bands))}
-    numbers = names if parts[0][0] else places | names
-    for channel in channels:
-        if channel not in numbers:
-            hint = suggestion(channel, names)
-            raise SourceError(f"{stacked.path} has no channel {channel!r}. {hint}")
-    picked = combine.pick(stacked, [numbers[channel] for channel in channels])
-    bands = (replace(band, name=name) for band, name in zip(picked.bands, channels, strict=True))
-    return replace(picked, bands=tuple(bands))
-
-
-def default_channel_name(source: Source, at: int) -> str:
-    return f"band{at + 1}" if source.grid.kind == "raster" else f"c{at}"
-
-
-def _with_names(key: str, source: Source) -> Source:
-    """A file's bands under the names that they get as channels. `key` is the file's own."""
-    names = [band.name or "" for band in source.bands]
-    if len(names) == 1:
-        names = [key or default_channel_name(source, 0)]
-    else:
-        if not all(names) or len(set(names)) < len(names):
-            names = [default_channel_name(source, at) for at in range(len(names))]
-        names = [f"{key}_{name}" if key else name for name in names]
-    bands = (replace(band, name=name) for band, name in zip(source.bands, names, strict=True))
-    return replace(source, bands=tuple(bands))
-
-
-def _label(
-    parts: Sequence[tuple[str, Source]],
-    aligner: Aligner,
-    classes: dict[str, int] | None,
-    settings: Settings,
-) -> Source:
-    sources = []
-    for key, source in parts:
-        source = replace(labels.as_label(source), segments=segments_of(key, source))
-        if classes is not None and source.segments is None:
-            raise SourceError(
-                f"{source.path} has only class numbers, while other labels name their classes, so "
-                "they cannot be matched. Save all labels in one form."
-            )
-        sources.append(aligner.bring(source, LABEL))
-    return sources[0] if classes is None else labels.merge(sources, classes, settings.overlap)
-
-
 def _fingerprints(
-    files: Files, sources: Sequence[Source], store: str
+    files: Files, member: str, sources: Sequence[Source], store: str
 ) -> tuple[tuple[str, ...], int]:
     """Digests of the files' sizes and times, and their total size.
 
@@ -191,22 +190,16 @@ def _fingerprints(
     """
     stamps = {stamp.path: stamp for source in sources for stamp in source.stamps}
     states = [(stamps[path].size, stamps[path].modified) for path in sorted(stamps)]
+    size = sum(size for size, _ in states)
     digests = tuple(
         digest(
-            states,
+            [*states, member] if member else states,
             [(name, key, spell(path)) for name, own in sorted(files.items()) for key, path in own],
         )
         for spell in (str, functools.partial(_from_store, store))
     )
-    return digests, sum(size for size, _ in states)
+    return digests, size
 
 
 def _from_store(store: str, path: str) -> str:
-    return path if "://" in store else f"./{os.path.relpath(path, store)}"
-
-
-def inspect_as(role: Role, path: str, hints: Hints) -> Source:
-    """A label array has no channel axis, whatever its image has."""
-    return inspect(
-        Place.of(path), replace(hints, channel_axis=None) if role.holds_classes else hints
-    )
+    return path if "://" in store or "://" in path else f"./{os.path.relpath(path, store)}"

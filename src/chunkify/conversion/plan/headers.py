@@ -6,22 +6,20 @@ import os
 import pickle
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from chunkify import __version__
-from chunkify.conversion.plan.assembly import inspect_as
+from chunkify.conversion.plan.fields import Fields, read_header
 from chunkify.errors import SourceError
-from chunkify.roles import Role
-from chunkify.sources.readers import Hints
 from chunkify.sources.source import Source
 from chunkify.store.format.schema import digest
 from chunkify.store.storage.base import SCRATCH, Storage, read_optional, write
 from chunkify.threads import thread_pool
 
-Key = tuple[Role, str]
-"""A file's role and its path."""
+Key = tuple[str, str]
+"""A file's field and its path."""
 Header = Source | SourceError
 
 _BLOCK, _BLOCKS_A_PART = 256, 4
@@ -46,8 +44,11 @@ class Sharing:
 
 
 class HeaderReader:
-    def __init__(self, hints: Hints, workers: int, sharing: Sharing | None = None) -> None:
-        self._hints, self._workers, self._sharing = hints, workers, sharing
+    def __init__(
+        self, fields: Fields, arrays: Mapping[str, Any], workers: int, sharing: Sharing | None
+    ) -> None:
+        self._fields, self._arrays, self._workers = fields, arrays, workers
+        self._sharing = None if arrays else sharing
 
     def read(self, keys: Sequence[Key], advance: Callable[[int], None]) -> dict[Key, Header]:
         ways = _BLOCKS_A_PART * self._sharing.parts if self._sharing else 1
@@ -73,17 +74,17 @@ class HeaderReader:
 
     def _one(self, key: Key) -> Header:
         try:
-            return inspect_as(*key, self._hints)
+            return read_header(self._fields[key[0]], key[1], self._arrays)
         except SourceError as error:
             return error
 
     def _name(self, block: Sequence[Key]) -> str:
         """A new sidecar changes its folder's time, and so this name."""
-        files: list[object] = [(role.name, path) for role, path in block]
+        files: list[object] = list(block)
         for folder in sorted({p if os.path.isdir(p) else os.path.dirname(p) for _, p in block}):
             with contextlib.suppress(OSError):
                 files.append(os.stat(folder).st_mtime_ns)
-        return f"{SCRATCH}/headers-{digest(__version__, repr(self._hints), files)}"
+        return f"{SCRATCH}/headers-{digest(__version__, repr(self._fields), files)}"
 
     def _share(self, name: str, headers: list[Header]) -> None:
         if self._sharing:
@@ -99,7 +100,7 @@ class HeaderReader:
                 return {
                     key: source
                     for key, source in zip(block, sources, strict=True)
-                    if source and all(stamp.holds() for stamp in source.stamps)
+                    if source and all(stamp.identity and stamp.holds() for stamp in source.stamps)
                 }
         return {}
 

@@ -10,6 +10,7 @@ from chunkify.conversion.find.findings import Findings
 from chunkify.conversion.find.manifests import cases_named
 from chunkify.conversion.options import Recipe
 from chunkify.conversion.plan.assembly import CasePlan
+from chunkify.conversion.scopes import for_field
 from chunkify.errors import SourceError, UsageError, counted, listing
 from chunkify.geometry import Grid, format_shape, reproject_points, same_crs
 from chunkify.sources.keypoints import Keypoints, from_table, keypoint_table, read_keypoints
@@ -94,7 +95,8 @@ def _read(
 ) -> Keypoints:
     path = found.keypoint_files[case.name]
     if shared is None:
-        return read_keypoints(path, case.grid.ndim, recipe.settings.array, found.notes.append)
+        names = for_field(recipe.settings.array, "keypoints", [*found.roles, "keypoints"])
+        return read_keypoints(path, case.grid.ndim, ",".join(names) or None, found.notes.append)
     if case.name not in shared:
         raise SourceError(
             f"{path} has no row for case {case.name!r}. Add one, with empty coordinates if it has "

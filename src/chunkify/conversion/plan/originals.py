@@ -1,7 +1,6 @@
 """Find the files that a stored case was made from, also after they moved with the store."""
 
 import contextlib
-import functools
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
@@ -9,7 +8,8 @@ from pathlib import Path
 
 from chunkify.conversion.find.findings import Files
 from chunkify.conversion.options import Settings
-from chunkify.conversion.plan.assembly import CasePlan, assemble, hints_for, inspect_as
+from chunkify.conversion.plan.assembly import Assembler, CasePlan
+from chunkify.conversion.plan.fields import parts_of, plan_fields, read_header
 from chunkify.conversion.plan.target import ResolvedSettings
 from chunkify.errors import SourceError
 from chunkify.store.format.index import Index
@@ -54,6 +54,8 @@ def displaced_files(index: Index, case: int, new: CasePlan) -> list[str]:
 
 
 def _content(path: str) -> bytes:
+    if not os.path.isfile(path):  # A folder of chunks, or an array in memory.
+        return os.fsencode(path)
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
 
@@ -93,5 +95,9 @@ def _assembled(index: Index, case: int, files: Files) -> CasePlan:
     settings = Settings.from_json(index.history.settings)
     resolved = ResolvedSettings.from_json(index.history.resolved)
     roles = {spec.name: spec.role for spec in index.schema.fields}
-    header = functools.partial(inspect_as, hints=hints_for(settings, resolved))
-    return assemble(index.names[case], files, roles, header, settings, resolved, index.storage.url)
+    fields, member = plan_fields(roles, settings, resolved), index.provenance(case).member
+    parts = parts_of(
+        files, member, fields, lambda name, path: read_header(fields[name], path, {}), settings
+    )
+    assembler = Assembler(fields, settings, resolved, index.storage.url)
+    return assembler.assemble(index.names[case], files, member, parts)

@@ -1,23 +1,19 @@
 """Check every header before any work, and settle what the store will hold."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from chunkify.conversion.channels import by_field
 from chunkify.conversion.find.discovery import discover
 from chunkify.conversion.find.findings import Findings
-from chunkify.conversion.options import Recipe, Settings
-from chunkify.conversion.plan.assembly import (
-    CasePlan,
-    assemble,
-    default_channel_name,
-    hints_for,
-    segments_of,
-)
-from chunkify.conversion.plan.headers import HeaderReader, Sharing
+from chunkify.conversion.find.manifests import add_attrs
+from chunkify.conversion.options import Recipe
+from chunkify.conversion.plan.assembly import Assembler, CasePlan
+from chunkify.conversion.plan.cases import read_cases
+from chunkify.conversion.plan.doubts import doubts
+from chunkify.conversion.plan.fields import Fields, Parts, plan_fields
+from chunkify.conversion.plan.joining import default_channel_name, segments_of
 from chunkify.conversion.plan.keypoints import with_keypoints
 from chunkify.conversion.plan.target import (
     ResolvedSettings,
@@ -27,13 +23,10 @@ from chunkify.conversion.plan.target import (
     resolve_settings,
 )
 from chunkify.errors import SourceError, UsageError, bullets, listing
-from chunkify.geometry import format_shape, mixed_spacings, parse_extent, resolve
+from chunkify.geometry import parse_extent
 from chunkify.progress import Console
-from chunkify.roles import LABEL, Role
-from chunkify.sources.source import Source
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import FieldSpec, Schema
-from chunkify.store.storage.locations import open_storage
 
 
 @dataclass(frozen=True)
@@ -55,44 +48,28 @@ def survey(recipe: Recipe, base: Index | None, workers: int, console: Console) -
     )
     found = discover(recipe, by_field(resolved.channels, recipe.image_fields))
     _check_fields(found, base)
-    part = None if recipe.dry_run else recipe.part
-    sharing = Sharing(open_storage(recipe.output), *part) if part else None
-    reader = HeaderReader(hints_for(settings, resolved), workers, sharing)
-    headers = _read_headers(found, reader, console)
-    spoiled = {case for case, _ in found.problems}
-    usable = {name: files for name, files in found.cases.items() if name not in spoiled}
-    if None in spoiled:
-        usable = {}
-    first_field, first_role = next(iter(found.roles.items()))
-    grids = {case: headers[first_role, own[first_field][0][1]].grid for case, own in usable.items()}
+    resolved = resolved.adding(dataset=found.dataset)
+    fields = plan_fields(found.roles, settings, resolved)
+    usable = read_cases(found, fields, recipe, workers, console)
+    if recipe.attrs:
+        add_attrs(found, recipe.attrs, recipe.case_column)
+        spoiled = {case for case, _ in found.problems}
+        usable = {name: parts for name, parts in usable.items() if not spoiled & {name, None}}
+    grids = {
+        case: next(source.grid for own in parts.values() for _, source in own)
+        for case, parts in usable.items()
+    }
     if settings.spacing == "median" and grids and not resolved.spacing:
         usual = Counter(grid.ndim for grid in grids.values()).most_common(1)[0][0]
-        resolved = replace(
-            resolved,
-            spacing=median_spacing(
-                (g for g in grids.values() if g.ndim == usual), settings, resolved
-            ),
-        )
-    resolved = replace(
-        resolved, classes=_classes(found, usable, headers, recipe, resolved, base is None)
+        alike = (grid for grid in grids.values() if grid.ndim == usual)
+        resolved = replace(resolved, spacing=median_spacing(alike, settings, resolved))
+    resolved = replace(resolved, classes=_classes(usable, fields, recipe, resolved, base is None))
+    resolved = resolved.adding(parts=_has_parts(found, recipe))
+    resolved, cases = _assembled(
+        usable, found, Assembler(fields, settings, resolved, recipe.output)
     )
-    cases = []
-    for name, files in usable.items():
-        try:
-            case = assemble(
-                name,
-                files,
-                found.roles,
-                lambda *key: headers[key],
-                settings,
-                resolved,
-                recipe.output,
-            )
-            cases.append(replace(case, attrs=found.attrs.get(name, {})))
-        except SourceError as error:
-            found.problems.append((name, str(error)))
     cases, keypoints = with_keypoints(cases, grids, found, recipe, base)
-    schema = _schema(found, cases, recipe, resolved, base) if cases else None
+    schema = _schema(found, cases, fields, recipe, resolved, base) if cases else None
     schema = schema and replace(schema, keypoints=keypoints)
     skipped = {case: problem for case, problem in found.problems if case is not None}
     cases = [case for case in cases if case.name not in skipped]
@@ -101,9 +78,7 @@ def survey(recipe: Recipe, base: Index | None, workers: int, console: Console) -
         rest = f"\nWith --skip-bad, the other {len(cases):,} are converted." if cases else ""
         raise SourceError(bullets(problems) + rest)
     console.notes(list(dict.fromkeys(found.notes)))
-    mixed = [*_mixed_grids(cases, resolved, settings), *_mixed_images(cases, schema)]
-    mixed += _mixed_channels(schema, resolved)
-    console.warnings(found.warnings + mixed)
+    console.warnings([*found.warnings, *doubts(cases, schema, resolved, settings)])
     return Survey(schema, resolved, cases, skipped)
 
 
@@ -118,54 +93,69 @@ def _check_fields(found: Findings, base: Index | None) -> None:
         )
 
 
-def _read_headers(
-    found: Findings, reader: HeaderReader, console: Console
-) -> dict[tuple[Role, str], Source]:
-    users: dict[tuple[Role, str], list[str]] = {}
-    for case, files in found.cases.items():
-        for name, pairs in files.items():
-            for _, path in pairs:
-                users.setdefault((found.roles[name], path), []).append(case)
-    keys = [key for key in users if key[1]]
-    headers = {}
-    with console.progress("Checking headers", len(keys), "files") as advance:
-        for key, result in reader.read(keys, advance).items():
-            if isinstance(result, SourceError):
-                found.problems += [(case, str(result)) for case in users[key]]
-            else:
-                headers[key] = result
-    return headers
+def _has_parts(found: Findings, recipe: Recipe) -> bool:
+    pairs = (own for files in found.cases.values() for own in files.values())
+    return bool(found.members or recipe.arrays or any(len(dict(own)) < len(own) for own in pairs))
+
+
+def _assembled(
+    usable: dict[str, Parts], found: Findings, assembler: Assembler
+) -> tuple[ResolvedSettings, list[CasePlan]]:
+    """A field that a case lacks takes its type and channels from the first case that has it."""
+    blanks = dict(assembler.resolved.added.get("blanks", {}))
+    optional = [name for name, plan in assembler.fields.items() if plan.is_optional]
+    for name in (name for name in optional if name not in blanks):
+        for parts in (parts for parts in usable.values() if parts[name]):
+            with contextlib.suppress(SourceError):  # It is reported below.
+                own = {key: pairs for key, pairs in parts.items() if pairs}
+                case = assembler.assemble("", {key: [] for key in own}, "", own)
+                source = case.sources[list(own).index(name)]
+                blanks[name] = source.dtype.name, [band.name for band in source.bands]
+                break
+    assembler = replace(assembler, resolved=assembler.resolved.adding(blanks=blanks))
+    cases = []
+    for name, parts in usable.items():
+        try:
+            if unknown := [own for own in optional if not parts[own] and own not in blanks]:
+                raise SourceError(
+                    f"No case has a usable {unknown[0]}. Check its files, or drop it."
+                )
+            case = assembler.assemble(name, found.cases[name], found.members.get(name, ""), parts)
+            cases.append(replace(case, attrs=case.attrs | found.attrs.get(name, {})))
+        except SourceError as error:
+            found.problems.append((name, str(error)))
+    return assembler.resolved, cases
 
 
 def _classes(
-    found: Findings,
-    usable: dict[str, dict[str, list[tuple[str, str]]]],
-    headers: dict[tuple[Role, str], Source],
+    usable: dict[str, Parts],
+    fields: Fields,
     recipe: Recipe,
     resolved: ResolvedSettings,
     is_new: bool,
 ) -> dict[str, dict[str, int]]:
-    classes, names = {}, set()
+    """The numbers of each label whose files name their classes."""
+    classes, names, wanted = {}, set(), []
     for name in recipe.label:
-        own = [
-            segments_of(key, headers[LABEL, path])
-            for files in usable.values()
-            for key, path in files[name]
-        ]
+        own = [segments_of(key, source) for parts in usable.values() for key, source in parts[name]]
         segments = [segment for part in own for segment in part or ()]
         names |= {segment.name for segment in segments}
+        chosen = fields[name].classes
         if any(part is not None for part in own) or (name in resolved.classes and not is_new):
-            classes[name] = number_classes(
-                resolved.classes.get(name, {}), segments, recipe.settings
-            )
+            known = resolved.classes.get(name, {})
+            classes[name] = number_classes(known, segments, chosen, recipe.settings)
+        # On a label of plain numbers, NAME=N only gives a name.
+        wanted += [key for key, n in chosen.items() if n is None or (n and name in classes)]
     if usable and is_new:
-        check_classes(recipe.settings.classes or (), names)
+        unclaimed = () if recipe.label else recipe.settings.classes or ()
+        check_classes([*wanted, *unclaimed], names)
     return classes
 
 
 def _schema(
     found: Findings,
     cases: list[CasePlan],
+    plans: Fields,
     recipe: Recipe,
     resolved: ResolvedSettings,
     base: Index | None,
@@ -201,10 +191,14 @@ def _schema(
             class_names |= {
                 k: v for source in reversed(sources) for k, v in source.class_names.items()
             }
+            described = resolved.added.get("dataset", {}).get("classes", {})
+            class_names |= {int(number): own for number, own in described.items()}
+            class_names |= {n: own for own, n in plans[name].classes.items() if n is not None}
         if name in resolved.classes:
             class_names = {0: "background"} | {
                 number: n for n, number in resolved.classes[name].items()
             }
+        class_names = {n: own for n, own in class_names.items() if n != plans[name].nodata}
         fields.append(FieldSpec(name, role, channels, class_names))
     for case in cases:
         if (case.grid.kind, case.grid.ndim) != (kind, ndim):
@@ -218,56 +212,3 @@ def _schema(
     return Schema(
         kind, parse_extent(resolved.patch, "--patch", ndim), recipe.settings.codec, tuple(fields)
     )
-
-
-def _mixed_grids(
-    cases: list[CasePlan], resolved: ResolvedSettings, settings: Settings
-) -> list[str]:
-    located = [case.grid for case in cases if case.grid.has_spacing]
-    spacings = np.array([grid.spacing for grid in located])
-    orientations = [code for code, _ in Counter(g.orientation for g in located).most_common()]
-    differences, options = [], []
-    if not resolved.resize and mixed_spacings(spacings):
-        ends = (format_shape(end.tolist()) for end in (spacings.min(axis=0), spacings.max(axis=0)))
-        differences.append("spacing (from {} to {})".format(*ends))
-        options.append("--spacing median")
-    if len(orientations) > 1:
-        differences.append(f"orientation ({listing(orientations)})")
-        options.append(f"--orient {orientations[0]}")
-    where = f" in the recipe of {settings.like}" if settings.like else ""
-    fix = f"{' '.join(options)}{where} makes them alike."
-    message = f"The cases differ in {' and '.join(differences)}. {fix}"
-    return [message] if differences else []
-
-
-def _mixed_images(cases: list[CasePlan], schema: Schema) -> Iterator[str]:
-    sizes = sorted({resolve(schema.patch, case.grid.shape) for case in cases})
-    if len(sizes) > 1:
-        yield (
-            f"A patch of {format_shape(schema.patch)} is {format_shape(sizes[0])} in one case and "
-            f"{format_shape(sizes[-1])} in another, so they cannot share a batch. Use --resize or "
-            "--crop, or give the windows a size=."
-        )
-    palettes = [case.sources[0].path for case in cases if case.sources[0].categorical]
-    if 0 < len(palettes) < len(cases):
-        yield (
-            f"{listing(palettes, 3)} will be stored as a palette's numbers, unlike the other "
-            "images. For its colours, give --channels red,green,blue."
-        )
-
-
-def _mixed_channels(schema: Schema, resolved: ResolvedSettings) -> Iterator[str]:
-    """A second image, such as a later date, that was not given the first one's channels."""
-    images = schema.images
-    chosen = by_field(resolved.channels, [spec.name for spec in images])
-    for other in images[1:]:
-        first = images[0]
-        if other.name in chosen or other.channels == first.channels:
-            continue
-        has_them = set(first.channels) <= set(other.channels)
-        if has_them and (first.name in chosen or len(first.channels) == len(other.channels)):
-            yield (
-                f"{first.name} has the channels {listing(first.channels)}, and {other.name} has "
-                f"{listing(other.channels)}. To make them alike, add --channels "
-                f"{other.name}:{','.join(first.channels)} and --overwrite."
-            )

@@ -11,14 +11,14 @@ import numpy as np
 from chunkify.conversion.channels import by_field, joined
 from chunkify.conversion.find.patterns import natural
 from chunkify.conversion.options import Settings
-from chunkify.conversion.parsers import parse_crop
+from chunkify.conversion.parsers import NONZERO, parse_crop
 from chunkify.errors import SourceError, UsageError, listing, suggestion
 from chunkify.geometry import Grid, Patch, Shape, parse_crs, parse_extent, resolve, same_crs
 from chunkify.sources.formats.raster import gdal_settings
 from chunkify.sources.ops.resample import covering
 from chunkify.sources.place import Place
-from chunkify.sources.readers import Hints, inspect
-from chunkify.sources.source import Segment
+from chunkify.sources.readers import inspect
+from chunkify.sources.source import Hints, Segment
 from chunkify.store.format.root import open_index
 from chunkify.store.format.schema import PRIVATE
 from chunkify.store.storage.locations import open_storage
@@ -39,10 +39,21 @@ class ResolvedSettings:
     crs: str | None = None
     unit: str | None = None
     """The unit of a raster spacing that was taken from another store."""
+    added: dict[str, Any] = field(default_factory=dict)
+    """What only format 2 has, by these keys.
+
+    `dataset`: what a `dataset.json` says. `blanks`: the type and channels of each optional field.
+    `like`: the settings that came from another store. `parts`: that some case is a part of a file,
+    is made of slices, or came from memory.
+    """
 
     def to_json(self) -> dict[str, Any]:
         grid = self.grid and {**vars(self.grid), "affine": self.grid.affine.tolist()}
-        return {**asdict(self), "grid": grid}
+        used = {key: value for key, value in asdict(self).items() if key != "added" or value}
+        return used | {"grid": grid}
+
+    def adding(self, **values: Any) -> "ResolvedSettings":
+        return replace(self, added=self.added | {key: own for key, own in values.items() if own})
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "ResolvedSettings":
@@ -72,10 +83,8 @@ def resolve_settings(settings: Settings, images: Sequence[str]) -> ResolvedSetti
     if settings.like and not settings.patch:
         raise UsageError("Give the size of a training window with --patch, such as --patch 96.")
     if settings.like:
-        return replace(
-            resolved,
-            grid=inspect(Place.of(settings.like), Hints(channel_axis=settings.channel_axis)).grid,
-        )
+        hints = Hints(channel_axis=settings.channel_axis)
+        return replace(resolved, grid=inspect(Place.of(settings.like), hints).grid)
     return resolved
 
 
@@ -100,8 +109,14 @@ def _like_store(
     if theirs and images:  # The first images are partners, whatever their names.
         channels[images[0]] = next(iter(theirs.values()))
     channels |= by_field(resolved.channels, images)
+    theirs_given = own.added.get("like", {}) | {
+        k: v for k, v in index.history.settings.items() if v
+    }
+    like = {"crop": NONZERO} if theirs_given.get("crop") == NONZERO else {}
+    if methods := [text for text in theirs_given.get("interpolation", ()) if ":" not in text]:
+        like["interpolation"] = methods[0]
     return replace(
-        resolved,
+        resolved.adding(like=like),
         patch=resolved.patch or index.schema.patch,
         spacing=(own.spacing or grids[0].spacing) if uniform and not own.resize else None,
         orient=orientations.pop() or None if len(orientations) == 1 else None,
@@ -125,12 +140,24 @@ def median_spacing(
 
 
 def number_classes(
-    known: Mapping[str, int], segments: Sequence[Segment], settings: Settings
+    known: Mapping[str, int],
+    segments: Sequence[Segment],
+    chosen: Mapping[str, int | None],
+    settings: Settings,
 ) -> dict[str, int]:
     """Number classes by name. Known ones keep theirs, and a segment its value if that is free."""
     names = list(dict.fromkeys(segment.name for segment in segments))
-    if settings.classes:
-        return {name: number for number, name in enumerate(settings.classes, 1)}
+    if chosen:
+        given = {
+            name: at if n is None else n for at, (name, n) in enumerate(chosen.items(), 1) if n != 0
+        }
+        if settings.overlap == "channels" and list(given.values()) != list(
+            range(1, len(given) + 1)
+        ):
+            raise UsageError(
+                "With --overlap channels, classes count from 1 in order. Drop the numbers."
+            )
+        return given
     numbers, taken = dict(known), set(known.values())
     keep_values = settings.overlap != "channels"  # Channels are numbered by their position.
     for segment in segments:
@@ -152,8 +179,20 @@ def check_classes(wanted: Sequence[str], names: set[str]) -> None:
             raise SourceError(f"--classes names {name!r}, but no label has it. {hint}")
 
 
+def crops_to_data(settings: Settings, resolved: ResolvedSettings) -> bool:
+    return bool((settings.crop or resolved.added.get("like", {}).get("crop")) == NONZERO)
+
+
+def is_clipped(grid: Grid, settings: Settings) -> bool:
+    """Whether `--crop` reaches past a grid."""
+    parts = parse_crop(settings.crop) if settings.crop and settings.crop != NONZERO else ()
+    axes = zip(parts, grid.shape, strict=False)
+    return any(abs(end or 0) > n for part, n in axes for end in (part.start, part.stop))
+
+
 def cropped(grid: Grid, settings: Settings) -> Grid:
-    if not settings.crop:
+    """To the given indexes. A crop to the data needs the voxels, and is made before this."""
+    if not settings.crop or settings.crop == NONZERO:
         return grid
     parts = parse_crop(settings.crop)
     box = tuple(slice(*part.indices(n)[:2]) for part, n in zip(parts, grid.shape, strict=False))
@@ -210,7 +249,9 @@ def _respaced(grid: Grid, spacing: tuple[float, ...]) -> Grid:
             "each."
         )
     if not grid.has_spacing:
-        raise SourceError("It has no spacing to change. Use --resize instead of --spacing.")
+        raise SourceError(
+            "It has no spacing to change. Give it one with --voxel-size, or use --resize."
+        )
     steps = np.divide(spacing, grid.spacing)
     steps[np.abs(steps - 1) * grid.shape < 0.01] = 1  # The same spacing, but for rounding.
     return grid.rescale(

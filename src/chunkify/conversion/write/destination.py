@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from chunkify.conversion.options import Settings, flag, option_text
+from chunkify.conversion.options import SETTINGS, Settings, flag, option_text
 from chunkify.errors import DamagedStoreError, StoreError, UsageError, advice_for
+from chunkify.sources.place import ARRAY_PREFIX
 from chunkify.store.format.index import REVISIONS, Index
 from chunkify.store.format.root import PENDING, read_pending, read_root
 from chunkify.store.format.schema import DATA_FOLDERS, PRIVATE, SAMPLES
@@ -72,6 +73,8 @@ def check_is_store(storage: Storage) -> None:
 def check_outside(storage: Storage, paths: Iterable[str]) -> None:
     root, real_folder = os.path.realpath(storage.url) + os.sep, functools.cache(os.path.realpath)
     for path in paths if storage.local else ():
+        if path.startswith(ARRAY_PREFIX):
+            continue
         folder, name = os.path.split(os.path.realpath(path) if os.path.islink(path) else path)
         if os.path.join(real_folder(folder), name).startswith(root):
             raise UsageError(
@@ -151,7 +154,11 @@ def _check_settings(storage: Storage, before: dict[str, Any], now: dict[str, Any
         raise UsageError(
             f"{storage.url} holds a prediction. Choose another output, or use --overwrite."
         )
-    before = Settings().to_json() | before  # A store made before an option existed has its default.
+    defaults = dict.fromkeys(SETTINGS) | Settings().to_json()
+    before, now = (
+        defaults | before,
+        defaults | now,
+    )  # An option that is not recorded has its default.
     if _is_moved(before["like"], now["like"]):
         before["like"] = now["like"]
     changes = [

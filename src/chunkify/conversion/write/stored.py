@@ -38,6 +38,7 @@ def stored_source(index: Index, case: int, field: int, channels: range | None = 
         open_field,
         masked=encoding.masked,
         categorical=not spec.role.interpolated,
+        frame=index.provenance(case).frames.get(spec.name, {}),
     )
 
 

@@ -57,7 +57,8 @@ def inspect_metaimage(path: str) -> Source:
     grid = checked_grid(path, grid)
 
     def flag(*names: str) -> bool:
-        return any(fields.get(name, "").lower() in ("true", "1") for name in names)
+        """The first of these that the header has decides, by its first letter, as in ITK."""
+        return next((fields[n][:1].lower() in ("t", "1") for n in names if n in fields), False)
 
     name = fields["ElementDataFile"]
     if re.match(r"LIST|.*%", name) or ("BinaryData" in fields and not flag("BinaryData")):
@@ -81,8 +82,8 @@ def _header(path: str) -> tuple[dict[str, str], int]:
         while "ElementDataFile" not in fields:
             if not (line := file.readline(1 << 16)):
                 raise unreadable(path, "its header names no ElementDataFile")
-            key, _, value = line.decode(errors="replace").partition("=")
-            fields[key.strip()] = value.strip()
+            key, *value = re.split("[=:]", line.decode(errors="replace"), maxsplit=1)
+            fields[key.strip()] = "".join(value).lstrip("=: \t").strip()
         return fields, file.tell()
 
 
@@ -90,7 +91,7 @@ def _data_files(path: str) -> tuple[str, ...]:
     """The files that a header lists, or numbers with a pattern such as `z%03d.raw 0 99 1`."""
     with open(path, "rb") as file:
         text = os.fsdecode(file.read(1 << 22))
-    found = re.search(r"(?im)^(?:data ?file:|ElementDataFile *=) *(.*?)\s*$", text)
+    found = re.search(r"(?im)^(?:data ?file:|ElementDataFile *[=:]) *(.*?)\s*$", text)
     names = [found[1]] if found else []
     if found and found[1].startswith("LIST"):
         names = [line.strip() for line in text[found.end() :].splitlines()]

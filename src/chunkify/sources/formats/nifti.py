@@ -1,12 +1,14 @@
 """NIfTI-1 and NIfTI-2, with the values and the affine that nibabel gives."""
 
+import contextlib
 import functools
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from chunkify.geometry import Box
+from chunkify.geometry import Box, Grid, Shape, same_grid
 from chunkify.sources.formats.payload import Payload, payload_source
 from chunkify.sources.source import (
     Read,
@@ -18,7 +20,8 @@ from chunkify.sources.source import (
     volume_grid,
 )
 
-_MILLIMETRES = {1: 1e3, 3: 1e-3}  # By the code of the unit: metres and microns.
+UNIT_MM = {1: 1e3, 3: 1e-3}  # By the code of the unit: metres and microns.
+_FRAME_FIELDS = ("qform_code", "sform_code", "xyzt_units")
 
 
 def inspect_nifti(path: str) -> Source:
@@ -34,21 +37,39 @@ def inspect_nifti(path: str) -> Source:
     if dtype.names in (("R", "G", "B"), ("R", "G", "B", "A")) and shape[0] == 1:
         shape, axes = (*spatial, len(dtype.names)), (len(spatial), *range(len(spatial)))
         dtype = np.dtype(np.uint8)
-    to_lps = np.array([-1, -1, 1]) * _MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1.0)
-    affine = image.affine[:3] * to_lps[:, None]
-    grid = volume_grid(spatial, affine[:, : len(spatial)][:, ::-1], affine[:, 3])
-    grid = replace(grid, located=bool(header["sform_code"] or header["qform_code"]))
+    grid = _grid(spatial, image.affine, header)
     file = str(image.file_map["image"].filename)
     encoding = {"gz": "gzip", "bz2": "bzip2"}.get(file.lower().rpartition(".")[2], "raw")
     payload = Payload(file, 0, encoding, dtype, shape, axes, int(proxy.offset))  # type: ignore[attr-defined]
     source = payload_source(path, checked_grid(path, grid), payload)
+    source = _with_forms(source, header)
     slope, intercept = float(proxy.slope), float(proxy.inter)  # type: ignore[attr-defined]
     if (slope, intercept) == (1, 0):
         return source
     scaled = _scaled_type(source.dtype, slope, intercept)
-    return replace(
-        source, dtype=scaled, open=functools.partial(_scale, source, slope, intercept, scaled)
-    )
+    opener = functools.partial(_scale, source, slope, intercept, scaled)
+    rounding = abs(slope) / 2 if source.dtype.kind in "iu" and abs(slope) < 1 else 0.0
+    return replace(source, dtype=scaled, open=opener, rounding=rounding)
+
+
+def _grid(shape: Shape, form: np.ndarray, header: Any) -> Grid:
+    to_lps = np.array([-1, -1, 1]) * UNIT_MM.get(int(header["xyzt_units"]) % 8, 1.0)
+    affine = form[:3] * to_lps[:, None]
+    grid = volume_grid(shape, affine[:, : len(shape)][:, ::-1], affine[:, 3])
+    return replace(grid, located=bool(header["sform_code"] or header["qform_code"]))
+
+
+def _with_forms(source: Source, header: Any) -> Source:
+    """nibabel prefers the sform, and ITK often the qform. They need not agree."""
+    frame: dict[str, Any] = {name: int(header[name]) for name in _FRAME_FIELDS}
+    other = None
+    if header["qform_code"] and header["sform_code"]:
+        with contextlib.suppress(ValueError):  # A qform that is no rotation.
+            other = _grid(source.grid.shape, header.get_qform(), header)
+    if other is None or same_grid(other, source.grid):
+        return replace(source, frame=frame)
+    frame["qform_from_sform"] = (header.get_qform() @ np.linalg.inv(header.get_sform())).tolist()
+    return replace(source, frame=frame, other_grid=other)
 
 
 def _scaled_type(dtype: np.dtype, slope: float, intercept: float) -> np.dtype:

@@ -12,6 +12,7 @@ from chunkify.geometry import Grid, Shape
 from chunkify.sources.formats.itk import inspect_whole
 from chunkify.sources.formats.payload import Payload, channel_layout, payload_source
 from chunkify.sources.source import Segment, Source, checked_grid, unreadable, volume_grid
+from chunkify.sources.units import millimetres
 
 _ENCODINGS = {"raw": "raw", "gzip": "gzip", "gz": "gzip", "bzip2": "bzip2", "bz2": "bzip2"}
 _ENCODINGS |= dict.fromkeys(("ascii", "text", "txt"), "text")
@@ -33,15 +34,8 @@ _FIELDS = (
     *("centerings", "line skip", "byte skip", "data file"),
 )
 _SPATIAL_KINDS = ("domain", "space", "???", "none")
-_MILLIMETRES = {
-    "m": 1e3,
-    "cm": 10.0,
-    "um": 1e-3,
-    "µm": 1e-3,
-    "micron": 1e-3,
-    "microns": 1e-3,
-    "nm": 1e-6,
-}
+_SIGNS = {"ras|rightanteriorsuperior": (-1, -1, 1), "las|leftanteriorsuperior": (1, -1, 1)}
+"""What takes a space to LPS."""
 
 
 def inspect_nrrd(path: str) -> Source:
@@ -78,7 +72,14 @@ def inspect_nrrd(path: str) -> Source:
         offset, skip = offset + skip, 0
     payload = Payload(name, offset, encoding, _dtype(path, header, encoding), shape, axes, skip)
     source = payload_source(path, grid, payload)
-    return replace(source, segments=_segments(path, pairs, len(source.bands)))
+    return replace(source, segments=_segments(path, pairs, len(source.bands)), frame=_frame(header))
+
+
+def _frame(header: dict[str, Any]) -> dict[str, Any]:
+    """ITK does not scale by the units, so an export overlays this file only in the same ones."""
+    units = set(header["space units"]) if header.get("space directions") is not None else set()
+    is_scaled = len(units) == 1 and millimetres(min(units)) not in (None, 1)
+    return {"nrrd_unit": min(units)} if is_scaled else {}
 
 
 def _read_header(path: str, file: BinaryIO) -> tuple[dict[str, Any], dict[str, str]]:
@@ -89,12 +90,12 @@ def _read_header(path: str, file: BinaryIO) -> tuple[dict[str, Any], dict[str, s
     import nrrd
 
     magic = file.readline(64)
-    if not magic.startswith(b"NRRD000"):
+    if not magic.startswith((b"NRRD000", b"NRRD00.01")):
         raise unreadable(path, "it does not start like a NRRD file")
     known = {name.replace(" ", ""): name for name in _FIELDS} | {"centers": "centerings"}
     fields: dict[str, str] = {}
     pairs = {}
-    while line := file.readline().decode(errors="replace").rstrip():
+    while line := _text(file.readline()).rstrip():
         if line.startswith("#"):
             continue
         if not (match := re.fullmatch(r"(.*?)(:=|: ?)(.*)", line)):
@@ -111,8 +112,15 @@ def _read_header(path: str, file: BinaryIO) -> tuple[dict[str, Any], dict[str, s
         fields["space directions"] = re.sub(
             r"\s*([,(])\s*|\s+(?=\))", r"\1", fields["space directions"]
         ).replace("(", " (")
+    units = [a or b for a, b in re.findall(r'"([^"]*)"|(\S+)', fields.pop("space units", ""))]
     header = dict(nrrd.read_header(["NRRD0005", *(f"{k}: {v}" for k, v in fields.items())]))
+    header["space units"] = units
     return header, pairs
+
+
+def _text(line: bytes) -> str:
+    """A lone byte for the µ of µm is Latin-1."""
+    return re.sub(rb'(?<=")\xb5(?=m")', "µ".encode(), line).decode(errors="replace")
 
 
 def _dtype(path: str, header: dict[str, Any], encoding: str) -> np.dtype:
@@ -169,11 +177,10 @@ def _grid(header: dict[str, Any], shape: Shape, spatial: list[int]) -> Grid:
         return replace(grid, located="axis mins" in header)
     columns = np.stack([directions[axis] for axis in spatial], axis=1)[:3]  # type: ignore[misc]
     origin = np.nan_to_num(header.get("space origin", np.zeros(len(columns))))[:3]
-    space = header.get("space", "").lower()
-    letters = "".join(word[0] for word in space.split("-")) if "-" in space else space
-    signs = {"ras": (-1, -1, 1), "las": (1, -1, 1)}.get(letters[:3], (1, 1, 1))
+    space = re.sub("[^a-z]", "", header.get("space", "").lower())
+    signs = next((own for names, own in _SIGNS.items() if re.match(names, space)), (1, 1, 1))
     units = [*header.get("space units", []), "mm", "mm", "mm"]
-    factors = np.array([s * _MILLIMETRES.get(u, 1.0) for s, u in zip(signs, units, strict=False)])
+    factors = np.array([s * (millimetres(u) or 1.0) for s, u in zip(signs, units, strict=False)])
     factors = factors[: len(columns)]
     return volume_grid(shape, columns * factors[:, None], origin * factors)
 

@@ -1,47 +1,97 @@
-"""`.npy` and `.npz`. Nothing is ever unpickled."""
+"""`.npy` and `.npz`, and arrays in memory. Nothing is ever unpickled."""
 
 import functools
+import hashlib
 import io
+import math
+import os
 import zipfile
-from typing import IO
+from collections.abc import Callable
+from dataclasses import replace
+from typing import IO, Any
 
 import numpy as np
 
-from chunkify.errors import SourceError, listing, suggestion
-from chunkify.geometry import Grid, format_shape
-from chunkify.sizes import MIB
-from chunkify.sources.formats.payload import Payload, channel_layout, payload_source
-from chunkify.sources.source import Source, checked_shape, stored_dtype, unreadable
+from chunkify.errors import SourceError
+from chunkify.geometry import Box, Grid, Shape, format_shape, slab_shape, tiles, whole
+from chunkify.sizes import MIB, format_size
+from chunkify.sources.formats.arrays import ArrayHeader, array_source, as_channels, chosen_names
+from chunkify.sources.formats.payload import (
+    Payload,
+    channel_layout,
+    check_room,
+    open_values,
+    payload_source,
+)
+from chunkify.sources.source import (
+    Hints,
+    Source,
+    Workspace,
+    checked_shape,
+    stored_dtype,
+    unreadable,
+)
+from chunkify.sources.stamps import Stamp
 
+_INFLATED_BYTES = 512 * MIB
+_AXIS_NAMES = {"channel": "c", "channels": "c", "band": "c", "variable": "c", "c": "c"}
 _plain_grid = functools.lru_cache(maxsize=256)(Grid.plain)
 
 
-def inspect_numpy(
-    path: str, axes: int | None, channel_axis: int | None, array: str | None
+def inspect_npy(path: str, hints: Hints) -> Source:
+    with open(path, "rb") as file:
+        return _source(path, file, "", hints)
+
+
+def inspect_npz(path: str, hints: Hints) -> Source:
+    sources = {}
+    with zipfile.ZipFile(path) as archive:
+        names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+        for name in chosen_names(path, names, hints):
+            with archive.open(f"{name}.npy") as file:
+                sources[name] = _source(path, file, f"{name}.npy", hints, archive)
+    return as_channels(sources)
+
+
+def inspect_in_memory(name: str, array: Any, hints: Hints) -> Source:
+    """It has no time of change, so all its values are read, to tell whether it is the same."""
+    shape = tuple(map(int, array.shape))
+    if np.ma.is_masked(array):
+        raise SourceError(f"{name} is a masked array. Give array.filled(N), with nodata=N.")
+    dtype = np.asarray(array[tuple(slice(0, 1) for _ in shape)]).dtype
+    letters = "".join(_AXIS_NAMES.get(str(own).lower(), "?") for own in getattr(array, "dims", ()))
+    source = array_source(
+        ArrayHeader(name, shape, dtype, functools.partial(_held, array), letters), hints
+    )
+    content = hashlib.blake2b(repr((shape, dtype.str)).encode(), digest_size=16)
+    for box in tiles(
+        whole(shape), slab_shape(shape, (1,) * len(shape), 64 * MIB // dtype.itemsize)
+    ):
+        content.update(np.ascontiguousarray(array[box]).view(np.uint8).data)
+    size = math.prod(shape) * dtype.itemsize
+    return replace(source, stamps=(Stamp(name, size, int.from_bytes(content.digest()), "", None),))
+
+
+def _held(array: Any, _: Workspace) -> Callable[[Box], Any]:
+    return array.__getitem__
+
+
+def _source(
+    path: str, file: IO[bytes], member: str, hints: Hints, archive: zipfile.ZipFile | None = None
 ) -> Source:
-    """`axes` is how many spatial axes the patch has, if it says."""
-    member = ""
-    if path.lower().endswith(".npz"):
-        with zipfile.ZipFile(path) as archive:
-            member = _member(path, archive, array)
-            with archive.open(member) as file:
-                shape, fortran, dtype = _header(file)
-                start = file.tell()
-            if (
-                start + dtype.itemsize * np.prod(shape, dtype=object)
-                > archive.getinfo(member).file_size
-                and not dtype.hasobject
-            ):
-                raise unreadable(path, f"{member} is truncated")
-    else:
-        with open(path, "rb") as file:
-            shape, fortran, dtype = _header(file)
-            start = file.tell()
+    shape, fortran, dtype = _header(file)
     stored_dtype(path, dtype)
+    in_file, encoding = shape[::-1] if fortran else shape, "zip" if member else "raw"
+    payload = Payload(path, 0, encoding, dtype, in_file, (), file.tell(), member)
+    if archive and payload.skip + payload.nbytes > archive.getinfo(member).file_size:
+        raise unreadable(path, f"{member} is truncated")
+    if hints.case_axis is not None:
+        return _with_cases(path, payload, fortran, hints)
+    axes, channel_axis = hints.axes or 3, hints.channel_axis
     spatial = len(shape) - (channel_axis is not None)
-    if spatial > (axes or 3):
-        fix = "Name its channel axis with --channel-axis N"
-        if channel_axis is not None or spatial > (axes or 3) + 1:
+    if spatial > axes:
+        fix = "Name its channel axis with --channel-axis N, or its axis of cases with --case-axis N"
+        if spatial > axes + 1 + (channel_axis is None):
             fix = "A case has at most one channel axis and three spatial axes"
         raise SourceError(
             f"{path} has the shape {format_shape(shape)}, with more axes than the patch. {fix}."
@@ -54,29 +104,44 @@ def inspect_numpy(
         raise SourceError(f"{path} has no channels. Correct --channel-axis.")
     if fortran:
         dims, order = dims[::-1], tuple(len(dims) - 1 - axis for axis in order)
-    payload = Payload(path, 0, "zip" if member else "raw", dtype, dims, order, start, member)
-    return payload_source(path, grid, payload)
+    return payload_source(path, grid, replace(payload, shape=dims, axes=order))
 
 
-def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+def _with_cases(path: str, payload: Payload, fortran: bool, hints: Hints) -> Source:
+    check_room(path, payload)
+    if payload.member and payload.nbytes > _INFLATED_BYTES:
+        raise SourceError(
+            f"{payload.member} in {path} takes {format_size(payload.nbytes)}, and its cases cannot "
+            "be read one by one from a zip file. Unzip it, and convert the .npy file."
+        )
+    shape = payload.shape[::-1] if fortran else payload.shape
+    opener = functools.partial(_open_cases, path, payload, fortran)
+    return array_source(ArrayHeader(path, shape, payload.dtype, opener), hints)
+
+
+def _open_cases(
+    path: str, payload: Payload, fortran: bool, workspace: Workspace
+) -> Callable[[Box], np.ndarray]:
+    if payload.member:
+        return _inflated(path, payload.member, os.stat(path).st_mtime_ns).__getitem__
+    read = open_values(path, payload, workspace)
+    return (lambda box: read(box[::-1]).T) if fortran else read
+
+
+@functools.lru_cache(maxsize=4)  # The arrays of one case.
+def _inflated(path: str, member: str, modified: int) -> np.ndarray:
+    with np.load(path) as archive:
+        return np.asarray(archive[member])
+
+
+def _header(file: IO[bytes]) -> tuple[Shape, bool, np.dtype]:
     is_short = np.lib.format.read_magic(file) == (1, 0)
     length = file.read(2 if is_short else 4)
     return _parsed(length + file.read(min(int.from_bytes(length, "little"), MIB)), is_short)
 
 
 @functools.lru_cache(maxsize=256)  # Among many small files, this is most of the work.
-def _parsed(header: bytes, is_short: bool) -> tuple[tuple[int, ...], bool, np.dtype]:
+def _parsed(header: bytes, is_short: bool) -> tuple[Shape, bool, np.dtype]:
     if is_short:
         return np.lib.format.read_array_header_1_0(io.BytesIO(header))
     return np.lib.format.read_array_header_2_0(io.BytesIO(header))
-
-
-def _member(path: str, archive: zipfile.ZipFile, array: str | None) -> str:
-    names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-    if array is None and len(names) != 1:
-        raise SourceError(
-            f"{path} holds {len(names)} arrays ({listing(names)}). Choose one with --array NAME."
-        )
-    if array is not None and array not in names:
-        raise SourceError(f"{path} has no array {array!r}. {suggestion(array, names)}")
-    return f"{array or names[0]}.npy"

@@ -6,6 +6,7 @@ import io
 import itertools
 import math
 import os
+import re
 import tempfile
 import zipfile
 import zlib
@@ -54,9 +55,7 @@ class Payload:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def payload_source(path: str, grid: Grid, payload: Payload) -> Source:
-    """A source for a payload, once it is clear that the file can hold that much."""
-    dtype = stored_dtype(path, payload.dtype)
+def check_room(path: str, payload: Payload) -> None:
     held = os.stat(payload.file).st_size - payload.offset
     if (
         payload.nbytes + max(payload.skip, 0)
@@ -67,6 +66,11 @@ def payload_source(path: str, grid: Grid, payload: Payload) -> Source:
             f"its header promises {format_size(payload.nbytes)} of values, more than the "
             f"{format_size(max(held, 0))} of {payload.encoding} data can hold, so it is truncated",
         )
+
+
+def payload_source(path: str, grid: Grid, payload: Payload) -> Source:
+    dtype = stored_dtype(path, payload.dtype)
+    check_room(path, payload)
     return Source(
         path,
         grid,
@@ -104,6 +108,18 @@ def _open(path: str, payload: Payload, workspace: Workspace) -> Read:
                 values.spill()  # Channel after channel: every slab needs the whole stream.
             _fill(values.read_into, out, 0, payload.shape, in_file)
         return Slab(out.transpose(payload.axes).astype(native, copy=False))
+
+    return read
+
+
+def open_values(path: str, payload: Payload, workspace: Workspace) -> Callable[[Box], np.ndarray]:
+    """A function from a box in the file's own axes to its values."""
+    values = _Bytes(path, payload, workspace)
+
+    def read(box: Box) -> np.ndarray:
+        out = np.empty(box_shape(box), payload.dtype)
+        _fill(values.read_into, out, 0, payload.shape, box)
+        return out
 
     return read
 
@@ -200,7 +216,7 @@ def _open_stream(payload: Payload, workspace: Workspace) -> Any:
     if payload.encoding == "gzip":
         from isal import igzip
 
-        stream = igzip.IGzipFile(fileobj=file, mode="rb")
+        stream = igzip.IGzipFile(fileobj=_without_last_newline(file, payload), mode="rb")
     elif payload.encoding == "bzip2":
         stream = bz2.BZ2File(file)
     elif payload.encoding == "zip":
@@ -209,6 +225,23 @@ def _open_stream(payload: Payload, workspace: Workspace) -> Any:
         stream = _Blocks(_inflate(file) if payload.encoding == "zlib" else _parse(file, payload))
     workspace.callback(stream.close)
     return stream
+
+
+def _without_last_newline(file: BinaryIO, payload: Payload) -> Any:
+    """Some writers end the file with one, after the size that ends a gzip stream."""
+    end = file.seek(0, os.SEEK_END)
+    file.seek(max(payload.offset, end - 6))
+    tail, size = file.read(), ((payload.skip + payload.nbytes) % 2**32).to_bytes(4, "little")
+    file.seek(payload.offset)
+    for newline in (b"\n", b"\r\n"):
+        if tail.endswith(size + newline) and not tail.endswith(size):
+            stop = end - len(newline)
+            return _Blocks(iter(functools.partial(_read_before, file, stop), b""))
+    return file
+
+
+def _read_before(file: BinaryIO, stop: int) -> bytes:
+    return file.read(min(_BUFFER, stop - file.tell()))
 
 
 class _Blocks(io.RawIOBase):
@@ -236,9 +269,14 @@ def _inflate(file: BinaryIO) -> Iterator[bytes]:
 
 def _parse(file: BinaryIO, payload: Payload) -> Iterator[bytes]:
     """Numbers written as text. A value that its type cannot hold is an error."""
-    number, rest = float if payload.dtype.kind == "f" else int, b""
+    number, rest = float if payload.dtype.kind == "f" else _whole_number, b""
     for block in itertools.chain(iter(lambda: file.read(MIB), b""), [b" "]):
         text = (rest + block).replace(b",", b" ")
         words = text.split()
         rest = b"" if text[-1:].isspace() else words.pop()
         yield np.array([number(word) for word in words], payload.dtype).tobytes()
+
+
+def _whole_number(word: bytes) -> int:
+    """Some tools write 0.0 for an integer."""
+    return int(re.sub(rb"\.0*$", b"", word))

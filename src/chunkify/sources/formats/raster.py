@@ -20,6 +20,7 @@ from chunkify.sources.formats.raster_lengths import check_length
 from chunkify.sources.ops.combine import RGB, common_dtype
 from chunkify.sources.source import (
     Band,
+    Hints,
     Read,
     Slab,
     Source,
@@ -30,6 +31,7 @@ from chunkify.sources.source import (
 )
 
 _CACHE_BYTES = 64 * MIB  # Readers keep the rows that they need again themselves.
+_ANIMATED = ("PNG", "GIF", "WEBP")
 _SETTINGS = {
     "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",  # Look for sidecars by name, in folders of any size.
     "GDAL_PNG_WHOLE_IMAGE_OPTIM": "NO",  # That shortcut reads a truncated file without an error.
@@ -42,6 +44,8 @@ class _Raster:
     """What is read from a file. Bands count from 1, as in GDAL."""
 
     path: str
+    name: str
+    """What GDAL opens."""
     bands: tuple[int, ...]
     dtype: np.dtype
     block_height: int
@@ -81,68 +85,109 @@ def gdal_settings() -> Iterator[None]:
         yield
 
 
-def inspect_raster(path: str, alpha: str | None) -> Source:
-    """`alpha` says whether a band tagged as alpha is a `mask` or a `channel`, if the user said."""
+@contextlib.contextmanager
+def opened_raster(path: str, name: str = "") -> Iterator[Any]:
+    """`name` is GDAL's for one of several rasters in the file."""
     import rasterio
-    from rasterio.enums import ColorInterp, MaskFlags
 
     with open(path, "rb"):  # The system's error for a missing file is clearer than GDAL's.
         pass
-    with gdal_settings(), rasterio.open(path) as file:
-        if not file.count:
-            raise SourceError(
-                f"{path} holds several rasters ({listing(file.subdatasets, 3)}). Save the one that "
-                "you need with gdal_translate, as a GeoTIFF or a VRT."
-            )
-        check_length(path, file)
-        colours = dict(zip(file.indexes, file.colorinterp, strict=True))
-        tagged = [
-            n for n in file.indexes[1:] if colours[n] == ColorInterp.alpha and alpha != "channel"
-        ]
-        numbers = tuple(n for n in file.indexes if n not in tagged[:1])
-        names = [file.dtypes[n - 1].replace("complex_int16", "complex64") for n in numbers]
-        dtypes = [stored_dtype(path, np.dtype(name)) for name in names]
-        details = list(
-            zip(file.descriptions, file.nodatavals, file.scales, file.offsets, strict=True)
+    with gdal_settings(), rasterio.open(name or path) as file:
+        yield file
+
+
+def netcdf_variables(path: str) -> dict[str, str]:
+    """GDAL's name for each variable that it can read as a raster."""
+    with opened_raster(path) as file:
+        if file.count:
+            return {file.tags(1).get("NETCDF_VARNAME", ""): path}
+        names = (name.rpartition(":")[2].lstrip("/") for name in file.subdatasets)
+        return {name: f'NETCDF:"{path}":{name}' for name in names}
+
+
+def inspect_raster(path: str, hints: Hints, name: str = "") -> Source:
+    with opened_raster(path, name) as file:
+        return raster_source(path, file, hints, name)
+
+
+def raster_source(path: str, file: Any, hints: Hints, name: str = "") -> Source:
+    from rasterio.enums import ColorInterp, MaskFlags
+
+    alpha = hints.alpha
+    _check_single(path, file)
+    check_length(path, file)
+    colours = dict(zip(file.indexes, file.colorinterp, strict=True))
+    tagged = [n for n in file.indexes[1:] if colours[n] == ColorInterp.alpha and alpha != "channel"]
+    numbers = tuple(n for n in file.indexes if n not in tagged[:1])
+    names = [file.dtypes[n - 1].replace("complex_int16", "complex64") for n in numbers]
+    dtypes = [stored_dtype(path, np.dtype(own)) for own in names]
+    details = list(zip(file.descriptions, file.nodatavals, file.scales, file.offsets, strict=True))
+    bands = tuple(_band(dtype, *details[n - 1]) for n, dtype in zip(numbers, dtypes, strict=True))
+    explained = {MaskFlags.all_valid, MaskFlags.alpha}
+    has_mask = any(
+        not explained.intersection(flags) and flags != [MaskFlags.nodata]
+        for flags in (list(file.mask_flag_enums[n - 1]) for n in numbers)
+    )
+    grid, notes = _grid(path, file)
+    block: Shape = tuple(map(min, file.block_shapes[0], grid.shape))
+    doubt = alpha is None and file.driver not in ("PNG", "WEBP", "GIF")
+    files = tuple(own for own in _files_under(file, {path}) if own != path)
+    raster = _Raster(
+        path,
+        name or path,
+        numbers,
+        common_dtype(dtypes, path),
+        block[0],
+        has_mask,
+        (tagged or [None])[0],
+        doubt,
+        _opening(file.driver, bool(files)),
+    )
+    return Source(
+        path,
+        grid,
+        raster.dtype,
+        bands,
+        functools.partial(_open, raster),
+        files=files,
+        masked=has_mask or bool(tagged),
+        block=block,
+        sequential=file.driver in ("PNG", "JPEG") or block == grid.shape,
+        memory=2 * math.prod(block) * file.count * raster.dtype.itemsize,
+        categorical=ColorInterp.palette in colours.values(),
+        rgb=_rgb(file, [colours[n].name for n in numbers]),
+        class_names=_category_names(files),
+        notes=notes,
+    )
+
+
+def _check_single(path: str, file: Any) -> None:
+    """GDAL would give the first of several rasters, pages or frames."""
+    if not file.count or (file.subdatasets and file.driver != "netCDF"):
+        raise SourceError(
+            f"{path} holds several rasters ({listing(file.subdatasets, 3)}). Save the one that "
+            "you need with gdal_translate, as a GeoTIFF or a VRT."
         )
-        bands = tuple(
-            _band(dtype, *details[n - 1]) for n, dtype in zip(numbers, dtypes, strict=True)
+    if file.driver in _ANIMATED and (frames := _frames(path)) > 1:
+        raise SourceError(
+            f"{path} is an animation of {frames} frames. Save them as files of their own, and "
+            "give those as cases, or as one volume with {z} in a pattern."
         )
-        explained = {MaskFlags.all_valid, MaskFlags.alpha}
-        has_mask = any(
-            not explained.intersection(flags) and flags != [MaskFlags.nodata]
-            for flags in (list(file.mask_flag_enums[n - 1]) for n in numbers)
-        )
-        grid, notes = _grid(path, file)
-        block: Shape = tuple(map(min, file.block_shapes[0], grid.shape))
-        doubt = alpha is None and file.driver not in ("PNG", "WEBP", "GIF")
-        files = tuple(name for name in _files_under(file, {path}) if name != path)
-        raster = _Raster(
-            path,
-            numbers,
-            common_dtype(dtypes, path),
-            block[0],
-            has_mask,
-            (tagged or [None])[0],
-            doubt,
-            _opening(file.driver, bool(files)),
-        )
-        return Source(
-            path,
-            grid,
-            raster.dtype,
-            bands,
-            functools.partial(_open, raster),
-            files=files,
-            masked=has_mask or bool(tagged),
-            block=block,
-            sequential=file.driver in ("PNG", "JPEG") or block == grid.shape,
-            memory=2 * math.prod(block) * file.count * raster.dtype.itemsize,
-            categorical=ColorInterp.palette in colours.values(),
-            rgb=_rgb(file, [colours[n].name for n in numbers]),
-            class_names=_category_names(files),
-            notes=notes,
-        )
+
+
+def _frames(path: str) -> int:
+    from PIL import Image
+
+    # Its own class opens a file without Pillow's limit on size, which is for decoding.
+    Image.init()
+    with open(path, "rb") as file:
+        start = file.read(16)
+        for name in _ANIMATED:
+            factory, accepts = Image.OPEN[name]
+            if accepts and accepts(start) is True:
+                file.seek(0)
+                return int(getattr(factory(file, path), "n_frames", 1))
+    return 1
 
 
 def _opening(driver: str, has_sidecars: bool) -> dict[str, str]:
@@ -223,7 +268,7 @@ def _open(raster: _Raster, workspace: Workspace) -> Read:
 
     workspace.enter_context(gdal_settings())
     with blaming(raster.path):
-        file = workspace.enter_context(rasterio.open(raster.path, **raster.opening))
+        file = workspace.enter_context(rasterio.open(raster.name, **raster.opening))
     held: list[tuple[Box, Slab]] = []
 
     def read(box: Box) -> Slab:

@@ -49,7 +49,9 @@ def _open_label(source: Source, dtype: np.dtype, nodata: float, workspace: Works
         rounded = np.rint(data) if data.dtype.kind == "f" else data
         with np.errstate(invalid="ignore", over="ignore"):
             fits = np.abs(rounded) < (float(limits.max) if data.itemsize > 2 else np.inf)
-            good = (np.abs(data - rounded) <= _ROUNDING) & fits & (rounded != nodata)
+            good = (
+                (np.abs(data - rounded) <= _ROUNDING + source.rounding) & fits & (rounded != nodata)
+            )
         bad = ~(good | missing) & slab.full_mask()
         if bad.any():
             raise SourceError(

@@ -34,6 +34,9 @@ from chunkify.sources.source import Read, Slab, Source, Workspace, blaming
 
 _TILES = {1: (1 << 20,), 2: (256, 2048), 3: (8, 512, 512)}
 _SOURCE_VALUES = 1 << 23  # About the most that one tile reads.
+_SPLINE_REACH = 12.0  # Beyond this, a voxel's weight in a cubic spline is below 1e-6.
+_GDAL_METHODS = {"linear": "bilinear", "cubic": "cubic", "area": "average"}
+_ITK_METHODS = {"nearest": "sitkNearestNeighbor", "linear": "sitkLinear", "cubic": "sitkBSpline"}
 _NO_CRS = "EPSG:3857"  # The warper needs a CRS, and any does if both sides have it.
 
 
@@ -44,11 +47,11 @@ def regrid(source: Source, target: Grid, extend: bool = False) -> Source:
 
 
 def _resample(source: Source, target: Grid, extend: bool) -> Source:
-    """Linear for images and nearest for classes. `extend` repeats the edge one voxel further."""
+    """By default classes take the nearest value. `extend` repeats the edge one voxel further."""
     outline = source_indexes(source.grid, target, whole(target.shape))
     limits = np.array(source.grid.shape)[:, None] - 0.5
     covered = bool(((outline > -0.5 + 1e-6) & (outline < limits - 1e-6)).all())
-    scales = _scales(source.grid, target)
+    scales = scales_between(source.grid, target)
     growth = max(1.0, math.prod(max(1.0, scale) for scale in scales) * len(source.bands))
     tile = list(map(min, _TILES[target.ndim], target.shape))
     while math.prod(tile) * growth > _SOURCE_VALUES and max(tile) > 1:
@@ -80,7 +83,7 @@ def overlaps(source: Grid, target: Grid) -> bool:
 
 def covering(source: Grid, target: Grid) -> Grid | None:
     """The part of `source` that lies on `target`, in whole voxels."""
-    margins = [(scale - 1) / 2 - TOLERANCE for scale in _scales(source, target)]
+    margins = [(scale - 1) / 2 - TOLERANCE for scale in scales_between(source, target)]
     box = _source_box(source, target, whole(target.shape), margins)
     return None if box is None else source.crop(box)
 
@@ -96,7 +99,7 @@ def _reproject_indexes(source: Grid, target: Grid, indexes: np.ndarray) -> np.nd
     return (np.linalg.inv(source.affine) @ np.vstack([world, ones]))[:-1]
 
 
-def _scales(source: Grid, target: Grid) -> tuple[float, ...]:
+def scales_between(source: Grid, target: Grid) -> tuple[float, ...]:
     """The source's voxels for one of the target's, along each of the source's axes."""
     if same_crs(source.crs, target.crs):
         steps = index_map(source, target)[:-1, :-1]
@@ -129,7 +132,7 @@ def _open(
 ) -> Read:
     inner = source.open(workspace)
     kept: dict[Shape, tuple[Box, Slab]] = {}
-    margins = [scale + 2 if target.kind == "raster" else 1.0 for scale in scales]
+    margins = [_margin(source.interpolation, target, scale) for scale in scales]
 
     def compute(box: Box) -> Slab:
         workspace.check_running()
@@ -170,6 +173,13 @@ def _open(
     return read
 
 
+def _margin(method: str | None, target: Grid, scale: float) -> float:
+    """How many voxels beyond a tile may have weight in it."""
+    if target.kind == "raster":
+        return 2 * scale + 4 if method == "cubic" else scale + 2
+    return {"cubic": _SPLINE_REACH, "area": scale / 2 + 1}.get(method or "", 1.0)
+
+
 def _resample_tile(
     source: Source, slab: Slab, old: Grid, new: Grid, scales: tuple[float, ...]
 ) -> Slab:
@@ -186,38 +196,81 @@ def _resample_tile(
         if out.mask is not None:
             out.mask[channel][inside] = True if valid is None else valid.reshape(-1)[picks]
         if source.categorical or source.dtype.kind == "b":
+            if source.interpolation == "linear":
+                _vote(values, valid, band.nodata, result, old, new, scales)
             continue
         real = values.astype(np.float64)
         invalid = (real == band.nodata) | ~np.isfinite(real)
         invalid = invalid if valid is None else invalid | ~valid
         real[invalid] = np.nan
-        smooth = _interpolate(real, old, new, scales)
+        smooth = _interpolate(real, old, new, scales, source.interpolation or "linear")
         usable = np.isfinite(smooth) & inside
         usable[inside] &= ~invalid.reshape(-1)[picks]
         smooth = smooth[usable]
         if result.dtype.kind != "f":
             smooth = np.floor(smooth + 0.5)
+        if source.interpolation == "cubic":  # It overshoots.
+            limits = (np.finfo if result.dtype.kind == "f" else np.iinfo)(result.dtype)
+            smooth = smooth.clip(float(limits.min), float(limits.max))
         smooth = smooth.astype(result.dtype)
         # A blend that happens to equal nodata would vanish: keep the nearest value there.
         result[usable] = np.where(smooth == band.nodata, result[usable], smooth)
     return out
 
 
+def _vote(
+    values: np.ndarray,
+    valid: np.ndarray | None,
+    nodata: float,
+    result: np.ndarray,
+    old: Grid,
+    new: Grid,
+    scales: tuple[float, ...],
+) -> None:
+    """Give each voxel the class of most weight. Where the nearest voxel is nodata, that stays."""
+    known = values != nodata if valid is None else valid & (values != nodata)
+    most, may_change = np.zeros(new.shape), result != nodata
+    for number in np.unique(values[known]):
+        weight = _interpolate((known & (values == number)).astype(float), old, new, scales)
+        wins = may_change & (weight > most + 1e-9)
+        result[wins], most[wins] = number, weight[wins]
+
+
 def _interpolate(
-    values: np.ndarray, old: Grid, new: Grid, scales: tuple[float, ...] | None
+    values: np.ndarray,
+    old: Grid,
+    new: Grid,
+    scales: tuple[float, ...] | None,
+    method: str = "linear",
 ) -> np.ndarray:
-    """Linear, with NaN left out of the weights; or nearest, without `scales`. NaN is outside."""
+    """NaN is left out of the weights, and stands for outside. Without `scales`, the nearest."""
     if new.kind == "raster":
-        return _warp(values, old, new, scales)
+        return _warp(values, old, new, scales, method)
+    if method == "area":
+        return _averaged(values, old, new)
     missing = np.isnan(values)
     if not missing.any():
-        return _itk_resample(values, old, new, scales is not None)
-    total = _itk_resample(np.where(missing, 0, values), old, new, True)
+        return _itk_resample(values, old, new, method if scales else "nearest")
+    # A spline cannot leave voxels out, so beside nodata it is linear too.
+    total = _itk_resample(np.where(missing, 0, values), old, new, "linear")
     with np.errstate(invalid="ignore", divide="ignore"):
-        return total / _itk_resample(1.0 - missing, old, new, True)
+        return total / _itk_resample(1.0 - missing, old, new, "linear")
 
 
-def _warp(values: np.ndarray, old: Grid, new: Grid, scales: tuple[float, ...] | None) -> np.ndarray:
+def _averaged(values: np.ndarray, old: Grid, new: Grid) -> np.ndarray:
+    """The mean of points spread over each new voxel, at least one for each old voxel in it."""
+    lengths = np.linalg.norm(index_map(old, new)[:-1, :-1], axis=0)
+    counts = np.maximum(np.ceil(lengths - 1e-6), 1).astype(int)
+    fine = _interpolate(values, old, new.rescale(counts * new.shape, 1 / counts), (1.0,))
+    blocks = fine.reshape([n for pair in zip(new.shape, counts, strict=True) for n in pair])
+    within = tuple(range(1, blocks.ndim, 2))
+    with np.errstate(invalid="ignore"):
+        return np.nansum(blocks, axis=within) / (~np.isnan(blocks)).sum(axis=within)
+
+
+def _warp(
+    values: np.ndarray, old: Grid, new: Grid, scales: tuple[float, ...] | None, method: str
+) -> np.ndarray:
     from rasterio import Affine
     from rasterio.warp import Resampling, reproject
 
@@ -238,7 +291,7 @@ def _warp(values: np.ndarray, old: Grid, new: Grid, scales: tuple[float, ...] | 
             dst_transform=Affine(*new.transform),
             dst_crs=parse_crs(new.crs),
             dst_nodata=np.nan,
-            resampling=Resampling.bilinear if scales else Resampling.nearest,
+            resampling=Resampling[_GDAL_METHODS[method]] if scales else Resampling.nearest,
             tolerance=0.125 if same else 1e-9,
             warp_mem_limit=512,
             **options,
@@ -246,13 +299,14 @@ def _warp(values: np.ndarray, old: Grid, new: Grid, scales: tuple[float, ...] | 
     return out
 
 
-def _itk_resample(values: np.ndarray, old: Grid, new: Grid, linear: bool) -> np.ndarray:
+def _itk_resample(values: np.ndarray, old: Grid, new: Grid, method: str) -> np.ndarray:
     import SimpleITK
 
     extra = 3 - new.ndim
     matrix = np.eye(4)
     matrix[extra:, extra:] = index_map(old, new)
-    nudge = 0 if linear else 1e-9  # A voxel halfway between two takes the later, despite rounding.
+    # A voxel halfway between two takes the later, despite rounding.
+    nudge = 1e-9 if method == "nearest" else 0
     transform = SimpleITK.AffineTransform(
         matrix[2::-1, 2::-1].ravel().tolist(), (matrix[2::-1, 3] + nudge).tolist()
     )
@@ -260,7 +314,7 @@ def _itk_resample(values: np.ndarray, old: Grid, new: Grid, linear: bool) -> np.
     resampler.SetNumberOfThreads(1)
     resampler.SetSize([*new.shape[::-1], *[1] * extra])
     resampler.SetTransform(transform)
-    resampler.SetInterpolator(SimpleITK.sitkLinear if linear else SimpleITK.sitkNearestNeighbor)
+    resampler.SetInterpolator(getattr(SimpleITK, _ITK_METHODS[method]))
     resampler.SetDefaultPixelValue(math.nan)
     image = SimpleITK.GetImageFromArray(values.reshape((1,) * extra + old.shape), isVector=False)
     return np.reshape(SimpleITK.GetArrayFromImage(resampler.Execute(image)), new.shape)

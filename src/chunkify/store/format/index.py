@@ -39,6 +39,11 @@ T = TypeVar("T")
 
 SAMPLES_CACHE_BYTES = 256 * MIB
 _SAMPLES_AT_ONCE = 32
+_FORMAT_1_SETTINGS = {
+    *("patch", "codec", "chunks", "shards", "slow_storage", "channels", "channel_axis", "array"),
+    *("alpha", "classes", "overlap", "crop", "align", "like", "spacing", "orient", "crs", "resize"),
+    "derived",
+}
 REVISIONS = f"{PRIVATE}/index"
 
 
@@ -58,7 +63,17 @@ class History:
 
 def format_of(schema: Schema, history: History) -> int:
     """The lowest format that has all that a store uses, so that older releases read it."""
-    return 2 if schema.keypoints or isinstance(history.settings.get("resize"), str) else 1
+    settings = history.settings
+    is_newer = (
+        schema.keypoints
+        or history.resolved.get("added")
+        or settings.keys() - _FORMAT_1_SETTINGS
+        or isinstance(settings.get("resize"), str)
+        or isinstance(settings.get("array"), list)
+        or settings.get("crop") == "nonzero"
+        or any("=" in name or ":" in name for name in settings.get("classes") or ())
+    )
+    return 2 if is_newer else 1
 
 
 def index_key(revision: str) -> str:
@@ -205,6 +220,9 @@ class Index:
             tuple(data["fingerprints"]),
             data["size"],
             data["regridded"],
+            data.get("member", ""),
+            data.get("frames", {}),
+            data.get("segments", {}),
         )
 
     def record(self, case: int) -> CaseRecord:

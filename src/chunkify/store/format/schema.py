@@ -238,6 +238,12 @@ class Provenance:
     size: int
     regridded: bool
     """Whether the first field's indexes are no longer those of its file."""
+    member: str = ""
+    """The case's name in its files, if they hold several."""
+    frames: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For each field, the forms, codes and units in which its header gave its position."""
+    segments: dict[str, list[str]] = field(default_factory=dict)
+    """For each optional label with named classes, those that the case's files have."""
 
     @property
     def paths(self) -> list[str]:

@@ -16,6 +16,8 @@ from chunkify.store.format.packing import pack, ragged
 from chunkify.store.format.records import ENCODING, PLACE, UNIT, as_plain, in_3d
 from chunkify.store.format.schema import DTYPES, CaseRecord, Encoding, Provenance, Schema, Unit
 
+_SELDOM_USED = ("member", "frames", "segments")
+
 
 def encode_index(
     schema: Schema, history: History, records: Sequence[CaseRecord], sizes: dict[str, int]
@@ -31,7 +33,8 @@ def encode_index(
 
     def provenance_json(provenance: Provenance) -> dict[str, Any]:
         grids = {name: grid_json(grid) for name, grid in provenance.grids.items()}
-        return {**vars(provenance), "grids": grids}
+        used = {key: own for key, own in vars(provenance).items() if own or key not in _SELDOM_USED}
+        return used | {"grids": grids}
 
     def texts(name: str, values: Sequence[object]) -> dict[str, np.ndarray]:
         return ragged(name, [json.dumps(value).encode() for value in values])

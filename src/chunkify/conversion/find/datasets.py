@@ -1,0 +1,143 @@
+"""The cases of an nnU-Net or Medical Segmentation Decathlon data set, from its `dataset.json`."""
+
+import json
+import os
+import re
+from collections import Counter
+from typing import Any
+
+from chunkify.conversion.find.findings import Findings
+from chunkify.conversion.find.patterns import composed, natural, visible
+from chunkify.errors import SourceError, counted, listing
+from chunkify.sources.readers import stem
+from chunkify.text import read_text
+
+_SPLITS, _PREPROCESSED = "splits_final.json", "nnUNet_preprocessed"
+
+
+def from_dataset(found: Findings, path: str) -> None:
+    described, folder = _read_json(path, found), os.path.dirname(path)
+    try:
+        found.dataset = {"channels": _channel_names(described), **_classes(described["labels"])}
+        cases = _listed_cases(described, folder) or _cases_by_name(described, folder)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        lack = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        raise SourceError(
+            f"{path} is no dataset.json of nnU-Net or the Decathlon: {lack}. Correct it, or give "
+            "the files with --image and --label."
+        ) from None
+    if not cases:
+        raise SourceError(f"{path} has no cases in {folder}/imagesTr. Check its file_ending.")
+    for case in sorted(cases, key=natural):
+        images, label = cases[case]
+        for number, image in enumerate(images):
+            found.add(composed(case), "image", f"{number:04}" if len(images) > 1 else "", image)
+        found.add(composed(case), "label", "", label)
+    promised = described.get("numTraining", len(cases))
+    if str(promised) != str(len(cases)):
+        found.warnings.append(f"{path} counts {promised} cases, and {len(cases):,} were found.")
+    if tests := visible(os.path.join(folder, "imagesTs")):
+        found.notes.append(
+            f"Passed over {counted(len(tests), 'file')} in imagesTs, which have no labels."
+        )
+    _add_folds(found, folder)
+
+
+def _read_json(path: str, found: Findings) -> Any:
+    try:
+        return json.loads(read_text(path, found.notes.append))
+    except (ValueError, RecursionError) as error:
+        raise SourceError(f"{path} is not valid JSON: {error}. Correct it there.") from None
+
+
+def _channel_names(described: dict[str, Any]) -> list[str]:
+    """nnU-Net names a channel by how to normalise it, so names may repeat."""
+    given = (
+        described.get("channel_names") or described.get("modality") or described["channel_names"]
+    )
+    names = [str(given[key]).strip() for key in sorted(given, key=int)]
+    uses = Counter(names)
+    return [name if uses[name] == 1 else f"{name}_{at}" for at, name in enumerate(names)]
+
+
+def _classes(labels: dict[str, Any]) -> dict[str, Any]:
+    """The Decathlon maps numbers to names. nnU-Net maps names to numbers, or to lists of them."""
+    if all(key.isdecimal() and isinstance(name, str) for key, name in labels.items()):
+        return {"classes": {str(int(key)): name for key, name in labels.items()}}
+    numbers = {
+        name: sorted({int(n) for n in (own if isinstance(own, list) else [own])})
+        for name, own in labels.items()
+    }
+    [ignored] = numbers.pop("ignore", [None])
+    found: dict[str, Any] = {
+        "classes": {str(own[0]): name for name, own in numbers.items() if len(own) == 1},
+        "ignore": ignored,
+    }
+    if any(len(own) > 1 for own in numbers.values()):
+        found["regions"] = {name: own for name, own in numbers.items() if own != [0]}
+    return found
+
+
+def _listed_cases(described: dict[str, Any], folder: str) -> dict[str, tuple[list[str], str]]:
+    def path(text: str) -> str:
+        return os.path.normpath(os.path.join(folder, os.path.expandvars(text.replace("\\", "/"))))
+
+    cases = {
+        case: (list(map(path, own["images"])), path(own["label"]))
+        for case, own in described.get("dataset", {}).items()
+    }
+    for own in described.get("training", ()):
+        image = path(own["image"])
+        name = stem(os.path.basename(image))
+        if name in cases:
+            raise ValueError(f"it lists two images that are called {name}")
+        # nnU-Net's first version lists one file for all the channels that it keeps apart.
+        start = image.removesuffix(ending := os.path.basename(image).removeprefix(name))
+        apart = [f"{start}_{n:04}{ending}" for n in range(len(_channel_names(described)))]
+        is_apart = not os.path.exists(image) and os.path.exists(apart[0])
+        cases[name] = apart if is_apart else [image], path(own["label"])
+    return cases
+
+
+def _cases_by_name(described: dict[str, Any], folder: str) -> dict[str, tuple[list[str], str]]:
+    """A colour picture is one file with all the channels."""
+    ending, images = str(described["file_ending"]), os.path.join(folder, "imagesTr")
+    names = (re.fullmatch(rf"(.+)_(\d{{4}}){re.escape(ending)}", name) for name in visible(images))
+    files = [(match[1], int(match[2])) for match in names if match]
+    count = max((number + 1 for _, number in files), default=0)
+    labels = os.path.join(folder, "labelsTr")
+    labelled = (name.removesuffix(ending) for name in visible(labels) if name.endswith(ending))
+    return {
+        case: (
+            [os.path.join(images, f"{case}_{number:04}{ending}") for number in range(count)],
+            os.path.join(labels, case + ending),
+        )
+        for case in {*(case for case, _ in files), *labelled}
+        if files
+    }
+
+
+def _add_folds(found: Findings, folder: str) -> None:
+    """nnU-Net writes its splits among the preprocessed data."""
+    name = os.path.basename(folder)
+    beside = os.path.join(os.path.dirname(os.path.dirname(folder)), _PREPROCESSED)
+    roots = filter(None, (os.environ.get(_PREPROCESSED), beside))
+    places = [folder, *(os.path.join(root, name) for root in roots)]
+    path = next(filter(os.path.isfile, (os.path.join(own, _SPLITS) for own in places)), None)
+    if path is None:
+        return
+    try:
+        folds = [[composed(case) for case in split["val"]] for split in _read_json(path, found)]
+    except (KeyError, TypeError):
+        raise SourceError(f"{path} is no list of splits with a 'val' each. Correct it.") from None
+    uses = Counter(case for fold in folds for case in fold)
+    if repeated := [case for case, count in uses.items() if count > 1]:
+        found.warnings.append(
+            f"{path} validates on {listing(repeated, 3)} more than once, so the cases get no attr "
+            "fold. Use store.select with its lists."
+        )
+        return
+    for number, fold in enumerate(folds):
+        for case in found.cases.keys() & set(fold):
+            found.attrs[case] = {"fold": number}
+    found.notes.append(f"The attr fold is from {path}.")

@@ -1,0 +1,127 @@
+"""Find DICOM files, read their tags, and choose among their series. No patient tag is kept."""
+
+import fnmatch
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from chunkify.errors import UsageError, suggestion
+from chunkify.sources.source import blaming
+
+PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+_DEFERRED_BYTES = 64  # Longer values, such as the pixels, are read only when they are used.
+_SEGMENTS = ("1.2.840.10008.5.1.4.1.1.66.4", "1.2.840.10008.5.1.4.1.1.66.7")
+_CONTOURS = "1.2.840.10008.5.1.4.1.1.481.3"
+_NEVER_IMAGES = ("DICOMDIR", "DIRFILE")
+
+
+@dataclass(frozen=True, eq=False)
+class DicomFile:
+    path: str
+    tags: Any
+    """A pydicom dataset."""
+
+    @property
+    def series(self) -> str:
+        return self.text("SeriesInstanceUID")
+
+    @property
+    def has_segments(self) -> bool:
+        return self.text("SOPClassUID") in _SEGMENTS
+
+    @property
+    def has_contours(self) -> bool:
+        return self.text("SOPClassUID") == _CONTOURS
+
+    @property
+    def is_label(self) -> bool:
+        return self.has_segments or self.has_contours
+
+    @property
+    def is_image(self) -> bool:
+        """One that was cut off before its pixels still is, so that it is not passed over."""
+        from pydicom.uid import UID
+
+        names_image = "Image Storage" in UID(self.text("SOPClassUID")).name
+        has_pixels = any(keyword in self.tags for keyword in PIXEL_KEYWORDS)
+        is_cut = not self.text("SOPClassUID") and not self.tags.file_meta.get("TransferSyntaxUID")
+        return (has_pixels or names_image or is_cut) and not self.is_label
+
+    @property
+    def is_localiser(self) -> bool:
+        return "LOCALIZER" in self.text("ImageType").upper()
+
+    def text(self, keyword: str) -> str:
+        value = self.tags.get(keyword)
+        if value is None and keyword == "SOPClassUID":
+            value = self.tags.file_meta.get("MediaStorageSOPClassUID")
+        is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes)
+        return (
+            "\\".join(map(str, value)) if is_list else "" if value is None else str(value).strip()
+        )
+
+    def describe(self) -> str:
+        words = (self.text(name) for name in ("SeriesNumber", "Modality", "SeriesDescription"))
+        return " ".join(filter(None, words)) or os.path.basename(self.path)
+
+    def matches(self, conditions: Sequence[str]) -> bool:
+        """Conditions on one tag are alternatives. Values may have `*`, and any letter case."""
+        wanted: dict[str, list[str]] = {}
+        for keyword, _, value in (condition.partition("=") for condition in conditions):
+            wanted.setdefault(_keyword(keyword), []).append(value.lower().replace("[", "[[]"))
+        return all(
+            any(fnmatch.fnmatchcase(self.text(keyword).lower(), value) for value in values)
+            for keyword, values in wanted.items()
+        )
+
+
+def is_dicom(path: str) -> bool:
+    name = os.path.basename(path)
+    if name.startswith(".") or name.upper() in _NEVER_IMAGES or not os.path.isfile(path):
+        return False
+    if name.lower().endswith((".dcm", ".dicom", ".ima")):
+        return True
+    try:
+        with open(path, "rb") as file:
+            return file.read(132)[128:] == b"DICM"
+    except (FileNotFoundError, PermissionError):
+        return False
+
+
+def read_file(path: str) -> DicomFile:
+    import pydicom
+
+    # Scanners break the standard's rules for text all the time, and none of it matters here.
+    warnings.filterwarnings("ignore", category=UserWarning, module="pydicom")
+    with blaming(path):
+        return DicomFile(path, pydicom.dcmread(path, defer_size=_DEFERRED_BYTES, force=True))
+
+
+def files_in(folder: str) -> list[DicomFile]:
+    paths = (os.path.join(folder, name) for name in sorted(os.listdir(folder)))
+    return [read_file(path) for path in paths if is_dicom(path)]
+
+
+def files_below(folder: str) -> Iterator[DicomFile]:
+    """Those of its subfolders, at any depth."""
+    for name in sorted(os.listdir(folder)):
+        path = os.path.join(folder, name)
+        is_loop = (os.path.realpath(folder) + os.sep).startswith(os.path.realpath(path) + os.sep)
+        if os.path.isdir(path) and not name.startswith((".", "__MACOSX")) and not is_loop:
+            yield from files_in(path)
+            yield from files_below(path)
+
+
+def _keyword(name: str) -> str:
+    from pydicom.datadict import keyword_dict
+
+    if name in keyword_dict:
+        return name
+    for keyword in keyword_dict:
+        if keyword.lower() == name.lower():
+            return keyword
+    raise UsageError(
+        f"--series names {name!r}, which is no DICOM tag. {suggestion(name, keyword_dict)}"
+    )

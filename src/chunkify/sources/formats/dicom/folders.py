@@ -1,0 +1,73 @@
+"""What a DICOM file, a folder or a tree of folders gives: one series, several, or a label."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from chunkify.errors import SourceError, listing
+from chunkify.sources.formats.dicom.files import DicomFile, files_below, files_in, read_file
+from chunkify.sources.formats.dicom.labels import label_source
+from chunkify.sources.formats.dicom.series import series_source
+from chunkify.sources.source import Hints, NoImageError, Source
+
+
+def inspect_dicom(path: str, hints: Hints) -> Source:
+    """A folder's subfolders count only if it has no images itself, or a label is looked for."""
+    is_folder = os.path.isdir(path)
+    files = files_in(path) if is_folder else [read_file(path)]
+    if is_folder and (hints.is_label or not any(file.is_image for file in files)):
+        files += files_below(path)
+    if not files:
+        raise SourceError(
+            f"{path} is a folder without DICOM files. For its other files, give a pattern such as "
+            f"'{os.path.basename(path)}/{{case}}.nii.gz', or '.../{{z}}.png' for one file a slice."
+        )
+    chosen = [file for file in files if file.matches(hints.series)]
+    if hints.is_label and (labels := [file for file in chosen if file.is_label]):
+        return label_source(path, labels)
+    images = [file for file in chosen if file.is_image and not (is_folder and file.is_localiser)]
+    if not images:
+        raise NoImageError(_why_none(path, files, hints))
+    groups = _groups(images)
+    members = {name: series_source(path, own, hints) for name, own in groups.items()}
+    first = next(iter(members.values()))
+    kept = set(images)
+    notes = _passed_over(path, [file for file in chosen if file not in kept])
+    members[next(iter(members))] = first = replace(first, notes=(*first.notes, *notes))
+    return replace(first, members=members) if len(members) > 1 else first
+
+
+def _groups(images: Sequence[DicomFile]) -> dict[str, list[DicomFile]]:
+    """Each series by its number. A picture without a position, as a radiograph is, stands alone."""
+    groups: dict[tuple[str, str], list[DicomFile]] = {}
+    for file in images:
+        is_placed = any(
+            n in file.tags for n in ("ImagePositionPatient", "PerFrameFunctionalGroupsSequence")
+        )
+        groups.setdefault((file.series, "" if is_placed else file.path), []).append(file)
+    numbers = Counter(own[0].text("SeriesNumber") for own in groups.values())
+    names: dict[str, list[DicomFile]] = {}
+    for (series, alone), own in groups.items():
+        number = own[0].text("SeriesNumber")
+        stem = os.path.splitext(os.path.basename(alone))[0]
+        name = number if number and numbers[number] == 1 else "_".join(filter(None, (series, stem)))
+        names[name if name not in names else f"{name}_{len(names)}"] = own
+    return names
+
+
+def _listed(files: Sequence[DicomFile]) -> str:
+    return listing(dict.fromkeys(repr(file.describe()) for file in files))
+
+
+def _why_none(path: str, files: Sequence[DicomFile], hints: Hints) -> str:
+    if hints.series:
+        return f"No series of {path} has {listing(hints.series)}. It holds {_listed(files)}."
+    if any(file.is_label for file in files):
+        return f"{path} holds a label ({_listed(files)}) and no image. Give it with --label."
+    return f"{path} holds no image, but only {_listed(files)}. Choose another source."
+
+
+def _passed_over(path: str, others: Sequence[DicomFile]) -> tuple[str, ...]:
+    others = [file for file in others if not file.is_label]
+    return (f"Passed over {_listed(others)} in {path}: no image, or a localiser.",) * bool(others)

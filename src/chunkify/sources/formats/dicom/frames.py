@@ -1,0 +1,218 @@
+"""The slices in a DICOM file: where each lies, what its values mean, and when it was taken."""
+
+import functools
+import math
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from chunkify.errors import SourceError
+from chunkify.sources.formats.dicom.files import DicomFile
+from chunkify.sources.formats.dicom.pixels import Pixels, as_gdcm_gives, stored_pixels
+from chunkify.sources.formats.itk import read_information
+from chunkify.sources.source import blaming
+
+_ORDER = (
+    *("TemporalPositionIndex", "TemporalPositionIdentifier", "FrameReferenceTime"),
+    *("NominalCardiacTriggerDelayTime", "TriggerTime"),
+    *("EffectiveEchoTime", "EchoNumbers", "EchoTime"),
+    *("AcquisitionNumber", "AcquisitionDate", "AcquisitionTime", "DiffusionBValue"),
+    "InstanceNumber",
+)
+"""What tells apart the slices at one position, the most significant first."""
+_PROTOCOL, _SIEMENS_AXES = (0x0029, 0x1020), ("Sag", "Cor", "Tra")
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    pixels: Pixels
+    number: int
+    position: np.ndarray
+    """Of its first pixel."""
+    steps: np.ndarray
+    """As columns: to the next slice (a guess), to the next row, and to the next value."""
+    order: tuple[float, ...]
+    is_placed: bool = True
+    tile: tuple[slice, slice] | None = None
+    """Its part of a mosaic."""
+    slope: float = 1.0
+    intercept: float = 0.0
+    table: np.ndarray | None = None
+    """A modality LUT, for stored values from `-intercept` on."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (
+            tuple(part.stop - part.start for part in self.tile) if self.tile else self.pixels.shape
+        )
+
+    @property
+    def dtype(self) -> np.dtype:
+        """As GDCM chooses: the smallest integer that holds every possible value, or float64."""
+        stored = self.pixels.dtype
+        if self.table is not None:
+            return self.table.dtype
+        if (self.slope, self.intercept) == (1, 0):
+            return stored
+        if stored.kind == "f" or not (self.slope.is_integer() and self.intercept.is_integer()):
+            return np.dtype(np.float64)
+        count = 2 ** self.pixels.options["bits_stored"]
+        low = -count // 2 if stored.kind == "i" else 0
+        ends = [int(n * self.slope + self.intercept) for n in (low, low + count - 1)]
+        for name in ("u1", "i1", "u2", "i2", "u4", "i4"):
+            if np.iinfo(name).min <= min(ends) and max(ends) <= np.iinfo(name).max:
+                return np.dtype(name)
+        return np.dtype(np.float64)
+
+    def values(self, decoded: np.ndarray) -> np.ndarray:
+        """`(samples, rows, columns)`, from what `pixels` gives for its number."""
+        values = np.moveaxis(decoded[self.tile or ...], -1, 0)
+        if self.table is not None:
+            return self.table.take(values.astype(np.int64) + int(self.intercept), mode="clip")
+        if (self.slope, self.intercept) == (1, 0):
+            return values
+        return values.astype(np.float64) * self.slope + self.intercept
+
+
+def frames_of(file: DicomFile) -> list[Frame]:
+    with blaming(file.path):
+        tags, pixels = file.tags, stored_pixels(file)
+        has_groups = "PerFrameFunctionalGroupsSequence" in tags
+        if has_groups and first_tag(groups_of(file, 0), "ImagePositionPatient"):
+            return [_enhanced(file, pixels, number) for number in range(pixels.frames)]
+        if "DoseGridScaling" in tags:
+            return list(_dose(file, pixels))
+        if "MOSAIC" in file.text("ImageType").upper():
+            return list(_mosaic(file, pixels))
+        return list(_ordinary(file, pixels))
+
+
+def groups_of(file: DicomFile, number: int) -> list[Any]:
+    """The datasets that may hold a frame's tags, the most particular first."""
+    tags = file.tags
+    own = tags.get("PerFrameFunctionalGroupsSequence") or ()
+    items = [*own[number : number + 1], *(tags.get("SharedFunctionalGroupsSequence") or ())]
+    groups = (element for item in items for element in item if not element.is_private)
+    return [*(own.value[0] for own in groups if own.VR == "SQ" and own.value), tags]
+
+
+def first_tag(groups: list[Any], keyword: str) -> Any:
+    values = (group[keyword].value for group in groups if keyword in group)
+    return next((value for value in values if value is not None and value != ""), None)
+
+
+def _enhanced(file: DicomFile, pixels: Pixels, number: int) -> Frame:
+    groups = groups_of(file, number)
+    return _scaled(_placed(pixels, number, groups), groups)
+
+
+def _dose(file: DicomFile, pixels: Pixels) -> Iterator[Frame]:
+    frame = replace(_placed(pixels, 0, [file.tags]), slope=float(file.tags.DoseGridScaling))
+    offsets = np.array(file.tags.get("GridFrameOffsetVector") or 0, float, ndmin=1)
+    if len(offsets) != pixels.frames:
+        raise ValueError(f"it has {pixels.frames} frames, and {len(offsets)} offsets for them")
+    normal = frame.steps[:, 0] / np.linalg.norm(frame.steps[:, 0])
+    for number, offset in enumerate(offsets - offsets[0]):  # They may also be absolute.
+        yield replace(frame, number=number, position=frame.position + offset * normal)
+
+
+def _mosaic(file: DicomFile, pixels: Pixels) -> Iterator[Frame]:
+    """Siemens tiles a volume's slices into one picture, and gives the position of that picture."""
+    frame = _scaled(_placed(pixels, 0, [file.tags]), [file.tags])
+    count, normal = _from_image_header(file) or _from_protocol(file)
+    if not count or normal is None:
+        raise SourceError(
+            f"{file.path} is a Siemens mosaic without the private tags that place its slices. "
+            "Export it again, and keep those when you anonymise it."
+        )
+    across = math.ceil(math.sqrt(count))
+    size = np.array(pixels.shape) // across
+    corner = frame.position + frame.steps[:, 1:] @ ((pixels.shape - size) / 2)
+    step = frame.steps[:, 0] * np.sign(frame.steps[:, 0] @ normal)
+    for number in range(count):
+        top, left = (size * divmod(number, across)).tolist()
+        tile = slice(top, top + int(size[0])), slice(left, left + int(size[1]))
+        yield replace(frame, position=corner + number * step, tile=tile)
+
+
+def _from_image_header(file: DicomFile) -> tuple[int, Any] | None:
+    """A mosaic's number of slices, and the way from each to the next."""
+    warnings.filterwarnings("ignore", "The DICOM readers are highly experimental")
+    from nibabel.nicom import csareader
+
+    header = csareader.get_csa_header(file.tags)
+    return (csareader.get_n_mosaic(header), csareader.get_slice_normal(header)) if header else None
+
+
+def _from_protocol(file: DicomFile) -> tuple[int, Any]:
+    """The same from the scanner's settings, which anonymising often leaves. They omit zeros."""
+    text = bytes(file.tags[_PROTOCOL].value or b"") if _PROTOCOL in file.tags else b""
+
+    def setting(name: str) -> float:
+        found = re.search(rb"\nsSliceArray\.%s\s*=\s*(\S+)" % re.escape(name).encode(), text)
+        value = found[1].decode() if found else "0"
+        return float.fromhex(value) if value.startswith("0x") else float(value)
+
+    normal = np.array([setting(f"asSlice[0].sNormal.d{axis}") for axis in _SIEMENS_AXES])
+    is_reversed = setting(f"ucImageNumb{_SIEMENS_AXES[np.abs(normal).argmax()]}")
+    return int(setting("lSize")) if normal.any() else 0, -normal if is_reversed else normal
+
+
+def _ordinary(file: DicomFile, stored: Pixels) -> Iterator[Frame]:
+    """GDCM knows where each kind of image keeps its geometry, and decodes most of them rightly."""
+    from pydicom.uid import RLELossless
+
+    tags, reader = file.tags, read_information(file.path, "GDCMImageIO")
+    steps = (np.reshape(reader.GetDirection(), (3, 3)) * reader.GetSpacing())[:, ::-1]
+    is_placed = "ImagePositionPatient" in tags or stored.frames > 1
+    frame = Frame(stored, 0, np.array(reader.GetOrigin()), steps, _order([tags]), is_placed)
+    is_deep_colour = stored.samples > 1 and stored.dtype.itemsize > 1
+    if "ModalityLUTSequence" in tags or (is_deep_colour and stored.syntax == RLELossless):
+        frame = _scaled(frame, [tags])
+    else:
+        frame = replace(frame, pixels=as_gdcm_gives(stored, reader))
+    for number in range(stored.frames):
+        yield replace(frame, number=number, position=frame.position + number * steps[:, 0])
+
+
+def _placed(pixels: Pixels, number: int, groups: list[Any]) -> Frame:
+    tag = functools.partial(first_tag, groups)
+    for keyword in ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing"):
+        if tag(keyword) is None:
+            raise ValueError(f"its frame {number + 1} has no {keyword}")
+    along_row, along_column = np.array(tag("ImageOrientationPatient"), float).reshape(2, 3)
+    thickness = abs(float(tag("SpacingBetweenSlices") or tag("SliceThickness") or 1))
+    directions = np.stack([np.cross(along_row, along_column), along_column, along_row], axis=1)
+    steps = (
+        directions
+        / np.linalg.norm(directions, axis=0)
+        * [thickness, *map(float, tag("PixelSpacing"))]
+    )
+    position = np.array(tag("ImagePositionPatient"), float)
+    return Frame(pixels, number, position, steps, _order(groups))
+
+
+def _scaled(frame: Frame, groups: list[Any]) -> Frame:
+    from pydicom.pixels import apply_modality_lut
+
+    for group in groups:
+        if group.get("ModalityLUTSequence"):
+            count, first, _ = group.ModalityLUTSequence[0].LUTDescriptor
+            table = apply_modality_lut(np.arange(first, first + (count or 1 << 16)), group)
+            return replace(frame, table=table, intercept=-float(first))
+    slope, intercept = (first_tag(groups, name) for name in ("RescaleSlope", "RescaleIntercept"))
+    return replace(frame, slope=float(slope or 1), intercept=float(intercept or 0))
+
+
+def _order(groups: list[Any]) -> tuple[float, ...]:
+    def number(keyword: str) -> float:
+        try:
+            return float(first_tag(groups, keyword))
+        except (TypeError, ValueError):
+            return 0.0
+
+    return tuple(map(number, _ORDER))

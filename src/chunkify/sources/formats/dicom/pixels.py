@@ -1,0 +1,163 @@
+"""Decode one frame of a DICOM file, without reading its header again."""
+
+import functools
+import io
+import math
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from chunkify.sources.formats.dicom.files import PIXEL_KEYWORDS, DicomFile
+from chunkify.sources.formats.itk import pixel_dtype, read_information
+from chunkify.sources.source import blaming, unreadable
+
+Decode = Callable[[int], np.ndarray]
+"""From a frame's number to its `(rows, columns, samples)`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pixels:
+    """Where a file's frames are, and what pydicom must know to decode them."""
+
+    path: str
+    offset: int
+    syntax: str
+    options: dict[str, Any]
+    dtype: np.dtype
+    samples: int
+    by_gdcm: bool = False
+    """Then its values are final, as SimpleITK gives them; else they are the stored ones."""
+
+    @property
+    def frames(self) -> int:
+        return int(self.options["number_of_frames"])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.options["rows"], self.options["columns"]
+
+    @property
+    def memory(self) -> int:
+        frames = self.frames if self.by_gdcm else 1
+        return 2 * frames * math.prod(self.shape) * self.samples * self.dtype.itemsize
+
+    def open(self) -> Decode:
+        if self.by_gdcm:
+            with blaming(self.path):
+                return _by_gdcm(self.path, (self.frames, *self.shape, -1)).__getitem__
+        return self._decode
+
+    def _decode(self, frame: int) -> np.ndarray:
+        from pydicom.pixels import get_decoder
+        from pydicom.uid import UID
+
+        with blaming(self.path), self._file() as file:
+            decoder, options = get_decoder(UID(self.syntax)), self.options
+            file.seek(self.offset)
+            if decoder.is_native and options["bits_allocated"] == 1:
+                values = _bits(file, frame, math.prod(self.shape))
+            elif decoder.is_available and not _is_deep_jpeg(self.syntax, options):
+                values = decoder.as_array(file, index=frame, **options)[0]
+            else:
+                values = self._alone_by_gdcm(file, frame)
+            return values.reshape(*self.shape, self.samples)
+
+    def _file(self) -> Any:
+        from pydicom.uid import DeflatedExplicitVRLittleEndian
+
+        if self.syntax == DeflatedExplicitVRLittleEndian:
+            return io.BytesIO(_inflated(self))
+        return open(self.path, "rb")
+
+    def _alone_by_gdcm(self, file: Any, frame: int) -> np.ndarray:
+        """pydicom has no decoder for most kinds of JPEG, and SimpleITK's wants a file."""
+        import pydicom
+        from pydicom.encaps import encapsulate, get_frame
+
+        alone = pydicom.Dataset()
+        alone.file_meta = pydicom.dataset.FileMetaDataset()
+        alone.file_meta.TransferSyntaxUID = pydicom.uid.UID(self.syntax)
+        alone.SOPClassUID, alone.SOPInstanceUID = pydicom.uid.SecondaryCaptureImageStorage, "1"
+        for name, value in self.options.items():
+            if name not in ("number_of_frames", "pixel_keyword", "pixel_vr", "extended_offsets"):
+                setattr(alone, name.title().replace("_", ""), value)
+        alone.HighBit = alone.BitsStored - 1
+        if alone.PhotometricInterpretation == "MONOCHROME1":  # It would invert those.
+            alone.PhotometricInterpretation = "MONOCHROME2"
+        alone.PixelData = encapsulate([get_frame(file, frame, number_of_frames=self.frames)])
+        with tempfile.TemporaryDirectory() as folder:
+            alone.save_as(path := os.path.join(folder, "frame.dcm"), enforce_file_format=True)
+            return _by_gdcm(path, (-1,))
+
+
+def stored_pixels(file: DicomFile) -> Pixels:
+    from pydicom.pixels import as_pixel_options
+    from pydicom.pixels.utils import pixel_dtype as stored_dtype
+    from pydicom.uid import ImplicitVRLittleEndian
+
+    tags = file.tags
+    keyword = next((keyword for keyword in PIXEL_KEYWORDS if keyword in tags), None)
+    if keyword is None:
+        raise unreadable(file.path, "it is truncated, or it has no pixels")
+    syntax = tags.file_meta.setdefault("TransferSyntaxUID", ImplicitVRLittleEndian).value
+    element = tags.get_item(keyword, keep_deferred=True)
+    offset = getattr(element, "value_tell", None) or element.file_tell
+    options = {name: _plain(value) for name, value in as_pixel_options(tags).items()}
+    options |= {"pixel_keyword": keyword, "pixel_vr": _plain(element.VR)}
+    dtype = stored_dtype(tags, as_float=keyword != "PixelData").newbyteorder("=")
+    samples = int(tags.get("SamplesPerPixel", 1))
+    pixels = Pixels(
+        file.path, 0 if syntax.is_deflated else offset, str(syntax), options, dtype, samples
+    )
+    if not syntax.is_compressed and not syntax.is_deflated:
+        share = 2 / 3 if options.get("photometric_interpretation") == "YBR_FULL_422" else 1
+        bits = pixels.frames * math.prod(pixels.shape) * samples * options["bits_allocated"]
+        if offset + int(bits * share) // 8 > os.path.getsize(file.path):
+            raise unreadable(file.path, "it is truncated")
+    return pixels
+
+
+def as_gdcm_gives(stored: Pixels, reader: Any) -> Pixels:
+    """`reader` has read the file's header."""
+    samples = reader.GetNumberOfComponents()
+    return replace(stored, dtype=pixel_dtype(reader), samples=samples, by_gdcm=True)
+
+
+def _by_gdcm(path: str, shape: tuple[int, ...]) -> np.ndarray:
+    import SimpleITK
+
+    image = read_information(path, "GDCMImageIO").Execute()
+    return np.reshape(SimpleITK.GetArrayFromImage(image), shape)
+
+
+def _bits(file: Any, frame: int, count: int) -> np.ndarray:
+    """Frames follow one another without padding, so one may begin within a byte."""
+    first, skipped = divmod(frame * count, 8)
+    file.seek(first, os.SEEK_CUR)
+    packed = np.frombuffer(file.read((skipped + count + 7) // 8), np.uint8)
+    return np.unpackbits(packed, bitorder="little")[skipped : skipped + count]
+
+
+def _is_deep_jpeg(syntax: str, options: dict[str, Any]) -> bool:
+    """Pillow offers to decode JPEG Extended, but only to 8 bits."""
+    from pydicom.uid import JPEGExtended12Bit
+
+    return bool(syntax == JPEGExtended12Bit and options["bits_stored"] > 8)
+
+
+@functools.lru_cache(maxsize=1)
+def _inflated(pixels: Pixels) -> bytes:
+    import pydicom
+
+    return bytes(pydicom.dcmread(pixels.path)[pixels.options["pixel_keyword"]].value)
+
+
+def _plain(value: Any) -> Any:
+    """Without pydicom's own subclasses of int and str."""
+    if isinstance(value, str):
+        return str(getattr(value, "value", value))
+    return int(value) if isinstance(value, int) else value

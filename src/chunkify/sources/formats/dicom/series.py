@@ -1,0 +1,166 @@
+"""One series as a source: its slices in order, and its volumes as channels."""
+
+import functools
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from chunkify.errors import SourceError
+from chunkify.geometry import TOLERANCE, Box, box_shape
+from chunkify.sources.formats.dicom.files import DicomFile
+from chunkify.sources.formats.dicom.frames import Frame, frames_of
+from chunkify.sources.formats.dicom.pixels import Pixels
+from chunkify.sources.source import (
+    Band,
+    Hints,
+    Read,
+    Series,
+    Slab,
+    Source,
+    Workspace,
+    checked_grid,
+    volume_grid,
+)
+
+ROUNDING_MM = 0.1001  # Positions may be written to a tenth of a millimetre.
+_SAME_PLACE_MM, _SAME_STEP_MM = 0.01, 1e-3
+_IDENTITY = ("SOPInstanceUID", "ImagePositionPatient", "InstanceNumber")
+_ATTRS = {"modality": "Modality", "series_description": "SeriesDescription"}
+
+Slices = tuple[tuple[Frame, ...], ...]
+"""For each position, one frame of each volume."""
+
+
+def series_source(path: str, files: Sequence[DicomFile], hints: Hints) -> Source:
+    frames = [frame for file in files for frame in frames_of(file)]
+    _check_alike(path, files, frames)
+    slices = _by_position(path, frames)
+    first, positions = slices[0][0], np.array([own[0].position for own in slices])
+    steps, places = first.steps.copy(), np.arange(len(slices), dtype=float)
+    notes: tuple[str, ...] = ()
+    if len(slices) > 1:
+        steps[:, 0] = (positions[-1] - positions[0]) / (len(slices) - 1)
+    if not _is_even(positions, steps[:, 0]):
+        steps[:, 0], places = _evened(path, slices, positions, hints)
+        notes = (f"{path} has uneven slices, which are resampled to an even spacing.",)
+    grid = volume_grid((len(places), *first.shape), steps, positions[0])
+    dtype = np.result_type(*{frame.dtype for frame in frames})
+    plan = slices, tuple(places.tolist()), dtype, hints.is_label
+    return Source(
+        path,
+        checked_grid(path, grid),
+        dtype,
+        (Band(),) * (len(slices[0]) * first.pixels.samples),
+        functools.partial(_open, *plan),
+        files=tuple(file.path for file in files),
+        sequential=first.pixels.by_gdcm and first.pixels.frames > 1,
+        memory=first.pixels.memory * len(slices[0]),
+        notes=notes,
+        attrs={name: text for name, keyword in _ATTRS.items() if (text := files[0].text(keyword))},
+        series=Series(files[0].series, positions, tuple(np.rint(places).astype(int).tolist())),
+    )
+
+
+def _check_alike(path: str, files: Sequence[DicomFile], frames: Sequence[Frame]) -> None:
+    first = frames[0]
+    seen: dict[tuple[str, ...], DicomFile] = {}
+    for file in files:
+        other = seen.setdefault(tuple(map(file.text, _IDENTITY)), file)
+        if other is not file and file.text("SOPInstanceUID"):
+            raise SourceError(f"{file.path} is a copy of {other.path}. Remove one of them.")
+    for frame in frames:
+        same_size = (frame.shape, frame.pixels.samples) == (first.shape, first.pixels.samples)
+        if not same_size or np.abs(frame.steps - first.steps)[:, 1:].max() > _SAME_STEP_MM:
+            raise SourceError(
+                f"{_name(frame)} differs in size, spacing or direction from {_name(first)} in "
+                f"{path}. Move the odd one out of the folder, or choose with --series TAG=VALUE."
+            )
+
+
+def _by_position(path: str, frames: Sequence[Frame]) -> Slices:
+    normal = np.cross(frames[0].steps[:, 2], frames[0].steps[:, 1])
+    depths = np.array([frame.position for frame in frames]) @ (normal / np.linalg.norm(normal))
+    order = np.argsort(depths, kind="stable")
+    groups = np.split(order, np.flatnonzero(np.diff(depths[order]) > _SAME_PLACE_MM) + 1)
+    slices = tuple(
+        tuple(sorted((frames[at] for at in sorted(group)), key=lambda frame: frame.order))
+        for group in groups
+    )
+    fewest, most = min(slices, key=len), max(slices, key=len)
+    if len(fewest) != len(most):
+        raise SourceError(
+            f"{path} has {len(most)} slices at the position of {_name(most[0])}, and "
+            f"{len(fewest)} at that of {_name(fewest[0])}, so its volumes are uneven. Add the "
+            "missing slices, or remove the repeated ones."
+        )
+    for own in slices:
+        if np.ptp([frame.position for frame in own], axis=0).max() > ROUNDING_MM:
+            raise SourceError(
+                f"{_name(own[0])} and {_name(own[-1])} of {path} lie side by side in one plane. "
+                "Choose one stack with --series TAG=VALUE, or put each in a folder of its own."
+            )
+    return slices
+
+
+def _is_even(positions: np.ndarray, step: np.ndarray) -> bool:
+    errors = positions - positions[0] - np.outer(range(len(positions)), step)
+    length = float(np.linalg.norm(step))
+    is_rounding = np.abs(errors).max() <= min(ROUNDING_MM, length / 5)
+    return bool(is_rounding or np.linalg.norm(errors, axis=1).max() <= TOLERANCE * length)
+
+
+def _evened(
+    path: str, slices: Slices, positions: np.ndarray, hints: Hints
+) -> tuple[np.ndarray, np.ndarray]:
+    """An even step, and where among the slices each of its planes lies."""
+    offsets = positions - positions[0]
+    direction = offsets[-1] / np.linalg.norm(offsets[-1])
+    depths = offsets @ direction
+    gaps = np.diff(depths)
+    is_straight = np.abs(offsets - np.outer(depths, direction)).max() <= ROUNDING_MM
+    if not is_straight:
+        raise SourceError(f"The slices of {path} do not lie along one line. Export it again.")
+    if hints.slice_spacing is None:
+        at = int(np.abs(gaps - np.median(gaps)).argmax())
+        raise SourceError(
+            f"{path} has uneven slices: {_name(slices[at][0])} and {_name(slices[at + 1][0])} are "
+            f"{gaps[at]:.4g} mm apart, and most are {np.median(gaps):.4g} mm. Add the missing "
+            "slices, or resample them with --spacing."
+        )
+    step = hints.slice_spacing or float(np.median(gaps))
+    planes = np.arange(int(depths[-1] / step + 1e-6) + 1) * step
+    return direction * step, np.interp(planes, depths, np.arange(len(depths))).round(6)
+
+
+def _name(frame: Frame) -> str:
+    name = os.path.basename(frame.pixels.path)
+    return f"frame {frame.number + 1} of {name}" if frame.pixels.frames > 1 else name
+
+
+def _open(
+    slices: Slices, places: tuple[float, ...], dtype: np.dtype, is_label: bool, _: Workspace
+) -> Read:
+    volumes = len(slices[0])
+    opened = functools.lru_cache(maxsize=volumes)(Pixels.open)
+    # A mosaic holds all of a volume's slices.
+    decoded = functools.lru_cache(maxsize=volumes)(lambda pixels, number: opened(pixels)(number))
+
+    @functools.lru_cache(maxsize=2)
+    def original(at: int) -> np.ndarray:
+        return np.concatenate([own.values(decoded(own.pixels, own.number)) for own in slices[at]])
+
+    def plane(place: float) -> np.ndarray:
+        before, share = int(place), place % 1
+        if is_label or not share:
+            return original(round(place))
+        blend = original(before) * (1 - share) + original(before + 1) * share
+        return blend if dtype.kind == "f" else np.rint(blend)
+
+    def read(box: Box) -> Slab:
+        out = np.empty((volumes * slices[0][0].pixels.samples, *box_shape(box)), dtype)
+        for at, place in enumerate(places[box[0]]):
+            out[:, at] = plane(place)[:, *box[1:]]
+        return Slab(out)
+
+    return read

@@ -1,0 +1,128 @@
+"""HDF5 and NetCDF: named arrays, with the nodata and scale that their attributes give."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from chunkify.errors import MissingExtraError
+from chunkify.geometry import Box
+from chunkify.sources.formats.arrays import ArrayHeader, array_source, as_channels, chosen_names
+from chunkify.sources.formats.raster import inspect_raster, netcdf_variables
+from chunkify.sources.source import Band, Hints, Source, Workspace
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_GDALS_OWN = (".bag", ".kea")
+_CHANNEL_NAMES = ("c", "channel", "channels", "band", "bands")
+
+
+def is_hdf5(path: str) -> bool:
+    if path.lower().endswith(_GDALS_OWN):
+        return False
+    with open(path, "rb") as file:
+        start = file.read(512 + len(_SIGNATURE))
+    return _SIGNATURE in (start[: len(_SIGNATURE)], start[512:])  # MATLAB puts its own text first.
+
+
+def inspect_hdf5(path: str, hints: Hints) -> Source:
+    import h5py
+
+    with h5py.File(path, "r") as file:
+        names: list[str] = []
+
+        def note(name: str) -> None:
+            item = file.get(name)
+            if isinstance(item, h5py.Dataset) and item.shape and not item.is_scale:
+                names.append(name)
+
+        file.visit_links(note)
+        headers = {
+            name: _header(path, name, file[name]) for name in chosen_names(path, names, hints)
+        }
+    return as_channels({name: array_source(header, hints) for name, header in headers.items()})
+
+
+def inspect_netcdf(path: str, hints: Hints) -> Source:
+    """As a map, through GDAL, unless the options speak of other axes than a map's."""
+    names_axes = hints.case_axis is not None or hints.channel_axis is not None
+    if not names_axes and hints.axes in (None, 2):
+        variables = netcdf_variables(path)
+        names = chosen_names(path, list(variables), hints)
+        sources = {name: inspect_raster(path, hints, variables[name]) for name in names}
+        if len(variables) == 1 or all(source.grid.located for source in sources.values()):
+            return as_channels(sources)
+    return inspect_hdf5(path, hints) if is_hdf5(path) else _inspect_classic(path, hints)
+
+
+def _header(path: str, name: str, array: Any) -> ArrayHeader:
+    dimensions = [axis.label or (axis[0].name if len(axis) else "") for axis in array.dims]
+    return ArrayHeader(
+        path,
+        array.shape,
+        array.dtype,
+        functools.partial(_open_hdf5, path, name),
+        letters_of(dimensions),
+        chunks=array.chunks or (),
+        band=band_of(array.attrs),
+        files=tuple({array.file.filename} - {path}),  # That of an external link.
+    )
+
+
+def letters_of(dimensions: Sequence[str]) -> str:
+    names = [name.rpartition("/")[2].lower() for name in dimensions]
+    return "".join("c" if name in _CHANNEL_NAMES else "?" for name in names)
+
+
+def band_of(attributes: Mapping[str, Any]) -> Band:
+    """By the CF conventions."""
+
+    def number(*names: str) -> float | None:
+        values = (np.ravel(attributes[name]) for name in names if name in attributes)
+        return next((float(own[0]) for own in values if own.dtype.kind in "iuf" and own.size), None)
+
+    nodata = number("_FillValue", "missing_value")
+    scale, offset = number("scale_factor") or 1.0, number("add_offset") or 0.0
+    return Band(None, math.nan if nodata is None else nodata, scale, offset, nodata is not None)
+
+
+def _open_hdf5(path: str, name: str, workspace: Workspace) -> Callable[[Box], Any]:
+    import h5py
+
+    return workspace.enter_context(h5py.File(path, "r"))[name].__getitem__
+
+
+def _inspect_classic(path: str, hints: Hints) -> Source:
+    headers = {}
+    with _classic_file(path) as file:
+        names = [
+            name for name, own in file.variables.items() if own.dimensions not in ((name,), ())
+        ]
+        for name in chosen_names(path, names, hints):
+            headers[name] = _classic_header(path, name, file.variables[name])
+    return as_channels({name: array_source(header, hints) for name, header in headers.items()})
+
+
+def _classic_header(path: str, name: str, variable: Any) -> ArrayHeader:
+    opener = functools.partial(_open_classic, path, name)
+    letters, band = letters_of(variable.dimensions), band_of(variable._attributes)
+    return ArrayHeader(path, variable.shape, variable.data.dtype, opener, letters, band=band)
+
+
+def _open_classic(path: str, name: str, _: Workspace) -> Callable[[Box], Any]:
+    def read(box: Box) -> np.ndarray:
+        with _classic_file(path) as file:  # Mapped for one read, so that its pages are let go.
+            return np.array(file.variables[name][box])
+
+    return read
+
+
+def _classic_file(path: str) -> Any:
+    try:
+        from scipy.io import netcdf_file
+    except ImportError:
+        raise MissingExtraError(
+            f"{path} is classic NetCDF, which needs SciPy here: pip install 'chunkify[mat]'."
+        ) from None
+    return netcdf_file(path, mmap=True)

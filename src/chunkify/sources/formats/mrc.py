@@ -1,0 +1,39 @@
+"""MRC, from electron microscopes and tomography."""
+
+import functools
+from dataclasses import replace
+
+from chunkify.sources.formats.arrays import ArrayHeader, array_source
+from chunkify.sources.formats.payload import Payload, check_room, open_values
+from chunkify.sources.source import Hints, Source
+
+_HEADER_BYTES, _ANGSTROM_MM = 1024, 1e-7
+_COMPRESSED = {"gz": "gzip", "bz2": "bzip2"}
+
+
+def inspect_mrc(path: str, hints: Hints) -> Source:
+    """The axes stay in the file's order, as in mrcfile."""
+    import mrcfile
+    from mrcfile import utils
+
+    with mrcfile.open(path, header_only=True, permissive=True) as file:
+        header, sizes = file.header, file.voxel_size.item()
+    if header is None:
+        raise ValueError("it is too short for an MRC header")
+    shape, dtype = utils.data_shape_from_header(header), utils.data_dtype_from_header(header)
+    shape = tuple(map(int, shape))
+    encoding = _COMPRESSED.get(path.lower().rpartition(".")[2], "raw")
+    payload = Payload(path, 0, encoding, dtype, shape, (), _HEADER_BYTES + int(header.nsymbt))
+    check_room(path, payload)
+    along = [int(header[name]) for name in ("maps", "mapr", "mapc")]
+    along = along if sorted(along) == [1, 2, 3] else [3, 2, 1]
+    spacing = {
+        n: sizes[at - 1] * _ANGSTROM_MM
+        for n, at in zip("zyx", along, strict=True)
+        if sizes[at - 1] > 0
+    }
+    opener = functools.partial(open_values, path, payload)
+    source = array_source(
+        ArrayHeader(path, shape, dtype, opener, "tzyx"[-len(shape) :], spacing), hints
+    )
+    return replace(source, sequential=encoding != "raw")

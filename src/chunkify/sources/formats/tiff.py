@@ -1,0 +1,176 @@
+"""TIFF stacks: plain pages, ImageJ's and OME's. One page is a raster like any other."""
+
+import functools
+import math
+import os
+import xml.etree.ElementTree as ElementTree
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from chunkify.errors import SourceError
+from chunkify.geometry import Box, Shape, box_shape
+from chunkify.sources.formats.arrays import ArrayHeader, array_source, as_channels, chosen_names
+from chunkify.sources.formats.payload import Payload, check_room, open_values
+from chunkify.sources.formats.raster import gdal_settings, opened_raster, raster_source
+from chunkify.sources.source import Hints, Source, Workspace, blaming, unreadable
+from chunkify.sources.units import millimetres
+
+_BIG_TIFF = 43
+_CUT = "it is truncated: some of its pages are missing"
+_UNNAMED = "IQ"  # What tifffile calls an axis that the file does not.
+
+
+def inspect_tiff(path: str, hints: Hints) -> Source:
+    with opened_raster(path) as file:
+        if not _may_be_stack(file):
+            if file.driver == "GTiff" and _page_after(path, None) >= os.path.getsize(path):
+                raise unreadable(path, _CUT)
+            source = raster_source(path, file, hints)
+            unused = [
+                name for name in ("array", "case_axis") if getattr(hints, name) not in (None, ())
+            ]
+            return replace(source, ignored=tuple(unused))
+        if file.crs:
+            raise SourceError(
+                f"{path} holds {len(file.subdatasets)} pages with a position on a map. Save each "
+                "as a file, with gdal_translate -sds, and stack those with {channel}."
+            )
+    return _inspect_stack(path, hints)
+
+
+def _may_be_stack(file: Any) -> bool:
+    """ImageJ lists only the first page of a large file, and OME's may lie in other files."""
+    if file.subdatasets:
+        return True
+    text = file.get_tag_item("TIFFTAG_IMAGEDESCRIPTION") or ""
+    if text.startswith("ImageJ="):
+        return "images=" in text and "images=1\n" not in text and file.count == 1
+    is_ome = "<OME" in text
+    return '"truncated": true' in text or (is_ome and text.count("TiffData ") > 1)
+
+
+def _inspect_stack(path: str, hints: Hints) -> Source:
+    import tifffile
+
+    with tifffile.TiffFile(path) as file:
+        # Pages that were added one by one are a series each, though they make one stack.
+        is_appended = (
+            file.is_shaped and len(file.series) > 1 and all(len(n) == 1 for n in file.series)
+        )
+    with tifffile.TiffFile(path, is_shaped=False if is_appended else None) as file:
+        _check_whole(path, file)
+        names = [own.name for own in file.series]
+        if not all(names) or len(set(names)) < len(names):
+            names = [str(number) for number in range(len(names))]
+        headers = {
+            name: _header(path, file, names.index(name))
+            for name in chosen_names(path, names, hints)
+        }
+    return as_channels({name: array_source(header, hints) for name, header in headers.items()})
+
+
+def _check_whole(path: str, file: Any) -> None:
+    """tifffile only logs a file that ends within its list of pages, and reads those before."""
+    promised = (file.imagej_metadata or {}).get("images", 0)
+    planes = sum(math.prod(own.shape) // math.prod(own.keyframe.shape) for own in file.series)
+    is_short = promised > planes * file.pages[0].samplesperpixel
+    if is_short or _page_after(path, file.pages[len(file.pages) - 1].offset):
+        raise unreadable(path, _CUT)
+
+
+def _page_after(path: str, page: int | None) -> int:
+    """Where the page after the one at an offset, or after the first, is said to be. 0 for none."""
+    with open(path, "rb") as file:
+        order: Any = "little" if file.read(2) == b"II" else "big"
+
+        def number(size: int) -> int:
+            return int.from_bytes(file.read(size), order)
+
+        width, count_width, entry = (8, 8, 20) if number(2) == _BIG_TIFF else (4, 2, 12)
+        file.seek(width)
+        file.seek(page or number(width))
+        file.seek(entry * number(count_width), os.SEEK_CUR)
+        return number(width)
+
+
+def _header(path: str, file: Any, number: int) -> ArrayHeader:
+    series = file.series[number]
+    shape, dtype, key = series.shape, series.dtype, series.keyframe
+    letters = "".join("?" if n in _UNNAMED else n.lower() for n in series.axes)
+    spacing, names = _ome_details(file, number) if file.is_ome else (_imagej_spacing(file), ())
+    details: dict[str, Any] = {"letters": letters, "spacing": spacing, "channel_names": names}
+    if series.dataoffset is not None and not series.is_multifile:
+        payload = Payload(
+            path, series.dataoffset, "raw", dtype.newbyteorder(file.byteorder), shape, ()
+        )
+        check_room(path, payload)
+        return ArrayHeader(
+            path, shape, dtype, functools.partial(open_values, path, payload), **details
+        )
+    pages = list(series)
+    if any(page is None for page in pages) or len(pages) * math.prod(key.shape) != math.prod(shape):
+        raise SourceError(f"Some planes of {path} are missing. Put all its files in one folder.")
+    if key.imagedepth > 1:
+        raise SourceError(
+            f"{path} has tiles in 3D, which chunkify does not read. Save it as pages."
+        )
+    places = tuple((page.parent.filehandle.path, page.offset) for page in pages)
+    opener = functools.partial(_open_pages, places, shape, key.shape, key.axes, dtype)
+    files = tuple(dict.fromkeys(name for name, _ in places if name != file.filehandle.path))
+    return ArrayHeader(path, shape, dtype, opener, files=files, **details)
+
+
+def _imagej_spacing(file: Any) -> dict[str, float]:
+    details, page = file.imagej_metadata or {}, file.pages[0]
+    unit = details.get("unit")
+    sizes = {
+        "x": 1 / page.resolution[0],
+        "y": 1 / page.resolution[1],
+        "z": abs(details.get("spacing", 1)),
+    }
+    units = {letter: millimetres(details.get(f"{letter}unit", unit)) for letter in sizes}
+    return {letter: sizes[letter] * mm for letter, mm in units.items() if mm}
+
+
+def _ome_details(file: Any, number: int) -> tuple[dict[str, float], tuple[str, ...]]:
+    images = ElementTree.fromstring(file.ome_metadata).findall("{*}Image/{*}Pixels")
+    if len(images) != len(file.series):
+        return {}, ()
+    pixels, spacing = images[number], {}
+    for letter in "ZYX":
+        size = pixels.get(f"PhysicalSize{letter}")
+        if size and (mm := millimetres(pixels.get(f"PhysicalSize{letter}Unit", "um"))):
+            spacing[letter.lower()] = float(size) * mm
+    return spacing, tuple(own.get("Name", "") for own in pixels.findall("{*}Channel"))
+
+
+def _open_pages(
+    places: tuple[tuple[str, int], ...],
+    shape: Shape,
+    page_shape: Shape,
+    page_axes: str,
+    dtype: np.dtype,
+    workspace: Workspace,
+) -> Callable[[Box], np.ndarray]:
+    """GDAL decodes them: it has every compression, and reads only the strips that it needs."""
+    import rasterio
+
+    workspace.enter_context(gdal_settings())
+    lead = shape[: len(shape) - len(page_shape)]
+
+    def read(box: Box) -> np.ndarray:
+        out = np.empty(box_shape(box), dtype)
+        parts = dict(zip(page_axes, box[len(lead) :], strict=True))
+        window = tuple((parts[letter].start, parts[letter].stop) for letter in "YX")
+        for at in np.ndindex(out.shape[: len(lead)]):
+            index = [part.start + n for part, n in zip(box, at, strict=False)]
+            file, offset = places[int(np.ravel_multi_index(index, lead)) if lead else 0]
+            with blaming(file), rasterio.open(f"GTIFF_DIR:off:{offset}:{file}") as page:
+                values = page.read(window=window)[parts.get("S", 0)]
+            out[at] = np.moveaxis(values, 0, -1) if page_axes == "YXS" else values
+        return out
+
+    return read

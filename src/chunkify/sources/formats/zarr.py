@@ -1,0 +1,101 @@
+"""Zarr arrays and groups, and the full resolution of an OME-Zarr image."""
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from chunkify.errors import SourceError, listing
+from chunkify.geometry import Box
+from chunkify.sources.formats.arrays import ArrayHeader, array_source, as_channels, chosen_names
+from chunkify.sources.formats.hdf5 import band_of, letters_of
+from chunkify.sources.source import Hints, Source, Workspace
+from chunkify.sources.stamps import Stamp
+from chunkify.sources.units import millimetres
+
+_DOCUMENTS = ("zarr.json", ".zarray", ".zgroup")
+
+
+def is_zarr(path: str) -> bool:
+    return any(os.path.isfile(os.path.join(path, name)) for name in _DOCUMENTS)
+
+
+def inspect_zarr(path: str, hints: Hints) -> Source:
+    import zarr
+
+    root = zarr.open(path, mode="r")
+    if "chunkify" in root.attrs:
+        raise SourceError(f"{path} is a chunkify store. Convert its sources, or export it first.")
+    nodes = dict(_images(root, ""))
+    labels = [name for name in nodes if name.startswith("labels/")]
+    notes: tuple[str, ...] = ()
+    if "" in nodes and not hints.array:  # One image, which OME's labels do not make ambiguous.
+        nodes = {n: nodes[n] for n in labels} if hints.is_label and labels else {"": nodes[""]}
+        notes = (f"{path} also holds {listing(labels)}, which --label can take.",)
+    names = list(nodes) if list(nodes) == [""] and not hints.array else None
+    names = names or chosen_names(path, list(nodes), hints)
+    source = as_channels({name: array_source(_header(path, nodes[name]), hints) for name in names})
+    notes = notes if labels and not hints.is_label else ()
+    return replace(source, stamps=(Stamp.of_folder(path),), notes=source.notes + notes)
+
+
+def _images(node: Any, name: str) -> Any:
+    """Each array or OME image by its path, but no coordinates and no lower resolutions."""
+    import zarr
+
+    if isinstance(node, zarr.Array):
+        if node.shape and _dimensions(node) != [name.rpartition("/")[2]]:
+            yield name, node
+        return
+    if _multiscale(node):
+        yield name, node
+    for key, member in sorted(node.members()):
+        if not _multiscale(node) or (isinstance(member, zarr.Group) and key == "labels"):
+            yield from _images(member, f"{name}/{key}".lstrip("/"))
+
+
+def _ome(node: Any) -> Any:
+    return node.attrs.get("ome", node.attrs)
+
+
+def _multiscale(node: Any) -> Any:
+    return (_ome(node).get("multiscales") or [None])[0]
+
+
+def _dimensions(array: Any) -> list[str]:
+    names = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
+    return [name or "" for name in names or ()]
+
+
+def _header(path: str, node: Any) -> ArrayHeader:
+    scales = _multiscale(node)
+    array = node[scales["datasets"][0]["path"]] if scales else node
+    attributes = dict(array.attrs)
+    if "_ARRAY_DIMENSIONS" in attributes and array.metadata.fill_value is not None:
+        attributes["_FillValue"] = array.metadata.fill_value  # Where xarray keeps it in Zarr 2.
+    opener = functools.partial(_open, path, array.path)
+    letters, band = letters_of(_dimensions(array)), band_of(attributes)
+    header = ArrayHeader(path, array.shape, array.dtype, opener, letters, {}, array.chunks, band)
+    if not scales:
+        return header
+    axes = [{"name": n} if isinstance(n, str) else n for n in scales.get("axes", list("tczyx"))]
+    factors = np.ones(len(axes))
+    for owner in (scales, scales["datasets"][0]):
+        for step in owner.get("coordinateTransformations", ()):
+            factors = factors * step.get("scale", 1)
+    letters = "".join(axis["name"][0].lower() for axis in axes)
+    units = [millimetres(axis.get("unit")) for axis in axes]
+    spacing = {n: size * mm for n, size, mm in zip(letters, factors, units, strict=True) if mm}
+    names = tuple(
+        str(own.get("label", "")) for own in _ome(node).get("omero", {}).get("channels", ())
+    )
+    return replace(header, letters=letters, spacing=spacing, channel_names=names)
+
+
+def _open(path: str, name: str, _: Workspace) -> Callable[[Box], Any]:
+    import zarr
+
+    return zarr.open_array(path, path=name, mode="r").__getitem__

@@ -1,0 +1,93 @@
+"""From files that are slices to a volume, and from a volume of one slice to a plane."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from chunkify.errors import SourceError
+from chunkify.geometry import Box, Grid, box_shape
+from chunkify.sources.ops.combine import common_dtype
+from chunkify.sources.source import Read, Slab, Source, Workspace, volume_grid
+
+
+def as_plane(source: Source) -> Source:
+    """Any other source stays as it is."""
+    grid = source.grid
+    if grid.ndim != 3 or grid.shape[0] != 1:
+        return source
+    plane = volume_grid(grid.shape[1:], grid.affine[:3, 1:3], grid.affine[:3, 3])
+    return replace(
+        source,
+        grid=replace(plane, kind=grid.kind, located=grid.located),
+        open=functools.partial(_open_plane, source),
+        order=(),
+        block=source.block[1:],
+        frame={},
+        other_grid=None,
+        extent=source.extent and source.extent[1:],
+    )
+
+
+def as_volume(slices: Sequence[Source]) -> Source:
+    """It has no spacing, since nothing tells how far apart its slices are."""
+    slices = [as_plane(own) for own in slices]
+    first = slices[0]
+    for own in slices:
+        if own.grid.ndim != 2:
+            raise SourceError(f"{own.path} has {own.grid}, and {{z}} stacks planes. Drop {{z}}.")
+        if own.grid.shape != first.grid.shape or _meaning(own) != _meaning(first):
+            raise SourceError(
+                f"{own.path} differs in size, channels or nodata from {first.path}, so they are "
+                "no slices of one volume. Save it as the others are, or narrow the pattern."
+            )
+    dtype = common_dtype([own.dtype for own in slices], f"{first.path} with its other slices")
+    masked = any(own.masked for own in slices)
+    return replace(
+        first,
+        grid=Grid.plain((len(slices), *first.grid.shape)),
+        dtype=dtype,
+        open=functools.partial(_open_volume, tuple(slices), dtype, masked),
+        stamps=tuple(stamp for own in slices for stamp in own.stamps),
+        masked=masked,
+        order=(),
+        block=(),
+        sequential=False,
+        frame={},
+        extent=None,
+    )
+
+
+def _meaning(source: Source) -> str:
+    """As text, since NaN equals nothing."""
+    return repr([(band.nodata, band.scale, band.offset) for band in source.bands])
+
+
+def _open_plane(source: Source, workspace: Workspace) -> Read:
+    inner = source.open(workspace)
+
+    def read(box: Box) -> Slab:
+        slab = inner((slice(0, 1), *box))
+        return Slab(slab.data[:, 0], None if slab.mask is None else slab.mask[:, 0])
+
+    return read
+
+
+def _open_volume(
+    slices: tuple[Source, ...], dtype: np.dtype, masked: bool, workspace: Workspace
+) -> Read:
+    def read(box: Box) -> Slab:
+        data = np.empty((len(slices[0].bands), *box_shape(box)), dtype)
+        mask = np.ones(data.shape, bool) if masked else None
+        for at, source in enumerate(slices[box[0]]):
+            workspace.check_running()
+            with Workspace(workspace.scratch) as own:  # One file is open at a time.
+                slab = source.open(own)(box[1:])
+                own.finish()
+            data[:, at] = slab.data
+            if mask is not None:
+                mask[:, at] = slab.full_mask()
+        return Slab(data, mask)
+
+    return read

@@ -1,0 +1,153 @@
+"""Change what a source's values are: their type, and which of them are nodata."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from chunkify.errors import SourceError
+from chunkify.geometry import Box, Grid, box_shape, box_start, slab_shape, tiles, whole
+from chunkify.sources.source import Band, Read, Slab, Source, Workspace
+
+_SLAB_VALUES = 1 << 23
+
+
+def with_nodata(source: Source, nodata: float) -> Source:
+    """A value that the file itself declares stays nodata too, by way of a mask."""
+    held = _as_held(nodata, source.dtype)
+    if math.isnan(held):  # No voxel can have it.
+        return source
+    if any(not math.isnan(band.nodata) and band.nodata != held for band in source.bands):
+        source = _nodata_as_mask(source)
+    bands = (replace(band, nodata=held, nodata_declared=True) for band in source.bands)
+    return replace(source, bands=tuple(bands))
+
+
+def with_dtype(source: Source, dtype: np.dtype) -> Source:
+    """Floats may be rounded to a narrower float. Any other change of a value is an error."""
+    if dtype == source.dtype:
+        return source
+
+    def is_lost(band: Band) -> bool:
+        if math.isnan(band.nodata):
+            return band.nodata_declared and dtype.kind != "f"
+        return _as_held(band.nodata, dtype) != band.nodata
+
+    if any(map(is_lost, source.bands)):
+        source = _nodata_as_mask(source)
+    return replace(source, dtype=dtype, open=functools.partial(_open_cast, source, dtype))
+
+
+def absent(path: str, grid: Grid, dtype: np.dtype, bands: tuple[Band, ...]) -> Source:
+    """A field that a case lacks: nodata everywhere."""
+    return Source(
+        path, grid, dtype, bands, functools.partial(_open_absent, dtype, len(bands)), masked=True
+    )
+
+
+def nonzero_extent(source: Source) -> Box | None:
+    """The box around the values that are neither 0 nor nodata, in any channel."""
+    seen = [np.zeros(n, bool) for n in source.grid.shape]
+    for box, slab in slabs_of(source):
+        counted = (slab.data != 0) & _is_valid(source, slab)
+        for axis, part in enumerate(box):
+            others = tuple(n for n in range(counted.ndim) if n != axis + 1)
+            seen[axis][part] |= counted.any(axis=others)
+    ends = [np.flatnonzero(own) for own in seen]
+    return tuple(slice(int(own[0]), int(own[-1]) + 1) for own in ends) if len(ends[0]) else None
+
+
+def classes_in(source: Source) -> set[int]:
+    """A label's class numbers. Of one with a channel for each class, those are from 1."""
+    found: set[int] = set()
+    for _, slab in slabs_of(source):
+        if len(slab.data) > 1:
+            found.update(
+                (np.flatnonzero(slab.data.reshape(len(slab.data), -1).any(axis=1)) + 1).tolist()
+            )
+        else:
+            values = slab.data[_is_valid(source, slab)]
+            found.update(
+                np.unique(values[1:][values[1:] != values[:-1]]).tolist(), values[:1].tolist()
+            )
+    return found
+
+
+def slabs_of(source: Source) -> Iterator[tuple[Box, Slab]]:
+    """All of a source, in the order that is cheapest to read."""
+    shape = source.grid.shape
+    size = slab_shape(
+        shape, source.block or (1,) * len(shape), _SLAB_VALUES // len(source.bands), source.order
+    )
+    with Workspace() as workspace:
+        read = source.open(workspace)
+        for box in sorted(
+            tiles(whole(shape), size), key=lambda box: [box[n].start for n in source.order]
+        ):
+            yield box, read(box)
+
+
+def _as_held(value: float, dtype: np.dtype) -> float:
+    """NaN if the type has no such value."""
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            held = float(dtype.type(value))
+        return held if math.isfinite(held) else math.nan
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return value if float(value).is_integer() and low <= value <= high else math.nan
+
+
+def _is_valid(source: Source, slab: Slab) -> np.ndarray:
+    nodata = source.nodata.reshape(-1, *[1] * source.grid.ndim)
+    valid = slab.data == slab.data if slab.mask is None else slab.mask & (slab.data == slab.data)
+    return valid if np.isnan(nodata).all() else valid & (slab.data != nodata)
+
+
+def _nodata_as_mask(source: Source) -> Source:
+    bands = tuple(replace(band, nodata=math.nan, nodata_declared=False) for band in source.bands)
+    return replace(source, bands=bands, masked=True, open=functools.partial(_open_masked, source))
+
+
+def _open_masked(source: Source, workspace: Workspace) -> Read:
+    inner = source.open(workspace)
+
+    def read(box: Box) -> Slab:
+        slab = inner(box)
+        valid = _is_valid(source, slab)
+        return Slab(np.where(valid, slab.data, slab.data.dtype.type(0)), valid)
+
+    return read
+
+
+def _open_cast(source: Source, dtype: np.dtype, workspace: Workspace) -> Read:
+    inner = source.open(workspace)
+
+    def read(box: Box) -> Slab:
+        slab = inner(box)
+        with np.errstate(over="ignore", invalid="ignore"):
+            cast = slab.data.astype(dtype)
+            if slab.data.dtype.kind == dtype.kind == "f":
+                changed = np.isinf(cast) & ~np.isinf(slab.data)
+            else:
+                changed = (cast != slab.data) | (cast.astype(slab.data.dtype) != slab.data)
+        changed &= slab.full_mask()
+        if changed.any():
+            _, *voxel = np.argwhere(changed)[0].tolist()
+            raise SourceError(
+                f"{source.path} holds {slab.data[changed][0]} at "
+                f"{tuple(np.add(voxel, box_start(box)).tolist())}, which {dtype} cannot. Choose a "
+                "wider --dtype."
+            )
+        return Slab(cast, slab.mask)
+
+    return read
+
+
+def _open_absent(dtype: np.dtype, channels: int, _: Workspace) -> Read:
+    def read(box: Box) -> Slab:
+        shape = channels, *box_shape(box)
+        return Slab(np.zeros(shape, dtype), np.zeros(shape, bool))
+
+    return read
