@@ -1,11 +1,15 @@
-"""Write toy data for the five recipes into ./data. It needs SciPy."""
+"""Write toy data for the recipes and the docs into ./data. It needs SciPy."""
 
+import json
 from pathlib import Path
 
+import nibabel
 import numpy as np
+import pydicom
 import rasterio
 import rasterio.warp
 import SimpleITK
+import tifffile
 from PIL import Image, ImageDraw
 from scipy.io import savemat
 
@@ -88,5 +92,98 @@ def photos():
         savemat(path(f"photos/{n}.mat"), {"landmarks": points.T + 1})
 
 
-for write in (volumes, layers, rows, chips, photos):
+def ball(shape, radius):
+    middle = np.array(shape) / 2 + rng.uniform(-2, 2, 3)
+    return radius > np.linalg.norm(np.indices(shape).T - middle, axis=-1).T
+
+
+def decathlon():
+    """Two MRI sequences in each file, and a tumour with a core."""
+    training = []
+    for n in range(10):
+        label = ball((20, 24, 24), 7).astype(np.uint8)
+        label += label * ball(label.shape, 4)
+        brain = ball(label.shape, 11)
+        scans = [brain * rng.normal(300 + contrast * label, 20) for contrast in (80.0, 150.0)]
+        files = {"image": np.array(scans, np.float32), "label": label}
+        training.append({key: f"./{key}sTr/BRATS_{n:03}.nii.gz" for key in files})
+        for key, array in files.items():
+            image = nibabel.Nifti1Image(array.T, np.eye(4))
+            nibabel.save(image, path(f"Task01/{training[-1][key]}"))
+    labels = {"0": "background", "1": "edema", "2": "core"}
+    described = {"modality": {"0": "FLAIR", "1": "T1w"}, "labels": labels, "training": training}
+    path("Task01/dataset.json").write_text(json.dumps(described))
+
+
+def tags(**values):
+    dataset = pydicom.Dataset()
+    dataset.update(values)
+    return dataset
+
+
+def save_dicom(name, dataset):
+    dataset.ensure_file_meta()
+    dataset.file_meta.TransferSyntaxUID = pydicom.uid.ExplicitVRLittleEndian
+    dataset.SOPInstanceUID = pydicom.uid.generate_uid()
+    dataset.save_as(path(name), enforce_file_format=True)
+
+
+def scan(folder, modality):
+    series = pydicom.uid.generate_uid()
+    values = (ball((16, 40, 40), 12) * 60 + rng.normal(0, 10, (16, 40, 40))).astype(np.int16)
+    for z, plane in enumerate(values):
+        dataset = tags(
+            SOPClassUID=getattr(pydicom.uid, f"{modality}ImageStorage"),
+            Modality=modality,
+            SeriesInstanceUID=series,
+            ImagePositionPatient=[0, 0, 2 * z],
+            ImageOrientationPatient=[1, 0, 0, 0, 1, 0],
+            PixelSpacing=[1, 1],
+        )
+        dataset.set_pixel_data(plane, "MONOCHROME2", 16)
+        save_dicom(f"{folder}/{z}.dcm", dataset)
+    return series
+
+
+def circles(radius):
+    angles = np.linspace(0, 2 * np.pi, 24, endpoint=False)
+    x, y = (20 + radius * own(angles) for own in (np.cos, np.sin))
+    rings = (np.stack([x, y, 0 * x + z], axis=1).round(2).ravel() for z in range(10, 22, 2))
+    return [tags(ContourGeometricType="CLOSED_PLANAR", ContourData=own.tolist()) for own in rings]
+
+
+def hospital():
+    """For each patient a CT, an MRI, and contours that were drawn on the CT."""
+    for patient in ("P01", "P02", "P03"):
+        scan(f"hospital/{patient}/study/mr", "MR")
+        drawn_on = tags(SeriesInstanceUID=scan(f"hospital/{patient}/study/ct", "CT"))
+        study, radii = (
+            tags(RTReferencedSeriesSequence=[drawn_on]),
+            {"Body": 18, "Liver": 10, "GTV": 4},
+        )
+        contours = tags(
+            SOPClassUID=pydicom.uid.RTStructureSetStorage,
+            Modality="RTSTRUCT",
+            ReferencedFrameOfReferenceSequence=[tags(RTReferencedStudySequence=[study])],
+            StructureSetROISequence=[tags(ROINumber=r, ROIName=name) for name, r in radii.items()],
+            ROIContourSequence=[
+                tags(ReferencedROINumber=r, ContourSequence=circles(r)) for r in radii.values()
+            ],
+        )
+        save_dicom(f"hospital/{patient}/study/plan/rtss.dcm", contours)
+
+
+def microscope():
+    """ImageJ stacks of two channels, with a mask for each slice."""
+    for n in range(3):
+        cell = ball((12, 48, 48), 10)
+        stack = rng.poisson(20 + 80 * cell[:, None], (12, 2, 48, 48)).astype(np.uint16)
+        details = {"axes": "ZCYX", "spacing": 1.5, "unit": "um"}
+        name = path(f"cells/well{n}.tif")
+        tifffile.imwrite(name, stack, imagej=True, resolution=(4, 4), metadata=details)
+        for z, plane in enumerate(cell):
+            Image.fromarray(plane.astype(np.uint8)).save(path(f"cells/well{n}/mask_{z}.png"))
+
+
+for write in (volumes, layers, rows, chips, photos, decathlon, hospital, microscope):
     write()

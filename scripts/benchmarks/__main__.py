@@ -19,6 +19,7 @@ SECTIONS = {
         sweep.sweep,
         training.training,
         large.memory,
+        large.stacks,
         large.scale,
     )
 }

@@ -72,6 +72,51 @@ def _write_volume(path: Path, slab: np.ndarray) -> None:
                 stream.write(slab.tobytes())
 
 
+def _write_stack(path: Path, slab: np.ndarray) -> None:
+    import tifffile
+
+    planes = (slab[z % len(slab)] for z in range(_SHAPE[0]))
+    options = {"compression": "zlib", "compressionargs": {"level": 1}, "bigtiff": True}
+    tifffile.imwrite(path, planes, shape=_SHAPE, dtype=slab.dtype, **options)
+
+
+def _write_hdf5(path: Path, slab: np.ndarray) -> None:
+    import h5py
+
+    with h5py.File(path, "w") as file:
+        array = file.create_dataset("raw", _SHAPE, slab.dtype, chunks=(64, 64, 64))
+        for z in range(0, _SHAPE[0], len(slab)):
+            array[z : z + len(slab)] = slab
+
+
+def _write_series(folder: Path, slab: np.ndarray) -> None:
+    import pydicom
+
+    file = pydicom.Dataset()
+    file.SOPClassUID, file.SeriesInstanceUID = pydicom.uid.CTImageStorage, "1.2.3"
+    file.ImageOrientationPatient, file.PixelSpacing = [1, 0, 0, 0, 1, 0], [1, 1]
+    folder.mkdir()
+    for z in range(2000):
+        file.set_pixel_data(slab[z % len(slab), :512, :512].copy(), "MONOCHROME2", 16)
+        file.ImagePositionPatient = [0, 0, z]
+        file.save_as(folder / f"{z}.dcm", enforce_file_format=True)
+
+
+def stacks(work: Path) -> dict:
+    results, slab = {}, data.mirrored(data.real_ct(work), (64, *_SHAPE[1:]))
+    for name, file, write in (
+        ("4.3 GB TIFF stack, deflated", "a.tif", _write_stack),
+        ("4.3 GB HDF5, in chunks of 64³", "a.h5", _write_hdf5),
+        ("DICOM series of 2,000 x 512 x 512", "a", _write_series),
+    ):
+        folder = fresh(work / "stack")
+        folder.mkdir()
+        write(folder / file, slab)
+        results[name] = _convert(work, folder, "--patch", 96, workers=1)
+    fresh(folder), fresh(work / "large.zarr")
+    return results
+
+
 def memory(work: Path) -> dict:
     results, slab = {}, data.mirrored(data.real_ct(work), (64, *_SHAPE[1:]))
     for name, file in (
