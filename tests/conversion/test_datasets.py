@@ -183,6 +183,7 @@ def test_a_crop_to_the_data_is_undone_on_export():
         "image": volume("a.nrrd", image),
         "label": volume("b.nrrd", label),
         "crop": "nonzero",
+        "nodata": "label:4",
     }
     store = convert(**options)
     np.testing.assert_array_equal(only(store)["image"][0], image[2:9, 3:9, 4:12])

@@ -342,3 +342,27 @@ def test_labels_that_do_not_belong_are_refused(masks):
             convert(image="ct", label=label)
     with pytest.raises(SourceError, match="Give it with --label"):
         convert("far.dcm")
+
+
+def test_a_patient_without_contours_has_no_label(tree):
+    os.remove("tree/p1/study/plan/a.dcm")
+    options = {"image": "tree/{case}", "label": "tree/{case}", "series": "Modality=CT"}
+    with pytest.raises(
+        SourceError, match=r"p1 gives label nothing but the image.*--optional label"
+    ):
+        convert(**options)
+    loader = chunkify.Loader(
+        convert(optional="label", patch="all", **options), chunkify.GridWindows(), 2, label_fill=9
+    )
+    assert next(iter(loader))["present"][:, 1].tolist() == [False, True]
+    assert cli("verify", "s.zarr", "--sources").exit_code == 0
+
+
+def test_slices_beside_a_series_that_is_numbered_downwards_are_doubted():
+    series("ct", noise(3, 6, 8), [4, 2, 0])
+    for z in range(3):
+        Image.fromarray(noise(6, 8, dtype="u1", high=3)).save(f"{z}.png")
+    with pytest.warns(chunkify.ChunkifyWarning, match="upside down"):
+        convert(image="ct", label="{z}.png")
+    with pytest.raises(SourceError, match="Give their folder"):
+        convert(output="t.zarr", image="ct/_{z}.dcm")

@@ -288,7 +288,7 @@ def test_arrays_in_memory():
     assert (set(store), store["dask"].spacing) == (set(images), (2, 2, 2))
     changed = convert({"numpy": STACK[::-1]}, label={"numpy": STACK % 2}, voxel_size=2)
     np.testing.assert_array_equal(changed["numpy"]["image"][0], STACK[::-1])
-    assert "array in memory" in cli("verify", "s.zarr", "--sources").output
+    assert "from arrays in memory" in cli("verify", "s.zarr", "--sources").output
     assert json.loads(Path("s.zarr/zarr.json").read_text())["attributes"]["chunkify"]["format"] == 2
 
 
@@ -312,3 +312,54 @@ def test_an_unsupported_format_is_called_that():
     Path("a.czi").write_bytes(b"ZISRAWFILE" + bytes(600))
     with pytest.raises(SourceError, match="format that chunkify does not support"):
         convert("a.czi")
+
+
+def test_an_image_is_not_taken_for_its_own_label():
+    path = write_hdf5({"raw": STACK, "seg": STACK % 2})
+    with pytest.raises(SourceError, match="--array label:NAME"):
+        convert(image=path, label=path, array="raw")
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_what_xarray_says_of_axes_and_nodata(version):
+    values = noise(2, 6, 6, 6, dtype="f4")
+    arrays = {"v": (("time", "z", "y", "x"), values), "m": (("x", "y", "z"), values[0].T > 500)}
+    encoding = {"v": {"_FillValue": -9999.0}}
+    xarray.Dataset(arrays).to_zarr("a.zarr", zarr_format=version, encoding=encoding)
+    case = only(convert(image="a.zarr", label="a.zarr", array="v,label:m"))
+    np.testing.assert_equal((case["image"][...], case["label"][0]), (values, values[0] > 500))
+    assert case["image"].nodata == (-9999, -9999)
+
+
+def write_cropped_ome_zarr(name, values, start):
+    axes = [{"name": letter, "type": "space", "unit": "micrometer"} for letter in "zyx"]
+    steps = [
+        {"type": "scale", "scale": [2] * 3},
+        {"type": "translation", "translation": [2 * n for n in start]},
+    ]
+    scales = [{"axes": axes, "datasets": [{"path": "0", "coordinateTransformations": steps}]}]
+    zarr.open_group(f"{name}.zarr", mode="w", attributes={"multiscales": scales}).create_array(
+        "0", data=values
+    )
+    return f"{name}.zarr"
+
+
+def write_cropped_mrc(name, values, start):
+    with mrcfile.new(f"{name}.mrc", values) as file:
+        file.voxel_size, file.nstart = 2, start[::-1]
+    return f"{name}.mrc"
+
+
+@pytest.mark.parametrize("write", [write_cropped_ome_zarr, write_cropped_mrc])
+def test_a_cropped_label_lies_at_its_offset(write):
+    image, label = write("a", STACK, (0, 0, 0)), write("b", np.ones((2, 3, 4), "i1"), (3, 8, 5))
+    found = np.argwhere(only(convert(image=image, label=label))["label"][0])
+    assert [found.min(axis=0).tolist(), found.max(axis=0).tolist()] == [[3, 8, 5], [4, 10, 8]]
+
+
+def test_named_channels_are_no_slices():
+    details = {"axes": "CYX", "Channel": {"Name": ["a", "b"]}}
+    tifffile.imwrite("a.ome.tif", STACK[:2], metadata=details)
+    with pytest.raises(chunkify.UsageError, match="--patch"):
+        convert("a.ome.tif", patch=(2, 4, 4))

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import uuid
+from dataclasses import replace
 from pathlib import Path
 
 from chunkify.conversion.plan.originals import source_paths
@@ -11,7 +12,7 @@ from chunkify.conversion.write.stored import stored_source
 from chunkify.errors import StoreError, UsageError, check_choice, listing
 from chunkify.export.writers import WRITERS
 from chunkify.sources.ops.resample import regrid
-from chunkify.sources.source import Source
+from chunkify.sources.source import Band, Source
 from chunkify.store.format.index import Index
 from chunkify.store.store import Store, as_store, as_view
 
@@ -107,4 +108,6 @@ def _on_grid(index: Index, case: int, field: int, grid: str, channels: range | N
     target = index.provenance(case).grids.get(index.schema.fields[field].name)
     if grid == "store" or target is None:
         return source
+    if source.categorical and source.grid.kind != "raster":  # Around it is background.
+        source = replace(source, bands=tuple(Band(band.name) for band in source.bands))
     return regrid(source, target, extend=True)

@@ -94,20 +94,7 @@ class Loader:
         if seed is None and augment is not None:
             seed = getattr(windows, "seed", None)
         self._seed, self._own_seed = None if seed is None else int(seed), secrets.randbits(63)
-        options = SampleOptions(
-            normalize,
-            fields,
-            dtype,
-            channels_last,
-            image_fill,
-            label_fill,
-            label_map,
-            valid,
-            attrs,
-            augment,
-            regions,
-            as_2d,
-        )
+        options = SampleOptions.among(locals())
         self._pipeline = SamplePipeline(as_store(store), windows, options, transform)
         self._next = 0, 0  # The epoch and position at which the next iteration starts.
         self._reached: list[int] | None = None  # Those of an iteration that has not ended.

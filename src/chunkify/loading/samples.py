@@ -1,6 +1,7 @@
 """What a sample holds: its keys, their types and their fill values."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,10 @@ class SampleOptions:
     augment: Augment = None
     regions: Regions | None = None
     as_2d: bool = False
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "SampleOptions":
+        return cls(**{own.name: arguments[own.name] for own in dataclasses.fields(cls)})
 
 
 class SampleSpec:

@@ -5,6 +5,7 @@ from chunkify.errors import listing
 from chunkify.progress import Console
 from chunkify.reports.zarr_check import check_with_zarr
 from chunkify.resources import usable_cores
+from chunkify.sources.place import ARRAY_PREFIX
 from chunkify.store.format.index import Index
 from chunkify.store.read.check import Damage, check_shared, check_unit, records_by_unit
 from chunkify.threads import thread_pool
@@ -29,6 +30,10 @@ def verify(index: Index, sources: bool, console: Console) -> list[str]:
     if sources:
         damaged = {name for damage in damages if damage.shard is not None for name in damage.cases}
         cases = [case for case, name in enumerate(index.names) if name not in damaged]
+        if unfiled := {case for case in cases if _is_from_memory(index, case)}:
+            what = index.describe(sorted(unfiled))
+            console.warnings([f"No file can be compared with {what}, from arrays in memory."])
+            cases = [case for case in cases if case not in unfiled]
         with (
             thread_pool(usable_cores(), "verify") as pool,
             console.progress("Comparing with sources", len(cases), "cases") as advance,
@@ -37,6 +42,10 @@ def verify(index: Index, sources: bool, console: Console) -> list[str]:
                 problems += [problem] if problem else []
                 advance(1)
     return problems
+
+
+def _is_from_memory(index: Index, case: int) -> bool:
+    return any(path.startswith(ARRAY_PREFIX) for path in index.provenance(case).paths)
 
 
 def _describe(index: Index, damage: Damage) -> str:

@@ -117,6 +117,8 @@ class Series:
     """Of each original slice's first pixel."""
     nearest: tuple[int, ...]
     """The original slice at each plane of the grid."""
+    is_reversed: bool = False
+    """Whether the files are numbered against the order of their positions."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +156,10 @@ class Source:
     on_images: Callable[[Sequence[Source]], list[Source]] | None = None
     """Of a label that is drawn on an image: its parts, given the case's images."""
     series: Series | None = None
+    arrays: tuple[str, ...] = ()
+    """The names of those that it is, in a file of named arrays."""
+    is_of_slices: bool = False
+    """Whether `{z}` put it together."""
     frame: dict[str, Any] = field(default_factory=dict)
     """How the header gave its position, so that an export can give it in the same way."""
     other_grid: Grid | None = None

@@ -68,20 +68,7 @@ class PatchDataset(Dataset[Sample]):
         attrs: bool | str | Sequence[str] = False,
     ) -> None:
         dtype = numpy_dtype(dtype)
-        options = SampleOptions(
-            normalize,
-            fields,
-            dtype,
-            channels_last,
-            image_fill,
-            label_fill,
-            label_map,
-            valid,
-            attrs,
-            augment,
-            regions,
-            as_2d,
-        )
+        options = SampleOptions.among(locals())
         self._pipeline = SamplePipeline(as_store(store), windows, options, transform)
         self._batcher: Batcher | None = None
         self._batchers_epoch, self._cores = 0, 0

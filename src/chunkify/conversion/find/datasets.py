@@ -56,6 +56,8 @@ def _channel_names(described: dict[str, Any]) -> list[str]:
         described.get("channel_names") or described.get("modality") or described["channel_names"]
     )
     names = [str(given[key]).strip() for key in sorted(given, key=int)]
+    if sorted(map(int, given)) != list(range(len(names))) or not all(given.values()):
+        raise ValueError("its channels must count from 0, and have a name each")
     uses = Counter(names)
     return [name if uses[name] == 1 else f"{name}_{at}" for at, name in enumerate(names)]
 

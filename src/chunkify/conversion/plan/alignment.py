@@ -118,6 +118,16 @@ class Aligner:
             raise self._mismatch(
                 source, "Without a position, only --resize can bring them together."
             )
+        pair = self.reference, source
+        if any(n.is_of_slices for n in pair) and any(
+            n.series and n.series.is_reversed for n in pair
+        ):
+            self.doubts["slice order"] = (
+                f"{self.reference.path} and {source.path} are matched from the lowest slice up, "
+                "and the DICOM files are numbered from the top down. If the other slices follow "
+                "those numbers, they are upside down: check with `chunkify preview`, and renumber "
+                "them."
+            )
         if own.located != reference.located:
             self.notes.append(
                 f"Only one of {source.path} and {self.reference.path} has a position, so they are "

@@ -143,7 +143,10 @@ class Assembler:
         if plan.role.holds_classes:
             interpolated = [(key, replace(s, interpolation=plan.interpolation)) for key, s in parts]
             classes = self.resolved.classes.get(name)
-            return _as_planned(joined_label(interpolated, aligner, classes, self.settings), plan)
+            label = joined_label(interpolated, aligner, classes, self.settings)
+            if described.get("ignore") is not None:
+                label = values.with_nodata(label, described["ignore"])
+            return _as_planned(label, plan)
         images = [own for own in self.fields if self.fields[own].role == IMAGE]
         channels = by_field(self.resolved.channels, images).get(name)
         method = plan.interpolation

@@ -25,6 +25,9 @@ def read_cases(
     with console.progress("Checking headers", len(keys), "files") as advance:
         headers = HeaderReader(fields, recipe.arrays, workers, sharing).read(keys, advance)
     _drop_folders_without_images(found, headers)
+    _drop_missing_fields(found, fields, headers)
+    if recipe.sources:
+        _drop_repeated_sets(found, headers)
     for case in found.cases:
         errors = (headers[key] for key in _keys(found, case))
         found.problems += [(case, str(error)) for error in errors if isinstance(error, SourceError)]
@@ -60,6 +63,44 @@ def _drop_folders_without_images(found: Findings, headers: Mapping[Key, Header])
         found.cases = {case: files for case, files in found.cases.items() if case not in empty}
         found.problems = [problem for problem in found.problems if problem[0] not in empty]
         found.notes += [f"Passed over: {reason}" for reason in empty.values()]
+
+
+def _drop_missing_fields(found: Findings, fields: Fields, headers: Mapping[Key, Header]) -> None:
+    """A folder or a file may be there and lack the field: all that it holds is the image, say."""
+    for case, files in found.cases.items() if len(fields) > 1 else ():
+        images = [headers[key] for key in _keys(found, case) if not fields[key[0]].hints.is_label]
+        for name, path in list(_keys(found, case)):
+            own, plan = headers[name, path], fields[name]
+            is_image = plan.hints.is_label and any(_is_same(own, image) for image in images)
+            if plan.is_optional and (is_image or isinstance(own, NoImageError)):
+                files[name] = [pair for pair in files[name] if pair[1] != path]
+            elif is_image:
+                problem = (
+                    f"{path} gives {name} nothing but the image itself. Add its SEG or RTSTRUCT, "
+                    f"name its array with --array {name}:NAME, or give --optional {name}."
+                )
+                found.problems.append((case, problem))
+
+
+def _is_same(label: Header, image: Header) -> bool:
+    if not isinstance(label, Source) or not isinstance(image, Source):
+        return False
+    if label.series and image.series:
+        all_series = (label.members or {"": label}).values()
+        return any(set(own.files) & set(image.files) for own in all_series)
+    return label.path == image.path and bool(set(label.arrays) & set(image.arrays))
+
+
+def _drop_repeated_sets(found: Findings, headers: Mapping[Key, Header]) -> None:
+    """Each file of an OME-TIFF set stands for the whole image."""
+    seen: dict[frozenset[str], str] = {}
+    for case in list(found.cases):
+        source = headers.get(next(_keys(found, case), ("", "")))
+        if isinstance(source, Source) and source.files:
+            first = seen.setdefault(frozenset((source.path, *source.files)), case)
+            if first != case:
+                del found.cases[case]
+                found.notes.append(f"Passed over {source.path}, which is a part of {first!r}.")
 
 
 def _divide(found: Findings, sources: Mapping[Key, Source]) -> None:

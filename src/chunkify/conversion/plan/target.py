@@ -175,7 +175,7 @@ def number_classes(
 def check_classes(wanted: Sequence[str], names: set[str]) -> None:
     for name in wanted:
         if name not in names:
-            hint = suggestion(name, names)
+            hint = suggestion(name, names) if names else "To name a number, write NAME=N."
             raise SourceError(f"--classes names {name!r}, but no label has it. {hint}")
 
 

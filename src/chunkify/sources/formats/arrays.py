@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -27,6 +27,13 @@ from chunkify.sources.source import (
 
 _HELD_BYTES = 256 * MIB
 SPACE, UNKNOWN = "zyx", "?"
+_LETTERS = {
+    **dict.fromkeys(("c", "channel", "channels", "band", "bands", "variable"), "c"),
+    **dict.fromkeys(("t", "time"), "t"),
+    **dict.fromkeys(("y", "lat", "latitude"), "y"),
+    **dict.fromkeys(("x", "lon", "longitude"), "x"),
+    "z": "z",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +49,8 @@ class ArrayHeader:
     """For each axis: z, y or x; `s` for a pixel's samples; `?` if unknown; or any other letter."""
     spacing: Mapping[str, float] = field(default_factory=dict)
     """In millimetres, by letter."""
+    origin: Mapping[str, float] | None = field(default=None, kw_only=True)
+    """Likewise, if the format gives a position."""
     chunks: Shape = ()
     """What must be decoded at once."""
     band: Band = field(default_factory=Band)
@@ -68,8 +77,13 @@ def array_source(header: ArrayHeader, hints: Hints) -> Source:
     grid, notes = Grid.plain(spatial), header.notes
     if all(known):
         grid = spaced_grid(spatial, [float(own or 1) for own in known])
+        if header.origin is not None:
+            grid.affine[:-1, -1] = [header.origin.get(letter, 0) for letter in reversed(letters)]
+            grid = replace(grid, located=True)
     elif any(known):
         notes += (f"{path} gives a spacing for only some axes. Give all with --voxel-size.",)
+    if set(letters) - set(SPACE + UNKNOWN):
+        notes += (f"The patch has an axis more than {path}, so its frames are taken as slices.",)
     names = header.channel_names if len(header.channel_names) == count else (None,) * count
     chunks = header.chunks or (1,) * len(shape)
     row = count * math.prod(spatial[1:]) * dtype.itemsize
@@ -88,6 +102,12 @@ def array_source(header: ArrayHeader, hints: Hints) -> Source:
         return source
     opener = functools.partial(_open, header, axes, held)
     return replace(source, members=_Cases(source, shape[axes.case], opener))
+
+
+def letters_of(dimensions: Iterable[object]) -> str:
+    """From the names that a file gives its axes."""
+    names = (str(name).rpartition("/")[2].lower() for name in dimensions)
+    return "".join(_LETTERS.get(name, UNKNOWN) for name in names)
 
 
 def chosen_names(path: str, names: list[str], hints: Hints) -> list[str]:
@@ -109,7 +129,7 @@ def as_channels(sources: Mapping[str, Source]) -> Source:
     """Several arrays of one file, each of which names its channels."""
     first, *others = sources.values()
     if not others:
-        return first
+        return replace(first, arrays=tuple(sources))
     for name, source in sources.items():
         if (source.grid.shape, len(source.members or ())) != (
             first.grid.shape,
@@ -122,7 +142,7 @@ def as_channels(sources: Mapping[str, Source]) -> Source:
     joined = stack([_named(name, source) for name, source in sources.items()])
     files = tuple(dict.fromkeys(file for source in sources.values() for file in source.files))
     members = None if first.members is None else _Joined(dict(sources))
-    return replace(joined, files=files, members=members)
+    return replace(joined, files=files, members=members, arrays=tuple(sources))
 
 
 def _named(name: str, source: Source) -> Source:
@@ -184,7 +204,8 @@ def _axes(header: ArrayHeader, hints: Hints) -> _Axes:
         for axis in rest
         if axis not in space and letters[axis] != "s" and header.shape[axis] > 1
     ]
-    if hints.axes == len(space) + 1 and len(others) == 1:  # Stacks often call their slices frames.
+    is_short = hints.axes == len(space) + 1 and len(others) == 1
+    if is_short and not (letters[others[0]] == "c" and any(header.channel_names)):
         space = sorted(space + others)
     while len(space) > (hints.axes or 3) and header.letters and header.shape[space[0]] == 1:
         del space[0]

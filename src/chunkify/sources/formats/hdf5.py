@@ -2,20 +2,25 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from chunkify.errors import MissingExtraError
 from chunkify.geometry import Box
-from chunkify.sources.formats.arrays import ArrayHeader, array_source, as_channels, chosen_names
+from chunkify.sources.formats.arrays import (
+    ArrayHeader,
+    array_source,
+    as_channels,
+    chosen_names,
+    letters_of,
+)
 from chunkify.sources.formats.raster import inspect_raster, netcdf_variables
 from chunkify.sources.source import Band, Hints, Source, Workspace
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _GDALS_OWN = (".bag", ".kea")
-_CHANNEL_NAMES = ("c", "channel", "channels", "band", "bands")
 
 
 def is_hdf5(path: str) -> bool:
@@ -68,11 +73,6 @@ def _header(path: str, name: str, array: Any) -> ArrayHeader:
         band=band_of(array.attrs),
         files=tuple({array.file.filename} - {path}),  # That of an external link.
     )
-
-
-def letters_of(dimensions: Sequence[str]) -> str:
-    names = [name.rpartition("/")[2].lower() for name in dimensions]
-    return "".join("c" if name in _CHANNEL_NAMES else "?" for name in names)
 
 
 def band_of(attributes: Mapping[str, Any]) -> Band:

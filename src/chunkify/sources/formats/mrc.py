@@ -33,7 +33,16 @@ def inspect_mrc(path: str, hints: Hints) -> Source:
         if sizes[at - 1] > 0
     }
     opener = functools.partial(open_values, path, payload)
+    # Some programs give a place in ångströms, and others the first voxel's index.
+    corner, starts = header.origin.item(), (header.nzstart, header.nystart, header.nxstart)
+    origin = {
+        letter: corner[at - 1] * _ANGSTROM_MM
+        if any(corner)
+        else int(start) * spacing.get(letter, 0)
+        for letter, at, start in zip("zyx", along, starts, strict=True)
+    }
+    letters = "tzyx"[-len(shape) :]
     source = array_source(
-        ArrayHeader(path, shape, dtype, opener, "tzyx"[-len(shape) :], spacing), hints
+        ArrayHeader(path, shape, dtype, opener, letters, spacing, origin=origin), hints
     )
     return replace(source, sequential=encoding != "raw")

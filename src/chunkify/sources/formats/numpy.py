@@ -15,7 +15,13 @@ import numpy as np
 from chunkify.errors import SourceError
 from chunkify.geometry import Box, Grid, Shape, format_shape, slab_shape, tiles, whole
 from chunkify.sizes import MIB, format_size
-from chunkify.sources.formats.arrays import ArrayHeader, array_source, as_channels, chosen_names
+from chunkify.sources.formats.arrays import (
+    ArrayHeader,
+    array_source,
+    as_channels,
+    chosen_names,
+    letters_of,
+)
 from chunkify.sources.formats.payload import (
     Payload,
     channel_layout,
@@ -34,7 +40,6 @@ from chunkify.sources.source import (
 from chunkify.sources.stamps import Stamp
 
 _INFLATED_BYTES = 512 * MIB
-_AXIS_NAMES = {"channel": "c", "channels": "c", "band": "c", "variable": "c", "c": "c"}
 _plain_grid = functools.lru_cache(maxsize=256)(Grid.plain)
 
 
@@ -59,7 +64,7 @@ def inspect_in_memory(name: str, array: Any, hints: Hints) -> Source:
     if np.ma.is_masked(array):
         raise SourceError(f"{name} is a masked array. Give array.filled(N), with nodata=N.")
     dtype = np.asarray(array[tuple(slice(0, 1) for _ in shape)]).dtype
-    letters = "".join(_AXIS_NAMES.get(str(own).lower(), "?") for own in getattr(array, "dims", ()))
+    letters = letters_of(getattr(array, "dims", ()))
     source = array_source(
         ArrayHeader(name, shape, dtype, functools.partial(_held, array), letters), hints
     )

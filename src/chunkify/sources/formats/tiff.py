@@ -32,7 +32,10 @@ def inspect_tiff(path: str, hints: Hints) -> Source:
             unused = [
                 name for name in ("array", "case_axis") if getattr(hints, name) not in (None, ())
             ]
-            return replace(source, ignored=tuple(unused))
+            text = file.get_tag_item("TIFFTAG_IMAGEDESCRIPTION") or ""
+            has_spacing = "PhysicalSizeX" in text or "\nunit=" in text
+            notes = (f"{path} is one page, whose spacing is kept only by --voxel-size.",)
+            return replace(source, ignored=tuple(unused), notes=source.notes + notes * has_spacing)
         if file.crs:
             raise SourceError(
                 f"{path} holds {len(file.subdatasets)} pages with a position on a map. Save each "

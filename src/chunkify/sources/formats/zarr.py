@@ -1,7 +1,9 @@
 """Zarr arrays and groups, and the full resolution of an OME-Zarr image."""
 
+import base64
 import functools
 import os
+import struct
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,8 +12,14 @@ import numpy as np
 
 from chunkify.errors import SourceError, listing
 from chunkify.geometry import Box
-from chunkify.sources.formats.arrays import ArrayHeader, array_source, as_channels, chosen_names
-from chunkify.sources.formats.hdf5 import band_of, letters_of
+from chunkify.sources.formats.arrays import (
+    ArrayHeader,
+    array_source,
+    as_channels,
+    chosen_names,
+    letters_of,
+)
+from chunkify.sources.formats.hdf5 import band_of
 from chunkify.sources.source import Hints, Source, Workspace
 from chunkify.sources.stamps import Stamp
 from chunkify.sources.units import millimetres
@@ -76,23 +84,27 @@ def _header(path: str, node: Any) -> ArrayHeader:
     attributes = dict(array.attrs)
     if "_ARRAY_DIMENSIONS" in attributes and array.metadata.fill_value is not None:
         attributes["_FillValue"] = array.metadata.fill_value  # Where xarray keeps it in Zarr 2.
+    if isinstance(fill := attributes.get("_FillValue"), str) and array.dtype.kind == "f":
+        [attributes["_FillValue"]] = struct.unpack("<d", base64.b64decode(fill))  # And in Zarr 3.
     opener = functools.partial(_open, path, array.path)
     letters, band = letters_of(_dimensions(array)), band_of(attributes)
     header = ArrayHeader(path, array.shape, array.dtype, opener, letters, {}, array.chunks, band)
     if not scales:
         return header
     axes = [{"name": n} if isinstance(n, str) else n for n in scales.get("axes", list("tczyx"))]
-    factors = np.ones(len(axes))
-    for owner in (scales, scales["datasets"][0]):
+    factors, offsets = np.ones(len(axes)), np.zeros(len(axes))
+    for owner in (scales["datasets"][0], scales):
         for step in owner.get("coordinateTransformations", ()):
             factors = factors * step.get("scale", 1)
+            offsets = offsets * step.get("scale", 1) + step.get("translation", 0)
     letters = "".join(axis["name"][0].lower() for axis in axes)
     units = [millimetres(axis.get("unit")) for axis in axes]
     spacing = {n: size * mm for n, size, mm in zip(letters, factors, units, strict=True) if mm}
     names = tuple(
         str(own.get("label", "")) for own in _ome(node).get("omero", {}).get("channels", ())
     )
-    return replace(header, letters=letters, spacing=spacing, channel_names=names)
+    origin = {n: at * mm for n, at, mm in zip(letters, offsets, units, strict=True) if mm}
+    return replace(header, letters=letters, spacing=spacing, origin=origin, channel_names=names)
 
 
 def _open(path: str, name: str, _: Workspace) -> Callable[[Box], Any]:

@@ -32,6 +32,11 @@ def as_plane(source: Source) -> Source:
 
 def as_volume(slices: Sequence[Source]) -> Source:
     """It has no spacing, since nothing tells how far apart its slices are."""
+    if slices[0].series:
+        raise SourceError(
+            f"{slices[0].path} is DICOM, whose slices have positions. Give their folder, without "
+            "{z}."
+        )
     slices = [as_plane(own) for own in slices]
     first = slices[0]
     for own in slices:
@@ -54,6 +59,7 @@ def as_volume(slices: Sequence[Source]) -> Source:
         order=(),
         block=(),
         sequential=False,
+        is_of_slices=True,
         frame={},
         extent=None,
     )

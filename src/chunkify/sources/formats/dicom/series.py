@@ -46,6 +46,7 @@ def series_source(path: str, files: Sequence[DicomFile], hints: Hints) -> Source
         notes = (f"{path} has uneven slices, which are resampled to an even spacing.",)
     grid = volume_grid((len(places), *first.shape), steps, positions[0])
     dtype = np.result_type(*{frame.dtype for frame in frames})
+    nearest = tuple(np.rint(places).astype(int).tolist())
     plan = slices, tuple(places.tolist()), dtype, hints.is_label
     return Source(
         path,
@@ -58,7 +59,7 @@ def series_source(path: str, files: Sequence[DicomFile], hints: Hints) -> Source
         memory=first.pixels.memory * len(slices[0]),
         notes=notes,
         attrs={name: text for name, keyword in _ATTRS.items() if (text := files[0].text(keyword))},
-        series=Series(files[0].series, positions, tuple(np.rint(places).astype(int).tolist())),
+        series=Series(files[0].series, positions, nearest, _is_reversed(slices)),
     )
 
 
@@ -131,6 +132,12 @@ def _evened(
     step = hints.slice_spacing or float(np.median(gaps))
     planes = np.arange(int(depths[-1] / step + 1e-6) + 1) * step
     return direction * step, np.interp(planes, depths, np.arange(len(depths))).round(6)
+
+
+def _is_reversed(slices: Slices) -> bool:
+    """By the instances' numbers, which come last in a frame's order, and then the frames'."""
+    first, last = ((own.order[-1], own.number) for own in (slices[0][0], slices[-1][0]))
+    return first > last
 
 
 def _name(frame: Frame) -> str:
