@@ -118,17 +118,11 @@ class _Cursor(contextlib.ExitStack):
         self.task, self._stop, self._slot = task, stop, -1
         self._readers: list[Read] = []
         self.workspace = Workspace()
-        self.slabs = functools.lru_cache(maxsize=1)(self._slabs)  # A stack's cases share them.
 
     @functools.cached_property
     def _scratch(self) -> str | None:
         storage = self.task.storage
         return str(storage.scratch()) if isinstance(storage, LocalStorage) else None
-
-    def _slabs(self, shard: int) -> list[Box]:
-        unit, sources = self.task.unit, self.task.sources
-        size, order = slab_size(unit.layout, sources), leading(sources).order
-        return list(slabs_in_order(unit.box(shard), size, order))
 
     def read(self, slot: int, box: Box) -> list[Slab]:
         if slot != self._slot:
@@ -145,12 +139,15 @@ def _write_shard(
 ) -> dict[int, str]:
     """Returns why each slot of a stack that is left blank failed."""
     task, failures = cursor.task, {}
+    size = slab_size(task.unit.layout, task.sources)
+    order = leading(task.sources).order if task.sources else ()
+    boxes = list(slabs_in_order(task.unit.box(shard), size, order))
     with shard_files(task.storage, arrays, shard, task.schema.codec) as files:
         for slot in task.unit.slots(shard):
             if slot not in task.members:
                 continue
             try:
-                files.add_case(slot, _slabs(cursor, slot, shard, last, advance))
+                files.add_case(slot, _slabs(cursor, slot, boxes, last, advance))
             except SourceError as error:
                 if not (task.skip_bad and task.unit.stacked):
                     raise
@@ -159,12 +156,12 @@ def _write_shard(
 
 
 def _slabs(
-    cursor: _Cursor, slot: int, shard: int, last: bool, advance: Callable[[int], None]
+    cursor: _Cursor, slot: int, boxes: list[Box], last: bool, advance: Callable[[int], None]
 ) -> Iterator[tuple[Box, list[Values]]]:
     """One case's part of a shard. It ends only once its sources have passed their checks."""
     task, sources = cursor.task, cursor.task.members[slot]
     with _unchanged(sources):
-        for box in cursor.slabs(shard):
+        for box in boxes:
             fields = zip(task.schema.fields, cursor.read(slot, box), sources, strict=True)
             values = [
                 Values(spec, np.ascontiguousarray(slab.data), slab.mask, source.nodata)
