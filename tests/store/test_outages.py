@@ -141,7 +141,8 @@ def test_an_address_that_never_answered_is_given_up_sooner(bucket, monkeypatch, 
 
 
 TRAIN = """
-import sys, time, chunkify
+import signal, sys, time, chunkify
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
 batches = iter(chunkify.Loader(sys.argv[1], chunkify.RandomWindows(10**6), 2))
 next(batches)
 print(flush=True)
