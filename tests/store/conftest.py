@@ -16,6 +16,8 @@ def minio(tmp_path_factory):
 def bucket(minio, monkeypatch):
     for name, value in minio.items():
         monkeypatch.setenv(name, value)
+    # `verify` reads through zarr, which would use an earlier test's client, and its closed proxy.
+    pytest.importorskip("s3fs").S3FileSystem.clear_instance_cache()
     return "s3://bucket"
 
 
