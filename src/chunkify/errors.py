@@ -57,6 +57,10 @@ class ChunkifyWarning(UserWarning):
     """Something that works, but is probably not what was meant."""
 
 
+def missing_extra(need: str, extra: str) -> MissingExtraError:
+    return MissingExtraError(f"{need}. In chunkify's folder, run: pip install '.[{extra}]'")
+
+
 def warn(message: str) -> None:
     """Issue a `ChunkifyWarning`. Python shows each text once for each place that issues it."""
     warnings.warn(without_secrets(message), ChunkifyWarning, stacklevel=2)

@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 
-from chunkify.errors import ChunkifyWarning
+from chunkify.errors import ChunkifyWarning, without_secrets
 from chunkify.sizes import format_size
 
 log = logging.getLogger("chunkify")
@@ -24,11 +24,11 @@ class Console:
     def notes(self, notes: Sequence[str]) -> None:
         if not self._quiet:
             for note in _first(notes):
-                print(note, file=sys.stderr)
+                print(without_secrets(note), file=sys.stderr)
 
     def warnings(self, messages: Sequence[str]) -> None:
         for message in _first(messages):
-            warnings.warn(message, ChunkifyWarning, stacklevel=2)
+            warnings.warn(without_secrets(message), ChunkifyWarning, stacklevel=2)
 
     @contextlib.contextmanager
     def progress(self, title: str, total: int, unit: str = "") -> Iterator[Callable[[int], None]]:

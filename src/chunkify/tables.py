@@ -10,7 +10,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from chunkify.errors import SourceError, bullets, suggestion
@@ -38,7 +37,7 @@ class _Row(NamedTuple):
 class Table:
     """A header and rows of text. `lines` holds each row's line in the file, for messages."""
 
-    path: Path
+    path: str
     columns: list[str]
     rows: list[list[str]]
     lines: list[int]
@@ -154,7 +153,7 @@ def read_table(
     ]
     padded = (row.cells + [""] * len(header) for row in body)
     cells = [[row[at] for at in named] for row in padded]
-    table = Table(Path(path), columns, cells, [row.line for row in body])
+    table = Table(os.fspath(path), columns, cells, [row.line for row in body])
     for name in wanted:
         table.text(name)
     if problems:

@@ -3,9 +3,10 @@
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 from chunkify.errors import SourceError, advice_for
+from chunkify.files import access
+from chunkify.files.urls import is_url, name_of
 
 Note = Callable[[str], None]
 """Takes a remark for the user that is less than a warning."""
@@ -19,11 +20,12 @@ def read_text(path: str | os.PathLike[str], note: Note = print_note) -> str:
     """A file in UTF-8, UTF-16 or Windows-1252, without its byte order mark."""
     import ftfy
 
+    path = name_of(os.fspath(path)) if is_url(os.fspath(path)) else os.fspath(path)
     not_text = SourceError(
         f"{path} is not a text file. Save it as text (CSV for a table) in UTF-8."
     )
     try:
-        text, encoding = ftfy.guess_bytes(Path(path).read_bytes())
+        text, encoding = ftfy.guess_bytes(access.read_start(path))
     except OSError as error:
         advice = advice_for(error, "Check the path.")
         raise SourceError(f"Cannot read {path}: {error.strerror}. {advice}") from error

@@ -4,13 +4,14 @@ import contextlib
 import io
 from collections.abc import Iterator, Sequence
 from http import HTTPStatus
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from chunkify.errors import StoreError, warn
+from chunkify.network.connection import Request, connect, is_s3
+from chunkify.network.outages import RefusedError, status_of
+from chunkify.network.server import Server
 from chunkify.sizes import MIB
 from chunkify.store.storage.base import Data, Range, read_optional
-from chunkify.store.storage.connection import NOT_SENT, Request, connect, is_s3
-from chunkify.store.storage.outages import Outage, RefusedError, is_missing, status_of
 from chunkify.threads import pause
 
 _SINGLE_PUT = {"chunksize": 2 << 30}  # An interrupted multipart upload would leave parts behind.
@@ -20,30 +21,26 @@ _VERSION_FIELDS = ("LastModified", "Last-Modified", "ETag", "mtime", "last_modif
 _SETTLE_SECONDS = 1.0
 
 
-class RemoteStorage:
+class RemoteStorage(Server):
     """A store at a URL. A request that fails is tried again for as long as an outage may last."""
 
     local = False
-    _has_answered = False  # It goes with the store into workers, which then trust the address.
-
-    def __init__(self, url: str) -> None:
-        self.url = url.rstrip("/")
 
     def size(self, key: str) -> int:
-        size = self._ask(Request("info", key)).get("size")
+        size = self.ask(Request("info", key)).get("size")
         if size is None:
             raise StoreError(f"The server gives no size for {self.url}/{key}. Use another server.")
         return int(size)
 
     def version(self, key: str) -> str:
-        info = self._ask(Request("info", key))
+        info = self.ask(Request("info", key))
         return repr([str(info[name]) for name in _VERSION_FIELDS if name in info])
 
     def read(self, key: str) -> bytes:
-        return self._ask(Request("cat_file", key, size=_UNKNOWN_SIZE))
+        return self.ask(Request("cat_file", key, size=_UNKNOWN_SIZE))
 
     def read_ranges(self, ranges: Sequence[Range]) -> list[Data]:
-        parts = self._ask_all(
+        parts = self.ask_all(
             [
                 Request("cat_file", key, {"start": offset, "end": offset + length}, length)
                 for key, offset, length in ranges
@@ -76,7 +73,7 @@ class RemoteStorage:
 
     def names(self, folder: str) -> list[str]:
         try:
-            paths = self._ask(Request("ls", folder, {"detail": False}, _UNKNOWN_SIZE))
+            paths = self.ask(Request("ls", folder, {"detail": False}, _UNKNOWN_SIZE))
         except FileNotFoundError:
             return []
         own = connect(self.url).path(folder)
@@ -86,14 +83,14 @@ class RemoteStorage:
         # Not with `rm`, which takes a path such as `v[1].zarr` for a glob.
         path, options = connect(self.url).path(key), {"withdirs": True, "detail": True}
         with contextlib.suppress(FileNotFoundError):
-            found = self._ask(Request("find", key, options, _UNKNOWN_SIZE))
+            found = self.ask(Request("find", key, options, _UNKNOWN_SIZE))
             for name in sorted(found, reverse=True):  # A folder comes after all that it holds.
                 is_folder = found[name]["type"] == "directory"
                 is_inside = name == path or name.startswith(f"{path}/")
                 if is_inside and not (is_folder and connect(self.url).is_object_store):
                     own = f"{key}{name.removeprefix(path)}".lstrip("/")
                     with contextlib.suppress(FileNotFoundError):
-                        self._ask(Request("rmdir" if is_folder else "rm_file", own))
+                        self.ask(Request("rmdir" if is_folder else "rm_file", own))
 
     def _put_unless_there(self, key: str, data: bytes) -> bool:
         """Returns whether the server saw to the condition. Some refuse it, and some ignore it."""
@@ -110,31 +107,4 @@ class RemoteStorage:
 
     def _put(self, key: str, data: bytes, mode: str) -> None:
         options = {"mode": mode, **(_SINGLE_PUT if is_s3(self.url) else {})}
-        self._ask(Request("pipe_file", key, options, len(data), (data,)))
-
-    def _ask(self, request: Request) -> Any:
-        return self._ask_all([request])[0]
-
-    def _ask_all(self, requests: Sequence[Request]) -> list[Any]:
-        answers: dict[int, Any] = {}
-        outage = None
-        while waiting := [number for number in range(len(requests)) if number not in answers]:
-            before, failure = len(answers), None
-            replies = connect(self.url).send([requests[number] for number in waiting])
-            for number, reply in zip(waiting, replies, strict=True):
-                if not isinstance(reply, Exception):
-                    if reply is not NOT_SENT:
-                        answers[number] = reply
-                elif status_of(reply) == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-                    answers[number] = b""  # The file ends before the range begins.
-                elif is_missing(reply) or isinstance(reply, FileExistsError):
-                    self._has_answered = True
-                    raise reply
-                else:
-                    failure = requests[number].key, reply
-            if len(answers) > before:
-                self._has_answered, outage = True, None
-            if failure:
-                outage = outage or Outage(self.url, self._has_answered)
-                outage.wait_or_raise(*failure)
-        return [answers[number] for number in range(len(requests))]
+        self.ask(Request("pipe_file", key, options, len(data), (data,)))

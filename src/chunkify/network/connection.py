@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from chunkify.errors import StoreError
-from chunkify.store.storage.ranges import RangeClient
+from chunkify.network.ranges import RangeClient
 from chunkify.threads import POLL_SECONDS, check_stopped
 
 CONNECTIONS = 64
@@ -21,13 +21,15 @@ _FIRST_RATE, _SLOWEST_RATE = 1_000_000, 15_000
 _MOST_MISSES = 8
 _INSTALL = "For s3:// and http:// install the s3 extra: pip install '.[s3]' in chunkify's folder."
 _S3_ADDRESS_AND_KEYS = {"anon", "endpoint_url", "key", "profile", "secret", "token"}
+_ACCOUNT_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_PROFILE", "AWS_ACCESS_KEY_ID")
+
 NOT_SENT = object()
 """The answer to a request that was held back because another one failed."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """A call of one of fsspec's methods, on a key of the store."""
+    """A call of one of fsspec's methods, on a key below a URL."""
 
     method: str
     key: str
@@ -139,7 +141,7 @@ class Connection:
 
 def connect(url: str) -> Connection:
     """Each process makes its own, since none survives a fork."""
-    return _connection(os.getpid(), url)
+    return _connection(os.getpid(), url, *map(os.environ.get, _ACCOUNT_VARIABLES))
 
 
 def is_s3(url: str) -> bool:
@@ -147,7 +149,7 @@ def is_s3(url: str) -> bool:
 
 
 @functools.cache
-def _connection(process: int, url: str) -> Connection:
+def _connection(process: int, url: str, *account: str | None) -> Connection:
     return Connection(url)
 
 

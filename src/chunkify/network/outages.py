@@ -44,7 +44,7 @@ class Outage:
         if not may_pass(error):
             raise RefusedError(
                 f"Cannot reach {self._url}/{key}: {cause}. Check the address and the credentials"
-                + (", and note that HTTP stores can only be read." if self._is_http() else ".")
+                + (", and note that HTTP can only be read." if self._is_http() else ".")
             ) from error
         is_unknown = not self._has_answered and _has(error, ConnectionRefusedError, socket.gaierror)
         patience = _NO_SUCH_HOST_SECONDS if is_unknown else PATIENCE_SECONDS

@@ -1,0 +1,232 @@
+"""The few things that readers ask of a file, for paths, URLs and members of zip archives alike.
+
+An archive counts as a folder, so that `scans.zip/a.nii` is one of its members.
+"""
+
+import contextlib
+import io
+import os
+import re
+import shutil
+import stat
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+from chunkify.files import remote
+from chunkify.files.archives import Archive
+from chunkify.files.entries import FOLDER, Entry, Memo
+from chunkify.files.urls import is_url, join
+from chunkify.sizes import MIB
+from chunkify.threads import thread_pool
+
+REQUESTS_AT_ONCE = 32
+_ZIP = re.compile(r"\.zip(?=[/\\]|$)", re.IGNORECASE)
+_MEMBER_START = MIB
+
+
+class LocalCopy:
+    """A file on a disk, for a library that takes only paths. It lasts as long as this object."""
+
+    def __init__(self, name: str) -> None:
+        self.folder = tempfile.mkdtemp(prefix="chunkify-")
+        self.path = os.path.join(self.folder, name)
+        weakref.finalize(self, _remove, self.folder, os.getpid())
+
+
+_archives: Memo[Archive] = Memo(64)
+_copies: Memo[LocalCopy] = Memo(16)
+
+
+def is_plain(path: str) -> bool:
+    """Whether the system itself can open it."""
+    return not is_url(path) and (".zip" not in path.lower() or _in_archive(path) is None)
+
+
+def entry(path: str, current: bool = False) -> Entry | None:
+    """None if nothing is there. With `current`, a server is asked again."""
+    if inside := _in_archive(path):
+        archive, member = inside
+        if current and is_url(archive) and _own_entry(archive, True) != _own_entry(archive):
+            return None
+        return _archive(archive).entry(member) if member else FOLDER
+    return _own_entry(path, current)
+
+
+def exists(path: str) -> bool:
+    return os.path.lexists(path) if is_plain(path) else entry(path) is not None
+
+
+def may_exist(path: str) -> bool:
+    """`is_file` for a name that is only guessed, such as a sidecar's."""
+    if is_url(path) and not _in_archive(path) and not remote.may_exist(path):
+        return False
+    return is_file(path)
+
+
+def is_file(path: str) -> bool:
+    found = entry(path)
+    return found is not None and not found.is_folder
+
+
+def is_folder(path: str) -> bool:
+    return entry(path) == FOLDER
+
+
+def is_archive(path: str) -> bool:
+    return path.lower().endswith(".zip") and _in_archive(path) == (path, "")
+
+
+def leads_back(folder: str) -> bool:
+    """Whether it is a link to a folder that it lies in."""
+    parent = os.path.realpath(os.path.dirname(folder)) + os.sep
+    return os.path.islink(folder) and parent.startswith(os.path.realpath(folder) + os.sep)
+
+
+def size(path: str) -> int:
+    return os.path.getsize(path) if is_plain(path) else _file_entry(path).size
+
+
+def listing(folder: str) -> dict[str, bool]:
+    """The names in a folder, each with whether it is a folder too. An archive in it is none."""
+    if inside := _in_archive(folder):
+        entries = _archive(inside[0]).folders.get(inside[1], {})
+    elif is_url(folder):
+        entries = remote.listing(folder)
+    else:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as own:
+            return {item.name: _is_folder(item) for item in own}
+        return {}
+    return {name: found.is_folder for name, found in entries.items()}
+
+
+def list_ahead(folders: Iterable[str]) -> None:
+    """Ask a server for many listings at once, which the next calls of `listing` then have."""
+    if urls := [folder for folder in folders if is_url(folder) and not _ZIP.search(folder)]:
+        with thread_pool(REQUESTS_AT_ONCE, "list") as pool:
+            list(pool.map(listing, urls))
+
+
+def files_below(folder: str) -> Iterator[str]:
+    paths = {join(folder, name): is_sub for name, is_sub in sorted(listing(folder).items())}
+    list_ahead(path for path, is_sub in paths.items() if is_sub)
+    for path, is_sub in paths.items():
+        yield from files_below(path) if is_sub else [path]
+
+
+def open_file(path: str) -> Any:
+    """For reading bytes, at any position."""
+    inside = _in_archive(path) if ".zip" in path.lower() else None
+    if not inside or not inside[1]:
+        return _open_own(path)
+    found = _file_entry(path)
+    with _archive(inside[0]).open(inside[1]) as stream:
+        start = stream.read(_MEMBER_START + 1)
+    return io.BytesIO(start) if len(start) == found.size else _Member(path, start).buffered()
+
+
+def read_start(path: str, count: int = -1) -> bytes:
+    with open_file(path) as file:
+        return bytes(file.read(count))
+
+
+@contextlib.contextmanager
+def on_disk(path: str, companions: Iterable[str] = ()) -> Iterator[str]:
+    """A path that any library can open. `companions` are names of files that belong beside it."""
+    if is_plain(path):
+        yield path
+    else:
+        copy = _copy(path, tuple(companions))
+        yield copy.path
+
+
+class _Member(remote.SizedFile):
+    """A large member. A header needs only its start; all else is read from an unpacked copy."""
+
+    def __init__(self, path: str, start: bytes) -> None:
+        super().__init__(size(path))
+        self._path, self._start = path, start
+        self._unpacked: tuple[LocalCopy, IO[bytes]] | None = None
+
+    def buffered(self) -> io.BufferedReader:
+        return io.BufferedReader(self)
+
+    def bytes_at(self, start: int, count: int) -> bytes:
+        if start + count <= len(self._start):
+            return self._start[start : start + count]
+        if self._unpacked is None:
+            copy = _copy(self._path, ())
+            self._unpacked = copy, open(copy.path, "rb")  # noqa: SIM115
+        self._unpacked[1].seek(start)
+        return self._unpacked[1].read(count)
+
+    def close(self) -> None:
+        if self._unpacked:
+            self._unpacked[1].close()
+        self._unpacked = None
+        super().close()
+
+
+def _copy(path: str, companions: tuple[str, ...]) -> LocalCopy:
+    def make() -> LocalCopy:
+        copy = LocalCopy(os.path.basename(path))
+        for name in (os.path.basename(path), *companions):
+            target = os.path.normpath(os.path.join(copy.folder, name))
+            if target.startswith(copy.folder + os.sep):  # A header may name any path.
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                with _stream(join(os.path.dirname(path), name)) as source, open(target, "wb") as to:
+                    shutil.copyfileobj(source, to, 8 * MIB)
+        return copy
+
+    return _copies.get((path, _file_entry(path), companions), make)
+
+
+def _stream(path: str) -> Any:
+    _file_entry(path)
+    inside = _in_archive(path)
+    return _archive(inside[0]).open(inside[1]) if inside else _open_own(path)
+
+
+def _is_folder(item: os.DirEntry[str]) -> bool:
+    return os.path.isdir(item.path) if item.is_symlink() else item.is_dir()  # It may be a loop.
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _file_entry(path: str) -> Entry:
+    found = entry(path)
+    if found is None or found.is_folder:
+        raise FileNotFoundError(2, "No such file or directory", path)
+    return found
+
+
+def _open_own(path: str) -> Any:
+    return remote.open_url(path) if is_url(path) else open(path, "rb")
+
+
+def _own_entry(path: str, current: bool = False) -> Entry | None:
+    if is_url(path):
+        return remote.current_entry(path) if current else remote.entry(path)
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return FOLDER if stat.S_ISDIR(status.st_mode) else Entry(status.st_size, status.st_mtime_ns)
+
+
+def _in_archive(path: str) -> tuple[str, str] | None:
+    """The archive and the member, which is '' for the archive itself."""
+    for found in _ZIP.finditer(path):
+        archive = path[: found.end()]
+        if _own_entry(archive) not in (None, FOLDER):
+            return archive, path[found.end() :].replace("\\", "/").strip("/")
+    return None
+
+
+def _archive(path: str) -> Archive:
+    key = path, _own_entry(path), os.getpid()
+    return _archives.get(key, lambda: Archive(path, _open_own(path)))

@@ -1,0 +1,1 @@
+"""Requests to object stores and web servers, with timeouts and retries."""

@@ -1,0 +1,44 @@
+"""Ask a server, and ask again for as long as an outage may last."""
+
+from collections.abc import Sequence
+from http import HTTPStatus
+from typing import Any
+
+from chunkify.network.connection import NOT_SENT, Request, connect
+from chunkify.network.outages import Outage, is_missing, status_of
+
+
+class Server:
+    """Whatever answers below a URL. A key that does not exist is a `FileNotFoundError`."""
+
+    _has_answered = False  # It goes with a store into workers, which then trust the address.
+
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/")
+
+    def ask(self, request: Request) -> Any:
+        return self.ask_all([request])[0]
+
+    def ask_all(self, requests: Sequence[Request]) -> list[Any]:
+        answers: dict[int, Any] = {}
+        outage = None
+        while waiting := [number for number in range(len(requests)) if number not in answers]:
+            before, failure = len(answers), None
+            replies = connect(self.url).send([requests[number] for number in waiting])
+            for number, reply in zip(waiting, replies, strict=True):
+                if not isinstance(reply, Exception):
+                    if reply is not NOT_SENT:
+                        answers[number] = reply
+                elif status_of(reply) == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                    answers[number] = b""  # The file ends before the range begins.
+                elif is_missing(reply) or isinstance(reply, FileExistsError):
+                    self._has_answered = True
+                    raise reply
+                else:
+                    failure = requests[number].key, reply
+            if len(answers) > before:
+                self._has_answered, outage = True, None
+            if failure:
+                outage = outage or Outage(self.url, self._has_answered)
+                outage.wait_or_raise(*failure)
+        return [answers[number] for number in range(len(requests))]
