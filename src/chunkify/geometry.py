@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
 import re
@@ -12,6 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from chunkify.crs import crs_name, is_in_degrees, nearest_longitudes, same_crs
 from chunkify.errors import UsageError, shown
 
 Shape = tuple[int, ...]
@@ -77,6 +77,29 @@ class Grid:
         cosines = (self.affine[:3, :3] / self.spacing)[:, ::-1]
         world = max(itertools.permutations(range(3)), key=lambda p: abs(cosines[p, range(3)]).sum())
         return "".join(_DIRECTIONS[w][int(cosines[w, i] > 0)] for i, w in enumerate(world))
+
+    @property
+    def middle(self) -> np.ndarray:
+        """Its world position."""
+        return self.to_world((np.array(self.shape) - 1) / 2)
+
+    def to_world(self, indexes: np.ndarray) -> np.ndarray:
+        """With the axes last."""
+        return indexes @ self.affine[:-1, :-1].T + self.affine[:-1, -1]
+
+    def to_indexes(self, world: np.ndarray) -> np.ndarray:
+        """The inverse of `to_world`. A longitude counts as it does here, such as from 0 to 360."""
+        if is_in_degrees(self.crs):
+            world = nearest_longitudes(world, self.middle[0])
+        inverse = np.linalg.inv(self.affine)
+        return world @ inverse[:-1, :-1].T + inverse[:-1, -1]
+
+    def outline(self, count: int = 17) -> np.ndarray:
+        """World points once around the outer edge of a grid of two axes."""
+        steps, ends = np.linspace(0, 1, count), (np.zeros(count), np.ones(count))
+        rows = np.concatenate([ends[0], steps, ends[1], steps[::-1]])
+        columns = np.concatenate([steps, ends[1], steps[::-1], ends[0]])
+        return self.to_world(np.stack([rows, columns], axis=1) * self.shape - 0.5)
 
     def remap(self, shape: Sequence[int], matrix: np.ndarray) -> Grid:
         """The grid whose index `i` lies at this grid's index `matrix @ i`."""
@@ -188,6 +211,12 @@ def corners(box: Box) -> np.ndarray:
     return np.array(list(itertools.product(*ends, (1,)))).T
 
 
+def first_index(where: np.ndarray, box: Box) -> Shape:
+    """The first place that is true in an array which holds a box."""
+    index = np.unravel_index(where.argmax(), where.shape)
+    return tuple(np.add(index, box_start(box)).tolist())
+
+
 def intersect(a: Box, b: Box) -> Box | None:
     box = tuple(
         slice(max(p.start, q.start), min(p.stop, q.stop)) for p, q in zip(a, b, strict=True)
@@ -266,48 +295,6 @@ def format_shape(shape: Sequence[float | None]) -> str:
     return " x ".join(
         "all" if n is None else f"{n:.6g}" if isinstance(n, float) else str(n) for n in shape
     )
-
-
-@functools.lru_cache(maxsize=256)
-def parse_crs(crs: Any) -> Any:
-    """A `rasterio.crs.CRS`. rasterio is imported only when a CRS is really needed."""
-    import rasterio
-    from rasterio.crs import CRS
-
-    with rasterio.Env():  # Without it, GDAL prints its own errors.
-        return CRS.from_user_input(int(crs) if str(crs).isdigit() else crs)
-
-
-def same_crs(a: str | None, b: str | None) -> bool:
-    return a == b or (a is not None and b is not None and parse_crs(a) == parse_crs(b))
-
-
-@functools.lru_cache(maxsize=256)
-def crs_code(crs: str) -> str | None:
-    """`EPSG:32629` or the like, if the CRS is exactly one that an authority lists."""
-    authority = parse_crs(crs).to_authority(confidence_threshold=100)
-    return ":".join(authority) if authority else None
-
-
-def crs_name(crs: str) -> str:
-    return crs_code(crs) or crs.split('"')[1]
-
-
-def reproject_points(points: np.ndarray, source: str, target: str) -> np.ndarray:
-    """Rows of `(x, y)` in another CRS; NaN for a point that has no place there."""
-    import rasterio.warp
-
-    def project(part: np.ndarray) -> np.ndarray:
-        try:
-            return np.transpose(rasterio.warp.transform(systems[0], systems[1], *part.T))
-        except Exception:  # One impossible point fails them all, with a private exception.
-            halves = np.array_split(part, 2)
-            return np.vstack([*map(project, halves)]) if len(part) > 1 else part * np.nan
-
-    systems = parse_crs(source), parse_crs(target)
-    with rasterio.Env():
-        projected = project(points)
-    return np.where(np.isfinite(projected), projected, np.nan)
 
 
 def box_sums(sums: np.ndarray, first: np.ndarray, last: np.ndarray) -> np.ndarray:

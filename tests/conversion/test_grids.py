@@ -4,8 +4,19 @@ import numpy as np
 import pytest
 import rasterio
 import SimpleITK as sitk
-from helpers import UTM, cli, convert, itk_affine, itk_image, noise, npy, only, tiff, volume
-from rasterio.warp import Resampling, reproject
+from helpers import (
+    UTM,
+    cli,
+    convert,
+    itk_affine,
+    itk_image,
+    nearest_by_pyproj,
+    noise,
+    npy,
+    only,
+    tiff,
+    volume,
+)
 
 import chunkify
 from chunkify import ChunkifyWarning, SourceError
@@ -126,24 +137,15 @@ def test_nodata_does_not_bleed(kind, method):
         assert invalid.mean() == pytest.approx(78 / 900, abs=0.03)
 
 
-def test_reprojection_equals_rasterios_warp_for_any_slab_size():
+def test_reprojection_is_exact_for_any_slab_size():
     label = noise(300, 280, dtype="u1", high=6)
     tiff("image.tif", noise(300, 280)), tiff("label.tif", label, nodata=255)
-    options = {"image": "image.tif", "label": "label.tif", "crs": "EPSG:3035"}
+    options = {"image": "image.tif", "label": "label.tif", "crs": "EPSG:32632"}
     stores = [convert(output=f"{n}.zarr", shards=(n, 320), **options) for n in (24, 400)]
     first, second = map(only, stores)
-    assert first.crs == rasterio.CRS.from_epsg(3035)
+    assert first.crs == rasterio.CRS.from_epsg(32632)
     assert first["image"][...].tobytes() == second["image"][...].tobytes()
-    expected = np.empty(first.shape, "u1")
-    with rasterio.open("label.tif") as file:
-        reproject(
-            rasterio.band(file, 1),
-            expected,
-            dst_transform=first.transform,
-            dst_crs=first.crs,
-            resampling=Resampling.nearest,
-            tolerance=1e-9,
-        )
+    expected = nearest_by_pyproj(first, label, UTM, 32633, 255)
     np.testing.assert_array_equal(first["label"][0], expected)
     [batch] = chunkify.Loader(stores[0], chunkify.GridWindows(size="all"), valid=True)
     np.testing.assert_array_equal(batch["valid"][0, 0], expected != 255)

@@ -25,7 +25,6 @@ from helpers import (
 
 import chunkify
 from chunkify import SourceError
-from chunkify.sources.place import Place
 
 TILT = np.array([[0.6, -0.8, 0], [0.8, 0.6, 0], [0, 0, -1]])
 
@@ -191,7 +190,7 @@ def test_fuzzed_nrrd_is_refused_or_equals_pynrrd(encoding):
         )
         Path("f.nrrd").write_bytes(data)
         try:
-            source = inspect(Place.of("f.nrrd"), Hints())
+            source = inspect("f.nrrd", Hints())
             with Workspace() as workspace:
                 found = source.open(workspace)(whole(source.grid.shape)).data
                 workspace.finish()

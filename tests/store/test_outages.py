@@ -13,7 +13,8 @@ import services
 from helpers import check_batches, cli, convert, noise, npy, pairs
 
 import chunkify
-from chunkify.store.storage import connection, lock, outages
+from chunkify.network import connection, outages
+from chunkify.store.storage import lock
 from chunkify.store.storage.locations import open_storage
 
 pytest.importorskip("s3fs")

@@ -10,7 +10,7 @@ import services
 from helpers import convert, noise, npy
 
 import chunkify
-from chunkify.store.storage import connection, ranges
+from chunkify.network import connection, ranges
 
 fsspec = pytest.importorskip("fsspec")
 pytest.importorskip("s3fs")

@@ -76,6 +76,38 @@ def tiff(path, array, transform=UTM, crs="EPSG:32633", driver="GTiff", edit=None
     return path
 
 
+def picture(path, array, mode=None, palette=None, **options):
+    from PIL import Image
+
+    image = Image.fromarray(array)
+    if palette:
+        image.putpalette([level for colour in palette for level in colour])
+    (image.convert(mode) if mode else image).save(_place(path), **options)
+    return path
+
+
+def centres(case):
+    rows, columns = np.indices(case.shape) + 0.5
+    a, b, c, d, e, f = case.transform[:6]
+    return a * columns + b * rows + c, d * columns + e * rows + f
+
+
+def nearest_by_pyproj(case, array, transform, crs, fill):
+    """The pixel of a north-up array under the centre of each of a case's pixels."""
+    from pyproj import Transformer
+
+    x, y = Transformer.from_crs(case.crs.to_wkt(), crs, always_xy=True).transform(*centres(case))
+    east = (x - transform.c) % 360 if crs == 4326 else x - transform.c
+    rows, columns = np.floor([(y - transform.f) / transform.e, east / transform.a]).astype(int)
+    inside = (rows >= 0) & (rows < len(array)) & (columns >= 0) & (columns < array.shape[1])
+    return np.where(inside, array[rows * inside, columns * inside], fill)
+
+
+def whole_batch(store, **options):
+    windows = chunkify.GridWindows(size="all")
+    return next(iter(chunkify.Loader(store, windows, len(store), valid=True, **options)))
+
+
 def convert(sources=None, output="s.zarr", patch=8, **options):
     return chunkify.convert(sources, output, patch=patch, quiet=True, **options)
 

@@ -5,8 +5,10 @@ import http.client
 import http.server
 import threading
 import time
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 
 class _Server(http.server.ThreadingHTTPServer):
@@ -41,17 +43,24 @@ def _serving(handler):
             server.shutdown()
 
 
-def web_server(ranges=True):
+def web_server(ranges=True, lists=False, allows=lambda request: True):
     """Serves the current folder, and yields its port."""
     folder = Path.cwd()
 
     class Handler(_Handler):
         def do_GET(self):
-            if not (file := folder / self.path[1:]).is_file():
+            file = folder / unquote(self.path[1:].partition("?")[0])
+            if not allows(self):
+                return self.answer(403)
+            if lists and file.is_dir():
+                names = [quote(own.name) + "/" * own.is_dir() for own in file.iterdir()]
+                page = "".join(f'<a href="{name}">x</a>' for name in ["../", "?C=N;O=D", *names])
+                return self.answer(200, page.encode(), {"Content-Type": "text/html"})
+            if not file.is_file():
                 return self.answer(404)
             data = file.read_bytes()
             if not (ranges and self.headers["Range"]):
-                return self.answer(200, data)
+                return self.answer(200, data, {"ETag": f'"{zlib.crc32(data)}"'})
             first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
             if first >= len(data):
                 return self.answer(416)

@@ -57,7 +57,8 @@ class Placer:
                 self.bend_scale[-len(size) :] = step._per_axis("scale", len(size))
         self._metric = functools.cache(self._case_metric)
         counted = [NONZERO] if zeros_are_gaps else [NONZERO, ZEROS]
-        valid = [index.moments(image)[..., counted] for image in index.schema.images]
+        fields = [spec for spec in index.schema.fields if spec.role.interpolated]
+        valid = [index.moments(spec)[..., counted] for spec in fields]
         least = np.min([own.sum(axis=2).min(axis=1) for own in valid] or 0, axis=0)
         self._has_nodata = least < index.shapes.prod(axis=1)
 

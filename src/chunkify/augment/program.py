@@ -67,6 +67,11 @@ class Augmentation:
         for field, (key, output) in zip(self.fields, outputs.items(), strict=True):
             self._describe(field, key, output, labels.get(key), channels_last)
         self.fields["first_channel"] = np.cumsum(self.fields["channels"]) - self.fields["channels"]
+        self.class_layers = np.zeros(self.fields["channels"].sum(), bool)
+        """Whether each channel is taken, and never interpolated or brightened."""
+        for field, key in zip(self.fields, outputs, strict=True):
+            layers = specs[key].class_layers if key in specs else ()
+            self.class_layers[[field["first_channel"] + at for at in layers]] = True
         self._voxel_bytes = int(self.fields["channels"] @ self.fields["itemsize"])
         self.tones, self.touches = self._tones(list(outputs))
         self.scratches: list[Scratch] = []
@@ -123,6 +128,10 @@ class Augmentation:
         field["fill"] = field["gap"] = bits_of(output.fill, output.dtype)
         if field["interpolated"]:
             field["fill"] = bits_of(output.fill, np.dtype("f8"))
+            field["gap"], field["votes"] = (
+                bits_of(np.nan, _SINGLE),
+                self._pipeline.labels == "linear",
+            )
             field["is_brain_float"] = output.dtype == BFLOAT16
         if label and self._pipeline.labels == "linear":
             gap = self._no_class(label, output)

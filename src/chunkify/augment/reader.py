@@ -37,6 +37,7 @@ class AugmentingReader(Reader):
             own.fields,
             own.tones,
             own.touches,
+            own.class_layers,
             np.array(in_3d(own.size)),
             own.placer.bend_scale,
         )

@@ -8,7 +8,8 @@ import click
 from chunkify.cli.common import is_quiet, say, verbosity
 from chunkify.conversion import parsers
 from chunkify.conversion.options import GROUPS, OPTIONS, STORE, Option, flag
-from chunkify.errors import counted
+from chunkify.conversion.scopes import latest_for_each_field
+from chunkify.errors import counted, without_secrets
 
 if TYPE_CHECKING:
     from chunkify.conversion.run import Outcome
@@ -20,7 +21,7 @@ def _click_option(key: str, option: Option) -> click.Option:
     names = [option.short, flag(key)] if option.short else [flag(key)]
     if option.metavar is None:
         return click.Option(names, is_flag=True, help=option.help)
-    kind = _PATH if option.parse is parsers.path else None
+    kind = _PATH if option.parse in (parsers.path, parsers.source) else None
     return click.Option(
         names, type=kind, multiple=option.repeats, metavar=option.metavar, help=option.help
     )
@@ -55,7 +56,7 @@ class _Grouped(click.Command):
 )
 @verbosity
 def command(config: str | None, **options: Any) -> None:
-    """Convert SOURCES (files, folders or globs: one case a file), or what patterns find.
+    """Convert SOURCES (files, folders, globs or URLs: one case a file), or what patterns find.
 
     In a pattern, {case} pairs files, {channel} stacks them, and {class} merges masks into one
     label. Running the same command again finishes or updates the store.
@@ -71,15 +72,15 @@ def command(config: str | None, **options: Any) -> None:
     from chunkify.conversion.run import run
 
     options["quiet"] = is_quiet()
-    options["channels"] = _one_text(options["channels"]) or None
-    options["classes"] = _one_text(options["classes"]) or None
+    for key in ("channels", "classes"):
+        options[key] = latest_for_each_field(options[key]) or None
     given = {key: value for key, value in options.items() if value is not False and value != ()}
     recipe = make_recipe(given, config)
     outcome = run(recipe)
     for case, reason in outcome.skipped.items():
         say("Left out", f"{case}: {reason}", "yellow")
     if outcome.plan:
-        click.echo(outcome.plan)
+        click.echo(without_secrets(outcome.plan))
     elif recipe.part and not recipe.quiet:
         click.echo(
             "Part {}/{} is done. When all are, finish with:\n  {}".format(
@@ -90,12 +91,6 @@ def command(config: str | None, **options: Any) -> None:
         echo_summary(outcome)
 
 
-def _one_text(repeated: tuple[str, ...]) -> str:
-    """The values of a repeated option as one. For each field, the last one counts."""
-    latest = {text.partition(":")[0] if ":" in text else "": text for text in repeated}
-    return ",".join(latest[field] for field in sorted(latest))
-
-
 def echo_summary(outcome: "Outcome") -> None:
     from chunkify.reports.info import sizes
     from chunkify.sizes import format_size
@@ -104,7 +99,7 @@ def echo_summary(outcome: "Outcome") -> None:
     if (store := outcome.store) is None:
         return
     index = as_view(store).index
-    size, path = sizes(index), store.path
+    size, path = sizes(index), without_secrets(store.path)
     if path.startswith(os.getcwd() + os.sep):
         path = os.path.relpath(path)
     counts = [f"{outcome.converted:,} converted"]

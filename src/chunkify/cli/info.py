@@ -50,6 +50,7 @@ def command(store: str, as_json: bool) -> None:
             listing(f"{code} ({count:,})" for code, count in found["orientations"].items()),
         ],
         ["CRS", listing(found["crs"], 4)],
+        ["bounds", _bounds(found["bounds"]) if found["bounds"] else ""],
         ["attrs", listing(found["attrs"], 12)],
         ["keypoints", listing(found["keypoints"], 12)],
         [
@@ -70,6 +71,11 @@ def command(store: str, as_json: bool) -> None:
         _echo_table(field["classes"] if "classes" in field else field["channels"])
     if found["hints"]:
         click.echo("\nMay hurt training:\n" + "\n".join(f"  - {hint}" for hint in found["hints"]))
+
+
+def _bounds(ends: dict[str, Any]) -> str:
+    text = "x {left:.10g} to {right:.10g}, y {bottom:.10g} to {top:.10g}".format(**ends)
+    return f"{text} in {ends['crs']}" if ends["crs"] else text
 
 
 def _echo_table(items: list[dict[str, Any]]) -> None:

@@ -19,6 +19,7 @@ from chunkify.cli.common import augment_option, is_quiet, size_option, store_arg
 @click.option("--label", metavar="NAME", help="The label to draw. By default, the first.")
 @click.option("--channels", metavar="A[,B,C]", help="One channel, or red, green and blue.")
 @click.option("--window", metavar="LOW,HIGH", help="The values shown as black and as white.")
+@click.option("--scene", is_flag=True, help="Also draw whole cases, with their windows.")
 @click.option("--seed", default=0, metavar="N", help="Another seed gives other windows.")
 @augment_option
 @verbosity
@@ -32,6 +33,7 @@ def command(
     label: str | None,
     channels: str | None,
     window: str | None,
+    scene: bool,
     seed: int,
     augment: str | None,
 ) -> None:
@@ -48,6 +50,15 @@ def command(
     loader = windows_to_show(
         view, count, size, field, label, seed, augment, is_windowed=bool(window)
     )
-    preview(loader, output, count=count, field=field, label=label, channels=channels, window=window)
+    preview(
+        loader,
+        output,
+        count=count,
+        field=field,
+        label=label,
+        channels=channels,
+        window=window,
+        scene=scene,
+    )
     if not is_quiet():
         click.echo(output)

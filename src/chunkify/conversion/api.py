@@ -24,6 +24,8 @@ def convert(
     patch: _Size | None = None,
     image: _Fields | None = None,
     label: _Fields | None = None,
+    target: _Fields | None = None,
+    mask: _Path | None = None,
     keypoints: _Path | None = None,
     keypoint_coords: str | None = None,
     config: _Path | None = None,
@@ -38,6 +40,11 @@ def convert(
     voxel_size: float | str | Sequence[float] | None = None,
     dtype: Any = None,
     nodata: float | _PerField | None = None,
+    categorical: _PerField | None = None,
+    invalid: float | str | Sequence[float] | None = None,
+    exif: str | None = None,
+    threshold: float | _PerField | None = None,
+    burn: _PerField | None = None,
     optional: str | Sequence[str] | None = None,
     alpha: str | None = None,
     classes: _PerField | None = None,
@@ -70,7 +77,7 @@ def convert(
 
     The arguments are the options of `chunkify convert`. None leaves one to the recipe, or at its
     default. Lists and mappings may stand for what is repeated or joined by commas there.
-    `sources`, `image` and `label` also take a mapping of case names to arrays that can be sliced,
+    `sources` and the fields also take a mapping of case names to arrays that can be sliced,
     such as NumPy's, h5py's, zarr's, dask's or xarray's.
 
     Args:

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from chunkify.conversion.scopes import split_field
 from chunkify.errors import UsageError, shown, suggestion
+from chunkify.roles import LABEL, Role
 
 
 def parse_channels(value: Any, images: Sequence[str]) -> tuple[str, ...]:
@@ -23,6 +25,11 @@ def parse_channels(value: Any, images: Sequence[str]) -> tuple[str, ...]:
     return joined(chosen, images)
 
 
+def with_channels(roles: Mapping[str, Role]) -> list[str]:
+    """The fields that `--channels` can name. Below, they are all called images."""
+    return [name for name, role in roles.items() if role != LABEL]
+
+
 def joined(chosen: Mapping[str, Sequence[str]], images: Sequence[str]) -> tuple[str, ...]:
     """The form in which a store keeps the choice."""
     others = (f"{field}:{name}" for field in images[1:] for name in chosen.get(field, ()))
@@ -35,7 +42,7 @@ def by_field(channels: Sequence[str] | None, images: Sequence[str]) -> dict[str,
     if not images:
         return chosen
     for text in channels or ():
-        field, name = _split(text, images[1:])
+        field, name = split_field(text, images[1:])
         chosen.setdefault(field or images[0], []).append(name)
     return chosen
 
@@ -51,15 +58,10 @@ def _named(value: Any, images: Sequence[str]) -> Iterator[tuple[str, str]]:
     is_list = hasattr(value, "__iter__") and not isinstance(value, str)
     items = [str(item) for item in value] if is_list else [str(value)]
     # A plain list holds names, which may have commas in them.
-    are_names = is_list and not any(_split(item, images)[0] for item in items)
+    are_names = is_list and not any(split_field(item, images)[0] for item in items)
     for item in items:
         field = images[0]
         for text in [item] if are_names else item.split(","):
-            named, name = _split(text.strip(), images)
+            named, name = split_field(text.strip(), images)
             field = named or field
             yield field, name
-
-
-def _split(text: str, fields: Sequence[str]) -> tuple[str | None, str]:
-    field, colon, name = text.partition(":")
-    return (field, name) if colon and field in fields else (None, text)

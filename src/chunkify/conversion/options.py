@@ -11,14 +11,11 @@ from typing import Any
 
 from chunkify.conversion import parsers
 from chunkify.conversion.parsers import Parser
-from chunkify.roles import IMAGE, LABEL, Role
+from chunkify.errors import without_secrets
+from chunkify.roles import IMAGE, LABEL, MASK, TARGET, Role
+from chunkify.store.format.versions import FORMAT_1_SETTINGS
 
 Size = tuple[int | None, ...]
-
-FORMAT_2_SETTINGS = (
-    *("case_axis", "series", "voxel_size", "dtype", "nodata", "optional", "interpolation"),
-)
-"""A store records these only if they are given, since releases that read format 1 lack them."""
 
 GROUPS = STORE, FINDING, READING, GRID, LAYOUT, RUNNING, UPDATING = (
     "The store",
@@ -112,6 +109,25 @@ class Settings:
         "N",
         "The images' value for no data; label:N for a class to ignore.",
     )
+    categorical: tuple[str, ...] | None = _option(
+        READING,
+        parsers.scoped_names,
+        "[FIELD:]A,B,...",
+        "Image channels that hold classes: never blended, normalised or brightened.",
+        repeats=True,
+    )
+    invalid: tuple[float, ...] | None = _option(
+        READING, parsers.numbers, "N,N,...", "The values of --mask that mean no data; by default 0."
+    )
+    exif: str | None = _choice(
+        READING, ("apply", "ignore"), "Whether pictures are turned upright.", None
+    )
+    threshold: tuple[str, ...] | None = _per_field(
+        READING, parsers.number, "N", "Make a label 1 where it is above this, and else 0."
+    )
+    burn: tuple[str, ...] | None = _per_field(
+        READING, str, "COLUMN", "The column with each shape's class. By default, 1 is burnt."
+    )
     optional: tuple[str, ...] | None = _option(
         FINDING, parsers.names, "FIELD", "A field that cases may lack.", repeats=True
     )
@@ -121,8 +137,8 @@ class Settings:
     classes: tuple[str, ...] | None = _option(
         READING,
         parsers.classes,
-        "[FIELD:]A,B|A=N,B=N",
-        "Select named classes, and number them from 1 or as given; or name a label's numbers.",
+        "[FIELD:]A,B|A=N|A=#RGB",
+        "Select named classes and number them; or name a label's numbers, or its colours.",
         repeats=True,
     )
     overlap: str = _choice(
@@ -136,10 +152,10 @@ class Settings:
     )
     align: bool = _switch(GRID, "Resample every field onto the first image's grid.")
     like: str | None = _option(
-        GRID, parsers.path, "FILE|STORE", "Take a file's grid, or prepare as for a store."
+        GRID, parsers.source, "FILE|STORE", "Take a file's grid, or prepare as for a store."
     )
     spacing: tuple[float, ...] | str | None = _option(
-        GRID, parsers.spacing, "Z,Y,X|median", "Resample to this spacing."
+        GRID, parsers.spacing, "Z,Y,X|median|finest", "Resample to this spacing."
     )
     orient: str | None = _option(
         GRID, parsers.orientation, "CODE", "Turn volumes to this orientation, such as LPS."
@@ -156,9 +172,7 @@ class Settings:
     )
 
     def to_json(self) -> dict[str, Any]:
-        used = {
-            k: v for k, v in asdict(self).items() if v is not None or k not in FORMAT_2_SETTINGS
-        }
+        used = {k: v for k, v in asdict(self).items() if v is not None or k in FORMAT_1_SETTINGS}
         return dict(json.loads(json.dumps(used)))
 
     @classmethod
@@ -171,7 +185,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Recipe:
-    """A whole call. Paths are absolute; `image` and `label` map names to patterns or columns."""
+    """A whole call. Paths are absolute; the fields' options map names to patterns or columns."""
 
     settings: Settings
     sources: tuple[str, ...] = _option(
@@ -194,6 +208,17 @@ class Recipe:
         default={},
         repeats=True,
     )
+    target: dict[str, str] = _option(
+        FINDING,
+        parsers.fields,
+        "[NAME=]PATTERN",
+        "The files or columns of a continuous field that a model learns.",
+        default={},
+        repeats=True,
+    )
+    mask: str | None = _option(
+        FINDING, parsers.pattern, "PATTERN", "A cloud layer or polygons: where images have data."
+    )
     keypoints: str | None = _option(
         FINDING,
         parsers.pattern,
@@ -207,12 +232,12 @@ class Recipe:
         None,
     )
     manifest: str | None = _option(
-        FINDING, parsers.path, "CSV", "One row a case; fields then name columns."
+        FINDING, parsers.source, "CSV", "One row a case; fields then name columns."
     )
     case_column: str | None = _option(
         FINDING, parsers.text, "NAME", "The column that names the cases."
     )
-    attrs: str | None = _option(FINDING, parsers.path, "CSV", "Columns to keep with the cases.")
+    attrs: str | None = _option(FINDING, parsers.source, "CSV", "Columns to keep with the cases.")
     stack: str = _choice(LAYOUT, ("auto", "never"), "Whether many small cases share files.", "auto")
     workers: int | None = _option(
         RUNNING, parsers.whole_number(1, 1 << 16), "N", "By default, all the cores allowed."
@@ -243,7 +268,14 @@ class Recipe:
 
     @property
     def roles(self) -> dict[str, Role]:
-        return dict.fromkeys(self.image_fields, IMAGE) | dict.fromkeys(self.label, LABEL)
+        masks = [MASK.name] if self.mask else []
+        fields = {IMAGE: self.image_fields, LABEL: self.label, TARGET: self.target, MASK: masks}
+        return {name: role for role, names in fields.items() for name in names}
+
+    @property
+    def patterns(self) -> dict[str, str]:
+        """Of each field, and of the mask. With a manifest they are columns."""
+        return self.image | self.label | self.target | ({MASK.name: self.mask} if self.mask else {})
 
     def value(self, key: str) -> Any:
         return getattr(self.settings if key in SETTINGS else self, key)
@@ -253,9 +285,10 @@ class Recipe:
         if self.arrays:
             return "the same call of chunkify.convert"
         sources = [self.dataset] if self.dataset else self.sources
-        words = ["chunkify", "convert", *sources, "-o", self.output]
-        for role, specs in () if self.dataset else (("image", self.image), ("label", self.label)):
-            for name, spec in specs.items():
+        words = ["chunkify", "convert", *sources, "-o", without_secrets(self.output)]
+        for name, spec in self.patterns.items():
+            role = self.roles[name].name
+            if spec != self.dataset:
                 words += [f"--{role}", spec if name == role else f"{name}={spec}"]
         defaults = Recipe(Settings())
         finding = "keypoints", "keypoint_coords", "manifest", "case_column", "attrs"

@@ -8,13 +8,14 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from numbers import Integral
 from typing import Any, NamedTuple
 
 from chunkify import slurm
 from chunkify.conversion.channels import parse_channels
+from chunkify.conversion.classes import parse_classes
 from chunkify.conversion.scopes import as_texts, entries
 from chunkify.errors import UsageError, check_choice, shown, suggestion
+from chunkify.files.urls import is_url, name_of
 from chunkify.sizes import parse_size
 
 FIELD_NAME = r"[A-Za-z][A-Za-z0-9_-]*"
@@ -69,6 +70,17 @@ def names(value: Any, context: Context) -> tuple[str, ...]:
     found = tuple(str(name).strip() for item in _texts(value) for name in item.split(","))
     _require(all(found) and len(set(found)) == len(found))
     return found
+
+
+def scoped_names(value: Any, context: Context) -> tuple[str, ...]:
+    found = list(entries(context.flag, value, context.fields))
+    _require(bool(found) and all(name for _, name in found))
+    return as_texts(found)
+
+
+def numbers(value: Any, context: Context) -> tuple[float, ...]:
+    _require(bool(_items(value)))
+    return tuple(sorted({number(str(item)) for item in _items(value)}))
 
 
 def per_field(check: Callable[[str], object]) -> Parser:
@@ -132,23 +144,7 @@ def series(value: Any, context: Context) -> tuple[str, ...]:
 
 
 def classes(value: Any, context: Context) -> tuple[str, ...]:
-    """Names, or `NAME=N` for all of them."""
-    if isinstance(value, Mapping) and all(isinstance(n, Integral) for n in value.values()):
-        value = [f"{name}={own}" for name, own in value.items()]
-    found = list(entries(context.flag, value, context.fields, split=False))
-    for field in dict(found):
-        pairs = [parse_class(own) for name, own in found if name == field]
-        names, numbers = zip(*pairs, strict=True)
-        _require(all(names) and len(set(names)) == len(names))
-        _require(
-            set(numbers) == {None} or (None not in numbers and len(set(numbers)) == len(names))
-        )
-    return as_texts(found)
-
-
-def parse_class(text: str) -> tuple[str, int | None]:
-    numbered = re.fullmatch(r"(.*?)\s*=\s*(\d{1,18})", text)
-    return (numbered[1], int(numbered[2])) if numbered else (text, None)
+    return parse_classes(context.flag, value, context.fields)
 
 
 def channels(value: Any, context: Context) -> tuple[str, ...]:
@@ -178,16 +174,15 @@ def resize(value: Any, context: Context) -> tuple[int | None, ...] | str:
 
 
 def spacing(value: Any, context: Context) -> tuple[float, ...] | str:
-    if isinstance(value, str) and value == "median":
+    if isinstance(value, str) and value in ("median", "finest"):
         return value
-    numbers = tuple(float(item) for item in _items(value))
-    _require(bool(numbers) and all(0 < number < math.inf for number in numbers))
-    return numbers
+    return lengths(value, context)
 
 
-def lengths(value: Any, context: Context) -> tuple[float, ...] | str:
-    _require(not isinstance(value, str) or value != "median")
-    return spacing(value, context)
+def lengths(value: Any, context: Context) -> tuple[float, ...]:
+    found = tuple(float(item) for item in _items(value))
+    _require(bool(found) and all(0 < length < math.inf for length in found))
+    return found
 
 
 def orientation(value: Any, context: Context) -> str:
@@ -198,7 +193,7 @@ def orientation(value: Any, context: Context) -> str:
 
 
 def crs(value: Any, context: Context) -> str:
-    from chunkify.geometry import parse_crs
+    from chunkify.crs import parse_crs
 
     parse_crs(str(value))
     return str(value)
@@ -236,6 +231,12 @@ def part(value: Any, context: Context) -> tuple[int, int]:
 
 
 def path(value: Any, context: Context) -> str:
+    """Of the output. A URL stays as it is."""
+    text = os.fspath(value).removeprefix("file://")
+    return text if is_url(text) else _absolute(text, context.folder)
+
+
+def source(value: Any, context: Context) -> str:
     return _absolute(value, context.folder)
 
 
@@ -276,12 +277,8 @@ def _absolute(path: str | os.PathLike[str], folder: str) -> str:
     text = os.path.expanduser(os.fspath(path)).removeprefix("file://")
     if not text:
         raise ValueError
-    if "://" in text:
-        return text
-    full = os.path.join(folder, text)
-    return os.path.normpath(
-        full if os.path.lexists(full) else os.path.join(folder, text.replace("\\", "/"))
-    )
+    is_there = "\\" not in text or os.path.lexists(os.path.join(folder, text))
+    return name_of(text if is_there else text.replace("\\", "/"), folder)
 
 
 def _fields(role: str, value: Any, folder: str) -> dict[str, Any]:

@@ -9,12 +9,21 @@ from typing import Any
 from chunkify.conversion.options import OPTIONS, SETTINGS, Option, Recipe, Settings, flag
 from chunkify.conversion.parsers import FIELD_NAME, Context
 from chunkify.errors import UsageError, listing, shown, suggestion
-from chunkify.sources.place import ARRAY_PREFIX
+from chunkify.files import access
+from chunkify.files.entries import forget
+from chunkify.files.urls import ARRAY_PREFIX, is_http, join
+from chunkify.roles import ROLES
 from chunkify.tables import read_table
 from chunkify.text import Note, print_note, read_text
 
 _RESERVED = ("case", "start", "center", "target", "valid", "labels", "spatial_ref", *"cxyz")
 _OWN_OPTIONS = {".toml": "--config", ".csv": "--manifest or --attrs"}
+_NEEDS = {
+    "keypoint_coords": "keypoints",
+    "invalid": "mask",
+    "mask": "image",
+    "categorical": "image",
+}
 _EXCLUSIVE = {
     "spacing": ("resize",),
     "like": ("spacing", "resize", "orient"),
@@ -24,6 +33,7 @@ _EXCLUSIVE = {
 
 def make_recipe(arguments: Mapping[str, Any], config: str | os.PathLike[str] | None) -> Recipe:
     """Arguments that are not None override the recipe file's keys."""
+    forget()
     given: dict[str, tuple[Any, str]] = {}  # Each value, with the folder that its paths start from.
     if config:
         note = (lambda text: None) if arguments.get("quiet") else print_note
@@ -34,7 +44,8 @@ def make_recipe(arguments: Mapping[str, Any], config: str | os.PathLike[str] | N
     for key, option in OPTIONS.items():  # In their order, since later ones need the fields' names.
         if key in given:
             value, folder = given[key]
-            images = list(values.get("image") or ["image"])
+            images = [*(values.get("image") or ["image"]), *values.get("target", ())]
+            images += ["mask"] if "mask" in given else []
             names = [*images, *values.get("label", ())]
             context = Context(flag(key), folder, "manifest" in given, images, names)
             values[key] = _parsed(option, value, context)
@@ -49,7 +60,7 @@ def _take_arrays(given: dict[str, tuple[Any, str]]) -> dict[str, Any]:
     arrays: dict[str, Any] = {}
     if "sources" in given and "image" not in given and _by_case(given["sources"][0]):
         given["image"] = given.pop("sources")
-    for role in given.keys() & {"image", "label"}:
+    for role in given.keys() & ROLES.keys():
         value, folder = given[role]
         specs = {role: value} if _by_case(value) else value
         if isinstance(specs, Mapping):
@@ -85,15 +96,18 @@ def _take_dataset(given: dict[str, tuple[Any, str]]) -> str | None:
     paths = _parsed(OPTIONS["sources"], value, Context("--sources", folder, False, [], []))
     given["sources"] = paths, folder  # It may have been an iterator.
     for path in paths:
-        described = os.path.join(path, "dataset.json")
-        if os.path.isfile(described) and os.path.isdir(os.path.join(path, "imagesTr")):
+        described = join(path, "dataset.json")
+        is_listed = not is_http(path) and "*" not in path and access.is_folder(path)
+        if is_listed and {"dataset.json", "imagesTr"} <= access.listing(path).keys():
             raise UsageError(
                 f"{path} is an nnU-Net or Decathlon data set. Give {described} in its place, which "
                 "pairs its images and labels."
             )
     if len(paths) != 1 or not paths[0].lower().endswith(".json"):
         return None
-    if others := [flag(key) for key in ("image", "label", "manifest") if key in given]:
+    if others := [
+        flag(key) for key in ("image", "label", "target", "mask", "manifest") if key in given
+    ]:
         raise UsageError(f"{paths[0]} names the images and labels. Drop {listing(others)}.")
     del given["sources"]
     given["image"] = {"image": paths[0]}, folder
@@ -137,7 +151,7 @@ def _read_config(config: str | os.PathLike[str], note: Note) -> dict[str, Any]:
 
 def _check_together(recipe: Recipe) -> None:
     settings = recipe.settings
-    names = [*recipe.image_fields, *recipe.label]
+    names = [*recipe.image_fields, *recipe.label, *recipe.target]
     if len(recipe.sources) == 1:  # Among several, such a file may only have matched a glob.
         [path] = recipe.sources
         if option := _OWN_OPTIONS.get(os.path.splitext(path)[1].lower()):
@@ -162,7 +176,8 @@ def _check_together(recipe: Recipe) -> None:
     if not names:
         raise UsageError("Name the sources: files or folders, --image PATTERN, or --config FILE.")
     for name in names:
-        if not re.fullmatch(FIELD_NAME, name) or name.lower() in _RESERVED or len(name) > 64:
+        is_taken = name.lower() in _RESERVED and not (name == "target" and name in recipe.target)
+        if not re.fullmatch(FIELD_NAME, name) or is_taken or len(name) > 64:
             raise UsageError(
                 f"A field cannot be called {name!r}. Use letters, digits, _ and -, beginning with "
                 f"a letter, and none of {', '.join(_RESERVED)}."
@@ -170,16 +185,17 @@ def _check_together(recipe: Recipe) -> None:
     if len({name.lower() for name in names}) < len(names):
         raise UsageError(f"The fields {names} repeat a name. Give each its own: NAME=PATTERN.")
     for name in settings.optional or ():
-        if name not in names:
+        if name not in recipe.roles:
             raise UsageError(
                 f"--optional names {name!r}, which is no field. {suggestion(name, names)}"
             )
-    if recipe.keypoints and "keypoints" in names:
-        raise UsageError("With --keypoints, no field can be called so. Give it another name.")
-    if recipe.keypoint_coords and not recipe.keypoints:
-        raise UsageError(
-            "--keypoint-coords says how --keypoints count. Give those too, or drop it."
-        )
+    for key in ("keypoints", "mask"):
+        if recipe.value(key) and key in names:
+            raise UsageError(f"With {flag(key)}, no field can be called so. Give it another name.")
+    for key, needed in _NEEDS.items():
+        has_needed = recipe.image_fields if needed == "image" else recipe.value(needed)
+        if recipe.value(key) and not has_needed:
+            raise UsageError(f"{flag(key)} is for {flag(needed)}. Give that too, or drop it.")
     if settings.patch is None and not settings.like:
         raise UsageError("Give the size of a training window with --patch, such as --patch 96.")
     for first, others in _EXCLUSIVE.items():

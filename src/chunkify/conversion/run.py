@@ -12,6 +12,7 @@ from chunkify.conversion.plan.alignment import describe_placement
 from chunkify.conversion.plan.assembly import CasePlan
 from chunkify.conversion.plan.doubts import lost_classes
 from chunkify.conversion.plan.originals import displaced_files
+from chunkify.conversion.plan.picture_doubts import smoothed_labels
 from chunkify.conversion.plan.survey import Survey, survey
 from chunkify.conversion.plan.units import UnitPlan, make_tasks, plan_units, share
 from chunkify.conversion.write import destination
@@ -21,6 +22,8 @@ from chunkify.conversion.write.repair import repair
 from chunkify.conversion.write.stored import difference_from_sources
 from chunkify.conversion.write.tasks import Task
 from chunkify.errors import SourceError, UsageError, bullets, listing
+from chunkify.files.entries import forget
+from chunkify.files.urls import is_url
 from chunkify.progress import Console
 from chunkify.resources import usable_cores
 from chunkify.store.format.index import History, Index
@@ -36,6 +39,7 @@ from chunkify.store.write.units import UnitCases, finish_units, units_of
 from chunkify.threads import thread_pool
 
 _SHOWN_CLASHES = 3
+_WAITING_WORKERS = 8
 _TINY_BYTES = 16 << 10  # Such a case is all Python, so threads would only compete.
 
 
@@ -51,7 +55,8 @@ class Outcome:
 
 def run(recipe: Recipe) -> Outcome:
     storage = open_storage(recipe.output)
-    with destination.writing(storage):
+    with destination.writing(storage), contextlib.ExitStack() as stack:
+        stack.callback(forget)
         destination.check_is_store(storage)
         job = _Job(recipe, storage)
         if recipe.dry_run:
@@ -165,7 +170,12 @@ class _Job:
     def execute(self, tasks: Sequence[Task]) -> list[dict[int, str]]:
         cases = sum(len(task.members) for task in tasks)
         are_tiny = sum(task.nbytes for task in tasks) < cases * _TINY_BYTES and self.storage.local
-        workers = self.recipe.workers or (1 if are_tiny else self.workers)
+        workers = 1 if are_tiny else self.workers
+        if any(is_url(source.path) for task in tasks for source in task.sources):
+            # A stack fetches ahead. Other tasks wait for the network, and leave a core to others.
+            are_stacks = all(task.unit.stacked for task in tasks)
+            workers = self.workers if are_stacks else max(self.workers, _WAITING_WORKERS)
+        workers = self.recipe.workers or workers
         return execute(tasks, workers, self.recipe.memory, self.recipe.scheduler, self.console)
 
     def complete(self) -> Outcome:
@@ -184,6 +194,7 @@ class _Job:
         done = [UnitCases(plan.unit, plan.headers) for plan in self._convert(skipped)]
         written, sizes = finish_units(storage, self.found.schema, done)
         self.console.warnings(lost_classes(self.new, written, self.workers))
+        self.console.warnings(list(smoothed_labels(self.new, written, self.found.schema)))
         if recipe.repair and state.base:
             # Only now: a stack's shard is written without the cases that have been replaced.
             sound = {case.name: case for case in self.found.cases if self._is_unchanged(case)}
@@ -282,12 +293,12 @@ class _Job:
             )
 
     def _report_placements(self) -> None:
-        totals: dict[str, int] = {}
+        uses = collections.Counter(p for case in self.found.cases for p in {*case.provenance.paths})
         notes = [note for case in self.new for note in case.notes]
         losses: list[str] = []
         for label in (label for case in self.new for label in case.placed):
             with contextlib.suppress(SourceError):  # The conversion reports it, or skips the case.
-                message, outside = describe_placement(label, totals)
+                message, outside = describe_placement(label, uses[label.source.path] > 1)
                 (losses if outside else notes).append(message)
         self.console.notes(list(dict.fromkeys(notes)))
         self.console.warnings(losses)

@@ -28,9 +28,20 @@ def entries(flag: str, value: Any, fields: Sequence[str], split: bool = True) ->
     for item in value if is_list else [value]:
         field, text = "", getattr(item, "__name__", str(item))  # As for numpy.float32.
         for part in text.split(",") if split or not is_list else [text]:
-            named, colon, rest = part.strip().partition(":")
-            field, part = (named, rest) if colon and named in fields else (field, part)
-            yield field, part.strip()
+            named, rest = split_field(part.strip(), fields)
+            field = named or field
+            yield field, rest.strip()
+
+
+def split_field(text: str, fields: Sequence[str]) -> Entry:
+    field, colon, rest = text.partition(":")
+    return (field, rest) if colon and field in fields else ("", text)
+
+
+def latest_for_each_field(repeated: Sequence[str]) -> str:
+    """The values of a repeated flag as one text."""
+    latest = {text.partition(":")[0] if ":" in text else "": text for text in repeated}
+    return ",".join(latest[field] for field in sorted(latest))
 
 
 def as_texts(found: Sequence[Entry]) -> tuple[str, ...]:

@@ -3,14 +3,14 @@
 import functools
 import os
 import re
-import uuid
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 from chunkify.conversion.plan.originals import source_paths
 from chunkify.conversion.write.stored import stored_source
 from chunkify.errors import StoreError, UsageError, check_choice, listing
-from chunkify.export.writers import WRITERS
+from chunkify.export.writers import SIDECAR, WRITERS
 from chunkify.sources.ops.resample import regrid
 from chunkify.sources.source import Band, Source
 from chunkify.store.format.index import Index
@@ -67,14 +67,16 @@ def export(
         )
     _check_free(index, paths, overwrite)
     for own, path in zip(cases.tolist(), paths, strict=True):
-        temporary = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                writer(str(temporary), functools.partial(_on_grid, index, own, number, grid))
-                temporary.replace(path)
-            finally:
-                temporary.unlink(missing_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+                writer(
+                    f"{folder}/{path.name}", functools.partial(_on_grid, index, own, number, grid)
+                )
+                # An earlier file's would give this one its class names and statistics.
+                path.with_name(path.name + SIDECAR).unlink(missing_ok=True)
+                for written in Path(folder).iterdir():
+                    written.replace(path.with_name(written.name))
         except OSError as error:
             raise StoreError(
                 f"Cannot write {path}: {error.strerror or error}. Choose another place."

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import xml.etree.ElementTree as ElementTree
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,13 +11,15 @@ import numpy as np
 from chunkify.errors import UsageError
 from chunkify.geometry import Box, slab_shape, tiles, whole
 from chunkify.sources.formats.nifti import UNIT_MM
-from chunkify.sources.formats.raster import gdal_settings
+from chunkify.sources.gdal import gdal_settings
 from chunkify.sources.source import Slab, Source, Workspace
 from chunkify.sources.units import millimetres
 
 Channels = Callable[[range | None], Source]
 """A source for some of a field's channels, or for all."""
 
+SIDECAR = ".aux.xml"
+_MOST_CATEGORIES = 1 << 16
 _SLAB_VALUES = 1 << 23
 _NIFTI_MM, _SCANNER = 2, 1
 _NRRD_TYPES = {"float32": "float", "float64": "double"}
@@ -142,15 +145,43 @@ def _set_forms(header: Any, affine: np.ndarray, source: Source) -> None:
 
 
 def write_geotiff(path: str, channels: Channels) -> None:
-    import rasterio
+    """A COG. GDAL makes one only from another file."""
+    import rasterio.shutil
 
-    source = channels(None)
-    grid, dtype = source.grid, _common_type(source.dtype)
+    source, plain = channels(None), f"{path}.plain"
+    grid = source.grid
     if grid.ndim != 2:
         raise UsageError(
             f"{source.path} has {grid.ndim} axes, and a GeoTIFF has 2. Export it as .nrrd, .nii.gz "
             "or .npy."
         )
+    holds_classes = source.categorical or any(band.holds_classes for band in source.bands)
+    options = {"compress": "deflate", "bigtiff": "if_safer"}
+    with gdal_settings(), rasterio.Env(GDAL_TIFF_INTERNAL_MASK=True):
+        _write_plain_tiff(plain, source)
+        resampling = "nearest" if holds_classes else "average"
+        rasterio.shutil.copy(plain, path, driver="COG", overview_resampling=resampling, **options)
+        rasterio.shutil.delete(plain)
+    if len(source.bands) == 1:
+        _write_class_names(path, source.class_names)
+
+
+def _write_class_names(path: str, names: dict[int, str]) -> None:
+    """Into the sidecar where GDAL and QGIS look for them, since a TIFF has no place for them."""
+    if not names or not 0 <= min(names) <= max(names) < _MOST_CATEGORIES:
+        return
+    root = ElementTree.Element("PAMDataset")
+    band = ElementTree.SubElement(root, "PAMRasterBand", band="1")
+    categories = ElementTree.SubElement(band, "CategoryNames")
+    for number in range(max(names) + 1):
+        ElementTree.SubElement(categories, "Category").text = names.get(number)
+    ElementTree.ElementTree(root).write(path + SIDECAR, "utf-8", xml_declaration=False)
+
+
+def _write_plain_tiff(path: str, source: Source) -> None:
+    import rasterio
+
+    grid, dtype = source.grid, _common_type(source.dtype)
     values = {None if math.isnan(band.nodata) else band.nodata for band in source.bands}
     profile = {
         "driver": "GTiff",
@@ -160,16 +191,20 @@ def write_geotiff(path: str, channels: Channels) -> None:
         "dtype": dtype.name,
         "nodata": next(iter(values)) if len(values) == 1 else None,
         "compress": "deflate",
+        "zlevel": 1,
         "bigtiff": "if_safer",
         "photometric": "minisblack",
     }
     if grid.located:
         profile |= {"crs": grid.crs, "transform": rasterio.Affine(*grid.transform)}
-    with (
-        gdal_settings(),
-        rasterio.Env(GDAL_TIFF_INTERNAL_MASK=True),
-        rasterio.open(path, "w", **profile) as file,
-    ):
+    has_palette = isinstance(source.rgb, np.ndarray) and len(source.bands) == 1
+    if has_palette := has_palette and dtype.name in ("uint8", "uint16"):
+        profile["photometric"] = "palette"
+    with rasterio.open(path, "w", **profile) as file:
+        if has_palette:
+            file.write_colormap(1, dict(enumerate(map(tuple, np.array(source.rgb).T.tolist()))))
+        if len(source.bands) == 1:
+            file.update_tags(1, **{f"CLASS_{n}": name for n, name in source.class_names.items()})
         file.descriptions = [band.name for band in source.bands]
         file.scales, file.offsets = zip(
             *((band.scale, band.offset) for band in source.bands), strict=True

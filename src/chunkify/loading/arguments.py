@@ -11,8 +11,8 @@ windows: Which windows, such as `RandomWindows(1000)` or `GridWindows()`.
 augment: Steps of `chunkify.augment`, as a list or a `Pipeline`; or `"nnunet"`.
 transform: A function from one sample's dict to another, which runs last. If it has a parameter
     `rng`, that gets a NumPy generator which is seeded for the sample.
-normalize: `"zscore"`, `"case"`, `"ct"` or a `Normalize`; or a mapping with one for each image. By
-    default, the stored values.
+normalize: `"zscore"`, `"case"`, `"ct"`, `"percentile"` or a `Normalize`; or a mapping with one for
+    each image. By default, the stored values.
 fields: The fields to read. By default, all.
 dtype: The images' type. By default, float32.
 channels_last: Put the channel axis after the spatial ones.

@@ -1,15 +1,21 @@
-"""The numbers of a normaliser, from the statistics that a store keeps."""
+"""The numbers of a normaliser, from the statistics that a store keeps or from a sample."""
 
 from typing import Any
 
 import numpy as np
 
 from chunkify.errors import UsageError
+from chunkify.geometry import ceil_div
+from chunkify.sampling.lattice import Lattice
 from chunkify.store.format.index import Index
+from chunkify.store.format.outputs import Input, Op, Output
 from chunkify.store.format.schema import FieldSpec
 from chunkify.store.format.statistics import ZEROS, physical, pool
 
 _CT_PERCENTILES = (0.005, 0.995)
+_PERCENTILES = (2, 98)
+_TILE_EDGE = {1: 256, 2: 16, 3: 8}
+_TILES, _MOST_ROUNDS = 2048, 8
 
 
 def usable(std: np.ndarray) -> np.ndarray:
@@ -57,3 +63,41 @@ def foreground(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool) 
         ranks = (np.cumsum(weights) - weights / 2) / weights.sum()
         columns.append([mean, std, *np.interp(_CT_PERCENTILES, ranks, values)])
     return np.transpose(columns)
+
+
+def physical_parameters(index: Index, field: int) -> np.ndarray:
+    """Those of the read path that apply each case's scale and offset."""
+    parameters, bands = (
+        index.plain_parameters(field).copy(),
+        index.bands(index.schema.fields[field]),
+    )
+    parameters["centre"], parameters["gain"] = -bands["offset"] / bands["scale"], bands["scale"]
+    return parameters
+
+
+def percentiles(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool) -> np.ndarray:
+    """The numbers that take each channel's 2nd percentile to 0, and its 98th to 1."""
+    from chunkify.store.read.reader import Reader
+
+    field, edge = index.field_number(spec.name), _TILE_EDGE[index.ndim]
+    parameters = physical_parameters(index, field)
+    source = Input(field, parameters, range(len(spec.channels)))
+    reader = Reader(index, [Output(Op.SCALE, (source,), np.dtype("f4"), np.nan)])
+    lattice = Lattice(ceil_div(index.shapes[cases], edge))
+    count = min(lattice.count, _TILES * _MOST_ROUNDS)
+    chosen, parts, found = np.random.default_rng(0).choice(lattice.count, count, False), [], 0
+    # More rounds are read only while nodata leaves too few values.
+    while len(chosen) and found < _TILES * edge**index.ndim / 2:
+        rows, places = lattice.locate(chosen[:_TILES])
+        tiles = np.empty((len(rows), len(spec.channels), *[edge] * index.ndim), np.float32)
+        reader.read(cases[rows], places * edge, [tiles])
+        values = tiles.reshape(*tiles.shape[:2], -1)
+        zeros = (-parameters["centre"] * parameters["gain"])[cases[rows], :, None]
+        values[np.isclose(values, zeros, rtol=1e-6, atol=0) & nonzero] = np.nan
+        parts.append(values.swapaxes(0, 1).reshape(len(spec.channels), -1))
+        chosen, found = chosen[_TILES:], found + np.isfinite(parts[-1]).sum(axis=1).min()
+    channels = (own[np.isfinite(own)] for own in np.hstack(parts))
+    low, high = np.transpose(
+        [np.percentile(own if len(own) else 0, _PERCENTILES) for own in channels]
+    )
+    return np.stack([low, high - low, low, high])

@@ -12,14 +12,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from chunkify.errors import SourceError, UsageError, check_choice, listing, suggestion
-from chunkify.loading.fitting import case_moments, foreground, pooled, usable
+from chunkify.loading.fitting import case_moments, foreground, percentiles, pooled, usable
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import FieldSpec
 from chunkify.store.splits import View
 from chunkify.store.store import Store, as_view
 from chunkify.text import read_text
 
-_METHODS = ("zscore", "case", "ct")
+_UNCHANGED = np.array([[0], [1], [-np.inf], [np.inf]])
+_METHODS = ("zscore", "case", "ct", "percentile")
 
 
 class Normalize:
@@ -86,13 +87,14 @@ class Normalize:
         nonzero: bool = False,
         keep_zero: bool = False,
     ) -> Normalize:
-        """From the statistics that were gathered while converting. No voxel is read.
+        """From the statistics that were gathered while converting, or from a sample.
 
         Args:
             store: A store or a path; or a view, such as the training cases.
             method: `"zscore"` pools the cases. `"case"` scales each case, also a later one, by its
                 own statistics. `"ct"` clips to the 0.5 and 99.5 percentiles of the labelled voxels,
-                and takes their mean and deviation. A mapping gives each image its own method,
+                and takes their mean and deviation. `"percentile"` clips to the 2nd and 98th
+                percentiles, and takes those to 0 and 1. A mapping gives each image its own method,
                 its own `Normalize`, or None.
             center: False only divides.
             nonzero: Leave zeros uncounted.
@@ -135,12 +137,10 @@ class Normalize:
             fitted = cls()
             fitted._per_case = {"center": center, "nonzero": nonzero}
         else:
-            parts = [
-                foreground(index, cases, spec, nonzero)
-                if method == "ct"
-                else pooled(index, cases, spec, nonzero)
-                for spec in images
-            ]
+            fit = {"ct": foreground, "zscore": pooled, "percentile": percentiles}[method]
+            parts = [fit(index, cases, spec, nonzero) for spec in images]
+            for spec, part in zip(images, parts, strict=True):
+                part[:, list(spec.class_layers)] = _UNCHANGED
             mean, std, low, high = np.hstack(parts)
             fitted = cls(mean * center, usable(std), clip=(low, high))
         fitted._keep_zero = bool(keep_zero)
@@ -317,4 +317,6 @@ def kernel_parameters(
                 "it with --nodata 0, which has the same effect, and drop keep_zero."
             )
         scaled["nodata"] = 0
+    layers = list(spec.class_layers)
+    scaled[:, layers] = parameters[:, layers]
     return scaled

@@ -12,13 +12,16 @@ from chunkify.augment.program import Augmentation
 from chunkify.errors import UsageError, listing, shown, warn
 from chunkify.geometry import Shape
 from chunkify.loading.attrs import batch_attrs, presence
+from chunkify.loading.fitting import physical_parameters
 from chunkify.loading.label_maps import ClassMap, LabelMap, maps_by_label
 from chunkify.loading.normalize import Normalizing, as_normalize, kernel_parameters
 from chunkify.loading.reshaping import Regions, Reshaping
+from chunkify.roles import TARGET
 from chunkify.sampling.validity import validity_output
 from chunkify.sampling.windows import WindowBatch
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import BFLOAT16, Input, Op, Output
+from chunkify.store.format.schema import FieldSpec
 from chunkify.store.format.statistics import MAXIMUM, MINIMUM
 from chunkify.store.splits import View
 
@@ -76,8 +79,10 @@ class SampleSpec:
         """What to say if a window turns out to reach past its case."""
         maps = maps_by_label(options.label_map, index, loaded)
         for field, spec in zip(fields, loaded, strict=True):
-            fill = getattr(options, spec.role.fill_option)
-            if spec.role.holds_classes:
+            fill: Any = spec.role.fill_option and getattr(options, spec.role.fill_option)
+            if spec.role == TARGET:
+                self.outputs[spec.name] = _target_output(index, cases, field)
+            elif spec.role.holds_classes:
                 own_map = maps.get(spec.name)
                 output = _label_output(index, field, own_map, fill)
                 self.outputs[spec.name] = output
@@ -93,8 +98,14 @@ class SampleSpec:
                     # bfloat16 has the range of float32.
                     like = _SINGLE if self.dtype == BFLOAT16 else self.dtype
                     _check_range(index, cases, source, like, fill)
+                    _check_class_layers(index, cases, spec, self.dtype)
         if options.valid:
             self.outputs["valid"] = validity_output(index, fields)
+        if has_target and "target" in self.outputs:
+            raise UsageError(
+                "The windows and a field both give 'target'. Leave the field out with fields=, or "
+                "convert it as --target NAME=PATTERN."
+            )
         taken = {*self.outputs, "case", "start", "center", *always} | (
             {"target"} if has_target else set()
         )
@@ -217,6 +228,24 @@ def _check_range(
             f"{spec.name} of {index.describe([cases[place[0]]])} reaches {values[place]:g}, and "
             f"{dtype} holds only up to {limit:g}. Scale it with normalize=, or use a wider dtype=."
         )
+
+
+def _check_class_layers(index: Index, cases: np.ndarray, spec: FieldSpec, dtype: np.dtype) -> None:
+    ends = index.moments(spec)[cases][:, list(spec.class_layers)][..., [MINIMUM, MAXIMUM]]
+    highest = np.abs(ends[np.isfinite(ends)]).max(initial=0)
+    exact = 2 ** (8 if dtype == BFLOAT16 else np.finfo(dtype).nmant + 1)
+    if highest > exact:
+        raise UsageError(
+            f"A class layer of {spec.name} reaches {highest:g}, and this dtype= tells classes "
+            f"apart only up to {exact:,}. Use a wider one."
+        )
+
+
+def _target_output(index: Index, cases: np.ndarray, field: int) -> Output:
+    channels = range(len(index.schema.fields[field].channels))
+    source = Input(field, physical_parameters(index, field), channels)
+    _check_range(index, cases, source, _SINGLE, 0)
+    return Output(Op.SCALE, (source,), _SINGLE, np.nan)
 
 
 def _label_output(

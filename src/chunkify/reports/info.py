@@ -1,4 +1,4 @@
-"""A summary of a store from its index alone, with what may hurt training."""
+"""A summary of a store from its index, with what may hurt training."""
 
 import math
 from collections import Counter
@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from chunkify.crs import crs_name
 from chunkify.errors import listing
-from chunkify.geometry import crs_name, format_shape, mixed_spacings, resolve
+from chunkify.geometry import format_shape, mixed_spacings, resolve
+from chunkify.reports.maps import bounds, zero_borders
 from chunkify.store.case import summarize
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import ITEMSIZES, FieldSpec
@@ -29,7 +31,7 @@ def summary(index: Index) -> dict[str, Any]:
     shapes, patch = index.shapes, index.schema.patch
     itemsizes = np.take(ITEMSIZES, index.encodings["type_code"])
     voxel_bytes = itemsizes @ [len(spec.channels) for spec in index.schema.fields]
-    hints: list[str] = []
+    hints = list(zero_borders(index))
     small = np.flatnonzero((shapes < [edge or 0 for edge in patch]).any(axis=1))
     if len(small):
         hints.append(
@@ -76,6 +78,7 @@ def summary(index: Index) -> dict[str, Any]:
         "spacing": _range(spacings) if len(spacings) else None,
         "orientations": dict(orientations),
         "crs": sorted(map(crs_name, {grid.crs for grid in grids if grid.crs})),
+        "bounds": bounds(grids),
         "attrs": list({name: None for case in range(len(index)) for name in index.attrs(case)}),
         "keypoints": list(index.schema.keypoints),
         "codec": index.schema.codec,
@@ -91,7 +94,7 @@ def summary(index: Index) -> dict[str, Any]:
 
 
 def sizes(index: Index) -> dict[str, int]:
-    sources = sum(index.provenance(case).size for case in range(len(index)))
+    sources = sum(index.provenance(case).own_size for case in range(len(index)))
     return {"store": int(index.unit_sizes.sum()), "sources": sources}
 
 

@@ -16,7 +16,19 @@ from chunkify.geometry import Grid, format_shape
 from chunkify.loading.loader import Loader
 from chunkify.loading.pipeline import SamplePipeline
 from chunkify.reports.samples import pipeline_of, samples_of
-from chunkify.reports.sheet import INVALID, PAPER, Colour, Picture, card, colour, sheet, stretch
+from chunkify.reports.scenes import scenes_of
+from chunkify.reports.sheet import (
+    INVALID,
+    PAPER,
+    Colour,
+    Picture,
+    Stretch,
+    card,
+    class_map,
+    colour,
+    sheet,
+    with_scenes,
+)
 from chunkify.sampling.random import RandomWindows
 from chunkify.sampling.windows import Size
 from chunkify.store.format.index import Index
@@ -26,6 +38,7 @@ from chunkify.store.store import Store, as_store, as_view
 MOST_SAMPLES = 200
 _TRUE_COLOUR = ("B04", "B03", "B02")  # Of Sentinel-2.
 _NO_CLASS = np.iinfo(np.int64).min
+_STRETCH_VALUES = 1 << 21
 _LEGEND_ENTRIES = 24  # More would bury the legend.
 
 
@@ -38,6 +51,7 @@ def preview(
     label: str | None = None,
     channels: str | Sequence[str] | None = None,
     window: str | Sequence[float] | None = None,
+    scene: bool = False,
 ) -> Image.Image:
     """Draw the first samples that a loader gives, with their labels and keypoints.
 
@@ -50,7 +64,8 @@ def preview(
         label: The key of the label. By default, the first.
         channels: The name of one channel, or three for red, green and blue.
         window: The values that are black and white, such as `(-160, 240)`, as the loader gives
-            them. By default, each sample is stretched on its own.
+            them. By default, the 1st and 99th percentile of all the samples.
+        scene: Also draw the first few cases whole, with the outlines of their windows.
 
     Returns:
         The sheet as a Pillow image, which a notebook shows.
@@ -72,7 +87,7 @@ def preview(
         raise UsageError(f"{shown(loader)} gives no samples. Give preview a loader that does.")
     given = channels.split(",") if isinstance(channels, str) else np.array(channels, ndmin=1)
     wanted = None if channels is None else list(map(str, given))
-    page = _Artist(pipeline_of(loader), samples, field, label, wanted, _limits(window)).draw()
+    page = _Artist(pipeline_of(loader), samples, field, label, wanted, _limits(window)).draw(scene)
     try:
         if output is not None:
             page.save(output)
@@ -96,7 +111,7 @@ def windows_to_show(
     """Random windows, most of them centred on a label."""
     view = as_view(store)
     index = view.index
-    field = field or (index.schema.images or index.schema.labels)[0].name
+    field = field or index.schema.fields[0].name
     label = label or next((spec.name for spec in index.schema.labels), None)
     background, share = None, 0.0
     if label:
@@ -132,7 +147,7 @@ class _Artist:
     channels: Sequence[str] | None
     limits: tuple[float, float] | None
 
-    def draw(self) -> Image.Image:
+    def draw(self, scene: bool) -> Image.Image:
         first, index = self.samples[0], self.pipeline and self.pipeline.view.index
         specs = {spec.name: spec for spec in index.schema.fields} if index else {}
         labels = [key for key in first if key in specs and specs[key].role.holds_classes]
@@ -144,13 +159,21 @@ class _Artist:
         names = specs[field].channels if field in specs else ()
         names = names if len(names) == len(pixels) else tuple(map(str, range(len(pixels))))
         picked = _channels(names, self.channels, pixels.ndim - 1)
-        windows = [self._window(own, field, picked, label) for own in self.samples]
+        values = [self._values(own, field, picked) for own in self.samples]
+        step = max(1, sum(valid.size for _, valid in values) // _STRETCH_VALUES) | 1
+        pooled = np.hstack([own[:, valid][:, ::step] for own, valid in values]) * (field != label)
+        stretch = Stretch(pooled, self.limits)
+        windows = [
+            self._window(sample, *own, stretch, label, shows_values=field != label)
+            for sample, own in zip(self.samples, values, strict=True)
+        ]
         class_names = self._class_names(specs.get(label or ""), windows)
         palette = {number: colour(at) for at, number in enumerate(class_names)}
         cards, seen = [], set()
-        for sample, (window, detail) in zip(self.samples, windows, strict=True):
-            name = str(sample.get("case", ""))
-            image, classes = card(window, self._grid(name, window), palette, name, detail)
+        for at, (window, detail) in enumerate(windows):
+            name = str(self.samples[at].get("case", ""))
+            title = f"{at + 1}: {name}" if scene else name
+            image, classes = card(window, self._grid(name, window), palette, title, detail)
             cards.append(image)
             seen |= classes
         legend = [(palette[n], text) for n, text in class_names.items() if n in seen]
@@ -163,7 +186,11 @@ class _Artist:
         )
         title = f"{index.storage.url.rpartition('/')[2]}: {title}" if index else title
         title += f" with {label}" if label and label != field else ""
-        return sheet(cards, title, legend + self._other_legend())
+        page = sheet(cards, title, legend + self._other_legend())
+        if not scene:
+            return page
+        scenes = scenes_of(self.pipeline, self.samples, field, label, picked, self.limits)
+        return with_scenes(page, list(scenes), palette)
 
     def _key(self, given: str | None, usual: list[str]) -> str | None:
         keys = self.samples[0]
@@ -193,24 +220,37 @@ class _Artist:
         own = self._channels_first(array) if np.ndim(array) == len(size) + 1 else None
         return own if own is not None and own.shape[1:] == size else None
 
+    def _values(
+        self, sample: dict[str, Any], field: str, picked: list[int]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The channels that are shown, and where they are valid."""
+        pixels = self._channels_first(sample[field])[picked]
+        valid = np.isfinite(pixels).all(axis=0)
+        if (mask := self._on_grid(sample.get("valid"), valid.shape)) is not None:
+            valid &= mask[0].astype(bool)
+        return pixels, valid
+
     def _window(
-        self, sample: dict[str, Any], field: str, picked: list[int], label: str | None
+        self,
+        sample: dict[str, Any],
+        pixels: np.ndarray,
+        valid: np.ndarray,
+        stretch: Stretch,
+        label: str | None,
+        shows_values: bool,
     ) -> tuple[Picture, str]:
         """A sample's picture, and a line about it."""
-        pixels = self._channels_first(sample[field])[picked]
-        valid, size = np.isfinite(pixels).all(axis=0), pixels.shape[1:]
-        if (mask := self._on_grid(sample.get("valid"), size)) is not None:
-            valid &= mask[0].astype(bool)
+        size = valid.shape
         classes = self._on_grid(sample.get(label or ""), size)
         points = np.asarray(sample.get("keypoints", ()), float)
         points = points if points.shape[1:] == (len(size),) else np.empty((0, len(size)))
         detail = f"start {', '.join(map(str, sample['start']))}   " if "start" in sample else ""
-        if field == label:
+        if not shows_values:
             pixels = np.zeros_like(pixels)
         elif valid.any():
             detail += f"values {pixels[:, valid].min():.5g} to {pixels[:, valid].max():.5g}"
-        colours = stretch(np.where(valid, pixels, 0), valid, self.limits)
-        return Picture(colours, None if classes is None else _class_map(classes), points), detail
+        colours = stretch(pixels, valid)
+        return Picture(colours, None if classes is None else class_map(classes), points), detail
 
     def _class_names(
         self, label: FieldSpec | None, windows: list[tuple[Picture, str]]
@@ -264,11 +304,3 @@ def _channels(names: Sequence[str], wanted: Sequence[str] | None, ndim: int) -> 
     if len(wanted) not in (1, 3):
         raise UsageError("--channels takes one channel, or three for red, green and blue.")
     return [names.index(name) for name in wanted]
-
-
-def _class_map(label: np.ndarray) -> np.ndarray:
-    return (
-        label[0]
-        if len(label) == 1
-        else np.where((label > 0).any(axis=0), label.argmax(axis=0) + 1, 0)
-    )

@@ -12,6 +12,7 @@ from chunkify.geometry import Grid
 
 Colour = tuple[int, ...]
 _PANEL, _GAP, _LINE = 232, 8, 17
+SCENE_EDGE = 960
 PAPER, _INK, _DIM, INVALID = (22, 24, 28), (235, 235, 235), (150, 156, 166), (70, 30, 90)
 _COLOURS = [
     (255, 70, 70),
@@ -44,6 +45,15 @@ class Picture:
 
 
 @dataclass(frozen=True)
+class Scene:
+    title: str
+    picture: Picture
+    spacing: Sequence[float]
+    outlines: dict[int, np.ndarray]
+    """By each window's number, its corners as shares of the rows and columns."""
+
+
+@dataclass(frozen=True)
 class _Panel:
     picture: Picture
     spacing: Sequence[float]
@@ -59,22 +69,37 @@ def colour(number: int) -> Colour:
     )
 
 
-def stretch(
-    values: np.ndarray, valid: np.ndarray, limits: tuple[float, float] | None
-) -> np.ndarray:
-    """Each channel between limits, or its 1st and 99th percentile, as `(*size, 3)` bytes."""
-    colours = np.empty((*valid.shape, 3), np.uint8)
-    for at in range(3):
-        plane = values[at % len(values)].astype(float)
-        low, high = limits or (np.percentile(plane[valid], (1, 99)) if valid.any() else (0, 1))
-        shade = np.clip((plane - low) / ((high - low) or 1), 0, 1)
-        if len(values) == 1 and valid.any() and not limits:
-            # Half equalised, or air and bone flatten a CT's tissue.
-            ranks = np.searchsorted(np.sort(shade[valid]), shade) / valid.sum()
-            shade = (shade + ranks / max(ranks.max(), 1e-9)) / 2
-        colours[..., at] = shade * 255
-    colours[~valid] = INVALID
-    return colours
+class Stretch:
+    """From values to colours, alike for every window of a sheet.
+
+    `sample` is `(channels, n)` valid values. Without limits, each channel goes from its 1st to its
+    99th percentile.
+    """
+
+    def __init__(self, sample: np.ndarray, limits: tuple[float, float] | None) -> None:
+        has_values = sample.size > 0
+        self._ends = [
+            limits or (np.percentile(own, (1, 99)) if has_values else (0, 1)) for own in sample
+        ]
+        is_equalised = len(sample) == 1 and has_values and not limits
+        self._shades = np.sort(self._shade(sample[0], 0)) if is_equalised else None
+
+    def __call__(self, values: np.ndarray, valid: np.ndarray) -> np.ndarray:
+        """As `(*size, 3)` bytes."""
+        colours = np.empty((*valid.shape, 3), np.uint8)
+        for at in range(3):
+            channel = at % len(values)
+            shade = self._shade(np.where(valid, values[channel], 0), channel)
+            if self._shades is not None:  # Half equalised, or air and bone flatten a CT's tissue.
+                top = max(1, int(np.searchsorted(self._shades, 1)))
+                shade = (shade + np.searchsorted(self._shades, shade) / top) / 2
+            colours[..., at] = shade * 255
+        colours[~valid] = INVALID
+        return colours
+
+    def _shade(self, values: np.ndarray, channel: int) -> np.ndarray:
+        low, high = self._ends[channel]
+        return np.clip((values.astype(float) - low) / ((high - low) or 1), 0, 1)
 
 
 def _flat_panels(window: Picture, grid: Grid) -> list[_Panel]:
@@ -115,11 +140,11 @@ def _slice_panels(window: Picture, grid: Grid, drawn: Sequence[int]) -> list[_Pa
     return panels
 
 
-def _drawn(panel: _Panel, palette: dict[int, Colour]) -> Image.Image:
+def _drawn(panel: _Panel, palette: dict[int, Colour], edge: int = _PANEL) -> Image.Image:
     """A panel at its true aspect, as large as fits. Only a sliver is widened."""
     view, shape = panel.picture, np.array(panel.picture.colours.shape[:2])
     lengths = shape * panel.spacing
-    pixels = np.maximum(np.rint(lengths / lengths.max() * _PANEL), _PANEL // 10).astype(int)
+    pixels = np.maximum(np.rint(lengths / lengths.max() * edge), edge // 10).astype(int)
     nearest = np.ix_(
         *(
             ((np.arange(n) + 0.5) * old / n).astype(int)
@@ -139,7 +164,7 @@ def _drawn(panel: _Panel, palette: dict[int, Colour]) -> Image.Image:
     image = Image.fromarray(picture.astype(np.uint8))
     draw = ImageDraw.Draw(image)
     places = (view.points[:, 1:] + 0.5) * pixels / shape - 0.5
-    for number in np.flatnonzero((np.abs(places) < 2 * _PANEL).all(axis=1)).tolist():
+    for number in np.flatnonzero((np.abs(places) < 2 * edge).all(axis=1)).tolist():
         (y, x), own = places[number], colour(number)
         fill, outline = (own, (0, 0, 0)) if abs(view.points[number, 0]) < _NEAR else (None, own)
         draw.ellipse((x - 3, y - 3, x + 3, y + 3), fill, outline)
@@ -165,6 +190,30 @@ def card(
     return image, {number for classes in shown for number in np.unique(classes).tolist()}
 
 
+def with_scenes(
+    page: Image.Image, scenes: Sequence[Scene], palette: dict[int, Colour]
+) -> Image.Image:
+    """The page, and below it each whole case with the outlines of its windows."""
+    columns, font = min(2, len(scenes)), ImageFont.load_default(14)
+    edge = min(page.width // columns - 2 * _GAP, SCENE_EDGE)
+    images = [_drawn(_Panel(own.picture, own.spacing), palette, edge) for own in scenes]
+    height = max(image.height for image in images) + _LINE + 2 * _GAP
+    rows = math.ceil(len(scenes) / columns)
+    longer = Image.new("RGB", (page.width, page.height + rows * height), PAPER)
+    longer.paste(page)
+    for at, (scene, image) in enumerate(zip(scenes, images, strict=True)):
+        draw = ImageDraw.Draw(image)
+        for number, outline in scene.outlines.items():
+            points = [(x * image.width, y * image.height) for y, x in outline.tolist()]
+            draw.line([*points, points[0]], _INK, 2)
+            place = min(x for x, _ in points) + 4, min(y for _, y in points) + 2
+            draw.text(place, str(number), _INK, font, stroke_width=2, stroke_fill=(0, 0, 0))
+        x, y = _GAP + at % columns * (edge + 2 * _GAP), page.height + at // columns * height
+        ImageDraw.Draw(longer).text((x, y), scene.title, _INK, font)
+        longer.paste(image, (x, y + _LINE + 4))
+    return longer
+
+
 def sheet(cards: list[Image.Image], title: str, legend: list[tuple[Colour, str]]) -> Image.Image:
     font, (width, height) = ImageFont.load_default(14), cards[0].size
     columns = max(1, 1500 // (width + 2 * _GAP))
@@ -186,3 +235,11 @@ def sheet(cards: list[Image.Image], title: str, legend: list[tuple[Colour, str]]
             image, (_GAP + at % columns * (width + 2 * _GAP), top + at // columns * (height + _GAP))
         )
     return page
+
+
+def class_map(label: np.ndarray) -> np.ndarray:
+    return (
+        label[0]
+        if len(label) == 1
+        else np.where((label > 0).any(axis=0), label.argmax(axis=0) + 1, 0)
+    )

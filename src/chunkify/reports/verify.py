@@ -2,10 +2,11 @@
 
 from chunkify.conversion.write.stored import difference_from_sources
 from chunkify.errors import listing
+from chunkify.files.entries import forget
+from chunkify.files.urls import ARRAY_PREFIX
 from chunkify.progress import Console
 from chunkify.reports.zarr_check import check_with_zarr
 from chunkify.resources import usable_cores
-from chunkify.sources.place import ARRAY_PREFIX
 from chunkify.store.format.index import Index
 from chunkify.store.read.check import Damage, check_shared, check_unit, records_by_unit
 from chunkify.threads import thread_pool
@@ -28,6 +29,7 @@ def verify(index: Index, sources: bool, console: Console) -> list[str]:
             advance(len(records))
     problems = [_describe(index, damage) for damage in damages]
     if sources:
+        forget()
         damaged = {name for damage in damages if damage.shard is not None for name in damage.cases}
         cases = [case for case, name in enumerate(index.names) if name not in damaged]
         if unfiled := {case for case in cases if _is_from_memory(index, case)}:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from chunkify.geometry import Grid, reproject_points, same_crs
+from chunkify.crs import is_in_degrees, nearest_longitudes, reproject_points, same_crs
+from chunkify.geometry import Grid
 
 _POINTS_A_SIDE = 5  # In another CRS a box's sides are curves.
 _GLOBE_MARGIN = 0.1  # Of a case's extent, for what lies between those points.
@@ -20,6 +21,10 @@ def footprints(
     if curved and world.size:
         flat = reproject_points(world.reshape(-1, 2), str(source.crs), str(target.crs))
         world = flat.reshape(world.shape)
+    # A box's points stay together, on whichever side of the target's longitudes they are.
+    if is_in_degrees(target.crs):
+        firsts = nearest_longitudes(world[:, :1], target.middle[0])[..., 0]
+        world = nearest_longitudes(world, np.where(np.isnan(firsts), target.middle[0], firsts))
     inverse = np.linalg.inv(target.affine[:2, :2])
     points = (world - target.affine[:2, 2]) @ inverse.T + 0.5
     return (
@@ -62,7 +67,8 @@ def _bounds(grids: list[Grid]) -> tuple[np.ndarray, np.ndarray]:
         ]
     )
     systems = np.array([str(grid.crs) for grid in grids], object)
-    if len(set(systems)) == 1:
+    is_past_180 = is_in_degrees(grids[0].crs) and (np.abs(points[..., 0]) > 180).any()
+    if len(set(systems)) == 1 and not is_past_180:
         return points.min(axis=1), points.max(axis=1)
     for crs in set(systems):
         own = points[systems == crs]
@@ -82,4 +88,4 @@ def _world_points(grid: Grid, low: np.ndarray, high: np.ndarray, count: int) -> 
     steps = np.linspace(0, 1, count)
     shares = np.stack(np.meshgrid(steps, steps), axis=-1).reshape(-1, 2)
     indexes = low[:, None] + shares * (high - low)[:, None] - 0.5
-    return indexes @ grid.affine[:2, :2].T + grid.affine[:2, 2]
+    return grid.to_world(indexes)

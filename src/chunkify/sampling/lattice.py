@@ -1,13 +1,15 @@
 """Windows at regular steps. Each is computed from its index, so no list of them exists."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Real
 
 import numpy as np
 
-from chunkify.errors import UsageError, check_choice
+from chunkify.errors import UsageError, check_choice, shown
 from chunkify.geometry import Shape, ceil_div, parse_extent
 from chunkify.sampling.regions import regions_of
+from chunkify.sampling.validity import Validity
 from chunkify.sampling.windows import (
     EDGES,
     BoundWindows,
@@ -20,8 +22,10 @@ from chunkify.sampling.windows import (
 from chunkify.store.format.schema import digest
 from chunkify.store.splits import View
 
+_CHECKED_AT_ONCE = 1 << 16
 
-class _Lattice:
+
+class Lattice:
     """Numbers the points of one lattice a region, in C order."""
 
     def __init__(self, counts: np.ndarray) -> None:
@@ -56,6 +60,7 @@ class GridWindows:
     Args:
         overlap: The share of a window that it has in common with the next, or one for each axis.
         size: The window. By default, the store's patch.
+        min_valid: Leave out the windows of which a smaller share is real data.
 
     Example:
         >>> len(chunkify.Loader("ct.zarr", chunkify.GridWindows()))
@@ -64,15 +69,18 @@ class GridWindows:
 
     overlap: float | Sequence[float] = 0.0
     size: Size = None
+    min_valid: float = 0.0
 
     def __post_init__(self) -> None:
+        if not isinstance(self.min_valid, Real) or not 0 <= self.min_valid <= 1:
+            raise UsageError(f"min_valid cannot be {shown(self.min_valid)}. Give a share up to 1.")
         if not all(0 <= share < 1 for share in np.ravel(self.overlap)):
             raise UsageError(f"overlap cannot be {self.overlap}. Give a share from 0 to below 1.")
 
     def _bind(self, view: View) -> BoundWindows:
         size = window_size(view, self.size)
         regions, steps = regions_of(view, size), grid_steps(size, self.overlap)
-        lattice = _Lattice(grid_counts(regions.high - regions.low, size, steps))
+        lattice = Lattice(grid_counts(regions.high - regions.low, size, steps))
 
         def take(indexes: np.ndarray, seed: int, epoch: int) -> WindowBatch:
             region, places = lattice.locate(indexes)
@@ -82,7 +90,23 @@ class GridWindows:
             )
 
         overlapping = bool((steps < size).any()) or size != view.index.schema.patch
-        return BoundWindows(size, lattice.count, take, digest("grid", steps.tolist()), overlapping)
+        bound = BoundWindows(size, lattice.count, take, digest("grid", steps.tolist()), overlapping)
+        return _with_enough_data(bound, view, self.min_valid) if self.min_valid else bound
+
+
+def _with_enough_data(bound: BoundWindows, view: View, share: float) -> BoundWindows:
+    validity, parts = Validity(view.index, bound.size, share), []
+    for start in range(0, bound.count, _CHECKED_AT_ONCE):
+        indexes = np.arange(start, min(start + _CHECKED_AT_ONCE, bound.count))
+        windows = bound.take(indexes, 0, 0)
+        parts.append(indexes[validity.enough(windows.cases, windows.starts)])
+    kept = np.concatenate(parts)
+    return replace(
+        bound,
+        count=len(kept),
+        take=lambda indexes, seed, epoch: bound.take(kept[indexes], seed, epoch),
+        identity=digest(bound.identity, float(share)),
+    )
 
 
 @dataclass(frozen=True)
@@ -123,7 +147,7 @@ class CenteredWindows:
             (regions.high == shapes) & lenient, shapes - 1, regions.high - size + before
         )
         first = ceil_div(low - origins, steps)
-        lattice = _Lattice(np.maximum((high - origins) // steps - first + 1, 0))
+        lattice = Lattice(np.maximum((high - origins) // steps - first + 1, 0))
 
         def take(indexes: np.ndarray, seed: int, epoch: int) -> WindowBatch:
             region, places = lattice.locate(indexes)

@@ -1,4 +1,4 @@
-"""Columns of points from a CSV file, a GeoJSON file, or a mapping of arrays."""
+"""Columns of points from a CSV file, a vector file, or a mapping of arrays."""
 
 import json
 import os
@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import SourceError, UsageError, suggestion
+from chunkify.files.entries import forget
+from chunkify.files.urls import name_of
 from chunkify.tables import read_table
 from chunkify.text import read_text
 
@@ -40,6 +42,8 @@ def read_points(points: Any, roles: dict[str, Any]) -> PointTable:
             raise UsageError(f"{role} cannot be {name!r}. Name one column of {path}.")
     if path.lower().endswith((".geojson", ".json")):
         return _geojson(path, roles)
+    if path.lower().endswith((".gpkg", ".shp", ".fgb")):
+        return _vectors(name_of(path, os.getcwd()), roles)
     table = read_table(path, list(roles.values()))
     readers = {"case": table.text, "target": table.values}
     columns = {role: readers.get(role, table.numbers)(name) for role, name in roles.items()}
@@ -59,6 +63,34 @@ def _column(points: Any, given: Any) -> Any:
     return np.asarray(points[given])
 
 
+def _vectors(path: str, roles: dict[str, Any]) -> PointTable:
+    """GeoJSON is read without this, since it needs an extra."""
+    from chunkify.sources.source import blaming
+    from chunkify.sources.vectors import open_layer, read_columns
+
+    forget()
+    with blaming(path):
+        layer = open_layer(path, None)
+        names = {role: layer.column(roles[role]) for role in roles.keys() - set(COORDINATES)}
+        found = read_columns(layer, list(set(names.values())), shapes=True)
+    import shapely
+
+    for number, shape in enumerate(found[None]):
+        kind = "empty" if shape is None or shape.is_empty else shape.geom_type
+        _check_is_point(path, number, kind)
+    places, rows = shapely.get_coordinates(found[None], return_index=True)
+    columns: dict[str, Any] = dict(zip("xy", places.T, strict=True))
+    columns |= {role: found[name][rows] for role, name in names.items()}
+    return PointTable(path, columns, rows, "feature", layer.crs)
+
+
+def _check_is_point(path: str, number: int, kind: str) -> None:
+    if kind not in ("Point", "MultiPoint"):
+        raise SourceError(
+            f"{path}, feature {number}: its geometry is {kind}. Only points can be used."
+        )
+
+
 def _too_deep(path: str) -> SourceError:
     return SourceError(f"{path} is nested more deeply than GeoJSON points are. Export it again.")
 
@@ -71,11 +103,7 @@ def _geojson(path: str, roles: dict[str, Any]) -> PointTable:
         rows, places = [], []
         for number, feature in enumerate(features):
             geometry = feature["geometry"] or {"type": "empty"}
-            if geometry["type"] not in ("Point", "MultiPoint"):
-                raise SourceError(
-                    f"{path}, feature {number}: its geometry is {geometry['type']}. Only points "
-                    "can be used."
-                )
+            _check_is_point(path, number, geometry["type"])
             for x, y, *_ in (
                 [geometry["coordinates"]]
                 if geometry["type"] == "Point"

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from chunkify.crs import parse_crs, reproject_points
 from chunkify.errors import ChunkifyWarning, SourceError, UsageError, check_choice, listing
-from chunkify.geometry import Grid, box_start, parse_crs, reproject_points, slab_shape, tiles, whole
+from chunkify.geometry import Grid, box_start, slab_shape, tiles, whole
 from chunkify.sampling.listed import case_numbers, listed
 from chunkify.sampling.point_files import COORDINATES, PointTable, read_points
 from chunkify.sampling.validity import valid_at
@@ -27,14 +28,15 @@ class PointWindows:
     Each of `x` to `col`, `target` and `case` names a column of `points`, or is the values itself.
 
     Args:
-        points: A CSV or GeoJSON file, or a mapping of columns such as a DataFrame.
+        points: A CSV, GeoJSON, GeoPackage or shapefile, or a mapping of columns such as a
+            DataFrame.
         x: The first world coordinate, such as the longitude.
         y: The second.
         z: The third, for volumes.
         plane: In place of those, the index on the first of three axes.
         row: The index on the last axis but one.
         col: The index on the last axis.
-        crs: That of `x` and `y`. By default a GeoJSON file's own, or else the store's.
+        crs: That of `x` and `y`. By default a vector file's own, or else the store's.
         target: What becomes `batch["target"]`. Text is numbered by its place in `vocabulary`.
         case: Each point's case. By default, the first that has data there.
         size: The window. By default, the store's patch.
@@ -179,10 +181,7 @@ class PointWindows:
             if given == world:
                 if grid.crs not in projected:
                     projected[grid.crs] = self._project(values, grid)
-                inverse = np.linalg.inv(grid.affine)
-                found = np.floor(
-                    projected[grid.crs][rows] @ inverse[:-1, :-1].T + inverse[:-1, -1] + 0.5 + 1e-9
-                )
+                found = np.floor(grid.to_indexes(projected[grid.crs][rows]) + 0.5 + 1e-9)
             else:
                 found = np.floor(values[rows])
             inside = ((found >= 0) & (found < grid.shape)).all(axis=1)

@@ -1,6 +1,7 @@
 """Keypoints as their files give them: CSV, JSON, `.npy`, `.mat`, and Slicer's markups."""
 
 import csv
+import io
 import json
 import os
 import re
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkify.errors import MissingExtraError, SourceError, listing, shown, suggestion
+from chunkify.errors import SourceError, listing, missing_extra, shown, suggestion
+from chunkify.files import access
 from chunkify.sources.source import blaming
 from chunkify.tables import MISSING, NUMBER, Table, read_table
 from chunkify.text import Note, read_text
@@ -45,7 +47,9 @@ def read_keypoints(path: str, ndim: int, array: str | None, note: Note) -> Keypo
         if suffix == ".json":
             return _from_json(path, json.loads(read_text(path, note)), ndim, array)
         if suffix == ".npy":
-            return Keypoints(path, _as_rows(path, np.load(path), ndim))
+            return Keypoints(
+                path, _as_rows(path, np.load(io.BytesIO(access.read_start(path))), ndim)
+            )
         if suffix == ".mat":
             return _from_mat(path, ndim, array)
     raise SourceError(
@@ -172,9 +176,11 @@ def _from_mat(path: str, ndim: int, array: str | None) -> Keypoints:
     try:
         from scipy.io import loadmat
     except ImportError as error:
-        raise MissingExtraError(f"{path} needs SciPy. Run: pip install 'chunkify[mat]'") from error
+        raise missing_extra(f"{path} needs SciPy", "mat") from error
     try:
-        variables = dict(_variables(loadmat(path, simplify_cells=True)))
+        variables = dict(
+            _variables(loadmat(io.BytesIO(access.read_start(path)), simplify_cells=True))
+        )
     except NotImplementedError:
         raise SourceError(f"{path} is of version 7.3. Save it with save(..., '-v7').") from None
     fitting = {name: own for name, own in variables.items() if own.ndim <= 2 and ndim in own.shape}

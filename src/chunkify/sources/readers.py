@@ -1,34 +1,35 @@
 """The table of formats, which says what reads a file, and which files are not sources at all."""
 
-import gzip
-import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from chunkify.errors import SourceError
+from chunkify.files import access
+from chunkify.files.urls import is_http
 from chunkify.sources.formats.dicom.files import is_dicom
 from chunkify.sources.formats.dicom.folders import inspect_dicom
 from chunkify.sources.formats.hdf5 import inspect_hdf5, inspect_netcdf, is_hdf5
 from chunkify.sources.formats.itk import inspect_metaimage
 from chunkify.sources.formats.mrc import inspect_mrc
-from chunkify.sources.formats.nifti import inspect_nifti
+from chunkify.sources.formats.nifti import inspect_nifti, pair_of
 from chunkify.sources.formats.nrrd import inspect_nrrd
 from chunkify.sources.formats.numpy import inspect_in_memory, inspect_npy, inspect_npz
-from chunkify.sources.formats.raster import inspect_raster
+from chunkify.sources.formats.pictures import upright
+from chunkify.sources.formats.raster import NETCDF, inspect_raster
 from chunkify.sources.formats.tiff import inspect_tiff
+from chunkify.sources.formats.vectors import VECTOR_SUFFIXES, inspect_vectors, is_vectors
 from chunkify.sources.formats.zarr import inspect_zarr, is_zarr
-from chunkify.sources.place import Place, PlaceKind
 from chunkify.sources.source import Hints, Source, blaming
 from chunkify.sources.stamps import stamps_of
 
 _TIFFS = (".tif", ".tiff", ".btf", ".gtiff", ".cog")
 _RASTERS = (
     *(".vrt", ".jp2", ".j2k", ".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".img", ".asc"),
-    *(".hgt", ".bil", ".bsq", ".bip", ".pgm", ".ppm"),
+    *(".hgt", ".bil", ".bsq", ".bip", ".pgm", ".ppm", ".pbm", ".pnm"),
 )
 _MRC = (".mrc.gz", ".mrc.bz2", ".map.gz", ".mrc", ".mrcs", ".rec")
-_OPTIONAL_HINTS = ("array", "channel_axis", "case_axis", "series", "alpha")
+_OPTIONAL_HINTS = ("array", "channel_axis", "case_axis", "series", "alpha", "burn")
 _AXES = ("channel_axis", "case_axis")
 _SIDECARS = (
     *(".xml", ".ovr", ".msk", ".aux", ".prj", ".wld", ".tfw", ".tifw", ".pgw", ".jgw", ".j2w"),
@@ -43,6 +44,8 @@ _SIDECARS = (
         ".imd",
         ".qml",
         ".dbf",
+        ".shx",
+        ".qix",
         ".cpg",
     ),
     *(
@@ -72,28 +75,15 @@ class Format:
 
 
 def _is_dicom_source(path: str) -> bool:
-    return os.path.isdir(path) or is_dicom(path)
-
-
-def _is_nifti_pair(path: str) -> bool:
-    """`.img` is also the suffix of ERDAS and ENVI rasters."""
-    found = re.fullmatch(r"(.*)\.(img|hdr|IMG|HDR)(\.gz|\.GZ)?", path)
-    header = found and f"{found[1]}.{'hdr' if found[2].islower() else 'HDR'}{found[3] or ''}"
-    if not header or not os.path.isfile(header):
-        return False
-    with (gzip.open if header.lower().endswith(".gz") else open)(header, "rb") as file:
-        sizes = [n.to_bytes(4, order) for n in (348, 540) for order in ("little", "big")]
-        return file.read(4) in sizes
+    return access.is_folder(path) or is_dicom(path)
 
 
 def _is_tiff(path: str) -> bool:
-    with open(path, "rb") as file:
-        return file.read(4) in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+    return access.read_start(path, 4) in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
 def _is_mrc(path: str) -> bool:
-    with open(path, "rb") as file:
-        return file.read(212)[208:] == b"MAP "
+    return access.read_start(path, 212)[208:] == b"MAP "
 
 
 def _inspect_unknown(path: str, hints: Hints) -> Source:
@@ -112,6 +102,7 @@ def _inspect_unknown(path: str, hints: Hints) -> Source:
 
 
 _NIFTI = Format((".nii.gz", ".nii.bz2", ".nii"), lambda path, _: inspect_nifti(path))
+_VECTORS = Format(VECTOR_SUFFIXES, inspect_vectors, takes=("array", "burn"))
 FORMATS = (
     Format((".ome.zarr", ".zarr"), inspect_zarr, is_zarr, ("array", *_AXES)),
     Format((".seg.nrrd", ".nrrd", ".nhdr"), lambda path, _: inspect_nrrd(path)),
@@ -121,7 +112,7 @@ FORMATS = (
     Format((".mha", ".mhd"), lambda path, _: inspect_metaimage(path)),
     Format((), inspect_dicom, _is_dicom_source, ("series",)),
     Format(_TIFFS, inspect_tiff, _is_tiff, ("array", "alpha", *_AXES)),
-    Format((".nc", ".nc4"), inspect_netcdf, takes=("array", *_AXES)),
+    Format(NETCDF, inspect_netcdf, takes=("array", *_AXES)),
     Format((".h5", ".hdf5", ".he5"), inspect_hdf5, is_hdf5, ("array", *_AXES)),
     Format(_MRC, inspect_mrc, _is_mrc, _AXES),
     Format(_RASTERS, inspect_raster, takes=("alpha",)),
@@ -131,37 +122,39 @@ FORMATS = (
 _SUFFIXES = (*(suffix for own in FORMATS for suffix in own.suffixes), ".img.gz")
 
 
-def inspect(place: Place, hints: Hints) -> Source:
-    """Read and check a source's header. No voxel of a file is read."""
-    if place.kind is PlaceKind.URL:
-        raise SourceError(f"{place} is {place.kind.value}. Save it as a file, and convert that.")
-    if place.kind is PlaceKind.ARRAY:
-        with blaming(str(place)):
-            source = inspect_in_memory(str(place), place.location, hints)
-        return replace(source, ignored=_ignored(hints, _AXES))
-    path = place.location
+def inspect(path: str, hints: Hints) -> Source:
+    """Read and check a source's header. No voxel is read."""
     with blaming(path):
-        stamps = stamps_of([path])  # First, so that a change while the header is read shows.
-        chosen = _format_of(path)
+        # First, so that a change while the header is read shows. A web server knows no folders.
+        stamps = () if _is_zarr_on_the_web(path) else stamps_of([path])
+        chosen = _format_of(path, hints)
         source = chosen.read_header(path, hints)
         stamps += source.stamps + stamps_of(file for file in source.files if file != path)
-        return replace(
-            source, stamps=stamps, ignored=source.ignored + _ignored(hints, chosen.takes)
-        )
+    if hints.exif == "apply" and source.orientation != 1:
+        source = upright(source)
+    ignored = hints.among(name for name in _OPTIONAL_HINTS if name not in chosen.takes)
+    return replace(source, stamps=stamps, ignored=source.ignored + ignored)
 
 
-def _format_of(path: str) -> Format:
-    if _is_nifti_pair(path):
+def inspect_array(name: str, array: Any, hints: Hints) -> Source:
+    with blaming(name):
+        source = inspect_in_memory(name, array, hints)
+    return replace(source, ignored=hints.among(n for n in _OPTIONAL_HINTS if n not in _AXES))
+
+
+def _is_zarr_on_the_web(path: str) -> bool:
+    return is_http(path) and is_zarr(path)
+
+
+def _format_of(path: str, hints: Hints) -> Format:
+    if pair_of(path):
         return _NIFTI
-    if os.path.isdir(path):  # Whatever its name.
+    if is_vectors(path, hints):
+        return _VECTORS
+    if access.is_folder(path):  # Whatever its name.
         return next(own for own in FORMATS if own.recognises(path))
     by_suffix = (own for own in FORMATS if path.lower().endswith(own.suffixes))
     return next(by_suffix, None) or next(own for own in FORMATS if own.recognises(path))
-
-
-def _ignored(hints: Hints, takes: tuple[str, ...]) -> tuple[str, ...]:
-    given = (name for name in _OPTIONAL_HINTS if getattr(hints, name) not in (None, ()))
-    return tuple(name for name in given if name not in takes)
 
 
 def has_source_suffix(name: str) -> bool:
@@ -175,5 +168,7 @@ def is_clutter(name: str) -> bool:
 
 def stem(name: str) -> str:
     """A file's name without its format's suffix. Other dots stay."""
-    suffix = next((s for s in (*_SUFFIXES, ".dcm") if name.lower().endswith(s)), "")
+    suffix = next(
+        (s for s in (*_SUFFIXES, *VECTOR_SUFFIXES, ".dcm") if name.lower().endswith(s)), ""
+    )
     return name[: len(name) - len(suffix)]

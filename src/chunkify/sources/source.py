@@ -6,8 +6,9 @@ import contextlib
 import errno
 import math
 import os
+import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,8 @@ from chunkify.errors import ChunkifyError, SourceError
 from chunkify.geometry import Box, Grid, Shape
 from chunkify.sources.stamps import Stamp
 
+GDALS_PREFIX = re.compile(r"/vsiriopener_\w+/")
+"""What GDAL puts before the name of a file that it reads through Python."""
 _NOT_THE_FILES_FAULT = (
     errno.ENOSPC,
     errno.EDQUOT,
@@ -42,6 +45,15 @@ class Hints:
     slice_spacing: float | None = None
     """What uneven slices may be resampled to; 0 for their usual gap."""
     is_label: bool = False
+    exif: str | None = None
+    burn: str | None = None
+    """The column of a vector file that gives each shape's class."""
+    by_name: bool = False
+    """Whether that column's numbers are names of classes too."""
+
+    def among(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Those of these hints that were given."""
+        return tuple(name for name in names if getattr(self, name) not in (None, ()))
 
 
 class NoImageError(SourceError):
@@ -58,6 +70,8 @@ class Band:
     offset: float = 0.0
     nodata_declared: bool = False
     """True also where the file declares NaN."""
+    holds_classes: bool = False
+    """Whether it is a class layer of an image, which is never interpolated."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +98,8 @@ class Slab:
 
 
 Read = Callable[[Box], Slab]
+Burn = Callable[[Grid, Mapping[str, int] | None, str], "Source"]
+"""Gives a label on a grid, from the numbers of named classes and what `--overlap` says."""
 
 
 class Cancelled(BaseException):
@@ -155,6 +171,13 @@ class Source:
     """By name, if the file or folder holds several cases. The source itself is the first."""
     on_images: Callable[[Sequence[Source]], list[Source]] | None = None
     """Of a label that is drawn on an image: its parts, given the case's images."""
+    burn: Burn | None = None
+    """Of vectors, which have no grid of their own."""
+    misses: bool = False
+    """Whether all its shapes lie outside its image."""
+    orientation: int = 1
+    """A picture's EXIF orientation, if that was not applied."""
+    is_lossy: bool = False
     series: Series | None = None
     arrays: tuple[str, ...] = ()
     """The names of those that it is, in a file of named arrays."""
@@ -204,7 +227,7 @@ def blaming(path: str) -> Iterator[None]:
         cause = str(error.__cause__ or error).strip().splitlines() or [type(error).__name__]
         if os.strerror(errno.EMFILE) in str(error):  # GDAL and ITK pass on only the words.
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE), path) from error
-        raise unreadable(path, cause[-1].rstrip(". ")) from error
+        raise unreadable(path, GDALS_PREFIX.sub("", cause[-1]).rstrip(". ")) from error
 
 
 def unreadable(path: str, cause: str) -> SourceError:

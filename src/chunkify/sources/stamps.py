@@ -1,11 +1,18 @@
 """Notice a file that changes between the reading of its header and that of its voxels."""
 
+import errno
 import os
 import socket
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from chunkify.errors import SourceError
+from chunkify.files import access
+from chunkify.files.entries import Entry
+from chunkify.files.urls import is_url
+from chunkify.threads import thread_pool
+
+_MANY_REQUESTS = 16
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,8 @@ class Stamp:
 
     @classmethod
     def of(cls, path: str) -> "Stamp":
+        if not access.is_plain(path):
+            return cls._of_entry(path, access.entry(path))
         status = os.stat(path)
         identity = status.st_ino, status.st_ctime_ns
         return cls(path, status.st_size, status.st_mtime_ns, socket.gethostname(), identity)
@@ -31,15 +40,31 @@ class Stamp:
     @classmethod
     def of_folder(cls, path: str) -> "Stamp":
         """The total size and the latest time of all the files below it."""
+        if not access.is_plain(path):
+            entries = list(filter(None, map(access.entry, access.files_below(path))))
+            size, versions = sum(own.size for own in entries), sum(own.version for own in entries)
+            return cls(path, size, versions, "", None)
         size = modified = 0
         for folder, _, names in os.walk(path):
             for status in (os.stat(os.path.join(folder, name)) for name in names):
                 size, modified = size + status.st_size, max(modified, status.st_mtime_ns)
         return cls(path, size, modified, socket.gethostname(), None)
 
+    @classmethod
+    def _of_entry(cls, path: str, found: Entry | None) -> "Stamp":
+        if found is None:
+            raise FileNotFoundError(errno.ENOENT, "No such file", path)
+        return cls(path, found.size, found.version, "", (0, 0))
+
+    @property
+    def entry(self) -> Entry:
+        return Entry(self.size, self.modified)
+
     def holds(self) -> bool:
         if self.identity is None:
             return True
+        if not self.host:  # It is at a URL, or in an archive.
+            return access.entry(self.path, current=True) == self.entry
         try:
             now = Stamp.of(self.path)
         except FileNotFoundError:
@@ -50,14 +75,22 @@ class Stamp:
 
 def stamps_of(paths: Iterable[str]) -> tuple[Stamp, ...]:
     """Folders and GDAL's virtual paths have none."""
-    files = (path for path in paths if not path.startswith("/vsi") and not os.path.isdir(path))
+    files = (path for path in paths if not path.startswith("/vsi") and not access.is_folder(path))
     return tuple(map(Stamp.of, files))
 
 
+def changed(stamps: Iterable[Stamp]) -> list[Stamp]:
+    distinct = list(dict.fromkeys(stamps))
+    if sum(is_url(stamp.path) for stamp in distinct) < _MANY_REQUESTS:
+        return [stamp for stamp in distinct if not stamp.holds()]
+    with thread_pool(access.REQUESTS_AT_ONCE, "stamp") as pool:
+        holding = list(pool.map(Stamp.holds, distinct))
+    return [stamp for stamp, holds in zip(distinct, holding, strict=True) if not holds]
+
+
 def check_unchanged(stamps: Iterable[Stamp]) -> None:
-    for stamp in stamps:
-        if not stamp.holds():
-            raise SourceError(
-                f"{stamp.path} was changed or removed during this run, so it was not stored. Wait "
-                "until nothing writes to it, and run the same command again."
-            )
+    if found := changed(stamps):
+        raise SourceError(
+            f"{found[0].path} was changed or removed during this run, so it was not stored. Wait "
+            "until nothing writes to it, and run the same command again."
+        )

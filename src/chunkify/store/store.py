@@ -92,7 +92,7 @@ class Store(Mapping[str, Case]):
 
     @property
     def fields(self) -> tuple[str, ...]:
-        """The names of the images, and then of the labels."""
+        """The names of the images, the labels and the targets, in that order."""
         return tuple(spec.name for spec in self._index.schema.fields)
 
     @property

@@ -82,7 +82,7 @@ def predict(
         (1, 24, 32, 32)
     """
     methods = normalize.values() if isinstance(normalize, Mapping) else [normalize]
-    if any(method in ("zscore", "ct") for method in methods):
+    if any(method in ("zscore", "ct", "percentile") for method in methods):
         raise UsageError(
             f"normalize={normalize!r} would use this store's statistics, which the model never "
             "saw. Pass the training loader's .normalize, or Normalize.load(path)."

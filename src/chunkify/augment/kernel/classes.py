@@ -157,9 +157,9 @@ def _weight_of(value: int, places: Any) -> Any:
 
 
 @lean_jit
-def fill_gaps(field: Any, places: Any, count: int, out: int) -> None:
+def fill_gaps(field: Any, fill: int, places: Any, count: int, out: int) -> None:
     """After `take`, give the gaps and the places outside the box the fill."""
-    itemsize, gap, fill = field.itemsize, field.gap, field.fill
+    itemsize, gap = field.itemsize, field.gap
     if itemsize == 1:  # On its own, this loop is vectorised.
         for at in range(count):
             value = peek8(out + at)

@@ -67,7 +67,8 @@ def finish(
         field, work = program.fields[number], works[number]
         for channel in range(field.channels if field.interpolated else 0):
             values = work + channel * voxels * field.itemsize
-            _brighten(program, sample, number, channel, values, scratch)
+            if not program.class_layers[field.first_channel + channel]:
+                _brighten(program, sample, number, channel, values, scratch)
             if sample.has_gaps and field.output_itemsize <= field.itemsize:
                 _fill_gaps(values, voxels, np.int64(field.fill).view(np.float64))
         if sample.mirrored:

@@ -35,7 +35,7 @@ FIELD = np.dtype(
         ("interpolated", "i8"),  # Whether those are float32 with gaps. Else values are copied.
         ("votes", "i8"),  # Whether it takes the class of most weight.
         ("first_channel", "i8"),  # Its place among the channels of all fields.
-        ("gap", "i8"),  # The bits of a gap in a field that is not interpolated,
+        ("gap", "i8"),  # The bits of a gap in its box,
         ("fill", "i8"),  # and those that it becomes; a float64's if the field is interpolated.
         ("swaps", "i8"),  # The address of the pairs of classes that a mirror exchanges.
         ("swap_count", "i8"),
@@ -73,6 +73,8 @@ class Program(NamedTuple):
     tones: np.ndarray
     touches: np.ndarray
     """Whether each tone applies to each field."""
+    class_layers: np.ndarray
+    """For the channels of all fields, whether each holds classes within an interpolated field."""
     size: np.ndarray
     bend_scale: np.ndarray
     """The voxels between the control points of an elastic displacement, on each axis."""

@@ -60,7 +60,8 @@ def _smooth(program: Program, sample: Any, scratch: Scratch) -> None:
         field, box = program.fields[number], box_of(program, sample, number, scratch)
         for channel in range(field.channels if field.interpolated else 0):
             values = box + channel * field.itemsize * sample.strides[0]
-            filters.apply(values, taps, sample.has_gaps != 0, scratch.spare)
+            if not program.class_layers[field.first_channel + channel]:
+                filters.apply(values, taps, sample.has_gaps != 0, scratch.spare)
 
 
 @lean_jit
@@ -122,7 +123,7 @@ def _stretch(
         for channel in range(field.channels):
             done = ((channel * size[0] + z) * size[1] + y) * size[2] + x
             out = works[number] + done * field.itemsize
-            if field.interpolated:
+            if field.interpolated and not program.class_layers[field.first_channel + channel]:
                 _prefetch(box, route.ahead, places, y % 2, count)
                 interpolate(box, sample, places, count, route.is_solid, out)
             else:
@@ -135,8 +136,9 @@ def _stretch(
                     route.tiles[field.first_channel + channel],
                     out,
                 )
-                if field.gap != field.fill or not is_inside:
-                    fill_gaps(field, places, count, out)
+                fill = field.gap if field.interpolated else field.fill  # Those are filled last.
+                if field.gap != fill or not is_inside:
+                    fill_gaps(field, fill, places, count, out)
             box += field.itemsize * sample.strides[0]
 
 

@@ -9,6 +9,8 @@ from typing import Any
 from chunkify.conversion.find.findings import Findings
 from chunkify.conversion.find.patterns import composed, natural, visible
 from chunkify.errors import SourceError, counted, listing
+from chunkify.files import access
+from chunkify.files.urls import is_http, join
 from chunkify.sources.readers import stem
 from chunkify.text import read_text
 
@@ -36,7 +38,7 @@ def from_dataset(found: Findings, path: str) -> None:
     promised = described.get("numTraining", len(cases))
     if str(promised) != str(len(cases)):
         found.warnings.append(f"{path} counts {promised} cases, and {len(cases):,} were found.")
-    if tests := visible(os.path.join(folder, "imagesTs")):
+    if not is_http(folder) and (tests := visible(join(folder, "imagesTs"))):
         found.notes.append(
             f"Passed over {counted(len(tests), 'file')} in imagesTs, which have no labels."
         )
@@ -82,7 +84,7 @@ def _classes(labels: dict[str, Any]) -> dict[str, Any]:
 
 def _listed_cases(described: dict[str, Any], folder: str) -> dict[str, tuple[list[str], str]]:
     def path(text: str) -> str:
-        return os.path.normpath(os.path.join(folder, os.path.expandvars(text.replace("\\", "/"))))
+        return join(folder, os.path.expandvars(text.replace("\\", "/")))
 
     cases = {
         case: (list(map(path, own["images"])), path(own["label"]))
@@ -96,23 +98,23 @@ def _listed_cases(described: dict[str, Any], folder: str) -> dict[str, tuple[lis
         # nnU-Net's first version lists one file for all the channels that it keeps apart.
         start = image.removesuffix(ending := os.path.basename(image).removeprefix(name))
         apart = [f"{start}_{n:04}{ending}" for n in range(len(_channel_names(described)))]
-        is_apart = not os.path.exists(image) and os.path.exists(apart[0])
+        is_apart = not access.may_exist(image) and access.may_exist(apart[0])
         cases[name] = apart if is_apart else [image], path(own["label"])
     return cases
 
 
 def _cases_by_name(described: dict[str, Any], folder: str) -> dict[str, tuple[list[str], str]]:
     """A colour picture is one file with all the channels."""
-    ending, images = str(described["file_ending"]), os.path.join(folder, "imagesTr")
+    ending, images = str(described["file_ending"]), join(folder, "imagesTr")
     names = (re.fullmatch(rf"(.+)_(\d{{4}}){re.escape(ending)}", name) for name in visible(images))
     files = [(match[1], int(match[2])) for match in names if match]
     count = max((number + 1 for _, number in files), default=0)
-    labels = os.path.join(folder, "labelsTr")
+    labels = join(folder, "labelsTr")
     labelled = (name.removesuffix(ending) for name in visible(labels) if name.endswith(ending))
     return {
         case: (
-            [os.path.join(images, f"{case}_{number:04}{ending}") for number in range(count)],
-            os.path.join(labels, case + ending),
+            [join(images, f"{case}_{number:04}{ending}") for number in range(count)],
+            join(labels, case + ending),
         )
         for case in {*(case for case, _ in files), *labelled}
         if files
@@ -122,10 +124,10 @@ def _cases_by_name(described: dict[str, Any], folder: str) -> dict[str, tuple[li
 def _add_folds(found: Findings, folder: str) -> None:
     """nnU-Net writes its splits among the preprocessed data."""
     name = os.path.basename(folder)
-    beside = os.path.join(os.path.dirname(os.path.dirname(folder)), _PREPROCESSED)
+    beside = join(os.path.dirname(os.path.dirname(folder)), _PREPROCESSED)
     roots = filter(None, (os.environ.get(_PREPROCESSED), beside))
-    places = [folder, *(os.path.join(root, name) for root in roots)]
-    path = next(filter(os.path.isfile, (os.path.join(own, _SPLITS) for own in places)), None)
+    places = [folder, *(join(root, name) for root in roots)]
+    path = next(filter(access.may_exist, (join(own, _SPLITS) for own in places)), None)
     if path is None:
         return
     try:

@@ -8,10 +8,12 @@ from chunkify.conversion.find.datasets import from_dataset
 from chunkify.conversion.find.findings import Findings
 from chunkify.conversion.find.folders import loose_cases
 from chunkify.conversion.find.manifests import from_manifest
-from chunkify.conversion.find.patterns import Pattern, composed, natural
+from chunkify.conversion.find.naming import cases_of_hits
+from chunkify.conversion.find.patterns import ATTR, Pattern, composed, natural
 from chunkify.conversion.options import Recipe
 from chunkify.errors import SourceError, UsageError, advice_for, listing, suggestion
-from chunkify.sources.place import ARRAY_PREFIX
+from chunkify.files import access
+from chunkify.files.urls import ARRAY_PREFIX
 from chunkify.sources.readers import stem
 
 
@@ -37,10 +39,11 @@ def discover(recipe: Recipe, channels: Mapping[str, Sequence[str]]) -> Findings:
 
 
 def _from_patterns(found: Findings, recipe: Recipe, channels: Mapping[str, Sequence[str]]) -> None:
-    patterns = {name: Pattern.parse(text) for name, text in (recipe.image | recipe.label).items()}
+    patterns = {name: Pattern.parse(text) for name, text in recipe.patterns.items()}
     hits = {name: _matches(pattern, recipe) for name, pattern in patterns.items()}
     for name, pattern in patterns.items():
         wrong = pattern.placeholders - {"case", "z", found.roles[name].placeholder}
+        wrong = {own for own in wrong if not own.startswith(ATTR)}
         if wrong:
             raise UsageError(
                 f"{pattern.text} has {{{min(wrong)}}}. An image stacks files with {{channel}}, and "
@@ -51,21 +54,24 @@ def _from_patterns(found: Findings, recipe: Recipe, channels: Mapping[str, Seque
     point_hits = dict(points.matches()) if points else {}
     for name, own in hits.items():
         hits[name] = {path: values for path, values in own.items() if path not in point_hits}
-    no_images = {*point_hits, *(path for name in recipe.label for path in hits[name])}
+    no_images = {*point_hits, *(path for name in hits.keys() - recipe.image for path in hits[name])}
     for source in recipe.sources:
         cases = [(name, path) for name, path in loose_cases(found, source) if path not in no_images]
         if not cases:
             found.problems.append((None, Pattern.parse(source).nothing_found()))
         for name, path in cases:
             found.add(composed(name), "image", "", path)
+    told = cases_of_hits(found, patterns, hits)
     # A pattern without {case} is shared by the cases that the others find, or makes the only one.
-    for name in sorted(patterns, key=lambda name: "case" not in patterns[name].placeholders):
+    for name in sorted(
+        patterns, key=lambda name: not any((name, path) in told for path in hits[name])
+    ):
         if not hits[name]:
             found.problems.append((None, patterns[name].nothing_found()))
         for path, values in sorted(hits[name].items(), key=lambda hit: int(hit[1].get("z", 0))):
             key = values.get(found.roles[name].placeholder, "")
-            cases_of = [values["case"]] if "case" in values else list(found.cases)
-            for case in cases_of or [_only_name(patterns[name], path)]:
+            shared_by = () if (name, path) in told else list(found.cases)
+            for case in told.get((name, path), shared_by or [_only_name(patterns[name], path)]):
                 found.add(case, name, key, path, int(values["z"]) if "z" in values else None)
         if "z" in patterns[name].placeholders:
             _check_slices(found, name, patterns[name], hits[name])
@@ -111,7 +117,7 @@ def _pair_keypoints(found: Findings, pattern: Pattern, hits: dict[str, dict[str,
         by_case.setdefault(values.get("case"), []).append(path)
     for case in found.cases:
         beside = pattern.fill(case=case)  # The name of a case in a subfolder matches no {case}.
-        paths = by_case.get(case) or by_case.get(None) or [*filter(os.path.isfile, [beside])]
+        paths = by_case.get(case) or by_case.get(None) or [*filter(access.may_exist, [beside])]
         if len(paths) == 1:
             found.keypoint_files[case] = paths[0]
         elif paths:
@@ -127,9 +133,9 @@ def _pair_keypoints(found: Findings, pattern: Pattern, hits: dict[str, dict[str,
 def _settle_double_matches(
     recipe: Recipe, patterns: dict[str, Pattern], hits: dict[str, dict[str, dict[str, str]]]
 ) -> None:
-    """A file that both match is the label's, unless the image's pattern is the more exact."""
+    """A file that both match is the other field's, unless the image's pattern is the more exact."""
     for image in recipe.image:
-        for label in recipe.label:
+        for label in patterns.keys() - recipe.image:
             exact = patterns[image].fixed_length > patterns[label].fixed_length
             loser = label if exact and "channel" not in patterns[image].placeholders else image
             if patterns[image] != patterns[label]:
@@ -142,6 +148,11 @@ def _only_name(pattern: Pattern, path: str) -> str:
         os.path.basename(pattern.folder) if pattern.placeholders else stem(os.path.basename(path))
     )
     return composed(name or "case")
+
+
+def _expected(pattern: Pattern, case: str, found: Findings) -> str:
+    attrs = {ATTR + name: str(value) for name, value in found.attrs.get(case, {}).items()}
+    return pattern.fill(case=case.rpartition("/")[2] if attrs else case, **attrs)
 
 
 def _check_field(
@@ -172,7 +183,9 @@ def _check_field(
         elif not own and keys:
             partner = next(pairs[0][1] for pairs in files.values() if pairs)
             where = (
-                f"{pattern.fill(case=case)} is missing" if pattern else "no source has that name"
+                f"{_expected(pattern, case, found)} is missing"
+                if pattern
+                else "no source has that name"
             )
             problem = (
                 f"{partner} has no {name}: {where}. Add it, allow that with --optional {name}, "

@@ -8,16 +8,14 @@ from typing import Any
 from chunkify.conversion.find.findings import Findings
 from chunkify.conversion.find.patterns import composed
 from chunkify.conversion.options import Recipe
-from chunkify.errors import listing
+from chunkify.errors import listing, without_secrets
+from chunkify.files.urls import is_url, name_of
 from chunkify.sources.readers import stem
 from chunkify.tables import Table, read_table
 
 
 def from_manifest(found: Findings, recipe: Recipe, manifest: str) -> None:
-    specs = {
-        name: [c.strip() for c in spec.split(",")]
-        for name, spec in (recipe.image | recipe.label).items()
-    }
+    specs = {name: [c.strip() for c in spec.split(",")] for name, spec in recipe.patterns.items()}
     columns = [column for own in specs.values() for column in own]
     columns += [recipe.keypoints] if recipe.keypoints else []
     table = read_table(
@@ -29,7 +27,7 @@ def from_manifest(found: Findings, recipe: Recipe, manifest: str) -> None:
     is_optional = next(iter(specs)) in (recipe.settings.optional or ())
     named_by = first_paths if is_optional else paths[columns[0]]
     names = table.text(case_column) if case_column else _names_from(named_by)
-    names = [composed(name) for name in names]
+    names = [composed(without_secrets(name)) for name in names]
     attrs = _attrs(table, [*columns, *filter(None, [case_column])])
     lines_of: dict[str, list[int]] = {}
     for name, line in zip(names, table.lines, strict=True):
@@ -71,6 +69,8 @@ def from_manifest(found: Findings, recipe: Recipe, manifest: str) -> None:
 
 def _cell_path(table: Table, cell: str) -> str:
     folder = os.path.dirname(table.path)
+    if cell and ("://" in cell or is_url(folder)):
+        return name_of(cell if "://" in cell else cell.replace("\\", "/"), folder)
     spellings = [os.path.join(folder, text) for text in (cell.replace("\\", "/"), cell)]
     path = next(
         (p for p in (*spellings, composed(spellings[0])) if os.path.lexists(p)), spellings[0]
@@ -92,6 +92,10 @@ def _names_from(paths: list[str]) -> list[str]:
 def _attrs(table: Table, used: list[str]) -> list[dict[str, Any]]:
     taken = {table.find(column) for column in used}
     columns = {name: table.values(name) for name in table.columns if name not in taken}
+    for values in columns.values():  # A column that is not used may hold signed URLs too.
+        values[:] = (
+            without_secrets(str(own)) if "://" in str(own) else own for own in list(values)
+        )
     return [
         {name: values[row] for name, values in columns.items()} for row in range(len(table.rows))
     ]

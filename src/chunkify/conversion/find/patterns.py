@@ -1,4 +1,4 @@
-"""File patterns with `{case}`, `{channel}`, `{class}`, `{z}`, `*` and `**`."""
+"""File patterns with `{case}`, `{channel}`, `{class}`, `{z}`, `{attr:NAME}`, `*` and `**`."""
 
 import os
 import re
@@ -7,12 +7,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from chunkify.errors import UsageError, listing, suggestion
+from chunkify.files import access
+from chunkify.files.urls import is_http, is_url, join, split
+from chunkify.sources.formats.zarr import is_zarr
 from chunkify.sources.readers import is_clutter
 from chunkify.store.format.schema import PRIVATE
 
 _PLACEHOLDERS = ("case", "channel", "class", "z")
 _MATCHED = {"case": "[^/]+", "z": r"(?<![0-9])[0-9]{1,18}"}
-_TOKEN = re.compile(r"(\{\w+\}|\*\*/|\*+|\?)")
+ATTR = "attr:"
+_PLACEHOLDER = re.compile(r"\{((?:attr:)?\w+)\}")
+_TOKEN = re.compile(r"(\{(?:attr:)?\w+\}|\*\*/|\*+|\?)")
 
 
 def natural(name: str) -> list[tuple[int, str]]:
@@ -30,10 +35,7 @@ def composed(text: str) -> str:
 
 def visible(folder: str) -> list[str]:
     """The names in a folder, without hidden files and without stores."""
-    try:
-        names = os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+    names = access.listing(folder)
     if PRIVATE in names:
         return []
     return sorted((name for name in names if not name.startswith((".", "__MACOSX"))), key=natural)
@@ -50,15 +52,18 @@ class Pattern:
     @classmethod
     def parse(cls, text: str) -> "Pattern":
         folder, rest = os.path.split(text)
-        while _TOKEN.search(folder) and not os.path.isdir(folder):
+        while _TOKEN.search(folder) and (is_url(folder) or not os.path.isdir(folder)):
             folder, name = os.path.split(folder)
             rest = f"{name}/{rest}"
+        if is_url(text) and not split(text)[1]:  # A whole bucket.
+            folder, rest = text, ""
         pattern = cls(text, folder, rest)
-        unknown = pattern.placeholders - set(_PLACEHOLDERS)
+        unknown = pattern.placeholders - {*_PLACEHOLDERS, *(ATTR + own for own in pattern.attrs)}
         if unknown:
             name = min(unknown)
             raise UsageError(
-                f"{text} has the placeholder {{{name}}}. {suggestion(name, _PLACEHOLDERS)}"
+                f"{text} has the placeholder {{{name}}}. {suggestion(name, _PLACEHOLDERS)} "
+                f"To keep that text with the case, write {{attr:{name}}}."
             )
         return pattern
 
@@ -68,7 +73,12 @@ class Pattern:
 
     @property
     def placeholders(self) -> set[str]:
-        return set() if self.is_literal else set(re.findall(r"\{(\w+)\}", self.rest))
+        return set() if self.is_literal else set(_PLACEHOLDER.findall(self.rest))
+
+    @property
+    def attrs(self) -> list[str]:
+        names = () if self.is_literal else _PLACEHOLDER.findall(self.rest)
+        return [name.removeprefix(ATTR) for name in dict.fromkeys(names) if name.startswith(ATTR)]
 
     @property
     def fixed_length(self) -> int:
@@ -78,7 +88,7 @@ class Pattern:
     def matches(self) -> Iterator[tuple[str, dict[str, str]]]:
         """Each path that matches, with what its placeholders stand for."""
         if self.is_literal:
-            if os.path.lexists(self.text):
+            if access.exists(self.text) or is_zarr(self.text):
                 yield self.text, {}
             return
         whole = _regex(self.rest)
@@ -87,18 +97,27 @@ class Pattern:
                 composed(path[len(self.folder) :].lstrip(os.sep).replace(os.sep, "/"))
             )
             if match and (not is_clutter(os.path.basename(path)) or is_clutter(self.rest)):
-                yield path, match.groupdict()
+                values = match.groupdict().items()
+                yield path, {key.replace("attr_", ATTR, 1): value for key, value in values}
 
     def fill(self, **values: str) -> str:
-        return re.sub(r"\{(\w+)\}", lambda match: values.get(match[1], match[0]), self.text)
+        return _PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), self.text)
 
     def nothing_found(self) -> str:
-        if self.is_literal and os.path.lexists(self.text):
+        if is_http(self.text) and not self.is_literal and not access.listing(self.folder):
+            return f"The server does not list {self.folder}. Name its files in a --manifest."
+        if self.is_literal and access.exists(self.text):
             return f"{self.text} holds no volume, raster or array. Check the path."
         folder = self.folder
-        while not os.path.isdir(folder) and folder != os.path.dirname(folder):
+        while (
+            not is_url(folder)
+            and not access.is_folder(folder)
+            and folder != os.path.dirname(folder)
+        ):
             folder = os.path.dirname(folder)
         found = "does not exist" if self.is_literal else "matches no file"
+        if is_http(self.text) and self.is_literal:
+            return f"{self.text} {found}. Correct the address."
         held = listing(visible(folder)) or "nothing"
         return f"{self.text} {found}. The folder {folder} holds {held}. Correct the path."
 
@@ -107,7 +126,7 @@ def _regex(pattern: str) -> re.Pattern[str]:
     parts, seen = [], set()
     tokens = _TOKEN.split(composed(pattern))
     for at, token in enumerate(tokens):
-        name = token[1:-1]
+        name = token[1:-1].replace(ATTR, "attr_")
         if at == len(tokens) - 1:  # The suffix may be in any letter case.
             head, dot, suffix = token.partition(".") if "/" not in token else token.rpartition(".")
             parts.append(re.escape(head + dot) + f"(?i:{re.escape(suffix)})")
@@ -128,11 +147,18 @@ def _walk(folder: str, parts: list[str]) -> Iterator[str]:
         yield folder
     elif parts[0] == "**" and len(parts) > 1:
         yield from _walk(folder, parts[1:])
-        for path in (os.path.join(folder, name) for name in visible(folder)):
-            if os.path.isdir(path) and not os.path.islink(path):
+        is_folder = access.listing(folder)
+        below = [join(folder, name) for name in visible(folder) if is_folder[name]]
+        access.list_ahead(below)
+        for path in below:
+            if not os.path.islink(path):
                 yield from _walk(path, parts)
     else:
         regex = _regex(parts[0])
-        for name in visible(folder):
-            if regex.fullmatch(composed(name)):
-                yield from _walk(os.path.join(folder, name), parts[1:])
+        paths = [join(folder, name) for name in visible(folder) if regex.fullmatch(composed(name))]
+        if parts[1:] and is_url(folder):
+            is_folder = access.listing(folder)
+            paths = [p for p in paths if is_folder[os.path.basename(p)] or access.is_archive(p)]
+            access.list_ahead(paths)
+        for path in paths:
+            yield from _walk(path, parts[1:])

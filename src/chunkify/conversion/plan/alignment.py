@@ -7,9 +7,11 @@ import numpy as np
 
 from chunkify.errors import SourceError
 from chunkify.geometry import Grid, intersect, placement, same_grid, whole
-from chunkify.roles import Role
-from chunkify.sources.ops.place import count_labelled, mapped_box
+from chunkify.roles import IMAGE, MASK, Role
+from chunkify.sources.ops.longitudes import facing
+from chunkify.sources.ops.place import mapped_box
 from chunkify.sources.ops.resample import overlaps, regrid, scales_between
+from chunkify.sources.ops.values import count_labelled
 from chunkify.sources.source import Source, blaming
 
 _ALIASING_SCALE = 2.01  # Up to twice, each voxel still has some weight.
@@ -36,23 +38,25 @@ class Aligner:
     notes: list[str] = field(default_factory=list)
     doubts: dict[str, str] = field(default_factory=dict)
     """Warnings by their kind, of which a run shows the first."""
+    blended: list[Source] = field(default_factory=list)
+    """The rasters that are interpolated though nothing says that they may be."""
 
     def bring(self, source: Source, role: Role) -> Source:
-        source = self.in_reference_frame(source)
+        source = facing(self.in_reference_frame(source), self.reference.grid)
         own, reference = source.grid, self.reference.grid
         if not same_grid(own, reference):
             self._doubt_forms(source)
             matrix = placement(own, reference)
             # A label that is only flipped or cropped is common, and needs no option.
             lossless = role.holds_classes and matrix is not None
-            if not (self.may_resample or lossless):
+            if not (self.may_resample or lossless or role == MASK):
                 raise self._mismatch(source, "Resample it onto that grid with --align.")
             with blaming(source.path):
                 if not overlaps(own, reference):
                     raise self._mismatch(
                         source, "The two do not overlap: check that they belong together."
                     )
-            if lossless and matrix is not None:
+            if lossless and matrix is not None and role != MASK:
                 self.placed.append(PlacedLabel(source, matrix, reference.shape))
             finer = np.prod(own.spacing) < np.prod(reference.spacing) / 2
             if (
@@ -63,14 +67,18 @@ class Aligner:
             ):
                 self.notes.append(
                     f"--align uses the grid of {self.reference.path}, which is coarser than other "
-                    "images. To keep their detail, put the finest first with --channels, or name "
-                    "it with --like."
+                    "images. To keep their detail, add --spacing finest."
                 )
         if bool(own.crs) != bool(self.target.crs):
             raise SourceError(f"Only one of {source.path} and --like has a CRS. Give both one.")
         if source.grid is self.target:
             return source
         with blaming(source.path):
+            source = facing(source, self.target)
+            own = source.grid
+            is_usual = role == IMAGE and own.kind == "raster" and own.located
+            if is_usual and not (source.categorical or source.interpolation):
+                self.blended += [source] if placement(own, self.target) is None else []
             if source.path == self.reference.path and not overlaps(own, self.target):
                 raise SourceError(
                     f"{source.path} ({own}) lies outside the target grid ({self.target}). Check "
@@ -148,6 +156,8 @@ class Aligner:
         return any(a and b and same_grid(a, b) for a in ours for b in theirs)
 
     def _mismatch(self, source: Source, fix: str) -> SourceError:
+        if turned := next((own for own in (self.reference, source) if own.orientation > 1), None):
+            fix = f"Viewers turn {turned.path} by its EXIF tag: add --exif apply to do so. {fix}"
         if forms := next((own for own in (self.reference, source) if own.other_grid), None):
             fix = f"The qform and the sform of {forms.path} disagree, and the sform counts. {fix}"
         return SourceError(
@@ -157,11 +167,13 @@ class Aligner:
         )
 
 
-def describe_placement(label: PlacedLabel, totals: dict[str, int]) -> tuple[str, int]:
+def describe_placement(label: PlacedLabel, is_shared: bool) -> tuple[str, int]:
     """What was done to a label, and how many labelled voxels fall outside its image.
 
-    `totals` remembers the count of whole files, since many cases may share one label.
+    What lies outside one of the cases that share a label is no loss.
     """
+    if is_shared:
+        return f"{label.source.path} is shared, and each case gets the part that it covers.", 0
     linear, source = label.matrix[:-1, :-1], label.source
     needed, everything = mapped_box(label.matrix, whole(label.shape)), whole(source.grid.shape)
     ways = {
@@ -171,10 +183,8 @@ def describe_placement(label: PlacedLabel, totals: dict[str, int]) -> tuple[str,
     }
     outside, inside = 0, intersect(needed, everything)
     if inside != everything:
-        key = f"{source.path} {source.segments}"  # A file may give a source for each segment.
-        if key not in totals:
-            totals[key] = count_labelled(source, everything)
-        outside = totals[key] - (count_labelled(source, inside) if inside else 0)
+        outside = count_labelled(source, everything)
+        outside -= count_labelled(source, inside) if inside else 0
     how = " and ".join(way for way, applies in ways.items() if applies)
     return (
         f"{source.path} is {how} against its image, and was placed on the image's grid without "

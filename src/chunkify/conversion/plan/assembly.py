@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.conversion.channels import by_field
+from chunkify.conversion.channels import by_field, with_channels
 from chunkify.conversion.find.findings import Files
 from chunkify.conversion.options import Settings
 from chunkify.conversion.plan.alignment import Aligner, PlacedLabel
-from chunkify.conversion.plan.fields import FieldPlan, Fields, Parts
+from chunkify.conversion.plan.fields import FieldPlan, Fields
 from chunkify.conversion.plan.joining import joined_image, joined_label, segments_of
 from chunkify.conversion.plan.nonzero import data_grid
+from chunkify.conversion.plan.parts import Parts
 from chunkify.conversion.plan.target import (
     ResolvedSettings,
     cropped,
@@ -25,8 +26,11 @@ from chunkify.conversion.plan.target import (
 )
 from chunkify.errors import SourceError
 from chunkify.geometry import Grid, placement, same_grid
-from chunkify.roles import IMAGE, Role
+from chunkify.roles import IMAGE, MASK, Role
 from chunkify.sources.ops import values
+from chunkify.sources.ops.colours import as_grey, thresholded
+from chunkify.sources.ops.longitudes import facing
+from chunkify.sources.ops.masks import masked_by, validity
 from chunkify.sources.ops.resample import covering, scales_between
 from chunkify.sources.source import Band, Source, blaming
 from chunkify.store.format.records import BAND
@@ -49,6 +53,9 @@ class CasePlan:
     """Warnings by their kind."""
     unshrunk: dict[str, Source] = field(default_factory=dict)
     """Each label that loses voxels to resampling, as it was before."""
+    parts: tuple[tuple[str, Source], ...] = ()
+    """What its files gave, by field, if any is a picture or holds vectors."""
+    blended: tuple[Source, ...] = ()
 
     def header(self, schema: Schema) -> CaseHeader:
         bands = {
@@ -88,17 +95,21 @@ class Assembler:
             start = data_grid(parts, self.fields, frame)
         aligner = self._aligner(reference, start)
         grid, sources, grids, unshrunk = aligner.target, [], {}, {}
+        masks = [s for n, own in parts.items() if self.fields[n].role == MASK for _, s in own]
         for field_name, own in parts.items():
-            stamps = tuple(stamp for _, source in own for stamp in source.stamps)
-            sources.append(replace(self._field(field_name, own, aligner), stamps=stamps))
             role = self.fields[field_name].role
-            theirs = [aligner.in_reference_frame(source).grid for _, source in own]
+            if role == MASK:
+                continue
+            read_from = [source for _, source in own] + (masks if role == IMAGE else [])
+            stamps = tuple(stamp for source in read_from for stamp in source.stamps)
+            sources.append(replace(self._field(field_name, own, aligner, parts), stamps=stamps))
+            theirs = [facing(aligner.in_reference_frame(s), reference.grid).grid for _, s in own]
             before = _own_grid(theirs or [reference.grid], role, reference.grid, self.settings)
             if before is not None and not same_grid(before, grid):
                 grids[field_name] = before
                 if own and role.holds_classes and (fine := _finer_part(before, grid)):
                     unshrunk[field_name] = self._field(
-                        field_name, own, Aligner(reference, fine, True, True)
+                        field_name, own, Aligner(reference, fine, True, True), parts
                     )
         fingerprints, size = _fingerprints(files, member, everything, self.store)
         provenance = Provenance(
@@ -108,7 +119,7 @@ class Assembler:
             size,
             regridded=not same_grid(reference.grid, grid),
             member=member,
-            frames={n: own.frame for n, own in zip(parts, sources, strict=True) if own.frame},
+            frames={n: own.frame for n, own in zip(parts, sources, strict=False) if own.frame},
             segments=self._optional_segments(parts),
         )
         return CasePlan(
@@ -121,6 +132,8 @@ class Assembler:
             notes=(*(note for source in everything for note in source.notes), *aligner.notes),
             doubts=doubts | aligner.doubts,
             unshrunk=unshrunk,
+            parts=tuple((n, s) for n, own in parts.items() for _, s in own if _is_doubted(s)),
+            blended=tuple(aligner.blended),
         )
 
     def _aligner(self, reference: Source, start: Grid) -> Aligner:
@@ -133,7 +146,9 @@ class Assembler:
         chosen = (resolved.grid, resolved.spacing, resolved.orient, resolved.resize, resolved.crs)
         return Aligner(reference, grid, self.settings.align or any(chosen), bool(resolved.resize))
 
-    def _field(self, name: str, parts: Sequence[tuple[str, Source]], aligner: Aligner) -> Source:
+    def _field(
+        self, name: str, parts: Sequence[tuple[str, Source]], aligner: Aligner, case: Parts
+    ) -> Source:
         plan, described = self.fields[name], self.resolved.added.get("dataset", {})
         if not parts:
             dtype, channels = self.resolved.added["blanks"][name]
@@ -143,18 +158,51 @@ class Assembler:
         if plan.role.holds_classes:
             interpolated = [(key, replace(s, interpolation=plan.interpolation)) for key, s in parts]
             classes = self.resolved.classes.get(name)
-            label = joined_label(interpolated, aligner, classes, self.settings)
-            if described.get("ignore") is not None:
-                label = values.with_nodata(label, described["ignore"])
-            return _as_planned(label, plan)
-        images = [own for own in self.fields if self.fields[own].role == IMAGE]
-        channels = by_field(self.resolved.channels, images).get(name)
+            return _as_planned(joined_label(interpolated, aligner, classes, self.settings), plan)
         method = plan.interpolation
         changes = {"categorical": True} if method == "nearest" else {"interpolation": method}
         parts = [
             (key, _as_planned(replace(s, **changes) if method else s, plan)) for key, s in parts
         ]
-        return joined_image(parts, aligner, channels, described.get("channels"))
+        is_masked = plan.role == IMAGE and self.resolved.added.get("mask") and case[MASK.name]
+
+        def masked(source: Source) -> Source:
+            valid = self._validity(case[MASK.name], replace(aligner, target=source.grid))
+            return masked_by(source, valid)
+
+        def bring(source: Source) -> Source:
+            own = aligner.in_reference_frame(source)
+            if is_masked and placement(own.grid, aligner.target) is None:
+                source = masked(own)  # First, so that a cloud gets no weight beside it.
+            return aligner.bring(source, plan.role)
+
+        def is_class_layer(channel: str) -> bool:
+            return bool({channel, name} & set(plan.class_layers))
+
+        names = described.get("channels") if plan.role == IMAGE else None
+        image = joined_image(parts, self._channels(name), names, is_class_layer, bring)
+        return masked(image) if is_masked else image
+
+    def _channels(self, name: str) -> list[str] | None:
+        roles = {own: plan.role for own, plan in self.fields.items()}
+        return by_field(self.resolved.channels, with_channels(roles)).get(name)
+
+    def _validity(self, parts: Sequence[tuple[str, Source]], aligner: Aligner) -> Source:
+        """The mask on the aligner's grid."""
+        (_, mask), invalid = parts[0], self.settings.invalid or (0,)
+        if mask.burn:
+            if mask.segments:
+                raise SourceError(f"--burn gives {mask.path} names, and --invalid takes numbers.")
+            return validity(mask.burn(aligner.target, None, "last"), invalid)
+        mask = joined_image(parts, self._channels(MASK.name), None, lambda _: False, lambda s: s)
+        threshold = self.fields[MASK.name].threshold
+        mask = as_grey(mask) if threshold is None else thresholded(mask, threshold)
+        if len(mask.bands) > 1:
+            raise SourceError(
+                f"{mask.path} has {len(mask.bands)} channels, and a mask has one. Choose it, as in "
+                f"--channels mask:{mask.bands[-1].name}."
+            )
+        return aligner.bring(validity(mask, invalid), MASK)
 
     def _optional_segments(self, parts: Parts) -> dict[str, list[str]]:
         return {
@@ -162,6 +210,10 @@ class Assembler:
             for name in self.resolved.classes
             if name in parts and self.fields[name].is_optional
         }
+
+
+def _is_doubted(source: Source) -> bool:
+    return source.rgb is not None or source.burn is not None or source.orientation > 1
 
 
 def _as_planned(source: Source, plan: FieldPlan) -> Source:
@@ -205,4 +257,6 @@ def _fingerprints(
 
 
 def _from_store(store: str, path: str) -> str:
-    return path if "://" in store or "://" in path else f"./{os.path.relpath(path, store)}"
+    drives = {os.path.splitdrive(own)[0].lower() for own in (store, path)}
+    is_apart = "://" in store or "://" in path or len(drives) > 1
+    return path if is_apart else f"./{os.path.relpath(path, store)}"

@@ -4,15 +4,16 @@ from collections.abc import Iterator, Mapping
 
 from chunkify.conversion.find.findings import Findings
 from chunkify.conversion.options import Recipe, flag
-from chunkify.conversion.plan.fields import Fields, Parts, parts_of
+from chunkify.conversion.plan.fields import Fields
 from chunkify.conversion.plan.headers import Header, HeaderReader, Key, Sharing
+from chunkify.conversion.plan.parts import Parts, parts_of
 from chunkify.conversion.scopes import for_field
 from chunkify.errors import SourceError
 from chunkify.progress import Console
 from chunkify.sources.source import NoImageError, Source
 from chunkify.store.storage.locations import open_storage
 
-_REPORTED = ("array", "case_axis", "channel_axis", "series", "alpha", "voxel_size")
+_REPORTED = ("array", "case_axis", "channel_axis", "series", "alpha", "voxel_size", "burn")
 
 
 def read_cases(

@@ -8,6 +8,7 @@ import numpy as np
 from chunkify.conversion.channels import by_field
 from chunkify.conversion.options import Settings
 from chunkify.conversion.plan.assembly import CasePlan
+from chunkify.conversion.plan.picture_doubts import picture_doubts
 from chunkify.conversion.plan.target import ResolvedSettings
 from chunkify.errors import counted, listing
 from chunkify.geometry import format_shape, mixed_spacings, resolve
@@ -22,6 +23,7 @@ def doubts(
     yield from _mixed_grids(cases, resolved, settings)
     yield from _mixed_images(cases, schema)
     yield from _mixed_channels(schema, resolved)
+    yield from picture_doubts(cases, schema, settings)
     for kind in dict.fromkeys(kind for case in cases for kind in case.doubts):
         first, *others = (case.doubts[kind] for case in cases if kind in case.doubts)
         yield first + (
@@ -91,7 +93,7 @@ def _mixed_images(cases: list[CasePlan], schema: Schema) -> Iterator[str]:
 def _mixed_channels(schema: Schema, resolved: ResolvedSettings) -> Iterator[str]:
     """A second image, such as a later date, that was not given the first one's channels."""
     images = schema.images
-    chosen = by_field(resolved.channels, [spec.name for spec in images])
+    chosen = by_field(resolved.channels, [*(spec.name for spec in schema.fields), "mask"])
     for other in images[1:]:
         first = images[0]
         if other.name in chosen or other.channels == first.channels:

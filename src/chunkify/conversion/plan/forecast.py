@@ -27,7 +27,7 @@ def raw_size(plans: Sequence[UnitPlan]) -> int:
 
 
 def source_size(plans: Sequence[UnitPlan]) -> int:
-    return sum(case.provenance.size for plan in plans for case in plan.cases)
+    return sum(case.provenance.own_size for plan in plans for case in plan.cases)
 
 
 def expected_size(schema: Schema, plans: Sequence[UnitPlan], thorough: bool) -> int:
@@ -90,7 +90,7 @@ def check_size(
             f"{format_size(free)} free. Free some space, choose another disk, or try --codec small."
             + (both if replacing else "")
         )
-    if expected > _MUCH_LARGER * sources and expected > MIB:
+    if sources and expected > _MUCH_LARGER * sources and expected > MIB:
         console.warnings(
             [
                 f"The store will take about {format_size(expected)}, {expected / sources:.0f} "

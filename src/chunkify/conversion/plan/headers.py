@@ -13,7 +13,10 @@ from typing import Any
 from chunkify import __version__
 from chunkify.conversion.plan.fields import Fields, read_header
 from chunkify.errors import SourceError
+from chunkify.files.access import REQUESTS_AT_ONCE
+from chunkify.files.urls import is_url
 from chunkify.sources.source import Source
+from chunkify.sources.stamps import changed
 from chunkify.store.format.schema import digest
 from chunkify.store.storage.base import SCRATCH, Storage, read_optional, write
 from chunkify.threads import thread_pool
@@ -59,7 +62,10 @@ class HeaderReader:
             blocks = blocks[first:] + blocks[:first]
         found: dict[Key, Header] = {}
         is_quick = False
-        with thread_pool(min(self._workers, 8), "header") as pool:
+        threads = (
+            REQUESTS_AT_ONCE if any(is_url(path) for _, path in keys) else min(self._workers, 8)
+        )
+        with thread_pool(threads, "header") as pool:
             for block in blocks:
                 name = self._name(block) if self._sharing else ""
                 found |= self._shared(name, block)
@@ -97,10 +103,11 @@ class HeaderReader:
         if data:
             with contextlib.suppress(Exception):  # Unpickling can raise anything.
                 sources = _HeaderUnpickler(io.BytesIO(zlib.decompress(data))).load()
+                stale = set(changed(stamp for own in sources if own for stamp in own.stamps))
                 return {
                     key: source
                     for key, source in zip(block, sources, strict=True)
-                    if source and all(stamp.identity and stamp.holds() for stamp in source.stamps)
+                    if source and all(own.identity and own not in stale for own in source.stamps)
                 }
         return {}
 

@@ -1,12 +1,13 @@
 """Join the parts of one field: channels into an image, and masks into a label."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from chunkify.conversion.options import Settings
 from chunkify.conversion.plan.alignment import Aligner
 from chunkify.errors import SourceError, suggestion
-from chunkify.roles import IMAGE, LABEL
+from chunkify.roles import LABEL
 from chunkify.sources.ops import combine, labels
 from chunkify.sources.source import Segment, Source
 
@@ -22,11 +23,15 @@ def segments_of(key: str, source: Source) -> tuple[Segment, ...] | None:
 
 def joined_image(
     parts: Sequence[tuple[str, Source]],
-    aligner: Aligner,
     channels: Sequence[str] | None,
     described: Sequence[str] | None,
+    is_class_layer: Callable[[str], bool],
+    bring: Callable[[Source], Source],
 ) -> Source:
-    """`described` are the names that a data set gives all the channels."""
+    """`described` are the names that a data set gives all the channels.
+
+    `bring` puts one part on the case's grid.
+    """
     [(key, source), *_] = parts
     lacking = set(channels or ()) - {band.name for band in source.bands}
     if not key and lacking and lacking <= set(combine.RGB):
@@ -35,7 +40,7 @@ def joined_image(
     if channels and parts[0][0] and set(channels) <= {key for key, _ in parts}:
         by_key = {key: source for (key, _), source in zip(parts, named, strict=True)}
         named, channels = [by_key[key] for key in channels], None
-    stacked = combine.stack([aligner.bring(source, IMAGE) for source in named])
+    stacked = combine.stack([*map(bring, _with_class_layers(named, described, is_class_layer))])
     if described:
         if len(described) != len(stacked.bands):
             raise SourceError(
@@ -56,6 +61,20 @@ def joined_image(
     picked = combine.pick(stacked, [numbers[channel] for channel in channels])
     bands = (replace(band, name=name) for band, name in zip(picked.bands, channels, strict=True))
     return replace(picked, bands=tuple(bands))
+
+
+def _with_class_layers(
+    sources: Sequence[Source], described: Sequence[str] | None, is_named: Callable[[str], bool]
+) -> Iterator[Source]:
+    """A channel may be named as its file, its position or a data set calls it."""
+    places = itertools.count()
+    for source in sources:
+        bands = []
+        for band, at in zip(source.bands, places, strict=False):
+            names = [band.name, default_channel_name(source, at), *(described or ())[at : at + 1]]
+            is_layer = any(is_named(str(name)) for name in names)
+            bands.append(replace(band, holds_classes=True) if is_layer else band)
+        yield replace(source, bands=tuple(bands)) if bands != list(source.bands) else source
 
 
 def default_channel_name(source: Source, at: int) -> str:
@@ -83,6 +102,14 @@ def joined_label(
 ) -> Source:
     sources = []
     for key, source in parts:
+        if source.burn and not key:
+            return source.burn(aligner.target, classes, settings.overlap)
+        if source.burn:
+            if source.segments:
+                raise SourceError(f"{source.path} is all of the class {key!r}. Drop --burn.")
+            burnt = source.burn(aligner.target, None, "last")
+            sources.append(replace(burnt, segments=segments_of(key, burnt)))
+            continue
         source = replace(labels.as_label(source), segments=segments_of(key, source))
         if classes is not None and source.segments is None:
             raise SourceError(

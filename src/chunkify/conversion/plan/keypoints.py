@@ -11,8 +11,9 @@ from chunkify.conversion.find.manifests import cases_named
 from chunkify.conversion.options import Recipe
 from chunkify.conversion.plan.assembly import CasePlan
 from chunkify.conversion.scopes import for_field
+from chunkify.crs import reproject_points, same_crs
 from chunkify.errors import SourceError, UsageError, counted, listing
-from chunkify.geometry import Grid, format_shape, reproject_points, same_crs
+from chunkify.geometry import Grid, format_shape
 from chunkify.sources.keypoints import Keypoints, from_table, keypoint_table, read_keypoints
 from chunkify.store.format.index import Index
 from chunkify.text import read_text
@@ -126,7 +127,7 @@ def _as_indexes(given: Keypoints, grid: Grid, coords: str | None) -> np.ndarray:
     points = np.where(np.isnan(points).any(axis=1, keepdims=True), np.nan, points)
     coords = _checked_coords(given, grid, coords) if len(points) else "index"
     if coords == "world":
-        return _transformed(np.linalg.inv(grid.affine), points)
+        return grid.to_indexes(points)
     in_array_order = points if coords == "index" and not given.order else points[:, ::-1]
     return in_array_order - 1 if coords == "matlab" else in_array_order
 
@@ -155,15 +156,11 @@ def _checked_coords(given: Keypoints, grid: Grid, coords: str | None) -> str:
 def _moved(indexes: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
     if source is target:
         return indexes
-    world = _transformed(source.affine, indexes)
+    world = source.to_world(indexes)
     if source.crs and target.crs and not same_crs(source.crs, target.crs):
         present = np.isfinite(world).all(axis=1)
         world[present] = reproject_points(world[present], source.crs, target.crs)
-    return _transformed(np.linalg.inv(target.affine), world)
-
-
-def _transformed(affine: np.ndarray, points: np.ndarray) -> np.ndarray:
-    return points @ affine[:-1, :-1].T + affine[:-1, -1]
+    return target.to_indexes(world)
 
 
 def _check(

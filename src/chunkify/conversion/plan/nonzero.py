@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from chunkify.conversion.plan.alignment import Aligner
-from chunkify.conversion.plan.fields import Fields, Parts
+from chunkify.conversion.plan.fields import Fields
+from chunkify.conversion.plan.parts import Parts
 from chunkify.geometry import Box, Grid, box_at, index_map, same_grid
+from chunkify.roles import IMAGE, LABEL
 from chunkify.sources.ops import values
 from chunkify.sources.ops.resample import covering
 from chunkify.sources.source import Source
@@ -18,7 +20,8 @@ def data_grid(parts: Parts, fields: Fields, frame: Aligner) -> Grid:
     images: list[Box] = []
     labels: list[Box] = []
     for name, own in parts.items():
-        boxes = (_extent_on(frame.in_reference_frame(s), reference.grid) for _, s in own)
+        pixels = [s for _, s in own if not s.burn and fields[name].role in (IMAGE, LABEL)]
+        boxes = (_extent_on(frame.in_reference_frame(s), reference.grid) for s in pixels)
         is_label = fields[name].role.holds_classes
         (labels if is_label else images).extend(filter(None, boxes))
     if not images:

@@ -9,9 +9,13 @@ from pathlib import Path
 from chunkify.conversion.find.findings import Files
 from chunkify.conversion.options import Settings
 from chunkify.conversion.plan.assembly import Assembler, CasePlan
-from chunkify.conversion.plan.fields import parts_of, plan_fields, read_header
+from chunkify.conversion.plan.fields import plan_fields, read_header
+from chunkify.conversion.plan.parts import parts_of
 from chunkify.conversion.plan.target import ResolvedSettings
 from chunkify.errors import SourceError
+from chunkify.files import access
+from chunkify.files.urls import is_url
+from chunkify.roles import MASK
 from chunkify.store.format.index import Index
 
 
@@ -45,7 +49,7 @@ def displaced_files(index: Index, case: int, new: CasePlan) -> list[str]:
     try:
         earlier = original_case(index, case).files
     except SourceError:  # Some are gone, and the others are still worth keeping.
-        earlier = set(filter(os.path.isfile, index.provenance(case).paths))
+        earlier = set(filter(access.may_exist, index.provenance(case).paths))
     dropped, added = earlier - new.files, new.files - earlier
     if not dropped or not added:
         return []
@@ -54,9 +58,9 @@ def displaced_files(index: Index, case: int, new: CasePlan) -> list[str]:
 
 
 def _content(path: str) -> bytes:
-    if not os.path.isfile(path):  # A folder of chunks, or an array in memory.
+    if not access.is_file(path):  # A folder of chunks, or an array in memory.
         return os.fsencode(path)
-    with open(path, "rb") as file:
+    with access.open_file(path) as file:
         return hashlib.file_digest(file, "sha256").digest()
 
 
@@ -71,7 +75,10 @@ def _places(index: Index, case: int) -> Iterator[Files]:
     folder above them has become a folder above the store.
     """
     before = index.provenance(case)
-    missing = [path for path in before.paths if not os.path.exists(path)]
+    if any(map(is_url, before.paths)):
+        yield before.files
+        return
+    missing = [path for path in before.paths if not access.exists(path)]
     if before.paths and not missing:
         yield before.files
     if not before.paths or not index.storage.local:
@@ -82,7 +89,7 @@ def _places(index: Index, case: int) -> Iterator[Files]:
                 field: [(key, _moved(path, old, new)) for key, path in pairs]
                 for field, pairs in before.files.items()
             }
-            if old != new and all(map(os.path.exists, _paths(moved))):
+            if old != new and all(map(access.exists, _paths(moved))):
                 yield moved
 
 
@@ -95,6 +102,7 @@ def _assembled(index: Index, case: int, files: Files) -> CasePlan:
     settings = Settings.from_json(index.history.settings)
     resolved = ResolvedSettings.from_json(index.history.resolved)
     roles = {spec.name: spec.role for spec in index.schema.fields}
+    roles |= {MASK.name: MASK} if resolved.added.get("mask") else {}
     fields, member = plan_fields(roles, settings, resolved), index.provenance(case).member
     parts = parts_of(
         files, member, fields, lambda name, path: read_header(fields[name], path, {}), settings

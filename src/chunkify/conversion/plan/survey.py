@@ -2,9 +2,10 @@
 
 import contextlib
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from chunkify.conversion.channels import by_field
+from chunkify.conversion.channels import by_field, with_channels
 from chunkify.conversion.find.discovery import discover
 from chunkify.conversion.find.findings import Findings
 from chunkify.conversion.find.manifests import add_attrs
@@ -12,21 +13,24 @@ from chunkify.conversion.options import Recipe
 from chunkify.conversion.plan.assembly import Assembler, CasePlan
 from chunkify.conversion.plan.cases import read_cases
 from chunkify.conversion.plan.doubts import doubts
-from chunkify.conversion.plan.fields import Fields, Parts, plan_fields
-from chunkify.conversion.plan.joining import default_channel_name, segments_of
+from chunkify.conversion.plan.fields import Fields, plan_fields
+from chunkify.conversion.plan.joining import segments_of
 from chunkify.conversion.plan.keypoints import with_keypoints
+from chunkify.conversion.plan.parts import Parts
+from chunkify.conversion.plan.schemas import store_schema
 from chunkify.conversion.plan.target import (
     ResolvedSettings,
     check_classes,
+    finest_spacing,
     median_spacing,
     number_classes,
     resolve_settings,
 )
 from chunkify.errors import SourceError, UsageError, bullets, listing
-from chunkify.geometry import parse_extent
 from chunkify.progress import Console
+from chunkify.roles import IMAGE, MASK
 from chunkify.store.format.index import Index
-from chunkify.store.format.schema import FieldSpec, Schema
+from chunkify.store.format.schema import Schema
 
 
 @dataclass(frozen=True)
@@ -44,11 +48,11 @@ def survey(recipe: Recipe, base: Index | None, workers: int, console: Console) -
     resolved = (
         ResolvedSettings.from_json(base.history.resolved)
         if base
-        else resolve_settings(settings, recipe.image_fields)
+        else resolve_settings(settings, with_channels(recipe.roles))
     )
-    found = discover(recipe, by_field(resolved.channels, recipe.image_fields))
-    _check_fields(found, base)
-    resolved = resolved.adding(dataset=found.dataset)
+    found = discover(recipe, by_field(resolved.channels, with_channels(recipe.roles)))
+    _check_fields(found, base, resolved)
+    resolved = resolved.adding(dataset=found.dataset, mask=bool(recipe.mask))
     fields = plan_fields(found.roles, settings, resolved)
     usable = read_cases(found, fields, recipe, workers, console)
     if recipe.attrs:
@@ -59,20 +63,18 @@ def survey(recipe: Recipe, base: Index | None, workers: int, console: Console) -
         case: next(source.grid for own in parts.values() for _, source in own)
         for case, parts in usable.items()
     }
-    if settings.spacing == "median" and grids and not resolved.spacing:
-        usual = Counter(grid.ndim for grid in grids.values()).most_common(1)[0][0]
-        alike = (grid for grid in grids.values() if grid.ndim == usual)
-        resolved = replace(resolved, spacing=median_spacing(alike, settings, resolved))
+    if isinstance(settings.spacing, str) and grids and not resolved.spacing:
+        resolved = replace(resolved, spacing=_spacing(usable, recipe, resolved))
     resolved = replace(resolved, classes=_classes(usable, fields, recipe, resolved, base is None))
     resolved = resolved.adding(parts=_has_parts(found, recipe))
     resolved, cases = _assembled(
         usable, found, Assembler(fields, settings, resolved, recipe.output)
     )
     cases, keypoints = with_keypoints(cases, grids, found, recipe, base)
-    schema = _schema(found, cases, fields, recipe, resolved, base) if cases else None
+    schema = store_schema(found, cases, fields, recipe, resolved, base) if cases else None
     schema = schema and replace(schema, keypoints=keypoints)
     skipped = {case: problem for case, problem in found.problems if case is not None}
-    cases = [case for case in cases if case.name not in skipped]
+    cases = list(_with_shared_sizes([case for case in cases if case.name not in skipped]))
     if schema is None or not cases or (found.problems and not recipe.skip_bad):
         problems = list(dict.fromkeys(problem for _, problem in found.problems))
         rest = f"\nWith --skip-bad, the other {len(cases):,} are converted." if cases else ""
@@ -82,15 +84,43 @@ def survey(recipe: Recipe, base: Index | None, workers: int, console: Console) -
     return Survey(schema, resolved, cases, skipped)
 
 
-def _check_fields(found: Findings, base: Index | None) -> None:
-    if base and list(found.roles.items()) != [
-        (spec.name, spec.role) for spec in base.schema.fields
-    ]:
+def _check_fields(found: Findings, base: Index | None, resolved: ResolvedSettings) -> None:
+    if base is None:
+        return
+    roles = [(spec.name, spec.role) for spec in base.schema.fields]
+    roles += [(MASK.name, MASK)] if resolved.added.get("mask") else []
+    if list(found.roles.items()) != roles:
         raise UsageError(
-            f"{base.storage.url} has the fields "
-            f"{listing(spec.name for spec in base.schema.fields)}, and this recipe has "
+            f"{base.storage.url} has the fields {listing(dict(roles))}, and this recipe has "
             f"{listing(found.roles)}. Use the same fields, another output, or --overwrite."
         )
+
+
+def _spacing(
+    usable: dict[str, Parts], recipe: Recipe, resolved: ResolvedSettings
+) -> tuple[float, ...]:
+    """What `median` or `finest` comes to."""
+    cases = [
+        [s.grid for name in parts if recipe.roles[name] == IMAGE for _, s in parts[name]]
+        or [next(s.grid for own in parts.values() for _, s in own)]
+        for parts in usable.values()
+    ]
+    usual = Counter(grids[0].ndim for grids in cases).most_common(1)[0][0]
+    cases = [grids for grids in cases if grids[0].ndim == usual]
+    if recipe.settings.spacing == "finest":
+        return finest_spacing(cases, recipe.settings, resolved)
+    return median_spacing((grids[0] for grids in cases), recipe.settings, resolved)
+
+
+def _with_shared_sizes(cases: list[CasePlan]) -> Iterator[CasePlan]:
+    """A file that many cases are read from counts once in the size of the sources."""
+    seen: set[str] = set()
+    for case in cases:
+        sizes = {stamp.path: stamp.size for source in case.sources for stamp in source.stamps}
+        shared = sum(size for path, size in sizes.items() if path in seen)
+        seen.update(sizes)
+        provenance = replace(case.provenance, shared_size=shared) if shared else None
+        yield replace(case, provenance=provenance) if provenance else case
 
 
 def _has_parts(found: Findings, recipe: Recipe) -> bool:
@@ -103,11 +133,15 @@ def _assembled(
 ) -> tuple[ResolvedSettings, list[CasePlan]]:
     """A field that a case lacks takes its type and channels from the first case that has it."""
     blanks = dict(assembler.resolved.added.get("blanks", {}))
-    optional = [name for name, plan in assembler.fields.items() if plan.is_optional]
+    optional = [n for n, plan in assembler.fields.items() if plan.is_optional and plan.role != MASK]
     for name in (name for name in optional if name not in blanks):
         for parts in (parts for parts in usable.values() if parts[name]):
             with contextlib.suppress(SourceError):  # It is reported below.
-                own = {key: pairs for key, pairs in parts.items() if pairs}
+                own = {
+                    key: pairs
+                    for key, pairs in parts.items()
+                    if pairs or assembler.fields[key].role == MASK
+                }
                 case = assembler.assemble("", {key: [] for key in own}, "", own)
                 source = case.sources[list(own).index(name)]
                 blanks[name] = source.dtype.name, [band.name for band in source.bands]
@@ -150,65 +184,3 @@ def _classes(
         unclaimed = () if recipe.label else recipe.settings.classes or ()
         check_classes([*wanted, *unclaimed], names)
     return classes
-
-
-def _schema(
-    found: Findings,
-    cases: list[CasePlan],
-    plans: Fields,
-    recipe: Recipe,
-    resolved: ResolvedSettings,
-    base: Index | None,
-) -> Schema:
-    """The store's schema. A case that departs from it, or from most of the others, is a problem."""
-    kind, ndim = Counter((case.grid.kind, case.grid.ndim) for case in cases).most_common(1)[0][0]
-    if base:
-        kind, ndim = base.schema.kind, base.ndim
-    in_colour = " (for photographs: red,green,blue)" if kind == "raster" else ""
-    fields = []
-    for at, (name, role) in enumerate(found.roles.items()):
-        sources = [case.sources[at] for case in cases]
-        own = [tuple(band.name or name for band in source.bands) for source in sources]
-        channels = base.schema.fields[at].channels if base else Counter(own).most_common(1)[0][0]
-        places = {channel: at for at, channel in enumerate(channels)}
-        for case, source, names in zip(cases, sources, own, strict=True):
-            # Bands described by date or by file are named differently in each case, which is fine.
-            keyed = role.holds_classes or any(key for key, _ in found.cases[case.name][name])
-            moved = names != channels and any(places.get(n, i) != i for i, n in enumerate(names))
-            if len(names) != len(channels) or moved or (keyed and names != channels):
-                found.problems.append(
-                    (
-                        case.name,
-                        f"{source.path} gives {name} the channels {listing(names)}, and the other "
-                        f"cases have {listing(channels)}. Make them alike, or choose with "
-                        f"--channels{in_colour}.",
-                    )
-                )
-        if not base and len({names for names in own if len(names) == len(channels)}) > 1:
-            channels = tuple(default_channel_name(sources[0], n) for n in range(len(channels)))
-        class_names = dict(base.schema.fields[at].class_names) if base else {}
-        if role.holds_classes:
-            class_names |= {
-                k: v for source in reversed(sources) for k, v in source.class_names.items()
-            }
-            described = resolved.added.get("dataset", {}).get("classes", {})
-            class_names |= {int(number): own for number, own in described.items()}
-            class_names |= {n: own for own, n in plans[name].classes.items() if n is not None}
-        if name in resolved.classes:
-            class_names = {0: "background"} | {
-                number: n for n, number in resolved.classes[name].items()
-            }
-        class_names = {n: own for n, own in class_names.items() if n != plans[name].nodata}
-        fields.append(FieldSpec(name, role, channels, class_names))
-    for case in cases:
-        if (case.grid.kind, case.grid.ndim) != (kind, ndim):
-            found.problems.append(
-                (
-                    case.name,
-                    f"{case.sources[0].path} is a {case.grid.ndim}D {case.grid.kind}, and the "
-                    f"store is of {ndim}D {kind}s. Convert it into a store of its own.",
-                )
-            )
-    return Schema(
-        kind, parse_extent(resolved.patch, "--patch", ndim), recipe.settings.codec, tuple(fields)
-    )

@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.conversion.channels import by_field, joined
+from chunkify.conversion.channels import by_field, joined, with_channels
 from chunkify.conversion.find.patterns import natural
 from chunkify.conversion.options import Settings
 from chunkify.conversion.parsers import NONZERO, parse_crop
+from chunkify.conversion.plan.projection import check_spacing, reprojected
+from chunkify.crs import parse_crs
 from chunkify.errors import SourceError, UsageError, listing, suggestion
-from chunkify.geometry import Grid, Patch, Shape, parse_crs, parse_extent, resolve, same_crs
-from chunkify.sources.formats.raster import gdal_settings
-from chunkify.sources.ops.resample import covering
-from chunkify.sources.place import Place
-from chunkify.sources.readers import inspect
+from chunkify.files.urls import address_of, is_url
+from chunkify.geometry import Grid, Patch, Shape, parse_extent, resolve
+from chunkify.sources.ops.resample import covering, scales_between
+from chunkify.sources.readers import has_source_suffix, inspect
 from chunkify.sources.source import Hints, Segment
 from chunkify.store.format.root import open_index
 from chunkify.store.format.schema import PRIVATE
@@ -44,7 +45,7 @@ class ResolvedSettings:
 
     `dataset`: what a `dataset.json` says. `blanks`: the type and channels of each optional field.
     `like`: the settings that came from another store. `parts`: that some case is a part of a file,
-    is made of slices, or came from memory.
+    is made of slices, or came from memory. `mask`: that `--mask` was given.
     """
 
     def to_json(self) -> dict[str, Any]:
@@ -78,20 +79,26 @@ def resolve_settings(settings: Settings, images: Sequence[str]) -> ResolvedSetti
         channels=settings.channels,
         crs=settings.crs,
     )
-    if settings.like and ("://" in settings.like or os.path.isdir(f"{settings.like}/{PRIVATE}")):
+    if settings.like and _is_store(settings.like):
         return _like_store(settings.like, resolved, images)
     if settings.like and not settings.patch:
         raise UsageError("Give the size of a training window with --patch, such as --patch 96.")
     if settings.like:
-        hints = Hints(channel_axis=settings.channel_axis)
-        return replace(resolved, grid=inspect(Place.of(settings.like), hints).grid)
+        hints = Hints(channel_axis=settings.channel_axis, exif=settings.exif)
+        return replace(resolved, grid=inspect(settings.like, hints).grid)
     return resolved
+
+
+def _is_store(path: str) -> bool:
+    if is_url(path):
+        return path.endswith(".zarr") or not has_source_suffix(path)
+    return os.path.isdir(f"{path}/{PRIVATE}")
 
 
 def _like_store(
     location: str, resolved: ResolvedSettings, images: Sequence[str]
 ) -> ResolvedSettings:
-    index = open_index(open_storage(location))
+    index = open_index(open_storage(address_of(location) if is_url(location) else location))
     own = ResolvedSettings.from_json(index.history.resolved)
     grids = [index.grid(case) for case in range(len(index))]
     spacings, orientations = (
@@ -105,16 +112,25 @@ def _like_store(
             "--spacing median, or convert the new cases without --like."
         )
     theirs = {spec.name: spec.channels for spec in index.schema.images}
-    channels: dict[str, Sequence[str]] = dict(by_field(own.channels, list(theirs)))
+    their_fields = with_channels({spec.name: spec.role for spec in index.schema.fields})
+    their_fields += ["mask"] if own.added.get("mask") else []
+    channels: dict[str, Sequence[str]] = dict(by_field(own.channels, their_fields))
     if theirs and images:  # The first images are partners, whatever their names.
         channels[images[0]] = next(iter(theirs.values()))
     channels |= by_field(resolved.channels, images)
     theirs_given = own.added.get("like", {}) | {
         k: v for k, v in index.history.settings.items() if v
     }
-    like = {"crop": NONZERO} if theirs_given.get("crop") == NONZERO else {}
+    like: dict[str, Any] = {"crop": NONZERO} if theirs_given.get("crop") == NONZERO else {}
     if methods := [text for text in theirs_given.get("interpolation", ()) if ":" not in text]:
         like["interpolation"] = methods[0]
+    like |= {"exif": "apply"} if theirs_given.get("exif") == "apply" else {}
+    layers = [
+        f"{images[0] if at == 0 else spec.name}:{spec.channels[n]}"
+        for at, spec in enumerate(index.schema.images if images else ())
+        for n in spec.class_layers
+    ]
+    like |= {"categorical": layers} if layers else {}
     return replace(
         resolved.adding(like=like),
         patch=resolved.patch or index.schema.patch,
@@ -137,6 +153,21 @@ def median_spacing(
 ) -> tuple[float, ...]:
     spacings = [target_grid(grid, settings, resolved).spacing for grid in grids]
     return tuple(np.median(spacings, axis=0).tolist())
+
+
+def finest_spacing(
+    cases: Iterable[Sequence[Grid]], settings: Settings, resolved: ResolvedSettings
+) -> tuple[float, ...]:
+    """From the grids of each case's channels, in the units and axes that the case will have."""
+    spacings = []
+    for grids in cases:
+        target = target_grid(grids[0], settings, resolved)
+        fitting = [own for own in grids if own.located and bool(own.crs) == bool(target.crs)]
+        scales = [scales_between(target, own) for own in fitting if own.ndim == target.ndim]
+        spacings.append(
+            np.min(scales or 1.0, axis=0 if scales else None) * np.array(target.spacing)
+        )
+    return tuple(float(f"{length:.12g}") for length in np.min(spacings, axis=0))
 
 
 def number_classes(
@@ -217,7 +248,7 @@ def target_grid(reference: Grid, settings: Settings, resolved: ResolvedSettings)
             raise SourceError(f"--crop {settings.crop} lies outside --like. Change one of them.")
         grid = part
     if resolved.crs:
-        grid = _reprojected(grid, resolved.crs)
+        grid = reprojected(grid, resolved.crs)
     if resolved.orient:
         if not grid.orientation:
             raise SourceError("Only a 3D volume has an orientation. Drop --orient.")
@@ -252,31 +283,9 @@ def _respaced(grid: Grid, spacing: tuple[float, ...]) -> Grid:
         raise SourceError(
             "It has no spacing to change. Give it one with --voxel-size, or use --resize."
         )
+    check_spacing(grid, spacing)
     steps = np.divide(spacing, grid.spacing)
     steps[np.abs(steps - 1) * grid.shape < 0.01] = 1  # The same spacing, but for rounding.
     return grid.rescale(
         [max(1, math.floor(n + 0.5 - 1e-6)) for n in grid.shape / steps], steps.tolist()
     )
-
-
-def _reprojected(grid: Grid, crs: str) -> Grid:
-    from rasterio.warp import calculate_default_transform
-
-    if not grid.crs:
-        raise SourceError("It has no CRS to reproject from. Give it one, or drop --crs.")
-    wkt = parse_crs(crs).to_wkt()
-    if same_crs(grid.crs, wkt):
-        return grid
-    rows, columns = np.meshgrid(*[(-0.5, n - 0.5) for n in grid.shape])
-    x, y, _ = grid.affine @ np.stack([rows.ravel(), columns.ravel(), np.ones(4)])
-    with gdal_settings():
-        transform, width, height = calculate_default_transform(
-            parse_crs(grid.crs),
-            parse_crs(wkt),
-            *grid.shape[::-1],
-            x.min(),
-            y.min(),
-            x.max(),
-            y.max(),
-        )
-    return Grid.from_transform((height, width), tuple(transform), wkt)

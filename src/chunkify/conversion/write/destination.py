@@ -10,7 +10,6 @@ from typing import Any
 
 from chunkify.conversion.options import SETTINGS, Settings, flag, option_text
 from chunkify.errors import DamagedStoreError, StoreError, UsageError, advice_for
-from chunkify.sources.place import ARRAY_PREFIX
 from chunkify.store.format.index import REVISIONS, Index
 from chunkify.store.format.root import PENDING, read_pending, read_root
 from chunkify.store.format.schema import DATA_FOLDERS, PRIVATE, SAMPLES
@@ -73,7 +72,7 @@ def check_is_store(storage: Storage) -> None:
 def check_outside(storage: Storage, paths: Iterable[str]) -> None:
     root, real_folder = os.path.realpath(storage.url) + os.sep, functools.cache(os.path.realpath)
     for path in paths if storage.local else ():
-        if path.startswith(ARRAY_PREFIX):
+        if "://" in path:
             continue
         folder, name = os.path.split(os.path.realpath(path) if os.path.islink(path) else path)
         if os.path.join(real_folder(folder), name).startswith(root):

@@ -9,6 +9,8 @@ from typing import Any
 
 from chunkify.conversion.write.tasks import Task, run_task
 from chunkify.errors import ChunkifyError, StoreError, UsageError
+from chunkify.files.entries import forget
+from chunkify.files.urls import learn, secrets_for
 from chunkify.progress import Console, log
 from chunkify.resources import usable_memory
 from chunkify.sizes import format_size
@@ -93,9 +95,23 @@ def _on_threads(
             stop.set()
 
 
-def _run_on_worker(task: Task, memory: int | None) -> dict[int, str]:
+@functools.lru_cache(maxsize=1)
+def _begin_on_worker(run: str) -> None:
+    forget()
+
+
+def _secrets_of(task: Task) -> dict[str, str]:
+    sources = (source for own in task.members.values() for source in own)
+    return secrets_for(stamp.path for source in sources for stamp in source.stamps)
+
+
+def _run_on_worker(
+    task: Task, memory: int | None, run: str, secrets: dict[str, str]
+) -> dict[int, str]:
     import distributed
 
+    _begin_on_worker(run)
+    learn(secrets)
     limit = distributed.get_worker().memory_manager.memory_limit
     budget = memory_budget(memory or int((limit or 0) * MEMORY_SHARE))
     check_memory([task], budget, "a worker has")
@@ -120,7 +136,7 @@ def _on_cluster(
         run = uuid.uuid4().hex
         futures = {
             client.submit(
-                functools.partial(_run_on_worker, task, memory),
+                functools.partial(_run_on_worker, task, memory, run, _secrets_of(task)),
                 key=f"convert-{run}-{n}",
                 priority=task.nbytes,
             ): n

@@ -1,5 +1,7 @@
 """A stored field as a source, and whether it equals its files."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from chunkify.conversion.plan.assembly import CasePlan
@@ -29,7 +31,11 @@ def stored_source(index: Index, case: int, field: int, channels: range | None = 
 
         return read
 
-    bands = tuple(Band(spec.channels[n], *rows[n]) for n in channels)
+    bands = tuple(
+        replace(Band(spec.channels[n], *rows[n]), holds_classes=n in spec.class_layers)
+        for n in channels
+    )
+    colours = [[code >> shift & 255 for code in spec.palette] for shift in (16, 8, 0)]
     return Source(
         f"{index.storage.url} ({index.describe([case])})",
         index.grid(case),
@@ -37,7 +43,9 @@ def stored_source(index: Index, case: int, field: int, channels: range | None = 
         bands,
         open_field,
         masked=encoding.masked,
-        categorical=not spec.role.interpolated,
+        categorical=not spec.role.interpolated or bool(spec.palette),
+        rgb=np.array(colours, np.uint8) if spec.palette else None,
+        class_names=spec.class_names,
         frame=index.provenance(case).frames.get(spec.name, {}),
     )
 

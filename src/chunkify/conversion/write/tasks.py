@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from chunkify.conversion.write.fetching import AHEAD_BYTES, fetching
 from chunkify.errors import SourceError
+from chunkify.files.urls import is_url
 from chunkify.geometry import Box, Shape, box_shape
 from chunkify.sizes import MIB
 from chunkify.sources.source import Read, Slab, Source, Workspace, leading
@@ -61,6 +63,7 @@ class Task:
             if source.block
         )
         buffered = 0 if self.storage.local else 2 * self.shard_bytes(self.shards[0])
+        buffered += AHEAD_BYTES if any(is_url(source.path) for source in sources) else 0
         return (
             _BASE_MEMORY + 4 * slab + carried + buffered + sum(source.memory for source in sources)
         )
@@ -89,7 +92,12 @@ def run_task(
         else:
             advance(task.shard_bytes(shard))
     failures: dict[int, str] = {}
-    with _Cursor(task, stop) as cursor:
+    slots = [slot for shard in todo for slot in task.unit.slots(shard) if slot in task.members]
+    is_whole = task.unit.stacked or task.unit.shard_count == 1
+    with (
+        fetching({slot: task.members[slot] for slot in slots if is_whole}) as wait_for,
+        _Cursor(task, stop, wait_for) as cursor,
+    ):
         try:
             for shard, arrays in todo.items():
                 last = shard == next(reversed(todo))
@@ -113,8 +121,11 @@ def _needed(task: Task, array: Array, shard: int) -> bool:
 class _Cursor(contextlib.ExitStack):
     """Keeps one case's sources open, so that a stream goes on from one shard to the next."""
 
-    def __init__(self, task: Task, stop: threading.Event | None) -> None:
+    def __init__(
+        self, task: Task, stop: threading.Event | None, wait_for: Callable[[int], None]
+    ) -> None:
         super().__init__()
+        self._wait_for = wait_for
         self.task, self._stop, self._slot = task, stop, -1
         self._readers: list[Read] = []
         self.workspace = Workspace()
@@ -127,6 +138,7 @@ class _Cursor(contextlib.ExitStack):
     def read(self, slot: int, box: Box) -> list[Slab]:
         if slot != self._slot:
             self.close()
+            self._wait_for(slot)
             self.workspace = self.enter_context(Workspace(self._scratch, self._stop))
             self._readers = [source.open(self.workspace) for source in self.task.members[slot]]
             self._slot = slot

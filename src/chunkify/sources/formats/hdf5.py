@@ -1,13 +1,15 @@
 """HDF5 and NetCDF: named arrays, with the nodata and scale that their attributes give."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from chunkify.errors import MissingExtraError
+from chunkify.errors import SourceError, missing_extra
+from chunkify.files import access
 from chunkify.geometry import Box
 from chunkify.sources.formats.arrays import (
     ArrayHeader,
@@ -26,15 +28,14 @@ _GDALS_OWN = (".bag", ".kea")
 def is_hdf5(path: str) -> bool:
     if path.lower().endswith(_GDALS_OWN):
         return False
-    with open(path, "rb") as file:
-        start = file.read(512 + len(_SIGNATURE))
+    start = access.read_start(path, 512 + len(_SIGNATURE))
     return _SIGNATURE in (start[: len(_SIGNATURE)], start[512:])  # MATLAB puts its own text first.
 
 
 def inspect_hdf5(path: str, hints: Hints) -> Source:
     import h5py
 
-    with h5py.File(path, "r") as file:
+    with _hdf5_file(path) as file:
         names: list[str] = []
 
         def note(name: str) -> None:
@@ -71,8 +72,25 @@ def _header(path: str, name: str, array: Any) -> ArrayHeader:
         letters_of(dimensions),
         chunks=array.chunks or (),
         band=band_of(array.attrs),
-        files=tuple({array.file.filename} - {path}),  # That of an external link.
+        files=_linked_files(path, name, array),
     )
+
+
+def _linked_files(path: str, name: str, array: Any) -> tuple[str, ...]:
+    if access.is_plain(path):
+        return tuple({array.file.filename} - {path})
+    if array.is_virtual or array.external:  # HDF5 would give its fill value for what it misses.
+        raise SourceError(f"{name} in {path} lies in other files. Copy them all to a disk.")
+    return ()
+
+
+@contextlib.contextmanager
+def _hdf5_file(path: str) -> Iterator[Any]:
+    import h5py
+
+    with contextlib.ExitStack() as stack:
+        given = path if access.is_plain(path) else stack.enter_context(access.open_file(path))
+        yield stack.enter_context(h5py.File(given, "r"))
 
 
 def band_of(attributes: Mapping[str, Any]) -> Band:
@@ -88,9 +106,7 @@ def band_of(attributes: Mapping[str, Any]) -> Band:
 
 
 def _open_hdf5(path: str, name: str, workspace: Workspace) -> Callable[[Box], Any]:
-    import h5py
-
-    return workspace.enter_context(h5py.File(path, "r"))[name].__getitem__
+    return workspace.enter_context(_hdf5_file(path))[name].__getitem__
 
 
 def _inspect_classic(path: str, hints: Hints) -> Source:
@@ -118,11 +134,11 @@ def _open_classic(path: str, name: str, _: Workspace) -> Callable[[Box], Any]:
     return read
 
 
-def _classic_file(path: str) -> Any:
+@contextlib.contextmanager
+def _classic_file(path: str) -> Iterator[Any]:
     try:
         from scipy.io import netcdf_file
     except ImportError:
-        raise MissingExtraError(
-            f"{path} is classic NetCDF, which needs SciPy here: pip install 'chunkify[mat]'."
-        ) from None
-    return netcdf_file(path, mmap=True)
+        raise missing_extra(f"{path} is classic NetCDF, which needs SciPy here", "mat") from None
+    with access.on_disk(path) as local, netcdf_file(local, mmap=True) as file:
+        yield file

@@ -4,11 +4,14 @@ import functools
 import os
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from chunkify.errors import SourceError
+from chunkify.files import access
+from chunkify.files.urls import join
 from chunkify.geometry import Grid
 from chunkify.sources.formats.payload import Payload, payload_source
 from chunkify.sources.source import (
@@ -46,7 +49,7 @@ def pixel_dtype(reader: Any) -> np.dtype:
 def inspect_metaimage(path: str) -> Source:
     """SimpleITK reads the header. It cannot stream compressed values, so `payload` does that."""
     fields, offset = _header(path)
-    reader = read_information(path, "MetaImageIO")
+    reader = _metaimage_information(path, offset)
     size, components = reader.GetSize(), reader.GetNumberOfComponents()
     if len(size) > 4 or (len(size) == 4 and components > 1):
         raise SourceError(f"{path} has more than one axis of channels. Save each part on its own.")
@@ -69,16 +72,24 @@ def inspect_metaimage(path: str) -> Source:
     if len(size) == 4:
         shape, axes = (size[3], *spatial), (0, 1, 2, 3)
     local, header_size = name.upper() == "LOCAL", int(fields.get("HeaderSize", 0))
-    file = path if local else os.path.join(os.path.dirname(path), name)
+    file = path if local else join(os.path.dirname(path), name)
     offset = header_size if header_size > 0 else offset if local else 0
     encoding = "zlib" if flag("CompressedData") else "raw"
     payload = Payload(file, offset, encoding, dtype, shape, axes, min(header_size, 0))
     return payload_source(path, grid, payload)
 
 
+def _metaimage_information(path: str, header_bytes: int) -> Any:
+    if access.is_plain(path):
+        return read_information(path, "MetaImageIO")
+    header = access.LocalCopy("header.mha")
+    Path(header.path).write_bytes(access.read_start(path, header_bytes))
+    return read_information(header.path, "MetaImageIO")
+
+
 def _header(path: str) -> tuple[dict[str, str], int]:
     fields: dict[str, str] = {}
-    with open(path, "rb") as file:
+    with access.open_file(path) as file:
         while "ElementDataFile" not in fields:
             if not (line := file.readline(1 << 16)):
                 raise unreadable(path, "its header names no ElementDataFile")
@@ -87,9 +98,9 @@ def _header(path: str) -> tuple[dict[str, str], int]:
         return fields, file.tell()
 
 
-def _data_files(path: str) -> tuple[str, ...]:
+def _data_names(path: str) -> tuple[str, ...]:
     """The files that a header lists, or numbers with a pattern such as `z%03d.raw 0 99 1`."""
-    with open(path, "rb") as file:
+    with access.open_file(path) as file:
         text = os.fsdecode(file.read(1 << 22))
     found = re.search(r"(?im)^(?:data ?file:|ElementDataFile *[=:]) *(.*?)\s*$", text)
     names = [found[1]] if found else []
@@ -98,26 +109,28 @@ def _data_files(path: str) -> tuple[str, ...]:
     elif found and "%" in found[1]:
         pattern, first, last, step = found[1].split()[:4]
         names = [pattern % n for n in range(int(first), int(last) + int(step), int(step))[:100_000]]
-    paths = (os.path.join(os.path.dirname(path), name) for name in names)
-    return tuple(filter(os.path.isfile, paths))
+    return tuple(name for name in names if access.may_exist(join(os.path.dirname(path), name)))
 
 
 def inspect_whole(path: str, grid: Grid) -> Source:
     """A file that only SimpleITK reads, and only at once: one with a file a slice, say."""
-    reader = read_information(path)
+    names = _data_names(path)
+    with access.on_disk(path, names) as local:
+        reader = read_information(local)
     if reader.GetSize()[::-1] != grid.shape:
         raise unreadable(path, "its axes are in a form that is only read from a single data file")
     bands = (Band(),) * reader.GetNumberOfComponents()
     source = Source(
-        path, grid, pixel_dtype(reader), bands, functools.partial(_open_whole, path, grid)
+        path, grid, pixel_dtype(reader), bands, functools.partial(_open_whole, path, names, grid)
     )
-    return replace(source, files=_data_files(path), sequential=True, memory=2 * source.nbytes)
+    files = tuple(join(os.path.dirname(path), name) for name in names)
+    return replace(source, files=files, sequential=True, memory=2 * source.nbytes)
 
 
-def _open_whole(path: str, grid: Grid, workspace: Workspace) -> Read:
+def _open_whole(path: str, names: tuple[str, ...], grid: Grid, workspace: Workspace) -> Read:
     import SimpleITK
 
-    with blaming(path):
-        array = SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(path))
+    with blaming(path), access.on_disk(path, names) as local:
+        array = SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(local))
     data = np.moveaxis(array.reshape(*grid.shape, -1), -1, 0)
     return lambda box: Slab(data[:, *box])

@@ -4,25 +4,31 @@ import functools
 from dataclasses import replace
 
 from chunkify.sources.formats.arrays import ArrayHeader, array_source
-from chunkify.sources.formats.payload import Payload, check_room, open_values
+from chunkify.sources.formats.payload import (
+    Payload,
+    check_room,
+    encoding_of,
+    inflating,
+    open_values,
+)
 from chunkify.sources.source import Hints, Source
 
 _HEADER_BYTES, _ANGSTROM_MM = 1024, 1e-7
-_COMPRESSED = {"gz": "gzip", "bz2": "bzip2"}
 
 
 def inspect_mrc(path: str, hints: Hints) -> Source:
     """The axes stay in the file's order, as in mrcfile."""
-    import mrcfile
     from mrcfile import utils
+    from mrcfile.mrcinterpreter import MrcInterpreter
 
-    with mrcfile.open(path, header_only=True, permissive=True) as file:
+    with inflating(path) as stream:
+        file = MrcInterpreter(stream, permissive=True, header_only=True)
         header, sizes = file.header, file.voxel_size.item()
     if header is None:
         raise ValueError("it is too short for an MRC header")
     shape, dtype = utils.data_shape_from_header(header), utils.data_dtype_from_header(header)
     shape = tuple(map(int, shape))
-    encoding = _COMPRESSED.get(path.lower().rpartition(".")[2], "raw")
+    encoding = encoding_of(path)
     payload = Payload(path, 0, encoding, dtype, shape, (), _HEADER_BYTES + int(header.nsymbt))
     check_room(path, payload)
     along = [int(header[name]) for name in ("maps", "mapr", "mapc")]

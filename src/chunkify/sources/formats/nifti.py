@@ -2,14 +2,17 @@
 
 import contextlib
 import functools
+import io
 import math
+import re
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from chunkify.files import access
 from chunkify.geometry import Box, Grid, Shape, same_grid
-from chunkify.sources.formats.payload import Payload, payload_source
+from chunkify.sources.formats.payload import Payload, encoding_of, inflating, payload_source
 from chunkify.sources.source import (
     Read,
     Slab,
@@ -21,13 +24,14 @@ from chunkify.sources.source import (
 )
 
 UNIT_MM = {1: 1e3, 3: 1e-3}  # By the code of the unit: metres and microns.
+_VERSIONS = {348: 1, 540: 2}  # By the size of the header, with which it begins.
 _FRAME_FIELDS = ("qform_code", "sform_code", "xyzt_units")
 
 
 def inspect_nifti(path: str) -> Source:
     import nibabel
 
-    image = nibabel.load(path)
+    image = nibabel.load(path) if access.is_plain(path) else _from_stream(path)
     if not isinstance(image, nibabel.Nifti1Pair):
         raise unreadable(path, "it is not NIfTI; Analyze files do not say which way is left")
     proxy, header = image.dataobj, image.header
@@ -39,7 +43,7 @@ def inspect_nifti(path: str) -> Source:
         dtype = np.dtype(np.uint8)
     grid = _grid(spatial, image.affine, header)
     file = str(image.file_map["image"].filename)
-    encoding = {"gz": "gzip", "bz2": "bzip2"}.get(file.lower().rpartition(".")[2], "raw")
+    encoding = encoding_of(file)
     payload = Payload(file, 0, encoding, dtype, shape, axes, int(proxy.offset))  # type: ignore[attr-defined]
     source = payload_source(path, checked_grid(path, grid), payload)
     source = _with_forms(source, header)
@@ -50,6 +54,35 @@ def inspect_nifti(path: str) -> Source:
     opener = functools.partial(_scale, source, slope, intercept, scaled)
     rounding = abs(slope) / 2 if source.dtype.kind in "iu" and abs(slope) < 1 else 0.0
     return replace(source, dtype=scaled, open=opener, rounding=rounding)
+
+
+def pair_of(path: str) -> tuple[str, str] | None:
+    """The header and the values, if they are in two files. `.img` is also ERDAS's and ENVI's."""
+    found = re.fullmatch(r"(.*)\.(img|hdr|IMG|HDR)(\.gz|\.GZ)?", path)
+    if not found:
+        return None
+    suffixes = ("hdr", "img") if found[2].islower() else ("HDR", "IMG")
+    header, values = (f"{found[1]}.{suffix}{found[3] or ''}" for suffix in suffixes)
+    return (header, values) if access.may_exist(header) and _version(header) else None
+
+
+def _version(path: str) -> int | None:
+    with inflating(path) as file:
+        start = file.read(4)
+    return _VERSIONS.get(int.from_bytes(start, "little")) or _VERSIONS.get(int.from_bytes(start))
+
+
+def _from_stream(path: str) -> Any:
+    """What `nibabel.load` gives, which takes only paths."""
+    import nibabel
+
+    header, values = pair_of(path) or (path, path)
+    form = "Image" if header == values else "Pair"
+    kind = getattr(nibabel, f"Nifti{_version(header) or 1}{form}")
+    with inflating(header) as file:
+        holders = {"header": nibabel.FileHolder(header, file)}
+        holders["image"] = nibabel.FileHolder(values, file if header == values else io.BytesIO())
+        return kind.from_file_map(holders)
 
 
 def _grid(shape: Shape, form: np.ndarray, header: Any) -> Grid:

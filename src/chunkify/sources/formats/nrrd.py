@@ -8,6 +8,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from chunkify.errors import SourceError
+from chunkify.files import access
+from chunkify.files.urls import join
 from chunkify.geometry import Grid, Shape
 from chunkify.sources.formats.itk import inspect_whole
 from chunkify.sources.formats.payload import Payload, channel_layout, payload_source
@@ -39,7 +41,7 @@ _SIGNS = {"ras|rightanteriorsuperior": (-1, -1, 1), "las|leftanteriorsuperior": 
 
 
 def inspect_nrrd(path: str) -> Source:
-    with open(path, "rb") as file:
+    with access.open_file(path) as file:
         header, pairs = _read_header(path, file)
         offset = file.tell()
     for name in ("type", "sizes", "encoding"):
@@ -58,8 +60,8 @@ def inspect_nrrd(path: str) -> Source:
     encoding = _ENCODINGS.get(header["encoding"].lower())
     if re.fullmatch(r"LIST( \d+)?|\S*%\d*d\S*( +-?\d+){3,4}", data_file) or encoding is None:
         return inspect_whole(path, grid)
-    name = os.path.join(os.path.dirname(path), data_file) if data_file else path
-    with open(name, "rb") as file:
+    name = join(os.path.dirname(path), data_file) if data_file else path
+    with access.open_file(name) as file:
         file.seek(0 if data_file else offset)
         for _ in range(header.get("line skip", 0)):
             if not file.readline():

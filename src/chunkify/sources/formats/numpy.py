@@ -4,7 +4,6 @@ import functools
 import hashlib
 import io
 import math
-import os
 import zipfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from chunkify.errors import SourceError
+from chunkify.files import access
 from chunkify.geometry import Box, Grid, Shape, format_shape, slab_shape, tiles, whole
 from chunkify.sizes import MIB, format_size
 from chunkify.sources.formats.arrays import (
@@ -44,13 +44,13 @@ _plain_grid = functools.lru_cache(maxsize=256)(Grid.plain)
 
 
 def inspect_npy(path: str, hints: Hints) -> Source:
-    with open(path, "rb") as file:
+    with access.open_file(path) as file:
         return _source(path, file, "", hints)
 
 
 def inspect_npz(path: str, hints: Hints) -> Source:
     sources = {}
-    with zipfile.ZipFile(path) as archive:
+    with access.open_file(path) as stream, zipfile.ZipFile(stream) as archive:
         names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
         for name in chosen_names(path, names, hints):
             with archive.open(f"{name}.npy") as file:
@@ -128,14 +128,14 @@ def _open_cases(
     path: str, payload: Payload, fortran: bool, workspace: Workspace
 ) -> Callable[[Box], np.ndarray]:
     if payload.member:
-        return _inflated(path, payload.member, os.stat(path).st_mtime_ns).__getitem__
+        return _inflated(path, payload.member, access.entry(path)).__getitem__
     read = open_values(path, payload, workspace)
     return (lambda box: read(box[::-1]).T) if fortran else read
 
 
 @functools.lru_cache(maxsize=4)  # The arrays of one case.
-def _inflated(path: str, member: str, modified: int) -> np.ndarray:
-    with np.load(path) as archive:
+def _inflated(path: str, member: str, version: object) -> np.ndarray:
+    with access.open_file(path) as file, np.load(file) as archive:
         return np.asarray(archive[member])
 
 

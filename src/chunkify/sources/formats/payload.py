@@ -1,7 +1,9 @@
 """A plain array in a file, raw or compressed: the body of NRRD, NIfTI, MetaImage and .npy."""
 
 import bz2
+import contextlib
 import functools
+import gzip
 import io
 import itertools
 import math
@@ -16,6 +18,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from chunkify.files import access
 from chunkify.geometry import Box, Grid, Shape, box_shape
 from chunkify.sizes import MIB, format_size
 from chunkify.sources.source import (
@@ -56,7 +59,7 @@ class Payload:
 
 
 def check_room(path: str, payload: Payload) -> None:
-    held = os.stat(payload.file).st_size - payload.offset
+    held = access.size(payload.file) - payload.offset
     if (
         payload.nbytes + max(payload.skip, 0)
         > (held + (payload.encoding == "text")) * _BEST_RATIO[payload.encoding]
@@ -81,6 +84,19 @@ def payload_source(path: str, grid: Grid, payload: Payload) -> Source:
         order=_order(payload.axes[1:]),
         sequential=payload.encoding != "raw",
     )
+
+
+def encoding_of(path: str) -> str:
+    """Of a file that is compressed as a whole, or not at all."""
+    return {"gz": "gzip", "bz2": "bzip2"}.get(path.lower().rpartition(".")[2], "raw")
+
+
+@contextlib.contextmanager
+def inflating(path: str) -> Iterator[Any]:
+    """Such a file, for reading its header."""
+    with access.open_file(path) as file:
+        opener = {"gzip": gzip.open, "bzip2": bz2.open}.get(encoding_of(path))
+        yield opener(file) if opener else file  # type: ignore[operator]
 
 
 def channel_layout(shape: Shape, channel_axis: int | None) -> tuple[Shape, Shape]:
@@ -151,8 +167,8 @@ class _Bytes:
         self._start = payload.skip
         self._file: Any
         if self._seekable:
-            self._file = workspace.enter_context(open(payload.file, "rb"))  # noqa: SIM115
-            end = os.fstat(self._file.fileno()).st_size
+            self._file = workspace.enter_context(access.open_file(payload.file))
+            end = self._file.seek(0, os.SEEK_END)
             self._start = (
                 end - payload.nbytes if payload.skip < 0 else payload.offset + payload.skip
             )
@@ -210,7 +226,7 @@ class _Bytes:
 
 
 def _open_stream(payload: Payload, workspace: Workspace) -> Any:
-    file = workspace.enter_context(open(payload.file, "rb"))  # noqa: SIM115
+    file = workspace.enter_context(access.open_file(payload.file))
     file.seek(payload.offset)
     stream: Any
     if payload.encoding == "gzip":

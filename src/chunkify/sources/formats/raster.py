@@ -4,8 +4,6 @@ import contextlib
 import functools
 import math
 import os
-import threading
-import warnings
 import xml.etree.ElementTree as ElementTree
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,10 +12,21 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import SourceError, listing
+from chunkify.files import access
+from chunkify.files.urls import join
 from chunkify.geometry import Box, Grid, Shape, relative, round_up
-from chunkify.sizes import MIB
+from chunkify.sources.formats import pictures
 from chunkify.sources.formats.raster_lengths import check_length
+from chunkify.sources.gdal import (
+    files_found,
+    gdal_name,
+    gdal_settings,
+    plain_name,
+    raising_failures,
+    reading,
+)
 from chunkify.sources.ops.combine import RGB, common_dtype
+from chunkify.sources.ops.values import as_held
 from chunkify.sources.source import (
     Band,
     Hints,
@@ -25,18 +34,15 @@ from chunkify.sources.source import (
     Slab,
     Source,
     Workspace,
-    blaming,
     checked_grid,
     stored_dtype,
 )
 
-_CACHE_BYTES = 64 * MIB  # Readers keep the rows that they need again themselves.
-_ANIMATED = ("PNG", "GIF", "WEBP")
-_SETTINGS = {
-    "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",  # Look for sidecars by name, in folders of any size.
-    "GDAL_PNG_WHOLE_IMAGE_OPTIM": "NO",  # That shortcut reads a truncated file without an error.
-    "GTIFF_IGNORE_READ_ERRORS": "NO",
-}
+NETCDF = (".nc", ".nc4")
+_CATEGORIES = "PAMRasterBand[1]/CategoryNames/Category"
+_HUGE = 1e30
+_BY_RANGES = ("GTiff", "JP2OpenJPEG", "PNG", "JPEG", "WEBP")
+_NEAR = 1e-5  # GDAL takes a float for nodata only if it is nearer to it than this share.
 
 
 @dataclass(frozen=True)
@@ -44,74 +50,75 @@ class _Raster:
     """What is read from a file. Bands count from 1, as in GDAL."""
 
     path: str
-    name: str
-    """What GDAL opens."""
+    variable: str
     bands: tuple[int, ...]
     dtype: np.dtype
     block_height: int
     has_mask: bool
     alpha: int | None
     doubt_alpha: bool
+    nodata: tuple[float, ...]
     opening: dict[str, str]
     """The driver, and its options."""
 
 
-_cache_lock = threading.Lock()
-_cache_sizes: list[int] = []  # What each block under way found. The first is the user's own.
-
-
 @contextlib.contextmanager
-def _small_cache() -> Iterator[None]:
-    """GDAL has one cache for all threads, so the last to leave gives the user's size back."""
-    from rasterio.env import get_gdal_config, set_gdal_config
-
-    with _cache_lock:
-        _cache_sizes.append(get_gdal_config("GDAL_CACHEMAX"))
-        set_gdal_config("GDAL_CACHEMAX", _CACHE_BYTES)
-    try:
-        yield
-    finally:
-        with _cache_lock:
-            set_gdal_config("GDAL_CACHEMAX", _cache_sizes.pop())
-
-
-@contextlib.contextmanager
-def gdal_settings() -> Iterator[None]:
+def opened_raster(path: str, variable: str = "", **options: str) -> Iterator[Any]:
+    """`variable` is one of several rasters in a NetCDF file."""
     import rasterio
 
-    # catch_warnings is not safe in threads, and a raster without a position is ordinary here.
-    warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
-    with _small_cache(), rasterio.Env(**_SETTINGS):
-        yield
-
-
-@contextlib.contextmanager
-def opened_raster(path: str, name: str = "") -> Iterator[Any]:
-    """`name` is GDAL's for one of several rasters in the file."""
-    import rasterio
-
-    with open(path, "rb"):  # The system's error for a missing file is clearer than GDAL's.
-        pass
-    with gdal_settings(), rasterio.open(name or path) as file:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(gdal_settings())
+        stack.enter_context(raising_failures())
+        if access.is_plain(path):  # The system's errors are clearer than GDAL's.
+            access.read_start(path, 0)
+        companions: list[str] | None = []
+        if not path.lower().endswith(NETCDF):  # Its library opens the file itself.
+            file = stack.enter_context(rasterio.open(gdal_name(path), **options))
+            companions = None if options or access.is_plain(path) else _needs_copy(path, file)
+        if companions is not None:
+            local = stack.enter_context(access.on_disk(path, companions))
+            name = f'NETCDF:"{local}":{variable}' if variable else local
+            file = stack.enter_context(rasterio.open(name, **options))
         yield file
 
 
+def _needs_copy(path: str, file: Any) -> list[str] | None:
+    """The names of the files to copy with it, if GDAL cannot read it through Python.
+
+    There it is told wrongly where a file ends, and so reads no world file and no `.prj`.
+    """
+    if file.driver == "VRT" or (file.driver == "GTiff" and not file.transform.is_identity):
+        return None
+    _ = file.transform, file.crs, file.files  # It looks for sidecars only when it is asked.
+    others = sorted(os.path.basename(own) for own in files_found() - {path})
+    is_binary = all(name.lower().endswith((".aux.xml", ".msk", ".ovr")) for name in others)
+    return None if file.driver in _BY_RANGES and is_binary else others
+
+
 def netcdf_variables(path: str) -> dict[str, str]:
-    """GDAL's name for each variable that it can read as a raster."""
+    """The variables that GDAL can read as rasters, each with what `opened_raster` needs for it."""
     with opened_raster(path) as file:
         if file.count:
-            return {file.tags(1).get("NETCDF_VARNAME", ""): path}
+            return {file.tags(1).get("NETCDF_VARNAME", ""): ""}
         names = (name.rpartition(":")[2].lstrip("/") for name in file.subdatasets)
-        return {name: f'NETCDF:"{path}":{name}' for name in names}
+        return {name: name for name in names}
 
 
-def inspect_raster(path: str, hints: Hints, name: str = "") -> Source:
-    with opened_raster(path, name) as file:
-        return raster_source(path, file, hints, name)
+def inspect_raster(path: str, hints: Hints, variable: str = "") -> Source:
+    from rasterio.errors import RasterioIOError
+
+    try:
+        with opened_raster(path, variable) as file:
+            return raster_source(path, file, hints, variable)
+    except RasterioIOError:
+        if not path.lower().endswith(pictures.PILLOWS_OWN):
+            raise
+    return pictures.inspect_picture(path)
 
 
-def raster_source(path: str, file: Any, hints: Hints, name: str = "") -> Source:
-    from rasterio.enums import ColorInterp, MaskFlags
+def raster_source(path: str, file: Any, hints: Hints, variable: str = "") -> Source:
+    from rasterio.enums import ColorInterp
 
     alpha = hints.alpha
     _check_single(path, file)
@@ -123,24 +130,31 @@ def raster_source(path: str, file: Any, hints: Hints, name: str = "") -> Source:
     dtypes = [stored_dtype(path, np.dtype(own)) for own in names]
     details = list(zip(file.descriptions, file.nodatavals, file.scales, file.offsets, strict=True))
     bands = tuple(_band(dtype, *details[n - 1]) for n, dtype in zip(numbers, dtypes, strict=True))
-    explained = {MaskFlags.all_valid, MaskFlags.alpha}
+    flags = file.mask_flag_enums
     has_mask = any(
-        not explained.intersection(flags) and flags != [MaskFlags.nodata]
-        for flags in (list(file.mask_flag_enums[n - 1]) for n in numbers)
+        _needs_gdals_mask(set(flags[n - 1]), file.nodatavals[n - 1], band)
+        for n, band in zip(numbers, bands, strict=True)
     )
     grid, notes = _grid(path, file)
     block: Shape = tuple(map(min, file.block_shapes[0], grid.shape))
     doubt = alpha is None and file.driver not in ("PNG", "WEBP", "GIF")
-    files = tuple(own for own in _files_under(file, {path}) if own != path)
+    files = tuple(_files_under(file, {path}))
+    if not access.is_plain(path) and file.driver != "VRT":  # They may be those of a copy.
+        files = tuple(join(os.path.dirname(path), os.path.basename(own)) for own in files)
+    files = tuple(own for own in files if own != path)
+    turn = (
+        pictures.orientation(path, file.driver) if file.driver != "GTiff" or not grid.located else 1
+    )
     raster = _Raster(
         path,
-        name or path,
+        variable,
         numbers,
         common_dtype(dtypes, path),
         block[0],
         has_mask,
         (tagged or [None])[0],
         doubt,
+        tuple(band.nodata for band in bands),
         _opening(file.driver, bool(files)),
     )
     return Source(
@@ -158,36 +172,31 @@ def raster_source(path: str, file: Any, hints: Hints, name: str = "") -> Source:
         rgb=_rgb(file, [colours[n].name for n in numbers]),
         class_names=_category_names(files),
         notes=notes,
+        orientation=1 if grid.located else turn,
+        is_lossy=file.driver == "JPEG" or "JPEG" in _compression(file),
     )
 
 
+def _needs_gdals_mask(flags: set[Any], tag: float | None, band: Band) -> bool:
+    """Whether neither alpha nor the band's nodata value tells which pixels GDAL calls valid."""
+    from rasterio.enums import MaskFlags
+
+    if flags == {MaskFlags.nodata}:  # GDAL cuts the fraction off an integer band's tag.
+        return math.isnan(band.nodata) and tag is not None and not math.isnan(tag)
+    return not flags & {MaskFlags.all_valid, MaskFlags.alpha}
+
+
 def _check_single(path: str, file: Any) -> None:
-    """GDAL would give the first of several rasters, pages or frames."""
+    """GDAL would give the first of several rasters or pages."""
     if not file.count or (file.subdatasets and file.driver != "netCDF"):
         raise SourceError(
             f"{path} holds several rasters ({listing(file.subdatasets, 3)}). Save the one that "
             "you need with gdal_translate, as a GeoTIFF or a VRT."
         )
-    if file.driver in _ANIMATED and (frames := _frames(path)) > 1:
-        raise SourceError(
-            f"{path} is an animation of {frames} frames. Save them as files of their own, and "
-            "give those as cases, or as one volume with {z} in a pattern."
-        )
 
 
-def _frames(path: str) -> int:
-    from PIL import Image
-
-    # Its own class opens a file without Pillow's limit on size, which is for decoding.
-    Image.init()
-    with open(path, "rb") as file:
-        start = file.read(16)
-        for name in _ANIMATED:
-            factory, accepts = Image.OPEN[name]
-            if accepts and accepts(start) is True:
-                file.seek(0)
-                return int(getattr(factory(file, path), "n_frames", 1))
-    return 1
+def _compression(file: Any) -> str:
+    return file.tags(ns="IMAGE_STRUCTURE").get("COMPRESSION", "")
 
 
 def _opening(driver: str, has_sidecars: bool) -> dict[str, str]:
@@ -216,9 +225,11 @@ def _files_under(file: Any, seen: set[str]) -> Iterator[str]:
     import rasterio
 
     for name in file.files:
-        yield name
-        if name.lower().endswith(".vrt") and os.path.normpath(name) not in seen:
-            seen.add(os.path.normpath(name))
+        path = plain_name(name)
+        path = path if access.is_plain(path) else join(path, "")
+        yield path
+        if name.lower().endswith(".vrt") and join(path, "") not in seen:
+            seen.add(join(path, ""))
             with rasterio.open(name) as inner:
                 yield from _files_under(inner, seen)
 
@@ -228,18 +239,15 @@ def _band(
 ) -> Band:
     """Nodata as the band's own type holds it. One that no pixel can have is none."""
     value = math.nan if nodata is None else nodata
-    if dtype.kind == "f":
-        with np.errstate(over="ignore"):
-            value = float(dtype.type(value))
-    elif not (
-        float(value).is_integer() and np.iinfo(dtype).min <= value <= float(np.iinfo(dtype).max)
-    ):
-        value = math.nan
+    if not (dtype.kind == "f" and math.isinf(value)):
+        value = as_held(value, dtype)
     return Band(name or None, value, scale or 1.0, offset, nodata is not None)
 
 
 def _grid(path: str, file: Any) -> tuple[Grid, tuple[str, ...]]:
     crs = file.crs.to_wkt() if file.crs else None
+    if file.driver == "PNM" and len(file.files) == 1:
+        return pictures.picture_grid(file.shape), ()  # rasterio gives stray memory as its place.
     grid = checked_grid(path, Grid.from_transform(file.shape, tuple(file.transform), crs))
     if not file.transform.is_identity:
         return grid, ()
@@ -257,18 +265,17 @@ def _category_names(files: tuple[str, ...]) -> dict[int, str]:
     for name in files:
         if name.lower().endswith(".aux.xml"):
             with contextlib.suppress(OSError, ElementTree.ParseError):
-                found = ElementTree.parse(name).iterfind("PAMRasterBand[1]/CategoryNames/Category")
+                found = ElementTree.fromstring(access.read_start(name)).iterfind(_CATEGORIES)
                 return {number: item.text for number, item in enumerate(found) if item.text}
     return {}
 
 
 def _open(raster: _Raster, workspace: Workspace) -> Read:
     """Read whole rows of blocks, and keep the rest for the next slab, so each is decoded once."""
-    import rasterio
-
-    workspace.enter_context(gdal_settings())
-    with blaming(raster.path):
-        file = workspace.enter_context(rasterio.open(raster.name, **raster.opening))
+    with reading(raster.path):
+        file = workspace.enter_context(
+            opened_raster(raster.path, raster.variable, **raster.opening)
+        )
     held: list[tuple[Box, Slab]] = []
 
     def read(box: Box) -> Slab:
@@ -287,7 +294,7 @@ def _open(raster: _Raster, workspace: Workspace) -> Read:
         held.clear()
         stop = min(round_up(rows.stop, raster.block_height), file.height)
         area = slice(rows.start, stop), columns
-        with blaming(raster.path):
+        with reading(raster.path):
             slab = _read_window(raster, file, area)
         if stop > rows.stop:
             held.append((area, slab))
@@ -309,6 +316,10 @@ def _read_window(raster: _Raster, file: Any, box: Box) -> Slab:
         data = file.read(raster.bands, window=window)
     else:
         data = np.stack([file.read(n, window=window).astype(raster.dtype) for n in raster.bands])
+    for plane, number, nodata in zip(data, raster.bands, raster.nodata, strict=True):
+        if file.dtypes[number - 1].startswith("float") and _nearly_holds(plane, nodata):
+            is_masked = file.read_masks(number, window=window) == 0
+            plane[is_masked & _is_near(plane, nodata)] = nodata
     mask = file.read_masks(raster.bands, window=window) != 0 if raster.has_mask else None
     if raster.alpha:
         alpha = file.read(raster.alpha, window=window)
@@ -321,3 +332,18 @@ def _read_window(raster: _Raster, file: Any, box: Box) -> Slab:
             )
         mask = np.broadcast_to(visible, data.shape) if mask is None else mask & visible
     return Slab(data, mask)
+
+
+def _nearly_holds(values: np.ndarray, nodata: float) -> bool:
+    """Whether a nodata tag may have been rounded. GDAL then says which pixels it stands for."""
+    if not math.isfinite(nodata) or nodata == 0:
+        return False
+    return bool((_is_near(values, nodata) & (values != nodata)).any())
+
+
+def _is_near(values: np.ndarray, nodata: float) -> np.ndarray:
+    """GDAL's comparison overflows for the largest floats, and calls them all equal."""
+    low, high = sorted((nodata * (1 - _NEAR), nodata * (1 + _NEAR)))
+    if abs(nodata) > _HUGE:
+        low, high = (-np.inf, -_HUGE) if nodata < 0 else (_HUGE, np.inf)
+    return (values >= low) & (values <= high)

@@ -6,6 +6,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from chunkify.files import access
 from chunkify.sizes import format_size
 from chunkify.sources.source import unreadable
 
@@ -19,9 +20,9 @@ def check_length(path: str, raster: Any) -> None:
         values = raster.count * math.prod(raster.shape)
         needed = int(tags.get("header_offset", 0)) + values * np.dtype(raster.dtypes[0]).itemsize
     elif raster.driver == "netCDF":
-        with open(path, "rb") as file:
+        with access.open_file(path) as file:
             needed = _netcdf_length(file) if file.read(3) == b"CDF" else 0
-    if (missing := needed - os.path.getsize(path)) > 0:
+    if (missing := needed - access.size(path)) > 0:
         raise unreadable(path, f"it is truncated, {format_size(missing)} short of its header")
 
 

@@ -1,21 +1,26 @@
 """TIFF stacks: plain pages, ImageJ's and OME's. One page is a raster like any other."""
 
+import contextlib
 import functools
 import math
 import os
+import re
 import xml.etree.ElementTree as ElementTree
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from chunkify.errors import SourceError
+from chunkify.files import access
+from chunkify.files.urls import join
 from chunkify.geometry import Box, Shape, box_shape
 from chunkify.sources.formats.arrays import ArrayHeader, array_source, as_channels, chosen_names
 from chunkify.sources.formats.payload import Payload, check_room, open_values
-from chunkify.sources.formats.raster import gdal_settings, opened_raster, raster_source
-from chunkify.sources.source import Hints, Source, Workspace, blaming, unreadable
+from chunkify.sources.formats.raster import opened_raster, raster_source
+from chunkify.sources.gdal import gdal_name, gdal_settings, reading
+from chunkify.sources.source import Hints, Source, Workspace, unreadable
 from chunkify.sources.units import millimetres
 
 _BIG_TIFF = 43
@@ -26,16 +31,14 @@ _UNNAMED = "IQ"  # What tifffile calls an axis that the file does not.
 def inspect_tiff(path: str, hints: Hints) -> Source:
     with opened_raster(path) as file:
         if not _may_be_stack(file):
-            if file.driver == "GTiff" and _page_after(path, None) >= os.path.getsize(path):
+            if file.driver == "GTiff" and _page_after(path, None) >= access.size(path):
                 raise unreadable(path, _CUT)
             source = raster_source(path, file, hints)
-            unused = [
-                name for name in ("array", "case_axis") if getattr(hints, name) not in (None, ())
-            ]
+            unused = hints.among(("array", "case_axis"))
             text = file.get_tag_item("TIFFTAG_IMAGEDESCRIPTION") or ""
             has_spacing = "PhysicalSizeX" in text or "\nunit=" in text
             notes = (f"{path} is one page, whose spacing is kept only by --voxel-size.",)
-            return replace(source, ignored=tuple(unused), notes=source.notes + notes * has_spacing)
+            return replace(source, ignored=unused, notes=source.notes + notes * has_spacing)
         if file.crs:
             raise SourceError(
                 f"{path} holds {len(file.subdatasets)} pages with a position on a map. Save each "
@@ -56,14 +59,12 @@ def _may_be_stack(file: Any) -> bool:
 
 
 def _inspect_stack(path: str, hints: Hints) -> Source:
-    import tifffile
-
-    with tifffile.TiffFile(path) as file:
+    with _tiff_file(path) as file:
         # Pages that were added one by one are a series each, though they make one stack.
         is_appended = (
             file.is_shaped and len(file.series) > 1 and all(len(n) == 1 for n in file.series)
         )
-    with tifffile.TiffFile(path, is_shaped=False if is_appended else None) as file:
+    with _tiff_file(path, is_shaped=False if is_appended else None) as file:
         _check_whole(path, file)
         names = [own.name for own in file.series]
         if not all(names) or len(set(names)) < len(names):
@@ -73,6 +74,32 @@ def _inspect_stack(path: str, hints: Hints) -> Source:
             for name in chosen_names(path, names, hints)
         }
     return as_channels({name: array_source(header, hints) for name, header in headers.items()})
+
+
+@contextlib.contextmanager
+def _tiff_file(path: str, **options: Any) -> Iterator[Any]:
+    """tifffile finds the other files of an OME set only on a disk."""
+    import tifffile
+
+    with contextlib.ExitStack() as stack:
+        given, name = path, os.path.basename(path)
+        if not access.is_plain(path):
+            given = stack.enter_context(access.open_file(path))
+            with tifffile.TiffFile(given, name=name) as file:
+                named = set(re.findall(r'FileName="([^"]+)"', file.ome_metadata or "")) - {name}
+            given.seek(0)
+            folder = os.path.dirname(path)
+            if others := sorted(own for own in named if access.may_exist(join(folder, own))):
+                given = stack.enter_context(access.on_disk(path, others))
+        yield stack.enter_context(tifffile.TiffFile(given, **options))
+
+
+def _path_of(page: Any, file: Any, path: str) -> str:
+    """Where a page's file really is, if `file` is a stream or a copy."""
+    if page.parent is file:
+        return path
+    name = os.path.relpath(page.parent.filehandle.path, file.filehandle.dirname)
+    return join(os.path.dirname(path), name)
 
 
 def _check_whole(path: str, file: Any) -> None:
@@ -86,7 +113,7 @@ def _check_whole(path: str, file: Any) -> None:
 
 def _page_after(path: str, page: int | None) -> int:
     """Where the page after the one at an offset, or after the first, is said to be. 0 for none."""
-    with open(path, "rb") as file:
+    with access.open_file(path) as file:
         order: Any = "little" if file.read(2) == b"II" else "big"
 
         def number(size: int) -> int:
@@ -120,9 +147,9 @@ def _header(path: str, file: Any, number: int) -> ArrayHeader:
         raise SourceError(
             f"{path} has tiles in 3D, which chunkify does not read. Save it as pages."
         )
-    places = tuple((page.parent.filehandle.path, page.offset) for page in pages)
+    places = tuple((_path_of(page, file, path), page.offset) for page in pages)
     opener = functools.partial(_open_pages, places, shape, key.shape, key.axes, dtype)
-    files = tuple(dict.fromkeys(name for name, _ in places if name != file.filehandle.path))
+    files = tuple(dict.fromkeys(name for name, _ in places if name != path))
     return ArrayHeader(path, shape, dtype, opener, files=files, **details)
 
 
@@ -171,7 +198,7 @@ def _open_pages(
         for at in np.ndindex(out.shape[: len(lead)]):
             index = [part.start + n for part, n in zip(box, at, strict=False)]
             file, offset = places[int(np.ravel_multi_index(index, lead)) if lead else 0]
-            with blaming(file), rasterio.open(f"GTIFF_DIR:off:{offset}:{file}") as page:
+            with reading(file), rasterio.open(f"GTIFF_DIR:off:{offset}:{gdal_name(file)}") as page:
                 values = page.read(window=window)[parts.get("S", 0)]
             out[at] = np.moveaxis(values, 0, -1) if page_axes == "YXS" else values
         return out

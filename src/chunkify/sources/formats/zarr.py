@@ -2,7 +2,6 @@
 
 import base64
 import functools
-import os
 import struct
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import SourceError, listing
+from chunkify.files import access
+from chunkify.files.urls import join
 from chunkify.geometry import Box
 from chunkify.sources.formats.arrays import (
     ArrayHeader,
@@ -28,13 +29,23 @@ _DOCUMENTS = ("zarr.json", ".zarray", ".zgroup")
 
 
 def is_zarr(path: str) -> bool:
-    return any(os.path.isfile(os.path.join(path, name)) for name in _DOCUMENTS)
+    if not (path.lower().endswith(".zarr") or access.is_folder(path)):
+        return False
+    return any(access.may_exist(join(path, name)) for name in _DOCUMENTS)
+
+
+def _store(path: str) -> Any:
+    if access.is_plain(path):
+        return path
+    from chunkify.sources.formats.zarr_store import FilesStore
+
+    return FilesStore(path)
 
 
 def inspect_zarr(path: str, hints: Hints) -> Source:
     import zarr
 
-    root = zarr.open(path, mode="r")
+    root = zarr.open(_store(path), mode="r")
     if "chunkify" in root.attrs:
         raise SourceError(f"{path} is a chunkify store. Convert its sources, or export it first.")
     nodes = dict(_images(root, ""))
@@ -110,4 +121,4 @@ def _header(path: str, node: Any) -> ArrayHeader:
 def _open(path: str, name: str, _: Workspace) -> Callable[[Box], Any]:
     import zarr
 
-    return zarr.open_array(path, path=name, mode="r").__getitem__
+    return zarr.open_array(_store(path), path=name, mode="r").__getitem__

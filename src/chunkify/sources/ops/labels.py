@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from chunkify.errors import SourceError
-from chunkify.geometry import Box, box_shape, box_start
+from chunkify.geometry import Box, box_shape, first_index
 from chunkify.sources.ops.combine import joined
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace
 
@@ -55,9 +55,9 @@ def _open_label(source: Source, dtype: np.dtype, nodata: float, workspace: Works
         bad = ~(good | missing) & slab.full_mask()
         if bad.any():
             raise SourceError(
-                f"{source.path} holds the value {data[bad][0]:.6g} at {_first(bad[0], box)}, which "
-                "is no class number. Was it interpolated? Save it with whole numbers, or "
-                "convert it as an image."
+                f"{source.path} holds the value {data[bad][0]:.6g} at {first_index(bad[0], box)}, "
+                "which is no class number. Was it interpolated? Save it with whole numbers, cut "
+                "it at a --threshold, or convert it as a --target."
             )
         out = np.where(good, rounded, 0).astype(dtype)
         if missing.any():
@@ -113,9 +113,9 @@ def _open_merged(
                     other = before[taken][0]
                     raise SourceError(
                         f"{source.path}: {name!r} overlaps {names[int(other)]!r} at "
-                        f"{_first(inside & (out[0] == other), box)}. Use --overlap first or last "
-                        "to let the order of --classes decide, or --overlap channels to keep one "
-                        "channel for each."
+                        f"{first_index(inside & (out[0] == other), box)}. Use --overlap first or "
+                        "last to let the order of --classes decide, or --overlap channels to keep "
+                        "one channel for each."
                     )
                 winner = np.minimum if overlap == "first" else np.maximum
                 out[0][inside] = np.where(taken, winner(before, number), number)
@@ -137,12 +137,7 @@ def _segment_masks(source: Source, slab: Slab, box: Box) -> Iterator[tuple[str, 
                 yield segment.name, inside
         if unnamed.any():
             raise SourceError(
-                f"{source.path} holds the value {layer[unnamed][0]} at {_first(unnamed, box)}, "
-                "which none of its segments has. Save it again from Slicer, or as a plain label "
-                "map."
+                f"{source.path} holds the value {layer[unnamed][0]} at "
+                f"{first_index(unnamed, box)}, which none of its segments has. Save it again from "
+                "Slicer, or as a plain label map."
             )
-
-
-def _first(where: np.ndarray, box: Box) -> tuple[int, ...]:
-    index = np.unravel_index(where.argmax(), where.shape)
-    return tuple(np.add(index, box_start(box)).tolist())

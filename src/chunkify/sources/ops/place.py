@@ -6,17 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from chunkify.geometry import (
-    Box,
-    Grid,
-    box_shape,
-    corners,
-    intersect,
-    relative,
-    slab_shape,
-    tiles,
-    whole,
-)
+from chunkify.geometry import Box, Grid, box_shape, corners, intersect, relative, whole
 from chunkify.sources.source import Read, Slab, Source, Workspace
 
 
@@ -83,18 +73,3 @@ def _open(source: Source, matrix: np.ndarray, axes: list[int], workspace: Worksp
         return Slab(turned(slab.data), None if slab.mask is None else turned(slab.mask))
 
     return read
-
-
-def count_labelled(source: Source, box: Box) -> int:
-    """The voxels of a label in a box that are neither 0 nor nodata."""
-    count = 0
-    unit = source.block or (1,) * len(box)
-    with Workspace() as workspace:
-        read = source.open(workspace)
-        for part in tiles(box, slab_shape(source.grid.shape, unit, 1 << 24, source.order)):
-            slab = read(part)
-            labelled = (slab.data != 0) & slab.full_mask()
-            if not math.isnan(source.bands[0].nodata):
-                labelled &= slab.data != source.bands[0].nodata
-            count += int(np.count_nonzero(labelled.any(axis=0)))
-    return count

@@ -1,4 +1,4 @@
-"""Resample a source onto any grid: rasters through GDAL's warper, the rest through SimpleITK.
+"""Resample a source onto any grid.
 
 The target is always computed in the same tiles, so the result cannot depend on the slabs that
 are asked for.
@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from chunkify.crs import reproject_points, same_crs
 from chunkify.geometry import (
     TOLERANCE,
     Box,
@@ -20,28 +21,25 @@ from chunkify.geometry import (
     corners,
     index_map,
     intersect,
-    parse_crs,
     placement,
     relative,
     round_up,
-    same_crs,
     tiles,
     whole,
 )
-from chunkify.sources.formats.raster import gdal_settings
+from chunkify.sources.ops.interpolate import interpolate
+from chunkify.sources.ops.longitudes import facing
 from chunkify.sources.ops.place import blank, needs_mask, place
 from chunkify.sources.source import Read, Slab, Source, Workspace, blaming
 
 _TILES = {1: (1 << 20,), 2: (256, 2048), 3: (8, 512, 512)}
 _SOURCE_VALUES = 1 << 23  # About the most that one tile reads.
 _SPLINE_REACH = 12.0  # Beyond this, a voxel's weight in a cubic spline is below 1e-6.
-_GDAL_METHODS = {"linear": "bilinear", "cubic": "cubic", "area": "average"}
-_ITK_METHODS = {"nearest": "sitkNearestNeighbor", "linear": "sitkLinear", "cubic": "sitkBSpline"}
-_NO_CRS = "EPSG:3857"  # The warper needs a CRS, and any does if both sides have it.
 
 
 def regrid(source: Source, target: Grid, extend: bool = False) -> Source:
     """A source on another grid: without loss where its voxels fit that, and else resampled."""
+    source = facing(source, target)
     matrix = placement(source.grid, target)
     return _resample(source, target, extend) if matrix is None else place(source, target, matrix)
 
@@ -89,14 +87,8 @@ def covering(source: Grid, target: Grid) -> Grid | None:
 
 
 def _reproject_indexes(source: Grid, target: Grid, indexes: np.ndarray) -> np.ndarray:
-    from rasterio.warp import transform
-
-    ones = np.ones((1, indexes.shape[1]))
-    x, y, _ = target.affine @ np.vstack([indexes, ones])
-    with gdal_settings():
-        world = np.array(transform(parse_crs(target.crs), parse_crs(source.crs), x, y))
-    world[~np.isfinite(world)] = np.nan
-    return (np.linalg.inv(source.affine) @ np.vstack([world, ones]))[:-1]
+    world = reproject_points(target.to_world(indexes.T), str(target.crs), str(source.crs))
+    return source.to_indexes(world).T
 
 
 def scales_between(source: Grid, target: Grid) -> tuple[float, ...]:
@@ -185,7 +177,7 @@ def _resample_tile(
 ) -> Slab:
     # Resampling each voxel's own index serves every channel and type, bit for bit.
     numbers = np.arange(math.prod(old.shape), dtype=np.float64).reshape(old.shape)
-    nearest = _interpolate(numbers, old, new, None)
+    nearest = interpolate(numbers, old, new, None)
     inside = ~np.isnan(nearest)
     picks = nearest[inside].astype(np.int64)
     out = blank(source, whole(new.shape))
@@ -195,15 +187,15 @@ def _resample_tile(
         valid = slab.full_mask()[channel] if slab.mask is not None else None
         if out.mask is not None:
             out.mask[channel][inside] = True if valid is None else valid.reshape(-1)[picks]
-        if source.categorical or source.dtype.kind == "b":
-            if source.interpolation == "linear":
+        if source.categorical or band.holds_classes or source.dtype.kind == "b":
+            if source.interpolation == "linear" and not band.holds_classes:
                 _vote(values, valid, band.nodata, result, old, new, scales)
             continue
         real = values.astype(np.float64)
         invalid = (real == band.nodata) | ~np.isfinite(real)
         invalid = invalid if valid is None else invalid | ~valid
         real[invalid] = np.nan
-        smooth = _interpolate(real, old, new, scales, source.interpolation or "linear")
+        smooth = interpolate(real, old, new, scales, source.interpolation or "linear")
         usable = np.isfinite(smooth) & inside
         usable[inside] &= ~invalid.reshape(-1)[picks]
         smooth = smooth[usable]
@@ -231,90 +223,6 @@ def _vote(
     known = values != nodata if valid is None else valid & (values != nodata)
     most, may_change = np.zeros(new.shape), result != nodata
     for number in np.unique(values[known]):
-        weight = _interpolate((known & (values == number)).astype(float), old, new, scales)
+        weight = interpolate((known & (values == number)).astype(float), old, new, scales)
         wins = may_change & (weight > most + 1e-9)
         result[wins], most[wins] = number, weight[wins]
-
-
-def _interpolate(
-    values: np.ndarray,
-    old: Grid,
-    new: Grid,
-    scales: tuple[float, ...] | None,
-    method: str = "linear",
-) -> np.ndarray:
-    """NaN is left out of the weights, and stands for outside. Without `scales`, the nearest."""
-    if new.kind == "raster":
-        return _warp(values, old, new, scales, method)
-    if method == "area":
-        return _averaged(values, old, new)
-    missing = np.isnan(values)
-    if not missing.any():
-        return _itk_resample(values, old, new, method if scales else "nearest")
-    # A spline cannot leave voxels out, so beside nodata it is linear too.
-    total = _itk_resample(np.where(missing, 0, values), old, new, "linear")
-    with np.errstate(invalid="ignore", divide="ignore"):
-        return total / _itk_resample(1.0 - missing, old, new, "linear")
-
-
-def _averaged(values: np.ndarray, old: Grid, new: Grid) -> np.ndarray:
-    """The mean of points spread over each new voxel, at least one for each old voxel in it."""
-    lengths = np.linalg.norm(index_map(old, new)[:-1, :-1], axis=0)
-    counts = np.maximum(np.ceil(lengths - 1e-6), 1).astype(int)
-    fine = _interpolate(values, old, new.rescale(counts * new.shape, 1 / counts), (1.0,))
-    blocks = fine.reshape([n for pair in zip(new.shape, counts, strict=True) for n in pair])
-    within = tuple(range(1, blocks.ndim, 2))
-    with np.errstate(invalid="ignore"):
-        return np.nansum(blocks, axis=within) / (~np.isnan(blocks)).sum(axis=within)
-
-
-def _warp(
-    values: np.ndarray, old: Grid, new: Grid, scales: tuple[float, ...] | None, method: str
-) -> np.ndarray:
-    from rasterio import Affine
-    from rasterio.warp import Resampling, reproject
-
-    # Left alone, GDAL would widen its kernel by each tile's own ratio of sizes.
-    options = {"YSCALE": repr(1 / scales[0]), "XSCALE": repr(1 / scales[1])} if scales else {}
-    out = np.full(new.shape, np.nan)
-    same = same_crs(old.crs, new.crs)
-    if same:  # Pixel units, away from the identity and from whatever the real CRS wraps around.
-        frame = Grid.from_transform(old.shape, (2, 0, 10, 0, -2, -10), _NO_CRS)
-        old, new = frame, frame.remap(new.shape, index_map(old, new))
-    with gdal_settings():
-        reproject(
-            values,
-            out,
-            src_transform=Affine(*old.transform),
-            src_crs=parse_crs(old.crs),
-            src_nodata=np.nan,
-            dst_transform=Affine(*new.transform),
-            dst_crs=parse_crs(new.crs),
-            dst_nodata=np.nan,
-            resampling=Resampling[_GDAL_METHODS[method]] if scales else Resampling.nearest,
-            tolerance=0.125 if same else 1e-9,
-            warp_mem_limit=512,
-            **options,
-        )
-    return out
-
-
-def _itk_resample(values: np.ndarray, old: Grid, new: Grid, method: str) -> np.ndarray:
-    import SimpleITK
-
-    extra = 3 - new.ndim
-    matrix = np.eye(4)
-    matrix[extra:, extra:] = index_map(old, new)
-    # A voxel halfway between two takes the later, despite rounding.
-    nudge = 1e-9 if method == "nearest" else 0
-    transform = SimpleITK.AffineTransform(
-        matrix[2::-1, 2::-1].ravel().tolist(), (matrix[2::-1, 3] + nudge).tolist()
-    )
-    resampler = SimpleITK.ResampleImageFilter()
-    resampler.SetNumberOfThreads(1)
-    resampler.SetSize([*new.shape[::-1], *[1] * extra])
-    resampler.SetTransform(transform)
-    resampler.SetInterpolator(getattr(SimpleITK, _ITK_METHODS[method]))
-    resampler.SetDefaultPixelValue(math.nan)
-    image = SimpleITK.GetImageFromArray(values.reshape((1,) * extra + old.shape), isVector=False)
-    return np.reshape(SimpleITK.GetArrayFromImage(resampler.Execute(image)), new.shape)

@@ -16,7 +16,7 @@ _SLAB_VALUES = 1 << 23
 
 def with_nodata(source: Source, nodata: float) -> Source:
     """A value that the file itself declares stays nodata too, by way of a mask."""
-    held = _as_held(nodata, source.dtype)
+    held = as_held(nodata, source.dtype)
     if math.isnan(held):  # No voxel can have it.
         return source
     if any(not math.isnan(band.nodata) and band.nodata != held for band in source.bands):
@@ -33,7 +33,7 @@ def with_dtype(source: Source, dtype: np.dtype) -> Source:
     def is_lost(band: Band) -> bool:
         if math.isnan(band.nodata):
             return band.nodata_declared and dtype.kind != "f"
-        return _as_held(band.nodata, dtype) != band.nodata
+        return as_held(band.nodata, dtype) != band.nodata
 
     if any(map(is_lost, source.bands)):
         source = _nodata_as_mask(source)
@@ -51,7 +51,7 @@ def nonzero_extent(source: Source) -> Box | None:
     """The box around the values that are neither 0 nor nodata, in any channel."""
     seen = [np.zeros(n, bool) for n in source.grid.shape]
     for box, slab in slabs_of(source):
-        counted = (slab.data != 0) & _is_valid(source, slab)
+        counted = (slab.data != 0) & is_valid(source, slab)
         for axis, part in enumerate(box):
             others = tuple(n for n in range(counted.ndim) if n != axis + 1)
             seen[axis][part] |= counted.any(axis=others)
@@ -68,14 +68,20 @@ def classes_in(source: Source) -> set[int]:
                 (np.flatnonzero(slab.data.reshape(len(slab.data), -1).any(axis=1)) + 1).tolist()
             )
         else:
-            values = slab.data[_is_valid(source, slab)]
+            values = slab.data[is_valid(source, slab)]
             found.update(
                 np.unique(values[1:][values[1:] != values[:-1]]).tolist(), values[:1].tolist()
             )
     return found
 
 
-def slabs_of(source: Source) -> Iterator[tuple[Box, Slab]]:
+def count_labelled(source: Source, box: Box) -> int:
+    """The voxels of a label in a box that are neither 0 nor nodata."""
+    labelled = ((slab.data != 0) & is_valid(source, slab) for _, slab in slabs_of(source, box))
+    return sum(int(np.count_nonzero(own.any(axis=0))) for own in labelled)
+
+
+def slabs_of(source: Source, within: Box | None = None) -> Iterator[tuple[Box, Slab]]:
     """All of a source, in the order that is cheapest to read."""
     shape = source.grid.shape
     size = slab_shape(
@@ -84,12 +90,13 @@ def slabs_of(source: Source) -> Iterator[tuple[Box, Slab]]:
     with Workspace() as workspace:
         read = source.open(workspace)
         for box in sorted(
-            tiles(whole(shape), size), key=lambda box: [box[n].start for n in source.order]
+            tiles(within or whole(shape), size),
+            key=lambda box: [box[n].start for n in source.order],
         ):
             yield box, read(box)
 
 
-def _as_held(value: float, dtype: np.dtype) -> float:
+def as_held(value: float, dtype: np.dtype) -> float:
     """NaN if the type has no such value."""
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
@@ -99,7 +106,7 @@ def _as_held(value: float, dtype: np.dtype) -> float:
     return value if float(value).is_integer() and low <= value <= high else math.nan
 
 
-def _is_valid(source: Source, slab: Slab) -> np.ndarray:
+def is_valid(source: Source, slab: Slab) -> np.ndarray:
     nodata = source.nodata.reshape(-1, *[1] * source.grid.ndim)
     valid = slab.data == slab.data if slab.mask is None else slab.mask & (slab.data == slab.data)
     return valid if np.isnan(nodata).all() else valid & (slab.data != nodata)
@@ -115,7 +122,7 @@ def _open_masked(source: Source, workspace: Workspace) -> Read:
 
     def read(box: Box) -> Slab:
         slab = inner(box)
-        valid = _is_valid(source, slab)
+        valid = is_valid(source, slab)
         return Slab(np.where(valid, slab.data, slab.data.dtype.type(0)), valid)
 
     return read

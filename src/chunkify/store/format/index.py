@@ -12,6 +12,7 @@ import numpy as np
 
 from chunkify.errors import NotFoundError, listing, suggestion
 from chunkify.geometry import Grid, Shape
+from chunkify.roles import TARGET
 from chunkify.sizes import MIB
 from chunkify.store.format.copies import CacheUse, Copies
 from chunkify.store.format.outputs import plain_parameters
@@ -32,6 +33,7 @@ from chunkify.store.format.schema import (
     unit_arrays,
 )
 from chunkify.store.format.shard import damaged, unreadable
+from chunkify.store.format.versions import FORMAT_1_SETTINGS
 from chunkify.store.storage.base import Storage
 from chunkify.threads import sized_cache, thread_pool
 
@@ -39,11 +41,6 @@ T = TypeVar("T")
 
 SAMPLES_CACHE_BYTES = 256 * MIB
 _SAMPLES_AT_ONCE = 32
-_FORMAT_1_SETTINGS = {
-    *("patch", "codec", "chunks", "shards", "slow_storage", "channels", "channel_axis", "array"),
-    *("alpha", "classes", "overlap", "crop", "align", "like", "spacing", "orient", "crs", "resize"),
-    "derived",
-}
 REVISIONS = f"{PRIVATE}/index"
 
 
@@ -66,8 +63,10 @@ def format_of(schema: Schema, history: History) -> int:
     settings = history.settings
     is_newer = (
         schema.keypoints
+        or any(spec.role == TARGET or spec.class_layers for spec in schema.fields)
+        or settings.get("spacing") == "finest"
         or history.resolved.get("added")
-        or settings.keys() - _FORMAT_1_SETTINGS
+        or settings.keys() - FORMAT_1_SETTINGS
         or isinstance(settings.get("resize"), str)
         or isinstance(settings.get("array"), list)
         or settings.get("crop") == "nonzero"
@@ -223,6 +222,7 @@ class Index:
             data.get("member", ""),
             data.get("frames", {}),
             data.get("segments", {}),
+            data.get("shared_size", 0),
         )
 
     def record(self, case: int) -> CaseRecord:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.geometry import Grid, crs_code
+from chunkify.crs import crs_code
+from chunkify.geometry import Grid
 from chunkify.roles import IMAGE, LABEL
 from chunkify.store.format import frames
 from chunkify.store.format.schema import (

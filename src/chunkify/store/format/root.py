@@ -8,8 +8,9 @@ from typing import Any
 from chunkify.errors import StoreError, advice_for
 from chunkify.store.format.copies import CacheUse
 from chunkify.store.format.index import Index
-from chunkify.store.format.schema import LATEST_FORMAT, PRIVATE
+from chunkify.store.format.schema import PRIVATE
 from chunkify.store.format.shard import damaged
+from chunkify.store.format.versions import LATEST_FORMAT
 from chunkify.store.storage.base import Storage, read_optional
 from chunkify.store.storage.cache import DiskCache
 

@@ -14,10 +14,10 @@ import numpy as np
 from chunkify.geometry import Box, Grid, Kind, Patch, Shape, ceil_div
 from chunkify.roles import IMAGE, LABEL, ROLES, Role
 
-LATEST_FORMAT = 2
 PRIVATE = "_chunkify"
 """The folder of the files that only chunkify reads."""
 SAMPLES = f"{PRIVATE}/samples"
+_SELDOM_USED = ("keypoints", "class_layers", "palette")
 DATA_FOLDERS = ("cases", "stacks")
 
 DTYPES = tuple(
@@ -41,6 +41,10 @@ class FieldSpec:
     role: Role
     channels: tuple[str, ...]
     class_names: dict[int, str] = field(default_factory=dict)
+    class_layers: tuple[int, ...] = ()
+    """The positions of an image's channels that hold classes."""
+    palette: tuple[int, ...] = ()
+    """Each value's colour, as 0xRRGGBB, if its files or `--classes` gave any."""
 
     @property
     def has_channel_axis(self) -> bool:
@@ -68,10 +72,11 @@ class Schema:
         return [spec for spec in self.fields if spec.role == LABEL]
 
     def to_json(self) -> dict[str, Any]:
-        fields = [vars(spec) | {"role": spec.role.name} for spec in self.fields]
-        # Format 1 has no key for keypoints.
-        used = {key: value for key, value in vars(self).items() if key != "keypoints" or value}
-        return used | {"fields": fields}
+        def used(owner: object) -> dict[str, Any]:
+            return {key: own for key, own in vars(owner).items() if own or key not in _SELDOM_USED}
+
+        fields = [used(spec) | {"role": spec.role.name} for spec in self.fields]
+        return used(self) | {"fields": fields}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Schema:
@@ -81,6 +86,8 @@ class Schema:
                 ROLES[item["role"]],
                 tuple(item["channels"]),
                 {int(number): name for number, name in item["class_names"].items()},
+                tuple(item.get("class_layers", ())),
+                tuple(item.get("palette", ())),
             )
             for item in data["fields"]
         )
@@ -244,6 +251,12 @@ class Provenance:
     """For each field, the forms, codes and units in which its header gave its position."""
     segments: dict[str, list[str]] = field(default_factory=dict)
     """For each optional label with named classes, those that the case's files have."""
+    shared_size: int = 0
+    """The part of `size` that an earlier case has too."""
+
+    @property
+    def own_size(self) -> int:
+        return self.size - self.shared_size
 
     @property
     def paths(self) -> list[str]:

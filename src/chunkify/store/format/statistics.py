@@ -45,12 +45,12 @@ def gather(fields: Sequence[Values], box: Box, shape: Shape) -> dict[str, np.nda
     images = [field for field in fields if field.spec.role == IMAGE]
     labels = [field for field in fields if field.spec.role == LABEL]
     invalid: np.ndarray | None = None
-    for field in images:
+    for field in (field for field in fields if not field.spec.role.holds_classes):
         rows = []
         for channel in range(len(field.data)):
             row, valid = _channel_moments(field, channel)
             rows.append(row)
-            if valid is not None:
+            if valid is not None and (field.spec.role == IMAGE or field is fields[0]):
                 invalid = ~valid if invalid is None else invalid | ~valid
         found[f"{field.spec.name}/moments"] = np.array(rows)
     for field in labels:

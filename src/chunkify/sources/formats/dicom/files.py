@@ -1,6 +1,7 @@
 """Find DICOM files, read their tags, and choose among their series. No patient tag is kept."""
 
 import fnmatch
+import functools
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from chunkify.errors import UsageError, suggestion
+from chunkify.files import access
+from chunkify.files.urls import join
 from chunkify.sources.source import blaming
 
 PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
@@ -79,13 +82,12 @@ class DicomFile:
 
 def is_dicom(path: str) -> bool:
     name = os.path.basename(path)
-    if name.startswith(".") or name.upper() in _NEVER_IMAGES or not os.path.isfile(path):
+    if name.startswith(".") or name.upper() in _NEVER_IMAGES or not access.is_file(path):
         return False
     if name.lower().endswith((".dcm", ".dicom", ".ima")):
         return True
     try:
-        with open(path, "rb") as file:
-            return file.read(132)[128:] == b"DICM"
+        return access.read_start(path, 132)[128:] == b"DICM"
     except (FileNotFoundError, PermissionError):
         return False
 
@@ -96,20 +98,47 @@ def read_file(path: str) -> DicomFile:
     # Scanners break the standard's rules for text all the time, and none of it matters here.
     warnings.filterwarnings("ignore", category=UserWarning, module="pydicom")
     with blaming(path):
-        return DicomFile(path, pydicom.dcmread(path, defer_size=_DEFERRED_BYTES, force=True))
+        if access.is_plain(path):
+            return DicomFile(path, pydicom.dcmread(path, defer_size=_DEFERRED_BYTES, force=True))
+        stream: Any = _Reopening(path)
+        tags = pydicom.dcmread(stream, defer_size=_DEFERRED_BYTES, force=True)
+        stream.let_go()
+        return DicomFile(path, tags)
+
+
+class _Reopening:
+    """pydicom keeps its stream for deferred values. This one holds nothing until they are read."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    @functools.cached_property
+    def _file(self) -> Any:
+        return access.open_file(self._path)
+
+    def let_go(self) -> None:
+        vars(self).pop("_file").close()
+
+    def read(self, count: int = -1) -> bytes:
+        return self._file.read(count)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._file.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._file.tell()
 
 
 def files_in(folder: str) -> list[DicomFile]:
-    paths = (os.path.join(folder, name) for name in sorted(os.listdir(folder)))
+    paths = (join(folder, name) for name in sorted(access.listing(folder)))
     return [read_file(path) for path in paths if is_dicom(path)]
 
 
 def files_below(folder: str) -> Iterator[DicomFile]:
     """Those of its subfolders, at any depth."""
-    for name in sorted(os.listdir(folder)):
-        path = os.path.join(folder, name)
-        is_loop = (os.path.realpath(folder) + os.sep).startswith(os.path.realpath(path) + os.sep)
-        if os.path.isdir(path) and not name.startswith((".", "__MACOSX")) and not is_loop:
+    for name, is_folder in sorted(access.listing(folder).items()):
+        path = join(folder, name)
+        if is_folder and not name.startswith((".", "__MACOSX")) and not access.leads_back(path):
             yield from files_in(path)
             yield from files_below(path)
 

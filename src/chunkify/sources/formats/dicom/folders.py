@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from chunkify.errors import SourceError, listing
+from chunkify.files import access
 from chunkify.sources.formats.dicom.files import DicomFile, files_below, files_in, read_file
 from chunkify.sources.formats.dicom.labels import label_source
 from chunkify.sources.formats.dicom.series import series_source
@@ -14,7 +15,7 @@ from chunkify.sources.source import Hints, NoImageError, Source
 
 def inspect_dicom(path: str, hints: Hints) -> Source:
     """A folder's subfolders count only if it has no images itself, or a label is looked for."""
-    is_folder = os.path.isdir(path)
+    is_folder = access.is_folder(path)
     files = files_in(path) if is_folder else [read_file(path)]
     if is_folder and (hints.is_label or not any(file.is_image for file in files)):
         files += files_below(path)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import SourceError
+from chunkify.files import access
 from chunkify.sources.formats.dicom.files import DicomFile
 from chunkify.sources.formats.dicom.pixels import Pixels, as_gdcm_gives, stored_pixels
 from chunkify.sources.formats.itk import read_information
@@ -166,7 +167,8 @@ def _ordinary(file: DicomFile, stored: Pixels) -> Iterator[Frame]:
     """GDCM knows where each kind of image keeps its geometry, and decodes most of them rightly."""
     from pydicom.uid import RLELossless
 
-    tags, reader = file.tags, read_information(file.path, "GDCMImageIO")
+    with access.on_disk(file.path) as local:
+        tags, reader = file.tags, read_information(local, "GDCMImageIO")
     steps = (np.reshape(reader.GetDirection(), (3, 3)) * reader.GetSpacing())[:, ::-1]
     is_placed = "ImagePositionPatient" in tags or stored.frames > 1
     frame = Frame(stored, 0, np.array(reader.GetOrigin()), steps, _order([tags]), is_placed)

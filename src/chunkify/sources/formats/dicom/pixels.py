@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from chunkify.files import access
 from chunkify.sources.formats.dicom.files import PIXEL_KEYWORDS, DicomFile
 from chunkify.sources.formats.itk import pixel_dtype, read_information
 from chunkify.sources.source import blaming, unreadable
@@ -71,7 +72,7 @@ class Pixels:
 
         if self.syntax == DeflatedExplicitVRLittleEndian:
             return io.BytesIO(_inflated(self))
-        return open(self.path, "rb")
+        return access.open_file(self.path)
 
     def _alone_by_gdcm(self, file: Any, frame: int) -> np.ndarray:
         """pydicom has no decoder for most kinds of JPEG, and SimpleITK's wants a file."""
@@ -116,7 +117,7 @@ def stored_pixels(file: DicomFile) -> Pixels:
     if not syntax.is_compressed and not syntax.is_deflated:
         share = 2 / 3 if options.get("photometric_interpretation") == "YBR_FULL_422" else 1
         bits = pixels.frames * math.prod(pixels.shape) * samples * options["bits_allocated"]
-        if offset + int(bits * share) // 8 > os.path.getsize(file.path):
+        if offset + int(bits * share) // 8 > access.size(file.path):
             raise unreadable(file.path, "it is truncated")
     return pixels
 
@@ -130,7 +131,8 @@ def as_gdcm_gives(stored: Pixels, reader: Any) -> Pixels:
 def _by_gdcm(path: str, shape: tuple[int, ...]) -> np.ndarray:
     import SimpleITK
 
-    image = read_information(path, "GDCMImageIO").Execute()
+    with access.on_disk(path) as local:
+        image = read_information(local, "GDCMImageIO").Execute()
     return np.reshape(SimpleITK.GetArrayFromImage(image), shape)
 
 
@@ -153,7 +155,8 @@ def _is_deep_jpeg(syntax: str, options: dict[str, Any]) -> bool:
 def _inflated(pixels: Pixels) -> bytes:
     import pydicom
 
-    return bytes(pydicom.dcmread(pixels.path)[pixels.options["pixel_keyword"]].value)
+    with access.open_file(pixels.path) as file:
+        return bytes(pydicom.dcmread(file)[pixels.options["pixel_keyword"]].value)
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,77 @@
+"""The names and attrs of cases that patterns with `{attr:NAME}` find."""
+
+import os
+import re
+from collections import defaultdict
+
+from chunkify.conversion.find.findings import Findings
+from chunkify.conversion.find.patterns import ATTR, Pattern, composed
+from chunkify.sources.readers import stem
+
+Hits = dict[str, dict[str, str]]
+"""The paths that a pattern matches, each with what its placeholders stand for."""
+
+
+def cases_of_hits(
+    found: Findings, patterns: dict[str, Pattern], hits: dict[str, Hits]
+) -> dict[tuple[str, str], list[str]]:
+    """The cases that each field's path belongs to, if its pattern tells. Gives them their attrs.
+
+    The pattern with the most attrs makes the cases. Another's file belongs to all of them that
+    agree with what it has.
+    """
+    leader = max(patterns, key=lambda name: len(patterns[name].attrs), default=None)
+    if leader is None or not patterns[leader].attrs:
+        return {
+            (name, path): [values["case"]]
+            for name, own in hits.items()
+            for path, values in own.items()
+            if "case" in values
+        }
+    keys = ["case", *(ATTR + name for name in patterns[leader].attrs)]
+    identities = {
+        (name, path): _identity(patterns[name], path, values, keys)
+        for name, own in hits.items()
+        for path, values in own.items()
+    }
+    variants: dict[str | None, set[tuple[str | None, ...]]] = defaultdict(set)
+    for (name, _), identity in identities.items():
+        if len(patterns[name].attrs) == len(keys) - 1 and None not in identity:
+            variants[identity[0]].add(identity)
+    names = {
+        identity: "/".join(map(str, (*identity[1:], case) if len(own) > 1 else [case]))
+        for case, own in variants.items()
+        for identity in own
+    }
+    for identity, case_name in names.items():
+        found.attrs[case_name] = dict(zip(patterns[leader].attrs, identity[1:], strict=True))
+    _make_numbers(list(found.attrs.values()))
+    cases = {}
+    for key, identity in identities.items():
+        rivals = names if identity[0] is None else variants.get(identity[0], ())
+        fitting = (own for own in rivals if all(map(_agrees, identity, own)))
+        cases[key] = sorted(names[own] for own in fitting) or list(filter(None, identity[:1]))
+    return cases
+
+
+def _identity(
+    pattern: Pattern, path: str, values: dict[str, str], keys: list[str]
+) -> tuple[str | None, ...]:
+    """In `{attr:kind}/*.jpg`, each file is a case."""
+    if "case" not in values and "*" in os.path.basename(pattern.rest):
+        values = values | {"case": composed(stem(os.path.basename(path)))}
+    elif "case" not in values and len(pattern.attrs) == len(keys) - 1:
+        values = values | {"case": "/".join(values.get(key, "") for key in keys[1:])}
+    return tuple(map(values.get, keys))
+
+
+def _agrees(given: str | None, own: str | None) -> bool:
+    return given is None or given == own
+
+
+def _make_numbers(attrs: list[dict[str, object]]) -> None:
+    """As in a table: folders called 0 to 9 give numbers, and 007 stays text."""
+    for name in attrs[0] if attrs else ():
+        if all(re.fullmatch(r"0|[1-9][0-9]{0,14}", str(own[name])) for own in attrs):
+            for own in attrs:
+                own[name] = int(str(own[name]))

@@ -1,0 +1,61 @@
+"""Download the small files of a task's next cases while it converts the present one."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+
+from chunkify.errors import SourceError
+from chunkify.files import access, remote
+from chunkify.files.urls import is_url
+from chunkify.sizes import MIB
+from chunkify.sources.source import Source
+from chunkify.sources.stamps import Stamp
+from chunkify.threads import thread_pool
+
+AHEAD_BYTES = 64 * MIB
+_CASES_AHEAD = 16
+
+
+def small_files(sources: Sequence[Source]) -> list[Stamp]:
+    """A case's files at URLs that it needs most of."""
+    stamps = dict.fromkeys(stamp for source in sources for stamp in source.stamps)
+    own = [s for s in stamps if is_url(s.path) and s.identity and ".zip/" not in s.path.lower()]
+    limit = 2 * sum(source.nbytes for source in sources) + MIB // 16
+    own = [stamp for stamp in own if stamp.size <= limit]
+    return own if sum(stamp.size for stamp in own) <= AHEAD_BYTES // 2 else []
+
+
+@contextlib.contextmanager
+def fetching(cases: Mapping[int, Sequence[Source]]) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call before each of these slots is read, in their order."""
+    waiting = collections.deque((slot, small_files(own)) for slot, own in cases.items())
+    if not any(stamps for _, stamps in waiting):
+        yield lambda slot: None
+        return
+    held: dict[int, list[tuple[int, Future[remote.Download | None]]]] = {}
+
+    def wait_for(slot: int) -> None:
+        for earlier in [own for own in held if own < slot]:
+            del held[earlier]
+        while waiting and (slot not in held or _has_room(held)):
+            following, stamps = waiting.popleft()
+            if following >= slot:
+                held[following] = [(own.size, pool.submit(_download, own)) for own in stamps]
+        for _, download in held.get(slot, ()):
+            download.result()
+
+    with thread_pool(access.REQUESTS_AT_ONCE, "fetch") as pool:
+        yield wait_for
+
+
+def _has_room(held: Mapping[int, list[tuple[int, Future[remote.Download | None]]]]) -> bool:
+    size = sum(size for own in held.values() for size, _ in own)
+    return len(held) < _CASES_AHEAD and size < AHEAD_BYTES // 2
+
+
+def _download(stamp: Stamp) -> remote.Download | None:
+    """If that fails, the file is read by ranges, and its fault is reported there."""
+    with contextlib.suppress(FileNotFoundError, SourceError):
+        return remote.download(stamp.path, stamp.entry)
+    return None

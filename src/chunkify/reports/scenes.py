@@ -1,0 +1,68 @@
+"""Whole cases at a low resolution, with where some windows lie in them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from chunkify.errors import UsageError
+from chunkify.geometry import ceil_div, format_shape
+from chunkify.loading.pipeline import SamplePipeline
+from chunkify.reports.sheet import SCENE_EDGE, Picture, Scene, Stretch, class_map
+from chunkify.store.format.outputs import Output
+from chunkify.store.read.reader import Reader
+
+_MOST_SCENES = 4
+
+
+def scenes_of(
+    pipeline: SamplePipeline | None,
+    samples: Sequence[dict[str, Any]],
+    field: str,
+    label: str | None,
+    picked: list[int],
+    limits: tuple[float, float] | None,
+) -> Iterator[Scene]:
+    outputs = pipeline.spec.outputs if pipeline else {}
+    if not pipeline or pipeline.view.index.ndim != 2 or field not in outputs:
+        raise UsageError("scene is for chunkify's loaders on a store of two axes. Leave it out.")
+    if not all("case" in own and "start" in own for own in samples):
+        raise UsageError("scene needs each sample's case and start. Let the transform keep them.")
+    index = pipeline.view.index
+    wanted = [outputs[key] for key in (field, label) if key in outputs]
+    if wanted[0].dtype.kind in "fV":
+        wanted[0] = replace(wanted[0], dtype=np.dtype("f4"), fill=np.nan)
+    corners = np.array([(0, 0), (0, 1), (1, 1), (1, 0)]) * pipeline.bound.size - 0.5
+    for name in list(dict.fromkeys(str(own["case"]) for own in samples))[:_MOST_SCENES]:
+        case = index.numbers[name]
+        grid = index.grid(case)
+        pixels, *classes = _thinned(Reader(index, wanted), wanted, case, grid.shape)
+        pixels = pixels[picked] * (field != label)
+        valid = np.isfinite(pixels).all(axis=0)
+        colours = Stretch(pixels[:, valid], limits)(pixels, valid)
+        outlines = {
+            number: (_in_case(corners, own) + 0.5) / grid.shape
+            for number, own in enumerate(samples, 1)
+            if own["case"] == name
+        }
+        picture = Picture(colours, class_map(classes[0]) if classes else None, np.empty((0, 3)))
+        yield Scene(f"{name}, {format_shape(grid.shape)}", picture, grid.spacing, outlines)
+
+
+def _in_case(corners: np.ndarray, sample: dict[str, Any]) -> np.ndarray:
+    if "matrix" not in sample:
+        return corners + sample["start"]
+    return corners @ sample["matrix"][:2, :2].T + sample["matrix"][:2, 2]
+
+
+def _thinned(
+    reader: Reader, outputs: Sequence[Output], case: int, shape: tuple[int, ...]
+) -> list[np.ndarray]:
+    """Every so many pixels. Only those rows are read."""
+    step, rows = ceil_div(max(shape), SCENE_EDGE), []
+    for row in range(min(step // 2, shape[0] - 1), shape[0], step):
+        lines = [np.empty((1, own.channels, 1, shape[1]), own.dtype) for own in outputs]
+        reader.read([case], [(row, 0)], lines)
+        rows.append([line[0, :, :, ::step].copy() for line in lines])
+    return [np.concatenate(own, axis=1) for own in zip(*rows, strict=True)]

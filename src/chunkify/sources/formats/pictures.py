@@ -1,0 +1,124 @@
+"""What Pillow knows of pictures and GDAL does not: frames, EXIF, and some kinds of BMP and PNM."""
+
+import functools
+import struct
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from chunkify.errors import SourceError
+from chunkify.files import access
+from chunkify.geometry import Grid, whole
+from chunkify.sources.ops.place import place
+from chunkify.sources.source import Band, Read, Slab, Source, Workspace, blaming
+
+PILLOWS_OWN = (".bmp", ".pbm", ".pgm", ".ppm", ".pnm")
+_FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "PPM")
+_ORIENTATION = 274
+_TURNS = {
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, -1, 1),
+    7: (True, -1, -1),
+    8: (True, 1, -1),
+}
+"""By EXIF's number: whether the axes are exchanged, and how the file's rows and columns run."""
+
+
+def orientation(path: str, driver: str) -> int:
+    """A picture's EXIF orientation, which is 1 if it is upright. An animation is refused."""
+    from PIL import Image
+
+    if driver == "GTiff":
+        import tifffile
+
+        with access.open_file(path) as file, tifffile.TiffFile(file, name="") as tiff:
+            found = tiff.pages.first.tags.valueof(_ORIENTATION)
+    elif driver in _FORMATS:
+        with access.open_file(path) as file:
+            picture, exif = _header(path, file), Image.Exif()
+            if driver != "JPEG" and (frames := getattr(picture, "n_frames", 1)) > 1:
+                raise SourceError(
+                    f"{path} is an animation of {frames} frames. Save them as files of their own, "
+                    "and give those as cases, or as one volume with {z} in a pattern."
+                )
+        try:
+            exif.load(picture.info.get("exif", b""))
+            found = exif.get(_ORIENTATION)
+        except (SyntaxError, ValueError, struct.error):  # Viewers pass over damaged tags too.
+            found = None
+    else:
+        found = None
+    return int(found) if found in _TURNS else 1
+
+
+def upright(source: Source) -> Source:
+    """As a viewer shows it."""
+    exchanged, *steps = _TURNS[source.orientation]
+    matrix, shape = np.diag([0, 0, 1]), source.grid.shape
+    for axis, step in enumerate(steps):
+        matrix[axis, 1 - axis if exchanged else axis] = step
+        matrix[axis, 2] = shape[axis] - 1 if step < 0 else 0
+    grid = picture_grid(shape[::-1] if exchanged else shape)
+    # A stream cannot be read backwards, so a turned picture is read whole.
+    held = replace(source, open=functools.partial(_open_whole, source), block=shape)
+    return replace(place(held, grid, matrix), orientation=1, memory=2 * source.nbytes)
+
+
+def picture_grid(shape: tuple[int, ...]) -> Grid:
+    return replace(Grid.from_transform(shape, (1, 0, 0, 0, 1, 0), None), located=False)
+
+
+def inspect_picture(path: str) -> Source:
+    from PIL import ImageMode
+
+    with access.open_file(path) as file:
+        picture = _header(path, file)
+    mode, shape = ImageMode.getmode(picture.mode), picture.size[::-1]
+    dtype = np.dtype({"1": "u1", "I": "u2"}.get(picture.mode, mode.typestr))
+    channels = len(mode.bands) - ("A" in mode.bands)
+    rgb: Any = [0, 1, 2] if channels == 3 else [0, 0, 0]
+    if picture.mode == "P":
+        colours = np.frombuffer(picture.palette.palette, np.uint8)
+        colours = colours.reshape(-1, len(picture.palette.rawmode))[:256, 2::-1]  # BMP has BGR.
+        rgb = np.pad(colours, ((0, 256 - len(colours)), (0, 0))).T
+    elif picture.mode == "1":
+        rgb = np.array([[0, 255]] * 3, np.uint8)
+    opener = functools.partial(_open_picture, path, dtype, channels)
+    source = Source(path, picture_grid(shape), dtype, (Band(),) * channels, opener, rgb=rgb)
+    return replace(
+        source,
+        masked="A" in mode.bands,
+        categorical=picture.mode == "P",
+        sequential=True,
+        memory=3 * source.nbytes,
+    )
+
+
+def _header(path: str, file: Any) -> Any:
+    """A format's own class opens a file without Pillow's limit on size."""
+    from PIL import Image
+
+    Image.init()
+    start = file.read(16)
+    file.seek(0)
+    for factory, accepts in (Image.OPEN[name] for name in _FORMATS):
+        if accepts and accepts(start) is True:
+            return factory(file, "")
+    raise ValueError("it is no picture")
+
+
+def _open_picture(path: str, dtype: np.dtype, channels: int, _: Workspace) -> Read:
+    with blaming(path), access.open_file(path) as file:
+        planes = np.moveaxis(np.atleast_3d(_header(path, file)).astype(dtype), -1, 0)
+    data = planes[:channels]
+    mask = np.broadcast_to(planes[-1] != 0, data.shape) if len(planes) > channels else None
+    return lambda box: Slab(data, mask)[:, *box]
+
+
+def _open_whole(source: Source, workspace: Workspace) -> Read:
+    slab = source.open(workspace)(whole(source.grid.shape))
+    return lambda box: slab[:, *box]

@@ -1,0 +1,203 @@
+"""Burn shapes onto a grid, slab by slab."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from chunkify.crs import (
+    FULL_TURN,
+    is_in_degrees,
+    nearest_longitudes,
+    parse_crs,
+    reproject_points,
+    same_crs,
+)
+from chunkify.errors import SourceError
+from chunkify.geometry import Box, Grid, box_shape, first_index
+from chunkify.sizes import MIB
+from chunkify.sources.gdal import gdal_settings
+from chunkify.sources.ops.longitudes import longitudes_of
+from chunkify.sources.source import Band, Read, Slab, Source, Workspace, blaming
+from chunkify.sources.vectors import Bounds, Layer, shapes_in
+
+_MEMORY = 128 * MIB
+_STRAIGHT_PIXELS = 256  # A longer edge is cut up before it is reprojected, since it then bends.
+
+
+@dataclass(frozen=True)
+class Shapes:
+    layer: Layer
+    column: str | None
+    highest: int | None
+    """Of the column's numbers. None if it holds names."""
+    is_signed: bool = False
+
+
+def class_name(value: Any) -> str:
+    return value.strip() if isinstance(value, str) else str(int(value))
+
+
+def in_degrees(layer: Layer) -> bool:
+    return bool(layer.crs) and is_in_degrees(_wkt(layer.crs))
+
+
+@functools.lru_cache(maxsize=64)
+def _wkt(crs: str) -> str:
+    return str(parse_crs(crs).to_wkt())
+
+
+def _is_elsewhere(layer: Layer, grid: Grid) -> bool:
+    return bool(layer.crs and grid.crs and not same_crs(_wkt(layer.crs), grid.crs))
+
+
+def search_boxes(layer: Layer, grid: Grid) -> Iterator[Bounds]:
+    """Where a grid lies among the shapes. In degrees, that may be on both sides of the map."""
+    points, turns = grid.outline(), [0.0]
+    if _is_elsewhere(layer, grid):
+        points = reproject_points(points, str(grid.crs), _wkt(layer.crs))
+        points = points[np.isfinite(points).all(axis=1)]
+    if layer.bounds is None or not len(points):
+        return
+    low, high = points.min(axis=0), points.max(axis=0)
+    if grid.crs and in_degrees(layer):
+        low[0], high[0] = longitudes_of(grid, _wkt(layer.crs))
+        turns += [-FULL_TURN, FULL_TURN]
+        if high[0] - low[0] > FULL_TURN - 1 and _is_elsewhere(layer, grid):  # It holds a pole.
+            low[1], high[1] = (-90, high[1]) if high[1] < 0 else (low[1], 90)
+    margin = 0.02 * (high - low).max()  # For what bends between the points.
+    for turn in turns:
+        west, south = (low - margin + (turn, 0)).tolist()
+        east, north = (high + margin + (turn, 0)).tolist()
+        left, bottom, right, top = layer.bounds
+        if west <= right and left <= east and south <= top and bottom <= north:
+            yield west, south, east, north
+
+
+def burnt(shapes: Shapes, grid: Grid, classes: Mapping[str, int] | None, overlap: str) -> Source:
+    path = shapes.layer.path
+    if classes is not None and shapes.highest is not None and shapes.layer.bounds:
+        raise SourceError(
+            f"{path} gives only class numbers, while other labels name their classes. Give --burn "
+            "a column that holds names in all of them."
+        )
+    bands, highest = (Band(),), max((classes or {}).values(), default=shapes.highest or 1)
+    if classes is not None and overlap == "channels":
+        bands, highest = tuple(map(Band, classes)), 1  # type: ignore[assignment]
+    dtype = (
+        np.dtype(np.int64) if shapes.is_signed or highest >= 2**32 else np.min_scalar_type(highest)
+    )
+    opener = functools.partial(_open, shapes, grid, classes, overlap, dtype)
+    return Source(path, grid, dtype, bands, opener, categorical=True, memory=_MEMORY)
+
+
+def _open(
+    shapes: Shapes,
+    grid: Grid,
+    classes: Mapping[str, int] | None,
+    overlap: str,
+    dtype: np.dtype,
+    workspace: Workspace,
+) -> Read:
+    def pages(box: Box) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for geometry, numbers in _pages(shapes, grid, box, classes):
+            workspace.check_running()
+            yield geometry, numbers
+
+    def read_channels(box: Box) -> Slab:
+        out, part = np.zeros((len(classes or ()), *box_shape(box)), dtype), grid.crop(box)
+        for geometry, numbers in pages(box):
+            for number in np.unique(numbers).tolist():
+                own = geometry[numbers == number]
+                _burn(own, np.ones(len(own), int), part, out[number - 1])
+        return Slab(out)
+
+    def read_map(box: Box) -> Slab:
+        """Each pixel's highest class, and its lowest, tell where two overlap."""
+        part, signs = grid.crop(box), {"first": [-1], "last": [1]}.get(overlap, [1, -1])
+        if not shapes.column:
+            out = np.zeros(part.shape, dtype)
+            for geometry, numbers in pages(box):
+                _burn(geometry, numbers, part, out)
+            return Slab(out[None])
+        tops = np.full((len(signs), *part.shape), -np.inf)
+        for geometry, numbers in pages(box):
+            for top, sign in zip(tops, signs, strict=True):
+                order, page = np.argsort(sign * numbers), np.full(part.shape, -np.inf)
+                _burn(geometry[order], sign * numbers[order], part, page)
+                np.maximum(top, page, out=top)
+        tops[np.isinf(tops)] = 0
+        if len(signs) > 1 and (clashes := tops[0] != -tops[1]).any():
+            raise _overlap_error(shapes, classes, box, tops, clashes)
+        return Slab((signs[0] * tops[:1]).astype(dtype))
+
+    def read(box: Box) -> Slab:
+        with blaming(shapes.layer.path), gdal_settings():
+            return read_channels(box) if classes and overlap == "channels" else read_map(box)
+
+    return read
+
+
+def _overlap_error(
+    shapes: Shapes, classes: Mapping[str, int] | None, box: Box, tops: np.ndarray, where: np.ndarray
+) -> SourceError:
+    names = {number: name for name, number in (classes or {}).items()}
+    high, low = (names.get(int(n), int(n)) for n in (tops[0][where][0], -tops[1][where][0]))
+    return SourceError(
+        f"{shapes.layer.path}: {high!r} overlaps {low!r} at "
+        f"{first_index(where, box)}. Use --overlap first or last to let the "
+        "order of the classes decide, or --overlap channels to keep one channel for each."
+    )
+
+
+def _pages(
+    shapes: Shapes, grid: Grid, box: Box, classes: Mapping[str, int] | None
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The shapes near a box, in the grid's coordinates, with their class numbers."""
+    import shapely
+
+    for area in search_boxes(shapes.layer, grid.crop(box)):
+        for geometry, values in shapes_in(shapes.layer, shapes.column, area):
+            if classes is None:
+                numbers, wanted = values.astype(np.int64), True
+            else:
+                numbers = np.array([classes.get(class_name(value), 0) for value in values.tolist()])
+                wanted = numbers != 0
+            moved = _moved(geometry, shapes.layer, grid.crop(box), area)
+            keep = wanted & ~shapely.is_missing(moved) & ~shapely.is_empty(moved)
+            yield moved[keep], numbers[keep]
+
+
+def _moved(geometry: np.ndarray, layer: Layer, grid: Grid, area: Bounds) -> np.ndarray:
+    import shapely
+
+    low, high = np.reshape(area, (2, 2))
+    if _is_elsewhere(layer, grid):
+        # What lies far away may have no place in the grid's CRS.
+        size = (high - low).max()
+        is_vast = np.ptp(shapely.bounds(geometry).reshape(-1, 2, 2), axis=1).max(axis=1) > 4 * size
+        frame = shapely.box(*(low - size / 4), *(high + size / 4))
+        geometry[is_vast] = shapely.intersection(shapely.make_valid(geometry[is_vast]), frame)
+        longest = size * _STRAIGHT_PIXELS / max(grid.shape)
+        is_long = shapely.length(geometry) > longest
+        geometry[is_long] = shapely.segmentize(geometry[is_long], longest)
+        crs = _wkt(layer.crs), str(grid.crs)
+        geometry = shapely.transform(geometry, lambda points: reproject_points(points, *crs))
+        if not is_in_degrees(grid.crs):
+            return geometry
+        return shapely.transform(geometry, lambda own: nearest_longitudes(own, grid.middle[0]))
+    if not (is_in_degrees(grid.crs) and layer.crs):
+        return geometry
+    turn = FULL_TURN * round((grid.middle[0] - (low[0] + high[0]) / 2) / FULL_TURN)
+    return shapely.transform(geometry, lambda points: points + np.array([turn, 0]))
+
+
+def _burn(geometry: np.ndarray, numbers: np.ndarray, grid: Grid, out: np.ndarray) -> None:
+    """A pixel is in a polygon if its centre is. Later shapes cover earlier ones."""
+    import rasterio.features
+
+    if len(geometry):
+        pairs = zip(geometry, numbers.tolist(), strict=True)
+        rasterio.features.rasterize(pairs, out=out, transform=rasterio.Affine(*grid.transform))

@@ -1,0 +1,50 @@
+"""`--mask`: let one source say where another has no data."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from chunkify.geometry import Box
+from chunkify.sources.ops.combine import joined
+from chunkify.sources.ops.values import is_valid
+from chunkify.sources.source import Band, Read, Slab, Source, Workspace
+
+
+def validity(mask: Source, invalid: Sequence[float]) -> Source:
+    """1 where there is data, and else 0, as there is around it.
+
+    The mask's own nodata tells nothing; but many tools call a clear sky's 0 so, and that stays.
+    """
+    opener = functools.partial(_open_validity, mask, tuple(invalid))
+    changes: dict[str, Any] = {"dtype": np.dtype(np.uint8), "masked": False, "categorical": True}
+    return replace(mask, bands=(Band(nodata=0),), open=opener, **changes)
+
+
+def masked_by(source: Source, valid: Source) -> Source:
+    """`valid` is a `validity` on the same grid."""
+    both = joined([source, valid], functools.partial(_open_masked, source, valid))
+    return replace(source, open=both.open, memory=both.memory, masked=True)
+
+
+def _open_validity(mask: Source, invalid: tuple[float, ...], workspace: Workspace) -> Read:
+    inner = mask.open(workspace)
+
+    def read(box: Box) -> Slab:
+        slab = inner(box)
+        known = is_valid(mask, slab) | ((slab.data == 0) & slab.full_mask())
+        return Slab((known & ~np.isin(slab.data, invalid)).view(np.uint8))
+
+    return read
+
+
+def _open_masked(source: Source, valid: Source, workspace: Workspace) -> Read:
+    values, flags = source.open(workspace), valid.open(workspace)
+
+    def read(box: Box) -> Slab:
+        slab = values(box)
+        return Slab(slab.data, slab.full_mask() & (flags(box).data != 0))
+
+    return read

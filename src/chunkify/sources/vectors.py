@@ -1,0 +1,141 @@
+"""GeoJSON, GeoPackage and shapefiles, through pyogrio: their layers, and the shapes in a box."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from chunkify.errors import SourceError, listing, missing_extra, suggestion
+from chunkify.files import access
+from chunkify.files.entries import Memo
+from chunkify.sizes import MIB
+
+Bounds = tuple[float, float, float, float]
+"""West, south, east and north."""
+
+_SHAPEFILE_PARTS = (".shx", ".dbf", ".prj", ".cpg")
+_SCANNED_BYTES = MIB  # A larger file gets a spatial index first.
+_PAGE = 10_000
+_indexed: Memo[access.LocalCopy] = Memo(16)
+
+
+@dataclass(frozen=True)
+class Layer:
+    path: str
+    name: str
+    crs: str | None
+    bounds: Bounds | None
+    """None if it has no shapes."""
+    columns: tuple[str, ...]
+    is_indexed: bool
+    companions: tuple[str, ...]
+    """The names of a shapefile's other parts."""
+
+    def column(self, wanted: str) -> str:
+        """Its name as the file spells it."""
+        for name in (wanted, *self.columns):
+            if name in self.columns and name.casefold() == wanted.casefold():
+                return name
+        raise SourceError(
+            f"{self.path} has no column {wanted!r}. {suggestion(wanted, self.columns)}"
+        )
+
+
+def open_layer(path: str, wanted: str | None) -> Layer:
+    companions = _companions(path)
+    with _opened(path, companions) as (pyogrio, local):
+        names = [name for name, geometry in pyogrio.list_layers(local) if geometry]
+        if wanted not in names and len(names) != 1:
+            raise SourceError(
+                f"{path} has {len(names)} layers of shapes ({listing(names)}). Choose one with "
+                "--array label:NAME, or save it alone."
+            )
+        name = str(wanted if wanted in names else names[0])
+        info = pyogrio.read_info(local, name, force_feature_count=True, force_total_bounds=True)
+    bounds = info["total_bounds"] if info["features"] else None
+    is_indexed = info["capabilities"]["fast_spatial_filter"]
+    return Layer(path, name, info["crs"], bounds, tuple(info["fields"]), is_indexed, companions)
+
+
+def read_columns(layer: Layer, columns: Sequence[str], shapes: bool = False) -> dict[Any, Any]:
+    """Of all features. With `shapes`, those are under the key None."""
+    with _opened(layer.path, layer.companions) as (pyogrio, local):
+        meta, _, geometry, values = pyogrio.raw.read(
+            local, layer.name, columns=list(columns), read_geometry=shapes, force_2d=True
+        )
+    found = dict(zip(meta["fields"], values, strict=True))
+    return found | {None: _shapes(geometry)} if shapes else found
+
+
+def shapes_in(layer: Layer, column: str | None, box: Bounds) -> Iterator[tuple[Any, Any]]:
+    """Pages of shapely geometries, each with their values."""
+    columns = [column] if column else []
+    with _searchable(layer, columns) as (pyogrio, place):
+        found, _ = pyogrio.read_bounds(*place, bbox=box)
+        # Without an index, a feature is no quicker to find by its number.
+        pages = [{"bbox": box}] * bool(len(found))
+        if len(found) > _PAGE:
+            pages = [{"fids": found[at : at + _PAGE]} for at in range(0, len(found), _PAGE)]
+        for page in pages:
+            _, _, geometry, values = pyogrio.raw.read(*place, columns=columns, **page)
+            yield _shapes(geometry), values[0] if column else np.ones(len(geometry), np.uint8)
+
+
+def _shapes(geometry: np.ndarray) -> np.ndarray:
+    import shapely
+
+    return shapely.from_wkb(geometry, on_invalid="fix")  # Such as a ring that is not closed.
+
+
+def _companions(path: str) -> tuple[str, ...]:
+    start, suffix = os.path.splitext(path)
+    if suffix.lower() != ".shp":
+        return ()
+    parts = (start + (own.upper() if suffix.isupper() else own) for own in _SHAPEFILE_PARTS)
+    found = tuple(os.path.basename(part) for part in parts if access.may_exist(part))
+    if not any(name.lower().endswith(".shx") for name in found):
+        raise SourceError(f"{start}.shx is missing. Copy all the parts of the shapefile.")
+    return found
+
+
+@contextlib.contextmanager
+def _opened(path: str, companions: Sequence[str]) -> Iterator[tuple[Any, str]]:
+    try:
+        import pyogrio.raw
+        import shapely  # noqa: F401
+    except ImportError:
+        raise missing_extra(f"{path} holds vectors, which need pyogrio", "vectors") from None
+    warnings.filterwarnings("ignore", module="pyogrio", message="Measured|Non closed|Several feat")
+    with access.on_disk(path, companions) as local:
+        yield pyogrio, local
+
+
+@contextlib.contextmanager
+def _searchable(layer: Layer, columns: list[str]) -> Iterator[tuple[Any, tuple[str, str]]]:
+    """A large file without an index is streamed, once in each process, into a GeoPackage."""
+
+    def index() -> access.LocalCopy:
+        copy = access.LocalCopy("indexed.gpkg")
+        options = {"columns": columns, "batch_size": _PAGE}
+        with pyogrio.raw.open_arrow(local, layer.name, **options) as (meta, stream):
+            pyogrio.raw.write_arrow(
+                stream,
+                copy.path,
+                "shapes",
+                geometry_name=meta["geometry_name"] or "wkb_geometry",
+                geometry_type="Unknown",
+                crs=meta["crs"] or "EPSG:3857",  # It is never read back.
+                layer_options={"FID": "chunkify_number", "GEOMETRY_NAME": "chunkify_shape"},
+            )
+        return copy
+
+    with _opened(layer.path, layer.companions) as (pyogrio, local):
+        if layer.is_indexed or access.size(layer.path) <= _SCANNED_BYTES:
+            yield pyogrio, (local, layer.name)
+        else:
+            copy = _indexed.get((layer, access.entry(layer.path), *columns), index)
+            yield pyogrio, (copy.path, "shapes")
