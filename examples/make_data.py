@@ -23,9 +23,9 @@ def path(name):
     return DATA / name
 
 
-def geotiff(name, array):
+def geotiff(name, array, place=PLACE):
     with rasterio.open(
-        path(name), "w", "GTiff", *array.shape[::-1], 1, "EPSG:32633", PLACE, array.dtype
+        path(name), "w", "GTiff", *array.shape[::-1], 1, "EPSG:32633", place, array.dtype
     ) as file:
         file.write(array, 1)
 
@@ -185,5 +185,35 @@ def microscope():
             Image.fromarray(plane.astype(np.uint8)).save(path(f"cells/well{n}/mask_{z}.png"))
 
 
-for write in (volumes, layers, rows, chips, photos, decathlon, hospital, microscope):
+def town():
+    """Two dates of a scene, with buildings as polygons, tree heights, and a coarser cloud layer."""
+    corners, heights = rng.integers(0, 84, (12, 2)), rng.uniform(0, 30, (96, 96)).astype(np.float32)
+    built, features = np.zeros((2, 96, 96), np.uint8), []
+    for n, (row, column) in enumerate(corners.tolist()):
+        built[n % 2 :, row : row + 8, column : column + 8] = 1
+        rows, columns = row + np.array([0, 0, 8, 8, 0]), column + np.array([0, 8, 8, 0, 0])
+        x, y = rasterio.transform.xy(PLACE, rows, columns, offset="ul")
+        ring = np.transpose(rasterio.warp.transform("EPSG:32633", "EPSG:4326", x, y)).tolist()
+        shape, use = {"type": "Polygon", "coordinates": [ring]}, "shed" if n % 3 else "house"
+        features.append({"type": "Feature", "geometry": shape, "properties": {"use": use}})
+    for year, roofs in zip((2020, 2024), built, strict=True):
+        geotiff(f"town/{year}/north.tif", (500 + 20 * heights + 900.0 * roofs).astype(np.uint16))
+    geotiff("town/change/north.tif", built[1] - built[0])
+    geotiff("town/height/north.tif", heights)
+    clouds = np.where(np.arange(48) < 12, 9, np.full((48, 48), 4)).astype(np.uint8)
+    geotiff("town/scl/north.tif", clouds, PLACE * rasterio.Affine.scale(2))
+    collection = {"type": "FeatureCollection", "features": features}
+    path("town/buildings.geojson").write_text(json.dumps(collection))
+
+
+def leaves():
+    """Pictures in a folder for each species, with masks in colour."""
+    for n in range(12):
+        species, blade = ("ash", "oak")[n % 2], ball((1, 48, 48), 12 + n % 2 * 6)[0, ..., None]
+        photo = rng.integers(0, 90, (48, 48, 3)) + blade * (30, 150, 30)
+        Image.fromarray(photo.astype(np.uint8)).save(path(f"leaves/{species}/{n}.jpg"))
+        Image.fromarray((blade * (0, 0, 255)).astype(np.uint8)).save(path(f"leaf_masks/{n}.png"))
+
+
+for write in (volumes, layers, rows, chips, photos, decathlon, hospital, microscope, town, leaves):
     write()

@@ -3,7 +3,18 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import accuracy, augmented, converting, large, race, remote, report, sweep, training
+from benchmarks import (
+    accuracy,
+    augmented,
+    converting,
+    large,
+    maps,
+    race,
+    remote,
+    report,
+    sweep,
+    training,
+)
 from benchmarks.timing import isolated
 
 SECTIONS = {
@@ -21,6 +32,7 @@ SECTIONS = {
         large.memory,
         large.stacks,
         large.scale,
+        maps.maps,
     )
 }
 

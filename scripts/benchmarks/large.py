@@ -33,7 +33,7 @@ print(json.dumps({"open seconds": seconds, "pickle bytes": len(pickle.dumps(stor
 """
 
 
-def _convert(work: Path, *arguments: object, workers: int = 2) -> dict:
+def timed_conversion(work: Path, *arguments: object, workers: int = 2) -> dict:
     output = fresh(work / "large.zarr")
     seconds, peak, _ = whole_process(
         CHUNKIFY, "convert", "-q", "-o", output, "--workers", workers, *arguments
@@ -112,7 +112,7 @@ def stacks(work: Path) -> dict:
         folder = fresh(work / "stack")
         folder.mkdir()
         write(folder / file, slab)
-        results[name] = _convert(work, folder, "--patch", 96, workers=1)
+        results[name] = timed_conversion(work, folder, "--patch", 96, workers=1)
     fresh(folder), fresh(work / "large.zarr")
     return results
 
@@ -125,14 +125,14 @@ def memory(work: Path) -> dict:
         ("Fortran-ordered .npy", "a.npy"),
     ):
         _write_volume(work / file, slab)
-        results[f"4.3 GB {name}"] = _convert(work, work / file, "--patch", 96, workers=1)
+        results[f"4.3 GB {name}"] = timed_conversion(work, work / file, "--patch", 96, workers=1)
         (work / file).unlink()
     [cover] = data.samples_folder().glob("rasters/sao-tome/*.tif")
-    results["WorldCover, 36,000 x 36,000"] = _convert(
+    results["WorldCover, 36,000 x 36,000"] = timed_conversion(
         work, "--label", cover, "--patch", 256, workers=1
     )
     data.write_layers(fresh(work / "wide"), 10_000)
-    layers = results["40 striped layers of 10,000 x 10,000"] = _convert(
+    layers = results["40 striped layers of 10,000 x 10,000"] = timed_conversion(
         work, "--image", work / "wide/{channel}.tif", "--patch", 7
     )
     fresh(work / "wide")
@@ -162,16 +162,16 @@ def scale(work: Path) -> dict:
             for name in ("image", "label"):
                 (folder / f"{n}_{name}.tif").hardlink_to(folder / name)
         patterns = "--image", folder / "{case}_image.tif", "--label", folder / "{case}_label.tif"
-        results[f"{count:,} chips"] = _convert(work, *patterns, "--patch", 512)
+        results[f"{count:,} chips"] = timed_conversion(work, *patterns, "--patch", 512)
     for edge in (6000, 18_974):
         write_bands(folder / "area.tif", edge)
-        results[f"4 bands of {edge:,} x {edge:,}"] = _convert(
+        results[f"4 bands of {edge:,} x {edge:,}"] = timed_conversion(
             work, folder / "area.tif", "--patch", 256
         )
     fresh(folder).mkdir()
     for n in range(100_000):
         np.save(folder / f"{n}.npy", bands[0, n % 1000 :, n // 1000 :][:16, :16])
-    results["100,000 arrays of 16 x 16"] = _convert(work, folder, "--patch", 16)
+    results["100,000 arrays of 16 x 16"] = timed_conversion(work, folder, "--patch", 16)
     results["100,000 arrays of 16 x 16"] |= json.loads(
         whole_process(sys.executable, "-c", _OPEN, work / "large.zarr")[2]
     )

@@ -40,6 +40,9 @@ def _serve(listener: socket.socket, folder: Path, requests) -> None:
                 requests.value += 1
                 time.sleep(LATENCY)
                 method, path, _ = request.split(b" ", 2)
+                if not os.path.isfile(os.fsencode(folder) + path):
+                    line.send(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
+                    continue
                 (file, size), wanted = opened(path), _RANGE.search(request)
                 first, last = map(int, wanted.groups()) if wanted else (0, size - 1)
                 span = b"206 OK\r\nContent-Range: bytes %d-%d/%d" % (first, last, size)
