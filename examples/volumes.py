@@ -14,6 +14,7 @@ loader = PatchLoader(train, windows, 2, normalize=norm, augment="nnunet", seed=0
 model = UNet(max(train.classes) + 1)
 fit(model, loader, lambda b: cross_entropy(model(b["image"]), b["label"][:, 0].long()))
 
-print(predict(model, val, "data/val.zarr", normalize=norm, classes=True, overwrite=True))
+options = {"normalize": norm, "classes": True, "grid": "source", "overwrite": True}
+print(predict(model, val, "data/val.zarr", **options))
 torch.save(model.state_dict(), "data/unet.pt")
 norm.save("data/unet.json")

@@ -9,6 +9,7 @@ from benchmarks import (
     converting,
     large,
     maps,
+    predicting,
     race,
     remote,
     report,
@@ -33,6 +34,7 @@ SECTIONS = {
         large.stacks,
         large.scale,
         maps.maps,
+        predicting.prediction,
     )
 }
 

@@ -188,6 +188,15 @@ def _training(results: dict) -> str:
     )
 
 
+def _prediction(results: dict) -> str:
+    rows = []
+    for title, own in results.items():
+        cells = [f"{seconds:.1f} s, {format_size(peak)}" for seconds, peak in own.values()]
+        ratios = [f"{b / a:.1f}" for a, b in zip(own["ours"], own.get("monai", ()), strict=False)]
+        rows.append([title, *cells, *ratios, "", "", ""][:5])
+    return _table(["Case", "`predict`", "MONAI", "Its time ÷ ours", "Its memory ÷ ours"], rows)
+
+
 def _large(results: dict) -> str:
     rows = [
         [
@@ -245,6 +254,7 @@ def write(section: str, results: dict) -> None:
         "conversion": _conversion,
         "encoder": _encoder,
         "remote": _remote,
+        "prediction": _prediction,
         "sweep": _sweep,
         "training": _training,
     }

@@ -6,20 +6,23 @@ import re
 from chunkify.errors import UsageError, warn
 
 
-def automatic_part(array_size: int | None = None) -> tuple[int, int]:
+def automatic_part(
+    array_size: int | None = None, ranks: tuple[int, int] | None = None
+) -> tuple[int, int]:
     """This task's place, from 1, among the tasks of its job array and of its `srun` step.
 
     `array_size` is the size of the whole array, of which this job may be a resubmitted piece.
+    `ranks` is this process's number and their count, if a launcher other than `srun` knows them.
     """
     if _has("ARRAY_TASK_ID"):
         index, count = _place_in_array(array_size)
-    elif _has("PROCID") and array_size is None:
+    elif (ranks or _has("PROCID")) and array_size is None:
         index, count = 0, 1
     else:
         needs = "a SLURM job array" if array_size else "a SLURM job array or srun"
         raise UsageError(f"--part auto needs {needs}. Elsewhere give --part I/N.")
-    tasks = _tasks_in_step()
-    return index * tasks + _number("PROCID") + 1, count * tasks
+    task, tasks = ranks or (_number("PROCID"), _tasks_in_step())
+    return index * tasks + task + 1, count * tasks
 
 
 def cores() -> int:

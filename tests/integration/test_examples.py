@@ -34,6 +34,10 @@ def test_each_job_converts_and_its_loss_falls(job):
     assert cli("convert", "--config", f"configs/{job}.toml").exit_code == 0
     losses = [float(n) for n in re.findall(r"loss (\S+)", python(f"examples/{job}.py").stdout)]
     assert losses[-1] < 0.8 * losses[0], losses
+    if job == "rows":
+        for path in Path("data/recordings").glob("*.npy"):
+            rebuilt = np.load(f"data/rebuilt/{path.name}")
+            assert np.corrcoef(rebuilt.ravel(), np.load(path).ravel())[0, 1] > 0.5
     if job == "volumes":
         python("examples/new_scans.py")
         scan, found = (

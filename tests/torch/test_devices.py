@@ -7,13 +7,13 @@ import weakref
 
 import numpy as np
 import pytest
-from helpers import convert, npy, pairs
+from helpers import convert, noise, npy, pairs, volume
 
 from chunkify import GridWindows, RandomWindows, TransformError
 from chunkify import augment as A
 
 torch = pytest.importorskip("torch")
-from chunkify.torch import PatchLoader, cuda  # noqa: E402
+from chunkify.torch import PatchLoader, cuda, predict  # noqa: E402
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -147,3 +147,13 @@ def test_on_a_gpu_epochs_strand_no_memory():
             torch.cuda.synchronize()
         reserved.append(torch.cuda.memory_reserved())
     assert reserved[-1] == reserved[1]
+
+
+@needs_a_gpu
+def test_a_prediction_on_the_gpu_equals_the_cpus(monkeypatch):
+    store = convert(volume("a.nrrd", noise(30, 40, 50, dtype="f4") / 1000), spacing=2.5, patch=16)
+    model, options = torch.nn.Conv3d(1, 5, 3, padding=1), {"mirror": True, "grid": "source"}
+    expected = predict(model, store, "cpu.zarr", **options)["a"]["prediction"][...]
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (100_000, 0))  # Most must wait.
+    found = predict(model.cuda(), store, "gpu.zarr", **options)["a"]["prediction"][...]
+    np.testing.assert_allclose(found, expected, atol=5e-3)  # A GPU may multiply in TF32.

@@ -6,10 +6,8 @@ import textwrap
 import threading
 from pathlib import Path
 
-import numpy as np
 import pytest
-import SimpleITK as sitk
-from helpers import convert, itk_affine, noise, npy, pairs, python, tiff, volume, windows_of
+from helpers import convert, noise, npy, pairs, python, windows_of
 
 import chunkify
 from chunkify import GridWindows, RandomWindows, UsageError
@@ -18,7 +16,7 @@ from chunkify.loading.batcher import Batcher
 torch = pytest.importorskip("torch")
 from torch.utils.data import DataLoader, default_collate  # noqa: E402
 
-from chunkify.torch import PatchDataset, PatchLoader, predict  # noqa: E402
+from chunkify.torch import PatchDataset, PatchLoader  # noqa: E402
 
 
 @pytest.fixture
@@ -223,100 +221,6 @@ def test_other_devices(store):
             PatchLoader(store, GridWindows(), device="cuda")
 
 
-@pytest.mark.parametrize(
-    "shapes", [[(37,)], [(21, 30), (5, 9)], [(13, 8, 20), (3, 17, 6)], [(9, 10)] * 33]
-)
-@pytest.mark.parametrize("overlap", [0, 0.5, 0.7])
-def test_an_identity_model_returns_the_input(shapes, overlap, monkeypatch):
-    monkeypatch.setattr("chunkify.store.write.slabs._SLAB_BYTES", 1)
-    for n, shape in enumerate(shapes):
-        npy(f"d/{n}.npy", noise(2, *shape, seed=n))
-    store = convert("d", channel_axis=0)
-    result = predict(torch.nn.Identity(), store, "p.zarr", overlap=overlap, quiet=True)
-    assert list(result) == list(store)
-    for name, case in store.items():
-        np.testing.assert_allclose(result[name]["prediction"][...], case["image"][...], rtol=1e-5)
-
-
-def test_blending_equals_monais():
-    inferers = pytest.importorskip("monai.inferers")
-    array, model = (
-        noise(37, 50, dtype="f4"),
-        torch.nn.Sequential(torch.nn.Conv2d(1, 3, 5, padding=2), torch.nn.Dropout()),
-    )
-    result = predict(model, convert(npy("a.npy", array), patch=16), "p.zarr", quiet=True)
-    assert model.training
-    with torch.no_grad():
-        # MONAI's own is clipped at 0.001.
-        bell = torch.exp(-0.5 * ((torch.arange(16) - 7.5) / 2) ** 2)
-        expected = inferers.sliding_window_inference(
-            torch.tensor(array)[None, None],
-            (16, 16),
-            1,
-            model.eval(),
-            0.5,
-            roi_weight_map=bell[:, None] * bell,
-        )
-    np.testing.assert_allclose(result["a"]["prediction"][...], expected[0], atol=2e-3)
-
-
-def test_classes_activations_and_refusals(store):
-    def model(x):
-        return torch.cat([500 - x, x - 500], dim=1)
-
-    def run(model, **options):
-        return predict(model, store, "p.zarr", overwrite=True, quiet=True, **options)["c0"][
-            "prediction"
-        ][...]
-
-    image = store["c0"]["image"][...]
-    clear = image != 500
-    np.testing.assert_array_equal(
-        run(model, classes=True, label_map={0: 0, 2: 1, 1: 2})[clear], 2 * (image > 500)[clear]
-    )
-    np.testing.assert_array_equal(run(lambda x: x, threshold=500.5), image > 500)
-    np.testing.assert_allclose(run(model, activation="softmax").sum(axis=0), 1, rtol=1e-6)
-    for bad, options, message in (
-        (model, {"normalize": "zscore"}, "never saw"),
-        (lambda x: x[..., 1:], {}, "must return"),
-        (model, {}, "already exists"),
-    ):
-        with pytest.raises(UsageError, match=message):
-            predict(bad, store, "p.zarr", **options)
-
-
-def test_one_answer_a_window_makes_a_map():
-    array = noise(2, 15, 18)
-    store = convert(tiff("a.tif", array), patch=7)
-    for step, rows, columns in (
-        (1, range(15), range(18)),
-        (
-            3,
-            np.minimum((np.arange(15) + 1) // 3 * 3, 12),
-            np.minimum((np.arange(18) + 1) // 3 * 3, 15),
-        ),
-    ):
-        case = predict(
-            lambda x: x[:, :, 3, 3], store, f"{step}.zarr", step=step, batch_size=50, quiet=True
-        )["a"]
-        np.testing.assert_array_equal(case["prediction"][...], array[:, *np.ix_(rows, columns)])
-        assert (case.crs, case.transform) == (store["a"].crs, store["a"].transform)
-
-
-def test_a_prediction_is_exported_on_the_scans_own_grid():
-    array = np.zeros((20, 24, 28), "i2")
-    array[4:12, 6:18, 8:16] = 100
-    volume("scan.nrrd", array, direction=np.diag([-1, 1, -1]))
-    store = convert("scan.nrrd", spacing=(1.5, 1, 0.5), orient="LPS")
-    chunkify.export(predict(lambda x: x, store, "p.zarr", threshold=50, quiet=True), "out.nii.gz")
-    exported = sitk.ReadImage("out.nii.gz")
-    np.testing.assert_allclose(
-        itk_affine(exported), itk_affine(sitk.ReadImage("scan.nrrd")), atol=1e-5
-    )
-    wrong = sitk.GetArrayFromImage(exported) != (array > 0)
-    assert wrong.sum() <= 8  # The box's corners are rounded.
-
-
 def test_without_torch_the_error_says_what_to_install():
     done = python(
         "-c", "import sys; sys.modules['torch'] = None; import chunkify.torch", check=False
@@ -365,28 +269,6 @@ def test_lightning_resumes_from_any_checkpoint(store, every):
     whole = fit("first")
     for step in (1, 2, 3, 4) if every else (3, 6):
         assert fit(f"from{step}", f"first/step={step}.ckpt") == whole[step:]
-
-
-def test_a_window_that_spans_an_axis_has_one_place_on_it():
-    array = noise(6, 10, dtype="f4")
-    store = convert(npy("a.npy", array), patch="all")
-    found = predict(lambda x: x.mean((1, 2, 3)), store, "whole.zarr", quiet=True)
-    np.testing.assert_allclose(found["a"]["prediction"][0], np.full((6, 10), array.mean()), 1e-6)
-    found = predict(lambda x: x[:, 0, 1].amax(1), store, "rows.zarr", size=(3, 10), quiet=True)
-    np.testing.assert_array_equal(found["a"]["prediction"][0].T, [array.max(axis=1)] * 10)
-    with pytest.raises(UsageError, match="a row of 10"):
-        predict(lambda x: x[:, 0, 1], store, "p.zarr", size=(3, 10))
-    with pytest.raises(UsageError, match="export"):
-        predict(lambda x: x, store, "p.nii.gz")
-
-
-def test_a_keras_model_predicts_with_its_channels_last():
-    keras, array = pytest.importorskip("keras"), noise(3, 12, 20)
-    model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Dense(2)])
-    store = convert(tiff("a.tif", array))
-    found = predict(model, store, "p.zarr", channels_last=True, quiet=True)["a"]["prediction"]
-    expected = np.einsum("cyx,ck->kyx", array, model.get_weights()[0])
-    np.testing.assert_allclose(found[...], expected, atol=0.01)
 
 
 def test_a_loader_inside_a_data_loader_names_the_dataset(store):

@@ -217,11 +217,15 @@ def parse_crop(crop: str) -> tuple[slice, ...]:
 
 
 def part(value: Any, context: Context) -> tuple[int, int]:
+    return parse_part(value)
+
+
+def parse_part(value: Any, ranks: tuple[int, int] | None = None) -> tuple[int, int]:
     if value == "auto":
-        return slurm.automatic_part()
+        return slurm.automatic_part(None, ranks)
     index, count = value.split("/") if isinstance(value, str) else value
     if index == "auto" and 1 <= int(count) <= MAX_PARTS:
-        return slurm.automatic_part(int(count))
+        return slurm.automatic_part(int(count), ranks)
     if index != "auto" and 1 <= int(index) <= int(count) <= MAX_PARTS:
         return int(index), int(count)
     raise UsageError(

@@ -34,8 +34,8 @@ def maps_by_label(
     return {spec.name: own for spec in labels}
 
 
-def predicted_label(label_map: LabelMap | None, index: Index) -> tuple[dict[int, str], ClassMap]:
-    """The classes of the label that a model was trained on, and the map that it was given."""
+def predicted_label(label_map: LabelMap | None, index: Index) -> tuple[FieldSpec | None, ClassMap]:
+    """The label that a model was trained on, and the map that it was given."""
     labels = index.schema.labels
     own: ClassMap = {}
     if label_map and names_fields(label_map):
@@ -45,7 +45,7 @@ def predicted_label(label_map: LabelMap | None, index: Index) -> tuple[dict[int,
                 "the model predicts."
             )
         if not labels:  # New scans have none.
-            return {}, _checked(*label_map.values())
+            return None, _checked(*label_map.values())
         [(name, own)] = _named_maps(label_map, index).items()
         labels = [spec for spec in labels if spec.name == name]
     elif label_map:
@@ -57,7 +57,7 @@ def predicted_label(label_map: LabelMap | None, index: Index) -> tuple[dict[int,
                 f"label_map fits each of {listing(spec.name for spec in labels)}. Name the label "
                 f"that the model predicts, as in label_map={{{labels[0].name!r}: {{...}}}}."
             )
-    return index.classes(labels[0]) if labels else {}, own
+    return labels[0] if labels else None, own
 
 
 def names_fields(label_map: object) -> bool:

@@ -21,7 +21,7 @@ from chunkify.loading.label_maps import LabelMap
 from chunkify.loading.normalize import Normalize, Normalizing
 from chunkify.loading.pipeline import SamplePipeline
 from chunkify.loading.pool import Pool
-from chunkify.loading.prefetch import cores_for_loading, cut, job_length, prefetch
+from chunkify.loading.prefetch import cut, job_length, prefetch, threads_for
 from chunkify.loading.reshaping import Regions
 from chunkify.loading.samples import SampleOptions
 from chunkify.loading.transforms import Sample, Transform
@@ -245,8 +245,7 @@ class Loader:
         return 1
 
     def _thread_count(self) -> int:
-        waiting = 1 if self._pipeline.view.index.is_near else 8  # Threads hide the network.
-        return int(self._threads or max(cores_for_loading(self._ranks_here()), waiting))
+        return int(self._threads or threads_for(self._pipeline.view.index, self._ranks_here()))
 
     def _batcher(self) -> Batcher:
         """A new one for each iteration, since two may run at once. The memory is handed on."""

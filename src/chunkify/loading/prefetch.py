@@ -14,9 +14,11 @@ from chunkify.loading.batcher import Batcher, Job
 from chunkify.loading.transforms import Sample
 from chunkify.resources import ranks_sharing_cores, usable_cores
 from chunkify.sizes import MIB
+from chunkify.store.format.index import Index
 from chunkify.threads import thread_pool
 
 _MOST_THREADS = 16
+_WAITING_THREADS = 8  # They hide the network.
 _THREAD_BYTES = MIB // 2  # Less than this is read faster than a thread starts.
 _PART_BYTES = 16 * MIB  # Larger batches are shared among threads, so that fewer are in flight.
 PREFETCH_BYTES = 512 * MIB  # The most that is read ahead, unless two batches are more.
@@ -41,6 +43,10 @@ def cut(jobs: Iterator[Sample], size: int) -> Iterator[Sample]:
 def cores_for_loading(ranks_here: int = 1) -> int:
     """This process's share. `ranks_here` is a guess, for where the launcher does not tell."""
     return min(_MOST_THREADS, max(1, usable_cores() // ranks_sharing_cores(ranks_here)))
+
+
+def threads_for(index: Index, ranks_here: int) -> int:
+    return max(cores_for_loading(ranks_here), 1 if index.is_near else _WAITING_THREADS)
 
 
 def fill_now(batcher: Batcher, job: Job, threads: int) -> None:

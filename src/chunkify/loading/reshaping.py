@@ -42,7 +42,7 @@ class Reshaping:
             output, self.label = outputs[labels[0].name], labels[0].name
             renumbered = {} if output.classes is None else dict(output.classes.tolist())
             names = {name: renumbered.get(n, n) for n, name in index.classes(labels[0]).items()}
-            self.regions = _numbered(regions, names)
+            self.regions = numbered_regions(regions, names)
             has_nodata = not np.isnan(index.bands(labels[0])["nodata"]).all()
             if (has_fill or has_nodata) and output.fill not in (0, 1, *names.values()):
                 self._ignored = int(output.fill)
@@ -69,7 +69,7 @@ class Reshaping:
         return np.where(label == self._ignored, label, regions)
 
 
-def _numbered(regions: Regions, names: Mapping[str, int]) -> dict[str, list[int]]:
+def numbered_regions(regions: Regions, names: Mapping[str, int]) -> dict[str, list[int]]:
     def number(own: object) -> int:
         if isinstance(own, Integral):
             return int(own)

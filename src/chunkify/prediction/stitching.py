@@ -1,85 +1,182 @@
-"""Put a model's outputs together, a band of the first axis at a time."""
+"""Put a model's outputs together, and give each block of a case as soon as it is finished.
 
+Blocks and the order of sums depend only on the case and the windows. So a voxel gets the same
+bits, whichever rows of the case are asked for.
+"""
+
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from chunkify.geometry import Patch, Shape, box_at, ceil_div, intersect, relative, resolve, whole
-from chunkify.sampling.lattice import grid_counts
-from chunkify.sampling.windows import shifted_inside
+from chunkify.geometry import Box, Shape, box_shape, ceil_div, whole
+from chunkify.prediction.device import Array, Device, Spool
+from chunkify.prediction.footprints import Axis, Footprint
+from chunkify.sizes import MIB
+from chunkify.threads import sized_cache
 
-Take = Callable[[int], np.ndarray]
-"""The model's outputs for the next so many windows."""
+Blocks = Iterator[tuple[Box, Array]]
+"""Boxes of a case with their `(channels, *box)` scores, each after those at lower indexes."""
 
-_SIGMA = 1 / 8  # Of the window's edge, as in nnU-Net and MONAI.
-
-
-def blend(
-    take: Take, shape: Shape, size: Shape, steps: np.ndarray, channels: int
-) -> Iterator[np.ndarray]:
-    """The finished `(channels, rows, ...)` bands of a case, from the outputs of `GridWindows`."""
-    counts = grid_counts(np.array(shape), size, steps)
-    axes = [
-        _weights(*axis) for axis in zip(shape, size, steps.tolist(), counts.tolist(), strict=True)
-    ]
-    band = np.zeros((channels, min(size[0], shape[0]), *shape[1:]), np.float32)
-    tops = [max(start, 0) for start, _ in axes[0]]
-    for row, top, following in zip(axes[0], tops, [*tops[1:], shape[0]], strict=True):
-        held = (slice(top, top + band.shape[1]), *whole(shape[1:]))
-        for window in itertools.product([row], *axes[1:]):
-            box = box_at((start for start, _ in window), size)
-            shared = intersect(box, held) or box
-            weighted = take(1)[0] * math.prod(np.ix_(*(weights for _, weights in window)))
-            band[:, *relative(shared, held)] += weighted[:, *relative(shared, box)]
-        done = following - top
-        yield band[:, :done].copy()
-        band[:, :-done] = band[:, done:]
-        band[:, -done:] = 0
+_SIGMA = 1 / 8  # Of the output's edge, as in nnU-Net and MONAI.
+_BLOCK_VALUES = 1 << 22
+_WEIGHT_BYTES = 64 * MIB
 
 
-def _weights(extent: int, size: int, step: int, count: int) -> list[tuple[int, np.ndarray]]:
-    """Each window's start on one axis, and Gaussian weights that add up to 1 at every voxel."""
-    starts = shifted_inside(np.arange(count)[:, None] * step, (size,), 0, np.array([extent]))[:, 0]
-    bell = np.exp(-0.5 * ((np.arange(size) - (size - 1) / 2) / (size * _SIGMA)) ** 2)
-    total, offsets = np.zeros(max(extent, size)), starts - starts[0]
-    for at in offsets:
-        total[at : at + size] += bell
-    return [
-        (int(start), (bell / total[at : at + size]).astype(np.float32))
-        for start, at in zip(starts, offsets, strict=True)
-    ]
+class Stitcher(Protocol):
+    def windows_for(self, rows: slice) -> range:
+        """The numbers, in C order, of the windows that these rows of the case need."""
+
+    def add(self, rows: slice, numbers: range, outputs: Array, places: np.ndarray) -> Blocks:
+        """`places` has each window's row in `outputs`, or -1 if it was skipped."""
 
 
-def spread(take: Take, shape: Shape, given: Patch) -> Iterator[np.ndarray]:
-    """The bands of a map, from one answer for each of `CenteredWindows`: the nearest counts."""
-    steps = resolve(given, shape)
-    counts = [ceil_div(n, step) for n, step in zip(shape, steps, strict=True)]
-    nearest = [
-        np.minimum((np.arange(n) + step // 2) // step, count - 1)
-        for n, step, count in zip(shape, steps, counts, strict=True)
-    ]
-    for rows in np.bincount(nearest[0]):
-        answers = take(math.prod(counts[1:]))
-        plane = answers.reshape(len(answers), -1).T.reshape(-1, 1, *counts[1:])
-        yield plane[np.ix_(np.arange(len(plane)), np.zeros(rows, int), *nearest[1:])]
+class _Overlap(NamedTuple):
+    """What one window and one block share on one axis."""
+
+    block: int
+    in_block: slice
+    in_output: slice
 
 
-class Queue:
-    """Regroups a stream of arrays along one axis."""
+class _Cuts:
+    """One axis, cut into blocks."""
 
-    def __init__(self, arrays: Iterator[np.ndarray], axis: int) -> None:
-        self._arrays, self._axis = arrays, axis
-        self._held: list[np.ndarray] = []
+    def __init__(self, axis: Axis, length: int, edge: int) -> None:
+        self.edge, self.count = edge, len(axis.starts)
+        self.parts = [slice(at, min(at + edge, axis.extent)) for at in range(0, axis.extent, edge)]
+        self.overlaps = [list(self._overlaps(int(at), length, axis.extent)) for at in axis.starts]
+        self.first = np.searchsorted(axis.starts + length, [p.start for p in self.parts], "right")
+        self.last = np.searchsorted(axis.starts, [p.stop for p in self.parts]) - 1
+        """The windows that touch each block."""
+        distinct, kinds = np.unique(_weights(axis, length), axis=0, return_inverse=True)
+        self.weights, self.kinds = distinct, kinds.ravel().tolist()
 
-    def take(self, count: int) -> np.ndarray:
-        parts = []
-        while count:
-            array = self._held.pop() if self._held else next(self._arrays)
-            part, rest = np.split(array, [count], axis=self._axis)
-            parts.append(part)
-            count -= part.shape[self._axis]
-            if rest.size:
-                self._held.append(rest)
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=self._axis)
+    def _overlaps(self, start: int, length: int, extent: int) -> Iterator[_Overlap]:
+        for block in range(
+            max(start, 0) // self.edge, ceil_div(min(start + length, extent), self.edge)
+        ):
+            part = self.parts[block]
+            low, high = max(start, part.start), min(start + length, part.stop)
+            in_block = slice(low - part.start, high - part.start)
+            yield _Overlap(block, in_block, slice(low - start, high - start))
+
+
+class Blender:
+    """Sums outputs with Gaussian weights, on the device."""
+
+    def __init__(self, footprint: Footprint, shape: Shape, device: Device, spool: Spool) -> None:
+        self._channels, self._device, self._spool = footprint.channels, device, spool
+        axes = footprint.axes(shape)
+        edges = _block_shape(axes, footprint)
+        self._cuts = list(map(_Cuts, axes, footprint.output, edges))
+        self._counts = [cuts.count for cuts in self._cuts]
+        self._weights = sized_cache(_WEIGHT_BYTES, lambda own: own.nbytes)(self._make_weights)
+
+    def windows_for(self, rows: slice) -> range:
+        layers, cuts, across = self._layers(rows), self._cuts[0], math.prod(self._counts[1:])
+        return range(cuts.first[layers[0]] * across, (cuts.last[layers[-1]] + 1) * across)
+
+    def add(self, rows: slice, numbers: range, outputs: Array, places: np.ndarray) -> Blocks:
+        layers, windows = self._layers(rows), np.transpose(np.unravel_index(numbers, self._counts))
+        for window, place in zip(windows.tolist(), places.tolist(), strict=True):
+            along = list(zip(self._cuts, window, strict=True))
+            weights = self._weights(*(cuts.kinds[at] for cuts, at in along))
+            for overlaps in itertools.product(*(cuts.overlaps[at] for cuts, at in along)):
+                block, in_block, in_output = zip(*overlaps, strict=True)
+                if block[0] not in layers:
+                    continue
+                box = tuple(cuts.parts[at] for cuts, at in zip(self._cuts, block, strict=True))
+                total = self._spool.take(block)
+                if total is None:
+                    total = self._device.zeros((self._channels, *box_shape(box)))
+                if place >= 0:
+                    values = outputs[place][:, *in_output]
+                    self._device.add_product(total[:, *in_block], values, weights[in_output])
+                if due := self._next_window(block, window):
+                    self._spool.put(block, total, due)
+                else:
+                    yield box, total
+
+    def _layers(self, rows: slice) -> range:
+        return range(rows.start // self._cuts[0].edge, ceil_div(rows.stop, self._cuts[0].edge))
+
+    def _next_window(self, block: Shape, window: list[int]) -> Shape:
+        """That touches a block; or () if this was the last."""
+        for axis in reversed(range(len(block))):
+            if window[axis] < self._cuts[axis].last[block[axis]]:
+                rest = (self._cuts[n].first[block[n]] for n in range(axis + 1, len(block)))
+                return *window[:axis], window[axis] + 1, *rest
+        return ()
+
+    def _make_weights(self, *kinds: int) -> Array:
+        lines = np.ix_(*(cuts.weights[at] for cuts, at in zip(self._cuts, kinds, strict=True)))
+        return functools.reduce(lambda a, b: a * b, map(self._device.send, lines))
+
+
+class Spreader:
+    """For one answer a window: each voxel takes the nearest."""
+
+    def __init__(self, footprint: Footprint, shape: Shape, device: Device, spool: Spool) -> None:
+        self._channels, self._device, self._shape = footprint.channels, device, shape
+        axes = footprint.axes(shape)
+        self._counts = [len(axis.starts) for axis in axes]
+        self._nearest = [
+            np.minimum((np.arange(axis.extent) + axis.step // 2) // axis.step, count - 1)
+            for axis, count in zip(axes, self._counts, strict=True)
+        ]
+        rows = min(footprint.window[0], _BLOCK_VALUES // (self._channels * math.prod(shape[1:])))
+        self._across = math.prod(self._counts[1:])
+        self._group = max(1, rows // axes[0].step) * self._across
+        """The windows of one block."""
+        self._answers: list[Array] = []
+
+    def windows_for(self, rows: slice) -> range:
+        first, last = self._nearest[0][[rows.start, rows.stop - 1]] * self._across // self._group
+        return range(first * self._group, min((last + 1) * self._group, math.prod(self._counts)))
+
+    def add(self, rows: slice, numbers: range, outputs: Array, places: np.ndarray) -> Blocks:
+        answers = self._device.zeros((1, self._channels))  # For those that were skipped.
+        if outputs is not None:
+            answers = self._device.join([answers, outputs.reshape(len(outputs), -1)], 0)
+        wanted = self.windows_for(rows)
+        at, stop = max(numbers.start, wanted.start), min(numbers.stop, wanted.stop)
+        while at < stop:
+            first = at // self._group * self._group
+            end = min(first + self._group, wanted.stop)
+            own = places[at - numbers.start : min(end, stop) - numbers.start]
+            self._answers.append(self._device.take(answers, own + 1, 0))
+            at += len(own)
+            if at == end:
+                yield self._block(first // self._across, end // self._across)
+
+    def _block(self, first: int, stop: int) -> tuple[Box, Array]:
+        answers, self._answers = self._device.join(self._answers, 0), []
+        scores = answers.T.reshape(self._channels, stop - first, *self._counts[1:])
+        rows = slice(*np.searchsorted(self._nearest[0], [first, stop]).tolist())
+        for axis, nearest in enumerate([self._nearest[0][rows] - first, *self._nearest[1:]], 1):
+            scores = self._device.take(scores, nearest, axis)
+        return (rows, *whole(self._shape[1:])), scores
+
+
+def _block_shape(axes: tuple[Axis, ...], footprint: Footprint) -> list[int]:
+    """Whole steps, and thin along the first axis, since a layer waits for the next windows."""
+    halves = (
+        max(1, n // 2 // own.step) * own.step for own, n in zip(axes, footprint.output, strict=True)
+    )
+    edges = [min(half, axis.extent) for half, axis in zip(halves, axes, strict=True)]
+    for at in reversed(range(1, len(axes))):
+        room = _BLOCK_VALUES // (footprint.channels * math.prod(edges))
+        edges[at] = min(edges[at] * max(1, room), axes[at].extent)
+    return edges
+
+
+def _weights(axis: Axis, length: int) -> np.ndarray:
+    """For each window, Gaussian weights that add up to 1 at every voxel."""
+    bell = np.exp(-0.5 * ((np.arange(length) - (length - 1) / 2) / (length * _SIGMA)) ** 2)
+    places = (axis.starts - axis.starts[0])[:, None] + np.arange(length)
+    total = np.bincount(places.ravel(), np.tile(bell, len(places)))
+    return (bell / total[places]).astype(np.float32)

@@ -1,148 +1,213 @@
-"""Write the store of a prediction: one task a unit, which takes its cases' bands in order."""
+"""Do a prediction's tasks. Each is a shard, and gets the same bytes whoever does the others."""
 
+import collections
+import contextlib
+import functools
+import itertools
 import math
-import os
-import uuid
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from chunkify.conversion.write import destination
-from chunkify.errors import UsageError
-from chunkify.geometry import Box, box_shape
-from chunkify.prediction.heads import FIELD, Head
-from chunkify.prediction.stitching import Queue
+from chunkify.geometry import Box, Shape, box_shape, intersect, relative, round_up
+from chunkify.prediction.device import Array, Device, Spool, spool
+from chunkify.prediction.footprints import Footprint
+from chunkify.prediction.plan import Plan
+from chunkify.prediction.resampling import Resampler
+from chunkify.prediction.stitching import Blender, Spreader, Stitcher
+from chunkify.prediction.writing import Fragment, Task, write_shard
 from chunkify.progress import Console
-from chunkify.store.format.index import History, Index
-from chunkify.store.format.records import BAND
-from chunkify.store.format.root import read_pending, read_root
-from chunkify.store.format.schema import CaseHeader, Provenance, Schema, unit_arrays
-from chunkify.store.format.statistics import Values
-from chunkify.store.splits import View
+from chunkify.sampling.windows import WindowBatch
 from chunkify.store.storage.base import Storage
-from chunkify.store.storage.locations import open_storage
-from chunkify.store.storage.lock import exclusive
-from chunkify.store.store import Store
-from chunkify.store.write.commit import commit, sweep, tidy
-from chunkify.store.write.layout import LayoutRequest
-from chunkify.store.write.slabs import shard_files, slab_size_for, slabs_in_order
-from chunkify.store.write.units import Member, UnitCases, finish_units, group_into_units, units_of
+from chunkify.store.storage.local import LocalStorage
+from chunkify.threads import thread_pool
 
-Bands = Iterator[np.ndarray]
-"""One case's blended outputs, as `(channels, rows, ...)` down its first axis."""
-Predict = Callable[[Sequence[str]], Iterator[Bands]]
-"""The bands of each of these cases, in their order."""
-
-_SETTINGS = {"derived": True}
+_WRITES_AHEAD = 2
+_LAST = (math.inf,)
 
 
-def write_prediction(
-    output: str | os.PathLike[str],
-    view: View,
-    first_input: str,
-    head: Head,
-    predict: Predict,
-    overwrite: bool,
-    quiet: bool,
-) -> Store:
-    """An earlier store at `output` stays readable until the new one is whole."""
-    storage, schema = open_storage(output), replace(view.index.schema, fields=(head.spec,))
-    if os.path.realpath(storage.url) == os.path.realpath(view.index.storage.url):
-        raise UsageError(f"{storage.url} is the store that is being read. Choose another output.")
-    members = _members(view, first_input, head, slow=not storage.local)
-    with destination.writing(storage):
-        destination.check_is_store(storage)
-        with exclusive(storage):
-            if not overwrite:
-                _check_is_free(storage)
-            destination.begin(storage, destination.State(), _SETTINGS, "the same call of predict")
-            units = group_into_units(members, may_stack=True, salt="")
-            cases = predict([header.name for own in units for header in own.headers])
-            total = int(view.shapes.prod(axis=1).sum()) * _voxel_bytes(head)
-            with Console(quiet).progress("Predicting", total) as advance:
-                for own in units:
-                    _write_unit(storage, schema, own, head, cases, advance)
-            records, sizes = finish_units(storage, schema, units)
-            ordered = [records[name] for name in view.names]
-            revision = commit(storage, schema, History(_SETTINGS), ordered, sizes, None)
-            sweep(storage, units_of(ordered), revision)
-            tidy(storage)
-    return Store(View(Index(storage, revision)))
+class Model(Protocol):
+    device: Device
+    footprint: Footprint
+    batch_size: int
+
+    def outputs(
+        self, batches: Iterator[tuple[WindowBatch, np.ndarray]]
+    ) -> Generator[Array, None, None]:
+        """`(windows, channels, *output)` for each batch of windows, which come with their ids."""
 
 
-def _check_is_free(storage: Storage) -> None:
-    """An interrupted prediction may be replaced, but no other unfinished store."""
-    pending = read_pending(storage)
-    if read_root(storage) or (pending and pending["settings"] != _SETTINGS):
-        raise UsageError(
-            f"{storage.url} already exists. Choose another output, or pass overwrite=True."
-        )
+@dataclass
+class _Leg:
+    """One case's part of some shards that follow one another."""
+
+    case: int
+    slot: int
+    rows: slice
+    """Those of the store's grid that the shards need."""
+    windows: range
+    stitcher: Stitcher
+    resampler: Resampler
+    voxels: int
+    waiting: dict[Task, int]
+    """The shards, each with the row up to which the case must be finished for it."""
+
+    def voxels_by(self, window: int) -> int:
+        """About how many are done before a window."""
+        return (window - self.windows.start) * self.voxels // len(self.windows)
 
 
-def _members(view: View, first_input: str, head: Head, slow: bool) -> list[Member]:
-    """A prediction has its case's grid and attrs, and is exported as its first input is."""
-    index, channels = view.index, len(head.spec.channels)
-    run = (uuid.uuid4().hex,)  # In place of files' fingerprints, so that no old shard is taken.
-    bands = {FIELD: np.array([(np.nan, 1, 0)] * channels, BAND)}
-    members = []
-    for case in view.cases.tolist():
-        name, grid, before = index.names[case], index.grid(case), index.provenance(case)
-        grids = {FIELD: before.grids[first_input]} if first_input in before.grids else {}
-        frames = {FIELD: before.frames[first_input]} if first_input in before.frames else {}
-        provenance = Provenance({}, grids, run, 0, before.regridded, frames=frames)
-        request = LayoutRequest(
-            shape=grid.shape,
-            patch=index.schema.patch,
-            fields=((head.dtype, channels, False),),
-            order=tuple(range(grid.ndim)),
-            block=(1,) * grid.ndim,
-            codec=index.schema.codec,
-            slow=slow,
-        )
-        header = CaseHeader(name, grid, index.attrs(case), provenance, bands)
-        members.append(Member(header, name, request))
-    return members
+class _Batch(NamedTuple):
+    parts: list[tuple[_Leg, range]]
+    places: np.ndarray
+    """Each window's row in the model's output, or -1 if it is skipped."""
+    windows: WindowBatch
+    ids: np.ndarray
 
 
-def _voxel_bytes(head: Head) -> int:
-    return len(head.spec.channels) * head.dtype.itemsize
-
-
-def _write_unit(
-    storage: Storage,
-    schema: Schema,
-    own: UnitCases,
-    head: Head,
-    cases: Iterator[Bands],
-    advance: Callable[[int], None],
+def run_tasks(
+    storage: Storage, plan: Plan, model: Model, tasks: Sequence[Task], console: Console
 ) -> None:
-    unit = own.unit
-    size = slab_size_for(unit.layout, _voxel_bytes(head))
-    current_slot, rows = -1, _Rows(iter(()), head)
-
-    def slabs(box: Box) -> Iterator[tuple[Box, list[Values]]]:
-        for part in slabs_in_order(box, size):
-            yield part, [rows.read(part)]
-            advance(math.prod(box_shape(part)) * _voxel_bytes(head))
-
-    for shard in range(unit.shard_count):
-        with shard_files(storage, unit_arrays(schema, unit), shard, schema.codec) as files:
-            for slot in unit.slots(shard):
-                if slot != current_slot:
-                    current_slot, rows = slot, _Rows(next(cases), head)
-                files.add_case(slot, slabs(unit.box(shard)))
+    """Threads read ahead and write behind, while this one runs the model and stitches."""
+    scratch = str(storage.scratch()) if isinstance(storage, LocalStorage) else None
+    with (
+        spool(model.device, scratch) as held,
+        thread_pool(1, "predict") as writer,
+        console.progress("Predicting", sum(task.voxels for task in tasks), "voxels") as advance,
+    ):
+        _Worker(storage, plan, model, held, writer, advance).run(tasks)
 
 
-class _Rows:
-    """Serves slabs, which go down the first axis, from a case's bands as they are finished."""
+class _Worker:
+    def __init__(
+        self,
+        storage: Storage,
+        plan: Plan,
+        model: Model,
+        held: Spool,
+        writer: Executor,
+        advance: Callable[[int], None],
+    ) -> None:
+        self._storage, self._plan, self._model = storage, plan, model
+        self._spool, self._writer, self._advance = held, writer, advance
+        self._footprint, self._keys = model.footprint, itertools.count()
+        self._stitcher = functools.lru_cache(maxsize=4)(self._make_stitcher)
+        self._fragments: dict[Task, list[tuple[Hashable, Fragment]]] = collections.defaultdict(list)
+        self._writes: collections.deque[Future[None]] = collections.deque()
 
-    def __init__(self, bands: Bands, head: Head) -> None:
-        self._bands, self._spec = Queue(map(head, bands), axis=1), head.spec
-        self._rows, self._held = slice(0, 0), np.empty(0)
+    def run(self, tasks: Sequence[Task]) -> None:
+        ours, loaders = itertools.tee(self._batches(tasks))
+        wanted = ((batch.windows, batch.ids) for batch in loaders if len(batch.ids))
+        with contextlib.closing(self._model.outputs(wanted)) as outputs:
+            for batch in ours:
+                self._stitch(batch, next(outputs) if len(batch.ids) else None)
+        for write in self._writes:
+            write.result()
 
-    def read(self, box: Box) -> Values:
-        if box[0] != self._rows:
-            self._rows, self._held = box[0], self._bands.take(box[0].stop - box[0].start)
-        data = np.ascontiguousarray(self._held[:, :, *box[1:]])
-        return Values(self._spec, data, None, np.full(len(data), np.nan))
+    def _batches(self, tasks: Sequence[Task]) -> Iterator[_Batch]:
+        """A model's result can depend on what else is in the batch, so that never changes."""
+        size = self._model.batch_size
+        for group in _groups(tasks):
+            parts: list[tuple[_Leg, range]] = []
+            room = size
+            for leg in (self._leg(group, slot) for slot in group[0].slots):
+                rest = leg.windows
+                while rest:
+                    parts.append((leg, rest[:room]))
+                    rest, room = rest[room:], room - len(rest[:room])
+                    if not room:
+                        yield self._batch(parts)
+                        parts, room = [], size
+            if parts:
+                yield self._batch(parts)
+
+    def _leg(self, group: Sequence[Task], slot: int) -> _Leg:
+        index, size = self._plan.index, self._model.batch_size
+        case = index.numbers[group[0].headers[slot].name]
+        grid = index.grid(case)
+        resampler = Resampler(grid, self._plan.other_grid(case) or grid, self._model.device)
+        needs = {task: resampler.rows_for(task.box) for task in group}
+        rows = slice(min(n.start for n in needs.values()), max(n.stop for n in needs.values()))
+        stitcher = self._stitcher(grid.shape)
+        needed = stitcher.windows_for(rows)
+        count = math.prod(len(axis.starts) for axis in self._footprint.axes(grid.shape))
+        windows = range(needed.start // size * size, min(round_up(needed.stop, size), count))
+        waiting = {task: need.stop for task, need in needs.items()}
+        voxels = sum(math.prod(box_shape(task.box)) for task in group)
+        return _Leg(case, slot, rows, windows, stitcher, resampler, voxels, waiting)
+
+    def _make_stitcher(self, shape: Shape) -> Stitcher:
+        kind = Spreader if self._footprint.is_one_answer else Blender
+        return kind(self._footprint, shape, self._model.device, self._spool)
+
+    def _batch(self, parts: list[tuple[_Leg, range]]) -> _Batch:
+        footprint, columns = self._footprint, []
+        for leg, numbers in parts:
+            shape = tuple(self._plan.index.shapes[leg.case].tolist())
+            axes, own = footprint.axes(shape), np.arange(numbers.start, numbers.stop)
+            places = np.unravel_index(own, [len(axis.starts) for axis in axes])
+            starts = np.transpose([axis.starts[at] for axis, at in zip(axes, places, strict=True)])
+            may_skip = np.full(len(own), footprint.stays_in_window(shape))
+            columns.append((np.full(len(own), leg.case), starts - footprint.margins, own, may_skip))
+        cases, starts, own, may_skip = map(np.concatenate, zip(*columns, strict=True))
+        keep = ~may_skip | self._plan.coverage.wanted(cases, starts)
+        windows = WindowBatch(
+            cases, starts, np.zeros_like(starts) + np.array(footprint.window) // 2
+        )
+        ids = cases << 40 | own
+        return _Batch(parts, np.where(keep, keep.cumsum() - 1, -1), windows[keep], ids[keep])
+
+    def _stitch(self, batch: _Batch, outputs: Array) -> None:
+        places = batch.places
+        for leg, numbers in batch.parts:
+            own, places = np.split(places, [len(numbers)])
+            for box, scores in leg.stitcher.add(leg.rows, numbers, outputs, own):
+                self._keep(leg, box, scores)
+            self._advance(leg.voxels_by(numbers.stop) - leg.voxels_by(numbers.start))
+
+    def _keep(self, leg: _Leg, box: Box, scores: Array) -> None:
+        """Hold a finished block for the shards that it lies in, and write those that are whole."""
+        for piece in leg.resampler.pieces(box, scores):
+            values = self._plan.head.apply(piece.scores)
+            for task in leg.waiting:
+                if shared := intersect(piece.box, task.box):
+                    own, key = relative(shared, piece.box), ("fragment", next(self._keys))
+                    part = (
+                        values
+                        if shared == piece.box
+                        else self._model.device.join([values[:, *own]], 0)
+                    )
+                    self._spool.put(key, part, _LAST)
+                    where = None if piece.where is None else piece.where[own]
+                    self._fragments[task].append((key, Fragment(leg.slot, shared, where)))
+        shape = self._plan.index.shapes[leg.case]
+        if all(part.stop == n for part, n in zip(box[1:], shape[1:], strict=True)):
+            for task in [own for own, stop in leg.waiting.items() if stop <= box[0].stop]:
+                del leg.waiting[task]
+                if leg.slot == task.slots[-1]:
+                    self._write(task)
+
+    def _write(self, task: Task) -> None:
+        while len(self._writes) >= _WRITES_AHEAD or (self._writes and self._writes[0].done()):
+            self._writes.popleft().result()
+        fragments = [
+            (own, self._spool.hand_over(key)) for key, own in self._fragments.pop(task, ())
+        ]
+        write = self._writer.submit(write_shard, self._storage, self._plan, task, fragments)
+        self._writes.append(write)
+
+
+def _groups(tasks: Sequence[Task]) -> Iterator[list[Task]]:
+    """Shards of one case that follow one another share the windows between them."""
+    group: list[Task] = []
+    for task in tasks:
+        follows = group and task.unit is group[-1].unit and task.rank == group[-1].rank + 1
+        if group and (task.unit.stacked or not follows):
+            yield group
+            group = []
+        group.append(task)
+    if group:
+        yield group

@@ -20,7 +20,13 @@ from chunkify.loading.transforms import Transform
 from chunkify.sampling.windows import Windows
 from chunkify.store.store import Store
 from chunkify.torch.cuda import CudaTensors
-from chunkify.torch.tensors import Tensors, checked_device, numpy_dtype, ranks_on_node
+from chunkify.torch.tensors import (
+    Tensors,
+    checked_device,
+    distributed_ranks,
+    numpy_dtype,
+    ranks_on_node,
+)
 
 _Init = TypeVar("_Init", bound=Callable[..., None])
 _LOADERS_OWN = frozenset(inspect.signature(Loader).parameters)
@@ -47,6 +53,10 @@ def _explaining_data_loaders(init: _Init) -> _Init:
         init(*arguments, **options)
 
     return cast(_Init, checked)
+
+
+def tensors_for(device: torch.device) -> Tensors:
+    return (CudaTensors if device.type == "cuda" else Tensors)(device)
 
 
 @with_shared_help
@@ -112,12 +122,10 @@ class PatchLoader(Loader):
         raise UsageError("A PatchLoader is no Dataset. Loop over it, or use PatchDataset.")
 
     def _library(self) -> Arrays:
-        return (CudaTensors if self._device.type == "cuda" else Tensors)(self._device)
+        return tensors_for(self._device)
 
     def _ranks_here(self) -> int:
         return ranks_on_node()
 
     def _found_ranks(self) -> tuple[int, int]:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            return torch.distributed.get_rank(), torch.distributed.get_world_size()
-        return 0, 1
+        return distributed_ranks() or (0, 1)

@@ -1,35 +1,45 @@
-"""Run a model over a store, and write what it says as a store on the same grid."""
+"""Run a model over a store, and write what it says as a store."""
 
-import contextlib
 import functools
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from chunkify.errors import UsageError, check_choice, warn
-from chunkify.geometry import Patch, Shape, format_shape, parse_extent
+from chunkify.conversion.parsers import parse_part
+from chunkify.errors import UsageError, check_choice, shown, warn
+from chunkify.geometry import placement
 from chunkify.loading.label_maps import LabelMap
 from chunkify.loading.normalize import Normalizing
-from chunkify.prediction.heads import class_head, score_head
-from chunkify.prediction.stitching import Queue, blend, spread
-from chunkify.prediction.tasks import Bands, write_prediction
-from chunkify.sampling.lattice import CenteredWindows, GridWindows, grid_steps
-from chunkify.sampling.windows import Size, Windows, window_size
-from chunkify.store.store import Store, as_store, as_view
-from chunkify.torch.loader import PatchLoader
+from chunkify.loading.pipeline import SamplePipeline
+from chunkify.loading.reshaping import Regions
+from chunkify.loading.samples import SampleOptions
+from chunkify.loading.transforms import Transform
+from chunkify.prediction.coverage import Coverage
+from chunkify.prediction.heads import Head, class_head, score_head
+from chunkify.prediction.plan import Plan
+from chunkify.prediction.run import Run, write_prediction
+from chunkify.roles import TARGET
+from chunkify.sampling.lattice import GridWindows
+from chunkify.sampling.windows import Size
+from chunkify.store.format.index import Index
+from chunkify.store.format.schema import digest
+from chunkify.store.splits import View
+from chunkify.store.store import Store, as_view
+from chunkify.torch.inference import Inference
+from chunkify.torch.models import Ensemble, Function, described
+from chunkify.torch.tensors import checked_device, distributed_ranks
 
-_Function = Callable[[torch.Tensor], torch.Tensor]
-_ACTIVATIONS: dict[str, _Function] = {
+_ACTIVATIONS: dict[str, Function] = {
     "softmax": functools.partial(torch.softmax, dim=1),
     "sigmoid": torch.sigmoid,
 }
 
 
 def predict(
-    model: _Function,
+    model: Function | Sequence[Function],
     store: Store | str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
@@ -38,7 +48,7 @@ def predict(
     size: Size = None,
     step: int | Sequence[int | None] = 1,
     batch_size: int | None = None,
-    activation: str | _Function | None = None,
+    activation: str | Function | None = None,
     classes: bool = False,
     threshold: float | None = None,
     label_map: LabelMap | None = None,
@@ -48,22 +58,30 @@ def predict(
     device: str | torch.device | None = None,
     overwrite: bool = False,
     quiet: bool = False,
-) -> Store:
+    mirror: bool | int | Sequence[int] = False,
+    regions: Regions | None = None,
+    as_2d: bool = False,
+    transform: Transform | None = None,
+    grid: str | None = None,
+    resume: bool | str = False,
+    part: str | tuple[int, int] | None = None,
+) -> Any:
     """Write a model's output for every voxel as the field `prediction` of a new store.
 
     Args:
-        model: Takes `(batch, channels, *size)`. If it returns that size, overlapping windows are
-            blended. If it returns one answer a window, each voxel takes the nearest answer.
-        store: A store, a view of its cases, or a path.
+        model: Takes `(batch, channels, *size)`. If it returns that size or the middle of it,
+            overlapping windows are blended. If it returns one answer a window, each voxel takes
+            the nearest answer. A list is an ensemble, whose outputs are averaged.
+        store: A store, a view of its cases or blocks, or a path.
         output: Where the new store goes.
         normalize: The `Normalize` that the model was trained with, or `"case"`.
         overlap: The share of a window that it has in common with the next, or one for each axis.
         size: The window. By default, the store's patch.
         step: For one answer a window: a window is centred on every so many voxels.
-        batch_size: By default 4, or 1,024 for one answer a window.
+        batch_size: By default 4, or 1,024 for one answer a window; fewer if they are large.
         activation: `"softmax"`, `"sigmoid"` or a function, applied after blending.
         classes: Store the likeliest class, and not the scores.
-        threshold: Store 1 where the only channel is above this, and else 0.
+        threshold: Store 1 where the only channel, or a region's, is above this.
         label_map: The map that the training used, which is undone.
         fields: The model's inputs, joined as channels. By default, all images.
         image_fill: What padding and nodata become, as in training.
@@ -71,9 +89,18 @@ def predict(
         device: By default, that of the model's parameters.
         overwrite: Replace a store that is at `output`.
         quiet: Show no progress.
+        mirror: Average over the mirror images along all axes, or along those given.
+        regions: Those that the training used. With `classes`, they become classes again.
+        as_2d: As in training: a window's slices are channels, and the middle one is predicted.
+        transform: As in training, for each window before the model gets it.
+        grid: `"source"` resamples the scores onto the source's grid first; `"store"` does not.
+        resume: Keep what an interrupted call with the same weights and settings finished. For a
+            plain function, give a text that stands for its weights.
+        part: Do only one share: `(i, n)` from 1, or `"auto"` for this rank or SLURM task. The
+            same call without it then finishes the store.
 
     Returns:
-        The new store.
+        The new `Store`; or None after a `part`.
 
     Example:
         >>> from chunkify.torch import predict
@@ -81,6 +108,43 @@ def predict(
         >>> found["ct_0"]["prediction"].shape
         (1, 24, 32, 32)
     """
+    _check_arguments(normalize, output, batch_size, grid)
+    view, ensemble, ranks = as_view(store), Ensemble(model, channels_last), distributed_ranks()
+    index, inputs, share = view.index, _inputs(view.index, fields), _share(part, ranks)
+    options = SampleOptions(normalize, inputs, image_fill=image_fill, as_2d=as_2d)
+    whole_cases = Store(View(index, view.cases))
+    pipeline = SamplePipeline(whole_cases, GridWindows(overlap, size), options, transform)
+    place = checked_device(ensemble.device if device is None else device)
+    with ensemble.evaluating():
+        inference = Inference(ensemble, pipeline, inputs, place, overlap, step, mirror, batch_size)
+        head = _head(index, ensemble, inference, activation, classes, threshold, label_map, regions)
+        coverage = Coverage(view, inputs, inference.footprint.window)
+        plan = Plan(index, inputs[0], grid == "source", head, coverage)
+        if grid is None and head.spec.role.holds_classes:
+            _point_to_source_grid(view, inputs[0])
+
+        weights = resume if resume and isinstance(resume, str) else ensemble.weights_digest()
+        if weights is None and (resume or share):
+            raise UsageError(
+                "A plain function has no weights that tell it from another. Name its version, as "
+                "in resume='unet-v3', in every call."
+            )
+        fitted = pipeline.spec.normalize
+        identity = weights and digest(
+            weights,
+            (index.revision, view.names, repr(view.blocks), inputs, plan.on_source),
+            (fitted and fitted._to_json(), float(image_fill), as_2d, channels_last),
+            (repr(inference.footprint), inference.batch_size, inference.axes),
+            (repr(head.spec), threshold, repr(label_map), repr(regions)),
+            (described(activation), described(transform)),
+        )
+        run = Run(output, identity, bool(resume), share, overwrite, quiet, ranks is not None)
+        return write_prediction(run, plan, inference)
+
+
+def _check_arguments(
+    normalize: Normalizing, output: str | os.PathLike[str], batch_size: Any, grid: str | None
+) -> None:
     methods = normalize.values() if isinstance(normalize, Mapping) else [normalize]
     if any(method in ("zscore", "ct", "percentile") for method in methods):
         raise UsageError(
@@ -89,122 +153,97 @@ def predict(
         )
     if os.fspath(output).lower().endswith((".nii", ".nii.gz", ".nrrd", ".tif", ".tiff", ".npy")):
         raise UsageError(f"predict writes a store. Name it *.zarr, and export that to {output}.")
+    if batch_size and not (isinstance(batch_size, int | np.integer) and batch_size > 0):
+        raise UsageError(f"batch_size cannot be {shown(batch_size)}. Give a whole number from 1.")
+    check_choice("grid", grid or "store", ("source", "store"))
+
+
+def _inputs(index: Index, fields: str | Sequence[str] | None) -> list[str]:
+    names = [fields] if isinstance(fields, str) else list(fields or ())
+    names = names or [spec.name for spec in index.schema.images]
+    if not names:
+        raise UsageError(
+            f"{index.storage.url} has no image to predict from. Name the inputs with fields=."
+        )
+    for name in names:
+        if index.schema.fields[index.field_number(name)].role == TARGET:
+            raise UsageError(f"{name!r} is a target, and so no input. Leave it out of fields=.")
+    return names
+
+
+def _share(part: Any, ranks: tuple[int, int] | None) -> tuple[int, int] | None:
+    try:
+        return None if part is None else parse_part(part, ranks)
+    except UsageError as error:
+        raise UsageError(str(error).replace("--part ", "part=")) from None
+    except (TypeError, ValueError):
+        raise UsageError(f"part cannot be {shown(part)}. Give (i, n) or 'auto'.") from None
+
+
+def _head(
+    index: Index,
+    ensemble: Ensemble,
+    inference: Inference,
+    activation: str | Function | None,
+    classes: bool,
+    threshold: float | None,
+    label_map: LabelMap | None,
+    regions: Regions | None,
+) -> Head:
     if isinstance(activation, str):
         check_choice("activation", activation, tuple(_ACTIVATIONS))
-        activation = _ACTIVATIONS[activation]
-    store = as_store(store)
-    view = as_view(store)
-    if view.blocks is not None:
-        raise UsageError("predict covers whole cases. Give it the store, not a view of blocks.")
-    names = [fields] if isinstance(fields, str) else list(fields or ())
-    names = names or [spec.name for spec in view.index.schema.images]
-    if not names:
-        raise UsageError(f"{store!r} has no image to predict from. Name the inputs with fields=.")
-    if device is None and isinstance(model, torch.nn.Module):
-        device = next((parameter.device for parameter in model.parameters()), None)
-    options: dict[str, Any] = {
-        "normalize": normalize,
-        "fields": names,
-        "image_fill": image_fill,
-        "device": device,
-    }
+    function = _ACTIVATIONS[activation] if isinstance(activation, str) else activation
 
-    def outputs(cases: Store, windows: Windows, count: int) -> Generator[np.ndarray, None, None]:
-        for batch in PatchLoader(cases, windows, count, rank=0, world_size=1, **options):
-            parts = [batch[name].float() for name in names]
-            inputs = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-            result = model(inputs.movedim(1, -1).contiguous() if channels_last else inputs)
-            if not isinstance(result, torch.Tensor) or result.shape[:1] != inputs.shape[:1]:
-                raise UsageError(
-                    "The model must return one tensor, with a row for each window. Wrap it in a "
-                    "function that does."
-                )
-            if channels_last and result.ndim == inputs.ndim:
-                result = result.movedim(-1, 1)
-            yield result.float().cpu().numpy()
+    def activate(scores: torch.Tensor) -> torch.Tensor:
+        return scores if function is None else function(scores[None])[0].float()
 
-    with _evaluating(model), contextlib.ExitStack() as stack:
-        with contextlib.closing(outputs(store, GridWindows(size=size), 1)) as trial:
-            probe = next(trial)
-        edges = window_size(view, size)
-        dense = _is_dense(probe.shape, edges)
-        channels = probe.shape[1] if dense else probe[0].size
-        head = score_head(
-            view.index, channels, functools.partial(_activate, activation) if activation else None
-        )
-        if classes or threshold is not None:
-            head = class_head(view.index, head, threshold, label_map)
-            if head.width > 1 and _ends_in_sigmoid(model, activation, channels, len(edges)):
-                warn(
-                    f"classes=True takes the likeliest of the {head.width} channels, however "
-                    "unlikely all are after a sigmoid. Unless channel 0 is the background, leave "
-                    "classes=True out and threshold each stored channel."
-                )
-        elif label_map:
+    ramp = np.linspace(-1, 2, inference.footprint.channels, dtype=np.float32)
+    trial = inference.device.send(ramp.reshape(-1, *[1] * index.ndim))
+    activated = activate(trial.clone())
+    scores = score_head(activate, len(activated), regions)
+    if not classes and threshold is None:
+        if label_map:
             raise UsageError("label_map applies to classes. Add classes=True.")
-        steps = () if dense else _steps(step, edges, view.shapes, probe.shape[1:])
-        windows = GridWindows(overlap, edges) if dense else CenteredWindows(steps, size=edges)
-
-        def predict_cases(order: Sequence[str]) -> Iterator[Bands]:
-            cases = store.select(order)
-            stream = outputs(cases, windows, batch_size or (4 if dense else 1024))
-            take = Queue(stack.enter_context(contextlib.closing(stream)), axis=0).take
-            for case in cases.values():
-                if dense:
-                    yield blend(take, case.shape, edges, grid_steps(edges, overlap), channels)
-                else:
-                    yield spread(take, case.shape, steps)
-
-        return write_prediction(output, view, names[0], head, predict_cases, overwrite, quiet)
-
-
-def _activate(activation: _Function, band: np.ndarray) -> np.ndarray:
-    batch = torch.from_numpy(np.ascontiguousarray(band))[None]
-    return activation(batch)[0].float().numpy()
+        return scores
+    if regions is None and scores.width > 1:
+        if threshold is not None:
+            raise UsageError(
+                f"threshold= is for one channel or for regions=, and the model gives "
+                f"{scores.width}. Use classes=True."
+            )
+        is_sigmoid = activated.shape == trial.shape and activated.allclose(trial.sigmoid(), 0, 1e-3)
+        if is_sigmoid if function else ensemble.ends_in_sigmoid:
+            warn(
+                f"classes=True takes the likeliest of the {scores.width} channels, however "
+                "unlikely all are after a sigmoid. Unless channel 0 is the background, give "
+                "regions=, or leave classes=True out and threshold each stored channel."
+            )
+    elif threshold is None:
+        threshold = 0.5 if function else _plain_threshold(ensemble, inference.probe, regions)
+    return class_head(index, inference.device, scores, threshold, label_map, regions)
 
 
-def _ends_in_sigmoid(model: Any, activation: _Function | None, channels: int, ndim: int) -> bool:
-    if activation is None:
-        modules = list(model.modules()) if isinstance(model, torch.nn.Module) else [None]
-        return isinstance(modules[-1], torch.nn.Sigmoid)
-    trial = torch.linspace(-1, 2, channels, device="cpu").reshape(1, channels, *[1] * ndim)
-    found = activation(trial.clone()).float()
-    return found.shape == trial.shape and torch.allclose(found, trial.sigmoid(), atol=1e-3)
-
-
-@contextlib.contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
-    modes = (
-        {module: module.training for module in model.modules()}
-        if isinstance(model, torch.nn.Module)
-        else {}
-    )
-    try:
-        if modes:
-            model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
-
-
-def _is_dense(shape: Shape, size: Shape) -> bool:
-    if shape[2:] != size and np.prod(shape[2:]) != 1:
+def _plain_threshold(ensemble: Ensemble, probe: torch.Tensor, regions: Regions | None) -> float:
+    """For outputs without an activation."""
+    if regions is None:
         raise UsageError(
-            f"For a window of {format_shape(size)} the model returns {format_shape(shape[1:])}. It "
-            "must return (batch, channels, *size), or (batch, channels) for one answer a window."
+            "One channel needs a threshold= to become classes: 0 for logits, or "
+            "activation='sigmoid'."
         )
-    return shape[2:] == size
+    if ensemble.ends_in_sigmoid:
+        return 0.5
+    if probe.min() < 0 or probe.max() > 1:
+        return 0.0
+    warn("The model's first outputs look like probabilities, and are cut at 0.5. Give threshold=.")
+    return 0.5
 
 
-def _steps(step: object, size: Shape, shapes: np.ndarray, answer: Shape) -> Patch:
-    """For one answer a window. A window as long as every case has one place on that axis."""
-    given = parse_extent(step, "step", len(size))
-    spans = (shapes == size).all(axis=0)
-    if spans.any() and not spans.all() and answer == tuple(np.array(size)[spans]):
-        raise UsageError(
-            f"The model returns a row of {format_shape(answer)} for each window, which makes no "
-            "map. Loop over a PatchLoader, and place each row by its start and center."
+def _point_to_source_grid(view: View, first_input: str) -> None:
+    index, cases = view.index, view.cases.tolist()
+    grids = ((index.grid(n), index.provenance(n).grids.get(first_input)) for n in cases)
+    if any(source and placement(own, source) is None for own, source in grids):
+        warn(
+            f"{index.storage.url} was resampled, so an export would enlarge these classes in "
+            "blocks. grid='source' resamples the scores instead, which is more accurate. To stay "
+            "on the store's grid, pass grid='store'."
         )
-    return tuple(None if whole else n for n, whole in zip(given, spans, strict=True))

@@ -23,12 +23,17 @@ def numpy_dtype(dtype: Any) -> Any:
     return name if isinstance(dtype, torch.dtype) else dtype
 
 
+def distributed_ranks() -> tuple[int, int] | None:
+    """This process's rank and the number of ranks, if there is a process group."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return None
+
+
 def ranks_on_node() -> int:
     """Launchers such as Lightning's tell only the ranks in all. A node has at most one a GPU."""
     told = os.environ.get("WORLD_SIZE", "") if "LOCAL_RANK" in os.environ else ""
-    ranks = int(told) if told.isdigit() else 1
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        ranks = torch.distributed.get_world_size()
+    _, ranks = distributed_ranks() or (0, int(told) if told.isdigit() else 1)
     return ranks if ranks == 1 else min(ranks, torch.cuda.device_count() or ranks)
 
 

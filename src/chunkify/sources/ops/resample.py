@@ -72,7 +72,7 @@ def source_indexes(source: Grid, target: Grid, box: Box) -> np.ndarray:
     if same_crs(source.crs, target.crs):
         return (index_map(source, target) @ corners(box))[:-1]
     rows, columns = np.meshgrid(*(np.linspace(part.start, part.stop - 1, 17) for part in box))
-    return _reproject_indexes(source, target, np.stack([rows.ravel(), columns.ravel()]))
+    return indexes_in(source, target, np.stack([rows.ravel(), columns.ravel()]))
 
 
 def overlaps(source: Grid, target: Grid) -> bool:
@@ -86,7 +86,10 @@ def covering(source: Grid, target: Grid) -> Grid | None:
     return None if box is None else source.crop(box)
 
 
-def _reproject_indexes(source: Grid, target: Grid, indexes: np.ndarray) -> np.ndarray:
+def indexes_in(source: Grid, target: Grid, indexes: np.ndarray) -> np.ndarray:
+    """Where indexes of the target, one a column, fall in the source."""
+    if same_crs(source.crs, target.crs):
+        return source.to_indexes(target.to_world(indexes.T)).T
     world = reproject_points(target.to_world(indexes.T), str(target.crs), str(source.crs))
     return source.to_indexes(world).T
 
@@ -97,7 +100,7 @@ def scales_between(source: Grid, target: Grid) -> tuple[float, ...]:
         steps = index_map(source, target)[:-1, :-1]
     else:
         points = np.array(target.shape)[:, None] / 2 + [[0, 1, 0], [0, 0, 1]]
-        found = _reproject_indexes(source, target, points)
+        found = indexes_in(source, target, points)
         steps = np.nan_to_num(found[:, 1:] - found[:, :1], nan=1.0)
     return tuple(np.linalg.norm(steps, axis=1).tolist())
 

@@ -20,6 +20,10 @@ _LEASE_SECONDS = 120
 _GIVE_BACK_SECONDS = 3
 
 
+class BusyError(StoreError):
+    """Another run holds the store."""
+
+
 @contextlib.contextmanager
 def exclusive(storage: Storage) -> Iterator[None]:
     """Hold the store, by a file lock where there are such, and else by a lease."""
@@ -29,10 +33,10 @@ def exclusive(storage: Storage) -> Iterator[None]:
         yield
 
 
-def _busy(storage: Storage, advice: str = "") -> StoreError:
-    return StoreError(
+def _busy(storage: Storage, advice: str = "") -> BusyError:
+    return BusyError(
         f"Another run is writing {storage.url}. Wait for it to end, or share the work with "
-        f"--part.{advice}"
+        f"--part or part=.{advice}"
     )
 
 

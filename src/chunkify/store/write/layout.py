@@ -56,6 +56,8 @@ class LayoutRequest:
     slow: bool = False
     chunks: Patch | None = None
     shards: Patch | None = None
+    most_voxels: int | None = None
+    """Of a shard, if its usual size is too much work to lose or to share."""
 
     @property
     def voxel_bytes(self) -> int:
@@ -77,6 +79,7 @@ def plan_layout(request: LayoutRequest, stack: int = 0) -> Layout:
         for encoding, (_, channels, _) in zip(encodings, request.fields, strict=True)
     )
     voxels = int(min(_SHARD_BYTES / request.voxel_bytes, _SHARD_CHUNKS / chunks_per_voxel))
+    voxels = min(voxels, request.most_voxels or voxels)
     if request.shards:
         shard = _round_up(resolve(request.shards, shape), step)
     elif stack:

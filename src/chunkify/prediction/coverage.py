@@ -1,0 +1,114 @@
+"""Where a prediction counts: where any input has data, within the view's blocks."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from chunkify.geometry import (
+    Box,
+    Grid,
+    Shape,
+    box_shape,
+    box_start,
+    intersect,
+    relative,
+    slab_shape,
+    tiles,
+)
+from chunkify.sampling.regions import regions_of
+from chunkify.sampling.validity import Validity
+from chunkify.sources.ops.resample import regrid
+from chunkify.sources.source import Band, Read, Slab, Source, Workspace
+from chunkify.store.format.outputs import Input, Op, Output
+from chunkify.store.format.statistics import NONZERO, ZEROS
+from chunkify.store.read.reader import Reader
+from chunkify.store.splits import View
+
+_READ_VALUES = 1 << 23
+
+
+class Coverage:
+    """Unlike a batch's `valid`, one channel is enough: a model is trained to do without others."""
+
+    def __init__(self, view: View, inputs: Sequence[str], window: Shape) -> None:
+        self._index, self._window = view.index, window
+        index, fields = view.index, [view.index.field_number(name) for name in inputs]
+        specs = [index.schema.fields[field] for field in fields]
+        self._outputs = [
+            Output(
+                Op.SCALE,
+                (Input(field, index.plain_parameters(field), range(len(spec.channels))),),
+                np.dtype("f4"),
+                np.nan,
+            )
+            for field, spec in zip(fields, specs, strict=True)
+            if not spec.role.holds_classes
+        ]
+        self._channels = max(1, sum(output.channels for output in self._outputs))
+        counts = [
+            index.moments(spec)[..., [NONZERO, ZEROS]].sum(axis=2).max(axis=1)
+            for spec in specs
+            if not spec.role.holds_classes
+        ]
+        self._has_gaps = np.max(counts or np.inf, axis=0) < index.shapes.prod(axis=1)
+        self._regions = regions_of(view, (1,) * index.ndim) if view.blocks else None
+        self.is_partial = self._regions is not None
+        self.cases = view.cases[np.isin(view.cases, (self._regions or view).cases)]
+        self._validity = Validity(index, window, 1 / math.prod(window))
+
+    def wanted(self, cases: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """Which windows hold a voxel that counts."""
+        keep = np.ones(len(cases), bool)
+        for case in np.unique(cases).tolist() if self._regions else ():
+            (low, high), own = self._boxes(case), starts[cases == case, None]
+            # A voxel beside a block has weight in it when the scores are resampled.
+            touches = (own <= high) & (low <= own + self._window)
+            keep[cases == case] = touches.all(axis=2).any(axis=1)
+        doubted = np.flatnonzero(keep & self._has_gaps[cases])
+        if len(doubted):
+            doubted = doubted[~self._validity.enough(cases[doubted], starts[doubted])]
+        count = max(1, _READ_VALUES // (self._channels * math.prod(self._window)))
+        for rows in (doubted[at : at + count] for at in range(0, len(doubted), count)):
+            found = self._has_data(cases[rows], starts[rows], self._window)
+            keep[rows] = found.reshape(len(rows), -1).any(axis=1)
+        return keep
+
+    def mask(self, case: int, target: Grid | None) -> Source | None:
+        """True where it counts, on the store's grid or on another. None if that is everywhere."""
+        index, opener = self._index, functools.partial(self._open, case)
+        source = Source(index.storage.url, index.grid(case), np.dtype(bool), (Band(),), opener)
+        source = replace(source, categorical=True)
+        source = source if target is None else regrid(source, target, extend=True)
+        return source if self._has_gaps[case] or self._regions or source.masked else None
+
+    def _boxes(self, case: int) -> tuple[np.ndarray, np.ndarray]:
+        assert self._regions is not None
+        own = self._regions.cases == case
+        return self._regions.low[own], self._regions.high[own]
+
+    @functools.cached_property
+    def _reader(self) -> Reader:
+        return Reader(self._index, self._outputs)
+
+    def _has_data(self, cases: Sequence[int] | np.ndarray, starts: Any, size: Shape) -> np.ndarray:
+        arrays = [np.empty((len(cases), own.channels, *size), own.dtype) for own in self._outputs]
+        self._reader.read(cases, starts, arrays)
+        return ~np.all([np.isnan(array).all(axis=1) for array in arrays], axis=0)
+
+    def _open(self, case: int, _: Workspace) -> Read:
+        def read(box: Box) -> Slab:
+            counts = np.full(box_shape(box), not self._regions)
+            for low, high in zip(*self._boxes(case), strict=True) if self._regions else ():
+                if shared := intersect(tuple(map(slice, low, high)), box):
+                    counts[relative(shared, box)] = True
+            size = slab_shape(box_shape(box), (1,) * len(box), _READ_VALUES // self._channels)
+            for part in tiles(box, size) if self._has_gaps[case] else ():
+                found = self._has_data([case], [box_start(part)], box_shape(part))
+                counts[relative(part, box)] &= found[0]
+            return Slab(counts[None])
+
+        return read

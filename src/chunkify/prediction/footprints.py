@@ -1,0 +1,100 @@
+"""Which voxels of its window a model speaks of, and so where the windows must lie."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from chunkify.errors import UsageError
+from chunkify.geometry import Patch, Shape, format_shape, parse_extent
+from chunkify.sampling.lattice import grid_counts, grid_steps
+from chunkify.sampling.windows import shifted_inside
+
+
+class Axis(NamedTuple):
+    """One axis of a case."""
+
+    extent: int
+    starts: np.ndarray
+    """Of each window's output."""
+    step: int
+
+
+@dataclass(frozen=True)
+class Footprint:
+    window: Shape
+    output: Shape
+    """It is centred in the window."""
+    channels: int
+    steps: Patch
+    """From window to window. None takes only the middle of an axis."""
+    is_one_answer: bool
+
+    @property
+    def margins(self) -> np.ndarray:
+        """From a window's start to its output's."""
+        return (np.subtract(self.window, self.output) + 1) // 2
+
+    def axes(self, shape: Shape) -> tuple[Axis, ...]:
+        return _axes(self, shape)
+
+    def stays_in_window(self, shape: Shape) -> bool:
+        """Whether each window holds all the voxels that take its output."""
+        if not self.is_one_answer:
+            return True
+        axes = zip(self.steps, self.window, shape, strict=True)
+        return all(step <= (size + 1) // 2 if step else size >= n for step, size, n in axes)
+
+
+def footprint_of(
+    returned: Shape,
+    window: Shape,
+    shapes: np.ndarray,
+    overlap: float | Sequence[float],
+    step: object,
+) -> Footprint:
+    """From the shape that a model returns for one window, and those of the cases."""
+    spans = (shapes == window).all(axis=0)
+    is_row = len(window) > 1 and returned == window[1:] and spans[1:].all() and not spans[0]
+    output = returned[1:]
+    if output == window:
+        channels = returned[0]
+    elif is_row or (returned == window and len(window) > 1):  # It has no axis of channels.
+        channels, output = 1, returned
+    elif np.prod(output) == 1:
+        given = parse_extent(step, "step", len(window))
+        steps = tuple(None if whole else n for n, whole in zip(given, spans, strict=True))
+        return Footprint(window, (1,) * len(window), int(np.prod(returned)), steps, True)
+    else:
+        channels = returned[0]
+    if len(output) == len(window) - 1:  # The middle row, or the middle slice.
+        output = (1, *output)
+    fits = len(output) == len(window) and all(
+        n == 1 or (0 < n <= size and (size - n) % 2 == 0)
+        for n, size in zip(output, window, strict=True)
+    )
+    if not fits:
+        raise UsageError(
+            f"For a window of {format_shape(window)} the model returns {format_shape(returned)}. "
+            "It must return (batch, channels, *size); or less, with equal margins at both ends of "
+            "an axis; or (batch, channels) for one answer a window."
+        )
+    return Footprint(window, output, channels, tuple(grid_steps(output, overlap).tolist()), False)
+
+
+@functools.lru_cache(maxsize=64)
+def _axes(footprint: Footprint, shape: Shape) -> tuple[Axis, ...]:
+    axes = []
+    for extent, length, step in zip(shape, footprint.output, footprint.steps, strict=True):
+        if step is None:
+            starts = np.array([extent // 2])
+        elif footprint.is_one_answer:
+            starts = np.arange(0, extent, step)
+        else:
+            [count] = grid_counts(np.array([extent]), (length,), np.array([step]))
+            regular = np.arange(count)[:, None] * step
+            starts = shifted_inside(regular, (length,), 0, np.array([extent]))[:, 0]
+        axes.append(Axis(extent, starts, step or extent))
+    return tuple(axes)

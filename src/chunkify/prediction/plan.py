@@ -1,0 +1,89 @@
+"""The units that a prediction's store will have."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from chunkify.geometry import Grid, Shape
+from chunkify.prediction.coverage import Coverage
+from chunkify.prediction.heads import FIELD, Head
+from chunkify.prediction.resampling import aligned_map
+from chunkify.store.format.index import Index
+from chunkify.store.format.records import BAND
+from chunkify.store.format.schema import CaseHeader, Provenance, Schema
+from chunkify.store.write.layout import LayoutRequest
+from chunkify.store.write.units import Member, UnitCases, group_into_units
+
+_TASKS, _TASK_VOXELS = 64, 1 << 24
+"""A shard is what a part gets and what a kill loses, so there are many, and none is large."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    index: Index
+    """Of the store that is read."""
+    first_input: str
+    on_source: bool
+    head: Head
+    coverage: Coverage
+
+    @property
+    def schema(self) -> Schema:
+        return replace(self.index.schema, fields=(self.head.spec,), keypoints=())
+
+    def other_grid(self, case: int) -> Grid | None:
+        """The one that a case is written on, if that is not the store's."""
+        return self.index.provenance(case).grids.get(self.first_input) if self.on_source else None
+
+    def order(self, case: int) -> Shape:
+        """The axis of that grid which runs along each of the store's."""
+        other = self.other_grid(case)
+        matrix = aligned_map(self.index.grid(case), other) if other else None
+        linear = np.eye(self.index.ndim) if matrix is None else matrix[:-1, :-1]
+        return tuple(np.abs(linear).argmax(axis=1).tolist())
+
+    def units(self, run: str, generation: int, window: Shape, slow: bool) -> list[UnitCases]:
+        cases = self.coverage.cases.tolist()
+        headers = [self._header(case, run) for case in cases]
+        share = sum(math.prod(header.grid.shape) for header in headers) // _TASKS
+        members = [
+            Member(header, header.name, self._request(case, header.grid, share, window, slow))
+            for case, header in zip(cases, headers, strict=True)
+        ]
+        return group_into_units(members, may_stack=True, salt=str(generation))
+
+    def _header(self, case: int, run: str) -> CaseHeader:
+        """It has its case's attrs, and is exported as its first input is."""
+        index, other, before = self.index, self.other_grid(case), self.index.provenance(case)
+        name = self.first_input
+        # The run stands for the files' fingerprints, so that no other run's shard is taken.
+        provenance = Provenance(
+            files={},
+            grids={FIELD: before.grids[name]} if name in before.grids and not other else {},
+            fingerprints=(run,),
+            size=0,
+            regridded=before.regridded and not other,
+            frames={FIELD: before.frames[name]} if name in before.frames else {},
+        )
+        bands = {FIELD: np.array([(np.nan, 1, 0)] * self.head.width, BAND)}
+        grid = other or index.grid(case)
+        return CaseHeader(index.names[case], grid, index.attrs(case), provenance, bands)
+
+    def _request(
+        self, case: int, grid: Grid, share: int, window: Shape, slow: bool
+    ) -> LayoutRequest:
+        """Shards follow one another as the windows do, and are at least two windows thick."""
+        other, shape = self.other_grid(case), self.index.shapes[case]
+        thinnest = math.prod(grid.shape) * min(1, 2 * window[0] / shape[0])
+        is_masked = self.coverage.mask(case, other) is not None
+        return LayoutRequest(
+            shape=grid.shape,
+            patch=self.index.schema.patch,
+            fields=((self.head.dtype, self.head.width, is_masked),),
+            order=self.order(case),
+            block=(1,) * grid.ndim,
+            codec=self.index.schema.codec,
+            slow=slow,
+            most_voxels=max(min(share, _TASK_VOXELS), math.ceil(thinnest)),
+        )

@@ -1,0 +1,152 @@
+"""Scores from the store's grid onto the source's, linearly, and block by block."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from chunkify.crs import same_crs
+from chunkify.geometry import (
+    TOLERANCE,
+    Box,
+    Grid,
+    box_shape,
+    box_start,
+    corners,
+    index_map,
+    intersect,
+    placement,
+    slab_shape,
+    tiles,
+    whole,
+)
+from chunkify.prediction.device import Array, Device
+from chunkify.sources.ops.resample import indexes_in, source_indexes
+
+_PIECE_VALUES = 1 << 22
+_REACH = 0.99  # A new spacing rounds the shape, which can leave out half a voxel at the end.
+
+
+class Piece(NamedTuple):
+    """Scores on the target's grid."""
+
+    box: Box
+    scores: Array
+    where: np.ndarray | None = None
+    """Which voxels of the box it speaks of, if not all."""
+
+
+class Resampler:
+    """One case's blocks must come in their order, since each needs the faces of those before."""
+
+    def __init__(self, store: Grid, target: Grid, device: Device) -> None:
+        self._store, self._target, self._device = store, target, device
+        self._faces: dict[tuple[int, ...], Array] = {}
+        self._matrix = aligned_map(store, target)
+
+    def rows_for(self, box: Box) -> slice:
+        """The store's rows that a box of the target needs. It may need none."""
+        if self._target is self._store:
+            return box[0]
+        rows, extent = source_indexes(self._store, self._target, box)[0], self._store.shape[0]
+        slack = TOLERANCE if same_crs(self._store.crs, self._target.crs) else 2  # Outlines bend.
+        if np.isnan(rows).any():
+            return slice(0, extent)
+        low, high = math.floor(rows.min() - slack), math.floor(rows.max() + slack) + 2
+        return slice(max(0, min(low, extent - 1)), min(extent, max(high, 1)))
+
+    def pieces(self, box: Box, scores: Array) -> Iterator[Piece]:
+        if self._target is self._store:
+            yield Piece(box, scores)
+        elif self._matrix is None:
+            yield from self._scattered(box, self._with_faces(box, scores))
+        else:
+            yield from self._separable(box, self._with_faces(box, scores), self._matrix)
+
+    def _with_faces(self, box: Box, scores: Array) -> Array:
+        """With one more voxel at the low end of each axis."""
+        for axis in reversed(range(len(box))):
+            corner, lead = list(box_start(box)), (slice(None),) * (axis + 1)
+            face = self._faces.pop((axis, *corner), scores[*lead, :1])
+            scores = self._device.join([face, scores], axis + 1)
+            corner[axis] = box[axis].stop
+            if corner[axis] < self._store.shape[axis]:
+                self._faces[axis, *corner] = self._device.join([scores[*lead, -1:]], 0)
+        return scores
+
+    def _locate(self, places: np.ndarray, part: slice, axis: int) -> tuple[np.ndarray, ...]:
+        """Whether a block gives each place; the voxel before it; and the share of the next."""
+        last = self._store.shape[axis] - 1
+        inside = (places > -_REACH) & (places < last + _REACH)
+        places = np.where(inside, places, 0).clip(0, last)
+        after = np.ceil(places).astype(np.int64)
+        is_own = inside & (part.start <= after) & (after < part.stop)
+        return is_own, after - part.start, (places - after + 1).astype(np.float32)
+
+    def _separable(self, box: Box, scores: Array, matrix: np.ndarray) -> Iterator[Piece]:
+        """One axis after another."""
+        device, order = self._device, np.abs(matrix[:-1, :-1]).argmax(axis=1).tolist()
+        located, covered = [], []
+        for axis, theirs in enumerate(order):
+            places = matrix[axis, theirs] * np.arange(self._target.shape[theirs]) + matrix[axis, -1]
+            is_own, before, share = self._locate(places, box[axis], axis)
+            if not len(indexes := np.flatnonzero(is_own)):
+                return
+            located.append((before, share))
+            covered.append(slice(int(indexes[0]), int(indexes[-1]) + 1))
+        shape, back = box_shape(tuple(covered)), np.argsort(order).tolist()
+        size = slab_shape(shape, (1,) * len(box), _PIECE_VALUES // len(scores))
+        for part in tiles(tuple(covered), size):
+            values = scores
+            for axis, ((before, share), own) in enumerate(zip(located, part, strict=True)):
+                weight = device.send(share[own].reshape(-1, *[1] * (len(box) - axis - 1)))
+                low, high = (device.take(values, before[own] + n, axis + 1) for n in (0, 1))
+                values = low * (1 - weight)
+                device.add_product(values, high, weight)
+            yield Piece(
+                tuple(part[n] for n in back), device.turn(values, [0, *(n + 1 for n in back)])
+            )
+
+    def _scattered(self, box: Box, scores: Array) -> Iterator[Piece]:
+        """For grids that are turned against each other, or in different CRS."""
+        grown = tuple(slice(part.start - 2, part.stop + 2) for part in box)
+        outline = source_indexes(self._target, self._store, grown)
+        ends = zip(np.nanmin(outline, axis=1), np.nanmax(outline, axis=1), strict=True)
+        around = tuple(slice(math.floor(low) - 1, math.ceil(high) + 2) for low, high in ends)
+        if (area := intersect(around, whole(self._target.shape))) is None:
+            return
+        size = slab_shape(box_shape(area), (1,) * len(box), _PIECE_VALUES // max(len(scores), 16))
+        for part in tiles(area, size):
+            indexes = np.mgrid[part].reshape(len(box), -1)
+            places = indexes_in(self._store, self._target, indexes)
+            located = [self._locate(places[axis], box[axis], axis) for axis in range(len(box))]
+            own, before, shares = map(np.array, zip(*located, strict=True))
+            where = np.asarray(own.all(axis=0))
+            if not where.any():
+                continue
+            values = self._device.zeros((len(scores), len(where)))
+            for corner in itertools.product((0, 1), repeat=len(box)):
+                steps = np.array(corner)[:, None]
+                flat = np.ravel_multi_index(tuple(before * where + steps), tuple(scores.shape[1:]))
+                weight = self._device.send(np.where(steps, shares, 1 - shares).prod(axis=0))
+                taken = self._device.take(scores.reshape(len(scores), -1), flat, 1)
+                self._device.add_product(values, taken, weight)
+            shape = box_shape(part)
+            yield Piece(part, values.reshape(-1, *shape), where.reshape(shape))
+
+
+def aligned_map(store: Grid, target: Grid) -> np.ndarray | None:
+    """`index_map`, if each axis of one grid runs along an axis of the other."""
+    if (exact := placement(store, target)) is not None:
+        return exact
+    if not same_crs(store.crs, target.crs):
+        return None
+    matrix = index_map(store, target)
+    linear = np.abs(matrix[:-1, :-1])
+    aligned = matrix.copy()
+    aligned[:-1, :-1] *= linear == linear.max(axis=1, keepdims=True)
+    drift = np.abs((matrix - aligned) @ corners(whole(target.shape))).max()
+    is_aligned = drift <= TOLERANCE and np.count_nonzero(aligned[:-1, :-1]) == store.ndim
+    return aligned if is_aligned else None

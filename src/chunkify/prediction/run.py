@@ -1,0 +1,120 @@
+"""One call of `predict` at its output: what is there already, the work, and the commit."""
+
+import contextlib
+import itertools
+import os
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from chunkify.conversion.write import destination
+from chunkify.errors import DamagedStoreError, UsageError, warn
+from chunkify.prediction.plan import Plan
+from chunkify.prediction.tasks import Model, run_tasks
+from chunkify.prediction.writing import is_done, share, tasks_of
+from chunkify.progress import Console
+from chunkify.store.format.index import History, Index
+from chunkify.store.format.root import read_pending, read_root
+from chunkify.store.splits import View
+from chunkify.store.storage.base import Storage
+from chunkify.store.storage.locations import open_storage
+from chunkify.store.storage.lock import BusyError, exclusive
+from chunkify.store.store import Store
+from chunkify.store.write.commit import commit, sweep, tidy
+from chunkify.store.write.units import finish_units
+from chunkify.threads import pause
+
+_SETTINGS = {"derived": True}
+_RETRY_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Run:
+    output: str | os.PathLike[str]
+    identity: str | None
+    """A digest of the models and the settings, if they can be told from others."""
+    resume: bool
+    part: tuple[int, int] | None
+    overwrite: bool
+    quiet: bool
+    has_peers: bool
+    """Whether other ranks may be making the same call."""
+
+
+def write_prediction(run: Run, plan: Plan, model: Model) -> Store | None:
+    """An earlier store at the output stays readable until the new one is whole."""
+    storage = open_storage(run.output)
+    if os.path.realpath(storage.url) == os.path.realpath(plan.index.storage.url):
+        raise UsageError(f"{storage.url} is the store that is being read. Choose another output.")
+    with destination.writing(storage):
+        destination.check_is_store(storage)
+        if run.part:
+            _write(storage, run, plan, model, has_waited=False)
+            return None
+        with _holding(storage, run.has_peers) as has_waited:
+            return Store(View(Index(storage, _write(storage, run, plan, model, has_waited))))
+
+
+@contextlib.contextmanager
+def _holding(storage: Storage, may_wait: bool) -> Iterator[bool]:
+    with contextlib.ExitStack() as stack:
+        for attempt in itertools.count():
+            try:
+                stack.enter_context(exclusive(storage))
+            except BusyError:
+                if not may_wait:
+                    raise
+                pause(_RETRY_SECONDS)
+            else:
+                yield attempt > 0
+                return
+
+
+def _write(storage: Storage, run: Run, plan: Plan, model: Model, has_waited: bool) -> str:
+    """Returns the revision, unless it is only a part."""
+    root, pending = read_root(storage), (read_pending(storage) or {}).get("settings", {})
+    identity, schema = run.identity or uuid.uuid4().hex, plan.schema
+    is_shared = bool(run.part or (pending.get("run") == identity and pending.get("shared")))
+    resume = run.resume or is_shared or has_waited
+    if root and resume and _identity_of(storage, root) == identity:
+        if not run.part:  # A kill may have come just after the commit.
+            _clean_up(storage, root["revision"])
+        return str(root["revision"])
+    if (root or (pending and not pending.get("derived"))) and not run.overwrite:
+        raise UsageError(
+            f"{storage.url} already exists{', from another model or other settings' * resume}. "
+            "Choose another output, or pass overwrite=True."
+        )
+    if resume and pending.get("run", identity) != identity:
+        warn(f"{storage.url} was begun with another model or other settings, so it starts anew.")
+    state = destination.State(generation=root["generation"] + 1 if root else 0)
+    settings: dict[str, Any] = {**_SETTINGS, "run": identity, "shared": is_shared}
+    destination.begin(storage, state, settings, "the same call of predict, without part=")
+
+    units = plan.units(identity, state.generation, model.footprint.window, not storage.local)
+    tasks = list(tasks_of(plan, units))
+    tasks = share(tasks, *run.part) if run.part else tasks
+    needed = [task for task in tasks if not (resume and is_done(storage, schema, task))]
+    run_tasks(storage, plan, model, needed, Console(run.quiet))
+    if run.part:
+        return ""
+    records, sizes = finish_units(storage, schema, units)
+    ordered = [records[plan.index.names[case]] for case in plan.coverage.cases.tolist()]
+    history = History(_SETTINGS, generation=state.generation)
+    revision = commit(storage, schema, history, ordered, sizes, None)
+    _clean_up(storage, revision)
+    return revision
+
+
+def _identity_of(storage: Storage, root: dict[str, Any]) -> str | None:
+    with contextlib.suppress(DamagedStoreError):
+        return Index(storage, root["revision"]).provenance(0).fingerprints[0]
+    return None
+
+
+def _clean_up(storage: Storage, revision: str) -> None:
+    index = Index(storage, revision)
+    units = map(index.unit, range(len(index.units)))
+    sweep(storage, {(unit.path, unit.token) for unit in units}, revision)
+    tidy(storage)

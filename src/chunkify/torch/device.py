@@ -1,0 +1,57 @@
+"""Tensors for `chunkify.prediction`, so that stitching stays on the model's device."""
+
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from chunkify.prediction.argmax import argmax
+from chunkify.resources import usable_memory
+from chunkify.sizes import MIB
+
+_MOST_ROOM = 2048 * MIB
+
+
+class TorchDevice:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.room = min(_MOST_ROOM, usable_memory() // 8)
+        self._stream = None
+        if device.type == "cuda":
+            self._stream = torch.cuda.current_stream(device)
+            self.room = torch.cuda.mem_get_info(device)[0] // 4
+
+    def zeros(self, shape: Sequence[int]) -> torch.Tensor:
+        if self.device.type == "cpu":  # NumPy asks for huge pages, which are quicker to touch.
+            return torch.from_numpy(np.zeros(shape, np.float32))
+        return torch.zeros(tuple(shape), dtype=torch.float32, device=self.device)
+
+    def send(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
+
+    def fetch(self, array: torch.Tensor) -> np.ndarray:
+        # On the stream that makes the values, which another thread does not have.
+        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+            return array.cpu().numpy()
+
+    def add_product(self, total: torch.Tensor, values: torch.Tensor, weights: torch.Tensor) -> None:
+        total.addcmul_(values, weights)
+
+    def join(self, arrays: Sequence[torch.Tensor], axis: int) -> torch.Tensor:
+        return torch.cat(list(arrays), axis)
+
+    def take(self, array: torch.Tensor, indexes: np.ndarray, axis: int) -> torch.Tensor:
+        return array.index_select(axis, self.send(indexes))
+
+    def turn(self, array: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
+        return array.permute(*axes)
+
+    def cast(self, array: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        return array.to(like.dtype)
+
+    def argmax(self, scores: torch.Tensor) -> torch.Tensor:
+        if self.device.type != "cpu":
+            return scores.argmax(dim=0)
+        flat = scores.contiguous().reshape(len(scores), -1).numpy()
+        return torch.from_numpy(argmax(flat)).reshape(scores.shape[1:])
