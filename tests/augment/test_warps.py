@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import mmap
+import sys
 
 import numpy as np
 import pytest
@@ -268,6 +269,7 @@ def test_what_was_in_the_boxes_before_changes_nothing(poison, monkeypatch):
 
 
 @pytest.mark.parametrize("guarded", ["before", "after"])
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 def test_no_matrix_makes_a_warp_read_outside_its_box(guarded):
     """The boxes lie against a page that may not be read, so a stray load ends the process."""
     store = convert(**pairs(1, (30, 40, 40))[1], patch=(5, 17, 19))

@@ -22,6 +22,8 @@ from chunkify.store.storage import lock
 from chunkify.store.storage.local import LocalStorage
 from chunkify.store.write.shard_writer import ShardWriter
 
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="forks, signals or syncs a folder")
+
 
 def inodes(folder="s.zarr"):
     return {
@@ -71,6 +73,7 @@ def interrupted(step, how, options):
     return status != 0
 
 
+@posix_only
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize(
     ("how", "run"),
@@ -113,6 +116,7 @@ def test_a_fault_at_any_step_is_mended_by_the_same_command(how, run):
     assert step > 40
 
 
+@posix_only
 def test_every_file_is_synced_before_the_root_names_it(monkeypatch):
     synced, unsynced, fsync, replace = set(), set(), os.fsync, os.replace
 
@@ -129,9 +133,10 @@ def test_every_file_is_synced_before_the_root_names_it(monkeypatch):
     assert {mark[0] for path, mark in inodes().items() if path.name != "lock"} <= synced
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
-def test_a_signal_leaves_a_store_that_says_how_to_finish_it(stop):
-    array = noise(1500, 64)
+@posix_only
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGKILL"])
+def test_a_signal_leaves_a_store_that_says_how_to_finish_it(name):
+    array, stop = noise(1500, 64), signal.Signals[name]
     npy("it's a.npy", array)
     command = [
         sys.executable,
@@ -196,6 +201,36 @@ def test_moving_the_store_with_its_sources_converts_nothing():
     os.rename("p", "q")
     convert("q/a.npy", "q/s.zarr")
     assert (len(shards_of("q")), cli("verify", "q/s.zarr", "--sources").exit_code) == (1, 0)
+
+
+@pytest.mark.skipif("CHUNKIFY_OTHER_DRIVE" not in os.environ, reason="needs Windows' drives")
+def test_sources_on_another_drive():
+    folder = Path(os.environ["CHUNKIFY_OTHER_DRIVE"])
+    assert folder.drive != Path.cwd().drive
+    image, label = noise(9, 9), noise(9, 9, dtype="u1", high=3)
+    tiff(folder / "a_image.tif", image), tiff(folder / "a_label.tif", label)
+    patterns = {role: str(folder / f"{{case}}_{role}.tif") for role in ("image", "label")}
+    case, marks = convert(**patterns)["a"], inodes()
+    np.testing.assert_array_equal([case["image"][0], case["label"][0]], [image, label])
+    convert(**patterns)
+    assert (inodes(), cli("verify", "s.zarr", "--sources").exit_code) == (marks, 0)
+    chunkify.export("s.zarr", folder / "out.tif", overwrite=True)
+    assert cli("convert", folder / "out.tif", "-o", "t.zarr", "--patch", 4).exit_code == 0
+
+
+def test_a_killed_run_holds_no_lock():
+    convert(npy("a.npy", noise(9, 9)))
+    holding = (
+        "from chunkify.store.storage import local, lock\n"
+        "with lock.exclusive(local.LocalStorage('s.zarr')): print(flush=True), input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, "-c", holding], **pipes) as holder:
+        assert holder.stdout.readline()
+        with pytest.raises(StoreError, match="Another run"):
+            convert("a.npy", overwrite=True)
+        holder.kill()
+    assert list(convert("a.npy", overwrite=True)) == ["a"]
 
 
 def test_overwrite_removes_only_a_store_and_never_a_source():

@@ -3,6 +3,7 @@ import pytest
 from numcodecs import lz4
 
 from chunkify.store.kernel.compress import TABLE_SLOTS, compress
+from chunkify.store.kernel.decompress import decompress
 
 GUARD = 0xA5
 
@@ -66,3 +67,31 @@ def test_blocks_are_no_larger_than_the_librarys_on_high_bytes():
     values = 2000 + np.cumsum(rng.normal(0, 30, 16384)) + rng.normal(0, 80, 16384)
     plane = (values.astype("<i2") >> 8).astype(np.uint8)
     assert 0 < len(compressed(plane, plane.size)) <= len(lz4.compress(plane))
+
+
+def by_our_decoder(block, size):
+    source, out = np.frombuffer(block, np.uint8), np.full(size + 64, GUARD, np.uint8)
+    length = decompress(source.ctypes.data, out.ctypes.data, source.size, size)
+    assert (out[size:] == GUARD).all()
+    return out[:size].tobytes() if length == size else None
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_our_decoder_reads_the_librarys_blocks_and_stays_within_its_room(seed):
+    rng = np.random.default_rng(seed)
+    for size in (*range(1, 200), *rng.integers(300, 9000, 60), 200_000):
+        periodic = np.resize(rng.integers(0, 256, rng.integers(1, 40), np.uint8), size)
+        for data in (stretches(rng, size), periodic):
+            block = lz4.compress(data)[4:]
+            assert by_our_decoder(block, size) == data.tobytes()
+            assert by_our_decoder(block[:-1], size) is None
+            assert by_our_decoder(block, size - 1) is None
+            damaged = bytearray(block)
+            damaged[rng.integers(len(block))] = rng.integers(256)
+            by_our_decoder(bytes(damaged), size)
+
+
+@pytest.mark.parametrize("distance", [0, 2])
+def test_our_decoder_refuses_a_match_before_the_start(distance):
+    assert by_our_decoder(b"\x10a\x01\x00\x10b", 6) == b"aaaaab"
+    assert by_our_decoder(b"\x10a%c\x00\x10b" % distance, 6) is None

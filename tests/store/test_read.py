@@ -1,12 +1,12 @@
 import os
 import pickle
 import platform
+import sys
 import warnings
 
 import numpy as np
 import psutil
 import pytest
-import tensorstore
 import zarr
 from helpers import convert, noise, npy, only, pairs, python, ramp, tiff, window
 
@@ -49,8 +49,11 @@ def test_any_window_equals_numpy(read_path, seed):
     assert field.dtype == array.dtype
     assert field[...].tobytes() == array.tobytes()
     assert zarr.open_array(field.path, mode="r")[...].tobytes() == array.tobytes()
-    other = tensorstore.open({"driver": "zarr3", "kvstore": f"file://{field.path}"}).result()
-    assert other.read().result().tobytes() == array.tobytes()
+    if sys.platform != "win32":  # tensorstore aborts under Wine.
+        import tensorstore
+
+        other = tensorstore.open({"driver": "zarr3", "kvstore": f"file://{field.path}"}).result()
+        assert other.read().result().tobytes() == array.tobytes()
     size = rng.integers(1, 30, ndim)
     starts = rng.integers(1 - size, shape, (6, ndim))
     last = bool(seed % 2)
@@ -192,6 +195,17 @@ def test_a_failed_self_test_warns_once_and_reads_the_same(monkeypatch):
     ] == [True]
 
 
+@pytest.mark.parametrize("codec", ["fast", "small"])
+def test_without_the_codecs_symbols_only_zstd_is_portable(codec, monkeypatch):
+    calls, array = self_test.bind(), ramp(40, 40) // 7
+    hidden = {name: 0 for name in calls._fields if name.startswith(("LZ4", "ZSTD"))}
+    monkeypatch.setattr(self_test, "_tested_calls", lambda: calls._replace(**hidden))
+    store = convert(npy("a.npy", array), codec=codec)
+    assert image_reader(store).native == (codec == "fast")
+    np.testing.assert_array_equal(store["a"]["image"][0], array)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="holds no files on Windows")
 def test_open_files_and_tables_are_bounded(monkeypatch):
     monkeypatch.setattr(held_files, "MAX_OPEN_FILES", 5)
     monkeypatch.setattr(open_shards, "MAX_TABLE_BYTES", 10_000)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Calls(NamedTuple):
-    """C functions by address. The last two are 0 where the system lacks them."""
+    """C functions by address, or 0 for those of `_OPTIONAL` that are not to be had."""
 
     crc32c_value: int
     LZ4_decompress_safe: int
@@ -24,6 +24,26 @@ class Calls(NamedTuple):
     preadv2: int
     posix_fadvise: int
 
+    def can_do(self, codec: str) -> bool:
+        """The kernel has an LZ4 of its own, but no zstd."""
+        return codec != "small" or bool(self.ZSTD_decompressDCtx and self.ZSTD_compressCCtx)
+
+
+_OPTIONAL = ("LZ4", "ZSTD", "preadv2", "posix_fadvise")
+"""numcodecs' wheel for Windows exports no codec, and only Linux has the other two."""
+
+_ON_WINDOWS = {
+    "crc32c_value": ("crc32c.dll", "crc32c_value"),  # google_crc32c has loaded it.
+    "open": ("kernel32", "CreateFileW"),
+    "close": ("kernel32", "CloseHandle"),
+    "pread": ("kernel32", "ReadFile"),
+    "memcmp": ("ucrtbase", "memcmp"),
+    "sched_yield": ("kernel32", "SwitchToThread"),
+    "preadv2": ("kernel32", "preadv2"),
+    "posix_fadvise": ("kernel32", "posix_fadvise"),
+}
+"""Each one's library and name. `system.py` makes up for the different arguments."""
+
 
 def bind() -> Calls:
     from google_crc32c import _crc32c
@@ -31,10 +51,15 @@ def bind() -> Calls:
 
     if sys.byteorder != "little" or sys.maxsize < 2**32:
         raise OSError("the kernel needs a 64-bit little-endian processor")
-    libraries = {"crc32c": _crc32c.__file__, "LZ4": lz4.__file__, "ZSTD": zstd.__file__}
-    addresses = []
-    for name in Calls._fields:
-        library = ctypes.CDLL(libraries.get(name.partition("_")[0]))
-        optional = name in Calls._fields[-2:] and not hasattr(library, name)
-        addresses.append(0 if optional else ctypes.cast(library[name], ctypes.c_void_p).value or 0)
-    return Calls(*addresses)
+    modules = {"crc32c": _crc32c.__file__, "LZ4": lz4.__file__, "ZSTD": zstd.__file__}
+    places = {name: (modules.get(name.partition("_")[0]), name) for name in Calls._fields}
+    if sys.platform == "win32":
+        places |= _ON_WINDOWS
+    return Calls(*(_address(*places[name]) for name in Calls._fields))
+
+
+def _address(path: str | None, name: str) -> int:
+    library = ctypes.CDLL(path)
+    if name.startswith(_OPTIONAL) and not hasattr(library, name):
+        return 0
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0

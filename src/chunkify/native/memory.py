@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from chunkify.native.jit import inner_jit
+from chunkify.native.jit import inner_jit, lean_jit
 
 _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 
@@ -54,7 +54,7 @@ def _poke(kind: ir.IntType) -> Any:
 
 
 def _caller(kind: ir.IntType) -> Any:
-    # The 64-bit C conventions pass the first six integers in registers, whatever their width.
+    # The 64-bit C conventions give an integer a whole register or slot, whatever its width.
     def emit(builder: Any, address: Any, *arguments: Any) -> Any:
         function = builder.inttoptr(
             address, ir.FunctionType(kind, [_I64] * len(arguments)).as_pointer()
@@ -88,6 +88,10 @@ def _emit_set_if_zero(builder: Any, address: Any, value: Any) -> Any:
     return builder.extract_value(builder.cmpxchg(pointer, _I64(0), value, "acq_rel", "acquire"), 0)
 
 
+def _emit_acquire(builder: Any, address: Any) -> Any:
+    return builder.load_atomic(builder.inttoptr(address, _I64.as_pointer()), "acquire", 8)
+
+
 def _type_address_of(context: Any, item: Any) -> Any:
     def generate(target: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         [pointer] = arguments
@@ -109,6 +113,14 @@ trailing_zeros = _primitive(types.int64, lambda b, value: b.cttz(value, cgutils.
 # These three are atomic, and return the value from before.
 swap, add = _atomic("xchg"), _atomic("add")
 set_if_zero = _primitive(types.int64, _emit_set_if_zero)
+acquire = _primitive(types.int64, _emit_acquire)
+"""Load a word, and see all that its thread wrote before `publish` or `swap` stored it."""
+
+
+@lean_jit
+def publish(address: int, value: int) -> None:
+    """Store a word from Python for compiled threads, which the GIL does not order."""
+    swap(address, value)
 
 
 @inner_jit

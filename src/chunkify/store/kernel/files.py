@@ -7,14 +7,22 @@ import numpy as np
 
 from chunkify.native.calls import Calls
 from chunkify.native.jit import inlined_jit, lean_jit
-from chunkify.native.memory import add, address_of, call_int, call_long, peek64, set_if_zero
+from chunkify.native.memory import (
+    acquire,
+    add,
+    address_of,
+    call_int,
+    call_long,
+    peek64,
+    set_if_zero,
+)
+from chunkify.native.system import open_file, read_at
 from chunkify.store.kernel.status import CANNOT_OPEN, OK, REPLACED, SHORT
 from chunkify.store.kernel.tables import CONSTANT, Plan
 
 RUN_BYTES = 96 << 10  # One read stays in the processor's cache until it is decoded.
 _ANNOUNCED_BYTES = 512 << 10  # Linux reads little more than this for one piece of advice.
 _GAP_BYTES = 2048  # Reading past this much costs less than another system call.
-_OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0)
 _NO_WAIT, _WILL_NEED = getattr(os, "RWF_NOWAIT", 0), getattr(os, "POSIX_FADV_WILLNEED", 0)
 
 
@@ -35,7 +43,7 @@ def fetch_frame(
                 _announce(calls, files, shards, plan, n)
             progress.probing = False
             length = progress.run_end - piece.offset
-            progress.status = _read_fully(calls, progress.file, progress.run, length, piece.offset)
+            progress.status = _read_fully(calls, progress, length, piece.offset)
     return progress.run + piece.offset - progress.run_start
 
 
@@ -53,9 +61,10 @@ def _descriptor(
     """A shard's file, and whether the caller must close it. Other threads share `files`."""
     budget = address_of(files)
     held = budget + 8 * (1 + shard)
-    if peek64(held):
-        return peek64(held) - 1, False
-    file = call_int(calls.open, shards[shard].path, _OPEN_FLAGS)
+    noted = acquire(held)
+    if noted:
+        return noted - 1, False
+    file = open_file(calls, shards[shard].path)
     kept = file >= 0 and add(budget, -1) > 0 and not set_if_zero(held, file + 1)
     return file, file >= 0 and not kept
 
@@ -65,24 +74,24 @@ def _check_seal(calls: Calls, progress: Any, shard: Any) -> int:
     """Whether the file is still the one whose index was read."""
     if progress.file < 0:
         return CANNOT_OPEN
-    failed = _read_fully(calls, progress.file, progress.run, 8, shard.seal_offset)
+    failed = _read_fully(calls, progress, 8, shard.seal_offset)
     return REPLACED if failed or peek64(progress.run) != shard.seal else OK
 
 
 @lean_jit
 def _read_if_cached(calls: Calls, progress: Any) -> bool:
     length = progress.run_end - progress.run_start
-    progress.io_vector[0], progress.io_vector[1] = progress.run, length
-    vector = address_of(progress.io_vector)
+    progress.call_room[0], progress.call_room[1] = progress.run, length
+    vector = address_of(progress.call_room)
     got = call_long(calls.preadv2, progress.file, vector, 1, progress.run_start, _NO_WAIT)
     return got == length
 
 
 @lean_jit
-def _read_fully(calls: Calls, file: int, address: int, length: int, offset: int) -> int:
-    done, failures = 0, 0
+def _read_fully(calls: Calls, progress: Any, length: int, offset: int) -> int:
+    done, failures, room = 0, 0, address_of(progress.call_room)
     while done < length and failures < 8:  # A signal can interrupt a read.
-        got = call_long(calls.pread, file, address + done, length - done, offset + done)
+        got = read_at(calls, progress.file, progress.run + done, length - done, offset + done, room)
         done += max(got, 0)
         failures += got <= 0
     return OK if done == length else SHORT

@@ -8,6 +8,7 @@ from chunkify.native.calls import Calls
 from chunkify.native.jit import lean_jit
 from chunkify.native.memory import address_of, call_int, call_long, copy, peek8, peek32, peek64
 from chunkify.store.format.frames import HEADER_BYTES, LZ4, SHUFFLED, SPLIT_FROM, UNSPLIT, ZSTD
+from chunkify.store.kernel.decompress import decompress
 from chunkify.store.kernel.status import CHECKSUM, MALFORMED, OK
 
 
@@ -43,8 +44,10 @@ def inflate(
             copy(place, source, size)
         elif stored == size:
             place = source
-        elif compressor == LZ4:
+        elif compressor == LZ4 and calls.LZ4_decompress_safe:
             got = call_int(calls.LZ4_decompress_safe, source, place, stored, size)
+        elif compressor == LZ4:
+            got = decompress(source, place, stored, size)
         else:
             got = _unzstd(calls, progress, source, stored, place, size)
         if got != size:
@@ -57,7 +60,7 @@ def inflate(
 
 @lean_jit
 def _unzstd(calls: Calls, progress: Any, source: int, stored: int, place: int, size: int) -> int:
-    if not progress.zstd_context:
+    if not progress.zstd_context and calls.ZSTD_createDCtx:
         progress.zstd_context = call_long(calls.ZSTD_createDCtx)
     if not progress.zstd_context:
         return -1

@@ -6,7 +6,7 @@ import numpy as np
 
 from chunkify.geometry import ceil_div
 from chunkify.native.jit import inlined_jit, jit
-from chunkify.native.memory import peek32, peek64
+from chunkify.native.memory import acquire, address_of, peek32, peek64
 from chunkify.store.format.schema import DTYPES
 from chunkify.store.kernel.tables import (
     ARRAYS_A_FIELD,
@@ -105,7 +105,8 @@ def _add_pieces(
                     piece.step, piece.window, piece.case = reach.step, reach.window, case
                     piece.type_code = _MASK_CODE if step.is_mask else encoding.type_code
                     _cut(piece, reach, encoding, (c, z, y, x))
-                    piece.offset, piece.length = _look_up(tables.shards[piece.shard].table, entry)
+                    table = acquire(address_of(tables.shards[piece.shard]))
+                    piece.offset, piece.length = _look_up(table, entry)
                     keys[count] = piece.shard << _ENTRY_BITS | entry
                     count += 1
     return count

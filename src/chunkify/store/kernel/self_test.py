@@ -18,12 +18,13 @@ from chunkify.store.kernel.tables import PROGRESS
 _first_use = threading.Lock()
 
 
-def native_calls() -> Calls | None:
+def native_calls(codec: str) -> Calls | None:
     """The native functions, or None where the portable path must be used."""
     if os.environ.get("CHUNKIFY_PORTABLE", "0") not in ("", "0"):
         return None
     with _first_use:
-        return _tested_calls()
+        calls = _tested_calls()
+    return calls if calls and calls.can_do(codec) else None
 
 
 @functools.cache
@@ -47,7 +48,7 @@ def _self_test(calls: Calls) -> None:
     converter(Op.FILL, np.dtype("u1"), np.dtype("u1"), False, False, Rows.PACKED)
     values = (np.arange(4096) // 5).astype("<u2")
     expected = values.view(np.uint8).reshape(-1, 2).T
-    for codec in frames.COMPRESSORS:
+    for codec in filter(calls.can_do, frames.COMPRESSORS):
         frame = np.frombuffer(frames.encode(values, codec), np.uint8).copy()
         planes = np.zeros(expected.shape, np.uint8)
         progress = np.zeros(1, PROGRESS)

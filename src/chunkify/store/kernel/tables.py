@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from chunkify.native.memory import publish
+from chunkify.native.system import ROOM_WORDS
+
 UNOPENED, BLANK, CONSTANT = -2, -1, 0
 """Lengths of pieces that need no bytes from a file. A constant one has its bits for an offset."""
 
@@ -66,7 +69,10 @@ TARGET = np.dtype(
 
 SHARD = np.dtype([("table", "i8"), ("path", "i8"), ("seal_offset", "i8"), ("seal", "i8")])
 """A shard's file: the addresses of its chunks' table and its name, and eight bytes that it must
-still hold. All is 0 until the shard is opened, and the name is if it has no local file."""
+still hold. All is 0 until the shard is opened, and the name is if it has no local file.
+
+Other threads read a row while it is written. So `table` is published last, and a reader gets it,
+the row's first word, by `acquire` before it looks at the rest."""
 
 LIMIT = np.dtype([("normal", "f8", 3), ("low", "f8"), ("high", "f8")])
 """The voxels `v` of a case for which `low <= normal . v <= high`."""
@@ -98,13 +104,20 @@ PROGRESS = np.dtype(
         ("run", "i8"),  # The address of the bytes that were read last,
         ("run_start", "i8"),  # and the part of the file that they are.
         ("run_end", "i8"),
-        ("io_vector", "i8", 2),
+        ("call_room", "i8", ROOM_WORDS),  # For a system call's records.
         ("decoded", "i8"),  # The address of room for one chunk.
         ("planes", "i8", 8),  # Where each byte plane of the current chunk is.
         ("zstd_context", "i8"),
     ]
 )
 """Where a read is, and at its end how it went."""
+
+
+def publish_shard(shards: np.ndarray, shard: int, **words: int) -> None:
+    """Store a row's words in the order given, each after all that this thread has written."""
+    row = shards.ctypes.data + shard * SHARD.itemsize
+    for name, word in words.items():
+        publish(row + SHARD.fields[name][1], int(word))  # type: ignore[index]
 
 
 class Tables(NamedTuple):

@@ -1,6 +1,7 @@
 """The shards' files that a reader keeps open between reads."""
 
 import os
+import sys
 import weakref
 
 import numpy as np
@@ -22,6 +23,8 @@ class HeldFiles:
 
 
 def _budget() -> int:
+    if sys.platform == "win32":  # An open file could not be replaced by a repair.
+        return 0
     import resource
 
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

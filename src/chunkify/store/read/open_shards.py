@@ -13,11 +13,19 @@ import numpy as np
 
 from chunkify.errors import StoreError
 from chunkify.geometry import ceil_div
+from chunkify.native.system import file_name
 from chunkify.sizes import MIB
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import Array
 from chunkify.store.format.shard import ABSENT, ShardFooter, damaged, read_footer, unreadable
-from chunkify.store.kernel.tables import ARRAYS_A_FIELD, BLANK, SHARD, UNOPENED, Tables
+from chunkify.store.kernel.tables import (
+    ARRAYS_A_FIELD,
+    BLANK,
+    SHARD,
+    UNOPENED,
+    Tables,
+    publish_shard,
+)
 from chunkify.store.storage.base import Storage
 from chunkify.threads import thread_pool
 
@@ -130,17 +138,22 @@ class OpenShards:
 
     def _add(self, shard: int, file: ShardFile, footer: ShardFooter, anew: bool) -> None:
         table = _table(footer)
-        name = np.frombuffer(os.fsencode(f"{file.storage.url}/{file.key}") + b"\0", np.uint8)
+        name = np.frombuffer(file_name(f"{file.storage.url}/{file.key}"), np.uint8)
         with self._lock:
-            row = self.tables.shards[shard]
-            if row["table"] and not anew:
+            if self.tables.shards[shard]["table"] and not anew:
                 return
             self._memory += [table, name]
             self.files[shard] = file
             self.table_bytes += table.nbytes + 1024
-            row["path"] = name.ctypes.data if file.storage.local else 0
-            row["seal_offset"], row["seal"] = footer.seal
-            row["table"] = table.ctypes.data  # Last: this is what tells other threads it is ready.
+            seal_offset, seal = footer.seal
+            publish_shard(
+                self.tables.shards,
+                shard,
+                seal_offset=seal_offset,
+                seal=seal,
+                path=name.ctypes.data if file.storage.local else 0,
+                table=table.ctypes.data,
+            )
 
 
 def _error(file: ShardFile, cause: object, cases: str) -> StoreError:

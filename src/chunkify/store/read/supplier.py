@@ -30,7 +30,7 @@ class Supplier:
     def __init__(self, index: Index, hold_files: bool) -> None:
         self.index = index
         self.chunks_decoded = self.bytes_decoded = 0
-        self._calls = self_test.native_calls()
+        self._calls = self_test.native_calls(index.schema.codec)
         # A copy that was held open would keep its disk space after the cache has removed it.
         may_hold = hold_files and self.native and not index.copies
         self._files = HeldFiles(len(open_shards(index).tables.shards), may_hold)

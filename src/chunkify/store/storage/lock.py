@@ -18,6 +18,7 @@ from chunkify.threads import until
 _LEASE = f"{PRIVATE}/lease"
 _LEASE_SECONDS = 120
 _GIVE_BACK_SECONDS = 3
+_NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL
 
 
 class BusyError(StoreError):
@@ -42,18 +43,17 @@ def _busy(storage: Storage, advice: str = "") -> BusyError:
 
 def _lock_file(storage: LocalStorage, stack: contextlib.ExitStack) -> bool:
     """Take a lock that the system drops when the process dies. False if it has none."""
-    file = stack.enter_context(open(storage.scratch().parent / "lock", "ab"))  # noqa: SIM115
-    try:
-        import fcntl
+    import filelock
 
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except ImportError:
-        return False
+    lock = filelock.FileLock(storage.scratch().parent / "lock", preserve_lock_file=True)
+    try:
+        stack.enter_context(lock.acquire(timeout=0))
+    except filelock.Timeout:
+        raise _busy(storage) from None
     except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):
-            raise _busy(storage) from None
+        if error.errno not in _NO_LOCKS:
+            raise
         return False
-    stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # A forked child may share the file.
     return True
 
 

@@ -76,7 +76,7 @@ class ShardWriter:
 def _encode(data: np.ndarray, chunks: Shape, codec: str) -> Encoded:
     from chunkify.store.kernel import self_test
 
-    if calls := self_test.native_calls():
+    if calls := self_test.native_calls(codec):
         from chunkify.store.kernel.encode import encode_slab
 
         return Encoded(*encode_slab(data, chunks, codec, calls))
