@@ -8,7 +8,7 @@ from pathlib import Path
 import google_crc32c
 import numpy as np
 import pytest
-from helpers import ROOT, cli, convert, files_of, noise, npy, pairs, shards_of, volume
+from helpers import cli, convert, files_of, noise, npy, pairs, shards_of, volume
 
 import chunkify
 from chunkify import DamagedStoreError
@@ -160,24 +160,3 @@ def test_a_newer_format_is_refused():
     for action in (lambda: chunkify.open("s.zarr"), lambda: convert("a.npy")):
         with pytest.raises(chunkify.StoreError, match=r"format 3.*Upgrade"):
             action()
-
-
-def test_format_1_stores_open_whole(read_path):
-    """The fixtures are never written again. tests/fixtures/README.md says what they hold."""
-    volumes, chips = (ROOT / f"tests/fixtures/format1/{name}.zarr" for name in ("volumes", "chips"))
-    ramp = np.arange(6 * 16 * 16).reshape(6, 16, 16)
-    case = chunkify.open(volumes)["scan"]
-    np.testing.assert_array_equal(case["image"][0], ramp.astype("i2"), strict=True)
-    np.testing.assert_array_equal(case["label"][0], ramp // 700)
-    assert (case.affine[:3].tolist(), case.attrs) == (
-        [[0, 0, 1, 10], [0, 2, 0, 20], [3, 0, 0, 30]],
-        {"age": 61},
-    )
-    windows = chunkify.RandomWindows(4, size=1, foreground=1)
-    assert next(iter(chunkify.Loader(volumes, windows, 4, normalize="ct")))["label"].all()
-    [batch] = chunkify.Loader(chips, chunkify.GridWindows(), 32, image_fill=-1)
-    np.testing.assert_array_equal(
-        batch["image"][:, 0], [np.where(ramp[0] < 16, -1, ramp[0] + n) for n in range(32)]
-    )
-    assert chunkify.open(chips)["31"].crs.to_epsg() == 32633
-    assert [cli("verify", path).exit_code for path in (volumes, chips)] == [0, 0]

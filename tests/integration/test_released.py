@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import ROOT, cli
 
+import chunkify
 from chunkify import GridWindows, Loader, Normalize, RandomWindows
 
 VOLUMES, CHIPS = "format1/volumes.zarr", "format1/chips.zarr"
@@ -74,3 +75,46 @@ def test_the_seeds_of_torch():
 
     windows = unpickled("windows")["listed"]
     assert_as_released("torch", PatchLoader(VOLUMES, windows, 2, seed=5, transform=draw))
+
+
+def test_format_1_stores_open_whole(read_path):
+    """The fixtures are never written again. tests/fixtures/README.md says what they hold."""
+    volumes, chips = (ROOT / f"tests/fixtures/format1/{name}.zarr" for name in ("volumes", "chips"))
+    ramp = np.arange(6 * 16 * 16).reshape(6, 16, 16)
+    case = chunkify.open(volumes)["scan"]
+    np.testing.assert_array_equal(case["image"][0], ramp.astype("i2"), strict=True)
+    np.testing.assert_array_equal(case["label"][0], ramp // 700)
+    assert (case.affine[:3].tolist(), case.attrs) == (
+        [[0, 0, 1, 10], [0, 2, 0, 20], [3, 0, 0, 30]],
+        {"age": 61},
+    )
+    windows = chunkify.RandomWindows(4, size=1, foreground=1)
+    assert next(iter(chunkify.Loader(volumes, windows, 4, normalize="ct")))["label"].all()
+    [batch] = chunkify.Loader(chips, chunkify.GridWindows(), 32, image_fill=-1)
+    np.testing.assert_array_equal(
+        batch["image"][:, 0], [np.where(ramp[0] < 16, -1, ramp[0] + n) for n in range(32)]
+    )
+    assert chunkify.open(chips)["31"].crs.to_epsg() == 32633
+    assert [cli("verify", path).exit_code for path in (volumes, chips)] == [0, 0]
+
+
+def test_format_2_volumes_open_whole(read_path):
+    store, ramp = chunkify.open("format2/volumes.zarr"), np.arange(6 * 16 * 16).reshape(6, 16, 16)
+    assert (store.classes, store.keypoints) == ({0: "0", 1: "organ", 2: "lesion"}, ("tip", "base"))
+    [batch] = Loader(store, GridWindows(size="all"), 2, image_fill=-1, label_fill=9)
+    np.testing.assert_array_equal(batch["image"][:, 0], [np.where(ramp, ramp, -1), ramp + 1])
+    np.testing.assert_array_equal(batch["label"][:, 0], [ramp // 700, np.full(ramp.shape, 9)])
+    assert batch["present"].tolist() == [[True, True], [True, False]]
+    assert batch["keypoints"].tolist() == [[[1, 2, 3], [4, 5, 6]]] * 2
+    assert cli("verify", store.path).exit_code == 0
+
+
+def test_a_format_2_map_opens_whole(read_path):
+    store, ramp = chunkify.open("format2/map.zarr"), np.arange(16 * 16).reshape(16, 16)
+    [batch] = Loader(store, GridWindows(size="all"), 1, normalize="zscore", image_fill=-1)
+    red, soil = batch["image"][0]
+    clear = ramp[1:]
+    np.testing.assert_allclose(red[1:], (clear - clear.mean()) / clear.std(), atol=1e-5)
+    np.testing.assert_array_equal(soil, np.where(ramp < 16, -1, ramp // 100 * 10 + 10))
+    np.testing.assert_array_equal(batch["target"][0, 0], ramp / 4)
+    assert (store["m"].crs.to_epsg(), cli("verify", store.path).exit_code) == (32633, 0)
