@@ -208,3 +208,24 @@ def test_points_in_each_format(suffix):
     assert (batch["start"].tolist(), batch["target"].tolist()) == ([[10, 5], [0, 30]], [1, 0])
     with pytest.raises(SourceError, match="its geometry is Polygon"):
         chunkify.PointWindows(write(f"v.{suffix}", [disc(1, 1)]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "second", "expected"),
+    [
+        ("Polygonn", [9, 1], ChunkifyWarning),
+        ("Polygon", [9, None], ChunkifyWarning),
+        ("Polygon", [9, float("nan")], SourceError),
+    ],
+)
+def test_a_shape_that_cannot_be_read_is_not_dropped_in_silence(kind, second, expected):
+    picture("a.png", noise(12, 12, dtype="u1", high=200))
+    shapes = [
+        {"type": "Point", "coordinates": [3, 3]},
+        {"type": kind, "coordinates": [[[1, 1], second, [9, 9], [1, 9], [1, 1]]]},
+    ]
+    features = [{"type": "Feature", "properties": {}, "geometry": own} for own in shapes]
+    Path("v.geojson").write_text(json.dumps({"type": "FeatureCollection", "features": features}))
+    expecting = pytest.raises if expected is SourceError else pytest.warns
+    with expecting(expected, match="no shape that|is no number"):
+        convert(image="a.png", label="v.geojson")

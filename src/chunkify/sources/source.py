@@ -175,6 +175,8 @@ class Source:
     """Of vectors, which have no grid of their own."""
     misses: bool = False
     """Whether all its shapes lie outside its image."""
+    has_shapeless: bool = False
+    """Whether some of its features have no shape that can be read."""
     orientation: int = 1
     """A picture's EXIF orientation, if that was not applied."""
     is_lossy: bool = False

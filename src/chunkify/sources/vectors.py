@@ -34,6 +34,8 @@ class Layer:
     is_indexed: bool
     companions: tuple[str, ...]
     """The names of a shapefile's other parts."""
+    has_shapeless: bool
+    """Whether a feature has no shape. GDAL says the same of one that it cannot read."""
 
     def column(self, wanted: str) -> str:
         """Its name as the file spells it."""
@@ -55,10 +57,16 @@ def open_layer(path: str, wanted: str | None) -> Layer:
                 "--array label:NAME, or save it alone."
             )
         name = str(wanted if wanted in names else names[0])
-        info = pyogrio.read_info(local, name, force_feature_count=True, force_total_bounds=True)
-    bounds = info["total_bounds"] if info["features"] else None
-    is_indexed = info["capabilities"]["fast_spatial_filter"]
-    return Layer(path, name, info["crs"], bounds, tuple(info["fields"]), is_indexed, companions)
+        info = pyogrio.read_info(local, name)
+        _, boxes = pyogrio.read_bounds(local, name)
+    is_shapeless = np.isnan(boxes).all(axis=0)
+    low, high = np.split(boxes[:, ~is_shapeless], 2)
+    bounds = (*low.min(axis=1).tolist(), *high.max(axis=1).tolist()) if low.size else None
+    if bounds and np.isnan(bounds).any():
+        raise _broken(path)
+    columns, is_indexed = tuple(info["fields"]), info["capabilities"]["fast_spatial_filter"]
+    shapeless = bool(is_shapeless.any())
+    return Layer(path, name, info["crs"], bounds, columns, is_indexed, companions, shapeless)
 
 
 def read_columns(layer: Layer, columns: Sequence[str], shapes: bool = False) -> dict[Any, Any]:
@@ -68,7 +76,7 @@ def read_columns(layer: Layer, columns: Sequence[str], shapes: bool = False) -> 
             local, layer.name, columns=list(columns), read_geometry=shapes, force_2d=True
         )
     found = dict(zip(meta["fields"], values, strict=True))
-    return found | {None: _shapes(geometry)} if shapes else found
+    return found | {None: _shapes(layer, geometry)} if shapes else found
 
 
 def shapes_in(layer: Layer, column: str | None, box: Bounds) -> Iterator[tuple[Any, Any]]:
@@ -82,13 +90,28 @@ def shapes_in(layer: Layer, column: str | None, box: Bounds) -> Iterator[tuple[A
             pages = [{"fids": found[at : at + _PAGE]} for at in range(0, len(found), _PAGE)]
         for page in pages:
             _, _, geometry, values = pyogrio.raw.read(*place, columns=columns, **page)
-            yield _shapes(geometry), values[0] if column else np.ones(len(geometry), np.uint8)
+            yield (
+                _shapes(layer, geometry),
+                values[0] if column else np.ones(len(geometry), np.uint8),
+            )
 
 
-def _shapes(geometry: np.ndarray) -> np.ndarray:
+def _shapes(layer: Layer, geometry: np.ndarray) -> np.ndarray:
     import shapely
 
-    return shapely.from_wkb(geometry, on_invalid="fix")  # Such as a ring that is not closed.
+    with np.errstate(invalid="ignore"):
+        shapes = shapely.from_wkb(geometry, on_invalid="fix")  # Such as a ring that is not closed.
+    is_lost = shapely.is_missing(shapes) & geometry.astype(bool)
+    if is_lost.any() or np.isnan(shapely.get_coordinates(shapes)).any():
+        raise _broken(layer.path)
+    return shapes
+
+
+def _broken(path: str) -> SourceError:
+    return SourceError(
+        f"{path} has a shape with too few points, or with a coordinate that is no number. Mend or "
+        "remove that shape."
+    )
 
 
 def _companions(path: str) -> tuple[str, ...]:

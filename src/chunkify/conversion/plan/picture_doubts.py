@@ -27,6 +27,11 @@ def picture_doubts(cases: Sequence[CasePlan], schema: Schema, settings: Settings
     reaching = {source.path for source in everything if not source.misses}
     if missed := list(dict.fromkeys(own.path for own in everything if own.path not in reaching)):
         yield f"No shape of {listing(missed, 3)} lies on an image. Check the pairing and the CRS."
+    if holed := list(dict.fromkeys(own.path for own in everything if own.has_shapeless)):
+        yield (
+            f"Some features of {listing(holed, 3)} have no shape that can be read, and are left "
+            "out. Check their geometry's type and coordinates."
+        )
     for at, spec in enumerate(schema.fields):
         files = [own for case in cases for name, own in case.parts if name == spec.name]
         if spec.role.holds_classes and (lossy := [own.path for own in files if own.is_lossy]):

@@ -104,7 +104,7 @@ def _on_images(shapes: Shapes, source: Source, images: Sequence[Source]) -> list
     elif layer.bounds and not grid.crs:
         units = "map units" if grid.located else "pixels from its top left corner"
         notes.append(f"{images[0].path} has no CRS, so {layer.path} is read as {units}.")
-    placed = replace(source, grid=grid, notes=tuple(notes))
+    placed = replace(source, grid=grid, notes=tuple(notes), has_shapeless=layer.has_shapeless)
     return [replace(placed, misses=bool(layer.bounds) and not any(search_boxes(layer, grid)))]
 
 
