@@ -330,3 +330,20 @@ def test_the_argmax_equals_numpys():
 
     scores = np.random.default_rng(0).choice([-np.inf, 0, 1, 2, np.inf, np.nan], (3, 5000))
     np.testing.assert_array_equal(argmax(scores.astype("f4")), scores.argmax(axis=0))
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_predictions_export_spares_the_files_that_it_came_from(overwrite):
+    image, label = volume("i.nrrd", noise(9, 9, 9)), volume("l.nrrd", noise(9, 9, 9, high=3))
+    first = predict(lambda x: x, convert(image=image, label=label), "p.zarr", quiet=True)
+    second = predict(lambda x: x, first, "q.zarr", quiet=True)
+    for store in (first, second):
+        for path in (image, label):
+            with pytest.raises(UsageError, match="never overwritten"):
+                chunkify.export(store, path, overwrite=overwrite)
+
+
+def test_landmarks_are_not_taken_for_a_row():
+    store = convert(npy("a.npy", noise(20, 20)))
+    with pytest.raises(UsageError, match="landmarks"):
+        predict(lambda x: torch.ones(len(x), 3, 2), store, "p.zarr")

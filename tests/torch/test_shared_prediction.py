@@ -12,7 +12,7 @@ import services
 from helpers import convert, files_of, noise, npy, only, python, tiff, volume
 
 import chunkify
-from chunkify import ChunkifyWarning, StoreError, UsageError
+from chunkify import StoreError, UsageError
 from chunkify.store.write.shard_writer import ShardWriter
 
 torch = pytest.importorskip("torch")
@@ -126,8 +126,11 @@ def test_two_models_or_settings_are_never_mixed():
     predict(model, part="1/2", **options)
     with torch.no_grad():
         model.gain *= 2
-    with pytest.warns(ChunkifyWarning, match="begun with another model"):
+    begun = files_of("p.zarr")
+    with pytest.raises(UsageError, match="begun with another model"):
         predict(model, **options)
+    assert begun.items() <= files_of("p.zarr").items()
+    predict(model, overwrite=True, **options)
     predict(model, store, "clean.zarr", quiet=True)
     assert files_of("p.zarr") == files_of("clean.zarr")
     for other in (
@@ -185,3 +188,9 @@ def test_a_job_array_on_a_real_slurm():
     python("one.py", "p.zarr")
     assert shards == {path: path.stat().st_ino for path in shards}
     assert files_of("p.zarr") == files_of("clean.zarr")
+
+
+@pytest.mark.parametrize("part", [(0, 2), (3, 2), "half", 1])
+def test_a_wrong_part(part):
+    with pytest.raises(UsageError, match=r"part cannot be .* Give \(i, n\), with i from 1"):
+        predict(Batchwise(), raster(), "p.zarr", part=part)

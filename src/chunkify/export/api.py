@@ -91,10 +91,6 @@ def _file_name(case: str) -> str:
 
 def _check_free(index: Index, paths: list[Path], overwrite: bool) -> None:
     existing = [path for path in paths if path.exists()]
-    if existing and not overwrite:
-        raise UsageError(
-            f"{listing(existing, 3)} already exists. Choose another output, or use --overwrite."
-        )
     cases = range(len(index) if existing else 0)
     sources = {os.path.realpath(path) for case in cases for path in source_paths(index, case)}
     for path in existing:
@@ -103,6 +99,11 @@ def _check_free(index: Index, paths: list[Path], overwrite: bool) -> None:
                 f"{path} is a source of this store, so it is never overwritten. Choose another "
                 "output."
             )
+    if existing and not overwrite:
+        raise UsageError(
+            f"{listing(existing, 3)} already exists. Choose another output, or use --overwrite or "
+            "overwrite=True."
+        )
 
 
 def _on_grid(index: Index, case: int, field: int, grid: str, channels: range | None) -> Source:

@@ -69,7 +69,10 @@ def footprint_of(
         return Footprint(window, (1,) * len(window), int(np.prod(returned)), steps, True)
     else:
         channels = returned[0]
-    if len(output) == len(window) - 1:  # The middle row, or the middle slice.
+    is_one_layer = len(output) == len(window) - 1 and all(
+        2 * n >= size for n, size in zip(output, window[1:], strict=True)
+    )
+    if is_one_layer:  # The middle row or slice. A much shorter axis is a list, as of landmarks.
         output = (1, *output)
     fits = len(output) == len(window) and all(
         n == 1 or (0 < n <= size and (size - n) % 2 == 0)
@@ -79,7 +82,8 @@ def footprint_of(
         raise UsageError(
             f"For a window of {format_shape(window)} the model returns {format_shape(returned)}. "
             "It must return (batch, channels, *size); or less, with equal margins at both ends of "
-            "an axis; or (batch, channels) for one answer a window."
+            "an axis; or (batch, channels) for one answer a window. Run a model of landmarks "
+            "on a loader's batches instead."
         )
     return Footprint(window, output, channels, tuple(grid_steps(output, overlap).tolist()), False)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from chunkify.conversion.write import destination
-from chunkify.errors import DamagedStoreError, UsageError, warn
+from chunkify.errors import DamagedStoreError, UsageError
 from chunkify.prediction.plan import Plan
 from chunkify.prediction.tasks import Model, run_tasks
 from chunkify.prediction.writing import is_done, share, tasks_of
@@ -86,8 +86,11 @@ def _write(storage: Storage, run: Run, plan: Plan, model: Model, has_waited: boo
             f"{storage.url} already exists{', from another model or other settings' * resume}. "
             "Choose another output, or pass overwrite=True."
         )
-    if resume and pending.get("run", identity) != identity:
-        warn(f"{storage.url} was begun with another model or other settings, so it starts anew.")
+    if resume and pending.get("run", identity) != identity and not run.overwrite:
+        raise UsageError(
+            f"{storage.url} was begun with another model or other settings. Go on with those, "
+            "choose another output, or pass overwrite=True to start anew."
+        )
     state = destination.State(generation=root["generation"] + 1 if root else 0)
     settings: dict[str, Any] = {**_SETTINGS, "run": identity, "shared": is_shared}
     destination.begin(storage, state, settings, "the same call of predict, without part=")

@@ -120,7 +120,7 @@ def predict(
         head = _head(index, ensemble, inference, activation, classes, threshold, label_map, regions)
         coverage = Coverage(view, inputs, inference.footprint.window)
         plan = Plan(index, inputs[0], grid == "source", head, coverage)
-        if grid is None and head.spec.role.holds_classes:
+        if grid is None and head.spec.role.holds_classes and any(inference.footprint.steps):
             _point_to_source_grid(view, inputs[0])
 
         weights = resume if resume and isinstance(resume, str) else ensemble.weights_digest()
@@ -174,10 +174,11 @@ def _inputs(index: Index, fields: str | Sequence[str] | None) -> list[str]:
 def _share(part: Any, ranks: tuple[int, int] | None) -> tuple[int, int] | None:
     try:
         return None if part is None else parse_part(part, ranks)
-    except UsageError as error:
-        raise UsageError(str(error).replace("--part ", "part=")) from None
-    except (TypeError, ValueError):
-        raise UsageError(f"part cannot be {shown(part)}. Give (i, n) or 'auto'.") from None
+    except (TypeError, ValueError, UsageError) as error:
+        if isinstance(error, UsageError) and str(part).startswith("auto"):
+            raise UsageError(str(error).replace("--part auto", "part=auto")) from None
+        advice = "Give (i, n), with i from 1 to n, or 'auto'."
+        raise UsageError(f"part cannot be {shown(part)}. {advice}") from None
 
 
 def _head(

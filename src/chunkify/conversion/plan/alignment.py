@@ -50,7 +50,8 @@ class Aligner:
             # A label that is only flipped or cropped is common, and needs no option.
             lossless = role.holds_classes and matrix is not None
             if not (self.may_resample or lossless or role == MASK):
-                raise self._mismatch(source, "Resample it onto that grid with --align.")
+                advice = "Resample it onto that grid with --align; name classes with --categorical."
+                raise self._mismatch(source, advice)
             with blaming(source.path):
                 if not overlaps(own, reference):
                     raise self._mismatch(

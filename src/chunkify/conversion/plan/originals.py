@@ -39,7 +39,8 @@ def original_case(index: Index, case: int) -> CasePlan:
 def source_paths(index: Index, case: int) -> set[str]:
     """Every path that may be a source of a case: as recorded, or moved with the store."""
     moved = (path for files in _places(index, case) for path in _paths(files))
-    return {*index.provenance(case).paths, *moved}
+    recorded = index.provenance(case)
+    return {*recorded.paths, *recorded.predicted_from, *moved}
 
 
 def displaced_files(index: Index, case: int, new: CasePlan) -> list[str]:

@@ -148,7 +148,8 @@ def _overlap_error(
     return SourceError(
         f"{shapes.layer.path}: {high!r} overlaps {low!r} at "
         f"{first_index(where, box)}. Use --overlap first or last to let the "
-        "order of the classes decide, or --overlap channels to keep one channel for each."
+        "order of the classes decide, or --overlap channels to keep one channel for each. Add "
+        "--overwrite too, since the store has been begun."
     )
 
 

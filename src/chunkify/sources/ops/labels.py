@@ -115,7 +115,7 @@ def _open_merged(
                         f"{source.path}: {name!r} overlaps {names[int(other)]!r} at "
                         f"{first_index(inside & (out[0] == other), box)}. Use --overlap first or "
                         "last to let the order of --classes decide, or --overlap channels to keep "
-                        "one channel for each."
+                        "one channel for each. Add --overwrite too, since the store has been begun."
                     )
                 winner = np.minimum if overlap == "first" else np.maximum
                 out[0][inside] = np.where(taken, winner(before, number), number)

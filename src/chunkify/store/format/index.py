@@ -223,6 +223,7 @@ class Index:
             data.get("frames", {}),
             data.get("segments", {}),
             data.get("shared_size", 0),
+            data.get("predicted_from", []),
         )
 
     def record(self, case: int) -> CaseRecord:

@@ -253,6 +253,8 @@ class Provenance:
     """For each optional label with named classes, those that the case's files have."""
     shared_size: int = 0
     """The part of `size` that an earlier case has too."""
+    predicted_from: list[str] = field(default_factory=list)
+    """Of a prediction: the source files of the case that was read, which `export` must spare."""
 
     @property
     def own_size(self) -> int:

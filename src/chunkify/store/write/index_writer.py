@@ -16,7 +16,7 @@ from chunkify.store.format.packing import pack, ragged
 from chunkify.store.format.records import ENCODING, PLACE, UNIT, as_plain, in_3d
 from chunkify.store.format.schema import DTYPES, CaseRecord, Encoding, Provenance, Schema, Unit
 
-_SELDOM_USED = ("member", "frames", "segments", "shared_size")
+_SELDOM_USED = ("member", "frames", "segments", "shared_size", "predicted_from")
 
 
 def encode_index(
