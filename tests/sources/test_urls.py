@@ -17,9 +17,10 @@ import network
 import nibabel
 import numpy as np
 import pytest
+import rasterio.shutil
 import tifffile
 import zarr
-from helpers import cli, convert, files_of, noise, npy, only, pairs, picture, tiff, volume
+from helpers import cli, convert, files_of, noise, npy, only, pairs, picture, python, tiff, volume
 
 import chunkify
 from chunkify import SourceError
@@ -142,6 +143,19 @@ def test_every_format_from_every_place(write, publish):
     assert len(local) == {write_volumes: 12, write_arrays: 8, write_rasters: 11}[write]
     assert_equal_stores(convert(publish(), patch=patch), local)
     assert cli("verify", "s.zarr", "--sources").exit_code == 0
+
+
+def test_many_mosaics_in_an_archive_on_many_threads():
+    """GDAL holds a lock of its own while it calls Python for a mosaic's files."""
+    with zipfile.ZipFile("d.zip", "w") as archive:
+        for n in range(48):
+            archive.write(tiff(f"{n}.tif", noise(9, 9, seed=n)))
+            rasterio.shutil.copy(f"{n}.tif", f"{n}.vrt", driver="VRT")
+            archive.write(f"{n}.vrt")
+    options = "--image d.zip/{case}.vrt -o s.zarr --patch 8 --stack never --workers 8"
+    python("-m", "chunkify", "convert", *options.split())
+    for name, case in chunkify.open("s.zarr").items():
+        np.testing.assert_array_equal(case["image"][0], noise(9, 9, seed=int(name)))
 
 
 def write_chips(count=34):

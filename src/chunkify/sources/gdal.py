@@ -30,6 +30,7 @@ _NEVER_NEEDED = re.compile(
 """Of the forty sidecars that GDAL looks for, those that are not worth a request each."""
 
 _mount_lock = threading.Lock()
+_closing_lock = threading.RLock()
 _thread = threading.local()
 _cache_lock = threading.Lock()
 _cache_sizes: list[int] = []  # What each block under way found. The first is the user's own.
@@ -72,6 +73,23 @@ def gdal_name(path: str) -> str:
             variable.set(variable.get({}) | registered)
     _thread.named, _thread.found = path, set()
     return anchor.name.removesuffix(_ANCHOR) + path
+
+
+@contextlib.contextmanager
+def dataset(name: str, **options: str) -> Iterator[Any]:
+    """An open data set. They are closed one at a time.
+
+    rasterio keeps the GIL while it waits for GDAL's own lock. A VRT that is being closed has that
+    lock, and needs the GIL to close the files that it read through Python.
+    """
+    import rasterio
+
+    file = rasterio.open(name, **options)
+    try:
+        yield file
+    finally:
+        with _closing_lock:
+            file.close()
 
 
 def files_found() -> set[str]:

@@ -18,6 +18,7 @@ from chunkify.geometry import Box, Grid, Shape, relative, round_up
 from chunkify.sources.formats import pictures
 from chunkify.sources.formats.raster_lengths import check_length
 from chunkify.sources.gdal import (
+    dataset,
     files_found,
     gdal_name,
     gdal_settings,
@@ -65,8 +66,6 @@ class _Raster:
 @contextlib.contextmanager
 def opened_raster(path: str, variable: str = "", **options: str) -> Iterator[Any]:
     """`variable` is one of several rasters in a NetCDF file."""
-    import rasterio
-
     with contextlib.ExitStack() as stack:
         stack.enter_context(gdal_settings())
         stack.enter_context(raising_failures())
@@ -74,12 +73,12 @@ def opened_raster(path: str, variable: str = "", **options: str) -> Iterator[Any
             access.read_start(path, 0)
         companions: list[str] | None = []
         if not path.lower().endswith(NETCDF):  # Its library opens the file itself.
-            file = stack.enter_context(rasterio.open(gdal_name(path), **options))
+            file = stack.enter_context(dataset(gdal_name(path), **options))
             companions = None if options or access.is_plain(path) else _needs_copy(path, file)
         if companions is not None:
             local = stack.enter_context(access.on_disk(path, companions))
             name = f'NETCDF:"{local}":{variable}' if variable else local
-            file = stack.enter_context(rasterio.open(name, **options))
+            file = stack.enter_context(dataset(name, **options))
         yield file
 
 
