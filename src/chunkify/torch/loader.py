@@ -114,6 +114,11 @@ class PatchLoader(Loader):
         super().__init__(**shared)
 
     @property
+    def batch_sampler(self) -> None:
+        """Lightning asks any validation loader that has a `sampler` for this too."""
+        return None
+
+    @property
     def sampler(self) -> "PatchLoader":
         """The loader itself: Lightning and DDP loops call `loader.sampler.set_epoch`."""
         return self
