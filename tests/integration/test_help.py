@@ -38,6 +38,8 @@ def test_each_argument_is_described_and_the_example_runs(item):
     assert sorted(described) == sorted(set(arguments) - {"self"})
     assert "docs/" not in text
 
+    if item is chunkify.Loader.keras:
+        pytest.importorskip("keras")
     write_phantoms(Path(), 4, (24, 32, 32))
     Path("a.csv").write_text("case,site\nct_0,north\nct_1,south\nct_2,north\nct_3,south\n")
     patterns = {"image": "images/{case}.nrrd", "label": "masks/{case}_seg.nrrd"}

@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from chunkify import __version__
 from chunkify.conversion.plan.fields import Fields, read_header
 from chunkify.errors import SourceError
@@ -28,12 +30,13 @@ Header = Source | SourceError
 _BLOCK, _BLOCKS_A_PART = 256, 4
 _QUICK_SECONDS = 5e-4  # A header that takes less waits for no disk, so threads would only compete.
 _HEADER_MODULES = ("chunkify.sources.", "chunkify.geometry")
+_CORE = "numpy.core" if np.__version__.startswith("1.") else "numpy._core"
 _HEADER_PARTS = {
     *(("builtins", name) for name in ("slice", "range")),
     ("functools", "partial"),
     *(("numpy", name) for name in ("dtype", "ndarray")),
-    *(("numpy._core.multiarray", name) for name in ("_reconstruct", "scalar")),
-    ("numpy._core.numeric", "_frombuffer"),
+    *((f"{_CORE}.multiarray", name) for name in ("_reconstruct", "scalar")),
+    (f"{_CORE}.numeric", "_frombuffer"),
 }
 
 
