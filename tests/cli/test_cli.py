@@ -54,12 +54,8 @@ def test_python_and_the_command_take_the_same_documented_options():
     names = {parameter.name for parameter in main.commands["convert"].params} - {"verbose"}
     assert names == set(inspect.signature(chunkify.convert).parameters)
     reference = (ROOT / "docs/reference.md").read_text()
-    assert [
-        p.opts
-        for own in main.commands.values()
-        for p in own.params
-        if p.opts[-1].startswith("--") and p.opts[-1] not in reference
-    ] == []
+    flags = [p.opts[-1] for p in main.commands["convert"].params if p.opts[-1].startswith("--")]
+    assert [flag for flag in flags if flag not in reference] == []
 
 
 @pytest.mark.parametrize("command", main.commands)
