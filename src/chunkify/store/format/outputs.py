@@ -62,7 +62,7 @@ def as_type(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """`astype`, also for `BFLOAT16`."""
     if dtype != BFLOAT16:
         return values.astype(dtype)
-    bits = values.astype(np.float32).view(np.uint32).astype(np.uint64)
+    bits = values.astype(np.float32).view(np.uint32).astype(np.int64)
     return np.asarray((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2").view(BFLOAT16)
 
 
