@@ -104,7 +104,8 @@ def write_arrays():
     tifffile.imwrite("d/d.tif", array + 3, photometric="minisblack")
     with h5py.File("d/e.h5", "w") as file:
         file.create_dataset("x", data=array + 4, chunks=(2, 8, 8), compression="gzip")
-    zarr.create_array("d/f.zarr", data=array + 5, chunks=(2, 8, 8), shards=(6, 16, 16))
+    layout = {"chunks": (2, 8, 8), "shards": (6, 16, 16)}  # With data=, zarr 3.1.2 races on shards.
+    zarr.create_array("d/f.zarr", shape=array.shape, dtype=array.dtype, **layout)[...] = array + 5
     zarr.open_group("d/g.zarr", mode="w", zarr_format=2).create_array("x", data=array + 6)
     with netCDF4.Dataset("d/h.nc", "w", format="NETCDF3_CLASSIC") as file:
         for name, length in zip("zyx", array.shape, strict=True):
