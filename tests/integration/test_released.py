@@ -1,12 +1,15 @@
 """What a released version saved must load, and give the batches that it gave then."""
 
 import json
+import os
 import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, cli
+import SimpleITK as sitk
+from helpers import ROOT, cli, files_of, ramp
 
 import chunkify
 from chunkify import GridWindows, Loader, Normalize, RandomWindows
@@ -23,9 +26,9 @@ def unpickled(name):
     return pickle.loads(Path(f"released/{name}.pickle").read_bytes())
 
 
-def assert_as_released(name, loader):
+def assert_as_released(name, loader, folder="released"):
     batches = list(loader)
-    with np.load("released/batches.npz") as saved:
+    with np.load(f"{folder}/batches.npz") as saved:
         assert {key for key in saved if key.startswith(f"{name}/")} == {
             f"{name}/{key}" for key in batches[0]
         }
@@ -118,3 +121,68 @@ def test_a_format_2_map_opens_whole(read_path):
     np.testing.assert_array_equal(soil, np.where(ramp < 16, -1, ramp // 100 * 10 + 10))
     np.testing.assert_array_equal(batch["target"][0, 0], ramp / 4)
     assert (store["m"].crs.to_epsg(), cli("verify", store.path).exit_code) == (32633, 0)
+
+
+def test_a_format_2_data_set_opens_whole():
+    store = chunkify.open("format2/data_set.zarr")
+    values = ramp(6, 16, 16)[:, 2:]
+    np.testing.assert_array_equal(store["b"]["image"][...], [values + 2, values + 102])
+    np.testing.assert_array_equal(store["b"]["label"][0], values // 400)
+    assert store.regions == {"whole": (1, 2), "core": (2,)}
+    assert store["b"]["label"].nodata == (3,)
+    assert [list(val) for _, val in store.folds(by="fold")] == [["a"], ["b"]]
+
+
+def test_format_2_predictions_open_whole(tmp_path):
+    scan = chunkify.open("format2/like.zarr")["c"]["image"][0]
+    classes = chunkify.open("format2/classes.zarr")
+    np.testing.assert_array_equal(classes["c"]["prediction"][0], scan > 800)
+    [path] = chunkify.export(classes, tmp_path / "c.nii.gz")
+    exported = sitk.ReadImage(path)
+    assert (exported.GetSize(), exported.GetSpacing()) == ((16, 16, 6), (2, 2, 2))
+
+    [batch] = Loader("format2/scores.zarr", GridWindows(size="all"), image_fill=-1)
+    values = ramp(16, 16)
+    expected = np.where(values < 16, -1, 2 * values)
+    np.testing.assert_allclose(batch["prediction"][0, 0], expected, rtol=1e-6)
+    assert cli("verify", "format2/classes.zarr").exit_code == 0
+    assert cli("verify", "format2/scores.zarr").exit_code == 0
+
+
+FORMAT_2_COMMANDS = {
+    "data_set": "sources/set/dataset.json --patch 8 --spacing median --crop nonzero "
+    "--interpolation cubic",
+    "like": "--image sources/new/{case}_{channel}.nii.gz --like data_set.zarr",
+    "slices": "sources/slices.npy --patch 8 --case-axis 0",
+    "scene": "--image sources/scene.tif --label sources/cover.tif --patch 8",
+}
+
+
+@pytest.mark.parametrize("name", FORMAT_2_COMMANDS)
+def test_an_update_of_a_format_2_store_rewrites_no_case(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree("format2", tmp_path / "copy"))
+    for path in Path("sources").rglob("*"):
+        os.utime(path, (1_700_000_000, 1_700_000_000))
+    store = f"{name}.zarr"
+    before = files_of(f"{store}/cases")
+    assert cli("verify", store, "--sources").exit_code == 0
+    result = cli("convert", *FORMAT_2_COMMANDS[name].split(), "-o", store)
+    assert "(0 converted" in result.output
+    assert files_of(f"{store}/cases") == before
+    assert cli("verify", store, "--sources").exit_code == 0
+
+
+@pytest.mark.parametrize("name", ["parts", "percentile"])
+def test_format_2_normalisers(name):
+    store = chunkify.open("format2/data_set.zarr")
+    kept = pickle.loads(Path("format2/saved/objects.pickle").read_bytes())
+    options = {"augment": kept["steps"], "regions": store.regions}
+    for normalize in (kept["normalisers"][name], Normalize.load(f"format2/saved/{name}.json")):
+        loader = Loader(store, kept["windows"], 4, normalize=normalize, **options)
+        assert_as_released(name, loader, "format2/saved")
+
+
+def test_a_format_2_loaders_state():
+    loader = Loader("format2/data_set.zarr", GridWindows(size=6), 4, shuffle=True)
+    loader.load_state_dict(json.loads(Path("format2/saved/state.json").read_text()))
+    assert_as_released("resumed", loader, "format2/saved")
