@@ -3,7 +3,7 @@ site_description: Augmented training patches from compressed, standard Zarr
 strict: true
 use_directory_urls: false
 hooks: [scripts/site_pages.py]
-watch: [README.md, CONTRIBUTING.md, src]
+watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, src]
 
 theme:
   name: material
@@ -15,7 +15,7 @@ nav:
   - Start: index.md
   - Recipes: [jobs.md, volumes.md, maps.md, frameworks.md]
   - Guide: [sources.md, loading.md, augmentation.md, prediction.md, clusters.md]
-  - Reference: [commands.md, python.md, reference.md, format.md, performance.md]
+  - Reference: [commands.md, python.md, reference.md, format.md, performance.md, CHANGELOG.md]
   - Inside: [architecture.md, CONTRIBUTING.md]
 not_in_nav: |
   /examples/

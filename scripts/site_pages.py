@@ -15,6 +15,7 @@ ROOT = Path(__file__).parent.parent
 def on_files(files, config):
     pages = {
         "index.md": (ROOT / "README.md").read_text("utf-8"),
+        "CHANGELOG.md": (ROOT / "CHANGELOG.md").read_text("utf-8"),
         "CONTRIBUTING.md": (ROOT / "CONTRIBUTING.md").read_text("utf-8"),
         "LICENSE.md": f"# Licence\n\n{(ROOT / 'LICENSE').read_text('utf-8')}",
     }
