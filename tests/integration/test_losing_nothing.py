@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import dicoms
 import fsspec
 import numpy as np
 import pytest
@@ -258,3 +259,90 @@ for action in (lambda: store["c0"]["image"][...], lambda: store["c1"]["image"][.
 def test_running_out_of_descriptors_is_no_damage(read_path):
     convert(**pairs(2)[1])
     assert python("-c", NO_DESCRIPTORS).stdout == "StoreError True\n" * 3
+
+
+def damage(folder):
+    for path in Path(folder).iterdir():
+        path.write_bytes(bytes(300))
+
+
+def test_prune_keeps_the_cases_of_a_skipped_file_that_holds_several():
+    for name in "abc":
+        npy(f"in/{name}.npy", noise(2, 8, 8))
+    convert("in", case_axis=0)
+    Path("in/b.npy").write_bytes(b"")
+    os.remove("in/c.npy")
+    with pytest.warns(chunkify.ChunkifyWarning, match="Left out"):
+        store = convert("in", case_axis=0, prune=True, skip_bad=True)
+    assert list(store) == ["a/0", "a/1", "b/0", "b/1"]
+
+
+def test_prune_keeps_a_renamed_case_whose_conversion_fails():
+    save("a.npy", 1)
+    save("b.npy", 2)
+    save("label.npy", 1, "f4")
+    save("bad.npy", 0.5, "f4")
+    Path("m.csv").write_text("case,image,label\na,a.npy,label.npy\nb,b.npy,label.npy")
+    convert(manifest="m.csv", image="image", label="label")
+    Path("m.csv").write_text("case,image,label\na,a.npy,label.npy\nnew,b.npy,bad.npy")
+    with pytest.warns(chunkify.ChunkifyWarning, match="Left out"):
+        convert(manifest="m.csv", image="image", label="label", prune=True, skip_bad=True)
+    assert corners() == {"a": 1, "b": 2}
+
+
+def test_prune_keeps_a_dicom_folder_whose_files_are_no_longer_recognised():
+    for name in "ab":
+        dicoms.series(f"in/{name}", noise(3, 8, 8), range(3))
+    for path in Path("in/b").iterdir():
+        path.rename(path.with_suffix(""))
+    convert("in")
+    damage("in/b")
+    assert list(convert("in", prune=True)) == ["a", "b"]
+
+
+def test_an_update_notices_a_change_in_any_series_of_a_folder():
+    def write(number, value):
+        tags = {"SeriesInstanceUID": f"1.2.{number}", "SeriesNumber": number}
+        dicoms.series("new", np.full((3, 8, 8), value, "i2"), range(3), **tags)
+        for path in Path("new").iterdir():
+            path.replace(f"in/{number}_{path.name}")
+
+    os.mkdir("in")
+    write(1, 10)
+    write(2, 20)
+    convert("in")
+    write(2, 30)
+    assert convert("in")["in/2"]["image"][0, 0, 0, 0] == 30
+
+
+@pytest.mark.parametrize("lost", [["zarr.json"], ["zarr.json", "_chunkify/index"]])
+def test_a_lost_root_after_a_failed_overwrite_deletes_nothing(lost):
+    save("in/a.npy", 1)
+    save("in/b.npy", 2)
+    convert("in")
+    with pytest.raises(SourceError):
+        convert(image="in/a.npy", label=save("bad.npy", 0.5, "f4"), overwrite=True)
+    os.remove("in/b.npy")
+    for key in lost:
+        LocalStorage("s.zarr").delete(key)
+    before = files_of("s.zarr/cases")
+    with pytest.raises(chunkify.ChunkifyError):
+        convert("in")
+    assert files_of("s.zarr/cases") == before
+    if lost == ["zarr.json"]:
+        convert("in", repair=True)
+        assert corners() == {"a": 1, "b": 2}
+
+
+@pytest.mark.parametrize("option", [None, "prune", "overwrite"])
+@pytest.mark.parametrize("folder", ["cases/notes.2024013112000000", "stacks/2024013112000000"])
+def test_a_users_files_in_a_store_stay_whatever_their_names(folder, option):
+    convert(save("a.npy", 1))
+    [unit] = Path("s.zarr/cases").glob("a.*")
+    for place in (f"s.zarr/{folder}", unit / "mine"):
+        zarr.create_array(place, data=noise(4, 4))
+    save("a.npy", 2)
+    convert("a.npy", **({option: True} if option else {}))
+    for place in (f"s.zarr/{folder}", unit / "mine"):
+        np.testing.assert_array_equal(zarr.open_array(place)[...], noise(4, 4))
+    assert (unit / "image").exists() == (option is None)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import services
+import zarr
 from helpers import convert, files_of, noise, npy, only, python, tiff, volume
 
 import chunkify
@@ -194,3 +195,21 @@ def test_a_job_array_on_a_real_slurm():
 def test_a_wrong_part(part):
     with pytest.raises(UsageError, match=r"part cannot be .* Give \(i, n\), with i from 1"):
         predict(Batchwise(), raster(), "p.zarr", part=part)
+
+
+@pytest.mark.parametrize("harm", ["root deleted", "attributes replaced", "index deleted too"])
+def test_a_store_that_has_lost_its_root_is_replaced_only_when_asked(harm):
+    store = convert({"a": noise(8, 8)})
+    convert({"b": noise(8, 8)}, "train.zarr")
+    if harm == "attributes replaced":
+        zarr.open_group("train.zarr").attrs.put({"note": "mine"})
+    else:
+        Path("train.zarr/zarr.json").unlink()
+    if harm == "index deleted too":
+        shutil.rmtree("train.zarr/_chunkify/index")
+    before = files_of("train.zarr")
+    with pytest.raises(chunkify.UsageError, match="already exists"):
+        predict(torch.nn.Identity(), store, "train.zarr")
+    assert files_of("train.zarr") == before
+    assert list(predict(torch.nn.Identity(), store, "train.zarr", overwrite=True)) == ["a"]
+    assert not list(Path("train.zarr/cases").glob("b.*"))

@@ -3,7 +3,8 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Sequence
+import os
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from chunkify.conversion.options import Recipe
@@ -11,7 +12,7 @@ from chunkify.conversion.plan import forecast
 from chunkify.conversion.plan.alignment import describe_placement
 from chunkify.conversion.plan.assembly import CasePlan
 from chunkify.conversion.plan.doubts import lost_classes
-from chunkify.conversion.plan.originals import displaced_files
+from chunkify.conversion.plan.originals import displaced_files, inputs_of
 from chunkify.conversion.plan.picture_doubts import smoothed_labels
 from chunkify.conversion.plan.survey import Survey, survey
 from chunkify.conversion.plan.units import UnitPlan, make_tasks, plan_units, share
@@ -27,6 +28,7 @@ from chunkify.files.urls import is_url
 from chunkify.progress import Console
 from chunkify.resources import usable_cores
 from chunkify.store.format.index import History, Index
+from chunkify.store.format.inputs import Inputs
 from chunkify.store.format.root import open_index
 from chunkify.store.format.schema import CaseRecord, digest
 from chunkify.store.splits import View
@@ -34,7 +36,8 @@ from chunkify.store.storage.base import SCRATCH, Storage
 from chunkify.store.storage.locations import open_storage
 from chunkify.store.storage.lock import exclusive
 from chunkify.store.store import Store
-from chunkify.store.write.commit import commit, sweep, tidy
+from chunkify.store.write.commit import commit
+from chunkify.store.write.sweep import sweep_all_but, sweep_unfinished, tidy
 from chunkify.store.write.units import UnitCases, finish_units, units_of
 from chunkify.threads import thread_pool
 
@@ -190,8 +193,9 @@ class _Job:
             )
         else:
             destination.begin(storage, state, self.settings, recipe.command())
-        kept, skipped = self._kept_records(), dict(self.found.skipped)
+        skipped = dict(self.found.skipped)
         done = [UnitCases(plan.unit, plan.headers) for plan in self._convert(skipped)]
+        kept = self._kept_records(skipped)
         written, sizes = finish_units(storage, self.found.schema, done)
         self.console.warnings(lost_classes(self.new, written, self.workers))
         self.console.warnings(list(smoothed_labels(self.new, written, self.found.schema)))
@@ -210,15 +214,28 @@ class _Job:
         current = units_of(records)
         retired = [] if recipe.prune else sorted(state.units - current)
         history = History(self.settings, self.found.resolved.to_json(), state.generation, retired)
+        inputs = Inputs.of(self._input_paths(), storage)
+        if state.base and kept.keys() - {case.name for case in self.found.cases}:
+            inputs = inputs.joined(inputs_of(state.base))
         replaces = state.revision if state.has_root else None
-        revision = commit(storage, self.found.schema, history, records, sizes, replaces)
-        sweep(
-            storage, current | set(retired), revision if recipe.prune or recipe.overwrite else None
-        )
+        revision = commit(storage, self.found.schema, history, records, sizes, inputs, replaces)
+        if recipe.prune or recipe.overwrite:
+            sweep_all_but(storage, revision, current)
+        else:
+            sweep_unfinished(storage, current | set(retired))
         tidy(storage)
         return Outcome(
             Store(View(Index(storage, revision))), converted=len(written), skipped=skipped
         )
+
+    def _input_paths(self) -> set[str]:
+        """The files on a disk that this run reads. A folder stands for the files in it."""
+        findings = self.found.findings
+        named = {*findings.paths_of(findings.cases), *findings.keypoint_files.values()}
+        named |= {self.recipe.settings.like or ""} - {""}
+        beside = {path for case in self.found.cases for path in case.files} - named
+        beside = {path for path in beside if os.path.dirname(path) not in named}
+        return {path for path in named | beside if "://" not in path}
 
     def _is_unchanged(self, case: CasePlan) -> bool:
         old = self.old.get(case.name)
@@ -256,11 +273,8 @@ class _Job:
 
     def _check_absent(self) -> None:
         """A case under a new name would be stored twice, and could be on both sides of a split."""
-        present = {case.name for case in self.found.cases} | self.found.skipped.keys()
         absent = {
-            digest(record.provenance.files): name
-            for name, record in self.old.items()
-            if name not in present
+            digest(self.old[name].provenance.files): name for name in self._gone(self.found.skipped)
         }
         if not absent:
             return
@@ -303,9 +317,33 @@ class _Job:
         self.console.notes(list(dict.fromkeys(notes)))
         self.console.warnings(losses)
 
-    def _kept_records(self) -> dict[str, CaseRecord]:
+    def _gone(self, skipped: Collection[str]) -> list[str]:
+        """The stored cases whose sources this run did not meet.
+
+        A file that it met and could not read may hold any number of cases, under any names.
+        """
+        unread = self.found.findings.paths_of(skipped) | self.found.findings.passed_over
+        planned = {case.name for case in self.found.cases}
+
+        def may_be_skipped(name: str, record: CaseRecord) -> bool:
+            first_field = next(filter(None, record.provenance.files.values()), [])
+            is_member_of = name.removesuffix(f"/{record.provenance.member}")
+            return (
+                name in skipped
+                or is_member_of in skipped
+                or any(path in unread for _, path in first_field)
+            )
+
+        return [
+            name
+            for name, record in self.old.items()
+            if name not in planned and not may_be_skipped(name, record)
+        ]
+
+    def _kept_records(self, skipped: Collection[str]) -> dict[str, CaseRecord]:
         """The old records that stay unless replaced, with today's attrs, paths and keypoints."""
         present = {case.name: case for case in self.found.cases}
+        pruned = set(self._gone(skipped) if self.recipe.prune else ())
         kept = {}
         for name, record in self.old.items():
             case = present.get(name)
@@ -314,7 +352,7 @@ class _Job:
                 kept[name] = replace(
                     record, attrs=attrs, provenance=case.provenance, keypoints=case.keypoints
                 )
-            elif case or name in self.found.skipped or not self.recipe.prune:
+            elif name not in pruned:
                 kept[name] = record
         return kept
 

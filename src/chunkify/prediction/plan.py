@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from chunkify.conversion.plan.originals import source_paths
 from chunkify.geometry import Grid, Shape
 from chunkify.prediction.coverage import Coverage
 from chunkify.prediction.heads import FIELD, Head
@@ -66,7 +65,6 @@ class Plan:
             size=0,
             regridded=before.regridded and not other,
             frames={FIELD: before.frames[name]} if name in before.frames else {},
-            predicted_from=sorted(source_paths(index, case)),
         )
         bands = {FIELD: np.array([(np.nan, 1, 0)] * self.head.width, BAND)}
         grid = other or index.grid(case)

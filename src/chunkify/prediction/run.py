@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from chunkify.conversion.plan.originals import inputs_of
 from chunkify.conversion.write import destination
 from chunkify.errors import DamagedStoreError, UsageError
 from chunkify.prediction.plan import Plan
@@ -16,12 +17,14 @@ from chunkify.prediction.writing import is_done, share, tasks_of
 from chunkify.progress import Console
 from chunkify.store.format.index import History, Index
 from chunkify.store.format.root import read_pending, read_root
+from chunkify.store.format.schema import DATA_FOLDERS
 from chunkify.store.splits import View
 from chunkify.store.storage.base import Storage
 from chunkify.store.storage.locations import open_storage
 from chunkify.store.storage.lock import BusyError, exclusive
 from chunkify.store.store import Store
-from chunkify.store.write.commit import commit, sweep, tidy
+from chunkify.store.write.commit import commit
+from chunkify.store.write.sweep import sweep_all_but, tidy
 from chunkify.store.write.units import finish_units
 from chunkify.threads import pause
 
@@ -73,15 +76,16 @@ def _holding(storage: Storage, may_wait: bool) -> Iterator[bool]:
 
 def _write(storage: Storage, run: Run, plan: Plan, model: Model, has_waited: bool) -> str:
     """Returns the revision, unless it is only a part."""
-    root, pending = read_root(storage), (read_pending(storage) or {}).get("settings", {})
+    root, begun = read_root(storage), read_pending(storage) or {}
+    pending = begun.get("settings", {})
     identity, schema = run.identity or uuid.uuid4().hex, plan.schema
     is_shared = bool(run.part or (pending.get("run") == identity and pending.get("shared")))
     resume = run.resume or is_shared or has_waited
     if root and resume and _identity_of(storage, root) == identity:
-        if not run.part:  # A kill may have come just after the commit.
+        if not run.part and pending.get("run") == identity:  # It was killed after its commit.
             _clean_up(storage, root["revision"])
         return str(root["revision"])
-    if (root or (pending and not pending.get("derived"))) and not run.overwrite:
+    if (root or _holds_other_work(storage, begun)) and not run.overwrite:
         raise UsageError(
             f"{storage.url} already exists{', from another model or other settings' * resume}. "
             "Choose another output, or pass overwrite=True."
@@ -91,7 +95,7 @@ def _write(storage: Storage, run: Run, plan: Plan, model: Model, has_waited: boo
             f"{storage.url} was begun with another model or other settings. Go on with those, "
             "choose another output, or pass overwrite=True to start anew."
         )
-    state = destination.State(generation=root["generation"] + 1 if root else 0)
+    state = destination.State(generation=_generation(storage, root, begun))
     settings: dict[str, Any] = {**_SETTINGS, "run": identity, "shared": is_shared}
     destination.begin(storage, state, settings, "the same call of predict, without part=")
 
@@ -105,9 +109,25 @@ def _write(storage: Storage, run: Run, plan: Plan, model: Model, has_waited: boo
     records, sizes = finish_units(storage, schema, units)
     ordered = [records[plan.index.names[case]] for case in plan.coverage.cases.tolist()]
     history = History(_SETTINGS, generation=state.generation)
-    revision = commit(storage, schema, history, ordered, sizes, None)
+    inputs = inputs_of(plan.index).handed_on(plan.index.storage, storage)
+    revision = commit(storage, schema, history, ordered, sizes, inputs, None)
     _clean_up(storage, revision)
     return revision
+
+
+def _holds_other_work(storage: Storage, begun: dict[str, Any]) -> bool:
+    """Whether a place without a root has anything but a first prediction that was interrupted."""
+    if not begun:
+        return any(storage.names(folder) for folder in DATA_FOLDERS)
+    is_first_prediction = begun["settings"].get("derived") and begun["generation"] == 0
+    return not is_first_prediction
+
+
+def _generation(storage: Storage, root: dict[str, Any] | None, begun: dict[str, Any]) -> int:
+    """It is 0 only where nothing is replaced."""
+    if root or _holds_other_work(storage, begun):
+        return max(1, destination.next_generation(storage, root, begun))
+    return 0
 
 
 def _identity_of(storage: Storage, root: dict[str, Any]) -> str | None:
@@ -117,7 +137,5 @@ def _identity_of(storage: Storage, root: dict[str, Any]) -> str | None:
 
 
 def _clean_up(storage: Storage, revision: str) -> None:
-    index = Index(storage, revision)
-    units = map(index.unit, range(len(index.units)))
-    sweep(storage, {(unit.path, unit.token) for unit in units}, revision)
+    sweep_all_but(storage, revision, Index(storage, revision).units_ever())
     tidy(storage)

@@ -129,7 +129,9 @@ def inspect(path: str, hints: Hints) -> Source:
         stamps = () if _is_zarr_on_the_web(path) else stamps_of([path])
         chosen = _format_of(path, hints)
         source = chosen.read_header(path, hints)
-        stamps += source.stamps + stamps_of(file for file in source.files if file != path)
+        stamps += source.stamps
+        stamped = {path, *(stamp.path for stamp in stamps)}
+        stamps += stamps_of(file for file in source.files if file not in stamped)
     if hints.exif == "apply" and source.orientation != 1:
         source = upright(source)
     ignored = hints.among(name for name in _OPTIONAL_HINTS if name not in chosen.takes)

@@ -1,5 +1,6 @@
 """What a search for cases gives."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,8 @@ class Findings:
     """For a case that is one of several in its files, its name there."""
     searched: set[str] = field(default_factory=set)
     """The folders that a search took for DICOM series, which may turn out to hold none."""
+    passed_over: set[str] = field(default_factory=set)
+    """The folders in which a search met files and found no image."""
     dataset: dict[str, Any] | None = None
     """What a `dataset.json` says of the channels and classes."""
     keypoint_files: dict[str, str] = field(default_factory=dict)
@@ -33,6 +36,10 @@ class Findings:
 
     _paths: dict[tuple[str, str, str, int | None], str] = field(default_factory=dict)
     """The path that was added for each case, field, key and slice."""
+
+    def paths_of(self, cases: Iterable[str]) -> set[str]:
+        fields = (pairs for case in cases for pairs in self.cases.get(case, {}).values())
+        return {path for pairs in fields for _, path in pairs if path}
 
     def add(self, case: str, name: str, key: str, path: str, z: int | None = None) -> None:
         other = self._paths.get((case, name, key, z))

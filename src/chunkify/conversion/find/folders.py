@@ -27,7 +27,7 @@ def loose_cases(found: Findings, source: str) -> Iterator[tuple[str, str]]:
 
 
 def _folder_cases(found: Findings, folder: str, prefix: str) -> Iterator[tuple[str, str]]:
-    series = False
+    series = has_unknown_files = False
     is_folder = access.listing(folder)
     access.list_ahead(join(folder, name) for name in visible(folder) if is_folder[name])
     for name in visible(folder):
@@ -45,4 +45,7 @@ def _folder_cases(found: Findings, folder: str, prefix: str) -> Iterator[tuple[s
                 found.searched.add(folder)
                 yield prefix.rstrip("/") or os.path.basename(folder).removesuffix(".zip"), folder
             elif name.upper() not in ("DICOMDIR", "DIRFILE"):
+                has_unknown_files = True
                 found.notes.append(f"Passed over {path}. To convert it, name it or use a pattern.")
+    if has_unknown_files and not series:  # They may be the damaged slices of a stored case.
+        found.passed_over.add(folder)

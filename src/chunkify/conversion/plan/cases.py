@@ -60,6 +60,7 @@ def _drop_folders_without_images(found: Findings, headers: Mapping[Key, Header])
         for key in _keys(found, case):
             if isinstance(headers[key], NoImageError) and key[1] in found.searched:
                 empty[case] = str(headers[key])
+                found.passed_over.add(key[1])
     if len(empty) < len(found.cases):
         found.cases = {case: files for case, files in found.cases.items() if case not in empty}
         found.problems = [problem for problem in found.problems if problem[0] not in empty]

@@ -1,7 +1,9 @@
 """Find the files that a stored case was made from, also after they moved with the store."""
 
 import contextlib
+import functools
 import hashlib
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,11 +14,14 @@ from chunkify.conversion.plan.assembly import Assembler, CasePlan
 from chunkify.conversion.plan.fields import plan_fields, read_header
 from chunkify.conversion.plan.parts import parts_of
 from chunkify.conversion.plan.target import ResolvedSettings
-from chunkify.errors import SourceError
+from chunkify.errors import SourceError, UsageError
 from chunkify.files import access
 from chunkify.files.urls import is_url
 from chunkify.roles import MASK
+from chunkify.sources.readers import inspect
+from chunkify.sources.source import Hints
 from chunkify.store.format.index import Index
+from chunkify.store.format.inputs import Inputs
 
 
 def original_case(index: Index, case: int) -> CasePlan:
@@ -36,11 +41,31 @@ def original_case(index: Index, case: int) -> CasePlan:
     return plans[0] if plans else _assembled(index, case, before.files)
 
 
-def source_paths(index: Index, case: int) -> set[str]:
-    """Every path that may be a source of a case: as recorded, or moved with the store."""
-    moved = (path for files in _places(index, case) for path in _paths(files))
-    recorded = index.provenance(case)
-    return {*recorded.paths, *recorded.predicted_from, *moved}
+def check_no_input(index: Index, paths: Iterable[Path]) -> None:
+    """Refuse to replace or delete a file that a store, or the one behind it, was made from."""
+    for path in filter(Path.exists, paths):
+        if inputs_of(index).includes(str(path), index.storage):
+            raise UsageError(
+                f"{path} is a source of this store, so it is never overwritten. Choose another "
+                "output."
+            )
+
+
+@functools.lru_cache(maxsize=1)
+def inputs_of(index: Index) -> Inputs:
+    """A store's input files. Where it has no digests of them, they follow from its paths."""
+    if index.inputs is not None:
+        return index.inputs
+    records = map(index.provenance, range(len(index)))
+    recorded = {path for record in records for path in (*record.paths, *record.predicted_from)}
+    paths = {path for path in recorded if "://" not in path}
+    if index.storage.local:
+        moves = (_moved(path, *move) for path in paths for move in _moves(index, path))
+        paths |= set(filter(os.path.exists, moves))
+    for mosaic in [path for path in paths if path.lower().endswith(".vrt")]:
+        with contextlib.suppress(SourceError):
+            paths.update(inspect(mosaic, Hints()).files)
+    return Inputs.of(paths, index.storage)
 
 
 def displaced_files(index: Index, case: int, new: CasePlan) -> list[str]:
@@ -84,14 +109,19 @@ def _places(index: Index, case: int) -> Iterator[Files]:
         yield before.files
     if not before.paths or not index.storage.local:
         return
-    for old in reversed(Path((missing or before.paths)[0]).parents):
-        for new in Path(index.storage.url).parents:
-            moved = {
-                field: [(key, _moved(path, old, new)) for key, path in pairs]
-                for field, pairs in before.files.items()
-            }
-            if old != new and all(map(access.exists, _paths(moved))):
-                yield moved
+    for old, new in _moves(index, (missing or before.paths)[0]):
+        moved = {
+            field: [(key, _moved(path, old, new)) for key, path in pairs]
+            for field, pairs in before.files.items()
+        }
+        if all(map(access.exists, _paths(moved))):
+            yield moved
+
+
+def _moves(index: Index, path: str) -> Iterator[tuple[Path, Path]]:
+    """Each folder above a file, with each other folder above the store that it may have become."""
+    pairs = itertools.product(reversed(Path(path).parents), Path(index.storage.url).parents)
+    return ((old, new) for old, new in pairs if old != new)
 
 
 def _moved(path: str, old: Path, new: Path) -> str:

@@ -79,9 +79,9 @@ def _member(source: Source, member: str, first: Source) -> Source:
             f"{source.path} holds {len(source.members):,} {what} ({listing(source.members, 4)}), "
             f"and {first.path} gives {expected:,}. {fix}."
         )
-    return replace(
-        source.members[member], stamps=source.stamps, ignored=source.ignored, members=None
-    )
+    chosen = source.members[member]
+    stamps = chosen.stamps or source.stamps
+    return replace(chosen, stamps=stamps, ignored=source.ignored, members=None)
 
 
 def _drawn(key: str, source: Source, images: Sequence[Source]) -> list[tuple[str, Source]]:

@@ -41,6 +41,7 @@ class Survey:
     resolved: ResolvedSettings
     cases: list[CasePlan]
     skipped: dict[str, str]
+    findings: Findings
 
 
 def survey(recipe: Recipe, base: Index | None, workers: int, console: Console) -> Survey:
@@ -81,7 +82,7 @@ def survey(recipe: Recipe, base: Index | None, workers: int, console: Console) -
         raise SourceError(bullets(problems) + rest)
     console.notes(list(dict.fromkeys(found.notes)))
     console.warnings([*found.warnings, *doubts(cases, schema, resolved, settings)])
-    return Survey(schema, resolved, cases, skipped)
+    return Survey(schema, resolved, cases, skipped, found)
 
 
 def _check_fields(found: Findings, base: Index | None, resolved: ResolvedSettings) -> None:

@@ -10,10 +10,11 @@ from typing import Any
 
 from chunkify.conversion.options import SETTINGS, Settings, flag, option_text
 from chunkify.errors import DamagedStoreError, StoreError, UsageError, advice_for
-from chunkify.store.format.index import REVISIONS, Index
-from chunkify.store.format.root import PENDING, read_pending, read_root
-from chunkify.store.format.schema import DATA_FOLDERS, PRIVATE, SAMPLES
+from chunkify.store.format.index import Index
+from chunkify.store.format.root import PENDING, read_pending, read_root, readable_revisions
+from chunkify.store.format.schema import DATA_FOLDERS, PRIVATE
 from chunkify.store.storage.base import Storage, write
+from chunkify.store.write.sweep import units_on_disk
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class State:
     @property
     def units(self) -> set[tuple[str, str]]:
         """The path and token of every unit that some revision uses."""
-        return set(self.unlisted) if self.base is None else _units_ever(self.base)
+        return set(self.unlisted) if self.base is None else self.base.units_ever()
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -91,7 +92,7 @@ def read_state(storage: Storage, settings: dict[str, Any], overwrite: bool, repa
             raise
         root = None
     if overwrite:
-        return State(None, root["generation"] + 1 if root else pending.get("generation", 0))
+        return State(None, next_generation(storage, root, pending))
     if root is None:
         return _without_root(storage, settings, pending, repair)
     try:
@@ -99,9 +100,17 @@ def read_state(storage: Storage, settings: dict[str, Any], overwrite: bool, repa
     except DamagedStoreError:
         if not repair:
             raise
-        return State(None, root["generation"], unlisted=_units_on_disk(storage))
+        return State(None, root["generation"], unlisted=_finished_units(storage))
     _check_settings(storage, base.history.settings, settings)
     return State(base, root["generation"])
+
+
+def next_generation(storage: Storage, root: dict[str, Any] | None, pending: dict[str, Any]) -> int:
+    """The generation of a run that starts anew. An interrupted one goes on in its own."""
+    if root:
+        return int(root["generation"]) + 1
+    after_lost_root = [index.history.generation + 1 for index in readable_revisions(storage)]
+    return max([pending.get("generation", 0), *after_lost_root])
 
 
 def _without_root(
@@ -110,37 +119,27 @@ def _without_root(
     """A new store, an unfinished one, or one whose root is lost."""
     if not any(storage.names(folder) for folder in DATA_FOLDERS):
         return State(None, pending.get("generation", 0))
-    if not pending and not repair:
+    revisions = readable_revisions(storage)
+    # Only the run that makes a store, the first generation, works without a root.
+    is_unfinished = pending.get("generation") == 0
+    if not is_unfinished and not repair:
         raise DamagedStoreError(
-            f"{storage.url} has lost its zarr.json. Run this command with --repair."
+            f"{storage.url} has lost its zarr.json. Run the command that made it with --repair, "
+            "or start anew with --overwrite."
         )
-    revisions = []
-    for name in storage.names(REVISIONS):
-        with contextlib.suppress(DamagedStoreError):
-            index = Index(storage, name)
-            if repair or pending.get("generation") in (None, index.history.generation):
-                revisions.append(index)
     if revisions:
         # Each revision knows the units of those before it.
-        base = max(revisions, key=lambda own: (own.history.generation, len(_units_ever(own))))
+        base = max(revisions, key=lambda index: (index.history.generation, len(index.units_ever())))
         _check_settings(storage, base.history.settings, settings)
         return State(base, base.history.generation, has_root=False)
     if not pending:
-        return State(unlisted=_units_on_disk(storage))
+        return State(unlisted=_finished_units(storage))
     _check_settings(storage, pending["settings"], settings)
     return State(None, pending["generation"])
 
 
-def _units_ever(index: Index) -> set[tuple[str, str]]:
-    current = map(index.unit, range(len(index.units)))
-    return {(u.path, u.token) for u in current} | {(p, t) for p, t in index.history.retired}
-
-
-def _units_on_disk(storage: Storage) -> frozenset[tuple[str, str]]:
-    """A unit's folder ends with the start of its token, which names its samples."""
-    tokens = {token[:16]: token for token in storage.names(SAMPLES)}
-    paths = (f"{folder}/{name}" for folder in DATA_FOLDERS for name in storage.names(folder))
-    return frozenset((path, tokens[path[-16:]]) for path in paths if path[-16:] in tokens)
+def _finished_units(storage: Storage) -> frozenset[tuple[str, str]]:
+    return frozenset((path, token) for path, token in units_on_disk(storage).items() if token)
 
 
 def _check_settings(storage: Storage, before: dict[str, Any], now: dict[str, Any]) -> None:

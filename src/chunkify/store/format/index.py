@@ -15,6 +15,7 @@ from chunkify.geometry import Grid, Shape
 from chunkify.roles import TARGET
 from chunkify.sizes import MIB
 from chunkify.store.format.copies import CacheUse, Copies
+from chunkify.store.format.inputs import Inputs
 from chunkify.store.format.outputs import plain_parameters
 from chunkify.store.format.packing import Packed
 from chunkify.store.format.records import BAND, CLASS_COUNT, ENCODING, PLACE, UNIT, as_records
@@ -98,6 +99,7 @@ class Index:
         self.format = format_of(self.schema, self.history)
         self.ndim = len(self.schema.patch)
         self._systems = header["crs"]
+        self._inputs_origin: str | None = header.get("inputs_origin")
         self.readers: dict[Any, Any] = {}  # Kept by `read.boxes`.
         self.splits: dict[Any, Any] = {}  # Kept by `sampling.regions`.
         self.plain_parameters = functools.cache(self._plain_parameters)
@@ -154,6 +156,12 @@ class Index:
         """`(cases, keypoints, axes)` indexes, with NaN for those that are absent."""
         return self._columns.get("keypoints", np.empty((len(self), 0, self.ndim)))
 
+    @property
+    def inputs(self) -> Inputs | None:
+        """The files that the store was made from. None if it has only their recorded paths."""
+        origin = self._inputs_origin
+        return None if origin is None else Inputs(self._columns["inputs"], origin)
+
     def field_number(self, name: str) -> int:
         names = [spec.name for spec in self.schema.fields]
         if name not in names:
@@ -193,6 +201,11 @@ class Index:
 
     def unit_of(self, case: int) -> Unit:
         return self.unit(int(self.places["unit"][case]))
+
+    def units_ever(self) -> set[tuple[str, str]]:
+        """The path and token of each unit of this revision, and of those before it."""
+        current = {(unit.path, unit.token) for unit in map(self.unit, range(len(self.units)))}
+        return current | {(path, token) for path, token in self.history.retired}
 
     def cases_of(self, unit: int) -> np.ndarray:
         return np.flatnonzero(self.places["unit"] == unit)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from typing import Any
 
-from chunkify.errors import StoreError, advice_for
+from chunkify.errors import DamagedStoreError, StoreError, advice_for
 from chunkify.store.format.copies import CacheUse
-from chunkify.store.format.index import Index
+from chunkify.store.format.index import REVISIONS, Index
 from chunkify.store.format.schema import PRIVATE
 from chunkify.store.format.shard import damaged
 from chunkify.store.format.versions import LATEST_FORMAT
@@ -39,6 +40,15 @@ def read_pending(storage: Storage) -> dict[str, Any] | None:
         return dict(json.loads(read_optional(storage, PENDING) or b""))
     except (ValueError, TypeError):
         return None
+
+
+def readable_revisions(storage: Storage) -> list[Index]:
+    """Every revision whose index is whole, whatever the root says."""
+    revisions = []
+    for name in storage.names(REVISIONS):
+        with contextlib.suppress(DamagedStoreError):
+            revisions.append(Index(storage, name))
+    return revisions
 
 
 def open_index(storage: Storage, cache: DiskCache | None = None) -> Index:

@@ -19,6 +19,8 @@ PRIVATE = "_chunkify"
 SAMPLES = f"{PRIVATE}/samples"
 _SELDOM_USED = ("keypoints", "class_layers", "palette")
 DATA_FOLDERS = ("cases", "stacks")
+TOKEN_DIGITS = 16
+"""A unit's folder ends with this much of its token."""
 
 DTYPES = tuple(
     map(np.dtype, ["u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "?"])
@@ -254,7 +256,7 @@ class Provenance:
     shared_size: int = 0
     """The part of `size` that an earlier case has too."""
     predicted_from: list[str] = field(default_factory=list)
-    """Of a prediction: the source files of the case that was read, which `export` must spare."""
+    """In a prediction that has no `Inputs`: the source files of the case that was read."""
 
     @property
     def own_size(self) -> int:

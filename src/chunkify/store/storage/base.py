@@ -40,6 +40,9 @@ class Storage(Protocol):
 
     def names(self, folder: str) -> list[str]: ...
 
+    def files_below(self, folder: str) -> list[str]:
+        """The keys of all the files in a folder and in its subfolders."""
+
     def delete(self, key: str) -> None:
         """Remove a file or a whole folder, if it is there."""
 

@@ -65,6 +65,10 @@ class LocalStorage:
         except FileNotFoundError:
             return []
 
+    def files_below(self, folder: str) -> list[str]:
+        files = (path for path in Path(self.url, folder).rglob("*") if not path.is_dir())
+        return [path.relative_to(self.url).as_posix() for path in files]
+
     def delete(self, key: str) -> None:
         path = Path(self.url, key)
         if path.is_dir() and not path.is_symlink():

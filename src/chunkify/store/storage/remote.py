@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from http import HTTPStatus
 from typing import BinaryIO
 
@@ -79,18 +79,32 @@ class RemoteStorage(Server):
         own = connect(self.url).path(folder)
         return sorted(p.rstrip("/").rpartition("/")[2] for p in paths if p.rstrip("/") != own)
 
+    def files_below(self, folder: str) -> list[str]:
+        return [key for key, is_folder in self._find(folder).items() if not is_folder]
+
     def delete(self, key: str) -> None:
         # Not with `rm`, which takes a path such as `v[1].zarr` for a glob.
+        has_folders = not connect(self.url).is_object_store
+        # A folder comes after all that it holds.
+        for found, is_folder in sorted(self._find(key).items(), reverse=True):
+            if has_folders or not is_folder:
+                with contextlib.suppress(FileNotFoundError):
+                    self.ask(Request("rmdir" if is_folder else "rm_file", found))
+
+    def _find(self, key: str) -> dict[str, bool]:
+        """A key and all the keys below it, each with whether it is a folder."""
         path, options = connect(self.url).path(key), {"withdirs": True, "detail": True}
-        with contextlib.suppress(FileNotFoundError):
+        try:
             found = self.ask(Request("find", key, options, _UNKNOWN_SIZE))
-            for name in sorted(found, reverse=True):  # A folder comes after all that it holds.
-                is_folder = found[name]["type"] == "directory"
-                is_inside = name == path or name.startswith(f"{path}/")
-                if is_inside and not (is_folder and connect(self.url).is_object_store):
-                    own = f"{key}{name.removeprefix(path)}".lstrip("/")
-                    with contextlib.suppress(FileNotFoundError):
-                        self.ask(Request("rmdir" if is_folder else "rm_file", own))
+        except FileNotFoundError:
+            return {}
+        if not isinstance(found, Mapping):  # For a file, adlfs gives a list and no details.
+            found = {name: {"type": "file"} for name in found}
+        return {
+            f"{key}{name.removeprefix(path)}".strip("/"): details["type"] == "directory"
+            for name, details in found.items()
+            if name == path or name.startswith(f"{path}/")
+        }
 
     def _put_unless_there(self, key: str, data: bytes) -> bool:
         """Returns whether the server saw to the condition. Some refuse it, and some ignore it."""

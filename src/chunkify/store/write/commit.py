@@ -1,25 +1,19 @@
-"""Turn finished shards into a revision, and remove what no revision needs."""
+"""Turn finished shards into a revision."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from chunkify.errors import StoreError
 from chunkify.store.format import metadata
-from chunkify.store.format.index import REVISIONS, History, format_of, index_key
+from chunkify.store.format.index import History, format_of, index_key
+from chunkify.store.format.inputs import Inputs
 from chunkify.store.format.packing import Packed, pack, ragged
-from chunkify.store.format.root import PENDING, read_root
+from chunkify.store.format.root import read_root
 from chunkify.store.format.samples import encode_samples
-from chunkify.store.format.schema import (
-    DATA_FOLDERS,
-    SAMPLES,
-    CaseRecord,
-    Schema,
-    Unit,
-    unit_arrays,
-)
+from chunkify.store.format.schema import CaseRecord, Schema, Unit, unit_arrays
 from chunkify.store.format.shard import damaged, read_footer
 from chunkify.store.format.soundness import with_users_attributes
 from chunkify.store.format.statistics import CASE_SAMPLES, Statistics, merge
-from chunkify.store.storage.base import SCRATCH, Storage, read_optional, write
+from chunkify.store.storage.base import Storage, read_optional, write
 from chunkify.store.write.index_writer import encode_index
 
 
@@ -56,10 +50,10 @@ def _merged(parts: list[bytes]) -> bytes:
 def write_unit_files(
     storage: Storage, schema: Schema, records: Sequence[CaseRecord], statistics: Sequence[bytes]
 ) -> None:
-    """Write what a unit needs besides its shards."""
+    """Write what a unit needs besides its shards. The samples file marks it as finished."""
     unit = records[0].unit
     files = metadata.unit_documents(schema, records)
-    _write_changed(storage, {**files, unit.samples_key: encode_samples(unit, statistics)})
+    _write_changed(storage, {unit.samples_key: encode_samples(unit, statistics), **files})
 
 
 def commit(
@@ -68,41 +62,17 @@ def commit(
     history: History,
     records: Sequence[CaseRecord],
     sizes: dict[str, int],
+    inputs: Inputs,
     replaces: str | None,
 ) -> str:
     """Write the index, then swap the root to name it. Everything else is on disk by now."""
-    revision, data = encode_index(schema, history, records, sizes)
+    revision, data = encode_index(schema, history, records, sizes, inputs)
     _write_changed(storage, {**metadata.shared_documents(), index_key(revision): data})
     if replaces is not None and (read_root(storage) or {}).get("revision") != replaces:
         raise StoreError(f"Another run changed {storage.url} meanwhile. Run this command again.")
     root = metadata.root_document(revision, history.generation, format_of(schema, history))
     _write_changed(storage, {"zarr.json": root})
     return revision
-
-
-def sweep(storage: Storage, units: Collection[tuple[str, str]], revision: str | None) -> None:
-    """Delete every unit but these (path, token) pairs, and, if one is named, other revisions."""
-    keep = {key for path, token in units for key in (path, f"{SAMPLES}/{token}")}
-    folders = [*DATA_FOLDERS, SAMPLES]
-    if revision is not None:
-        keep.add(index_key(revision))
-        folders.insert(0, REVISIONS)
-    for folder in folders:
-        for name in storage.names(folder):
-            if _is_ours(name) and f"{folder}/{name}" not in keep:
-                storage.delete(f"{folder}/{name}")
-
-
-def tidy(storage: Storage) -> None:
-    """End a whole run."""
-    storage.delete(SCRATCH)
-    storage.delete(PENDING)
-
-
-def _is_ours(name: str) -> bool:
-    """Units, samples and revisions all end in a hexadecimal digest."""
-    ending = name.rpartition(".")[2]
-    return len(ending) >= 12 and not ending.strip("0123456789abcdef")
 
 
 def _write_changed(storage: Storage, files: dict[str, bytes]) -> None:

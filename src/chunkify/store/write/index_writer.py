@@ -12,6 +12,7 @@ import numpy as np
 
 from chunkify.geometry import Grid
 from chunkify.store.format.index import History
+from chunkify.store.format.inputs import Inputs
 from chunkify.store.format.packing import pack, ragged
 from chunkify.store.format.records import ENCODING, PLACE, UNIT, as_plain, in_3d
 from chunkify.store.format.schema import DTYPES, CaseRecord, Encoding, Provenance, Schema, Unit
@@ -20,7 +21,11 @@ _SELDOM_USED = ("member", "frames", "segments", "shared_size", "predicted_from")
 
 
 def encode_index(
-    schema: Schema, history: History, records: Sequence[CaseRecord], sizes: dict[str, int]
+    schema: Schema,
+    history: History,
+    records: Sequence[CaseRecord],
+    sizes: dict[str, int],
+    inputs: Inputs,
 ) -> tuple[str, bytes]:
     """An index's revision and bytes. `sizes` holds each unit's bytes on disk, by its path."""
     units = list({record.unit.path: record.unit for record in records}.values())
@@ -46,6 +51,7 @@ def encode_index(
         **texts("attrs", [record.attrs for record in records]),
         **texts("provenance", [provenance_json(record.provenance) for record in records]),
         **texts("unit names", [(unit.path, unit.token) for unit in units]),
+        "inputs": inputs.digests,
         "unit sizes": np.array([sizes[unit.path] for unit in units], "<i8"),
         "units": _integers([_unit_row(unit) for unit in units], UNIT),
         "encodings": _integers(
@@ -62,7 +68,12 @@ def encode_index(
             columns[f"{spec.name}/moments"] = np.stack(totals)
     if schema.keypoints:
         columns["keypoints"] = _keypoints(schema, records)
-    header = {"schema": schema.to_json(), "history": asdict(history), "crs": list(systems)}
+    header = {
+        "schema": schema.to_json(),
+        "history": asdict(history),
+        "crs": list(systems),
+        "inputs_origin": inputs.origin,
+    }
     data = pack({"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **columns})
     return hashlib.blake2b(data, digest_size=12).hexdigest(), data
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from chunkify.errors import SourceError
 from chunkify.sizes import MIB
 from chunkify.store.format.packing import Packed
-from chunkify.store.format.schema import CaseHeader, CaseRecord, Schema, Unit, digest
+from chunkify.store.format.schema import TOKEN_DIGITS, CaseHeader, CaseRecord, Schema, Unit, digest
 from chunkify.store.storage.base import Storage
 from chunkify.store.write.commit import collect_unit, write_unit_files
 from chunkify.store.write.layout import LayoutRequest, plan_layout
@@ -85,7 +85,7 @@ def _unit(members: list[Member], request: LayoutRequest, salt: str, stacked: boo
     encodings = [(own.dtype.str, own.chunks, own.masked) for own in layout.encodings]
     token = digest(salt, contents, layout.shape, layout.shard, layout.depth, encodings)
     prefix = "stacks/" if stacked else f"cases/{_folder(headers[0].name)}."
-    return UnitCases(Unit(prefix + token[:16], token, layout, len(headers)), headers)
+    return UnitCases(Unit(prefix + token[:TOKEN_DIGITS], token, layout, len(headers)), headers)
 
 
 def _folder(name: str) -> str:

@@ -11,6 +11,7 @@ from chunkify.sources.formats.dicom.files import DicomFile, files_below, files_i
 from chunkify.sources.formats.dicom.labels import label_source
 from chunkify.sources.formats.dicom.series import series_source
 from chunkify.sources.source import Hints, NoImageError, Source
+from chunkify.sources.stamps import stamps_of
 
 
 def inspect_dicom(path: str, hints: Hints) -> Source:
@@ -31,12 +32,17 @@ def inspect_dicom(path: str, hints: Hints) -> Source:
     if not images:
         raise NoImageError(_why_none(path, files, hints))
     groups = _groups(images)
-    members = {name: series_source(path, own, hints) for name, own in groups.items()}
+    members = {name: _stamped(series_source(path, own, hints)) for name, own in groups.items()}
     first = next(iter(members.values()))
     kept = set(images)
     notes = _passed_over(path, [file for file in chosen if file not in kept])
     members[next(iter(members))] = first = replace(first, notes=(*first.notes, *notes))
     return replace(first, members=members) if len(members) > 1 else first
+
+
+def _stamped(series: Source) -> Source:
+    """Each series of a folder changes with its own files."""
+    return replace(series, stamps=stamps_of(series.files))
 
 
 def _groups(images: Sequence[DicomFile]) -> dict[str, list[DicomFile]]:
