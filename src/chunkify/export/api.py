@@ -1,20 +1,32 @@
 """`chunkify.export`: cases back into ordinary files."""
 
 import functools
+import itertools
 import os
 import re
-import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from chunkify.conversion.plan.originals import source_paths
+from chunkify.conversion.plan.originals import check_no_input
 from chunkify.conversion.write.stored import stored_source
-from chunkify.errors import StoreError, UsageError, check_choice, listing
-from chunkify.export.writers import SIDECAR, WRITERS
+from chunkify.errors import UsageError, check_choice, listing
+from chunkify.export.geotiff import sidecars, write_geotiff
+from chunkify.export.writers import Channels, write_nifti, write_npy, write_nrrd
+from chunkify.files.outputs import output_path, replacing
 from chunkify.sources.ops.resample import regrid
 from chunkify.sources.source import Band, Source
 from chunkify.store.format.index import Index
 from chunkify.store.store import Store, as_store, as_view
+
+WRITERS: dict[str, Callable[[str, Channels], None]] = {
+    ".nrrd": write_nrrd,
+    ".nii": write_nifti,
+    ".nii.gz": functools.partial(write_nifti, compress=True),
+    ".tif": write_geotiff,
+    ".tiff": write_geotiff,
+    ".npy": write_npy,
+}
 
 
 def export(
@@ -46,7 +58,7 @@ def export(
         'ct_0.nii.gz'
     """
     check_choice("grid", grid, ("source", "store"))
-    store, pattern = as_store(store), os.path.expanduser(os.fspath(output))
+    store, pattern = as_store(store), output_path(output)
     view = as_view(store if case is None else store.select(case))
     index, cases = view.index, view.cases
     number = 0 if field is None else index.field_number(field)
@@ -65,45 +77,22 @@ def export(
             f"{len(paths):,} cases cannot share {pattern}. Name one case, or put {{case}} in the "
             "output."
         )
-    _check_free(index, paths, overwrite)
+    outdated = {path: sidecars(path) if writer is write_geotiff else [] for path in paths}
+    check_no_input(index, itertools.chain(paths, *outdated.values()))
+    if not overwrite and (existing := [path for path in paths if path.exists()]):
+        raise UsageError(
+            f"{listing(existing, 3)} already exists. Choose another output, or use --overwrite or "
+            "overwrite=True."
+        )
     for own, path in zip(cases.tolist(), paths, strict=True):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
-                writer(
-                    f"{folder}/{path.name}", functools.partial(_on_grid, index, own, number, grid)
-                )
-                # An earlier file's would give this one its class names and statistics.
-                path.with_name(path.name + SIDECAR).unlink(missing_ok=True)
-                for written in Path(folder).iterdir():
-                    written.replace(path.with_name(written.name))
-        except OSError as error:
-            raise StoreError(
-                f"Cannot write {path}: {error.strerror or error}. Choose another place."
-            ) from error
+        with replacing(path, outdated[path]) as draft:
+            writer(str(draft), functools.partial(_on_grid, index, own, number, grid))
     return paths
 
 
 def _file_name(case: str) -> str:
     """A case's name may make subfolders, but never lead out of the output's folder."""
     return "/".join(part if part.strip(".") else "_" + part for part in re.split(r"[/\\]", case))
-
-
-def _check_free(index: Index, paths: list[Path], overwrite: bool) -> None:
-    existing = [path for path in paths if path.exists()]
-    cases = range(len(index) if existing else 0)
-    sources = {os.path.realpath(path) for case in cases for path in source_paths(index, case)}
-    for path in existing:
-        if os.path.realpath(path) in sources:
-            raise UsageError(
-                f"{path} is a source of this store, so it is never overwritten. Choose another "
-                "output."
-            )
-    if existing and not overwrite:
-        raise UsageError(
-            f"{listing(existing, 3)} already exists. Choose another output, or use --overwrite or "
-            "overwrite=True."
-        )
 
 
 def _on_grid(index: Index, case: int, field: int, grid: str, channels: range | None) -> Source:

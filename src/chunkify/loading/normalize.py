@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from chunkify.errors import SourceError, UsageError, check_choice, listing, suggestion
+from chunkify.files.outputs import output_path, replacing
 from chunkify.loading.fitting import case_moments, foreground, percentiles, pooled, usable
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import FieldSpec
@@ -178,11 +179,8 @@ class Normalize:
         Example:
             >>> chunkify.Normalize.fit("ct.zarr").save("model/normalize.json")
         """
-        try:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            Path(path).write_text(json.dumps(self._to_json(), indent=1) + "\n")
-        except OSError as error:
-            raise UsageError(f"Cannot write {path}: {error.strerror}. Check the path.") from error
+        with replacing(Path(output_path(path)).resolve()) as draft:
+            draft.write_text(json.dumps(self._to_json(), indent=1) + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Normalize:

@@ -6,12 +6,16 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
+from chunkify.conversion.plan.originals import check_no_input
 from chunkify.errors import UsageError, counted, shown, suggestion
+from chunkify.files import access
+from chunkify.files.outputs import output_path, replacing
 from chunkify.geometry import Grid, format_shape
 from chunkify.loading.loader import Loader
 from chunkify.loading.pipeline import SamplePipeline
@@ -36,6 +40,7 @@ from chunkify.store.format.schema import FieldSpec
 from chunkify.store.store import Store, as_store, as_view
 
 MOST_SAMPLES = 200
+_SHEET_TAG = "Software", "chunkify preview"
 _TRUE_COLOUR = ("B04", "B03", "B02")  # Of Sentinel-2.
 _NO_CLASS = np.iinfo(np.int64).min
 _STRETCH_VALUES = 1 << 21
@@ -58,7 +63,7 @@ def preview(
     Args:
         loader: A `Loader` or `PatchLoader`, which stays where it is; a `PatchDataset`; or a
             `DataLoader` or any other iterable of batches. Its `transform=` is included.
-        output: The PNG file to write.
+        output: The PNG file to write. It may replace only an earlier sheet.
         count: How many samples.
         field: The key of the image. By default, the first.
         label: The key of the label. By default, the first.
@@ -75,7 +80,8 @@ def preview(
         >>> chunkify.preview(loader, "sheet.png").mode
         'RGB'
     """
-    if output is not None and not os.fspath(output).lower().endswith(".png"):
+    path = None if output is None else Path(output_path(output))
+    if path and not path.name.lower().endswith(".png"):
         raise UsageError(f"The sheet is a PNG file, so {output} must end in .png.")
     if isinstance(loader, Store | str | os.PathLike):
         loader = windows_to_show(as_store(loader), count, field=field, label=label)
@@ -88,14 +94,29 @@ def preview(
     given = channels.split(",") if isinstance(channels, str) else np.array(channels, ndmin=1)
     wanted = None if channels is None else list(map(str, given))
     page = _Artist(pipeline_of(loader), samples, field, label, wanted, _limits(window)).draw(scene)
-    try:
-        if output is not None:
-            page.save(output)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write {output}: {error.strerror}. Choose another place."
-        ) from error
+    if path:
+        _save(page, path, pipeline_of(loader))
     return page
+
+
+def _save(page: Image.Image, path: Path, pipeline: SamplePipeline | None) -> None:
+    """Write the sheet. It replaces an earlier sheet, and no other picture."""
+    if pipeline:
+        check_no_input(pipeline.view.index, [path])
+    if path.exists() and not (path.is_file() and _is_sheet_or_empty(path)):
+        raise UsageError(
+            f"{path} exists and is no earlier preview, so it is left alone. Choose another output, "
+            "or delete it."
+        )
+    text = PngImagePlugin.PngInfo()
+    text.add_text(*_SHEET_TAG)
+    with replacing(path) as draft:
+        page.save(draft, "PNG", pnginfo=text)
+
+
+def _is_sheet_or_empty(path: Path) -> bool:
+    start = access.read_start(str(path), 1024)
+    return not start or "\0".join(_SHEET_TAG).encode() in start
 
 
 def windows_to_show(
