@@ -7,8 +7,11 @@ import reprlib
 import warnings
 from collections.abc import Iterable, Sequence
 
-_PASSWORD = re.compile(r"(?<=://)[^/\s:@]*:[^/\s]*@")
-_SIGNED_QUERY = re.compile(r"(://[^\s?]+)\?[^\s=]+=\S*[^\s.,:'\")]")
+_USER = re.compile(
+    r"(?<=://)[^/\s:@]*:[^/\s]*@"  # With a password.
+    r"|(?:(?<=http://)|(?<=https://))(?!query-)[^/\s]+@"  # On the web, a token may stand alone.
+)
+_QUERY = re.compile(r"(://[^\n?]+(?=\?[^\s=]+=)|https?://[^\s?]+)\?\S*[^\s.,:'\")]")
 
 
 class ChunkifyError(Exception):
@@ -68,12 +71,17 @@ def warn(message: str) -> None:
 
 def without_secrets(text: str) -> str:
     """Text whose URLs have no password and no query, since messages end up in shared logs."""
-    return _SIGNED_QUERY.sub(r"\1", _PASSWORD.sub("", text))
+    return _QUERY.sub(r"\1", _USER.sub("", text))
+
+
+class _ShortRepr(reprlib.Repr):
+    def repr_str(self, text: str, level: int) -> str:
+        return super().repr_str(without_secrets(text), level)  # A cut URL is no longer known.
 
 
 def shown(value: object) -> str:
     """A user's value for a message, cut short however long or deeply nested it is."""
-    short = reprlib.Repr()
+    short = _ShortRepr()
     short.maxstring = short.maxother = 200
     try:
         return short.repr(value)

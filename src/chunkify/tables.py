@@ -108,7 +108,7 @@ def _are_identifiers(cells: list[str]) -> bool:
 
 
 def read_table(
-    path: str | os.PathLike[str],
+    path: str,
     wanted: Sequence[str],
     note: Note = print_note,
     keep_empty: bool = False,

@@ -16,11 +16,16 @@ def print_note(note: str) -> None:
     print(note, file=sys.stderr)
 
 
-def read_text(path: str | os.PathLike[str], note: Note = print_note) -> str:
+def given_name(path: str | os.PathLike[str]) -> str:
+    """The name to read a user's path or URL by. A path stays as it was typed, for messages."""
+    text = os.fspath(path)
+    return name_of(text) if is_url(text) else text
+
+
+def read_text(path: str, note: Note = print_note) -> str:
     """A file in UTF-8, UTF-16 or Windows-1252, without its byte order mark."""
     import ftfy
 
-    path = name_of(os.fspath(path)) if is_url(os.fspath(path)) else os.fspath(path)
     not_text = SourceError(
         f"{path} is not a text file. Save it as text (CSV for a table) in UTF-8."
     )

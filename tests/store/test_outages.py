@@ -55,7 +55,8 @@ def test_a_failure_while_opening_is_not_taken_for_a_missing_file(remote, hasty, 
     check_batches(chunkify.open(remote.url), arrays, threads=1)
 
 
-def test_training_waits_out_an_outage_with_one_warning(remote):
+def test_training_waits_out_an_outage_with_one_warning(remote, monkeypatch):
+    monkeypatch.setattr("chunkify.network.outages._warned_at", {})
     arrays, patterns = pairs(2)
     convert(output=remote.output, **patterns)
     store = chunkify.open(remote.url)
@@ -65,7 +66,9 @@ def test_training_waits_out_an_outage_with_one_warning(remote):
         warnings.simplefilter("always")
         check_batches(store, arrays, count=40)
     [warning] = [own for own in caught if own.category is chunkify.ChunkifyWarning]
-    assert "status 503" in str(warning.message) and remote.url in str(warning.message)
+    assert "status 503" in str(warning.message) and remote.url.startswith(
+        str(warning.message).split()[0]
+    )
 
 
 def test_the_patience_lasts_a_minute_and_backs_off(monkeypatch):

@@ -8,7 +8,7 @@ import time
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
 
 class _Server(http.server.ThreadingHTTPServer):
@@ -43,33 +43,54 @@ def _serving(handler):
             server.shutdown()
 
 
-def web_server(ranges=True, lists=False, allows=lambda request: True):
-    """Serves the current folder, and yields its port."""
+@contextlib.contextmanager
+def scripted(respond):
+    """Yields a server's URL. `respond` answers each request, by `answer` or by `send_file`."""
     folder = Path.cwd()
 
     class Handler(_Handler):
-        def do_GET(self):
-            file = folder / unquote(self.path[1:].partition("?")[0])
-            if not allows(self):
-                return self.answer(403)
-            if lists and file.is_dir():
-                names = [quote(own.name) + "/" * own.is_dir() for own in file.iterdir()]
-                page = "".join(f'<a href="{name}">x</a>' for name in ["../", "?C=N;O=D", *names])
-                return self.answer(200, page.encode(), {"Content-Type": "text/html"})
-            if not file.is_file():
+        @property
+        def file(self):
+            return folder / unquote(urlsplit(self.path).path[1:])
+
+        def send_file(self, encode=bytes, headers=()):
+            if not self.file.is_file():
                 return self.answer(404)
-            data = file.read_bytes()
-            if not (ranges and self.headers["Range"]):
-                return self.answer(200, data, {"ETag": f'"{zlib.crc32(data)}"'})
+            data, headers = encode(self.file.read_bytes()), dict(headers)
+            if not self.headers["Range"]:
+                return self.answer(200, data, headers | {"ETag": f'"{zlib.crc32(data)}"'})
             first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
             if first >= len(data):
                 return self.answer(416)
             span = f"bytes {first}-{min(last, len(data) - 1)}/{len(data)}"
-            return self.answer(206, data[first : last + 1], {"Content-Range": span})
+            return self.answer(206, data[first : last + 1], headers | {"Content-Range": span})
+
+        def do_GET(self):
+            respond(self)
 
         do_HEAD = do_GET
 
-    return _serving(Handler)
+    with _serving(Handler) as port:
+        yield f"http://127.0.0.1:{port}"
+
+
+@contextlib.contextmanager
+def web_server(ranges=True, lists=False, allows=lambda request: True):
+    """Serves the current folder, and yields its port."""
+
+    def respond(request):
+        if not allows(request):
+            return request.answer(403)
+        if lists and request.file.is_dir():
+            names = [quote(path.name) + "/" * path.is_dir() for path in request.file.iterdir()]
+            page = "".join(f'<a href="{name}">x</a>' for name in ["../", "?C=N;O=D", *names])
+            return request.answer(200, page.encode(), {"Content-Type": "text/html"})
+        if not ranges:
+            del request.headers["Range"]
+        return request.send_file()
+
+    with scripted(respond) as url:
+        yield urlsplit(url).port
 
 
 @dataclass

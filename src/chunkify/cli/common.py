@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import click
 
+from chunkify.errors import without_secrets
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 store_argument = click.argument("store", type=click.Path(readable=False))
@@ -47,7 +49,7 @@ def say(kind: str, message: str, colour: str) -> None:
     label = (
         f"{kind}:" if os.environ.get("NO_COLOR") else click.style(f"{kind}:", fg=colour, bold=True)
     )
-    click.echo(f"{label} {message}", err=True)
+    click.echo(f"{label} {without_secrets(message)}", err=True)
 
 
 def echo_rows(rows: list[list[str]], indent: str = "") -> None:

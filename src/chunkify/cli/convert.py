@@ -70,11 +70,13 @@ def command(config: str | None, **options: Any) -> None:
     """
     from chunkify.conversion.recipe import make_recipe
     from chunkify.conversion.run import run
+    from chunkify.files.runs import one_run
 
     options["quiet"] = is_quiet()
     for key in ("channels", "classes"):
         options[key] = latest_for_each_field(options[key]) or None
     given = {key: value for key, value in options.items() if value is not False and value != ()}
+    click.get_current_context().with_resource(one_run())
     recipe = make_recipe(given, config)
     outcome = run(recipe)
     for case, reason in outcome.skipped.items():
@@ -99,7 +101,7 @@ def echo_summary(outcome: "Outcome") -> None:
     if (store := outcome.store) is None:
         return
     index = as_view(store).index
-    size, path = sizes(index), without_secrets(store.path)
+    size, path = sizes(index), index.storage.url
     if path.startswith(os.getcwd() + os.sep):
         path = os.path.relpath(path)
     counts = [f"{outcome.converted:,} converted"]

@@ -13,7 +13,14 @@ import click
 from chunkify import __version__
 from chunkify.cli import bench, convert, demo, export, info, preview, verify
 from chunkify.cli.common import is_quiet, say, verbosity
-from chunkify.errors import ChunkifyError, ChunkifyWarning, UsageError, advice_for, suggestion
+from chunkify.errors import (
+    ChunkifyError,
+    ChunkifyWarning,
+    UsageError,
+    advice_for,
+    suggestion,
+    without_secrets,
+)
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
@@ -52,6 +59,8 @@ class _Commands(click.Group):
         except ChunkifyError as error:
             say("Error", str(error), "red")
             sys.exit(2 if isinstance(error, UsageError) else 1)
+        except click.UsageError as error:  # It may repeat an argument.
+            raise click.UsageError(without_secrets(error.format_message()), error.ctx) from None
         except BrokenPipeError:  # click ends quietly, as after `| head`.
             raise
         except OSError as error:

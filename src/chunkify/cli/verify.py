@@ -3,7 +3,7 @@
 import click
 
 from chunkify.cli.common import is_quiet, store_argument, verbosity
-from chunkify.errors import DamagedStoreError, counted
+from chunkify.errors import DamagedStoreError, counted, without_secrets
 
 
 @click.command("verify", short_help="Check every byte of a store.")
@@ -25,7 +25,7 @@ def command(store: str, sources: bool) -> None:
     index = open_index(open_storage(store))
     problems = verify(index, sources, Console(is_quiet()))
     for problem in problems:
-        click.echo(problem)
+        click.echo(without_secrets(problem))
     if problems:
         raise DamagedStoreError(
             f"{store} has {counted(len(problems), 'problem')}. Run the convert "
@@ -34,4 +34,4 @@ def command(store: str, sources: bool) -> None:
         )
     if not is_quiet():
         verdict = "are sound and equal their sources" if sources else "are sound"
-        click.echo(f"{store}: all {len(index):,} cases {verdict}.")
+        click.echo(f"{without_secrets(store)}: all {len(index):,} cases {verdict}.")

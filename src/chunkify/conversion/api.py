@@ -9,6 +9,7 @@ from chunkify.conversion.options import OPTIONS
 from chunkify.conversion.recipe import make_recipe
 from chunkify.conversion.run import run
 from chunkify.errors import ChunkifyWarning, bullets
+from chunkify.files.runs import one_run
 from chunkify.store.store import Store
 
 _Path = str | os.PathLike[str]
@@ -97,7 +98,8 @@ def convert(
     """
     arguments = dict(locals())
     del arguments["config"]
-    outcome = run(make_recipe(arguments, config))
+    with one_run():
+        outcome = run(make_recipe(arguments, config))
     if outcome.plan:
         print(outcome.plan)
     if outcome.skipped:

@@ -15,7 +15,7 @@ from chunkify.conversion.channels import parse_channels
 from chunkify.conversion.classes import parse_classes
 from chunkify.conversion.scopes import as_texts, entries
 from chunkify.errors import UsageError, check_choice, shown, suggestion
-from chunkify.files.urls import is_url, name_of
+from chunkify.files.urls import is_url, name_of, with_slashes
 from chunkify.sizes import parse_size
 
 FIELD_NAME = r"[A-Za-z][A-Za-z0-9_-]*"
@@ -281,8 +281,7 @@ def _absolute(path: str | os.PathLike[str], folder: str) -> str:
     text = os.path.expanduser(os.fspath(path)).removeprefix("file://")
     if not text:
         raise ValueError
-    is_there = "\\" not in text or os.path.lexists(os.path.join(folder, text))
-    return name_of(text if is_there else text.replace("\\", "/"), folder)
+    return name_of(with_slashes(text, folder), folder)
 
 
 def _fields(role: str, value: Any, folder: str) -> dict[str, Any]:

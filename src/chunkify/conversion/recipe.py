@@ -3,18 +3,17 @@
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from chunkify.conversion.options import OPTIONS, SETTINGS, Option, Recipe, Settings, flag
 from chunkify.conversion.parsers import FIELD_NAME, Context
 from chunkify.errors import UsageError, listing, shown, suggestion
 from chunkify.files import access
-from chunkify.files.entries import forget
-from chunkify.files.urls import ARRAY_PREFIX, is_http, join
+from chunkify.files.urls import ARRAY_PREFIX, is_http, is_url, join
 from chunkify.roles import ROLES
 from chunkify.tables import read_table
-from chunkify.text import Note, print_note, read_text
+from chunkify.text import Note, given_name, print_note, read_text
 
 _RESERVED = ("case", "start", "center", "target", "valid", "labels", "spatial_ref", *"cxyz")
 _OWN_OPTIONS = {".toml": "--config", ".csv": "--manifest or --attrs"}
@@ -33,11 +32,11 @@ _EXCLUSIVE = {
 
 def make_recipe(arguments: Mapping[str, Any], config: str | os.PathLike[str] | None) -> Recipe:
     """Arguments that are not None override the recipe file's keys."""
-    forget()
     given: dict[str, tuple[Any, str]] = {}  # Each value, with the folder that its paths start from.
     if config:
         note = (lambda text: None) if arguments.get("quiet") else print_note
-        folder = os.path.dirname(os.path.abspath(config))
+        config = given_name(config)
+        folder = os.path.dirname(config if is_url(config) else os.path.abspath(config))
         given = {key: (value, folder) for key, value in _read_config(config, note).items()}
     given |= {key: (value, os.getcwd()) for key, value in arguments.items() if value is not None}
     values: dict[str, Any] = {"arrays": _take_arrays(given), "dataset": _take_dataset(given)}
@@ -93,8 +92,9 @@ def _take_dataset(given: dict[str, tuple[Any, str]]) -> str | None:
     if "sources" not in given:
         return None
     value, folder = given["sources"]
+    value = list(value) if isinstance(value, Iterator) else value
+    given["sources"] = value, folder
     paths = _parsed(OPTIONS["sources"], value, Context("--sources", folder, False, [], []))
-    given["sources"] = paths, folder  # It may have been an iterator.
     for path in paths:
         described = join(path, "dataset.json")
         is_listed = not is_http(path) and "*" not in path and access.is_folder(path)
@@ -110,8 +110,9 @@ def _take_dataset(given: dict[str, tuple[Any, str]]) -> str | None:
     ]:
         raise UsageError(f"{paths[0]} names the images and labels. Drop {listing(others)}.")
     del given["sources"]
-    given["image"] = {"image": paths[0]}, folder
-    given["label"] = {"label": paths[0]}, folder
+    [as_typed] = [value] if isinstance(value, str | os.PathLike) else value
+    given["image"] = {"image": as_typed}, folder
+    given["label"] = {"label": as_typed}, folder
     return str(paths[0])
 
 
@@ -126,7 +127,7 @@ def _parsed(option: Option, value: Any, context: Context) -> Any:
         ) from error
 
 
-def _read_config(config: str | os.PathLike[str], note: Note) -> dict[str, Any]:
+def _read_config(config: str, note: Note) -> dict[str, Any]:
     try:
         data = tomllib.loads(read_text(config, note).replace("\r\n", "\n").replace("\r", "\n"))
     except tomllib.TOMLDecodeError as error:

@@ -23,7 +23,6 @@ from chunkify.conversion.write.repair import repair
 from chunkify.conversion.write.stored import difference_from_sources
 from chunkify.conversion.write.tasks import Task
 from chunkify.errors import SourceError, UsageError, bullets, listing
-from chunkify.files.entries import forget
 from chunkify.files.urls import is_url
 from chunkify.progress import Console
 from chunkify.resources import usable_cores
@@ -58,8 +57,7 @@ class Outcome:
 
 def run(recipe: Recipe) -> Outcome:
     storage = open_storage(recipe.output)
-    with destination.writing(storage), contextlib.ExitStack() as stack:
-        stack.callback(forget)
+    with destination.writing(storage):
         destination.check_is_store(storage)
         job = _Job(recipe, storage)
         if recipe.dry_run:

@@ -1,6 +1,6 @@
 """The names of input files. A URL's name has no secret in it, so it can be stored and shown.
 
-Passwords and queries stay in this process's memory, and are put back for each request.
+What the user gave stays in this process's memory for one run, and is what the server is asked for.
 """
 
 import hashlib
@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Mapping
 from urllib.parse import quote, unquote
 
-from chunkify.errors import UsageError
+from chunkify.errors import SourceError, UsageError
 
 ARRAY_PREFIX = "array://"
 """It begins the names that stand for the paths of arrays in memory."""
@@ -19,13 +19,17 @@ _URL = re.compile(
     r"(?P<scheme>[\w+.:-]+://)(?:(?P<user>[^/]*)@)?(?P<host>[^/?]*)(?P<path>.*)", re.S
 )
 _MEMBER = re.compile(r"zip://(?P<member>.*?)::(?P<archive>.+)", re.S)
-_SIGNING = re.compile(
-    r"x-(amz|goog)-.*|.*(token|key|sig|secret|auth|pass|credential|expir|policy|accessid).*"
-    r"|s(v|s|rt|p|e|t|pr|r|i|ip|k\w+)",  # Those of Azure.
+_CREDENTIAL = re.compile(
+    r"x-(amz|goog)-.*|(aws)?accesskeyid|googleaccessid|expires|sig(nature)?|policy|key-pair-id"
+    r"|(access|auth|private)[_-]?token|api[_-]?key|password|secret",
     re.IGNORECASE,
 )
+"""Parts of a query that only grant access. `token` and `key` are not: they may name a file."""
+_AZURE_SIGNED = re.compile(r"s(v|s|rt|p|e|t|pr|r|i|ip|dd|es|k\w+|\w?uoid|cid)")
+_DIGEST = "query-"
+"""It begins the user in a name, where a digest stands for a query that says which file is meant."""
 _addresses: dict[str, str] = {}
-"""What was given for a name, or for the latest file in a folder of that name."""
+"""What was given for a name. A name that ends in / has what was given for a file in that folder."""
 
 
 def is_url(path: str) -> bool:
@@ -46,8 +50,14 @@ def name_of(given: str, folder: str = "") -> str:
         return join(archive, chained["member"].lstrip("/"))
     given = given.removeprefix("file://")
     if is_url(given):
-        return _without_secrets(given)
+        return _remember(given)
     return given if given.startswith(ARRAY_PREFIX) else join(folder, given)
+
+
+def with_slashes(path: str, folder: str = "") -> str:
+    """A path as Windows users type it. Where a name really has a backslash, it stays."""
+    is_there = "\\" not in path or os.path.lexists(os.path.join(folder, path))
+    return path if is_there else path.replace("\\", "/")
 
 
 def join(folder: str, name: str) -> str:
@@ -76,7 +86,29 @@ def address_of(name: str) -> str:
             query = "".join(neighbour.partition("?")[1:]) if is_http(name) else ""
             break
         folder = folder.rpartition("/")[0]
+    if f"://{_DIGEST}" in server:
+        raise SourceError(
+            f"{name} was given with a query, which a store does not keep. Run the convert command "
+            "with the whole URL again."
+        )
     return f"{server}/{quote(key) if is_http(name) else key}{query}"
+
+
+def public_name(url: str) -> str:
+    """A URL without its secrets. One whose query chooses a file has a digest of that part."""
+    pairs = [pair for pair in _query(url).split("&") if pair]
+    keys = [pair.partition("=")[0] for pair in pairs]
+    choosing = [
+        pair
+        for pair, key in zip(pairs, keys, strict=True)
+        if not _CREDENTIAL.fullmatch(key) and not ("sig" in keys and _AZURE_SIGNED.fullmatch(key))
+    ]
+    return _name(url, "&".join(choosing))
+
+
+def is_whole(name: str) -> bool:
+    """Whether a name, typed again, would reach the same file."""
+    return not is_url(name) or _addresses.get(name, name) == name
 
 
 def secrets_for(names: Iterable[str]) -> dict[str, str]:
@@ -86,23 +118,53 @@ def secrets_for(names: Iterable[str]) -> dict[str, str]:
 
 def learn(secrets: Mapping[str, str]) -> None:
     for name, address in secrets.items():
-        _addresses[name] = _addresses[name.rpartition("/")[0] + "/"] = address
+        _addresses[name] = _addresses[_fixed_folder(name)] = address
 
 
-def _without_secrets(url: str) -> str:
+def forget_secrets() -> None:
+    _addresses.clear()
+
+
+def _remember(url: str) -> str:
+    """A URL's name, for which `address_of` then gives the URL."""
+    url = url.partition("#")[0] if is_http(url) else url
+    name = public_name(url)
+    if f"://{_DIGEST}" in split(url)[0]:
+        return name
+    if not _has_secrets(url):
+        if is_http(url):  # Its spelling may matter, as that of %2F does.
+            _addresses.setdefault(name, url)
+            _addresses.setdefault(_fixed_folder(name), url)
+        return name
+    earlier = _addresses.get(name, url)
+    if earlier != url and _has_secrets(earlier):  # What looks like a secret may choose the file.
+        name = _name(url, url)
+    learn({name: url})
+    return name
+
+
+def _has_secrets(url: str) -> bool:
+    return bool(_query(url)) or split(_name(url, ""))[0] != split(url)[0]
+
+
+def _fixed_folder(name: str) -> str:
+    """The folder that holds a file, or all that a pattern can match."""
+    return re.split(r"[{*]", name)[0].rpartition("/")[0] + "/"
+
+
+def _query(url: str) -> str:
+    return url.partition("#")[0].partition("?")[2] if is_http(url) else ""
+
+
+def _name(url: str, choice: str) -> str:
     found = _URL.fullmatch(url)
     if found is None:
         return url
-    user, path, query = found["user"] or "", found["path"], ""
+    user, path = found["user"] or "", found["path"]
     if is_http(url):
-        path, _, query = path.partition("#")[0].partition("?")
-        path = unquote(path)
-    # A query may also say which file is meant. A digest of that part keeps such files apart.
-    choosing = [pair for pair in query.split("&") if not _SIGNING.fullmatch(pair.partition("=")[0])]
-    shown_user = "" if is_http(url) or ":" in user else user
-    if any(choosing):
-        shown_user = "query-" + hashlib.sha256("&".join(choosing).encode()).hexdigest()[:12]
-    name = f"{found['scheme']}{shown_user and shown_user + '@'}{found['host']}{path}".rstrip("/")
-    if (query or user != shown_user) and not user.startswith("query-"):
-        learn({name: url})
-    return name
+        path = unquote(re.split(r"[?#]", path)[0])
+    if choice:
+        user = _DIGEST + hashlib.sha256(choice.encode()).hexdigest()[:12]
+    elif ":" in user or (is_http(url) and not user.startswith(_DIGEST)):
+        user = ""
+    return f"{found['scheme']}{user and user + '@'}{found['host']}{path}".rstrip("/")

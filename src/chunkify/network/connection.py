@@ -1,16 +1,19 @@
-"""One process's connection to a URL, on which no request takes for ever."""
+"""One process's connection to a server, on which no request takes for ever."""
 
 import asyncio
 import concurrent.futures
 import functools
 import os
+import re
 import urllib.request
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import quote, urlsplit
 
 from chunkify.errors import StoreError
 from chunkify.network.ranges import RangeClient
+from chunkify.network.signing import Signer
 from chunkify.threads import POLL_SECONDS, check_stopped
 
 CONNECTIONS = 64
@@ -18,10 +21,16 @@ SILENCE_SECONDS = 12.0
 """How long a server may say nothing."""
 _FIRST_RATE, _SLOWEST_RATE = 1_000_000, 15_000
 """Bytes a second that a transfer must reach. Each timeout lowers that, for a line that is slow."""
+_LISTING_SECONDS = 3600
+"""For all the pages of a bucket's listing. Each page is still held to `SILENCE_SECONDS`."""
 _MOST_MISSES = 8
+_LEGAL_IN_URL = "!$%&'()*+,/:;=?@[]|^"
 _INSTALL = "For s3:// and http:// install the s3 extra: pip install '.[s3]' in chunkify's folder."
 _S3_ADDRESS_AND_KEYS = {"anon", "endpoint_url", "key", "profile", "secret", "token"}
-_ACCOUNT_VARIABLES = ("AWS_ENDPOINT_URL", "AWS_PROFILE", "AWS_ACCESS_KEY_ID")
+_ROUTE_VARIABLES = (
+    *("AWS_ENDPOINT_URL", "AWS_PROFILE", "AWS_ACCESS_KEY_ID"),
+    *("http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"),
+)
 
 NOT_SENT = object()
 """The answer to a request that was held back because another one failed."""
@@ -29,7 +38,7 @@ NOT_SENT = object()
 
 @dataclass(frozen=True)
 class Request:
-    """A call of one of fsspec's methods, on a key below a URL."""
+    """A call of one of fsspec's methods, on a key of a server. On the web it may have a query."""
 
     method: str
     key: str
@@ -44,25 +53,26 @@ class Connection:
     def __init__(self, url: str) -> None:
         import fsspec
 
-        try:
-            self._files, root = fsspec.url_to_fs(
-                url, skip_instance_cache=True, use_listings_cache=False, **_settings(url)
-            )
-        except Exception as error:  # Each backend has exceptions of its own.
-            advice = _INSTALL if isinstance(error, ImportError) else "Check the address."
-            raise StoreError(f"Cannot use {url}: {str(error).rstrip('.')}. {advice}") from error
+        self._files, root = fsspec.url_to_fs(
+            url, skip_instance_cache=True, use_listings_cache=False, **_settings(url)
+        )
         self._root = root.rstrip("/")
         self.is_object_store = self._files.async_impl
         """Then its folders are only the beginnings of names."""
         if is_s3(url):
             self._files.retries = 1  # It counts tries. Failures are retried in one place only.
-        self._is_s3, self._has_read_directly = is_s3(url), False
+        self._is_http, self._has_read_directly = _is_http(url), False
+        self._signer = Signer(self._files) if is_s3(url) else None
         self._direct = RangeClient(CONNECTIONS, SILENCE_SECONDS) if _is_plain(url) else None
         self._addresses: dict[str, str] = {}
         self._misses, self._rate = 0, _FIRST_RATE
 
     def path(self, key: str) -> str:
-        return f"{self._root}/{key}".rstrip("/")
+        if not self._is_http:
+            return f"{self._root}/{key}".rstrip("/")
+        # A signature covers a URL as it is spelt, so only what cannot be sent is changed.
+        legal = quote(key, _LEGAL_IN_URL, errors="surrogateescape")
+        return f"{self._root}/{re.sub('%(?![0-9a-fA-F]{2})', '%25', legal)}"
 
     def send(self, requests: Sequence[Request]) -> list[Any]:
         """Each request's answer, or its exception. They run at once where the backend can."""
@@ -90,6 +100,8 @@ class Connection:
     async def _call_all(self, requests: Sequence[Request]) -> list[Any]:
         rate = self._rate
         seconds = 3 * SILENCE_SECONDS + sum(own.size for own in requests) / rate
+        if not self._is_http and any(request.method in ("ls", "find") for request in requests):
+            seconds = _LISTING_SECONDS
         answers: list[Any] = [TimeoutError()] * len(requests)
         waiting = enumerate(requests)
 
@@ -112,7 +124,10 @@ class Connection:
         return answers
 
     async def _answer(self, request: Request) -> Any:
-        if not (self._direct and request.options.keys() == {"start", "end"} and request.size):
+        is_range = request.options.keys() == {"start", "end"} and request.size
+        if self._signer:
+            await self._signer.listen()
+        if not (self._direct and is_range) or (self._signer and not self._signer.has_heard):
             return await self._start(f"_{request.method}", request)
         direct = self._direct
         try:
@@ -134,14 +149,20 @@ class Connection:
         """A URL that needs no further credentials. It is signed once, for all of its ranges."""
         if key not in self._addresses:
             path = self.path(key)
-            signed = await self._files._url(path) if self._is_s3 else None
-            self._addresses[key] = signed or str(self._files.encode_url(path))
+            self._addresses[key] = await self._signer.url(path) if self._signer else path
         return self._addresses[key]
 
 
 def connect(url: str) -> Connection:
     """Each process makes its own, since none survives a fork."""
-    return _connection(os.getpid(), url, *map(os.environ.get, _ACCOUNT_VARIABLES))
+    import fsspec
+
+    try:
+        backend = fsspec.get_filesystem_class(url.partition(":")[0])
+        return _connection(os.getpid(), url, backend, *map(os.environ.get, _ROUTE_VARIABLES))
+    except Exception as error:  # Each backend has exceptions of its own.
+        advice = _INSTALL if isinstance(error, ImportError) else "Check the address."
+        raise StoreError(f"Cannot use {url}: {str(error).rstrip('.')}. {advice}") from None
 
 
 def is_s3(url: str) -> bool:
@@ -149,16 +170,24 @@ def is_s3(url: str) -> bool:
 
 
 @functools.cache
-def _connection(process: int, url: str, *account: str | None) -> Connection:
+def _connection(process: int, url: str, *route: object) -> Connection:
     return Connection(url)
+
+
+def _is_http(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
 
 
 def _is_plain(url: str) -> bool:
     """Whether requests go straight to the server, with nothing that the user has set added."""
-    if not url.startswith(("s3://", "s3a://", "http://", "https://")):
+    if not (is_s3(url) or _is_http(url)):
         return False
-    has_proxy = is_s3(url) and urllib.request.getproxies().keys() & {"http", "https"}
-    return not has_proxy and not _configured(url).keys() - _S3_ADDRESS_AND_KEYS
+    return not _has_proxy(url) and not _configured(url).keys() - _S3_ADDRESS_AND_KEYS
+
+
+def _has_proxy(url: str) -> bool:
+    is_exempt = _is_http(url) and urllib.request.proxy_bypass(urlsplit(url).hostname or "")
+    return bool(urllib.request.getproxies().keys() & {"http", "https"}) and not is_exempt
 
 
 def _configured(url: str) -> dict[str, Any]:
@@ -182,9 +211,19 @@ def _settings(url: str) -> dict[str, Any]:
         botocore |= _configured(url).get("config_kwargs", {})
         # With more concurrency, reading a whole file would first ask for its size.
         return {"config_kwargs": botocore, "max_concurrency": 1}
-    if url.startswith(("http://", "https://")):
+    if _is_http(url):
         import aiohttp
 
-        timeout = aiohttp.ClientTimeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
-        return {"client_kwargs": {"timeout": timeout} | _configured(url).get("client_kwargs", {})}
+        session: dict[str, Any] = {
+            "timeout": aiohttp.ClientTimeout(
+                sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS
+            ),
+            "headers": {"Accept-Encoding": "identity"},  # Or sizes and ranges are of packed bytes.
+            "requote_redirect_url": False,
+            "trust_env": _has_proxy(url),
+        }
+        configured = _configured(url).get("client_kwargs", {})
+        session["headers"] |= configured.get("headers", {})
+        session |= {name: value for name, value in configured.items() if name != "headers"}
+        return {"client_kwargs": session, "encoded": True}
     return {}

@@ -3,6 +3,7 @@
 import http.client
 import math
 import random
+import re
 import socket
 import time
 from collections.abc import Iterator
@@ -21,6 +22,8 @@ _FINAL = (
     *(NotImplementedError, TypeError, KeyError),
     ValueError,  # Such as a bad certificate, or a bad URL.
 )
+_OF_CREDENTIALS = re.compile("Credential|Authentication|RefreshError")
+"""In the names of what the clouds' libraries raise when they cannot sign a request."""
 
 _warned_at: dict[str, float] = {}
 _jitter = random.SystemRandom()  # The user's seeded generator is left alone.
@@ -28,6 +31,8 @@ _jitter = random.SystemRandom()  # The user's seeded generator is left alone.
 
 class RefusedError(StoreError):
     """A request that would fail again."""
+
+    status: int | None = None
 
 
 class Outage:
@@ -39,13 +44,15 @@ class Outage:
         self._pause = _FIRST_PAUSE
 
     def wait_or_raise(self, key: str, error: Exception) -> None:
-        """Return when it is time to try again."""
+        """Return when it is time to try again. `error` may hold secrets, so it is not chained."""
         cause = describe(error)
         if not may_pass(error):
-            raise RefusedError(
+            refusal = RefusedError(
                 f"Cannot reach {self._url}/{key}: {cause}. Check the address and the credentials"
                 + (", and note that HTTP can only be read." if self._is_http() else ".")
-            ) from error
+            )
+            refusal.status = status_of(error)
+            raise refusal
         is_unknown = not self._has_answered and _has(error, ConnectionRefusedError, socket.gaierror)
         patience = _NO_SUCH_HOST_SECONDS if is_unknown else PATIENCE_SECONDS
         lasted = time.monotonic() - self._began
@@ -53,7 +60,7 @@ class Outage:
             raise StoreError(
                 f"Cannot reach {self._url}/{key} after {lasted:.0f} s of trying ({cause}), so "
                 "check the address, the server and the network, and then run this again."
-            ) from error
+            )
         if (lasted >= _QUIET_SECONDS or _has(error, TimeoutError)) and not is_unknown:
             self._warn_once(cause)
         pause(self._pause * _jitter.uniform(0.5, 1))  # Ranks should not all return at once.
@@ -71,13 +78,17 @@ class Outage:
 
 
 def status_of(error: BaseException) -> int | None:
-    """The HTTP status behind an exception of aiohttp, botocore or a library on top of them."""
+    """The HTTP status behind an exception of aiohttp, botocore, Azure's library or gcsfs."""
     for cause in _causes(error):
         response = getattr(cause, "response", None)
         if isinstance(response, dict):
             return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        if isinstance(status := getattr(cause, "status", None), int):
-            return status
+        for name in ("status", "status_code", "code"):
+            status = getattr(cause, name, None)
+            if isinstance(status, int) and status in http.client.responses:
+                return status
+        if type(cause) is OSError and str(cause).startswith("Forbidden"):  # As gcsfs says it.
+            return HTTPStatus.FORBIDDEN
     return None
 
 
@@ -95,7 +106,9 @@ def may_pass(error: BaseException) -> bool:
         return True
     if (status := status_of(error)) is not None:
         return status in _PASSING or (status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED)
-    lacks_credentials = any("Credentials" in type(cause).__name__ for cause in _causes(error))
+    lacks_credentials = any(
+        _OF_CREDENTIALS.search(type(cause).__name__) for cause in _causes(error)
+    )
     return not (lacks_credentials or _has(error, *_FINAL))
 
 

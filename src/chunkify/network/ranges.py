@@ -140,8 +140,9 @@ def _request_head(url: str) -> tuple[SplitResult, bytes]:
     address = urlsplit(url)
     if address.username:
         raise UnusualAnswerError
-    target = address._replace(scheme="", netloc="", fragment="").geturl()
+    target = "/" + url.split("/", 3)[3]
     head = f"GET {target} HTTP/1.1\r\nHost: {address.netloc}\r\nUser-Agent: chunkify\r\n"
+    head += "Accept-Encoding: identity\r\n"
     return address, head.encode()
 
 

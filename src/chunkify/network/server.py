@@ -1,15 +1,18 @@
 """Ask a server, and ask again for as long as an outage may last."""
 
+import errno
+import os
 from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any
 
+from chunkify.errors import without_secrets
 from chunkify.network.connection import NOT_SENT, Request, connect
 from chunkify.network.outages import Outage, is_missing, status_of
 
 
 class Server:
-    """Whatever answers below a URL. A key that does not exist is a `FileNotFoundError`."""
+    """A host or a bucket. A key that does not exist is a `FileNotFoundError`."""
 
     _has_answered = False  # It goes with a store into workers, which then trust the address.
 
@@ -33,7 +36,7 @@ class Server:
                     answers[number] = b""  # The file ends before the range begins.
                 elif is_missing(reply) or isinstance(reply, FileExistsError):
                     self._has_answered = True
-                    raise reply
+                    raise self._without_address(reply, requests[number].key)
                 else:
                     failure = requests[number].key, reply
             if len(answers) > before:
@@ -42,3 +45,8 @@ class Server:
                 outage = outage or Outage(self.url, self._has_answered)
                 outage.wait_or_raise(*failure)
         return [answers[number] for number in range(len(requests))]
+
+    def _without_address(self, error: Exception, key: str) -> OSError:
+        """A backend's exception holds the whole URL, which a traceback would print."""
+        code = errno.EEXIST if isinstance(error, FileExistsError) else errno.ENOENT
+        return OSError(code, os.strerror(code), without_secrets(f"{self.url}/{key}"))

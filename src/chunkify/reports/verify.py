@@ -2,7 +2,7 @@
 
 from chunkify.conversion.write.stored import difference_from_sources
 from chunkify.errors import listing
-from chunkify.files.entries import forget
+from chunkify.files.runs import one_run
 from chunkify.files.urls import ARRAY_PREFIX
 from chunkify.progress import Console
 from chunkify.reports.zarr_check import check_with_zarr
@@ -12,6 +12,7 @@ from chunkify.store.read.check import Damage, check_shared, check_unit, records_
 from chunkify.threads import thread_pool
 
 
+@one_run()
 def verify(index: Index, sources: bool, console: Console) -> list[str]:
     """One line for each problem."""
     groups = records_by_unit([index.record(case) for case in range(len(index))]).values()
@@ -29,7 +30,6 @@ def verify(index: Index, sources: bool, console: Console) -> list[str]:
             advance(len(records))
     problems = [_describe(index, damage) for damage in damages]
     if sources:
-        forget()
         damaged = {name for damage in damages if damage.shard is not None for name in damage.cases}
         cases = [case for case, name in enumerate(index.names) if name not in damaged]
         if unfiled := {case for case in cases if _is_from_memory(index, case)}:

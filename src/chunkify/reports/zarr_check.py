@@ -8,11 +8,14 @@ import numpy as np
 import zarr
 
 from chunkify.conversion.write.stored import differences, stored_source
+from chunkify.errors import ChunkifyError
 from chunkify.geometry import Box, box_shape
+from chunkify.sources.formats.zarr_store import FilesStore
 from chunkify.sources.source import Slab, Workspace
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import Array, CaseRecord, Layout, unit_arrays
 from chunkify.store.read.check import Damage
+from chunkify.store.storage.base import Storage
 
 
 def check_with_zarr(index: Index, records: Sequence[CaseRecord]) -> list[Damage]:
@@ -45,7 +48,7 @@ def _disagreement(index: Index, record: CaseRecord, field: int, arrays: list[Arr
             theirs = Slab(values, masks[0] != 0 if masks else None)
             if values.dtype != source.dtype or differences(source, slab, theirs).any():
                 return "zarr-python reads other values from it than chunkify does"
-    except OSError:
+    except (OSError, ChunkifyError):
         raise
     except Exception as error:  # zarr and its codecs raise many kinds.
         return f"zarr-python cannot read it ({error!r})"
@@ -53,11 +56,27 @@ def _disagreement(index: Index, record: CaseRecord, field: int, arrays: list[Arr
 
 
 def _open(index: Index, array: Array) -> Any:
-    url = f"{index.storage.url}/{array.path}"
-    if index.storage.local:
-        return zarr.open_array(Path(url), mode="r", zarr_format=3)
-    store = zarr.storage.FsspecStore.from_url(url, read_only=True)
-    return zarr.open_array(store, mode="r", zarr_format=3)
+    storage = index.storage
+    store = Path(storage.url) if storage.local else _RemoteStore(storage)
+    return zarr.open_array(store, path=array.path, mode="r", zarr_format=3)
+
+
+class _RemoteStore(FilesStore):
+    """zarr's own would neither send the URL's token nor outlast an outage."""
+
+    def __init__(self, storage: Storage) -> None:
+        super().__init__(storage.url)
+        self._storage = storage
+
+    def _size(self, key: str) -> int | None:
+        try:
+            return self._storage.size(key)
+        except FileNotFoundError:
+            return None
+
+    def _range(self, key: str, start: int, length: int) -> bytes:
+        [data] = self._storage.read_ranges([(key, start, length)])
+        return bytes(data)
 
 
 def _probes(layout: Layout) -> Iterator[Box]:

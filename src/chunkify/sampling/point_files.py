@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import SourceError, UsageError, suggestion
-from chunkify.files.entries import forget
-from chunkify.files.urls import name_of
+from chunkify.files.runs import one_run
+from chunkify.files.urls import is_url, name_of
 from chunkify.tables import read_table
-from chunkify.text import read_text
+from chunkify.text import given_name, read_text
 
 COORDINATES = ("x", "y", "z", "plane", "row", "col")
 
@@ -27,6 +27,7 @@ class PointTable:
     crs: Any = None
 
 
+@one_run()
 def read_points(points: Any, roles: dict[str, Any]) -> PointTable:
     """`roles` maps `x`, `target` and the like to a column's name, or to the values themselves."""
     if not isinstance(points, str | os.PathLike):
@@ -36,14 +37,14 @@ def read_points(points: Any, roles: dict[str, Any]) -> PointTable:
         return PointTable(
             "The points", columns, np.arange(len(next(iter(columns.values()), ()))), "row"
         )
-    path = os.fspath(points)
+    path = given_name(points)
     for role, name in roles.items():
         if not isinstance(name, str):
             raise UsageError(f"{role} cannot be {name!r}. Name one column of {path}.")
     if path.lower().endswith((".geojson", ".json")):
         return _geojson(path, roles)
     if path.lower().endswith((".gpkg", ".shp", ".fgb")):
-        return _vectors(name_of(path, os.getcwd()), roles)
+        return _vectors(path if is_url(path) else name_of(path, os.getcwd()), roles)
     table = read_table(path, list(roles.values()))
     readers = {"case": table.text, "target": table.values}
     columns = {role: readers.get(role, table.numbers)(name) for role, name in roles.items()}
@@ -68,7 +69,6 @@ def _vectors(path: str, roles: dict[str, Any]) -> PointTable:
     from chunkify.sources.source import blaming
     from chunkify.sources.vectors import open_layer, read_columns
 
-    forget()
     with blaming(path):
         layer = open_layer(path, None)
         names = {role: layer.column(roles[role]) for role in roles.keys() - set(COORDINATES)}

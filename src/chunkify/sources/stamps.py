@@ -1,6 +1,8 @@
 """Notice a file that changes between the reading of its header and that of its voxels."""
 
 import errno
+import hashlib
+import json
 import os
 import socket
 from collections.abc import Iterable
@@ -9,7 +11,7 @@ from dataclasses import dataclass
 from chunkify.errors import SourceError
 from chunkify.files import access
 from chunkify.files.entries import Entry
-from chunkify.files.urls import is_url
+from chunkify.files.urls import is_url, join
 from chunkify.threads import thread_pool
 
 _MANY_REQUESTS = 16
@@ -38,12 +40,18 @@ class Stamp:
         return cls(path, status.st_size, status.st_mtime_ns, socket.gethostname(), identity)
 
     @classmethod
-    def of_folder(cls, path: str) -> "Stamp":
-        """The total size and the latest time of all the files below it."""
+    def of_folder(cls, path: str, expected: Iterable[str]) -> "Stamp":
+        """Of all the files below it. Where it cannot be listed, of the `expected` keys."""
         if not access.is_plain(path):
-            entries = list(filter(None, map(access.entry, access.files_below(path))))
-            size, versions = sum(own.size for own in entries), sum(own.version for own in entries)
-            return cls(path, size, versions, "", None)
+            paths = list(access.files_below(path)) or [join(path, key) for key in expected]
+            with thread_pool(access.REQUESTS_AT_ONCE, "stamp") as pool:
+                entries = list(pool.map(access.entry, paths))
+            by_key = [
+                (name[len(path) :], entry) for name, entry in zip(paths, entries, strict=True)
+            ]
+            version = hashlib.blake2b(json.dumps(by_key).encode(), digest_size=7).digest()
+            size = sum(entry.size for entry in entries if entry)
+            return cls(path, size, int.from_bytes(version), "", None)
         size = modified = 0
         for folder, _, names in os.walk(path):
             for status in (os.stat(os.path.join(folder, name)) for name in names):

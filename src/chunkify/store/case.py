@@ -83,7 +83,7 @@ class Field:
     @property
     def path(self) -> str:
         """The plain Zarr array."""
-        return f"{self._index.storage.url}/{self._array.path}"
+        return self._index.storage.address(self._array.path)
 
     @property
     def stack_index(self) -> int | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.errors import NotFoundError, UsageError, suggestion
+from chunkify.errors import NotFoundError, UsageError, shown, suggestion
 from chunkify.geometry import Patch, parse_extent
 from chunkify.store.case import Case
 from chunkify.store.format.index import Index
@@ -59,7 +59,9 @@ def as_store(store: Store | str | os.PathLike[str]) -> Store:
     if isinstance(store, Case):
         raise UsageError(f"Expected a store, not one case. Use store.select({store.name!r}).")
     if not isinstance(store, str | os.PathLike):
-        raise UsageError(f"Expected a store or its path, not {store!r}. Use chunkify.open(path).")
+        raise UsageError(
+            f"Expected a store or its path, not {shown(store)}. Use chunkify.open(path)."
+        )
     return open(store)
 
 
@@ -83,7 +85,7 @@ class Store(Mapping[str, Case]):
     @property
     def path(self) -> str:
         """The absolute path, or the URL."""
-        return self._index.storage.url
+        return self._index.storage.address()
 
     @property
     def patch(self) -> Patch:

@@ -10,7 +10,7 @@ from typing import Any
 from chunkify.conversion.write.tasks import Task, run_task
 from chunkify.errors import ChunkifyError, StoreError, UsageError
 from chunkify.files.entries import forget
-from chunkify.files.urls import learn, secrets_for
+from chunkify.files.urls import forget_secrets, learn, secrets_for
 from chunkify.progress import Console, log
 from chunkify.resources import usable_memory
 from chunkify.sizes import format_size
@@ -98,6 +98,7 @@ def _on_threads(
 @functools.lru_cache(maxsize=1)
 def _begin_on_worker(run: str) -> None:
     forget()
+    forget_secrets()
 
 
 def _secrets_of(task: Task) -> dict[str, str]:

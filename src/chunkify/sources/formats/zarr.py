@@ -2,8 +2,9 @@
 
 import base64
 import functools
+import posixpath
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -58,7 +59,24 @@ def inspect_zarr(path: str, hints: Hints) -> Source:
     names = names or chosen_names(path, list(nodes), hints)
     source = as_channels({name: array_source(_header(path, nodes[name]), hints) for name in names})
     notes = notes if labels and not hints.is_label else ()
-    return replace(source, stamps=(Stamp.of_folder(path),), notes=source.notes + notes)
+    stamp = Stamp.of_folder(path, (key for name in names for key in _keys(nodes[name])))
+    return replace(source, stamps=(stamp,), notes=source.notes + notes)
+
+
+def _keys(node: Any) -> Iterator[str]:
+    """Of all the files that an image may have."""
+    array = _full_resolution(node)
+    documents = ["zarr.json"] if array.metadata.zarr_format == 3 else [".zarray", ".zattrs"]
+    yield from (posixpath.join(owner.path, name) for owner in (node, array) for name in documents)
+    edges = array.shards or array.chunks
+    counts = (-(-length // edge) for length, edge in zip(array.shape, edges, strict=True))
+    for position in np.ndindex(*counts):
+        yield posixpath.join(array.path, array.metadata.encode_chunk_key(position))
+
+
+def _full_resolution(node: Any) -> Any:
+    scales = _multiscale(node)
+    return node[scales["datasets"][0]["path"]] if scales else node
 
 
 def _images(node: Any, name: str) -> Any:
@@ -90,8 +108,7 @@ def _dimensions(array: Any) -> list[str]:
 
 
 def _header(path: str, node: Any) -> ArrayHeader:
-    scales = _multiscale(node)
-    array = node[scales["datasets"][0]["path"]] if scales else node
+    scales, array = _multiscale(node), _full_resolution(node)
     attributes = dict(array.attrs)
     if "_ARRAY_DIMENSIONS" in attributes and array.metadata.fill_value is not None:
         attributes["_FillValue"] = array.metadata.fill_value  # Where xarray keeps it in Zarr 2.

@@ -41,15 +41,22 @@ class FilesStore(Store):
     set = delete = set_partial_values = list = list_prefix = _unsupported  # type: ignore[assignment]
 
     def _read(self, key: str, wanted: Any) -> bytes | None:
-        path = join(self._folder, key)
-        if not access.is_file(path):
+        size = self._size(key)
+        if size is None:
             return None
-        with access.open_file(path) as file:
-            if isinstance(wanted, RangeByteRequest):
-                file.seek(wanted.start)
-                return file.read(wanted.end - wanted.start)
-            size = access.size(path)
-            if wanted is not None:
-                is_offset = isinstance(wanted, OffsetByteRequest)
-                file.seek(wanted.offset if is_offset else max(0, size - wanted.suffix))
-            return file.read(size)
+        if isinstance(wanted, RangeByteRequest):
+            start, end = wanted.start, min(wanted.end, size)
+        elif isinstance(wanted, OffsetByteRequest):
+            start, end = wanted.offset, size
+        else:
+            start, end = 0 if wanted is None else max(0, size - wanted.suffix), size
+        return self._range(key, start, end - start) if start < end else b""
+
+    def _size(self, key: str) -> int | None:
+        path = join(self._folder, key)
+        return access.size(path) if access.is_file(path) else None
+
+    def _range(self, key: str, start: int, length: int) -> bytes:
+        with access.open_file(join(self._folder, key)) as file:
+            file.seek(start)
+            return file.read(length)

@@ -20,7 +20,11 @@ class Storage(Protocol):
     """Files by key. A missing one is a FileNotFoundError, and a write is all or nothing."""
 
     url: str
+    """Where the store is, without secrets."""
     local: bool
+
+    def address(self, key: str = "") -> str:
+        """What another program opens a key by, with the secrets that the user gave."""
 
     def size(self, key: str) -> int: ...
 

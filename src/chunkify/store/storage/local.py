@@ -22,6 +22,9 @@ class LocalStorage:
     def __init__(self, path: str) -> None:
         self.url = os.path.abspath(os.path.expanduser(path))
 
+    def address(self, key: str = "") -> str:
+        return str(Path(self.url, key))
+
     def size(self, key: str) -> int:
         return os.stat(f"{self.url}/{key}").st_size
 

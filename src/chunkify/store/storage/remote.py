@@ -4,11 +4,12 @@ import contextlib
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from http import HTTPStatus
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from chunkify.errors import StoreError, warn
+from chunkify.errors import StoreError, warn, without_secrets
+from chunkify.files.urls import is_http, split
 from chunkify.network.connection import Request, connect, is_s3
-from chunkify.network.outages import RefusedError, status_of
+from chunkify.network.outages import RefusedError
 from chunkify.network.server import Server
 from chunkify.sizes import MIB
 from chunkify.store.storage.base import Data, Range, read_optional
@@ -21,28 +22,45 @@ _VERSION_FIELDS = ("LastModified", "Last-Modified", "ETag", "mtime", "last_modif
 _SETTLE_SECONDS = 1.0
 
 
-class RemoteStorage(Server):
+class RemoteStorage:
     """A store at a URL. A request that fails is tried again for as long as an outage may last."""
 
     local = False
 
+    def __init__(self, address: str) -> None:
+        """A query in the address, such as a container's token, is sent with every request."""
+        location, query = address, ""
+        if is_http(address):
+            location, _, query = address.partition("#")[0].partition("?")
+        self._location, self._query = location.rstrip("/"), query and f"?{query}"
+        self.url = without_secrets(self._location)
+        origin, self._folder = split(self._location)
+        if "::" in self._folder or "::" in origin or origin.endswith("://"):
+            origin, self._folder = self._location, ""  # Chained, or without a host.
+        self._server = Server(origin)  # All stores on it share its connections.
+
+    def address(self, key: str = "") -> str:
+        return f"{self._location}/{key}".rstrip("/") + self._query
+
     def size(self, key: str) -> int:
-        size = self.ask(Request("info", key)).get("size")
+        size = self._ask("info", key).get("size")
         if size is None:
             raise StoreError(f"The server gives no size for {self.url}/{key}. Use another server.")
         return int(size)
 
     def version(self, key: str) -> str:
-        info = self.ask(Request("info", key))
+        info = self._ask("info", key)
         return repr([str(info[name]) for name in _VERSION_FIELDS if name in info])
 
     def read(self, key: str) -> bytes:
-        return self.ask(Request("cat_file", key, size=_UNKNOWN_SIZE))
+        return self._ask("cat_file", key, size=_UNKNOWN_SIZE)
 
     def read_ranges(self, ranges: Sequence[Range]) -> list[Data]:
-        parts = self.ask_all(
+        parts = self._server.ask_all(
             [
-                Request("cat_file", key, {"start": offset, "end": offset + length}, length)
+                Request(
+                    "cat_file", self._path(key), {"start": offset, "end": offset + length}, length
+                )
                 for key, offset, length in ranges
             ]
         )
@@ -73,10 +91,10 @@ class RemoteStorage(Server):
 
     def names(self, folder: str) -> list[str]:
         try:
-            paths = self.ask(Request("ls", folder, {"detail": False}, _UNKNOWN_SIZE))
+            paths = self._ask("ls", folder, {"detail": False}, _UNKNOWN_SIZE)
         except FileNotFoundError:
             return []
-        own = connect(self.url).path(folder)
+        own = self._backend_path(folder)
         return sorted(p.rstrip("/").rpartition("/")[2] for p in paths if p.rstrip("/") != own)
 
     def files_below(self, folder: str) -> list[str]:
@@ -84,18 +102,18 @@ class RemoteStorage(Server):
 
     def delete(self, key: str) -> None:
         # Not with `rm`, which takes a path such as `v[1].zarr` for a glob.
-        has_folders = not connect(self.url).is_object_store
+        has_folders = not connect(self._server.url).is_object_store
         # A folder comes after all that it holds.
         for found, is_folder in sorted(self._find(key).items(), reverse=True):
             if has_folders or not is_folder:
                 with contextlib.suppress(FileNotFoundError):
-                    self.ask(Request("rmdir" if is_folder else "rm_file", found))
+                    self._ask("rmdir" if is_folder else "rm_file", found)
 
     def _find(self, key: str) -> dict[str, bool]:
         """A key and all the keys below it, each with whether it is a folder."""
-        path, options = connect(self.url).path(key), {"withdirs": True, "detail": True}
+        path, options = self._backend_path(key), {"withdirs": True, "detail": True}
         try:
-            found = self.ask(Request("find", key, options, _UNKNOWN_SIZE))
+            found = self._ask("find", key, options, _UNKNOWN_SIZE)
         except FileNotFoundError:
             return {}
         if not isinstance(found, Mapping):  # For a file, adlfs gives a list and no details.
@@ -114,11 +132,21 @@ class RemoteStorage(Server):
         except FileExistsError:  # Also if the reply was lost, and the request sent again.
             return True
         except RefusedError as error:
-            if status_of(error) == HTTPStatus.PRECONDITION_FAILED:
+            if error.status == HTTPStatus.PRECONDITION_FAILED:
                 return True
             self._put(key, data, "overwrite")
         return False
 
     def _put(self, key: str, data: bytes, mode: str) -> None:
         options = {"mode": mode, **(_SINGLE_PUT if is_s3(self.url) else {})}
-        self.ask(Request("pipe_file", key, options, len(data), (data,)))
+        self._ask("pipe_file", key, options, len(data), (data,))
+
+    def _ask(self, method: str, key: str, *details: Any, **named: Any) -> Any:
+        return self._server.ask(Request(method, self._path(key), *details, **named))
+
+    def _path(self, key: str) -> str:
+        """What the server calls a key of the store."""
+        return f"{self._folder}/{key}".strip("/") + self._query
+
+    def _backend_path(self, key: str) -> str:
+        return connect(self._server.url).path(self._path(key))

@@ -84,5 +84,6 @@ def _delete_unit(storage: Storage, path: str) -> None:
         return storage.delete(path)
     shared_folders = {folder for file in added for folder in file.parents}
     for file in set(files) - added:
-        if file.name != _METADATA or file.parent not in shared_folders:
-            storage.delete(str(file))
+        *_, outermost = (part for part in (file, *file.parents) if part not in shared_folders)
+        if outermost.name != _METADATA:
+            storage.delete(str(outermost))

@@ -1,0 +1,37 @@
+"""Signed URLs for an S3 bucket, so that the plain client can read its ranges."""
+
+from typing import Any
+
+
+class Signer:
+    """botocore follows a bucket to its region, but signs URLs for the region that is configured.
+
+    So this notes the region that the answers name. Use it on the event loop of `files`.
+    """
+
+    def __init__(self, files: Any) -> None:
+        self._files = self._regional = files
+        self._region: str | None = None
+        self.has_heard = False
+        """Whether the bucket has answered. Until then, its region is a guess."""
+
+    async def listen(self) -> None:
+        if self._region is None:
+            client = await self._files.set_session()
+            self._region = client.meta.region_name or ""
+            client.meta.events.register("needs-retry.s3", self._note, unique_id="chunkify")
+
+    async def url(self, path: str) -> str:
+        return await self._regional._url(path)
+
+    def _note(self, response: Any = None, **_: Any) -> None:
+        if response is None:
+            return
+        answer, parsed = response
+        region = answer.headers.get("x-amz-bucket-region") or parsed.get("Error", {}).get("Region")
+        if region and region != self._region:
+            options = dict(self._files.storage_options)
+            options["client_kwargs"] = options.get("client_kwargs", {}) | {"region_name": region}
+            self._regional = type(self._files)(skip_instance_cache=True, **options)
+            self._region = region
+        self.has_heard = True
