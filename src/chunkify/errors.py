@@ -6,6 +6,7 @@ import re
 import reprlib
 import warnings
 from collections.abc import Iterable, Sequence
+from numbers import Integral
 
 _USER = re.compile(
     r"(?<=://)[^/\s:@]*:[^/\s]*@"  # With a password.
@@ -122,6 +123,14 @@ def check_choice(option: str, value: object, choices: Sequence[str]) -> None:
     if value not in choices:
         hint = suggestion(value if isinstance(value, str) else "", choices)
         raise UsageError(f"{option} cannot be {shown(value)}. {hint}")
+
+
+def check_count(option: str, value: object, most: int) -> None:
+    """Refuse a value that is no whole number from 1 to a limit."""
+    if not isinstance(value, Integral) or not 1 <= int(value) <= most:
+        raise UsageError(
+            f"{option} cannot be {shown(value)}. Give a whole number from 1 to {most:,}."
+        )
 
 
 def bullets(problems: Sequence[str], limit: int = 20) -> str:

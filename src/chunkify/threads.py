@@ -1,17 +1,20 @@
-"""Pools of threads, waits that end when their work is called off, and a shared cache."""
+"""Pools of threads, waits that end when their work is called off, and caches safe to fork."""
 
 import contextlib
+import functools
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cachetools
 
 _ENTRY_BYTES = 1024  # About what Python's own objects add to a cached value.
+MOST_THREADS = 1024
+"""The most that a user may ask for."""
 POLL_SECONDS = 0.05
 
 _stops: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=())
@@ -21,10 +24,38 @@ _exiting = threading.Event()
 threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
 
 
+first_use = threading.RLock()
+"""Held while code is imported or compiled for a read. A fork waits, or its child would for ever."""
+_cache_lock = threading.Lock()
+
+
+def hold_across_forks(*locks: Any) -> None:
+    """Let no fork happen while another thread has one of these. They are taken in this order."""
+    if hasattr(os, "register_at_fork"):
+        for lock in reversed(locks):  # The hooks before a fork run from the last to the first.
+            os.register_at_fork(
+                before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+            )
+
+
+hold_across_forks(first_use, _cache_lock)
+
+if TYPE_CHECKING:
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """Without the lock of Python 3.11, which a forked child may inherit in use."""
+
+        def __init__(self, function):
+            super().__init__(function)
+            self.lock = contextlib.nullcontext()
+
+
 def sized_cache(limit: int, size_of: Callable[[Any], int]) -> Callable[..., Any]:
     """A decorator that keeps the latest results, up to `limit` bytes, and always the last one."""
     cache: Any = cachetools.LRUCache(limit, lambda value: min(limit, size_of(value) + _ENTRY_BYTES))
-    return cachetools.cached(cache, lock=threading.Lock())
+    return cachetools.cached(cache, lock=_cache_lock)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import types
 import weakref
 
 import numpy as np
@@ -70,6 +71,29 @@ def test_the_ranks_of_a_node_share_its_cores(variables, gpus, threads, monkeypat
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
     assert loader._thread_count() == threads
+
+
+def test_a_batch_has_no_float64_where_mps_would_refuse_it(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    [batch] = PatchLoader(convert(npy("a.npy", np.ones(8))), GridWindows(), augment=[A.Flip()])
+    assert batch["matrix"].dtype == torch.float32
+
+
+def test_a_stream_is_entered_and_left_on_its_own_gpu(monkeypatch):
+    """torch's block ends by choosing the GPU that was current, which opens a context there."""
+    events = []
+
+    @contextlib.contextmanager
+    def block(name):
+        events.append(f"enter {name}")
+        yield
+        events.append(f"leave {name}")
+
+    monkeypatch.setattr(torch.cuda, "device", block)
+    monkeypatch.setattr(torch.cuda, "stream", lambda stream: block("stream"))
+    with cuda.on_stream(types.SimpleNamespace(device="cuda:3")):
+        assert events == ["enter cuda:3", "enter stream"]
+    assert events[2:] == ["leave stream", "leave cuda:3"]
 
 
 class SlowStream:

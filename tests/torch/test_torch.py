@@ -39,14 +39,65 @@ def test_workers_give_the_same_after_the_parent_has_read(store, method):
             torch.testing.assert_close(found, wanted, rtol=0, atol=0)
 
 
-def test_unseeded_windows_never_repeat_and_seeded_ones_warn(store):
+def test_unseeded_windows_never_repeat(store):
     loader = DataLoader(PatchDataset(store, RandomWindows(8)), 2, num_workers=2)
     assert len(set(windows_of(loader) + windows_of(loader))) > 12
-    seeded = DataLoader(PatchDataset(store, RandomWindows(8, seed=0)), 2)
-    seeded.dataset[0]
-    first = windows_of(seeded)
-    with pytest.warns(chunkify.ChunkifyWarning, match="set_epoch"):
-        assert windows_of(seeded) == first
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
+)
+def test_each_pass_over_a_seeded_dataset_is_the_next_epoch(store, options):
+    windows = RandomWindows(8, seed=0)
+    loader, ours = (
+        DataLoader(PatchDataset(store, windows), 2, **options),
+        PatchLoader(store, windows),
+    )
+    assert [windows_of(loader) for _ in range(3)] == [windows_of(ours) for _ in range(3)]
+
+
+def test_a_batch_may_hold_windows_of_several_passes(store):
+    options = {"augment": "nnunet", "transform": lambda sample, rng: sample | {"n": rng.random()}}
+    mixed, alone = (PatchDataset(store, RandomWindows(4, seed=0), **options) for _ in "ab")
+    for dataset in (mixed, alone):
+        dataset[2]
+    for number, sample in enumerate(mixed.__getitems__(range(4))):
+        expected = alone[number]
+        assert sample["n"] == expected["n"]
+        assert sample["image"].equal(expected["image"])
+
+
+def test_ranks_that_take_turns_with_a_window_do_not_repeat_it(store, monkeypatch):
+    seen = []
+    for rank in range(2):
+        monkeypatch.setattr("chunkify.torch.passes.distributed_ranks", lambda rank=rank: (rank, 2))
+        seen.append(windows_of(DataLoader(PatchDataset(store, RandomWindows(8, seed=0)), 2)))
+    assert seen[0] != seen[1]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_keras_gets_each_window_once_an_epoch_and_goes_on_in_a_second_fit(shuffle):
+    keras, epochs = pytest.importorskip("keras"), []
+
+    class Recorder(keras.Model):
+        def call(self, images):
+            return images
+
+        def train_step(self, batch):
+            epochs[-1] += batch[0].flatten(1)[:, 0].tolist()
+            return {"loss": 0.0}
+
+    model = Recorder()
+    model.compile(run_eagerly=True)
+    begin = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: epochs.append([]))
+    numbered = convert({"a": np.arange(256, dtype="f4").reshape(16, 16)}, "numbered.zarr", patch=4)
+    loader = chunkify.Loader(numbered, GridWindows(), 2, shuffle=True, seed=0, threads=2)
+    for _ in range(2):
+        model.fit(loader.keras(), epochs=2, shuffle=shuffle, callbacks=[begin], verbose=0)
+    assert [(len(seen), len(set(seen))) for seen in epochs] == [(16, 16)] * 4
+    assert len(set(map(tuple, epochs))) == 4
+    in_order = chunkify.Loader(numbered, GridWindows(), 2, threads=2).keras()
+    assert model.predict(in_order, verbose=0)[:, 0, 0, 0].tolist() == sorted(epochs[0])
 
 
 def test_a_collate_function_may_change_the_samples(store):

@@ -141,7 +141,9 @@ class Placer:
             if isinstance(step, Rotate):
                 worlds = np.reshape([*map(self._metric, sites.cases[rows].tolist())], before.shape)
                 metric = before.swapaxes(1, 2) @ worlds @ before
-            frame = Frame(self._size, metric, to_middle[rows], extent[rows])
+            meets_depth = _times(np.abs(before).swapaxes(1, 2), extent[rows] > 1) > 0
+            is_thin = (self._size == 1) | ~meets_depth
+            frame = Frame(self._size, metric, to_middle[rows], extent[rows], is_thin)
             move = step._move(frame, draws[rows, 1:])
             if move.offset is not None:
                 centre[rows] += _times(before, move.offset)

@@ -12,7 +12,6 @@ from chunkify.augment.kernel.tables import FIELD, INTO_BOX, TONE, Scratch
 from chunkify.augment.pipeline import Pipeline
 from chunkify.augment.placement import Placer, Sites
 from chunkify.augment.spatial import ResizedCrop, SpatialStep
-from chunkify.augment.swaps import Names, swaps_by_key
 from chunkify.counters import scramble
 from chunkify.errors import UsageError, shown, suggestion
 from chunkify.geometry import Shape, format_shape, round_up
@@ -32,7 +31,7 @@ _SINGLE = np.dtype("f4")
 class Augmentation:
     """All that follows from a pipeline, a store, a window's size and a batch's outputs.
 
-    `keypoints` has the names of the keypoints that a batch holds.
+    `swaps` has the pairs of stored numbers that a mirror exchanges, by key.
     """
 
     def __init__(
@@ -42,7 +41,7 @@ class Augmentation:
         size: Shape,
         outputs: Mapping[str, Output],
         channels_last: bool,
-        keypoints: Names,
+        swaps: Mapping[str, np.ndarray],
     ) -> None:
         self.index, self.size, self._pipeline = index, size, pipeline
         inputs = (own.inputs[0] for own in outputs.values() if own.op is Op.SCALE)
@@ -51,14 +50,7 @@ class Augmentation:
         specs = {spec.name: spec for spec in index.schema.fields if spec.name in outputs}
         self._images = [key for key, spec in specs.items() if spec.role.interpolated]
         labels = {key: spec for key, spec in specs.items() if spec.role.holds_classes}
-        known = {key: _class_names(index, spec) for key, spec in labels.items()}
-        self._swaps = swaps_by_key(
-            pipeline, known | ({"keypoints": keypoints} if keypoints else {})
-        )
-        self.keypoint_order = np.arange(len(keypoints))
-        """What a mirror makes of the keypoints' order."""
-        pairs = self._swaps.pop("keypoints", np.empty((0, 2), int))
-        self.keypoint_order[pairs] = pairs[:, ::-1]
+        self._swaps = dict(swaps)
         self.fields = np.zeros(len(outputs), FIELD)
         self.into_window: list[Output] = []
         self.into_box: list[Output] = []
@@ -176,11 +168,6 @@ class Augmentation:
                     raise UsageError(f"{step!r} names {shown(name)}, which is no image. {hint}")
             touched[:] = [key in names for key in keys]
         return tones, touches
-
-
-def _class_names(index: Index, label: FieldSpec) -> Names:
-    """A label with a channel for each class numbers them from 1."""
-    return dict(enumerate(label.channels, 1)) if len(label.channels) > 1 else index.classes(label)
 
 
 def _as_output(pairs: np.ndarray, label: FieldSpec, output: Output) -> np.ndarray:

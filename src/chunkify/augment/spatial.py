@@ -27,6 +27,8 @@ class Frame(NamedTuple):
     """From the window's centre to the middle of what may be read."""
     extent: np.ndarray
     """The shape of what may be read."""
+    is_thin: np.ndarray
+    """For each axis, whether the window or what may be read is one voxel thick."""
 
 
 class Move(NamedTuple):
@@ -98,6 +100,7 @@ class Flip(SpatialStep):
     def _move(self, frame: Frame, draws: np.ndarray) -> Move:
         axes, signs = self._axes(len(frame.size)), np.ones((len(draws), len(frame.size)))
         signs[:, axes] = np.where(draws[:, axes] < self.p, -1, 1)
+        signs[frame.is_thin] = 1  # Such a mirror shows the same picture, so it must swap nothing.
         return Move(_diagonal(signs))
 
 
@@ -106,7 +109,8 @@ class Rot90(SpatialStep):
     """Turn the window by 0, 1, 2 or 3 quarters, all equally likely. This is exact.
 
     Args:
-        axes: The two spatial axes of the plane. By default, the last two.
+        axes: The two spatial axes of the plane. By default, the last two on which the window is
+            more than one voxel long.
         p: The chance that a sample gets this step.
 
     Example:
@@ -122,11 +126,17 @@ class Rot90(SpatialStep):
 
     def _move(self, frame: Frame, draws: np.ndarray) -> Move:
         axes = self._axes(len(frame.size))
-        a, b = self._plane(axes[-2:] if self.axes is None else axes)
+        long = [axis for axis in axes if frame.size[axis] > 1]
+        if self.axes is None:
+            axes = (long if len(long) > 1 else axes)[-2:]
+        elif len(long) == 1 and len(axes) == 2:
+            raise self._refuse("axes", "The window is one voxel thick on one of them. Name others.")
+        a, b = self._plane(axes)
         turns = np.tile(np.eye(len(frame.size)), (4, 1, 1))
         turns[:, a, a] = turns[:, b, b] = 1, 0, -1, 0
         turns[:, a, b], turns[:, b, a] = (0, 1, 0, -1), (0, -1, 0, 1)
-        return Move(turns[(4 * draws[:, 0]).astype(int)])
+        quarters = (4 * draws[:, 0]).astype(int)
+        return Move(turns[np.where(frame.is_thin[:, [a, b]].any(axis=1), 0, quarters)])
 
 
 @dataclass(frozen=True, repr=False)
@@ -230,7 +240,7 @@ class Shift(SpatialStep):
     def _move(self, frame: Frame, draws: np.ndarray) -> Move:
         most, draws = self._per_axis("voxels", len(frame.size)), draws[:, : len(frame.size)]
         spread = np.floor(draws * (2 * most + 1)) if self._is_exact else draws * 2 * most
-        return Move(offset=(spread - most) * (frame.extent > 1))
+        return Move(offset=(spread - most) * ~frame.is_thin)
 
 
 @dataclass(frozen=True, repr=False)

@@ -13,8 +13,14 @@ Names = Mapping[int, str]
 """The keypoints, or one label's classes, by number."""
 
 
-def swaps_by_key(pipeline: Pipeline, known: Mapping[str, Names]) -> dict[str, np.ndarray]:
-    """Rows of two stored numbers, for each of a batch's keys that has any."""
+def swaps_by_key(
+    pipeline: Pipeline, fields: Mapping[str, Names], columns: Mapping[str, Names]
+) -> dict[str, np.ndarray]:
+    """Rows of two stored numbers, for each key that has any.
+
+    A pair of numbers is for `columns`, which have one value a window, only if it is given by key.
+    """
+    known = {**columns, **fields}
     given = [step.swap for step in pipeline if isinstance(step, Flip) and step._swaps]
     if not given:
         return {}
@@ -29,9 +35,18 @@ def swaps_by_key(pipeline: Pipeline, known: Mapping[str, Names]) -> dict[str, np
             by_key[key] = _as_pairs(pairs)
     else:
         for pair in _as_pairs(given[0]):
-            for key in _owners(pair, known):
+            is_named = all(isinstance(name, str) for name in pair)
+            for key in _owners(pair, known if is_named else fields):
                 by_key.setdefault(key, []).append(pair)
     return {key: _numbered(key, pairs, known[key]) for key, pairs in by_key.items()}
+
+
+def exchanged(values: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """A copy in which each number of a pair has become the other."""
+    result = values.copy()
+    for first, second in pairs.tolist():
+        result[values == first], result[values == second] = second, first
+    return result
 
 
 def _as_pairs(pairs: Any) -> list[list[Any]]:

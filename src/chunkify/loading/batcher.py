@@ -26,11 +26,14 @@ from chunkify.store.format.outputs import as_type
 from chunkify.store.read.reader import Reader
 
 _SURELY_FITS = 1024 * MIB
+_BOOKKEEPING_BYTES = 256  # For each window: its draws, its plan and its small keys.
 Collate = Callable[[list[Sample]], Any]
 
 
 class Arrays:
     """The array library that batches are made of. `chunkify.torch` has the other one."""
+
+    widest_float: np.dtype = np.dtype("f8")
 
     def allocate(self, size: int) -> np.ndarray:
         return aligned_bytes(size)
@@ -70,11 +73,11 @@ class Arrays:
 
 @dataclass
 class Job:
-    """One or more batches in the making. `key` and `indexes` seed its transforms."""
+    """One or more batches in the making. `keys` and `indexes` seed its transforms."""
 
     windows: WindowBatch
     indexes: np.ndarray
-    key: int
+    keys: np.ndarray
     arrays: list[np.ndarray]
     transformed: list[Any]
 
@@ -108,8 +111,8 @@ class Batcher:
         # Longer jobs would outrun the kept chunks, or hold more of a remote store in memory.
         self.may_group = transform is None and collate is None and not reuse and index.is_near
 
-    def start(self, windows: WindowBatch, indexes: np.ndarray, key: int) -> Job:
-        self._check_memory(len(indexes))
+    def start(self, windows: WindowBatch, indexes: np.ndarray, keys: np.ndarray) -> Job:
+        self.check_memory(len(indexes))
         if self._spec.padding_warnings and self._is_padded(windows):
             while self._spec.padding_warnings:
                 warn(self._spec.padding_warnings.pop())
@@ -121,7 +124,7 @@ class Batcher:
                 else (output.channels, *self._size)
             )
             arrays.append(pool.array((len(indexes), *shape), output.dtype))
-        return Job(windows, indexes, key, arrays, [None] * len(indexes) if self._transform else [])
+        return Job(windows, indexes, keys, arrays, [None] * len(indexes) if self._transform else [])
 
     def fill(self, job: Job, rows: slice) -> None:
         windows, arrays = job.windows[rows], [array[rows] for array in job.arrays]
@@ -182,8 +185,8 @@ class Batcher:
             cases = self._index.describe(job.windows.cases)
             raise TransformError(f"collate_fn failed on windows of {cases}: {error!r}") from error
 
-    def _check_memory(self, windows: int) -> None:
-        needed = windows * self.sample_bytes
+    def check_memory(self, windows: int) -> None:
+        needed = windows * (self.sample_bytes + _BOOKKEEPING_BYTES)
         if needed > _SURELY_FITS and needed > usable_memory():
             raise UsageError(
                 f"{windows:,} windows of {format_shape(self._size)} take {format_size(needed)}, "
@@ -208,10 +211,10 @@ class Batcher:
         named = zip(spec.outputs, arrays, strict=True)
         batch: Sample = {key: wrap(spec.reshaping.apply(key, array)) for key, array in named}
         batch["case"] = list(map(self._index.names.__getitem__, windows.cases.tolist()))
-        batch |= {key: wrap(values) for key, values in spec.positions(windows).items()}
-        for key, values in spec.attrs.items():
-            batch[key] = wrap(values[windows.cases])
-        return batch
+        columns = spec.columns(windows)
+        if "matrix" in columns:
+            columns["matrix"] = columns["matrix"].astype(self.library.widest_float, copy=False)
+        return batch | {key: wrap(values) for key, values in columns.items()}
 
     def _blank_margins(self, margins: np.ndarray, views: list[np.ndarray]) -> None:
         for window, axis, end in np.argwhere(margins).tolist():
@@ -222,7 +225,7 @@ class Batcher:
                 )
 
     def _apply(self, transform: PerThread, job: Job, row: int, sample: Sample) -> Sample:
-        seed = key_of(job.key, int(job.indexes[row]))
+        seed = key_of(int(job.keys[row]), int(job.indexes[row]))
         try:
             with self.library.seeded(seed):
                 result = transform(sample, seed)

@@ -43,3 +43,60 @@ def window_indexes(
     positions: np.ndarray, count: int, shuffle: bool, seed: int, epoch: int
 ) -> np.ndarray:
     return permute(key_of(seed, epoch, "order"), positions, count) if shuffle else positions
+
+
+@dataclass(eq=False)
+class Loop:
+    """One iteration of a loader."""
+
+    epoch: int
+    position: int
+    batches: int = 0
+
+
+class Bookmark:
+    """Where a loader is. Loops may nest, as when a callback takes a batch to log pictures."""
+
+    def __init__(self) -> None:
+        self.move(0, 0)
+
+    def move(self, epoch: int, position: int, next_epoch: int = 0) -> None:
+        """Choose where the next loop starts, and the least epoch of the one after it."""
+        self._start, self._next_epoch = Loop(epoch, position), max(next_epoch, epoch + 1)
+        self._open: list[Loop] = []
+        self._current: Loop | None = None
+
+    def choose_epoch(self, epoch: int) -> None:
+        self.move(epoch, self._start.position if epoch == self._start.epoch else 0)
+
+    def take_epoch(self) -> Loop:
+        """The next loop's start, without following that loop."""
+        loop, self._start = self._start, Loop(self._next_epoch, 0)
+        self._next_epoch += 1
+        return loop
+
+    def begin(self) -> Loop:
+        loop = self.take_epoch()
+        self._follow(loop)
+        return loop
+
+    def advance(self, loop: Loop, position: int) -> None:
+        loop.position, loop.batches = position, loop.batches + 1
+        self._follow(loop)
+
+    def end(self, loop: Loop, is_complete: bool) -> None:
+        """Go back to an open loop, unless it got less far: that is a forgotten iterator."""
+        self._open = [other for other in self._open if other is not loop]
+        if self._current is loop:
+            outer = [other for other in self._open if other.batches >= loop.batches]
+            self._current = outer[-1] if outer else None if is_complete else loop
+
+    def state(self) -> dict[str, int]:
+        loop = self._current or self._start
+        next_epoch = self._start.epoch if self._current else self._next_epoch
+        return {"epoch": loop.epoch, "position": loop.position, "next_epoch": next_epoch}
+
+    def _follow(self, loop: Loop) -> None:
+        self._current = loop
+        if loop not in self._open:
+            self._open.append(loop)

@@ -82,18 +82,18 @@ def percentiles(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool)
     field, edge = index.field_number(spec.name), _TILE_EDGE[index.ndim]
     parameters = physical_parameters(index, field)
     source = Input(field, parameters, range(len(spec.channels)))
-    reader = Reader(index, [Output(Op.SCALE, (source,), np.dtype("f4"), np.nan)])
+    reader = Reader(index, [Output(Op.SCALE, (source,), np.dtype("f8"), np.nan)])
     lattice = Lattice(ceil_div(index.shapes[cases], edge))
     count = min(lattice.count, _TILES * _MOST_ROUNDS)
     chosen, parts, found = np.random.default_rng(0).choice(lattice.count, count, False), [], 0
     # More rounds are read only while nodata leaves too few values.
     while len(chosen) and found < _TILES * edge**index.ndim / 2:
         rows, places = lattice.locate(chosen[:_TILES])
-        tiles = np.empty((len(rows), len(spec.channels), *[edge] * index.ndim), np.float32)
+        tiles = np.empty((len(rows), len(spec.channels), *[edge] * index.ndim))
         reader.read(cases[rows], places * edge, [tiles])
         values = tiles.reshape(*tiles.shape[:2], -1)
         zeros = (-parameters["centre"] * parameters["gain"])[cases[rows], :, None]
-        values[np.isclose(values, zeros, rtol=1e-6, atol=0) & nonzero] = np.nan
+        values[np.isclose(values, zeros, rtol=1e-14, atol=0) & nonzero] = np.nan
         parts.append(values.swapaxes(0, 1).reshape(len(spec.channels), -1))
         chosen, found = chosen[_TILES:], found + np.isfinite(parts[-1]).sum(axis=1).min()
     channels = (own[np.isfinite(own)] for own in np.hstack(parts))

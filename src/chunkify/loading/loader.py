@@ -3,32 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from chunkify.augment.pipeline import Augment
-from chunkify.errors import UsageError, listing, shown, suggestion, warn
+from chunkify.errors import UsageError, check_count, listing, suggestion, warn
 from chunkify.geometry import format_shape
 from chunkify.loading.arguments import with_shared_help
 from chunkify.loading.batcher import Arrays, Batcher, Collate, Job
-from chunkify.loading.epochs import RankSchedule, window_indexes
+from chunkify.loading.epochs import Bookmark, RankSchedule, window_indexes
 from chunkify.loading.label_maps import LabelMap
 from chunkify.loading.normalize import Normalize, Normalizing
 from chunkify.loading.pipeline import SamplePipeline
 from chunkify.loading.pool import Pool
-from chunkify.loading.prefetch import cut, job_length, prefetch, threads_for
+from chunkify.loading.prefetch import PREFETCH_BYTES, cut, job_length, prefetch, threads_for
 from chunkify.loading.reshaping import Regions
 from chunkify.loading.samples import SampleOptions
 from chunkify.loading.transforms import Sample, Transform
 from chunkify.sampling.windows import Windows
 from chunkify.store.store import Store, as_store
+from chunkify.threads import MOST_THREADS
 
 _BLOCK_WINDOWS, _BLOCK_JOBS = 16384, 64  # Windows are computed for many jobs at a time.
+_MOST_WINDOWS = 2**63 - 1
 
 
 @with_shared_help
@@ -77,12 +78,8 @@ class Loader:
         attrs: bool | str | Sequence[str] = False,
         collate_fn: Collate | None = None,
     ) -> None:
-        for name, number in (
-            ("batch_size", batch_size),
-            ("threads", 1 if threads is None else threads),
-        ):
-            if not isinstance(number, int | np.integer) or not 1 <= number < 2**63:
-                raise UsageError(f"{name} cannot be {shown(number)}. Give a whole number from 1.")
+        check_count("batch_size", batch_size, _MOST_WINDOWS)
+        check_count("threads", 1 if threads is None else threads, MOST_THREADS)
         if collate_fn is not None and not callable(collate_fn):
             raise UsageError("collate_fn takes a function from a list of samples to a batch.")
         if exact and drop_last:
@@ -96,8 +93,7 @@ class Loader:
         self._seed, self._own_seed = None if seed is None else int(seed), secrets.randbits(63)
         options = SampleOptions.among(locals())
         self._pipeline = SamplePipeline(as_store(store), windows, options, transform)
-        self._next = 0, 0  # The epoch and position at which the next iteration starts.
-        self._reached: list[int] | None = None  # Those of an iteration that has not ended.
+        self._bookmark = Bookmark()
         self._waited = self._elapsed = 0.0
         self._pools: list[Pool] = []
         self._digest, self._told_of_tuple = "", False
@@ -121,28 +117,28 @@ class Loader:
         return self._schedule(0).batches
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, position = self._next
-        schedule, seed, batcher = self._schedule(position), self._effective_seed(), self._batcher()
-        self._next, self._waited, self._elapsed = (epoch + 1, 0), 0.0, 0.0
-        self._reached = reached = [epoch, position]
-        length = job_length(batcher, self.batch_size)
-        jobs = self._jobs(batcher, schedule, seed, epoch, length, range(schedule.batches))
+        seed, batcher = self._effective_seed(), self._batcher()
+        loop, is_complete = self._bookmark.begin(), False
+        schedule, length = self._schedule(loop.position), job_length(batcher, self.batch_size)
+        self._waited = self._elapsed = 0.0
+        jobs = self._jobs(batcher, schedule, seed, loop.epoch, length, range(schedule.batches))
         with contextlib.ExitStack() as stack:
+            stack.callback(lambda: self._bookmark.end(loop, is_complete))
             ready = prefetch(batcher, jobs, length, self._thread_count())
             stack.callback(ready.close)
             whole = ready if length == self.batch_size else cut(ready, self.batch_size)
             batches = stack.enter_context(contextlib.closing(batcher.library.deliver(whole)))
-            began = asked = 0.0
+            began = asked = waited = 0.0
             for done, batch in enumerate(batches, 1):
                 now = time.perf_counter()
                 if done == 1:
                     began = asked = now
-                self._waited, self._elapsed = self._waited + now - asked, now - began
-                reached[1] = schedule.after(done)
+                waited += now - asked
+                self._waited, self._elapsed = waited, now - began
+                self._bookmark.advance(loop, schedule.after(done))
                 yield self._shaped(batch)
                 asked = time.perf_counter()
-        if self._reached is reached:
-            self._reached = None
+            is_complete = True
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next iteration's epoch. A position loaded for that epoch is kept.
@@ -156,7 +152,7 @@ class Loader:
             >>> loader.state_dict()["epoch"]
             5
         """
-        self._next, self._reached = self._next if self._next[0] == epoch else (int(epoch), 0), None
+        self._bookmark.choose_epoch(int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop is, as plain values. Only the batches that it has received count.
@@ -167,10 +163,8 @@ class Loader:
             >>> loader.state_dict()["position"]
             2
         """
-        epoch, position = self._reached or self._next
         return {
-            "epoch": epoch,
-            "position": position,
+            **self._bookmark.state(),
             "seed": self._effective_seed(),
             "order": self._order(),
             "windows": self._windows_digest(),
@@ -200,7 +194,9 @@ class Loader:
                 "This state is of another loader, with as many windows but other ones. Use the "
                 "same cases, split and windows, or start the epoch anew with set_epoch."
             )
-        self._next, self._reached = (int(state["epoch"]), int(state["position"])), None
+        self._bookmark.move(
+            *(int(state.get(key, 0)) for key in ("epoch", "position", "next_epoch"))
+        )
         self._seed = int(state["seed"])
 
     def keras(self) -> Any:
@@ -224,10 +220,15 @@ class Loader:
             batcher.fill(job, slice(0, len(job.indexes)))
             return self._pair(batcher.finish(job))
 
-        return KerasDataset(batch, schedule.batches, self._next[0], self._thread_count())
+        def take_epoch() -> int:
+            return self._bookmark.take_epoch().epoch
+
+        threads = self._thread_count()
+        ahead = max(2, min(2 * threads, PREFETCH_BYTES // (batcher.sample_bytes * self.batch_size)))
+        return KerasDataset(batch, schedule.batches, take_epoch, threads, ahead)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pools": []}
+        return vars(self) | {"_pools": [], "_bookmark": copy.deepcopy(self._bookmark)}
 
     def __repr__(self) -> str:
         return (
@@ -250,6 +251,7 @@ class Loader:
     def _batcher(self) -> Batcher:
         """A new one for each iteration, since two may run at once. The memory is handed on."""
         batcher = self._pipeline.batcher(self._library(), not self._shuffle, self._collate)
+        batcher.check_memory(min(self.batch_size, self._pipeline.bound.count))
         self._pools = batcher.pools = self._pools or batcher.pools
         return batcher
 

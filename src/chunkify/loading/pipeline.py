@@ -9,11 +9,12 @@ import numpy as np
 from chunkify.augment.pipeline import as_pipeline
 from chunkify.augment.placement import Sites
 from chunkify.counters import key_of, scramble
+from chunkify.grouping import rows_by_value
 from chunkify.loading.batcher import Arrays, Batcher, Collate, Job
 from chunkify.loading.samples import SampleOptions, SampleSpec
 from chunkify.loading.transforms import Transform
 from chunkify.sampling.regions import readable_around
-from chunkify.sampling.windows import Windows, bind
+from chunkify.sampling.windows import WindowBatch, Windows, bind
 from chunkify.store.format.schema import digest
 from chunkify.store.store import Store, as_view
 
@@ -28,7 +29,7 @@ class SamplePipeline:
         self.bound = bind(windows, self.view)
         options = replace(options, augment=as_pipeline(options.augment, self.bound.size))
         self._arguments = store, windows, options, transform
-        self.spec = SampleSpec(self.view, options, self.bound.size, self.bound.has_target)
+        self.spec = SampleSpec(self.view, options, self.bound)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SamplePipeline, self._arguments  # All else is large, and is made again.
@@ -54,15 +55,31 @@ class SamplePipeline:
         self, batcher: Batcher, indexes: np.ndarray, seed: int, epoch: int, length: int
     ) -> Iterator[Job]:
         """Jobs of `length` windows. All their windows are drawn at once, which is cheaper."""
-        windows, key = self.bound.take(indexes, seed, epoch), key_of(seed, epoch, "transform")
+        windows, keys = self._draw(indexes, seed, epoch)
+        for at in range(0, len(indexes), length):
+            rows = slice(at, at + length)
+            yield batcher.start(windows[rows], indexes[rows], keys[rows])
+
+    def job(self, batcher: Batcher, indexes: np.ndarray, seed: int, epochs: np.ndarray) -> Job:
+        """One whose windows each have their epoch."""
+        rows_of = rows_by_value(epochs)
+        parts = [self._draw(indexes[rows], seed, epoch) for epoch, rows in rows_of.items()]
+        windows, keys = parts[0]
+        if len(parts) > 1:
+            order = np.argsort(np.concatenate(list(rows_of.values())))
+            windows = WindowBatch.joined([windows for windows, _ in parts])[order]
+            keys = np.concatenate([keys for _, keys in parts])[order]
+        return batcher.start(windows, indexes, keys)
+
+    def _draw(self, indexes: np.ndarray, seed: int, epoch: int) -> tuple[WindowBatch, np.ndarray]:
+        """Windows, and the keys for their transforms."""
+        windows = self.bound.take(indexes, seed, epoch)
         if self.spec.augmentation:
             bounds = readable_around(self.view, windows, self.bound.size)
             sites = Sites(windows.cases, windows.starts, *bounds)
             seeds = scramble(key_of(seed, epoch, "augment"), indexes)
             windows = replace(windows, augmented=self.spec.augmentation.place(sites, seeds))
-        for at in range(0, len(indexes), length):
-            rows = slice(at, at + length)
-            yield batcher.start(windows[rows], indexes[rows], key)
+        return windows, np.full(len(indexes), key_of(seed, epoch, "transform"), np.uint64)
 
     def windows_digest(self) -> str:
         """Tells these windows from any others. Saved states hold it, so it must not change."""

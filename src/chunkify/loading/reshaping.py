@@ -49,13 +49,15 @@ class Reshaping:
 
     def apply(self, key: str, array: np.ndarray) -> np.ndarray:
         if self._as_2d:
-            array = self._flat(array, key in self._images)
+            array = self._flat(key, array)
         return self._in_regions(array) if key == self.label else array
 
-    def _flat(self, array: np.ndarray, is_image: bool) -> np.ndarray:
+    def _flat(self, key: str, array: np.ndarray) -> np.ndarray:
         """An image's channels become those of each channel's slices, in that order."""
         depth = 1 if self._channel_axis < 0 else 2
-        if not is_image:
+        if key == "valid":
+            return np.asarray(array.all(axis=depth))
+        if key not in self._images:
             return array.take(array.shape[depth] // 2, axis=depth)
         if self._channel_axis > 0:
             return array.reshape(len(array), -1, *array.shape[3:])

@@ -10,15 +10,15 @@ import numpy as np
 from chunkify.augment.pipeline import Augment, as_pipeline
 from chunkify.augment.program import Augmentation
 from chunkify.errors import UsageError, listing, shown, warn
-from chunkify.geometry import Shape
 from chunkify.loading.attrs import batch_attrs, presence
 from chunkify.loading.fitting import physical_parameters
 from chunkify.loading.label_maps import ClassMap, LabelMap, maps_by_label
+from chunkify.loading.mirrors import Mirror
 from chunkify.loading.normalize import Normalizing, as_normalize, kernel_parameters
 from chunkify.loading.reshaping import Regions, Reshaping
 from chunkify.roles import TARGET
 from chunkify.sampling.validity import validity_output
-from chunkify.sampling.windows import WindowBatch
+from chunkify.sampling.windows import BoundWindows, WindowBatch
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import BFLOAT16, Input, Op, Output
 from chunkify.store.format.schema import FieldSpec
@@ -53,10 +53,8 @@ class SampleOptions:
 class SampleSpec:
     """The options, checked against a store and turned into outputs of the read path."""
 
-    def __init__(
-        self, view: View, options: SampleOptions, size: Shape, has_target: bool = False
-    ) -> None:
-        index, cases = view.index, view.cases
+    def __init__(self, view: View, options: SampleOptions, windows: BoundWindows) -> None:
+        index, cases, size, has_target = view.index, view.cases, windows.size, windows.has_target
         pipeline = as_pipeline(options.augment, size)
         self.channels_last = options.channels_last
         self.normalize = as_normalize(options.normalize, index)
@@ -77,7 +75,10 @@ class SampleSpec:
         self.outputs: dict[str, Output] = {}
         self.padding_warnings: list[str] = []
         """What to say if a window turns out to reach past its case."""
-        maps = maps_by_label(options.label_map, index, loaded)
+        mapped = {windows.target_label, *(spec.name for spec in loaded)}
+        labels = [spec for spec in index.schema.labels if spec.name in mapped]
+        maps = maps_by_label(options.label_map, index, labels)
+        self._target_map = maps.get(windows.target_label, {})
         for field, spec in zip(fields, loaded, strict=True):
             fill: Any = spec.role.fill_option and getattr(options, spec.role.fill_option)
             if spec.role == TARGET:
@@ -109,7 +110,6 @@ class SampleSpec:
         taken = {*self.outputs, "case", "start", "center", *always} | (
             {"target"} if has_target else set()
         )
-        self.augmentation = None
         if pipeline is not None:
             if "matrix" in taken:
                 raise UsageError(
@@ -117,15 +117,6 @@ class SampleSpec:
                     "with fields=, or convert it under another name."
                 )
             taken.add("matrix")
-            self.augmentation = Augmentation(
-                pipeline,
-                index,
-                size,
-                self.outputs,
-                self.channels_last,
-                dict(enumerate(index.schema.keypoints)),
-            )
-            self.augmentation.try_out(cases)
         has_optional = bool(index.history.settings.get("optional"))
         taken |= {"present"} if has_optional else set()
         attrs = batch_attrs(index, cases, options.attrs, taken)
@@ -133,6 +124,13 @@ class SampleSpec:
         self.vocabulary = {name: own.vocabulary for name, own in attrs.items() if own.vocabulary}
         if has_optional:
             self.vocabulary["present"], self.attrs["present"] = presence(index)
+        self.augmentation = None
+        if pipeline is not None:
+            self._mirror = Mirror(pipeline, index, self.outputs, windows, self.vocabulary)
+            self.augmentation = Augmentation(
+                pipeline, index, size, self.outputs, self.channels_last, self._mirror.swaps
+            )
+            self.augmentation.try_out(cases)
         self.reshaping = Reshaping(
             index,
             self.outputs,
@@ -145,10 +143,10 @@ class SampleSpec:
         if self.reshaping.regions:
             self.vocabulary[self.reshaping.label] = list(self.reshaping.regions)
 
-    def positions(self, windows: WindowBatch) -> dict[str, np.ndarray]:
-        """The keys that say where windows are, and what lies where in them, as new arrays."""
-        columns = {"start": windows.starts, "center": windows.center, "target": windows.target}
-        found = {key: values.copy() for key, values in columns.items() if values is not None}
+    def columns(self, windows: WindowBatch) -> dict[str, np.ndarray]:
+        """A batch's small keys, as new arrays: where its windows are, and what is known of them."""
+        given = {"start": windows.starts, "center": windows.center, "target": windows.target}
+        found = {key: values.copy() for key, values in given.items() if values is not None}
         points = None if self._keypoints is None else self._keypoints[windows.cases]
         if self.augmentation and windows.augmented is not None:
             placer, samples = self.augmentation.placer, windows.augmented
@@ -157,11 +155,14 @@ class SampleSpec:
                 voxels = windows.starts + windows.center
                 found["center"] = placer.nearest_in_windows(samples, voxels)
             if points is not None:
-                mirrored = samples["mirrored"] != 0
-                points[mirrored] = points[mirrored][:, self.augmentation.keypoint_order]
                 found["keypoints"] = placer.in_windows(samples, points).astype(_SINGLE)
         elif points is not None:
             found["keypoints"] = (points - windows.starts[:, None]).astype(_SINGLE)
+        found |= {key: values[windows.cases] for key, values in self.attrs.items()}
+        if windows.augmented is not None:
+            self._mirror.apply(found, windows.augmented["mirrored"] != 0)
+        if self._target_map:
+            found["target"][:] = [self._target_map.get(n, n) for n in found["target"].tolist()]
         return found
 
     def _image_output(self, index: Index, source: Input, fill: float) -> Output:

@@ -19,6 +19,7 @@ from chunkify.geometry import (
     slab_shape,
     tiles,
 )
+from chunkify.grouping import rows_by_value
 from chunkify.sampling.regions import regions_of
 from chunkify.sampling.validity import Validity
 from chunkify.sources.ops.resample import regrid
@@ -63,11 +64,11 @@ class Coverage:
     def wanted(self, cases: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Which windows hold a voxel that counts."""
         keep = np.ones(len(cases), bool)
-        for case in np.unique(cases).tolist() if self._regions else ():
-            (low, high), own = self._boxes(case), starts[cases == case, None]
+        for case, rows in rows_by_value(cases).items() if self._regions else ():
+            (low, high), own = self._boxes(case), starts[rows, None]
             # A voxel beside a block has weight in it when the scores are resampled.
             touches = (own <= high) & (low <= own + self._window)
-            keep[cases == case] = touches.all(axis=2).any(axis=1)
+            keep[rows] = touches.all(axis=2).any(axis=1)
         doubted = np.flatnonzero(keep & self._has_gaps[cases])
         if len(doubted):
             doubted = doubted[~self._validity.enough(cases[doubted], starts[doubted])]
@@ -87,8 +88,7 @@ class Coverage:
 
     def _boxes(self, case: int) -> tuple[np.ndarray, np.ndarray]:
         assert self._regions is not None
-        own = self._regions.cases == case
-        return self._regions.low[own], self._regions.high[own]
+        return self._regions.of_case(case)
 
     @functools.cached_property
     def _reader(self) -> Reader:

@@ -15,7 +15,7 @@ import numpy as np
 from chunkify.counters import key_of, permute, uniform
 from chunkify.errors import UsageError, warn
 from chunkify.geometry import TOLERANCE, Grid, Shape, box_sums, format_shape, resolve, running_sums
-from chunkify.sampling.ground import earlier_neighbours, footprints
+from chunkify.sampling.ground import Outlines, footprints
 from chunkify.store.format.index import Index
 from chunkify.store.splits import Blocks
 
@@ -23,6 +23,7 @@ Boxes = tuple[np.ndarray, np.ndarray]
 """One box a row, from the first array's corner up to the second's."""
 
 _UNUSED = -1
+_MOST_PAIRS = 1 << 20  # Of a block and a hole, compared at once.
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,11 @@ class SplitBlocks:
     def __init__(self, index: Index, blocks: Blocks) -> None:
         self._index, self._blocks = index, blocks
         self._lattices: dict[int, _Lattice] = {}
-        self._lenders: dict[int, list[int]] = {}
+        self._overlapped: dict[int, np.ndarray] = {}
+        """For each case that was cut back, the earlier cases that it overlaps."""
         self._first_on_grid: dict[int, int] = {}
         self._grids: dict[int, Grid] = {}
+        self._is_roomy = functools.cache(self._roomy_cases)
         self._borrowed = functools.lru_cache(maxsize=1024)(self._borrow)
         if index.schema.kind == "raster":
             self._share_ground()
@@ -85,7 +88,7 @@ class SplitBlocks:
         low, high = own.boxes(np.argwhere(own.sides == side))
         roomy = (high - low >= np.minimum(size, own.shape)).all(axis=1)
         parts = [(low[roomy], high[roomy])]
-        for lender in self._lenders.get(case, ()):
+        for lender in self._lenders(case, size):
             parts.append(self._borrowed(case, lender, side, size)[1])
         lows, highs = zip(*parts, strict=True)
         return np.concatenate(lows), np.concatenate(highs)
@@ -102,7 +105,7 @@ class SplitBlocks:
                 part = np.clip(starts, *block), np.clip(starts + size, *block)
                 held &= _within(*part, *own.boxes(places))
         window = np.clip(starts, 0, own.shape), np.clip(starts + size, 0, own.shape)
-        for lender in self._lenders.get(case, ()):
+        for lender in self._lenders(case, size):
             theirs = self._lattice(lender)
             low, high = footprints(self._grids[case], self._grids[lender], *window)
             inside = _within(low, high, 0, theirs.shape)
@@ -120,7 +123,7 @@ class SplitBlocks:
         if own.trimmed:
             roomy = (high - low >= np.minimum(size, own.shape)).all(axis=1)
             found &= roomy & _within(points, points + 1, low, high)
-        for lender in self._lenders.get(case, ()):
+        for lender in self._lenders(case, size):
             theirs = self._lattice(lender)
             numbers, (their_low, their_high) = self._borrowed(case, lender, side, size)
             if not len(numbers):
@@ -140,31 +143,67 @@ class SplitBlocks:
             if grid.located:
                 first = firsts.setdefault((grid.crs, grid.shape, grid.affine.tobytes()), case)
                 self._first_on_grid[case], self._grids[first] = first, grid
-        for case, neighbours in earlier_neighbours(self._grids).items():
-            own = self._lattice(case)
-            sides = own.sides.reshape(-1)
+        cases = np.array(sorted(self._grids), np.int64)
+        if len(cases) < 2:
+            return
+        outlines = Outlines([self._grids[case] for case in cases.tolist()])
+        for at, others in outlines.earlier_neighbours():
+            case, neighbours = int(cases[at]), cases[others]
+            sides = self._lattice(case).sides.reshape(-1)
             touched, leaks = np.zeros(len(sides), bool), False
-            for side, touches in self._touches(case, neighbours):
+            for side, touches in self._touches(case, neighbours.tolist()):
                 touched |= touches
                 leaks |= bool((touches & (sides != side)).any())
+                if leaks and touched.all():
+                    break
             if leaks:
-                self._lattices[case] = self._cut_back(case, neighbours, touched)
-                self._lenders[case] = neighbours
+                self._lattices[case] = self._cut_back(case, outlines.bounds_in(at, others), touched)
+                self._overlapped[case] = neighbours
 
-    def _cut_back(self, case: int, neighbours: list[int], touched: np.ndarray) -> _Lattice:
-        """Each touched block becomes its largest box that is outside the neighbours' bounds."""
+    def _cut_back(self, case: int, holes: Boxes, touched: np.ndarray) -> _Lattice:
+        """Each touched block becomes its largest box that is outside the holes, taken in order."""
         own = self._lattice(case)
         low, high = own.boxes(np.argwhere(np.ones(own.sides.shape, bool)))
-        for other in neighbours:
-            theirs = self._grids[other]
-            bounds = footprints(
-                theirs, self._grids[case], np.zeros((1, 2)), np.array([theirs.shape])
+        (hole_low, hole_high), rows = holes, np.flatnonzero(touched)
+        while len(rows) and len(hole_low):
+            low[rows], high[rows] = _largest_outside(
+                low[rows], high[rows], hole_low[0], hole_high[0]
             )
-            low[touched], high[touched] = _largest_outside(low[touched], high[touched], *bounds)
+            rows = rows[(low[rows] < high[rows]).all(axis=1)]
+            # Dates of one scene leave thin strips, which few of the other holes can still cut.
+            hole_low, hole_high = hole_low[1:], hole_high[1:]
+            if len(rows) * len(hole_low) <= _MOST_PAIRS:
+                first, last = hole_low[:, None] + TOLERANCE, hole_high[:, None] - TOLERANCE
+                meets = np.asarray(((first < high[rows]) & (low[rows] < last)).all(axis=2))
+                cuts = meets.any(axis=1)
+                hole_low, hole_high = hole_low[cuts], hole_high[cuts]
         sides = np.where((low < high).all(axis=1), own.sides.reshape(-1), _UNUSED)
         shape = *own.sides.shape, -1
         trimmed = low.reshape(shape), high.reshape(shape)
         return replace(own, sides=sides.reshape(own.sides.shape), trimmed=trimmed)
+
+    def _lenders(self, case: int, size: Shape) -> list[int]:
+        """The overlapped cases that have more than strips left."""
+        if case not in self._overlapped:
+            return []
+        neighbours = self._overlapped[case]
+        return list(neighbours[self._is_roomy(size)[neighbours]].tolist())
+
+    def _roomy_cases(self, size: Shape) -> np.ndarray:
+        """Which cases have a block that is whole, or that may hold a window of the finest case."""
+        is_roomy = np.ones(len(self._index), bool)
+        pixels = {case: np.array(grid.spacing) for case, grid in self._grids.items()}
+        has_one_unit = len({grid.crs for grid in self._grids.values()}) == 1
+        finest = min(map(min, pixels.values())) if has_one_unit else 0
+        shortest = min(*size, *self._index.shapes[list(self._grids)].min(axis=0))
+        for case in self._overlapped:
+            lattice = self._lattice(case)
+            places = np.argwhere(lattice.sides != _UNUSED)
+            low, high = lattice.boxes(places)
+            is_whole = np.equal((low, high), lattice.whole_boxes(places)).all(axis=(0, 2))
+            widths = ((high - low) * pixels[case]).min(axis=1)
+            is_roomy[case] = (is_whole | (widths >= (shortest - TOLERANCE) * finest)).any()
+        return is_roomy
 
     def _touches(self, case: int, neighbours: list[int]) -> Iterator[tuple[int, np.ndarray]]:
         """For each side of each neighbour, which of a case's own blocks touch it."""

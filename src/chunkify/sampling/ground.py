@@ -1,9 +1,12 @@
 """Where georeferenced cases lie on one another."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from chunkify.crs import is_in_degrees, nearest_longitudes, reproject_points, same_crs
 from chunkify.geometry import Grid
+from chunkify.grouping import BoxFinder, rows_by_value
 
 _POINTS_A_SIDE = 5  # In another CRS a box's sides are curves.
 _GLOBE_MARGIN = 0.1  # Of a case's extent, for what lies between those points.
@@ -18,8 +21,41 @@ def footprints(
     """
     curved = not same_crs(source.crs, target.crs)
     world = _world_points(source, low, high, _POINTS_A_SIDE if curved else 2)
-    if curved and world.size:
-        flat = reproject_points(world.reshape(-1, 2), str(source.crs), str(target.crs))
+    return _bounds_in(target, world, source.crs)
+
+
+class Outlines:
+    """The ground of many cases, which are numbered by their place in `grids`."""
+
+    def __init__(self, grids: list[Grid]) -> None:
+        self._grids = grids
+        self._points = _outlines(grids, 0)
+        self._systems = np.unique([str(grid.crs) for grid in grids], return_inverse=True)[1]
+
+    def bounds_in(self, case: int, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The `footprints` of other whole cases in one."""
+        low, high = np.empty((2, len(others), 2))
+        for rows in rows_by_value(self._systems[others]).values():
+            points, crs = self._points[others[rows]], self._grids[others[rows[0]]].crs
+            low[rows], high[rows] = _bounds_in(self._grids[case], points, crs)
+        return low, high
+
+    def earlier_neighbours(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Each case that may overlap cases with lower numbers, and those cases."""
+        for has_crs in (True, False):  # A world file without a CRS is on a plane of its own.
+            cases = np.flatnonzero([bool(grid.crs) == has_crs for grid in self._grids])
+            if len(cases) > 1:
+                low, high = _bounds([self._grids[case] for case in cases])
+                finder = BoxFinder(low, high)
+                for at, case in enumerate(cases.tolist()):
+                    others = finder.meeting(low[at], high[at])
+                    if len(earlier := cases[others[others < at]]):
+                        yield case, earlier
+
+
+def _bounds_in(target: Grid, world: np.ndarray, crs: str | None) -> tuple[np.ndarray, np.ndarray]:
+    if not same_crs(crs, target.crs) and world.size:
+        flat = reproject_points(world.reshape(-1, 2), str(crs), str(target.crs))
         world = flat.reshape(world.shape)
     # A box's points stay together, on whichever side of the target's longitudes they are.
     if is_in_degrees(target.crs):
@@ -33,39 +69,17 @@ def footprints(
     )
 
 
-def earlier_neighbours(grids: dict[int, Grid]) -> dict[int, list[int]]:
-    """For each case that may overlap cases with lower numbers, those cases."""
-    found: dict[int, list[int]] = {}
-    for has_crs in (True, False):  # A world file without a CRS is on a plane of its own.
-        cases = [case for case, grid in grids.items() if bool(grid.crs) == has_crs]
-        if len(cases) > 1:
-            for a, b in _overlapping_pairs([grids[case] for case in cases]):
-                earlier, later = sorted((cases[a], cases[b]))
-                found.setdefault(later, []).append(earlier)
-    return {case: sorted(found[case]) for case in sorted(found)}
-
-
-def _overlapping_pairs(grids: list[Grid]) -> list[tuple[int, int]]:
-    low, high = _bounds(grids)
-    order = np.argsort(low[:, 0])
-    low, high = low[order], high[order]
-    pairs = []
-    for at, stop in enumerate(np.searchsorted(low[:, 0], high[:, 0]).tolist()):
-        others = slice(at + 1, stop)
-        meets = ((low[others] < high[at]) & (low[at] < high[others])).all(axis=1)
-        pairs += [(int(order[at]), other) for other in order[others][meets].tolist()]
-    return pairs
+def _outlines(grids: list[Grid], inset: float) -> np.ndarray:
+    low = np.full((1, 2), inset)
+    return np.concatenate(
+        [_world_points(grid, low, np.array([grid.shape]) - inset, _POINTS_A_SIDE) for grid in grids]
+    )
 
 
 def _bounds(grids: list[Grid]) -> tuple[np.ndarray, np.ndarray]:
     """A box around each grid: in their one CRS, or else in space, which has no date line."""
     # A tenth of a pixel inside, so that tiles which only touch are no neighbours.
-    points = np.concatenate(
-        [
-            _world_points(grid, np.full((1, 2), 0.1), np.array([grid.shape]) - 0.1, _POINTS_A_SIDE)
-            for grid in grids
-        ]
-    )
+    points = _outlines(grids, 0.1)
     systems = np.array([str(grid.crs) for grid in grids], object)
     is_past_180 = is_in_degrees(grids[0].crs) and (np.abs(points[..., 0]) > 180).any()
     if len(set(systems)) == 1 and not is_past_180:

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from chunkify.crs import parse_crs, reproject_points
+from chunkify.crs import is_in_degrees, parse_crs, reproject_points
 from chunkify.errors import ChunkifyWarning, SourceError, UsageError, check_choice, listing
 from chunkify.geometry import Grid, box_start, slab_shape, tiles, whole
+from chunkify.grouping import BoxFinder, rows_by_value
 from chunkify.sampling.listed import case_numbers, listed
 from chunkify.sampling.point_files import COORDINATES, PointTable, read_points
-from chunkify.sampling.validity import valid_at
+from chunkify.sampling.validity import voxel_validity
 from chunkify.sampling.windows import EDGES, BoundWindows, Size, centred_on, describe, window_size
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Op
 from chunkify.store.read.boxes import read_box
 from chunkify.store.splits import View
 from chunkify.targets import as_targets
+from chunkify.threads import cached_property
 
 
 class PointWindows:
@@ -144,7 +147,16 @@ class PointWindows:
         picks = replace(centred_on(cases, points, size, shapes, self._edge), target=targets)
         if self._edge == "skip":
             picks = picks[((picks.starts >= 0) & (picks.starts + size <= shapes)).all(axis=1)]
-        return listed(view, picks, size)
+        bound = listed(view, picks, size)
+        if self._label:
+            return replace(bound, target_label=self._label[0])
+        return replace(bound, target_classes=self._target_classes())
+
+    def _target_classes(self) -> dict[int, str] | None:
+        if self._targets is None or self._targets.dtype.kind == "f":
+            return None
+        numbers = np.unique(self._targets).tolist()
+        return dict(enumerate(self.vocabulary)) or {number: str(number) for number in numbers}
 
     def _locate(self, index: Index) -> tuple[np.ndarray, np.ndarray]:
         """Each point's case (-1 for none) and index.
@@ -173,24 +185,29 @@ class PointWindows:
             named = np.full(len(names), -1)
             named[known] = case_numbers(index, names[known])
         cases, points = np.full(len(values), -1), np.zeros(values.shape, np.int64)
-        projected: dict[str | None, np.ndarray] = {}
         settled = np.zeros(len(values), bool)  # Known to lie on data.
-        for case in range(len(index)) if named is None else np.unique(named[named >= 0]).tolist():
-            rows = np.flatnonzero(~settled if named is None else named == case)
+        rows_of = None if named is None else rows_by_value(named)
+        in_crs: dict[str | None, _Scatter] = {}
+        valid_at = voxel_validity(index)
+        for case in range(len(index)) if rows_of is None else sorted(rows_of.keys() - {-1}):
             grid = index.grid(case)
             if given == world:
-                if grid.crs not in projected:
-                    projected[grid.crs] = self._project(values, grid)
-                found = np.floor(grid.to_indexes(projected[grid.crs][rows]) + 0.5 + 1e-9)
+                if grid.crs not in in_crs:
+                    in_crs[grid.crs] = _Scatter(self._project(values, grid), grid.crs)
+                scatter = in_crs[grid.crs]
+                rows = scatter.near(grid) if rows_of is None else rows_of[case]
+                rows = rows[~settled[rows]]
+                found = np.floor(grid.to_indexes(scatter.points[rows]) + 0.5 + 1e-9)
             else:
+                rows = np.arange(len(values)) if rows_of is None else rows_of[case]
                 found = np.floor(values[rows])
             inside = ((found >= 0) & (found < grid.shape)).all(axis=1)
             rows, found = rows[inside], found[inside].astype(np.int64)
             takes = cases[rows] < 0
             if not takes.all():  # Voxels are read only for points that several cases hold.
                 shared = rows[~takes]
-                settled[shared] = valid_at(index, cases[shared], points[shared])
-                here = valid_at(index, np.full(len(shared), case), found[~takes])
+                settled[shared] = valid_at(cases[shared], points[shared])
+                here = valid_at(np.full(len(shared), case), found[~takes])
                 takes[~takes] = here & ~settled[shared]
                 settled[shared] |= here
             cases[rows[takes]], points[rows[takes]] = case, found[takes]
@@ -225,6 +242,30 @@ class PointWindows:
                 )
             warnings.warn(f"{message} They are left out.", ChunkifyWarning, stacklevel=2)
         return cases >= 0
+
+
+class _Scatter:
+    """Points in one CRS."""
+
+    def __init__(self, points: np.ndarray, crs: str | None) -> None:
+        self.points, self._wraps = points, is_in_degrees(crs)
+
+    def near(self, grid: Grid) -> np.ndarray:
+        """The rows of all the points in a grid, and of a few around it."""
+        corners = grid.to_world(np.array([*itertools.product(*((-1, n) for n in grid.shape))]))
+        low, high = corners.min(axis=0), corners.max(axis=0)
+        if not self._wraps:
+            return self._finder.meeting(low, high)
+        turns = np.arange(low[0] // 360, high[0] // 360 + 1)[:3, None] * (360, 0)
+        found = [self._finder.meeting(low - turn, high - turn) for turn in turns]
+        return np.unique(np.concatenate(found))
+
+    @cached_property
+    def _finder(self) -> BoxFinder:
+        places = np.where(np.isfinite(self.points), self.points, np.nan)
+        if self._wraps:
+            places[:, 0] %= 360
+        return BoxFinder(places, places)
 
 
 def _rows(table: PointTable, numbers: Any) -> str:

@@ -1,17 +1,18 @@
 """Windows at random positions."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
 from numbers import Real
 
 import numpy as np
 
 from chunkify.counters import choose, key_of, uniform
-from chunkify.errors import ChunkifyWarning, UsageError, check_choice, listing, shown, suggestion
+from chunkify.errors import UsageError, check_choice, listing, shown, suggestion, warn
 from chunkify.geometry import Shape
+from chunkify.grouping import rows_by_value
+from chunkify.sampling.foreground import LabelledVoxels
 from chunkify.sampling.regions import in_view, region_around, regions_of
 from chunkify.sampling.validity import Validity
 from chunkify.sampling.windows import (
@@ -22,14 +23,10 @@ from chunkify.sampling.windows import (
     shifted_inside,
     window_size,
 )
-from chunkify.sizes import MIB
-from chunkify.store.format.schema import digest
-from chunkify.store.format.statistics import class_positions
+from chunkify.store.format.schema import FieldSpec, digest
 from chunkify.store.splits import View, filled_attr
-from chunkify.threads import sized_cache
 
 _Draw = Callable[[str], np.ndarray]  # One uniform number for each window, by a stream's name.
-POSITIONS_CACHE_BYTES = 256 * MIB
 _SAME_CASE, _GUIDED, _ATTEMPTS = 8, 24, 400
 """With `min_valid`: the attempts after which a window may change its case, aims at valid cells,
 and is given up."""
@@ -45,7 +42,8 @@ class RandomWindows:
         foreground: The share of the windows that is centred on a labelled voxel.
         class_weights: The chance of each class for those, by number or name. By default, equal.
         background: The class that is no foreground, or None.
-        label: The label for `foreground`. By default, the first.
+        label: The label for `foreground`. By default, the first; and for a value of `balance`, the
+            first that has foreground there.
         min_valid: The least share of a window that must be real data.
         weight: `"equal"` makes the cases equally likely, and `"size"` their voxels.
         balance: An attr, such as a species, each of whose values is made equally likely.
@@ -103,7 +101,23 @@ class RandomWindows:
         return BoundWindows(size, int(self.count), _Sampler(self, view, size).take, identity)
 
 
+class _Lottery:
+    """Draws rows by their weights, each from the group that is asked for."""
+
+    def __init__(self, weights: np.ndarray, groups: np.ndarray) -> None:
+        self._rows = np.argsort(groups, kind="stable")
+        self._groups = groups[self._rows]
+        self._sums = np.concatenate([[0], np.cumsum(weights[self._rows])])
+
+    def draw(self, draws: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        first, stop = (np.searchsorted(self._groups, groups, side) for side in ("left", "right"))
+        targets = self._sums[first] + draws * (self._sums[stop] - self._sums[first])
+        return self._rows[np.minimum(np.searchsorted(self._sums, targets, "right"), stop) - 1]
+
+
 class _Sampler:
+    """A window's group, which is its value of `balance`, is drawn first and never changes."""
+
     def __init__(self, windows: RandomWindows, view: View, size: Shape) -> None:
         self._windows, self._view, self._size = windows, view, size
         self._index = index = view.index
@@ -111,15 +125,21 @@ class _Sampler:
         weights = (regions.high - regions.low).prod(axis=1).astype(float)
         if windows.weight == "equal":
             weights /= np.bincount(regions.cases, weights)[regions.cases]
+        self._groups, self._group_names = np.zeros(len(index), int), np.zeros(1)
         if windows.balance:
-            kinds = np.zeros(len(index), int)
-            kinds[view.cases] = np.unique(filled_attr(view, windows.balance), return_inverse=True)[
-                1
-            ]
-            weights /= np.bincount(kinds[regions.cases], weights)[kinds[regions.cases]]
-        self._region_sums = np.cumsum(weights)
+            values = filled_attr(view, windows.balance)
+            self._group_names, self._groups[view.cases] = np.unique(values, return_inverse=True)
+        region_groups = self._groups[regions.cases]
+        if windows.balance:
+            weights /= np.bincount(region_groups, weights)[region_groups]
+        self._region_sums, self._among_regions = (
+            np.cumsum(weights),
+            _Lottery(weights, region_groups),
+        )
         self._validity = Validity(index, size, windows.min_valid) if windows.min_valid else None
-        self._positions = sized_cache(POSITIONS_CACHE_BYTES, _position_bytes)(self._read_positions)
+        self._voxels: list[LabelledVoxels] = []
+        self._label_of_group = np.full(len(self._group_names), -1)
+        """A place in `_voxels`, or -1 for a group without foreground."""
         if windows.foreground:
             self._weigh_classes(np.bincount(regions.cases, weights, len(index)))
 
@@ -127,127 +147,129 @@ class _Sampler:
         windows = self._windows
         seed = int(windows.seed) if windows.seed is not None else 0 if windows.fixed else seed
         key = key_of(seed, 0 if windows.fixed else epoch)
+        first_regions = choose(_draw(key, 0, indexes, "case"), self._region_sums)
+        groups = self._groups[self._regions.cases[first_regions]]
         labelled = _dealt(key, indexes, windows.foreground, int(windows.count))
+        labelled &= self._label_of_group[groups] >= 0
         cases = np.empty(len(indexes), np.int64)
         starts = np.empty((len(indexes), len(self._size)), np.int64)
         todo = np.arange(len(indexes))
         for attempt in range(_ATTEMPTS):
-            for place, rows in (
-                (self._on_label, todo[labelled[todo]]),
-                (self._anywhere, todo[~labelled[todo]]),
-            ):
-                if len(rows):
-                    cases[rows], starts[rows] = place(
-                        functools.partial(_draw, key, attempt, indexes[rows]), attempt
-                    )
+            if len(rows := todo[labelled[todo]]):
+                draw = functools.partial(_draw, key, attempt, indexes[rows])
+                cases[rows], starts[rows] = self._on_label(draw, groups[rows])
+            if len(rows := todo[~labelled[todo]]):
+                draw = functools.partial(_draw, key, attempt, indexes[rows])
+                regions = first_regions[rows]
+                if attempt >= _SAME_CASE:
+                    regions = self._among_regions.draw(draw("case"), groups[rows])
+                cases[rows], starts[rows] = self._anywhere(draw, regions, attempt)
             if self._validity is not None:
                 good = self._validity.enough(cases[todo], starts[todo])
                 todo = todo[~(good & in_view(self._view, cases[todo], starts[todo], self._size))]
             if self._validity is None or not len(todo):
                 return WindowBatch(cases, starts)
+        group = f" with {windows.balance}={self._group_names[groups[todo[0]]]}"
         raise UsageError(
-            f"In {_ATTEMPTS} tries, no window of {self._view!r} had "
-            f"min_valid={windows.min_valid}. Lower it, or use a smaller size. Padding does not "
+            f"In {_ATTEMPTS} tries, no window of {self._view!r}{group if windows.balance else ''} "
+            f"had min_valid={windows.min_valid}. Lower it, or use a smaller size. Padding does not "
             "count as valid."
         )
 
-    def _anywhere(self, draw: _Draw, attempt: int) -> tuple[np.ndarray, np.ndarray]:
-        region = choose(draw("case"), self._region_sums)
+    def _anywhere(
+        self, draw: _Draw, region: np.ndarray, attempt: int
+    ) -> tuple[np.ndarray, np.ndarray]:
         regions = self._regions
         cases, low, high = regions.cases[region], regions.low[region], regions.high[region]
         draws = np.stack([draw(f"axis {axis}") for axis in range(len(self._size))], axis=1)
         starts = low + (draws * (high - low - self._size + 1)).astype(np.int64)
         if self._validity is not None and attempt >= _GUIDED:
             draws = np.column_stack([draw("cell"), draws])
-            for case in np.unique(cases).tolist():
-                rows = cases == case
-                starts[rows] = self._centred(case, self._validity.valid_points(case, draws[rows]))
-            return cases, starts
+            for case, rows in rows_by_value(cases).items():
+                starts[rows] = self._validity.valid_points(case, draws[rows])
+            return cases, self._centred(cases, starts)
         return cases, shifted_inside(starts, self._size, low, high)
 
-    def _on_label(self, draw: _Draw, attempt: int) -> tuple[np.ndarray, np.ndarray]:
-        pairs, draws = choose(draw("case"), self._pair_sums), draw("voxel")
-        starts = np.empty((len(pairs), len(self._size)), np.int64)
-        cases, numbers = self._pairs["case"][pairs], self._pairs["number"][pairs]
+    def _on_label(self, draw: _Draw, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        pairs = self._pairs[self._among_pairs.draw(draw("class"), groups)]
+        cases, draws = pairs["case"], np.column_stack([draw("voxel"), draw("neighbour")])
+        points = np.empty((len(pairs), len(self._size)), np.int64)
+        for label, rows in rows_by_value(self._label_of_group[groups]).items():
+            points[rows] = self._voxels[label].draw(cases[rows], pairs["number"][rows], draws[rows])
+        return cases, self._centred(cases, points)
 
-        def place(case: int) -> None:
-            for number in np.unique(numbers[cases == case]).tolist():
-                rows = (cases == case) & (numbers == number)
-                positions = self._positions(case)[number]
-                chosen = positions[(draws[rows] * len(positions)).astype(np.int64)]
-                starts[rows] = self._centred(case, self._points(case, chosen))
-
-        self._index.map_cases(place, np.unique(cases).tolist())
-        return cases, starts
-
-    def _centred(self, case: int, points: np.ndarray) -> np.ndarray:
-        (low, high), _ = region_around(self._view, case, points, self._size)
+    def _centred(self, cases: np.ndarray, points: np.ndarray) -> np.ndarray:
+        low, high = np.zeros_like(points), self._index.shapes[cases]
+        if self._view.blocks is not None:
+            for case, rows in rows_by_value(cases).items():
+                (low[rows], high[rows]), _ = region_around(
+                    self._view, case, points[rows], self._size
+                )
         return shifted_inside(points - np.array(self._size) // 2, self._size, low, high)
 
-    def _points(self, case: int, positions: np.ndarray) -> np.ndarray:
-        return np.column_stack(np.unravel_index(positions, self._index.shapes[case]))
-
-    def _read_positions(self, case: int) -> dict[int, np.ndarray]:
-        """Each class's sampled positions in this view of a case."""
-        found = {
-            n: kept
-            for n, (_, kept) in class_positions(self._index.samples(case), self._label).items()
-        }
-        if self._view.blocks is None:
-            return found
-        return {
-            number: kept[region_around(self._view, case, self._points(case, kept), self._size)[1]]
-            for number, kept in found.items()
-        }
-
-    def _classes_in(self, case: int) -> set[int]:
-        return {number for number, kept in self._positions(case).items() if len(kept)}
-
     def _weigh_classes(self, case_weights: np.ndarray) -> None:
-        """The chance of each (case, class): the class's weight, shared among its cases."""
-        windows, index = self._windows, self._index
-        labels = {spec.name: spec for spec in index.schema.labels}
-        self._label = windows.label or next(iter(labels), "label")
-        if self._label not in labels:
+        """The chance of each (case, class): the class's weight, shared among a group's cases."""
+        pairs, chances = [], []
+        labels = self._labels()
+        for label in labels:
+            is_open = (case_weights > 0) & (self._label_of_group[self._groups] < 0)
+            if not is_open.any():
+                break
+            self._voxels.append(LabelledVoxels(self._view, self._regions, label, self._size))
+            weights = self._class_weights(label, labels)
+            found = self._pairs_of(label, list(weights), is_open)
+            groups, shares = self._groups[found["case"]], case_weights[found["case"]]
+            self._label_of_group[groups] = len(self._voxels) - 1
+            kinds = np.column_stack([groups, found["number"]])
+            kind = np.unique(kinds, axis=0, return_inverse=True)[1].reshape(-1)
+            totals = np.array([weights[number] for number in found["number"].tolist()])
+            pairs.append(found)
+            chances.append(shares * totals / np.bincount(kind, shares)[kind])
+        self._pairs = np.concatenate(pairs)
+        self._among_pairs = _Lottery(np.concatenate(chances), self._groups[self._pairs["case"]])
+        if not len(self._pairs):
+            wanted = listing(self._class_weights(labels[0], labels)) or "wanted"
+            warn(
+                f"{self._view!r} has no labelled voxel of the classes {wanted}, so foreground= has "
+                "no effect."
+            )
+
+    def _labels(self) -> list[FieldSpec]:
+        """Those that foreground may come from, the preferred first."""
+        windows, labels = self._windows, list(self._index.schema.labels)
+        if windows.label:
+            labels = [spec for spec in labels if spec.name == windows.label]
+        if not labels:
             raise UsageError(
-                f"foreground= needs the label {self._label!r}, which {self._view!r} lacks. "
-                "Convert with --label, or drop foreground=."
+                f"foreground= needs the label {windows.label or 'label'!r}, which {self._view!r} "
+                "lacks. Convert with --label, or drop foreground=."
             )
-        classes = index.classes(labels[self._label])
-        weights = dict.fromkeys(classes, 1.0)
+        return labels if windows.balance else labels[:1]
+
+    def _class_weights(self, label: FieldSpec, labels: list[FieldSpec]) -> dict[int, float]:
+        """Of a label's classes that count as foreground. A name must be in one of the `labels`."""
+        windows, numbers = self._windows, _numbers_by_name(self._index.classes(label))
+        known = [name for spec in labels for name in _numbers_by_name(self._index.classes(spec))]
+        background = [windows.background] if isinstance(windows.background, str) else []
+        for name in windows.class_weights or background:
+            if str(name) not in known:
+                raise UsageError(f"The label has no class {name!r}. {suggestion(name, known)}")
         if windows.class_weights:
-            weights = {_class_number(name, classes): w for name, w in windows.class_weights.items()}
-        elif windows.background is not None:
-            named = isinstance(windows.background, str)
-            weights.pop(
-                _class_number(windows.background, classes) if named else int(windows.background),
-                None,
-            )
-        pairs = index.class_counts(labels[self._label])[["case", "number"]]
-        wanted = [number for number, weight in weights.items() if weight > 0]
-        pairs = pairs[np.isin(pairs["number"], wanted) & (case_weights[pairs["case"]] > 0)]
-        if self._view.blocks is not None:
-            cases = np.unique(pairs["case"]).tolist()
-            present = dict(zip(cases, index.map_cases(self._classes_in, cases), strict=True))
-            pairs = pairs[[number in present[case] for case, number in pairs.tolist()]]
-        if not len(pairs):  # Every label is empty, so no window can be centred on one.
-            warnings.warn(
-                f"{self._view!r} has no labelled voxel of the classes "
-                f"{listing(wanted) or 'wanted'}, so foreground= has no effect.",
-                ChunkifyWarning,
-                stacklevel=2,
-            )
-            self._windows = replace(windows, foreground=0.0, class_weights=None)
-            return
-        numbers, which = np.unique(pairs["number"], return_inverse=True)
-        chances = case_weights[pairs["case"]]
-        totals = np.array([weights[n] for n in numbers.tolist()])
-        chances *= (totals / np.bincount(which, chances))[which]
-        self._pairs, self._pair_sums = pairs, np.cumsum(chances)
+            given = {str(name): weight for name, weight in windows.class_weights.items()}
+            return {numbers[name]: w for name, w in given.items() if w > 0 and name in numbers}
+        unwanted = numbers.get(background[0]) if background else windows.background
+        return {number: 1.0 for number in numbers.values() if number != unwanted}
 
-
-def _position_bytes(positions: dict[int, np.ndarray]) -> int:
-    return sum(kept.nbytes + 200 for kept in positions.values())  # With each array's own header.
+    def _pairs_of(self, label: FieldSpec, wanted: list[int], is_open: np.ndarray) -> np.ndarray:
+        """The wanted classes that each of the open cases has in the view."""
+        pairs = self._index.class_counts(label)[["case", "number"]]
+        pairs = pairs[np.isin(pairs["number"], wanted) & is_open[pairs["case"]]]
+        if self._view.blocks is None:
+            return pairs
+        cases = np.unique(pairs["case"]).tolist()
+        classes = self._index.map_cases(self._voxels[-1].classes_in, cases)
+        present = dict(zip(cases, classes, strict=True))
+        return pairs[np.array([number in present[case] for case, number in pairs.tolist()], bool)]
 
 
 def _dealt(key: int, indexes: np.ndarray, share: float, count: int) -> np.ndarray:
@@ -267,12 +289,9 @@ def _dealt(key: int, indexes: np.ndarray, share: float, count: int) -> np.ndarra
 
 
 def _draw(key: int, attempt: int, indexes: np.ndarray, stream: str) -> np.ndarray:
-    attempt = 0 if stream == "case" and attempt < _SAME_CASE else attempt
+    attempt = 0 if stream in ("case", "class") and attempt < _SAME_CASE else attempt
     return uniform(key_of(key, attempt, stream), indexes)
 
 
-def _class_number(name: int | str, classes: dict[int, str]) -> int:
-    numbers = {own: number for number, own in classes.items()} | {str(n): n for n in classes}
-    if str(name) not in numbers:
-        raise UsageError(f"The label has no class {name!r}. {suggestion(name, numbers)}")
-    return numbers[str(name)]
+def _numbers_by_name(classes: dict[int, str]) -> dict[str, int]:
+    return {name: number for number, name in classes.items()} | {str(n): n for n in classes}

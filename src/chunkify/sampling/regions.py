@@ -6,10 +6,12 @@ import numpy as np
 
 from chunkify.errors import UsageError
 from chunkify.geometry import Shape
+from chunkify.grouping import rows_by_value
 from chunkify.sampling.blocks import Boxes, SplitBlocks
 from chunkify.sampling.windows import WindowBatch
 from chunkify.store.format.index import Index
 from chunkify.store.splits import Blocks, View
+from chunkify.threads import cached_property
 
 _KEPT_SPLITS = 16
 
@@ -21,6 +23,14 @@ class Regions:
     cases: np.ndarray
     low: np.ndarray
     high: np.ndarray
+
+    def of_case(self, case: int) -> Boxes:
+        rows = self._rows.get(case, np.empty(0, np.int64))
+        return self.low[rows], self.high[rows]
+
+    @cached_property
+    def _rows(self) -> dict[int, np.ndarray]:
+        return rows_by_value(self.cases)
 
 
 def regions_of(view: View, size: Shape) -> Regions:
@@ -43,9 +53,9 @@ def in_view(view: View, cases: np.ndarray, starts: np.ndarray, size: Shape) -> n
     keep = np.isin(cases, own_cases)
     if blocks is not None:
         split = _split_blocks(index, blocks)
-        for case in np.unique(cases[keep]).tolist():
-            rows = np.flatnonzero(cases == case)
-            keep[rows] = split.holds(case, blocks.side, starts[rows], size)
+        for case, rows in rows_by_value(cases).items():
+            if keep[rows[0]]:
+                keep[rows] = split.holds(case, blocks.side, starts[rows], size)
     return keep
 
 
@@ -71,9 +81,9 @@ def readable_around(view: View, windows: WindowBatch, size: Shape) -> Boxes:
     low = np.clip(starts + margins[..., 0], 0, shapes)
     high = np.clip(starts + size - margins[..., 1], 0, shapes)
     # A window that lies in one block may use all of that block. Any other has only itself.
-    unpadded = ~np.broadcast_to(margins.any(axis=(1, 2)), len(starts))
-    for case in np.unique(windows.cases[unpadded]).tolist():
-        rows = np.flatnonzero((windows.cases == case) & unpadded)
+    unpadded = np.flatnonzero(~np.broadcast_to(margins.any(axis=(1, 2)), len(starts)))
+    for case, among in rows_by_value(windows.cases[unpadded]).items():
+        rows = unpadded[among]
         (first, last), is_own = region_around(view, case, low[rows], size)
         inside = (is_own & (high[rows] <= last).all(axis=1))[:, None]
         low[rows], high[rows] = (

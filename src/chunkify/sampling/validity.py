@@ -1,16 +1,23 @@
 """How much of a window is real data."""
 
+import functools
 import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from chunkify.geometry import Shape, box_sums, ceil_div, running_sums
+from chunkify.grouping import rows_by_value
 from chunkify.roles import IMAGE
 from chunkify.sizes import MIB
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Input, Op, Output
 from chunkify.store.format.statistics import CELL_EDGE
 from chunkify.threads import sized_cache
+
+if TYPE_CHECKING:
+    from chunkify.store.read.reader import Reader
 
 _CHECK_VOXELS = 1 << 24
 _CELL_CACHE_BYTES = 128 * MIB
@@ -30,13 +37,9 @@ class Validity:
     """Decides from the coarse map where it can, and reads the window where that is not enough."""
 
     def __init__(self, index: Index, size: Shape, share: float) -> None:
-        from chunkify.store.read.reader import Reader
-
         self._index, self._size, self._edge = index, size, CELL_EDGE[index.ndim]
         self._needed = math.ceil(share * math.prod(size) - 1e-9)
-        self._reader = Reader(
-            index, [validity_output(index, list(range(len(index.schema.fields))))]
-        )
+        self._reader = _validity_reader(index)
         self._cells = sized_cache(_CELL_CACHE_BYTES, _cell_bytes)(self._count_cells)
 
     def enough(self, cases: np.ndarray, starts: np.ndarray) -> np.ndarray:
@@ -46,15 +49,16 @@ class Validity:
         least, most = inside.copy(), inside.copy()
         first, last = low // self._edge, ceil_div(high, self._edge)
         touched = (np.minimum(last * self._edge, shapes) - first * self._edge).prod(axis=1)
+        rows_of = rows_by_value(cases)
 
         def narrow(case: int) -> None:
             if (sums := self._cells(case)[1]) is not None:
-                rows = np.flatnonzero(cases == case)
+                rows = rows_of[case]
                 invalid = box_sums(sums, first[rows], last[rows])
                 least[rows] -= invalid
                 most[rows] = np.minimum(inside[rows], touched[rows] - invalid)
 
-        self._index.map_cases(narrow, np.unique(cases).tolist())
+        self._index.map_cases(narrow, list(rows_of))
         result = least >= self._needed
         unsure = np.flatnonzero(~result & (most >= self._needed))
         for at in range(0, len(unsure), count := max(1, _CHECK_VOXELS // math.prod(self._size))):
@@ -89,11 +93,19 @@ def _cell_bytes(arrays: tuple[np.ndarray | None, ...]) -> int:
     return sum(array.nbytes for array in arrays if array is not None)
 
 
-def valid_at(index: Index, cases: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Whether every image has data at each of these voxels."""
+def voxel_validity(index: Index) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """A function from cases and indexes to whether every image has data at each."""
+    reader = functools.cache(functools.partial(_validity_reader, index))
+
+    def valid_at(cases: np.ndarray, points: np.ndarray) -> np.ndarray:
+        valid = np.empty((len(cases), 1, *[1] * index.ndim), bool)
+        reader().read(cases, points, [valid])
+        return valid.reshape(-1)
+
+    return valid_at
+
+
+def _validity_reader(index: Index) -> "Reader":
     from chunkify.store.read.reader import Reader
 
-    valid = np.empty((len(cases), 1, *[1] * index.ndim), bool)
-    output = validity_output(index, list(range(len(index.schema.fields))))
-    Reader(index, [output]).read(cases, points, [valid])
-    return valid.reshape(-1)
+    return Reader(index, [validity_output(index, list(range(len(index.schema.fields))))])

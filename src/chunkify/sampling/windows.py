@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -34,6 +34,13 @@ class WindowBatch:
         columns = vars(self).items()
         return replace(self, **{name: own[rows] for name, own in columns if own is not None})
 
+    @staticmethod
+    def joined(parts: Sequence[WindowBatch]) -> WindowBatch:
+        names = [name for name, column in vars(parts[0]).items() if column is not None]
+        return WindowBatch(
+            **{name: np.concatenate([vars(part)[name] for part in parts]) for name in names}
+        )
+
 
 @dataclass(frozen=True)
 class BoundWindows:
@@ -48,6 +55,10 @@ class BoundWindows:
     overlapping: bool = False
     """Whether neighbours in order share chunks."""
     has_target: bool = False
+    target_label: str = ""
+    """The label whose classes the targets are, if they were read from one."""
+    target_classes: Mapping[int, str] | None = None
+    """The names of other targets that may be classes, by number."""
 
 
 class Windows(Protocol):

@@ -1,6 +1,7 @@
 """Batches on their way to a GPU: filled in pinned memory, and copied while the model computes."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
@@ -18,6 +19,13 @@ AHEAD = 1
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     """One for the process's life: torch keeps the memory of each stream for that stream alone."""
     return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    """torch's own block ends by choosing the thread's earlier GPU, which opens a context there."""
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
 
 
 class _Copy(NamedTuple):
@@ -62,7 +70,7 @@ class CudaTensors(Tensors):
 
     def _start(self, batch: Any) -> _Copy:
         stream = _copy_stream(self._device)
-        with torch.cuda.stream(stream):
+        with on_stream(stream):
             sent = each(batch, lambda tensor: tensor.to(self._device, non_blocking=True))
             return _Copy(batch, sent, stream.record_event())
 

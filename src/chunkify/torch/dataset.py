@@ -4,18 +4,16 @@ import functools
 import operator
 import os
 import secrets
-import warnings
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import Dataset, get_worker_info
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from chunkify.augment.pipeline import Augment
-from chunkify.errors import ChunkifyWarning, IndexingError
+from chunkify.errors import IndexingError
 from chunkify.geometry import format_shape
 from chunkify.loading.arguments import with_shared_help
 from chunkify.loading.batcher import Batcher
@@ -28,10 +26,9 @@ from chunkify.loading.samples import SampleOptions
 from chunkify.loading.transforms import Sample, Transform, reseed_in_place
 from chunkify.sampling.windows import Windows
 from chunkify.store.store import Store, as_store
+from chunkify.torch.passes import Passes
 from chunkify.torch.tensors import Tensors, numpy_dtype, ranks_on_node
 
-_WATCHED = 4096  # The indexes whose repeats are counted, to notice a pass without `set_epoch`.
-_EPOCH, _WARNED, _VISITS = range(3)
 _IN_GETITEM: ContextVar[object] = ContextVar("in_getitem", default=None)
 
 
@@ -72,10 +69,8 @@ class PatchDataset(Dataset[Sample]):
         self._pipeline = SamplePipeline(as_store(store), windows, options, transform)
         self._batcher: Batcher | None = None
         self._batchers_epoch, self._cores = 0, 0
-        # Shared, because persistent workers see no other change to the parent's dataset.
-        self._shared = torch.zeros(
-            _VISITS + min(self._pipeline.bound.count, _WATCHED), dtype=torch.int64, device="cpu"
-        ).share_memory_()
+        self._seed = getattr(windows, "seed", None)
+        self._passes = Passes(1 if self._seed is None else self._pipeline.bound.count)
 
     @property
     def normalize(self) -> Normalize | None:
@@ -90,6 +85,8 @@ class PatchDataset(Dataset[Sample]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of seeded windows, also in workers that are already running.
 
+        Without this, each pass over the dataset is the next epoch.
+
         Args:
             epoch: Its number, from 0.
 
@@ -101,8 +98,7 @@ class PatchDataset(Dataset[Sample]):
             >>> dataset[0]["start"].tolist() == before
             False
         """
-        self._shared[_VISITS:] = 0
-        self._shared[_EPOCH] = int(epoch)
+        self._passes.choose(int(epoch))
 
     def __len__(self) -> int:
         return self._pipeline.bound.count
@@ -141,10 +137,7 @@ class PatchDataset(Dataset[Sample]):
                 f"{self!r} has no window {max(indexes, key=abs)}. Use an index below its length."
             )
         numbers %= count
-        seed, epoch = (
-            getattr(self._pipeline.windows, "seed", None),
-            int(self._shared.numpy()[_EPOCH]),
-        )
+        epoch = self._passes.chosen
         # A new epoch copies the transform anew, in case the user has changed it.
         outdated = self._pipeline.transform is not None and epoch != self._batchers_epoch
         is_new = self._batcher is None or self._batcher.process != os.getpid()
@@ -153,11 +146,11 @@ class PatchDataset(Dataset[Sample]):
         if self._batcher is None or is_new or outdated:
             self._batcher = self._pipeline.batcher(Tensors(), threaded=False)
             self._batchers_epoch, self._cores = epoch, cores_for_loading(ranks_on_node())
-        if seed is not None and not getattr(self._pipeline.windows, "fixed", False):
-            self._watch(numbers)
-        # Unseeded, every call draws anew, in whichever worker it lands.
-        seed = secrets.randbits(63) if seed is None else int(seed)
-        [job] = self._pipeline.jobs(self._batcher, numbers, seed, epoch, len(numbers))
+        if self._seed is None:  # Every call draws anew, in whichever worker it lands.
+            seed, epochs = secrets.randbits(63), np.zeros_like(numbers)
+        else:
+            seed, epochs = int(self._seed), self._passes.visit(numbers)
+        job = self._pipeline.job(self._batcher, numbers, seed, epochs)
         # With workers, the cores are theirs. A transform is left on the caller's own thread.
         alone = get_worker_info() is None and self._pipeline.transform is None
         fill_now(self._batcher, job, self._cores if alone else 1)
@@ -170,32 +163,9 @@ class PatchDataset(Dataset[Sample]):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_batcher": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._shared.share_memory_()
-
     def __repr__(self) -> str:
         size = format_shape(self._pipeline.bound.size)
         return f"<PatchDataset: {len(self):,} windows of {size} from {self._pipeline.view!r}>"
-
-    def _watch(self, numbers: np.ndarray) -> None:
-        shared = self._shared.numpy()
-        visits = shared[_VISITS:]
-        visits[numbers[numbers < len(visits)]] += 1
-        repeats = np.count_nonzero(visits > 1)
-        # A look at a few samples before training is not a second pass.
-        if (
-            not shared[_WARNED]
-            and repeats >= 2
-            and repeats > max(np.count_nonzero(visits) / 2, min(64, len(visits) / 2))
-        ):
-            shared[_WARNED] = 1
-            warnings.warn(
-                "These seeded windows are the same as in the last pass. Call "
-                "dataset.set_epoch(epoch) before each, or pass fixed=True if that is meant.",
-                ChunkifyWarning,
-                stacklevel=2,
-            )
 
 
 def _noting_entry(getitem: Callable[..., Any]) -> Any:

@@ -9,6 +9,7 @@ import torch
 from chunkify.prediction.argmax import argmax
 from chunkify.resources import usable_memory
 from chunkify.sizes import MIB
+from chunkify.torch.cuda import on_stream
 
 _MOST_ROOM = 2048 * MIB
 
@@ -32,7 +33,7 @@ class TorchDevice:
 
     def fetch(self, array: torch.Tensor) -> np.ndarray:
         # On the stream that makes the values, which another thread does not have.
-        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+        with on_stream(self._stream) if self._stream else contextlib.nullcontext():
             return array.cpu().numpy()
 
     def add_product(self, total: torch.Tensor, values: torch.Tensor, weights: torch.Tensor) -> None:

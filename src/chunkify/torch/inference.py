@@ -63,7 +63,7 @@ class Inference:
         self, batches: Iterator[tuple[WindowBatch, np.ndarray]], size: int
     ) -> Generator[torch.Tensor, None, None]:
         batcher = self._pipeline.batcher(self._tensors, in_order=True)
-        jobs = (batcher.start(windows, ids, 0) for windows, ids in batches)
+        jobs = (batcher.start(windows, ids, np.zeros_like(ids)) for windows, ids in batches)
         threads = threads_for(self._pipeline.view.index, ranks_on_node())
         with (
             contextlib.closing(prefetch(batcher, jobs, size, threads)) as ready,

@@ -52,6 +52,8 @@ def checked_device(device: str | torch.device | None) -> torch.device:
 class Tensors(Arrays):
     def __init__(self, device: torch.device | None = None) -> None:
         self._device = device or torch.device("cpu")
+        if torch.backends.mps.is_available():  # Lightning moves a whole batch there, by itself.
+            self.widest_float = np.dtype("f4")
 
     def wrap(self, array: np.ndarray) -> Any:
         if array.dtype == BFLOAT16:

@@ -33,7 +33,7 @@ from chunkify.native.vectors import (
 
 _FLOAT = 4
 _BLOCK = 2048  # So many floats stay in the first cache, and their float32 sums stay accurate.
-_TINY = 1e-7  # As in batchgeneratorsv2, the least range or deviation that is divided by.
+_TINY = 1e-37  # The least number whose inverse is taken in float32.
 _SHARED = -1  # The stream of the draws that all channels share.
 
 
@@ -158,11 +158,13 @@ def _moments(values: int, count: int, with_mean: bool) -> _Moments:
             value = load_some(block + _FLOAT * at, length - at)
             low, high = minimum(value, low), maximum(value, high)
             if with_mean:
-                sums += where(value == value, value, 0)
+                sums += where(value == value, value * (1 / _BLOCK), 0)  # It cannot overflow.
                 counts += where(value == value, 1, 0)
         own_count = float(total(counts))
         if own_count:
-            own_mean, own_squares = _about(block, length, total(sums) / own_count, own_count)
+            guess = np.float64(total(sums)) * _BLOCK / own_count
+            span = max(np.float64(highest(high)) - lowest(low), _TINY)
+            own_mean, own_squares = _about(block, length, guess, own_count, span)
             step, counted = own_mean - mean, counted + own_count
             mean += step * own_count / counted
             squares += own_squares + step * step * own_count * (counted - own_count) / counted
@@ -171,14 +173,17 @@ def _moments(values: int, count: int, with_mean: bool) -> _Moments:
 
 
 @inner_jit
-def _about(block: int, length: int, guess: float, count: float) -> tuple[float, float]:
-    """A block's mean and its sum of squares about that, from a guess that is near the mean."""
+def _about(block: int, length: int, guess: float, count: float, span: float) -> tuple[float, float]:
+    """A block's mean and its sum of squares about that, from a guess that is near the mean.
+
+    Offsets count in units of the values' span, so that their squares fit in float32.
+    """
     centre = np.float32(guess)
     sums = squares = floats(0)
     for at in range(0, length, LANES):
         value = load_some(block + _FLOAT * at, length - at)
-        offset = where(value == value, value - centre, 0)
+        offset = where(value == value, (value - centre) * (1 / span), 0)
         sums += offset
         squares += offset * offset
     error = total(sums) / count
-    return centre + error, total(squares) - error * error * count
+    return centre + error * span, (total(squares) - error * error * count) * span * span

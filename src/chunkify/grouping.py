@@ -1,0 +1,40 @@
+"""Find rows of a table without going through all of it for each question."""
+
+import numpy as np
+
+_FAN = 64
+
+
+def rows_by_value(values: np.ndarray) -> dict[int, np.ndarray]:
+    """The rows that hold each value. Both are in ascending order."""
+    if not len(values):
+        return {}
+    order = np.argsort(values, kind="stable")
+    ordered = values[order]
+    firsts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))
+    return dict(zip(ordered[firsts].tolist(), np.split(order, firsts[1:]), strict=True))
+
+
+class BoxFinder:
+    """A packed R-tree of boxes, one a row. A point is a box whose two corners are equal."""
+
+    def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
+        count, ndim = low.shape
+        ranks = np.argsort(np.argsort(low, axis=0), axis=0)
+        strips = int((count / _FAN) ** (1 / ndim)) + 1
+        self._rows = np.lexsort([ranks[:, -1], *(ranks[:, :-1] * strips // max(count, 1)).T])
+        self._levels = [(low[self._rows], high[self._rows])]
+        """From the root down. Each box of a level is around `_FAN` boxes of the next."""
+        while len(self._levels[0][0]) > _FAN:
+            low, high = self._levels[0]
+            firsts = np.arange(0, len(low), _FAN)
+            self._levels.insert(0, (np.fmin.reduceat(low, firsts), np.fmax.reduceat(high, firsts)))
+
+    def meeting(self, first: np.ndarray, last: np.ndarray) -> np.ndarray:
+        """The rows, in ascending order, that overlap or touch the box between two corners."""
+        found = np.zeros(1, np.int64)
+        for low, high in self._levels:
+            found = (found[:, None] * _FAN + np.arange(_FAN)).reshape(-1)
+            found = found[found < len(low)]
+            found = found[((low[found] <= last) & (first <= high[found])).all(axis=1)]
+        return np.sort(self._rows[found])

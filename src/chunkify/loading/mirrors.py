@@ -1,0 +1,68 @@
+"""What `Flip(swap=)` exchanges in a batch. The kernel does the labels, and this does the rest."""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from chunkify.augment.pipeline import Pipeline
+from chunkify.augment.swaps import Names, exchanged, swaps_by_key
+from chunkify.sampling.windows import BoundWindows
+from chunkify.store.format.index import Index
+from chunkify.store.format.schema import FieldSpec
+
+
+class Mirror:
+    """`loaded` has a batch's fields, and `vocabulary` its keys of numbered text."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        index: Index,
+        loaded: Collection[str],
+        windows: BoundWindows,
+        vocabulary: Mapping[str, list[str]],
+    ) -> None:
+        labels = {
+            spec.name: _class_names(index, spec)
+            for spec in index.schema.labels
+            if spec.name in (*loaded, windows.target_label)
+        }
+        keypoints = dict(enumerate(index.schema.keypoints))
+        fields = labels | ({"keypoints": keypoints} if keypoints else {})
+        columns: dict[str, Names] = {
+            key: dict(enumerate(names)) for key, names in vocabulary.items() if key != "present"
+        }
+        columns |= {"target": windows.target_classes} if windows.target_classes else {}
+        self.swaps = swaps_by_key(pipeline, fields, columns)
+        """Pairs of stored numbers, by key."""
+        self._values = {key: self.swaps[key] for key in self.swaps.keys() - fields}
+        if windows.target_label in self.swaps:
+            self._values["target"] = self.swaps[windows.target_label]
+        self._orders: dict[str, np.ndarray] = {}
+        if "keypoints" in self.swaps:
+            self._orders["keypoints"] = exchanged(
+                np.arange(len(keypoints)), self.swaps["keypoints"]
+            )
+        if "present" in vocabulary:
+            self._orders["present"] = self._present_order(vocabulary["present"], labels)
+
+    def apply(self, columns: Mapping[str, np.ndarray], mirrored: np.ndarray) -> None:
+        """Change the `mirrored` rows of a batch's small arrays."""
+        for key in columns.keys() & self._values:
+            columns[key][mirrored] = exchanged(columns[key][mirrored], self._values[key])
+        for key in columns.keys() & self._orders:
+            columns[key][mirrored] = columns[key][mirrored][:, self._orders[key]]
+
+    def _present_order(self, names: list[str], labels: Mapping[str, Names]) -> np.ndarray:
+        order = np.arange(len(names))
+        for label in labels.keys() & self.swaps:
+            for pair in self.swaps[label].tolist():
+                both = [f"{label}:{labels[label][number]}" for number in pair]
+                if set(both) <= set(names):
+                    order = exchanged(order, np.array([[names.index(name) for name in both]]))
+        return order
+
+
+def _class_names(index: Index, label: FieldSpec) -> Names:
+    """A label with a channel for each class numbers them from 1."""
+    return dict(enumerate(label.channels, 1)) if len(label.channels) > 1 else index.classes(label)
