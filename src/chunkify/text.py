@@ -2,11 +2,13 @@
 
 import os
 import sys
-from collections.abc import Callable
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Callable, Iterator
 
 from chunkify.errors import SourceError, advice_for
 from chunkify.files import access
 from chunkify.files.urls import is_url, name_of
+from chunkify.sizes import MIB
 
 Note = Callable[[str], None]
 """Takes a remark for the user that is less than a warning."""
@@ -30,7 +32,7 @@ def read_text(path: str, note: Note = print_note) -> str:
         f"{path} is not a text file. Save it as text (CSV for a table) in UTF-8."
     )
     try:
-        text, encoding = ftfy.guess_bytes(access.read_start(path))
+        text, encoding = ftfy.guess_bytes(b"".join(_blocks(path)))
     except OSError as error:
         advice = advice_for(error, "Check the path.")
         raise SourceError(f"Cannot read {path}: {error.strerror}. {advice}") from error
@@ -44,3 +46,15 @@ def read_text(path: str, note: Note = print_note) -> str:
             "accents look wrong, save it as UTF-8."
         )
     return text.removeprefix("\ufeff").rstrip("\x1a")  # DOS programs end a file with Ctrl-Z.
+
+
+def _blocks(path: str) -> Iterator[bytes]:
+    """Stops at the first sign of a binary file, however large that is."""
+    with access.open_file(path) as file:
+        block = file.read(MIB)
+        zeros = b"\0\0\0" if block.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else b"\0"
+        while block:
+            if zeros in block:
+                raise UnicodeError
+            yield block
+            block = file.read(MIB)

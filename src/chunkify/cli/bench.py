@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from chunkify.cli.common import augment_option, echo_rows, size_option, store_argument, verbosity
+from chunkify.threads import MOST_THREADS
 
 if TYPE_CHECKING:
     from chunkify.reports.bench import Speeds
@@ -17,7 +18,10 @@ if TYPE_CHECKING:
     "--batch-size", type=click.IntRange(1), metavar="N", help="By default, about 16 MB of samples."
 )
 @click.option(
-    "--threads", type=click.IntRange(1), metavar="N", help="By default, the cores allowed."
+    "--threads",
+    type=click.IntRange(1, MOST_THREADS),
+    metavar="N",
+    help="By default, the cores allowed.",
 )
 @click.option(
     "--seconds", type=click.FloatRange(0), default=3.0, metavar="S", help="For each measurement."

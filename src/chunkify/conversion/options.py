@@ -12,8 +12,10 @@ from typing import Any
 from chunkify.conversion import parsers
 from chunkify.conversion.parsers import Parser
 from chunkify.errors import without_secrets
+from chunkify.files.urls import is_whole
 from chunkify.roles import IMAGE, LABEL, MASK, TARGET, Role
 from chunkify.store.format.versions import FORMAT_1_SETTINGS
+from chunkify.threads import MOST_THREADS
 
 Size = tuple[int | None, ...]
 
@@ -240,7 +242,7 @@ class Recipe:
     attrs: str | None = _option(FINDING, parsers.source, "CSV", "Columns to keep with the cases.")
     stack: str = _choice(LAYOUT, ("auto", "never"), "Whether many small cases share files.", "auto")
     workers: int | None = _option(
-        RUNNING, parsers.whole_number(1, 1 << 16), "N", "By default, all the cores allowed."
+        RUNNING, parsers.whole_number(1, MOST_THREADS), "N", "By default, all the cores allowed."
     )
     memory: int | None = _option(
         RUNNING, parsers.byte_size, "SIZE", "What the tasks of one process may use, such as 8GB."
@@ -281,11 +283,9 @@ class Recipe:
         return getattr(self.settings if key in SETTINGS else self, key)
 
     def command(self) -> str:
-        """The command line that finishes this conversion."""
-        if self.arrays:
-            return "the same call of chunkify.convert"
+        """The command line that finishes this conversion, or words for it where none would do."""
         sources = [self.dataset] if self.dataset else self.sources
-        words = ["chunkify", "convert", *sources, "-o", without_secrets(self.output)]
+        words = ["chunkify", "convert", *sources, "-o", self.output]
         for name, spec in self.patterns.items():
             role = self.roles[name].name
             if spec != self.dataset:
@@ -296,7 +296,20 @@ class Recipe:
             value = self.value(key)
             if value != defaults.value(key):
                 words += [flag(key)] if value is True else [flag(key), option_text(value)]
-        return shlex.join(words)
+        values = [self.value(key) for key in (*SETTINGS, *finding)]
+        items = (item for value in values if isinstance(value, tuple) for item in value)
+        names = (*sources, *self.patterns.values(), *filter(None, values))
+        is_faithful = (
+            not self.arrays
+            and not any("," in str(item) for item in items)
+            and all(word.isprintable() and word == without_secrets(word) for word in words)
+            and all(is_whole(name) for name in names if isinstance(name, str))
+        )
+        return (
+            shlex.join(words)
+            if is_faithful
+            else "the command or call that began it, without --part"
+        )
 
 
 SETTINGS = tuple(own.name for own in fields(Settings))

@@ -101,6 +101,8 @@ def per_field(check: Callable[[str], object]) -> Parser:
 
 def number(text: str) -> float | int:
     _require(math.isfinite(float(text)))
+    if re.fullmatch(r"\s*[-+]?\d{16,20}\s*", text) and int(text) != float(text):
+        return int(text)  # A 64-bit integer that no float holds.
     return (
         int(float(text)) if float(text).is_integer() and abs(float(text)) < 2**53 else float(text)
     )

@@ -9,14 +9,14 @@ import os
 import re
 import shutil
 import stat
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
+from chunkify.errors import SourceError
 from chunkify.files import remote
 from chunkify.files.archives import Archive
 from chunkify.files.entries import FOLDER, Entry, Memo
+from chunkify.files.temporary import LocalCopy, needing_room
 from chunkify.files.urls import is_url, join
 from chunkify.sizes import MIB
 from chunkify.threads import thread_pool
@@ -24,15 +24,6 @@ from chunkify.threads import thread_pool
 REQUESTS_AT_ONCE = 32
 _ZIP = re.compile(r"\.zip(?=[/\\]|$)", re.IGNORECASE)
 _MEMBER_START = MIB
-
-
-class LocalCopy:
-    """A file on a disk, for a library that takes only paths. It lasts as long as this object."""
-
-    def __init__(self, name: str) -> None:
-        self.folder = tempfile.mkdtemp(prefix="chunkify-")
-        self.path = os.path.join(self.folder, name)
-        weakref.finalize(self, _remove, self.folder, os.getpid())
 
 
 _archives: Memo[Archive] = Memo(64)
@@ -68,6 +59,16 @@ def may_exist(path: str) -> bool:
 def is_file(path: str) -> bool:
     found = entry(path)
     return found is not None and not found.is_folder
+
+
+def is_special(path: str) -> bool:
+    """Whether it is a named pipe, a device or a socket, whose reading might never end."""
+    return not (os.path.isfile(path) or os.path.isdir(path)) and os.path.exists(path)
+
+
+def check_not_special(path: str) -> None:
+    if is_special(path):
+        raise SourceError(f"{path} is a named pipe or a device. Save its data in an ordinary file.")
 
 
 def is_folder(path: str) -> bool:
@@ -169,6 +170,7 @@ class _Member(remote.SizedFile):
 
 
 def _copy(path: str, companions: tuple[str, ...]) -> LocalCopy:
+    @needing_room()
     def make() -> LocalCopy:
         copy = LocalCopy(os.path.basename(path))
         for name in (os.path.basename(path), *companions):
@@ -192,11 +194,6 @@ def _is_folder(item: os.DirEntry[str]) -> bool:
     return os.path.isdir(item.path) if item.is_symlink() else item.is_dir()  # It may be a loop.
 
 
-def _remove(folder: str, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
 def _file_entry(path: str) -> Entry:
     found = entry(path)
     if found is None or found.is_folder:
@@ -205,7 +202,10 @@ def _file_entry(path: str) -> Entry:
 
 
 def _open_own(path: str) -> Any:
-    return remote.open_url(path) if is_url(path) else open(path, "rb")
+    if is_url(path):
+        return remote.open_url(path)
+    check_not_special(path)
+    return open(path, "rb")
 
 
 def _own_entry(path: str, current: bool = False) -> Entry | None:

@@ -108,7 +108,7 @@ def public_name(url: str) -> str:
 
 def is_whole(name: str) -> bool:
     """Whether a name, typed again, would reach the same file."""
-    return not is_url(name) or _addresses.get(name, name) == name
+    return not _has_secrets(_addresses.get(name, name)) if is_url(name) else True
 
 
 def secrets_for(names: Iterable[str]) -> dict[str, str]:

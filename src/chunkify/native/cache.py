@@ -22,8 +22,6 @@ from typing import Any
 import llvmlite
 import numba
 import numpy as np
-from numba.core import caching, compiler, serialize, sigutils
-from numba.misc.appdirs import AppDirs
 
 _PACKAGE = Path(__file__).parent.parent
 _SHARED_SOURCES = (
@@ -37,8 +35,13 @@ _SHARED_SOURCES = (
 _CHECKSUM_BYTES = 16
 
 
-class CheckedCache(caching.NullCache):
-    """Takes the place of a numba function's cache. A failure in it costs only a compilation."""
+class CheckedCache:
+    """Takes the place of a numba function's cache.
+
+    It leans on private names of numba's. A failure in it, as when they change, costs a compilation.
+    """
+
+    cache_path = None
 
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         self._source = Path(inspect.getfile(function))
@@ -47,28 +50,33 @@ class CheckedCache(caching.NullCache):
         self._options = {k: sorted(v) if isinstance(v, set) else v for k, v in options.items()}
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
-        name = self._file_name(signature, context.codegen())
-        for folder in _folders(self._source):
-            with contextlib.suppress(Exception):  # Unpickling can raise anything.
-                data = (folder / name).read_bytes()
-                checksum, code = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
-                if checksum == _checksum(name.encode() + code):
-                    return compiler.CompileResult._rebuild(context, *pickle.loads(code))
+        with contextlib.suppress(Exception):
+            context.refresh()
+            name = self._file_name(signature, context.codegen())
+            for folder in _folders(self._source):
+                if (compiled := _load(folder / name, context)) is not None:
+                    return compiled
         _tell_of_compiling()
         return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        if compiled.library.has_dynamic_globals:  # Its addresses hold only in this process.
-            return
-        name = self._file_name(signature, compiled.codegen)
-        code = serialize.dumps(compiled._reduce())
-        for folder in _folders(self._source):
-            with contextlib.suppress(OSError):
-                _write_whole(folder / name, _checksum(name.encode() + code) + code)
+        with contextlib.suppress(Exception):
+            from numba.core import serialize
+
+            if compiled.library.has_dynamic_globals:  # Its addresses hold only in this process.
                 return
+            name = self._file_name(signature, compiled.codegen)
+            code = serialize.dumps(compiled._reduce())
+            for folder in _folders(self._source):
+                with contextlib.suppress(OSError):
+                    return _write_whole(folder / name, _checksum(name.encode() + code) + code)
+
+    def flush(self) -> None:
+        """Files are named by their content, so none is ever outdated."""
 
     def _file_name(self, signature: Any, codegen: Any) -> str:
+        from numba.core import sigutils
+
         config: Any = numba.config
         identity = (
             str(tuple(sigutils.normalize_signature(signature)[0])),
@@ -79,6 +87,17 @@ class CheckedCache(caching.NullCache):
             (str(config.OPT), config.BOUNDSCHECK),
         )
         return f"{self._name}-{_checksum(repr(identity).encode()).hex()}.nbc"
+
+
+def _load(path: Path, context: Any) -> Any:
+    from numba.core import compiler
+
+    with contextlib.suppress(Exception):  # Unpickling can raise anything.
+        data = path.read_bytes()
+        checksum, code = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
+        if checksum == _checksum(path.name.encode() + code):
+            return compiler.CompileResult._rebuild(context, *pickle.loads(code))
+    return None
 
 
 @functools.cache
@@ -116,6 +135,8 @@ def _folders(source: Path) -> Iterator[Path]:
     else:
         yield source.parent / "__pycache__"
     if not chosen or not os.access(chosen, os.W_OK):
+        from numba.misc.appdirs import AppDirs
+
         yield Path(AppDirs("chunkify", appauthor=False).user_cache_dir)
         yield from _private_temporary_folder()
 

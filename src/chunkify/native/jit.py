@@ -1,12 +1,26 @@
 """The decorators that compile a function."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numba
 from numba.core import types
 
 from chunkify.native.cache import CheckedCache
+from chunkify.threads import first_use, hold_across_forks
+
+_known_options: Collection[str] = ("nogil", "error_model", "fastmath")
+"""The others only save time, and are left out if this numba lacks them."""
+
+with contextlib.suppress(ImportError, AttributeError):  # numba promises nothing of these names.
+    from numba.core.compiler_lock import global_compiler_lock
+
+    hold_across_forks(first_use, global_compiler_lock)
+with contextlib.suppress(ImportError):
+    from numba.core.cpu import CPUTargetOptions
+
+    _known_options = dir(CPUTargetOptions)
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:
@@ -42,6 +56,7 @@ def inner_jit(function: Callable[..., Any], **options: Any) -> Any:
 
 def _dispatcher(function: Callable[..., Any], options: dict[str, Any]) -> Any:
     """numba's, but it does not compile the function anew for each constant that it is given."""
+    options = {name: value for name, value in options.items() if name in _known_options}
     compiled: Any = numba.njit(function, **options)
     if template_for := getattr(compiled, "get_call_template", None):
         compiled.get_call_template = lambda kinds, keywords: template_for(

@@ -5,12 +5,23 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 import numpy as np
-from numba.core.codegen import get_host_cpu_features
 
 _config: Any = numba.config
 
+
+def _host_features() -> str:
+    """As numba finds them."""
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:
+        return ""
+    if not _config.ENABLE_AVX:
+        features.update({name: False for name in features if name.startswith("avx")})
+    return str(features.flatten())
+
+
 NAME: str = _config.CPU_NAME or llvm.get_host_cpu_name()
-FEATURES: str = get_host_cpu_features() if _config.CPU_FEATURES is None else _config.CPU_FEATURES
+FEATURES: str = _host_features() if _config.CPU_FEATURES is None else _config.CPU_FEATURES
 LANES = 16 if "+avx512f" in FEATURES else 8
 """The 32-bit values in a vector. LLVM splits it where the registers are narrower."""
 LINE = 64

@@ -4,10 +4,13 @@ import contextlib
 import functools
 import os
 import tempfile
+import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+
+from chunkify.files.temporary import needing_room
 
 Array = Any
 """It is sliced, reshaped and compared as NumPy's are."""
@@ -49,8 +52,8 @@ class Device(Protocol):
 class Spool:
     """Arrays that wait on the device. Beyond its room, those needed last wait in files."""
 
-    def __init__(self, device: Device, folder: Callable[[], str]) -> None:
-        self._device, self._folder = device, folder
+    def __init__(self, device: Device, folder: Callable[[], str], scratch: str | None) -> None:
+        self._device, self._folder, self._scratch = device, folder, scratch
         self._held: dict[Hashable, tuple[Due, Array]] = {}
         self._files: dict[Hashable, str] = {}
         self._bytes = 0
@@ -60,9 +63,12 @@ class Spool:
         self._bytes += array.nbytes
         while self._bytes > self._device.room:
             last = max(self._held, key=lambda own: self._held[own][0])
-            descriptor, path = tempfile.mkstemp(dir=self._folder())
-            with open(descriptor, "wb") as file:
-                np.save(file, self._device.fetch(self.take(last)))
+            with needing_room(self._scratch):
+                descriptor, path = tempfile.mkstemp(dir=self._folder())
+                with open(descriptor, "wb") as file:
+                    # Given a real file, NumPy would drop the cause of a failed write.
+                    stream = types.SimpleNamespace(write=file.write)
+                    np.lib.format.write_array(stream, self._device.fetch(self.take(last)))
             self._files[last] = path
 
     def take(self, key: Hashable) -> Array | None:
@@ -87,7 +93,7 @@ def spool(device: Device, scratch: str | None) -> Iterator[Spool]:
         def folder() -> str:
             return stack.enter_context(tempfile.TemporaryDirectory("", "chunkify-", scratch))
 
-        yield Spool(device, folder)
+        yield Spool(device, folder, scratch)
 
 
 def _loaded(path: str) -> np.ndarray:

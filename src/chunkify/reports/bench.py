@@ -10,6 +10,7 @@ import numpy as np
 
 from chunkify.conversion.plan.originals import original_case
 from chunkify.errors import SourceError
+from chunkify.files.runs import one_run
 from chunkify.geometry import Shape, box_at, intersect, whole
 from chunkify.loading.batcher import Arrays
 from chunkify.loading.loader import Loader
@@ -36,6 +37,7 @@ class Speeds:
     augment: str | None
 
 
+@one_run()
 def bench(
     store: Store,
     size: Size,

@@ -148,7 +148,9 @@ def _from_json(path: str, data: Any, ndim: int, array: str | None) -> Keypoints:
         return Keypoints(path, _numeric(path, rows) if keys else _as_rows(path, rows, ndim), keys)
     order = "xyz" if "x" in records[0] else "index"
     axes = [key for key in _AXIS_KEYS[order] if key in records[0]]
-    if not axes or any(own and (own not in records or set(axes) - set(own)) for own in items):
+    if not axes or any(
+        own and (not isinstance(own, Mapping) or set(axes) - set(own)) for own in items
+    ):
         raise SourceError(f"Some point of {path} lacks an axis. {_NAME_THEM}")
     rows = [[own[axis] if own else None for axis in axes] for own in items]
     name = next((key for key in _NAME_KEYS if all(own and key in own for own in items)), None)

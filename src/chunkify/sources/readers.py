@@ -124,6 +124,7 @@ _SUFFIXES = (*(suffix for own in FORMATS for suffix in own.suffixes), ".img.gz")
 
 def inspect(path: str, hints: Hints) -> Source:
     """Read and check a source's header. No voxel is read."""
+    access.check_not_special(path)
     with blaming(path):
         # First, so that a change while the header is read shows. A web server knows no folders.
         stamps = () if _is_zarr_on_the_web(path) else stamps_of([path])

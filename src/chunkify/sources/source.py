@@ -10,7 +10,7 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from chunkify.sources.stamps import Stamp
 
 GDALS_PREFIX = re.compile(r"/vsiriopener_\w+/")
 """What GDAL puts before the name of a file that it reads through Python."""
+MOST_CASES, MOST_CHANNELS = 10_000_000, 1_000_000
+"""In one file."""
+_MOST_HEADER_BYTES = 16 << 20
 _NOT_THE_FILES_FAULT = (
     errno.ENOSPC,
     errno.EDQUOT,
@@ -200,7 +203,7 @@ class Source:
 
     @property
     def nodata(self) -> np.ndarray:
-        return np.array([band.nodata for band in self.bands])
+        return np.array([band.nodata for band in self.bands], float)
 
     @property
     def nbytes(self) -> int:
@@ -253,6 +256,24 @@ def checked_shape(path: str, shape: Shape) -> Shape:
             f"{path} has the spatial shape {shape}. A case needs 1 to 3 axes, none of them empty."
         )
     return shape
+
+
+def check_count(path: str, count: int, most: int, things: str) -> None:
+    if count > most:
+        raise SourceError(
+            f"{path} would give {count:,} {things}, and the limit is {most:,}. Check its header "
+            "and which axis is which, or save it in parts."
+        )
+
+
+def header_lines(path: str, file: BinaryIO) -> Iterator[bytes]:
+    """The lines of a header in text. The file stays just behind the latest one."""
+    left = _MOST_HEADER_BYTES
+    while line := file.readline(left):
+        left -= len(line)
+        if not left:
+            raise unreadable(path, f"its header does not end within {_MOST_HEADER_BYTES >> 20} MiB")
+        yield line
 
 
 def checked_grid(path: str, grid: Grid) -> Grid:

@@ -12,6 +12,7 @@ import numpy as np
 from chunkify.errors import SourceError, listing, missing_extra, suggestion
 from chunkify.files import access
 from chunkify.files.entries import Memo
+from chunkify.files.temporary import LocalCopy, needing_room
 from chunkify.sizes import MIB
 
 Bounds = tuple[float, float, float, float]
@@ -20,7 +21,7 @@ Bounds = tuple[float, float, float, float]
 _SHAPEFILE_PARTS = (".shx", ".dbf", ".prj", ".cpg")
 _SCANNED_BYTES = MIB  # A larger file gets a spatial index first.
 _PAGE = 10_000
-_indexed: Memo[access.LocalCopy] = Memo(16)
+_indexed: Memo[LocalCopy] = Memo(16)
 
 
 @dataclass(frozen=True)
@@ -141,8 +142,9 @@ def _opened(path: str, companions: Sequence[str]) -> Iterator[tuple[Any, str]]:
 def _searchable(layer: Layer, columns: list[str]) -> Iterator[tuple[Any, tuple[str, str]]]:
     """A large file without an index is streamed, once in each process, into a GeoPackage."""
 
-    def index() -> access.LocalCopy:
-        copy = access.LocalCopy("indexed.gpkg")
+    @needing_room()
+    def index() -> LocalCopy:
+        copy = LocalCopy("indexed.gpkg")
         options = {"columns": columns, "batch_size": _PAGE}
         with pyogrio.raw.open_arrow(local, layer.name, **options) as (meta, stream):
             pyogrio.raw.write_arrow(

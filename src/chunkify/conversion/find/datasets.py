@@ -22,7 +22,7 @@ def from_dataset(found: Findings, path: str) -> None:
     try:
         found.dataset = {"channels": _channel_names(described), **_classes(described["labels"])}
         cases = _listed_cases(described, folder) or _cases_by_name(described, folder)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         lack = f"it has no {error}" if isinstance(error, KeyError) else str(error)
         raise SourceError(
             f"{path} is no dataset.json of nnU-Net or the Decathlon: {lack}. Correct it, or give "

@@ -218,6 +218,7 @@ def _is_doubted(source: Source) -> bool:
 
 def _as_planned(source: Source, plan: FieldPlan) -> Source:
     source = source if plan.nodata is None else values.with_nodata(source, plan.nodata)
+    source = values.with_exact_nodata(source)
     return source if plan.dtype is None else values.with_dtype(source, plan.dtype)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from chunkify.conversion.classes import parse_class, parse_colours
 from chunkify.conversion.options import Settings
+from chunkify.conversion.parsers import number
 from chunkify.conversion.plan.target import ResolvedSettings, crops_to_data
 from chunkify.conversion.scopes import for_field
 from chunkify.errors import SourceError, UsageError
@@ -82,7 +83,7 @@ def _plan_field(
         burn=one(settings.burn, str, role == LABEL),
         by_name=role == LABEL and settings.overlap == "channels",
     )
-    nodata, dtype = one(settings.nodata, float), one(settings.dtype, np.dtype)
+    nodata, dtype = one(settings.nodata, number), one(settings.dtype, np.dtype)
     if nodata is None and role == LABEL:
         nodata = resolved.added.get("dataset", {}).get("ignore")
     method = one(settings.interpolation or like.get("interpolation"), str)
@@ -95,7 +96,7 @@ def _plan_field(
         one(settings.threshold, float, role == LABEL),
     )
     named = parse_colours(texts)
-    numbers = {text: number for number, text in enumerate(dict.fromkeys(named.values()))}
+    numbers = {text: at for at, text in enumerate(dict.fromkeys(named.values()))}
     if threshold is not None and (named or not is_label):
         raise UsageError(f"--threshold cannot apply to {name}: it is for a label without colours.")
     return FieldPlan(

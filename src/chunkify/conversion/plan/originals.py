@@ -16,16 +16,20 @@ from chunkify.conversion.plan.parts import parts_of
 from chunkify.conversion.plan.target import ResolvedSettings
 from chunkify.errors import SourceError, UsageError
 from chunkify.files import access
+from chunkify.files.entries import Memo
 from chunkify.files.urls import is_url
 from chunkify.roles import MASK
 from chunkify.sources.readers import inspect
-from chunkify.sources.source import Hints
+from chunkify.sources.source import Hints, Source
 from chunkify.store.format.index import Index
 from chunkify.store.format.inputs import Inputs
 
+_headers: Memo[Source] = Memo(64)
+"""A folder of many series, or a file of many cases, is read once and not for each of them."""
+
 
 def original_case(index: Index, case: int) -> CasePlan:
-    """The case as its source files give it today."""
+    """The case as its source files give it in this run."""
     before = index.provenance(case)
     if not before.files:
         raise SourceError(f"{index.storage.url} is a prediction, and has no source files.")
@@ -135,8 +139,15 @@ def _assembled(index: Index, case: int, files: Files) -> CasePlan:
     roles = {spec.name: spec.role for spec in index.schema.fields}
     roles |= {MASK.name: MASK} if resolved.added.get("mask") else {}
     fields, member = plan_fields(roles, settings, resolved), index.provenance(case).member
-    parts = parts_of(
-        files, member, fields, lambda name, path: read_header(fields[name], path, {}), settings
-    )
+
+    def header(name: str, path: str) -> Source:
+        read = functools.partial(read_header, fields[name], path, {})
+        return (
+            _headers.get((index.storage.url, index.revision, name, path), read)
+            if member
+            else read()
+        )
+
+    parts = parts_of(files, member, fields, header, settings)
     assembler = Assembler(fields, settings, resolved, index.storage.url)
     return assembler.assemble(index.names[case], files, member, parts)

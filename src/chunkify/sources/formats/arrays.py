@@ -13,6 +13,8 @@ from chunkify.geometry import Box, Grid, Shape, format_shape, round_up
 from chunkify.sizes import MIB
 from chunkify.sources.ops.combine import stack
 from chunkify.sources.source import (
+    MOST_CASES,
+    MOST_CHANNELS,
     Band,
     Hints,
     Read,
@@ -20,6 +22,7 @@ from chunkify.sources.source import (
     Source,
     Workspace,
     blaming,
+    check_count,
     checked_shape,
     spaced_grid,
     stored_dtype,
@@ -72,6 +75,8 @@ def array_source(header: ArrayHeader, hints: Hints) -> Source:
     count = math.prod(shape[axis] for axis in axes.channels)
     if not count or (axes.case is not None and not shape[axes.case]):
         raise SourceError(f"{path} has the shape {format_shape(shape)}, so it holds nothing.")
+    check_count(path, count, MOST_CHANNELS, "channels")
+    check_count(path, 1 if axes.case is None else shape[axes.case], MOST_CASES, "cases")
     letters = [header.letters[axis] if header.letters else UNKNOWN for axis in axes.space]
     known = [header.spacing.get(letter) for letter in letters]
     grid, notes = Grid.plain(spatial), header.notes

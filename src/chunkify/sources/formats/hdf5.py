@@ -98,7 +98,10 @@ def band_of(attributes: Mapping[str, Any]) -> Band:
 
     def number(*names: str) -> float | None:
         values = (np.ravel(attributes[name]) for name in names if name in attributes)
-        return next((float(own[0]) for own in values if own.dtype.kind in "iuf" and own.size), None)
+        found = next(
+            (own[0].item() for own in values if own.dtype.kind in "iuf" and own.size), None
+        )
+        return found if found is None or found != float(found) else float(found)  # All its digits.
 
     nodata = number("_FillValue", "missing_value")
     scale, offset = number("scale_factor") or 1.0, number("add_offset") or 0.0

@@ -11,20 +11,26 @@ import numpy as np
 
 from chunkify.errors import SourceError
 from chunkify.files import access
+from chunkify.files.temporary import LocalCopy, needing_room
 from chunkify.files.urls import join
 from chunkify.geometry import Grid
 from chunkify.sources.formats.payload import Payload, payload_source
 from chunkify.sources.source import (
+    MOST_CHANNELS,
     Band,
     Read,
     Slab,
     Source,
     Workspace,
     blaming,
+    check_count,
     checked_grid,
+    header_lines,
     unreadable,
     volume_grid,
 )
+
+_MOST_AXES = 10
 
 
 def read_information(path: str, image_io: str = "") -> Any:
@@ -82,20 +88,24 @@ def inspect_metaimage(path: str) -> Source:
 def _metaimage_information(path: str, header_bytes: int) -> Any:
     if access.is_plain(path):
         return read_information(path, "MetaImageIO")
-    header = access.LocalCopy("header.mha")
-    Path(header.path).write_bytes(access.read_start(path, header_bytes))
+    with needing_room():
+        header = LocalCopy("header.mha")
+        Path(header.path).write_bytes(access.read_start(path, header_bytes))
     return read_information(header.path, "MetaImageIO")
 
 
 def _header(path: str) -> tuple[dict[str, str], int]:
     fields: dict[str, str] = {}
     with access.open_file(path) as file:
-        while "ElementDataFile" not in fields:
-            if not (line := file.readline(1 << 16)):
-                raise unreadable(path, "its header names no ElementDataFile")
+        for line in header_lines(path, file):
             key, *value = re.split("[=:]", line.decode(errors="replace"), maxsplit=1)
-            fields[key.strip()] = "".join(value).lstrip("=: \t").strip()
-        return fields, file.tell()
+            key, text = key.strip(), "".join(value).lstrip("=: \t").strip()
+            fields[key] = text
+            if key == "NDims" and not 1 <= float(text) <= _MOST_AXES:  # ITK would crash.
+                raise unreadable(path, f"its NDims is {text}, and the limit is {_MOST_AXES}")
+            if key == "ElementDataFile":
+                return fields, file.tell()
+    raise unreadable(path, "its header names no ElementDataFile")
 
 
 def _data_names(path: str) -> tuple[str, ...]:
@@ -119,6 +129,7 @@ def inspect_whole(path: str, grid: Grid) -> Source:
         reader = read_information(local)
     if reader.GetSize()[::-1] != grid.shape:
         raise unreadable(path, "its axes are in a form that is only read from a single data file")
+    check_count(path, reader.GetNumberOfComponents(), MOST_CHANNELS, "channels")
     bands = (Band(),) * reader.GetNumberOfComponents()
     source = Source(
         path, grid, pixel_dtype(reader), bands, functools.partial(_open_whole, path, names, grid)

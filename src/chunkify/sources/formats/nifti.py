@@ -5,6 +5,7 @@ import functools
 import io
 import math
 import re
+import types
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from chunkify.files import access
 from chunkify.geometry import Box, Grid, Shape, same_grid
+from chunkify.sizes import format_size
 from chunkify.sources.formats.payload import Payload, encoding_of, inflating, payload_source
 from chunkify.sources.source import (
     Read,
@@ -25,12 +27,14 @@ from chunkify.sources.source import (
 
 UNIT_MM = {1: 1e3, 3: 1e-3}  # By the code of the unit: metres and microns.
 _VERSIONS = {348: 1, 540: 2}  # By the size of the header, with which it begins.
+_MOST_EXTENSION_BYTES = 64_000_000
 _FRAME_FIELDS = ("qform_code", "sform_code", "xyzt_units")
 
 
 def inspect_nifti(path: str) -> Source:
     import nibabel
 
+    _check_extensions(path)
     image = nibabel.load(path) if access.is_plain(path) else _from_stream(path)
     if not isinstance(image, nibabel.Nifti1Pair):
         raise unreadable(path, "it is not NIfTI; Analyze files do not say which way is left")
@@ -70,6 +74,29 @@ def _version(path: str) -> int | None:
     with inflating(path) as file:
         start = file.read(4)
     return _VERSIONS.get(int.from_bytes(start, "little")) or _VERSIONS.get(int.from_bytes(start))
+
+
+def _check_extensions(path: str) -> None:
+    """nibabel reads as much as an extension claims to hold."""
+    import nibabel
+    from nibabel.spatialimages import HeaderDataError
+    from nibabel.wrapstruct import WrapStructError
+
+    header, values = pair_of(path) or (path, path)
+    if not (version := _version(header)):
+        return
+    with inflating(header) as file:
+
+        def read(count: int) -> bytes:
+            if not 0 <= count <= _MOST_EXTENSION_BYTES - file.tell():
+                limit = format_size(_MOST_EXTENSION_BYTES)
+                raise unreadable(path, f"its header claims extensions of more than {limit}")
+            return bytes(file.read(count))
+
+        module = getattr(nibabel, f"nifti{version}")
+        kind = getattr(module, f"Nifti{version}{'Header' if header == values else 'PairHeader'}")
+        with contextlib.suppress(HeaderDataError, WrapStructError):  # Loading says it better.
+            kind.from_fileobj(types.SimpleNamespace(read=read, tell=file.tell), check=False)
 
 
 def _from_stream(path: str) -> Any:

@@ -1,5 +1,6 @@
 """NRRD, attached or detached, and the segments of Slicer's `.seg.nrrd`."""
 
+import itertools
 import os
 import re
 from dataclasses import replace
@@ -13,7 +14,14 @@ from chunkify.files.urls import join
 from chunkify.geometry import Grid, Shape
 from chunkify.sources.formats.itk import inspect_whole
 from chunkify.sources.formats.payload import Payload, channel_layout, payload_source
-from chunkify.sources.source import Segment, Source, checked_grid, unreadable, volume_grid
+from chunkify.sources.source import (
+    Segment,
+    Source,
+    checked_grid,
+    header_lines,
+    unreadable,
+    volume_grid,
+)
 from chunkify.sources.units import millimetres
 
 _ENCODINGS = {"raw": "raw", "gzip": "gzip", "gz": "gzip", "bzip2": "bzip2", "bz2": "bzip2"}
@@ -63,8 +71,9 @@ def inspect_nrrd(path: str) -> Source:
     name = join(os.path.dirname(path), data_file) if data_file else path
     with access.open_file(name) as file:
         file.seek(0 if data_file else offset)
+        lines = header_lines(name, file)
         for _ in range(header.get("line skip", 0)):
-            if not file.readline():
+            if not next(lines, None):
                 raise unreadable(path, "it has fewer lines than its header skips")
         offset = file.tell()
     skip = header.get("byte skip", 0)
@@ -97,7 +106,9 @@ def _read_header(path: str, file: BinaryIO) -> tuple[dict[str, Any], dict[str, s
     known = {name.replace(" ", ""): name for name in _FIELDS} | {"centers": "centerings"}
     fields: dict[str, str] = {}
     pairs = {}
-    while line := _text(file.readline()).rstrip():
+    for line in itertools.takewhile(
+        bool, (_text(raw).rstrip() for raw in header_lines(path, file))
+    ):
         if line.startswith("#"):
             continue
         if not (match := re.fullmatch(r"(.*?)(:=|: ?)(.*)", line)):

@@ -19,15 +19,18 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from chunkify.files import access
+from chunkify.files.temporary import needing_room
 from chunkify.geometry import Box, Grid, Shape, box_shape
 from chunkify.sizes import MIB, format_size
 from chunkify.sources.source import (
+    MOST_CHANNELS,
     Band,
     Read,
     Slab,
     Source,
     Workspace,
     blaming,
+    check_count,
     stored_dtype,
     unreadable,
 )
@@ -74,6 +77,7 @@ def check_room(path: str, payload: Payload) -> None:
 def payload_source(path: str, grid: Grid, payload: Payload) -> Source:
     dtype = stored_dtype(path, payload.dtype)
     check_room(path, payload)
+    check_count(path, payload.shape[payload.axes[0]], MOST_CHANNELS, "channels")
     return Source(
         path,
         grid,
@@ -196,11 +200,13 @@ class _Bytes:
         if self._seekable:
             return
         stream = _open_stream(self._payload, self._workspace) if self._at else self._file
-        copy = tempfile.TemporaryFile(dir=self._workspace.scratch)  # noqa: SIM115
-        self._workspace.enter_context(copy)
-        while block := stream.read(_BUFFER):
-            self._workspace.check_running()
-            copy.write(block)
+        with needing_room(self._workspace.scratch):
+            copy = tempfile.TemporaryFile(dir=self._workspace.scratch)  # noqa: SIM115
+            self._workspace.enter_context(copy)
+            while block := stream.read(_BUFFER):
+                self._workspace.check_running()
+                copy.write(block)
+            copy.flush()
         if self._start < 0:
             self._start = max(0, copy.tell() - self._payload.nbytes)
         if copy.tell() < self._start + self._payload.nbytes:
@@ -290,6 +296,8 @@ def _parse(file: BinaryIO, payload: Payload) -> Iterator[bytes]:
         text = (rest + block).replace(b",", b" ")
         words = text.split()
         rest = b"" if text[-1:].isspace() else words.pop()
+        if len(rest) > MIB:
+            raise ValueError("its values are not numbers in text")
         yield np.array([number(word) for word in words], payload.dtype).tobytes()
 
 

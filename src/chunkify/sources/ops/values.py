@@ -8,10 +8,21 @@ from dataclasses import replace
 import numpy as np
 
 from chunkify.errors import SourceError
-from chunkify.geometry import Box, Grid, box_shape, box_start, slab_shape, tiles, whole
+from chunkify.geometry import (
+    Box,
+    Grid,
+    box_shape,
+    box_start,
+    format_shape,
+    slab_shape,
+    tiles,
+    whole,
+)
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace
 
 _SLAB_VALUES = 1 << 23
+_MOST_SEARCHED = 10**11
+_EXACT_IN_FLOAT = 2**53
 
 
 def with_nodata(source: Source, nodata: float) -> Source:
@@ -23,6 +34,14 @@ def with_nodata(source: Source, nodata: float) -> Source:
         source = _nodata_as_mask(source)
     bands = (replace(band, nodata=held, nodata_declared=True) for band in source.bands)
     return replace(source, bands=tuple(bands))
+
+
+def with_exact_nodata(source: Source) -> Source:
+    """A store keeps nodata as a float, so a 64-bit integer beyond a float's digits needs a mask."""
+    is_wide = source.dtype.kind in "iu" and source.dtype.itemsize == 8
+    if is_wide and any(abs(band.nodata) >= _EXACT_IN_FLOAT for band in source.bands):
+        return _nodata_as_mask(source)
+    return source
 
 
 def with_dtype(source: Source, dtype: np.dtype) -> Source:
@@ -49,6 +68,11 @@ def absent(path: str, grid: Grid, dtype: np.dtype, bands: tuple[Band, ...]) -> S
 
 def nonzero_extent(source: Source) -> Box | None:
     """The box around the values that are neither 0 nor nodata, in any channel."""
+    if max(source.grid.shape) >= 2**31 or math.prod(source.grid.shape) > _MOST_SEARCHED:
+        raise SourceError(
+            f"{source.path} has the shape {format_shape(source.grid.shape)}, and --crop nonzero "
+            f"searches at most {_MOST_SEARCHED:,} voxels. Give the box as --crop START:STOP,..."
+        )
     seen = [np.zeros(n, bool) for n in source.grid.shape]
     for box, slab in slabs_of(source):
         counted = (slab.data != 0) & is_valid(source, slab)
@@ -103,13 +127,21 @@ def as_held(value: float, dtype: np.dtype) -> float:
             held = float(dtype.type(value))
         return held if math.isfinite(held) else math.nan
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    value = high if value == float(high) else value  # As a float, the largest is one too large.
     return value if float(value).is_integer() and low <= value <= high else math.nan
 
 
 def is_valid(source: Source, slab: Slab) -> np.ndarray:
     nodata = source.nodata.reshape(-1, *[1] * source.grid.ndim)
     valid = slab.data == slab.data if slab.mask is None else slab.mask & (slab.data == slab.data)
-    return valid if np.isnan(nodata).all() else valid & (slab.data != nodata)
+    if np.isnan(nodata).all():
+        return valid
+    if slab.data.dtype.kind == "f" or slab.data.itemsize < 8:
+        return valid & (slab.data != nodata)
+    for channel, band in enumerate(source.bands):  # A float would stand for its neighbours too.
+        if not math.isnan(held := as_held(band.nodata, slab.data.dtype)):
+            valid[channel] &= slab.data[channel] != slab.data.dtype.type(int(held))
+    return valid
 
 
 def _nodata_as_mask(source: Source) -> Source:

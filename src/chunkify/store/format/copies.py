@@ -14,6 +14,7 @@ from chunkify.store.format.schema import PRIVATE, Array, digest
 from chunkify.store.format.shard import ShardFooter, read_footer, unreadable
 from chunkify.store.storage.base import Data, Range, Storage
 from chunkify.store.storage.cache import DiskCache
+from chunkify.threads import cached_property
 
 if TYPE_CHECKING:
     from chunkify.store.format.index import Index
@@ -117,7 +118,7 @@ class Copies:
         size = int(index.unit_sizes[unit])
         return digest(index.storage.url, self.use.birth, index.unit(unit).token, size, totals)
 
-    @functools.cached_property
+    @cached_property
     def _editions(self) -> set[str]:
         return set(map(self._edition, (None, *range(len(self._index.units)))))
 

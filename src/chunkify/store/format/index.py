@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from chunkify.errors import NotFoundError, listing, suggestion
+from chunkify.errors import DamagedStoreError, NotFoundError, listing, suggestion
 from chunkify.geometry import Grid, Shape
+from chunkify.grouping import rows_by_value
 from chunkify.roles import TARGET
 from chunkify.sizes import MIB
 from chunkify.store.format.copies import CacheUse, Copies
@@ -36,7 +37,7 @@ from chunkify.store.format.schema import (
 from chunkify.store.format.shard import damaged, unreadable
 from chunkify.store.format.versions import FORMAT_1_SETTINGS
 from chunkify.store.storage.base import Storage
-from chunkify.threads import sized_cache, thread_pool
+from chunkify.threads import cached_property, sized_cache, thread_pool
 
 T = TypeVar("T")
 
@@ -112,31 +113,31 @@ class Index:
     def __len__(self) -> int:
         return len(self.places)
 
-    @functools.cached_property
+    @cached_property
     def is_near(self) -> bool:
         """Whether reads wait for no network, at least once the cache is filled."""
         fits = self.copies is not None and self.unit_sizes.sum() <= self.copies.cache.limit
         return bool(self.storage.local or fits)
 
-    @functools.cached_property
+    @cached_property
     def names(self) -> list[str]:
         return list(json.loads(self._columns["names"].tobytes()))
 
-    @functools.cached_property
+    @cached_property
     def numbers(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.names)}
 
-    @functools.cached_property
+    @cached_property
     def places(self) -> np.ndarray:
         """A `PLACE` for each case."""
         return as_records(self._columns["places"], PLACE)
 
-    @functools.cached_property
+    @cached_property
     def units(self) -> np.ndarray:
         """A `UNIT` for each unit."""
         return as_records(self._columns["units"], UNIT)
 
-    @functools.cached_property
+    @cached_property
     def encodings(self) -> np.ndarray:
         """An `ENCODING` for each unit and field."""
         return as_records(self._columns["encodings"], ENCODING)
@@ -146,7 +147,7 @@ class Index:
         """The bytes of each unit's shards."""
         return self._columns["unit sizes"]
 
-    @functools.cached_property
+    @cached_property
     def shapes(self) -> np.ndarray:
         """`(cases, axes)`."""
         return self.units["extent"][self.places["unit"], -self.ndim :]
@@ -208,7 +209,22 @@ class Index:
         return current | {(path, token) for path, token in self.history.retired}
 
     def cases_of(self, unit: int) -> np.ndarray:
-        return np.flatnonzero(self.places["unit"] == unit)
+        return self._cases_by_unit[unit]
+
+    @cached_property
+    def _cases_by_unit(self) -> dict[int, np.ndarray]:
+        return rows_by_value(self.places["unit"])
+
+    def damaged(self, key: str, cause: object, what: str) -> DamagedStoreError:
+        """The error for a file that is not as this revision says, which may be gone itself."""
+        try:
+            self.storage.size(index_key(self.revision))
+        except FileNotFoundError:
+            return DamagedStoreError(
+                f"{self.storage.url} was pruned, overwritten or removed after it was opened, and "
+                f"the old data of {what} is gone. Open it again, and make a new loader."
+            )
+        return damaged(self.storage, key, cause, what)
 
     def grid(self, case: int) -> Grid:
         return self._grid(self._json("grids", case))
@@ -291,7 +307,7 @@ class Index:
             return self._read_file(unit, own.samples_key, functools.partial(decode_samples, own))
         except (FileNotFoundError, ValueError) as error:
             what = self.describe(self.cases_of(unit))
-            raise damaged(self.storage, self.unit(unit).samples_key, error, what) from None
+            raise self.damaged(self.unit(unit).samples_key, error, what) from None
         except OSError as error:
             raise unreadable(self.storage, self.unit(unit).samples_key, error) from error
 

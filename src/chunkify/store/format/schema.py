@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import json
 import math
@@ -13,6 +12,7 @@ import numpy as np
 
 from chunkify.geometry import Box, Grid, Kind, Patch, Shape, ceil_div
 from chunkify.roles import IMAGE, LABEL, ROLES, Role
+from chunkify.threads import cached_property
 
 PRIVATE = "_chunkify"
 """The folder of the files that only chunkify reads."""
@@ -121,7 +121,7 @@ class Layout:
     depth: int = 1
     """The cases in one shard of a stack."""
 
-    @functools.cached_property
+    @cached_property
     def shard_grid(self) -> Shape:
         return tuple(ceil_div(n, edge) for n, edge in zip(self.shape, self.shard, strict=True))
 
@@ -196,7 +196,7 @@ class Array:
     def chunks(self) -> Shape:
         return self.unit.layout.encodings[self.field_number].chunks
 
-    @functools.cached_property
+    @cached_property
     def chunk_grid(self) -> Shape:
         """The chunks in one shard, along the stack, the channels and space."""
         layout = self.unit.layout

@@ -40,7 +40,7 @@ def damaged(storage: Storage, key: str, cause: object, what: str = "") -> Damage
         cause = "the file is missing"
     return DamagedStoreError(
         f"{storage.url}/{key}{f' ({what})' if what else ''} is damaged: {cause}. Run the convert "
-        "command that made the store with --repair, or open the store again if it was replaced."
+        "command that made the store with --repair."
     )
 
 

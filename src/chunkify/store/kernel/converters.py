@@ -7,7 +7,6 @@ pair of types that it serves. It takes the address of an `ARGUMENTS` record.
 
 import contextlib
 import functools
-import threading
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -21,17 +20,17 @@ from chunkify.native.halves import emit_bfloat16, emit_float16
 from chunkify.native.processor import LINE
 from chunkify.store.format.outputs import BFLOAT16, PARAMETERS, Op, Rows, compute_type
 from chunkify.store.kernel.tables import ARGUMENTS
+from chunkify.threads import first_use
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _FLOATS = {4: ir.FloatType(), 8: ir.DoubleType()}
-_compiling = threading.Lock()
 
 
 def converter(
     op: Op, source: np.dtype, target: np.dtype, nodata: bool, clip: bool, rows: Rows
 ) -> int:
     """A converter's address."""
-    with _compiling:
+    with first_use:
         return _compile(op, source, target, nodata, clip, rows)[1]
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import threading
 import warnings
 
 import numpy as np
@@ -14,15 +13,14 @@ from chunkify.store.format.outputs import Op, Rows
 from chunkify.store.kernel.converters import converter
 from chunkify.store.kernel.inflate import inflate_one
 from chunkify.store.kernel.tables import PROGRESS
-
-_first_use = threading.Lock()
+from chunkify.threads import first_use
 
 
 def native_calls(codec: str) -> Calls | None:
     """The native functions, or None where the portable path must be used."""
     if os.environ.get("CHUNKIFY_PORTABLE", "0") not in ("", "0"):
         return None
-    with _first_use:
+    with first_use:
         calls = _tested_calls()
     return calls if calls and calls.can_do(codec) else None
 

@@ -10,6 +10,7 @@ from chunkify.geometry import Box, box_shape, box_start, relative, slab_shape, t
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Input, Op, Output
 from chunkify.store.format.schema import shared_nodata
+from chunkify.threads import first_use
 
 READ_VOXELS = 1 << 24  # Larger reads go in parts, which bounds the memory of their plans.
 
@@ -18,7 +19,8 @@ def read_box(
     index: Index, case: int, field: int, box: Box, channels: range | None = None, op: Op = Op.COPY
 ) -> np.ndarray:
     """A box of stored values, padded with nodata or 0; or, for `Op.VALID`, where all are valid."""
-    from chunkify.store.read.reader import Reader  # It imports numba, which opening need not.
+    with first_use:
+        from chunkify.store.read.reader import Reader  # It imports numba, which opening need not.
 
     spec = index.schema.fields[field]
     channels = channels or range(len(spec.channels))

@@ -17,7 +17,7 @@ from chunkify.native.system import file_name
 from chunkify.sizes import MIB
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import Array
-from chunkify.store.format.shard import ABSENT, ShardFooter, damaged, read_footer, unreadable
+from chunkify.store.format.shard import ABSENT, ShardFooter, read_footer, unreadable
 from chunkify.store.kernel.tables import (
     ARRAYS_A_FIELD,
     BLANK,
@@ -121,7 +121,7 @@ class OpenShards:
                 file = ShardFile(index.storage, key)
                 footer = read_footer(index.storage, array, number)
         except (FileNotFoundError, ValueError) as error:
-            raise damaged(index.storage, key, error, index.describe([case])) from None
+            raise index.damaged(key, error, index.describe([case])) from None
         except OSError as error:
             raise unreadable(index.storage, key, error, index.describe([case])) from error
         self._add(shard, file, footer, anew)
@@ -129,7 +129,7 @@ class OpenShards:
     def _mend(self, index: Index, failure: ShardFailure) -> None:
         file = self.files[failure.shard]
         if index.copies is None or file.storage is not index.copies.cache.files:
-            raise _error(file, failure.cause, index.describe([failure.case])) from None
+            raise _error(index, file, failure.cause, index.describe([failure.case])) from None
         if index.copies.cache.has(file.key):  # One that was merely removed is not bad.
             index.copies.cache.discard(file.key)
             self._bad_copies[failure.shard] += 1
@@ -156,11 +156,11 @@ class OpenShards:
             )
 
 
-def _error(file: ShardFile, cause: object, cases: str) -> StoreError:
+def _error(index: Index, file: ShardFile, cause: object, cases: str) -> StoreError:
     cause = cause or _why_unopened(f"{file.storage.url}/{file.key}")
     if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
         return unreadable(file.storage, file.key, cause, cases)
-    return damaged(file.storage, file.key, cause, cases)
+    return index.damaged(file.key, cause, cases)
 
 
 def _why_unopened(path: str) -> OSError:

@@ -84,6 +84,8 @@ def is_dicom(path: str) -> bool:
     name = os.path.basename(path)
     if name.startswith(".") or name.upper() in _NEVER_IMAGES or not access.is_file(path):
         return False
+    if access.is_special(path):
+        return False
     if name.lower().endswith((".dcm", ".dicom", ".ima")):
         return True
     try:

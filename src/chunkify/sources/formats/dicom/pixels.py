@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from chunkify.files import access
+from chunkify.files.temporary import needing_room
 from chunkify.sources.formats.dicom.files import PIXEL_KEYWORDS, DicomFile
 from chunkify.sources.formats.itk import pixel_dtype, read_information
 from chunkify.sources.source import blaming, unreadable
@@ -90,7 +91,7 @@ class Pixels:
         if alone.PhotometricInterpretation == "MONOCHROME1":  # It would invert those.
             alone.PhotometricInterpretation = "MONOCHROME2"
         alone.PixelData = encapsulate([get_frame(file, frame, number_of_frames=self.frames)])
-        with tempfile.TemporaryDirectory() as folder:
+        with needing_room(), tempfile.TemporaryDirectory() as folder:
             alone.save_as(path := os.path.join(folder, "frame.dcm"), enforce_file_format=True)
             return _by_gdcm(path, (-1,))
 
