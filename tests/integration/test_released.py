@@ -37,12 +37,21 @@ def assert_as_released(name, loader, folder="released"):
             np.testing.assert_array_equal(found, saved[f"{name}/{key}"], strict=True)
 
 
-@pytest.mark.parametrize("kind", ["random", "grid", "centered", "points", "labelled", "listed"])
+@pytest.mark.parametrize("kind", ["grid", "centered", "points", "labelled", "listed"])
 def test_pickled_windows_and_normalisers(kind):
     for normalize in (unpickled("normalize"), Normalize.load("released/normalize.json")):
         assert normalize == Normalize.fit(VOLUMES, "ct")
         windows = unpickled("windows")[kind]
         assert_as_released(kind, Loader(VOLUMES, windows, 4, normalize=normalize))
+
+
+def test_pickled_random_windows_keep_all_but_the_places_of_their_foreground():
+    windows = unpickled("windows")["random"]
+    batches = list(Loader(VOLUMES, windows, 4))
+    starts = np.concatenate([batch["start"] for batch in batches])
+    with np.load("released/batches.npz") as saved:
+        has_moved = (starts != saved["random/start"]).any(axis=1)
+    assert has_moved.sum() <= windows.foreground * windows.count < windows.count
 
 
 def test_a_loaders_state():

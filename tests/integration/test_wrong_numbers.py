@@ -15,7 +15,7 @@ import chunkify
 from chunkify import ChunkifyWarning, GridWindows, Loader, PointWindows, RandomWindows, UsageError
 from chunkify.loading import prefetch
 from chunkify.loading.batcher import Batcher
-from chunkify.sampling import random as random_windows
+from chunkify.sampling import foreground
 
 GRID = GridWindows()
 
@@ -219,13 +219,13 @@ def test_reading_ahead_is_bounded_in_bytes(store, monkeypatch):
 
 
 def test_foreground_positions_are_kept_up_to_a_size(monkeypatch):
-    monkeypatch.setattr(random_windows, "POSITIONS_CACHE_BYTES", 5000)
+    monkeypatch.setattr(foreground, "POSITIONS_CACHE_BYTES", 5000)
     for n in range(12):
         npy(f"d/{n}.npy", noise(16, 16, high=3, seed=n))
     store = convert(image="d/{case}.npy", label="d/{case}.npy")
     loader = Loader(store, RandomWindows(200, foreground=1), 200)
     assert len(set(next(iter(loader))["case"])) == 12
-    assert 0 < len(loader._pipeline.bound.take.__self__._positions.cache) <= 3
+    assert 0 < len(loader._pipeline.bound.take.__self__._voxels[0]._samples.cache) <= 3
 
 
 DEEP, HUGE = "[" * 5000 + "]" * 5000, "9" * 5000

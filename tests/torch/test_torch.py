@@ -6,6 +6,7 @@ import textwrap
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import convert, noise, npy, pairs, python, windows_of
 

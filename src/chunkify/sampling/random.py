@@ -191,7 +191,8 @@ class _Sampler:
         return cases, shifted_inside(starts, self._size, low, high)
 
     def _on_label(self, draw: _Draw, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        pairs = self._pairs[self._among_pairs.draw(draw("class"), groups)]
+        stream = "class" if self._windows.balance else "case"  # That one has chosen the group.
+        pairs = self._pairs[self._among_pairs.draw(draw(stream), groups)]
         cases, draws = pairs["case"], np.column_stack([draw("voxel"), draw("neighbour")])
         points = np.empty((len(pairs), len(self._size)), np.int64)
         for label, rows in rows_by_value(self._label_of_group[groups]).items():
