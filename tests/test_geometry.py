@@ -7,7 +7,7 @@ import SimpleITK as sitk
 from helpers import itk_affine, itk_image, noise
 
 from chunkify import UsageError, geometry
-from chunkify.geometry import Grid
+from chunkify.geometry.grids import Grid
 
 
 def volume_grid(image):

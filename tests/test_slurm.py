@@ -3,8 +3,9 @@ import os
 import psutil
 import pytest
 
-from chunkify import ChunkifyWarning, UsageError, resources
-from chunkify.conversion.recipe import make_recipe
+from chunkify import ChunkifyWarning, UsageError
+from chunkify.conversion.options.recipe import make_recipe
+from chunkify.runtime import resources
 
 RESUBMITTED = {"ARRAY_TASK_ID": 7, "ARRAY_TASK_MIN": 3, "ARRAY_TASK_MAX": 7, "ARRAY_TASK_COUNT": 2}
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from chunkify import SourceError
-from chunkify.tables import read_table
+from chunkify.files.tables import read_table
 
 
 def table(text, *wanted):

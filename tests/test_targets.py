@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from chunkify import ChunkifyWarning, SourceError
-from chunkify.targets import as_targets
+from chunkify.files.columns import as_targets
 
 
 def targets(*cells):

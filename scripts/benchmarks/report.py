@@ -5,8 +5,8 @@ from pathlib import Path
 
 from benchmarks.augmented import AVX2, OURS, TWO_THREADS
 from benchmarks.peers import COMPRESSED
-from chunkify.geometry import format_shape
-from chunkify.sizes import format_size
+from chunkify.geometry.boxes import format_shape
+from chunkify.runtime.sizes import format_size
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 

@@ -14,10 +14,10 @@ import services
 from helpers import ROOT, cli, convert, files_of, noise, npy, pairs, python, shards_of, tiff, volume
 
 import chunkify
-from chunkify import resources
-from chunkify.conversion.plan import headers
-from chunkify.conversion.recipe import make_recipe
+from chunkify.conversion.inspect import headers
+from chunkify.conversion.options.recipe import make_recipe
 from chunkify.conversion.write import execution
+from chunkify.runtime import resources
 
 
 @pytest.fixture

@@ -169,7 +169,7 @@ def count_calls(monkeypatch, owner, name):
 def test_a_tile_looks_only_at_the_points_near_it(crs, west, monkeypatch):
     import rasterio
 
-    from chunkify.geometry import Grid
+    from chunkify.geometry.grids import Grid
 
     for row, col in np.ndindex(6, 6):
         place = rasterio.Affine(0.25, 0, west + 4 * col, 0, -0.25, 40 - 4 * row)

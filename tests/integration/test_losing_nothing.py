@@ -14,8 +14,7 @@ from helpers import cli, convert, files_of, noise, npy, pairs, python, tiff
 
 import chunkify
 from chunkify import SourceError, StoreError, UsageError
-from chunkify.conversion import run
-from chunkify.conversion.plan import survey
+from chunkify.conversion import run, survey
 from chunkify.store.format import metadata
 from chunkify.store.storage.local import LocalStorage
 

@@ -53,7 +53,7 @@ def test_formats_equal_rasterio(name, options):
 def test_each_row_of_tiles_is_read_once(monkeypatch):
     rows, read = [], raster._read_window
     monkeypatch.setattr(raster, "_read_window", lambda *a: (rows.append(a[2][0]), read(*a))[1])
-    monkeypatch.setattr("chunkify.conversion.plan.units._TASKS_PER_WAY", 1)
+    monkeypatch.setattr("chunkify.conversion.write.units._TASKS_PER_WAY", 1)
     convert(
         tiff("a.tif", noise(100, 64), tiled=True, blockxsize=32, blockysize=32),
         patch=7,

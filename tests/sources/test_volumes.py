@@ -172,7 +172,7 @@ def test_a_header_that_claims_too_much_is_refused(encoding):
 
 @pytest.mark.parametrize("encoding", ["raw", "gzip", "bzip2", "text"])
 def test_fuzzed_nrrd_is_refused_or_equals_pynrrd(encoding):
-    from chunkify.geometry import whole
+    from chunkify.geometry.boxes import whole
     from chunkify.sources.readers import inspect
     from chunkify.sources.source import Hints, Workspace
 

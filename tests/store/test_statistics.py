@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from helpers import noise
 
-from chunkify.geometry import tiles, whole
-from chunkify.roles import IMAGE, LABEL
+from chunkify.geometry.boxes import tiles, whole
+from chunkify.spec.roles import IMAGE, LABEL
 from chunkify.store.format import statistics
 from chunkify.store.format.records import BAND
 from chunkify.store.format.schema import FieldSpec

@@ -66,7 +66,7 @@ def test_a_gain_does_not_make_float16_infinite():
 def test_the_ranks_of_a_node_share_its_cores(variables, gpus, threads, monkeypatch):
     loader = PatchLoader(convert(npy("a.npy", np.ones(8))), GridWindows())
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(32)), raising=False)
-    monkeypatch.setattr("chunkify.resources._cgroup_folders", lambda controller: ())
+    monkeypatch.setattr("chunkify.runtime.resources._cgroup_folders", lambda controller: ())
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))

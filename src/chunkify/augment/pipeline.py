@@ -7,7 +7,7 @@ from chunkify.augment.intensity import Blur, Contrast, Gain, Gamma, LowResolutio
 from chunkify.augment.spatial import Elastic, Flip, ResizedCrop, Rotate, Zoom
 from chunkify.augment.step import Step
 from chunkify.errors import UsageError, check_choice, shown
-from chunkify.geometry import Shape, parse_extent
+from chunkify.geometry.boxes import Shape, parse_extent
 
 PRESETS = ("nnunet",)
 _ANISOTROPIC = 3  # A patch whose longest edge is over so many times its first is turned in slices.

@@ -15,9 +15,9 @@ from chunkify.augment.kernel.tables import (
 )
 from chunkify.augment.pipeline import Pipeline
 from chunkify.augment.spatial import Elastic, Flip, Frame, ResizedCrop, Rotate, SpatialStep
-from chunkify.counters import scramble, uniform
-from chunkify.geometry import Shape, ceil_div
+from chunkify.geometry.boxes import Shape, ceil_div
 from chunkify.native.processor import LINE
+from chunkify.numeric.counters import scramble, uniform
 from chunkify.store.format.index import Index
 from chunkify.store.format.records import in_3d
 from chunkify.store.format.statistics import NONZERO, ZEROS

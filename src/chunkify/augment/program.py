@@ -12,11 +12,11 @@ from chunkify.augment.kernel.tables import FIELD, INTO_BOX, TONE, Scratch
 from chunkify.augment.pipeline import Pipeline
 from chunkify.augment.placement import Placer, Sites
 from chunkify.augment.spatial import ResizedCrop, SpatialStep
-from chunkify.counters import scramble
 from chunkify.errors import UsageError, shown, suggestion
-from chunkify.geometry import Shape, format_shape, round_up
+from chunkify.geometry.boxes import Shape, format_shape, round_up
 from chunkify.native.processor import LINE
-from chunkify.sizes import MIB, format_size
+from chunkify.numeric.counters import scramble
+from chunkify.runtime.sizes import MIB, format_size
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import BFLOAT16, Op, Output, bits_of
 from chunkify.store.format.schema import FieldSpec

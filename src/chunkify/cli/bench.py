@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from chunkify.cli.common import augment_option, echo_rows, size_option, store_argument, verbosity
-from chunkify.threads import MOST_THREADS
+from chunkify.runtime.threads import MOST_THREADS
 
 if TYPE_CHECKING:
     from chunkify.reports.bench import Speeds
@@ -49,7 +49,7 @@ def command(
 
 
 def echo_speeds(speeds: "Speeds") -> None:
-    from chunkify.geometry import format_shape
+    from chunkify.geometry.boxes import format_shape
 
     sources, gain = f"not measured: {speeds.sources_problem}", ""
     if speeds.sources:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from chunkify.cli.common import is_quiet, say, verbosity
-from chunkify.conversion import parsers
-from chunkify.conversion.options import GROUPS, OPTIONS, STORE, Option, flag
+from chunkify.conversion.options import parsers
+from chunkify.conversion.options.declarations import GROUPS, OPTIONS, STORE, Option, flag
 from chunkify.conversion.scopes import latest_for_each_field
 from chunkify.errors import counted, without_secrets
 
@@ -68,7 +68,7 @@ def command(config: str | None, **options: Any) -> None:
       chunkify convert -o layers.zarr --patch 7,7 --image 'layers/{channel}.tif'
       chunkify convert -o chips.zarr --patch 512 --manifest train.csv --image B02,B03 --label mask
     """
-    from chunkify.conversion.recipe import make_recipe
+    from chunkify.conversion.options.recipe import make_recipe
     from chunkify.conversion.run import run
     from chunkify.files.runs import one_run
 
@@ -95,7 +95,7 @@ def command(config: str | None, **options: Any) -> None:
 
 def echo_summary(outcome: "Outcome") -> None:
     from chunkify.reports.info import sizes
-    from chunkify.sizes import format_size
+    from chunkify.runtime.sizes import format_size
     from chunkify.store.store import as_view
 
     if (store := outcome.store) is None:

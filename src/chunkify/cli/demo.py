@@ -28,10 +28,10 @@ def command(keep: Path | None) -> None:
       chunkify demo --keep demo && chunkify preview demo/ct.zarr
     """
     from chunkify.cli.phantoms import write_phantoms
-    from chunkify.conversion.recipe import make_recipe
+    from chunkify.conversion.options.recipe import make_recipe
     from chunkify.conversion.run import run
-    from chunkify.progress import Console
     from chunkify.reports.bench import bench
+    from chunkify.runtime.progress import Console
     from chunkify.store.store import as_store
 
     if keep and keep.exists() and (keep.is_file() or any(keep.iterdir())):

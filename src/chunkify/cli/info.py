@@ -22,9 +22,9 @@ def command(store: str, as_json: bool) -> None:
     Example:
       chunkify info ct.zarr
     """
-    from chunkify.geometry import format_shape
+    from chunkify.geometry.boxes import format_shape
     from chunkify.reports.info import span, summary
-    from chunkify.sizes import format_size
+    from chunkify.runtime.sizes import format_size
     from chunkify.store.format.root import open_index
     from chunkify.store.storage.locations import open_storage
 

@@ -17,8 +17,8 @@ def command(store: str, sources: bool) -> None:
     Example:
       chunkify verify ct.zarr --sources
     """
-    from chunkify.progress import Console
     from chunkify.reports.verify import verify
+    from chunkify.runtime.progress import Console
     from chunkify.store.format.root import open_index
     from chunkify.store.storage.locations import open_storage
 

@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from chunkify.conversion.options import OPTIONS
-from chunkify.conversion.recipe import make_recipe
+from chunkify.conversion.options.declarations import OPTIONS
+from chunkify.conversion.options.recipe import make_recipe
 from chunkify.conversion.run import run
 from chunkify.errors import ChunkifyWarning, bullets
 from chunkify.files.runs import one_run

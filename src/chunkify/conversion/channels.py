@@ -5,7 +5,7 @@ from typing import Any
 
 from chunkify.conversion.scopes import split_field
 from chunkify.errors import UsageError, shown, suggestion
-from chunkify.roles import LABEL, Role
+from chunkify.spec.roles import LABEL, Role
 
 
 def parse_channels(value: Any, images: Sequence[str]) -> tuple[str, ...]:

@@ -7,25 +7,25 @@ import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
-from chunkify.conversion.options import Recipe
-from chunkify.conversion.plan import forecast
-from chunkify.conversion.plan.alignment import describe_placement
-from chunkify.conversion.plan.assembly import CasePlan
-from chunkify.conversion.plan.doubts import lost_classes
-from chunkify.conversion.plan.originals import displaced_files, inputs_of
-from chunkify.conversion.plan.picture_doubts import smoothed_labels
-from chunkify.conversion.plan.survey import Survey, survey
-from chunkify.conversion.plan.units import UnitPlan, make_tasks, plan_units, share
-from chunkify.conversion.write import destination
+from chunkify.conversion.align.aligner import describe_placement
+from chunkify.conversion.align.assembly import CasePlan
+from chunkify.conversion.checks.cases import lost_classes
+from chunkify.conversion.checks.pictures import smoothed_labels
+from chunkify.conversion.options.declarations import Recipe
+from chunkify.conversion.survey import Survey, survey
+from chunkify.conversion.update.originals import displaced_files, inputs_of
+from chunkify.conversion.write import destination, forecast
 from chunkify.conversion.write.destination import State
 from chunkify.conversion.write.execution import check_memory, execute, memory_budget
 from chunkify.conversion.write.repair import repair
 from chunkify.conversion.write.stored import difference_from_sources
 from chunkify.conversion.write.tasks import Task
+from chunkify.conversion.write.units import UnitPlan, make_tasks, plan_units, share
 from chunkify.errors import SourceError, UsageError, bullets, listing
 from chunkify.files.urls import is_url
-from chunkify.progress import Console
-from chunkify.resources import usable_cores
+from chunkify.runtime.progress import Console
+from chunkify.runtime.resources import usable_cores
+from chunkify.runtime.threads import thread_pool
 from chunkify.store.format.index import History, Index
 from chunkify.store.format.inputs import Inputs
 from chunkify.store.format.root import open_index
@@ -38,7 +38,6 @@ from chunkify.store.store import Store
 from chunkify.store.write.commit import commit
 from chunkify.store.write.sweep import sweep_all_but, sweep_unfinished, tidy
 from chunkify.store.write.units import UnitCases, finish_units, units_of
-from chunkify.threads import thread_pool
 
 _SHOWN_CLASHES = 3
 _WAITING_WORKERS = 8

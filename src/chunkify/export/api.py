@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from chunkify.conversion.plan.originals import check_no_input
+from chunkify.conversion.update.originals import check_no_input
 from chunkify.conversion.write.stored import stored_source
 from chunkify.errors import UsageError, check_choice, listing
 from chunkify.export.geotiff import sidecars, write_geotiff

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.geometry import Box, slab_shape, tiles, whole
+from chunkify.geometry.boxes import Box, slab_shape, tiles, whole
 from chunkify.sources.formats.nifti import UNIT_MM
 from chunkify.sources.source import Slab, Source, Workspace
 from chunkify.sources.units import millimetres

@@ -18,8 +18,8 @@ from chunkify.files.archives import Archive
 from chunkify.files.entries import FOLDER, Entry, Memo
 from chunkify.files.temporary import LocalCopy, needing_room
 from chunkify.files.urls import is_url, join
-from chunkify.sizes import MIB
-from chunkify.threads import thread_pool
+from chunkify.runtime.sizes import MIB
+from chunkify.runtime.threads import thread_pool
 
 REQUESTS_AT_ONCE = 32
 _ZIP = re.compile(r"\.zip(?=[/\\]|$)", re.IGNORECASE)

@@ -16,7 +16,7 @@ from chunkify.files.urls import address_of, is_http, split
 from chunkify.network.connection import Request
 from chunkify.network.outages import RefusedError
 from chunkify.network.server import Server
-from chunkify.sizes import MIB
+from chunkify.runtime.sizes import MIB
 
 _BLOCK = 16 << 10  # Most headers fit in one.
 _LONGEST_GUESS = 8 * MIB

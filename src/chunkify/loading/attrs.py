@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from chunkify.errors import UsageError, shown, warn
+from chunkify.files.columns import Targets, as_targets, is_empty, odd_row
 from chunkify.store.format.index import Index
-from chunkify.targets import Targets, as_targets, is_empty, odd_row
 
 
 def batch_attrs(

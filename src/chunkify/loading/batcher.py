@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from chunkify.augment.reader import AugmentingReader
-from chunkify.counters import key_of
 from chunkify.errors import TransformError, UsageError, warn
-from chunkify.geometry import Shape, format_shape
+from chunkify.geometry.boxes import Shape, format_shape
 from chunkify.loading.pool import Pool
 from chunkify.loading.samples import SampleSpec
 from chunkify.loading.transforms import PerThread, Sample, Transform
 from chunkify.native.processor import aligned_bytes
-from chunkify.resources import usable_memory
+from chunkify.numeric.counters import key_of
+from chunkify.runtime.resources import usable_memory
+from chunkify.runtime.sizes import MIB, format_size
 from chunkify.sampling.windows import WindowBatch
-from chunkify.sizes import MIB, format_size
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import as_type
 from chunkify.store.read.reader import Reader

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chunkify.counters import key_of, permute
+from chunkify.numeric.counters import key_of, permute
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import UsageError
-from chunkify.geometry import ceil_div
+from chunkify.geometry.boxes import ceil_div
 from chunkify.sampling.lattice import Lattice
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Input, Op, Output

@@ -12,7 +12,7 @@ from typing import Any
 
 from chunkify.augment.pipeline import Augment
 from chunkify.errors import UsageError, check_count, listing, suggestion, warn
-from chunkify.geometry import format_shape
+from chunkify.geometry.boxes import format_shape
 from chunkify.loading.arguments import with_shared_help
 from chunkify.loading.batcher import Arrays, Batcher, Collate, Job
 from chunkify.loading.epochs import Bookmark, RankSchedule, window_indexes
@@ -24,9 +24,9 @@ from chunkify.loading.prefetch import PREFETCH_BYTES, cut, job_length, prefetch,
 from chunkify.loading.reshaping import Regions
 from chunkify.loading.samples import SampleOptions
 from chunkify.loading.transforms import Sample, Transform
+from chunkify.runtime.threads import MOST_THREADS
 from chunkify.sampling.windows import Windows
 from chunkify.store.store import Store, as_store
-from chunkify.threads import MOST_THREADS
 
 _BLOCK_WINDOWS, _BLOCK_JOBS = 16384, 64  # Windows are computed for many jobs at a time.
 _MOST_WINDOWS = 2**63 - 1

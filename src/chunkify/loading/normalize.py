@@ -14,12 +14,12 @@ from numpy.typing import ArrayLike
 from chunkify.errors import SourceError, UsageError, check_choice, listing, suggestion
 from chunkify.files.outputs import output_path, replacing
 from chunkify.files.runs import one_run
+from chunkify.files.text import given_name, read_text
 from chunkify.loading.fitting import case_moments, foreground, percentiles, pooled, usable
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import FieldSpec
 from chunkify.store.splits import View
 from chunkify.store.store import Store, as_view
-from chunkify.text import given_name, read_text
 
 _UNCHANGED = np.array([[0], [1], [-np.inf], [np.inf]])
 _METHODS = ("zscore", "case", "ct", "percentile")

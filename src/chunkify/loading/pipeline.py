@@ -8,11 +8,11 @@ import numpy as np
 
 from chunkify.augment.pipeline import as_pipeline
 from chunkify.augment.placement import Sites
-from chunkify.counters import key_of, scramble
-from chunkify.grouping import rows_by_value
 from chunkify.loading.batcher import Arrays, Batcher, Collate, Job
 from chunkify.loading.samples import SampleOptions, SampleSpec
 from chunkify.loading.transforms import Transform
+from chunkify.numeric.counters import key_of, scramble
+from chunkify.numeric.grouping import rows_by_value
 from chunkify.sampling.regions import readable_around
 from chunkify.sampling.windows import WindowBatch, Windows, bind
 from chunkify.store.format.schema import digest

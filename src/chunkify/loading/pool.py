@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from chunkify.geometry import Shape
+from chunkify.geometry.boxes import Shape
 
 Allocate = Callable[[int], np.ndarray]
 

@@ -9,13 +9,13 @@ from concurrent.futures import Future
 from typing import Any
 
 from chunkify.errors import UsageError
-from chunkify.geometry import ceil_div
+from chunkify.geometry.boxes import ceil_div
 from chunkify.loading.batcher import Batcher, Job
 from chunkify.loading.transforms import Sample
-from chunkify.resources import ranks_sharing_cores, usable_cores
-from chunkify.sizes import MIB
+from chunkify.runtime.resources import ranks_sharing_cores, usable_cores
+from chunkify.runtime.sizes import MIB
+from chunkify.runtime.threads import thread_pool
 from chunkify.store.format.index import Index
-from chunkify.threads import thread_pool
 
 _MOST_THREADS = 16
 _WAITING_THREADS = 8  # They hide the network.

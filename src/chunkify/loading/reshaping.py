@@ -6,7 +6,7 @@ from numbers import Integral
 import numpy as np
 
 from chunkify.errors import UsageError, shown, suggestion
-from chunkify.geometry import Shape, format_shape
+from chunkify.geometry.boxes import Shape, format_shape
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Output
 

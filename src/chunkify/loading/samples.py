@@ -16,9 +16,9 @@ from chunkify.loading.label_maps import ClassMap, LabelMap, maps_by_label
 from chunkify.loading.mirrors import Mirror
 from chunkify.loading.normalize import Normalizing, as_normalize, kernel_parameters
 from chunkify.loading.reshaping import Regions, Reshaping
-from chunkify.roles import TARGET
 from chunkify.sampling.validity import validity_output
 from chunkify.sampling.windows import BoundWindows, WindowBatch
+from chunkify.spec.roles import TARGET
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import BFLOAT16, Input, Op, Output
 from chunkify.store.format.schema import FieldSpec

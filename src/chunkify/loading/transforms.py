@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.counters import key_of
 from chunkify.errors import UsageError, shown
+from chunkify.numeric.counters import key_of
 
 Sample = dict[str, Any]
 Transform = Callable[..., Sample]

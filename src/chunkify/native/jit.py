@@ -8,7 +8,7 @@ import numba
 from numba.core import types
 
 from chunkify.native.cache import CheckedCache
-from chunkify.threads import first_use, hold_across_forks
+from chunkify.runtime.threads import first_use, hold_across_forks
 
 _known_options: Collection[str] = ("nogil", "error_model", "fastmath")
 """The others only save time, and are left out if this numba lacks them."""

@@ -14,7 +14,7 @@ from urllib.parse import quote, urlsplit
 from chunkify.errors import StoreError
 from chunkify.network.ranges import RangeClient
 from chunkify.network.signing import Signer
-from chunkify.threads import POLL_SECONDS, check_stopped
+from chunkify.runtime.threads import POLL_SECONDS, check_stopped
 
 CONNECTIONS = 64
 SILENCE_SECONDS = 12.0

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from http import HTTPStatus
 
 from chunkify.errors import StoreError, warn
-from chunkify.threads import pause
+from chunkify.runtime.threads import pause
 
 PATIENCE_SECONDS = 65.0
 _NO_SUCH_HOST_SECONDS = 5.0  # An address that has never answered is most likely mistyped.

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.geometry import (
+from chunkify.geometry.boxes import (
     Box,
-    Grid,
     Shape,
     box_shape,
     box_start,
@@ -19,7 +18,8 @@ from chunkify.geometry import (
     slab_shape,
     tiles,
 )
-from chunkify.grouping import rows_by_value
+from chunkify.geometry.grids import Grid
+from chunkify.numeric.grouping import rows_by_value
 from chunkify.sampling.regions import regions_of
 from chunkify.sampling.validity import Validity
 from chunkify.sources.ops.resample import regrid

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chunkify.errors import UsageError
-from chunkify.geometry import Patch, Shape, format_shape, parse_extent
+from chunkify.geometry.boxes import Patch, Shape, format_shape, parse_extent
 from chunkify.sampling.lattice import grid_counts, grid_steps
 from chunkify.sampling.windows import shifted_inside
 

@@ -9,7 +9,7 @@ from chunkify.errors import UsageError
 from chunkify.loading.label_maps import LabelMap, predicted_label
 from chunkify.loading.reshaping import Regions, numbered_regions
 from chunkify.prediction.device import Array, Device
-from chunkify.roles import IMAGE, LABEL
+from chunkify.spec.roles import IMAGE, LABEL
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import FieldSpec
 

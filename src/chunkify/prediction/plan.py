@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from chunkify.geometry import Grid, Shape
+from chunkify.geometry.boxes import Shape
+from chunkify.geometry.grids import Grid
 from chunkify.prediction.coverage import Coverage
 from chunkify.prediction.heads import FIELD, Head
 from chunkify.prediction.resampling import aligned_map

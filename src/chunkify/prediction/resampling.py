@@ -7,21 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkify.crs import same_crs
-from chunkify.geometry import (
-    TOLERANCE,
+from chunkify.geometry.boxes import (
     Box,
-    Grid,
     box_shape,
     box_start,
     corners,
-    index_map,
     intersect,
-    placement,
     slab_shape,
     tiles,
     whole,
 )
+from chunkify.geometry.crs import same_crs
+from chunkify.geometry.grids import TOLERANCE, Grid, index_map, placement
 from chunkify.prediction.device import Array, Device
 from chunkify.sources.ops.resample import indexes_in, source_indexes
 

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from chunkify.conversion.plan.originals import inputs_of
+from chunkify.conversion.update.originals import inputs_of
 from chunkify.conversion.write import destination
 from chunkify.errors import DamagedStoreError, UsageError
 from chunkify.prediction.plan import Plan
 from chunkify.prediction.tasks import Model, run_tasks
 from chunkify.prediction.writing import is_done, share, tasks_of
-from chunkify.progress import Console
+from chunkify.runtime.progress import Console
+from chunkify.runtime.threads import pause
 from chunkify.store.format.index import History, Index
 from chunkify.store.format.root import read_pending, read_root
 from chunkify.store.format.schema import DATA_FOLDERS
@@ -26,7 +27,6 @@ from chunkify.store.store import Store
 from chunkify.store.write.commit import commit
 from chunkify.store.write.sweep import sweep_all_but, tidy
 from chunkify.store.write.units import finish_units
-from chunkify.threads import pause
 
 _SETTINGS = {"derived": True}
 _RETRY_SECONDS = 0.2

@@ -12,11 +12,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from chunkify.geometry import Box, Shape, box_shape, ceil_div, whole
+from chunkify.geometry.boxes import Box, Shape, box_shape, ceil_div, whole
 from chunkify.prediction.device import Array, Device, Spool
 from chunkify.prediction.footprints import Axis, Footprint
-from chunkify.sizes import MIB
-from chunkify.threads import sized_cache
+from chunkify.runtime.sizes import MIB
+from chunkify.runtime.threads import sized_cache
 
 Blocks = Iterator[tuple[Box, Array]]
 """Boxes of a case with their `(channels, *box)` scores, each after those at lower indexes."""

@@ -12,18 +12,18 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from chunkify.geometry import Box, Shape, box_shape, intersect, relative, round_up
+from chunkify.geometry.boxes import Box, Shape, box_shape, intersect, relative, round_up
 from chunkify.prediction.device import Array, Device, Spool, spool
 from chunkify.prediction.footprints import Footprint
 from chunkify.prediction.plan import Plan
 from chunkify.prediction.resampling import Resampler
 from chunkify.prediction.stitching import Blender, Spreader, Stitcher
 from chunkify.prediction.writing import Fragment, Task, write_shard
-from chunkify.progress import Console
+from chunkify.runtime.progress import Console
+from chunkify.runtime.threads import thread_pool
 from chunkify.sampling.windows import WindowBatch
 from chunkify.store.storage.base import Storage
 from chunkify.store.storage.local import LocalStorage
-from chunkify.threads import thread_pool
 
 _WRITES_AHEAD = 2
 _LAST = (math.inf,)

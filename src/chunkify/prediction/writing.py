@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkify.geometry import Box, box_shape, relative
+from chunkify.geometry.boxes import Box, box_shape, relative
 from chunkify.prediction.plan import Plan
 from chunkify.sources.source import Workspace
 from chunkify.store.format.schema import CaseHeader, Schema, Unit, unit_arrays

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chunkify.conversion.plan.originals import original_case
+from chunkify.conversion.update.originals import original_case
 from chunkify.errors import SourceError
 from chunkify.files.runs import one_run
-from chunkify.geometry import Shape, box_at, intersect, whole
+from chunkify.geometry.boxes import Shape, box_at, intersect, whole
 from chunkify.loading.batcher import Arrays
 from chunkify.loading.loader import Loader
 from chunkify.loading.pipeline import SamplePipeline
 from chunkify.loading.prefetch import cores_for_loading
 from chunkify.loading.samples import SampleOptions
+from chunkify.runtime.sizes import MIB
 from chunkify.sampling.random import RandomWindows
 from chunkify.sampling.windows import Size
-from chunkify.sizes import MIB
 from chunkify.sources.source import Workspace
 from chunkify.store.store import Store, as_view
 

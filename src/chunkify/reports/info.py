@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.crs import crs_name
 from chunkify.errors import listing
-from chunkify.geometry import format_shape, mixed_spacings, resolve
+from chunkify.geometry.boxes import format_shape, resolve
+from chunkify.geometry.crs import crs_name
+from chunkify.geometry.grids import mixed_spacings
 from chunkify.reports.maps import bounds, zero_borders
 from chunkify.store.case import summarize
 from chunkify.store.format.index import Index

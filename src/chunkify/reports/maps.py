@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.crs import crs_name, reproject_points
 from chunkify.errors import StoreError
-from chunkify.geometry import Grid, whole
+from chunkify.geometry.boxes import whole
+from chunkify.geometry.crs import crs_name, reproject_points
+from chunkify.geometry.grids import Grid
 from chunkify.store.format.index import Index
 from chunkify.store.format.statistics import MAXIMUM, NONZERO, ZEROS
 from chunkify.store.read.boxes import read_box

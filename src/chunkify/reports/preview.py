@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from chunkify.conversion.plan.originals import check_no_input
+from chunkify.conversion.update.originals import check_no_input
 from chunkify.errors import UsageError, counted, shown, suggestion
 from chunkify.files import access
 from chunkify.files.outputs import output_path, replacing
-from chunkify.geometry import Grid, format_shape
+from chunkify.geometry.boxes import format_shape
+from chunkify.geometry.grids import Grid
 from chunkify.loading.loader import Loader
 from chunkify.loading.pipeline import SamplePipeline
 from chunkify.reports.samples import pipeline_of, samples_of

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import UsageError
-from chunkify.geometry import ceil_div, format_shape
+from chunkify.geometry.boxes import ceil_div, format_shape
 from chunkify.loading.pipeline import SamplePipeline
 from chunkify.reports.sheet import SCENE_EDGE, Picture, Scene, Stretch, class_map
 from chunkify.store.format.outputs import Output

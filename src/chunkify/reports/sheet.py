@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from chunkify.geometry import Grid
+from chunkify.geometry.grids import Grid
 
 Colour = tuple[int, ...]
 _PANEL, _GAP, _LINE = 232, 8, 17

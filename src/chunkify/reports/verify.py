@@ -4,12 +4,12 @@ from chunkify.conversion.write.stored import difference_from_sources
 from chunkify.errors import listing
 from chunkify.files.runs import one_run
 from chunkify.files.urls import ARRAY_PREFIX
-from chunkify.progress import Console
 from chunkify.reports.zarr_check import check_with_zarr
-from chunkify.resources import usable_cores
+from chunkify.runtime.progress import Console
+from chunkify.runtime.resources import usable_cores
+from chunkify.runtime.threads import thread_pool
 from chunkify.store.format.index import Index
 from chunkify.store.read.check import Damage, check_shared, check_unit, records_by_unit
-from chunkify.threads import thread_pool
 
 
 @one_run()

@@ -9,7 +9,7 @@ import zarr
 
 from chunkify.conversion.write.stored import differences, stored_source
 from chunkify.errors import ChunkifyError
-from chunkify.geometry import Box, box_shape
+from chunkify.geometry.boxes import Box, box_shape
 from chunkify.sources.formats.zarr_store import FilesStore
 from chunkify.sources.source import Slab, Workspace
 from chunkify.store.format.index import Index

@@ -12,9 +12,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from chunkify.counters import key_of, permute, uniform
 from chunkify.errors import UsageError, warn
-from chunkify.geometry import TOLERANCE, Grid, Shape, box_sums, format_shape, resolve, running_sums
+from chunkify.geometry.boxes import Shape, box_sums, format_shape, resolve, running_sums
+from chunkify.geometry.grids import TOLERANCE, Grid
+from chunkify.numeric.counters import key_of, permute, uniform
 from chunkify.sampling.ground import Outlines, footprints
 from chunkify.store.format.index import Index
 from chunkify.store.splits import Blocks

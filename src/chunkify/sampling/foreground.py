@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkify.geometry import Shape, box_shape, box_start, slab_shape, tiles
-from chunkify.grouping import rows_by_value
+from chunkify.geometry.boxes import Shape, box_shape, box_start, slab_shape, tiles
+from chunkify.numeric.grouping import rows_by_value
+from chunkify.runtime.sizes import MIB
+from chunkify.runtime.threads import sized_cache
 from chunkify.sampling.regions import Regions, region_around
-from chunkify.sizes import MIB
 from chunkify.store.format.outputs import Input, Op, Output
 from chunkify.store.format.schema import FieldSpec
 from chunkify.store.format.statistics import class_positions
 from chunkify.store.splits import View
-from chunkify.threads import sized_cache
 
 POSITIONS_CACHE_BYTES = 256 * MIB
 _CELL_EDGES, _LEAST_CELL_EDGE = (1, 4096, 64, 16), 16

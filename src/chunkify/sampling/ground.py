@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from chunkify.crs import is_in_degrees, nearest_longitudes, reproject_points, same_crs
-from chunkify.geometry import Grid
-from chunkify.grouping import BoxFinder, rows_by_value
+from chunkify.geometry.crs import is_in_degrees, nearest_longitudes, reproject_points, same_crs
+from chunkify.geometry.grids import Grid
+from chunkify.numeric.grouping import BoxFinder, rows_by_value
 
 _POINTS_A_SIDE = 5  # In another CRS a box's sides are curves.
 _GLOBE_MARGIN = 0.1  # Of a case's extent, for what lies between those points.

@@ -7,7 +7,7 @@ from numbers import Real
 import numpy as np
 
 from chunkify.errors import UsageError, check_choice, shown
-from chunkify.geometry import Shape, ceil_div, parse_extent
+from chunkify.geometry.boxes import Shape, ceil_div, parse_extent
 from chunkify.sampling.regions import regions_of
 from chunkify.sampling.validity import Validity
 from chunkify.sampling.windows import (

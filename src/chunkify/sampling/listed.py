@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from chunkify.errors import UsageError, bullets, listing
-from chunkify.geometry import format_shape
+from chunkify.geometry.boxes import format_shape
 from chunkify.sampling.regions import in_view
 from chunkify.sampling.windows import BoundWindows, Size, WindowBatch, describe, window_size
 from chunkify.store.format.index import Index

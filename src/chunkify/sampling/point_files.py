@@ -9,9 +9,9 @@ import numpy as np
 
 from chunkify.errors import SourceError, UsageError, suggestion
 from chunkify.files.runs import one_run
+from chunkify.files.tables import read_table
+from chunkify.files.text import given_name, read_text
 from chunkify.files.urls import is_url, name_of
-from chunkify.tables import read_table
-from chunkify.text import given_name, read_text
 
 COORDINATES = ("x", "y", "z", "plane", "row", "col")
 

@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.crs import is_in_degrees, parse_crs, reproject_points
 from chunkify.errors import ChunkifyWarning, SourceError, UsageError, check_choice, listing
-from chunkify.geometry import Grid, box_start, slab_shape, tiles, whole
-from chunkify.grouping import BoxFinder, rows_by_value
+from chunkify.files.columns import as_targets
+from chunkify.geometry.boxes import box_start, slab_shape, tiles, whole
+from chunkify.geometry.crs import is_in_degrees, parse_crs, reproject_points
+from chunkify.geometry.grids import Grid
+from chunkify.numeric.grouping import BoxFinder, rows_by_value
+from chunkify.runtime.threads import cached_property
 from chunkify.sampling.listed import case_numbers, listed
 from chunkify.sampling.point_files import COORDINATES, PointTable, read_points
 from chunkify.sampling.validity import voxel_validity
@@ -21,8 +24,6 @@ from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Op
 from chunkify.store.read.boxes import read_box
 from chunkify.store.splits import View
-from chunkify.targets import as_targets
-from chunkify.threads import cached_property
 
 
 class PointWindows:

@@ -8,10 +8,10 @@ from numbers import Real
 
 import numpy as np
 
-from chunkify.counters import choose, key_of, uniform
 from chunkify.errors import UsageError, check_choice, listing, shown, suggestion, warn
-from chunkify.geometry import Shape
-from chunkify.grouping import rows_by_value
+from chunkify.geometry.boxes import Shape
+from chunkify.numeric.counters import choose, key_of, uniform
+from chunkify.numeric.grouping import rows_by_value
 from chunkify.sampling.foreground import LabelledVoxels
 from chunkify.sampling.regions import in_view, region_around, regions_of
 from chunkify.sampling.validity import Validity

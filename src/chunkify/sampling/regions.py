@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from chunkify.errors import UsageError
-from chunkify.geometry import Shape
-from chunkify.grouping import rows_by_value
+from chunkify.geometry.boxes import Shape
+from chunkify.numeric.grouping import rows_by_value
+from chunkify.runtime.threads import cached_property
 from chunkify.sampling.blocks import Boxes, SplitBlocks
 from chunkify.sampling.windows import WindowBatch
 from chunkify.store.format.index import Index
 from chunkify.store.splits import Blocks, View
-from chunkify.threads import cached_property
 
 _KEPT_SPLITS = 16
 

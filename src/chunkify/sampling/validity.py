@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from chunkify.geometry import Shape, box_sums, ceil_div, running_sums
-from chunkify.grouping import rows_by_value
-from chunkify.roles import IMAGE
-from chunkify.sizes import MIB
+from chunkify.geometry.boxes import Shape, box_sums, ceil_div, running_sums
+from chunkify.numeric.grouping import rows_by_value
+from chunkify.runtime.sizes import MIB
+from chunkify.runtime.threads import sized_cache
+from chunkify.spec.roles import IMAGE
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Input, Op, Output
 from chunkify.store.format.statistics import CELL_EDGE
-from chunkify.threads import sized_cache
 
 if TYPE_CHECKING:
     from chunkify.store.read.reader import Reader

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from chunkify.errors import UsageError
-from chunkify.geometry import Shape, format_shape, parse_extent, resolve
+from chunkify.geometry.boxes import Shape, format_shape, parse_extent, resolve
 from chunkify.store.splits import View
 
 Size = int | str | Sequence[int | None] | None

@@ -12,9 +12,9 @@ import numpy as np
 
 from chunkify.errors import SourceError, listing, missing_extra, shown, suggestion
 from chunkify.files import access
+from chunkify.files.tables import MISSING, NUMBER, Table, read_table
+from chunkify.files.text import Note, read_text
 from chunkify.sources.source import blaming
-from chunkify.tables import MISSING, NUMBER, Table, read_table
-from chunkify.text import Note, read_text
 
 _NAME_KEYS = ("name", "label", "keypoint", "landmark")
 _AXIS_KEYS = {"xyz": ("x", "y", "z"), "index": ("col", "row", "slice")}

@@ -15,7 +15,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from chunkify.errors import ChunkifyError, SourceError
-from chunkify.geometry import Box, Grid, Shape
+from chunkify.geometry.boxes import Box, Shape
+from chunkify.geometry.grids import Grid
 from chunkify.sources.stamps import Stamp
 
 GDALS_PREFIX = re.compile(r"/vsiriopener_\w+/")

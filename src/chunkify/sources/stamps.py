@@ -12,7 +12,7 @@ from chunkify.errors import SourceError
 from chunkify.files import access
 from chunkify.files.entries import Entry
 from chunkify.files.urls import is_url, join
-from chunkify.threads import thread_pool
+from chunkify.runtime.threads import thread_pool
 
 _MANY_REQUESTS = 16
 

@@ -13,7 +13,7 @@ from chunkify.errors import SourceError, listing, missing_extra, suggestion
 from chunkify.files import access
 from chunkify.files.entries import Memo
 from chunkify.files.temporary import LocalCopy, needing_room
-from chunkify.sizes import MIB
+from chunkify.runtime.sizes import MIB
 
 Bounds = tuple[float, float, float, float]
 """West, south, east and north."""

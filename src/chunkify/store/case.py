@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.crs import parse_crs
 from chunkify.errors import IndexingError, UsageError, listing
-from chunkify.geometry import Shape, box_at, box_shape, format_shape, parse_extent, resolve
+from chunkify.geometry.boxes import Shape, box_at, box_shape, format_shape, parse_extent, resolve
+from chunkify.geometry.crs import parse_crs
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import shared_nodata
 from chunkify.store.format.statistics import MAXIMUM, MINIMUM, with_zeros

@@ -20,7 +20,7 @@ from chunkify.errors import (
     suggestion,
     warn,
 )
-from chunkify.geometry import Patch, format_shape
+from chunkify.geometry.boxes import Patch, format_shape
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import digest
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import NotFoundError, UsageError, shown, suggestion
-from chunkify.geometry import Patch, parse_extent
+from chunkify.geometry.boxes import Patch, parse_extent
 from chunkify.store.case import Case
 from chunkify.store.format.index import Index
 from chunkify.store.format.root import open_index

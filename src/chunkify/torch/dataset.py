@@ -14,7 +14,7 @@ from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from chunkify.augment.pipeline import Augment
 from chunkify.errors import IndexingError
-from chunkify.geometry import format_shape
+from chunkify.geometry.boxes import format_shape
 from chunkify.loading.arguments import with_shared_help
 from chunkify.loading.batcher import Batcher
 from chunkify.loading.label_maps import LabelMap

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from chunkify.prediction.argmax import argmax
-from chunkify.resources import usable_memory
-from chunkify.sizes import MIB
+from chunkify.runtime.resources import usable_memory
+from chunkify.runtime.sizes import MIB
 from chunkify.torch.cuda import on_stream
 
 _MOST_ROOM = 2048 * MIB

@@ -12,8 +12,8 @@ from chunkify.loading.pipeline import SamplePipeline
 from chunkify.loading.prefetch import prefetch, threads_for
 from chunkify.prediction.device import Device
 from chunkify.prediction.footprints import Footprint, footprint_of
+from chunkify.runtime.sizes import MIB
 from chunkify.sampling.windows import WindowBatch
-from chunkify.sizes import MIB
 from chunkify.torch.device import TorchDevice
 from chunkify.torch.loader import tensors_for
 from chunkify.torch.models import Ensemble

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from chunkify.errors import UsageError, shown
-from chunkify.geometry import format_shape
+from chunkify.geometry.boxes import format_shape
 from chunkify.prediction.footprints import Footprint
 
 _PLAIN = (int, float, str)

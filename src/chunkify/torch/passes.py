@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from chunkify.counters import key_of
+from chunkify.numeric.counters import key_of
 from chunkify.torch.tensors import distributed_ranks
 
 _MOST_COUNTERS = 1 << 20  # More windows share counters, which still never gives an epoch twice.

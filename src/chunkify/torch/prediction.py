@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from chunkify.conversion.parsers import parse_part
+from chunkify.conversion.options.parsers import parse_part
 from chunkify.errors import UsageError, check_choice, shown, warn
-from chunkify.geometry import placement
+from chunkify.geometry.grids import placement
 from chunkify.loading.label_maps import LabelMap
 from chunkify.loading.normalize import Normalizing
 from chunkify.loading.pipeline import SamplePipeline
@@ -21,9 +21,9 @@ from chunkify.prediction.coverage import Coverage
 from chunkify.prediction.heads import Head, class_head, score_head
 from chunkify.prediction.plan import Plan
 from chunkify.prediction.run import Run, write_prediction
-from chunkify.roles import TARGET
 from chunkify.sampling.lattice import GridWindows
 from chunkify.sampling.windows import Size
+from chunkify.spec.roles import TARGET
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import digest
 from chunkify.store.splits import View

@@ -10,9 +10,9 @@ from chunkify.conversion.find.findings import Findings
 from chunkify.conversion.find.patterns import composed, natural, visible
 from chunkify.errors import SourceError, counted, listing
 from chunkify.files import access
+from chunkify.files.text import read_text
 from chunkify.files.urls import is_http, join
 from chunkify.sources.readers import stem
-from chunkify.text import read_text
 
 _SPLITS, _PREPROCESSED = "splits_final.json", "nnUNet_preprocessed"
 

@@ -10,7 +10,7 @@ from chunkify.conversion.find.folders import loose_cases
 from chunkify.conversion.find.manifests import from_manifest
 from chunkify.conversion.find.naming import cases_of_hits
 from chunkify.conversion.find.patterns import ATTR, Pattern, composed, natural
-from chunkify.conversion.options import Recipe
+from chunkify.conversion.options.declarations import Recipe
 from chunkify.errors import SourceError, UsageError, advice_for, listing, suggestion
 from chunkify.files import access
 from chunkify.files.urls import ARRAY_PREFIX

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from chunkify.roles import Role
+from chunkify.spec.roles import Role
 
 Files = dict[str, list[tuple[str, str]]]
 """For each field, its paths, each with the channel or class that it stands for, or else ''.

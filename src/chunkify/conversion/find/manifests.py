@@ -7,11 +7,11 @@ from typing import Any
 
 from chunkify.conversion.find.findings import Findings
 from chunkify.conversion.find.patterns import composed
-from chunkify.conversion.options import Recipe
+from chunkify.conversion.options.declarations import Recipe
 from chunkify.errors import listing, without_secrets
+from chunkify.files.tables import Table, read_table
 from chunkify.files.urls import is_url, name_of
 from chunkify.sources.readers import stem
-from chunkify.tables import Table, read_table
 
 
 def from_manifest(found: Findings, recipe: Recipe, manifest: str) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from chunkify.conversion.options import SETTINGS, Settings, flag, option_text
+from chunkify.conversion.options.declarations import SETTINGS, Settings, flag, option_text
 from chunkify.errors import DamagedStoreError, StoreError, UsageError, advice_for
 from chunkify.store.format.index import Index
 from chunkify.store.format.root import PENDING, read_pending, read_root, readable_revisions

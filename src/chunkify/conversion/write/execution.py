@@ -11,10 +11,10 @@ from chunkify.conversion.write.tasks import Task, run_task
 from chunkify.errors import ChunkifyError, StoreError, UsageError
 from chunkify.files.entries import forget
 from chunkify.files.urls import forget_secrets, learn, secrets_for
-from chunkify.progress import Console, log
-from chunkify.resources import usable_memory
-from chunkify.sizes import format_size
-from chunkify.threads import thread_pool
+from chunkify.runtime.progress import Console, log
+from chunkify.runtime.resources import usable_memory
+from chunkify.runtime.sizes import format_size
+from chunkify.runtime.threads import thread_pool
 
 MEMORY_SHARE = 0.7
 """Of the memory that a process may use, what its tasks may count on."""

@@ -8,10 +8,10 @@ from concurrent.futures import Future
 from chunkify.errors import SourceError
 from chunkify.files import access, remote
 from chunkify.files.urls import is_url
-from chunkify.sizes import MIB
+from chunkify.runtime.sizes import MIB
+from chunkify.runtime.threads import thread_pool
 from chunkify.sources.source import Source
 from chunkify.sources.stamps import Stamp
-from chunkify.threads import thread_pool
 
 AHEAD_BYTES = 64 * MIB
 _CASES_AHEAD = 16

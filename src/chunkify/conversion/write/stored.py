@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from chunkify.conversion.plan.assembly import CasePlan
-from chunkify.conversion.plan.originals import original_case
+from chunkify.conversion.align.assembly import CasePlan
+from chunkify.conversion.update.originals import original_case
 from chunkify.conversion.write.tasks import slab_size
 from chunkify.errors import ChunkifyError, StoreError
-from chunkify.geometry import Box, box_start, same_grid, whole
+from chunkify.geometry.boxes import Box, box_start, whole
+from chunkify.geometry.grids import same_grid
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace, leading
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Op

@@ -12,8 +12,8 @@ import numpy as np
 from chunkify.conversion.write.fetching import AHEAD_BYTES, fetching
 from chunkify.errors import SourceError
 from chunkify.files.urls import is_url
-from chunkify.geometry import Box, Shape, box_shape
-from chunkify.sizes import MIB
+from chunkify.geometry.boxes import Box, Shape, box_shape
+from chunkify.runtime.sizes import MIB
 from chunkify.sources.source import Read, Slab, Source, Workspace, leading
 from chunkify.sources.stamps import check_unchanged
 from chunkify.store.format.schema import Array, Layout, Schema, Unit, unit_arrays

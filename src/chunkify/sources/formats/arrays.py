@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chunkify.errors import SourceError, listing, suggestion
-from chunkify.geometry import Box, Grid, Shape, format_shape, round_up
-from chunkify.sizes import MIB
+from chunkify.geometry.boxes import Box, Shape, format_shape, round_up
+from chunkify.geometry.grids import Grid
+from chunkify.runtime.sizes import MIB
 from chunkify.sources.ops.combine import stack
 from chunkify.sources.source import (
     MOST_CASES,

@@ -10,7 +10,7 @@ import numpy as np
 
 from chunkify.errors import SourceError, missing_extra
 from chunkify.files import access
-from chunkify.geometry import Box
+from chunkify.geometry.boxes import Box
 from chunkify.sources.formats.arrays import (
     ArrayHeader,
     array_source,

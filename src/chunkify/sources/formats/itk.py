@@ -13,7 +13,7 @@ from chunkify.errors import SourceError
 from chunkify.files import access
 from chunkify.files.temporary import LocalCopy, needing_room
 from chunkify.files.urls import join
-from chunkify.geometry import Grid
+from chunkify.geometry.grids import Grid
 from chunkify.sources.formats.payload import Payload, payload_source
 from chunkify.sources.source import (
     MOST_CHANNELS,

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from chunkify.files import access
-from chunkify.geometry import Box, Grid, Shape, same_grid
-from chunkify.sizes import format_size
+from chunkify.geometry.boxes import Box, Shape
+from chunkify.geometry.grids import Grid, same_grid
+from chunkify.runtime.sizes import format_size
 from chunkify.sources.formats.payload import Payload, encoding_of, inflating, payload_source
 from chunkify.sources.source import (
     Read,

@@ -11,7 +11,8 @@ import numpy as np
 from chunkify.errors import SourceError
 from chunkify.files import access
 from chunkify.files.urls import join
-from chunkify.geometry import Grid, Shape
+from chunkify.geometry.boxes import Shape
+from chunkify.geometry.grids import Grid
 from chunkify.sources.formats.itk import inspect_whole
 from chunkify.sources.formats.payload import Payload, channel_layout, payload_source
 from chunkify.sources.source import (

@@ -13,8 +13,9 @@ import numpy as np
 
 from chunkify.errors import SourceError
 from chunkify.files import access
-from chunkify.geometry import Box, Grid, Shape, format_shape, slab_shape, tiles, whole
-from chunkify.sizes import MIB, format_size
+from chunkify.geometry.boxes import Box, Shape, format_shape, slab_shape, tiles, whole
+from chunkify.geometry.grids import Grid
+from chunkify.runtime.sizes import MIB, format_size
 from chunkify.sources.formats.arrays import (
     ArrayHeader,
     array_source,

@@ -20,8 +20,9 @@ import numpy as np
 
 from chunkify.files import access
 from chunkify.files.temporary import needing_room
-from chunkify.geometry import Box, Grid, Shape, box_shape
-from chunkify.sizes import MIB, format_size
+from chunkify.geometry.boxes import Box, Shape, box_shape
+from chunkify.geometry.grids import Grid
+from chunkify.runtime.sizes import MIB, format_size
 from chunkify.sources.source import (
     MOST_CHANNELS,
     Band,

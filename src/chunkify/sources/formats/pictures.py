@@ -9,7 +9,8 @@ import numpy as np
 
 from chunkify.errors import SourceError
 from chunkify.files import access
-from chunkify.geometry import Grid, whole
+from chunkify.geometry.boxes import whole
+from chunkify.geometry.grids import Grid
 from chunkify.sources.ops.place import place
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace, blaming
 

@@ -14,7 +14,8 @@ import numpy as np
 from chunkify.errors import SourceError, listing
 from chunkify.files import access
 from chunkify.files.urls import join
-from chunkify.geometry import Box, Grid, Shape, relative, round_up
+from chunkify.geometry.boxes import Box, Shape, relative, round_up
+from chunkify.geometry.grids import Grid
 from chunkify.sources.formats import pictures
 from chunkify.sources.formats.raster_lengths import check_length
 from chunkify.sources.gdal import (

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from chunkify.files import access
-from chunkify.sizes import format_size
+from chunkify.runtime.sizes import format_size
 from chunkify.sources.source import unreadable
 
 _NETCDF_ITEMSIZES = (0, 1, 1, 2, 4, 4, 8, 1, 2, 4, 8, 8)  # By the type's number.

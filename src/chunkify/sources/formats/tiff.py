@@ -15,7 +15,7 @@ import numpy as np
 from chunkify.errors import SourceError
 from chunkify.files import access
 from chunkify.files.urls import join
-from chunkify.geometry import Box, Shape, box_shape
+from chunkify.geometry.boxes import Box, Shape, box_shape
 from chunkify.sources.formats.arrays import ArrayHeader, array_source, as_channels, chosen_names
 from chunkify.sources.formats.payload import Payload, check_room, open_values
 from chunkify.sources.formats.raster import opened_raster, raster_source

@@ -14,7 +14,7 @@ import numpy as np
 from chunkify.errors import SourceError, shown
 from chunkify.files import access
 from chunkify.files.urls import join
-from chunkify.geometry import Grid
+from chunkify.geometry.grids import Grid
 from chunkify.sources.ops.burn import Shapes, burnt, class_name, in_degrees, search_boxes
 from chunkify.sources.ops.values import absent
 from chunkify.sources.source import Band, Hints, Segment, Source

@@ -13,7 +13,7 @@ import numpy as np
 from chunkify.errors import SourceError, listing
 from chunkify.files import access
 from chunkify.files.urls import join
-from chunkify.geometry import Box
+from chunkify.geometry.boxes import Box
 from chunkify.sources.formats.arrays import (
     ArrayHeader,
     array_source,

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.crs import (
+from chunkify.errors import SourceError
+from chunkify.geometry.boxes import Box, box_shape, first_index
+from chunkify.geometry.crs import (
     FULL_TURN,
     is_in_degrees,
     nearest_longitudes,
@@ -15,9 +17,8 @@ from chunkify.crs import (
     reproject_points,
     same_crs,
 )
-from chunkify.errors import SourceError
-from chunkify.geometry import Box, Grid, box_shape, first_index
-from chunkify.sizes import MIB
+from chunkify.geometry.grids import Grid
+from chunkify.runtime.sizes import MIB
 from chunkify.sources.gdal import gdal_settings
 from chunkify.sources.ops.longitudes import longitudes_of
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace, blaming

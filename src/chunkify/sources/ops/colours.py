@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import SourceError, listing
-from chunkify.geometry import Box, first_index
+from chunkify.geometry.boxes import Box, first_index
 from chunkify.sources.ops.combine import in_colour
 from chunkify.sources.ops.values import is_valid
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace

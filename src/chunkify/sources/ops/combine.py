@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import SourceError, listing
-from chunkify.geometry import Box, box_shape
+from chunkify.geometry.boxes import Box, box_shape
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace, leading
 
 RGB = ("red", "green", "blue")

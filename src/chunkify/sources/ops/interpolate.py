@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.crs import is_in_degrees, parse_crs, same_crs
-from chunkify.geometry import Grid, index_map
+from chunkify.geometry.crs import is_in_degrees, parse_crs, same_crs
+from chunkify.geometry.grids import Grid, index_map
 from chunkify.sources.gdal import gdal_settings
 
 _GDAL_METHODS = {"linear": "bilinear", "cubic": "cubic", "area": "average"}

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from chunkify.errors import SourceError
-from chunkify.geometry import Box, box_shape, first_index
+from chunkify.geometry.boxes import Box, box_shape, first_index
 from chunkify.sources.ops.combine import joined
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace
 

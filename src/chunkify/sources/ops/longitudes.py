@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from chunkify.crs import FULL_TURN, is_in_degrees, reproject_points, same_crs
 from chunkify.errors import SourceError
-from chunkify.geometry import TOLERANCE, Box, Grid, relative
+from chunkify.geometry.boxes import Box, relative
+from chunkify.geometry.crs import FULL_TURN, is_in_degrees, reproject_points, same_crs
+from chunkify.geometry.grids import TOLERANCE, Grid
 from chunkify.sources.ops.place import blank, needs_mask
 from chunkify.sources.source import Read, Slab, Source, Workspace
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.geometry import Box
+from chunkify.geometry.boxes import Box
 from chunkify.sources.ops.combine import joined
 from chunkify.sources.ops.values import is_valid
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from chunkify.geometry import Box, Grid, box_shape, corners, intersect, relative, whole
+from chunkify.geometry.boxes import Box, box_shape, corners, intersect, relative, whole
+from chunkify.geometry.grids import Grid
 from chunkify.sources.source import Read, Slab, Source, Workspace
 
 

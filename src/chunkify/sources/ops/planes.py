@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from chunkify.errors import SourceError
-from chunkify.geometry import Box, Grid, box_shape
+from chunkify.geometry.boxes import Box, box_shape
+from chunkify.geometry.grids import Grid
 from chunkify.sources.ops.combine import common_dtype
 from chunkify.sources.source import Read, Slab, Source, Workspace, volume_grid
 

@@ -10,23 +10,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from chunkify.crs import reproject_points, same_crs
-from chunkify.geometry import (
-    TOLERANCE,
+from chunkify.geometry.boxes import (
     Box,
-    Grid,
     Shape,
     box_start,
     ceil_div,
     corners,
-    index_map,
     intersect,
-    placement,
     relative,
     round_up,
     tiles,
     whole,
 )
+from chunkify.geometry.crs import reproject_points, same_crs
+from chunkify.geometry.grids import TOLERANCE, Grid, index_map, placement
 from chunkify.sources.ops.interpolate import interpolate
 from chunkify.sources.ops.longitudes import facing
 from chunkify.sources.ops.place import blank, needs_mask, place

@@ -8,9 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from chunkify.errors import SourceError
-from chunkify.geometry import (
+from chunkify.geometry.boxes import (
     Box,
-    Grid,
     box_shape,
     box_start,
     format_shape,
@@ -18,6 +17,7 @@ from chunkify.geometry import (
     tiles,
     whole,
 )
+from chunkify.geometry.grids import Grid
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace
 
 _SLAB_VALUES = 1 << 23

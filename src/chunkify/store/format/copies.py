@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
-from chunkify.sizes import MIB
+from chunkify.runtime.sizes import MIB
+from chunkify.runtime.threads import cached_property
 from chunkify.store.format.schema import PRIVATE, Array, digest
 from chunkify.store.format.shard import ShardFooter, read_footer, unreadable
 from chunkify.store.storage.base import Data, Range, Storage
 from chunkify.store.storage.cache import DiskCache
-from chunkify.threads import cached_property
 
 if TYPE_CHECKING:
     from chunkify.store.format.index import Index

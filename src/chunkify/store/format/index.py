@@ -11,10 +11,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from chunkify.errors import DamagedStoreError, NotFoundError, listing, suggestion
-from chunkify.geometry import Grid, Shape
-from chunkify.grouping import rows_by_value
-from chunkify.roles import TARGET
-from chunkify.sizes import MIB
+from chunkify.geometry.boxes import Shape
+from chunkify.geometry.grids import Grid
+from chunkify.numeric.grouping import rows_by_value
+from chunkify.runtime.sizes import MIB
+from chunkify.runtime.threads import cached_property, sized_cache, thread_pool
+from chunkify.spec.roles import TARGET
 from chunkify.store.format.copies import CacheUse, Copies
 from chunkify.store.format.inputs import Inputs
 from chunkify.store.format.outputs import plain_parameters
@@ -37,7 +39,6 @@ from chunkify.store.format.schema import (
 from chunkify.store.format.shard import damaged, unreadable
 from chunkify.store.format.versions import FORMAT_1_SETTINGS
 from chunkify.store.storage.base import Storage
-from chunkify.threads import cached_property, sized_cache, thread_pool
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.crs import crs_code
-from chunkify.geometry import Grid
-from chunkify.roles import IMAGE, LABEL
+from chunkify.geometry.crs import crs_code
+from chunkify.geometry.grids import Grid
+from chunkify.spec.roles import IMAGE, LABEL
 from chunkify.store.format import frames
 from chunkify.store.format.schema import (
     DATA_FOLDERS,

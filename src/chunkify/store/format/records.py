@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from chunkify.geometry import Shape
+from chunkify.geometry.boxes import Shape
 
 PLACE = np.dtype([("unit", "<i8"), ("slot", "<i8")])
 """Where a case is: the number of its unit, and its position among that unit's cases."""

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.geometry import Box, Grid, Kind, Patch, Shape, ceil_div
-from chunkify.roles import IMAGE, LABEL, ROLES, Role
-from chunkify.threads import cached_property
+from chunkify.geometry.boxes import Box, Patch, Shape, ceil_div
+from chunkify.geometry.grids import Grid, Kind
+from chunkify.runtime.threads import cached_property
+from chunkify.spec.roles import IMAGE, LABEL, ROLES, Role
 
 PRIVATE = "_chunkify"
 """The folder of the files that only chunkify reads."""

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chunkify.geometry import Box, Shape, box_shape, box_start, ceil_div
-from chunkify.roles import IMAGE, LABEL
+from chunkify.geometry.boxes import Box, Shape, box_shape, box_start, ceil_div
+from chunkify.spec.roles import IMAGE, LABEL
 from chunkify.store.format.schema import FieldSpec
 
 Statistics = Mapping[str, np.ndarray]

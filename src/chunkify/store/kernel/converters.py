@@ -18,9 +18,9 @@ from llvmlite import ir
 from chunkify.native import processor
 from chunkify.native.halves import emit_bfloat16, emit_float16
 from chunkify.native.processor import LINE
+from chunkify.runtime.threads import first_use
 from chunkify.store.format.outputs import BFLOAT16, PARAMETERS, Op, Rows, compute_type
 from chunkify.store.kernel.tables import ARGUMENTS
-from chunkify.threads import first_use
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _FLOATS = {4: ir.FloatType(), 8: ir.DoubleType()}

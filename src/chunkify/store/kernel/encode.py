@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from chunkify.geometry import Shape, ceil_div
+from chunkify.geometry.boxes import Shape, ceil_div
 from chunkify.native.calls import Calls
 from chunkify.native.jit import jit
 from chunkify.native.memory import address_of, call_int, call_long, copy, peek8, poke8, poke32

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.geometry import ceil_div
+from chunkify.geometry.boxes import ceil_div
 from chunkify.native.jit import inlined_jit, jit
 from chunkify.native.memory import acquire, address_of, peek32, peek64
 from chunkify.store.format.schema import DTYPES

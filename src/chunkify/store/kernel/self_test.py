@@ -8,12 +8,12 @@ import numpy as np
 
 from chunkify.errors import ChunkifyWarning
 from chunkify.native.calls import Calls, bind
+from chunkify.runtime.threads import first_use
 from chunkify.store.format import frames
 from chunkify.store.format.outputs import Op, Rows
 from chunkify.store.kernel.converters import converter
 from chunkify.store.kernel.inflate import inflate_one
 from chunkify.store.kernel.tables import PROGRESS
-from chunkify.threads import first_use
 
 
 def native_calls(codec: str) -> Calls | None:

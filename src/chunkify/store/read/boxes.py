@@ -6,11 +6,11 @@ import os
 
 import numpy as np
 
-from chunkify.geometry import Box, box_shape, box_start, relative, slab_shape, tiles
+from chunkify.geometry.boxes import Box, box_shape, box_start, relative, slab_shape, tiles
+from chunkify.runtime.threads import first_use
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Input, Op, Output
 from chunkify.store.format.schema import shared_nodata
-from chunkify.threads import first_use
 
 READ_VOXELS = 1 << 24  # Larger reads go in parts, which bounds the memory of their plans.
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from chunkify.geometry import ceil_div
+from chunkify.geometry.boxes import ceil_div
 from chunkify.store.format import frames, metadata
 from chunkify.store.format.index import Index
 from chunkify.store.format.packing import Packed

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkify.sizes import MIB
+from chunkify.runtime.sizes import MIB
 from chunkify.store.kernel.status import CAUSES, REPLACED, SHORT
 from chunkify.store.kernel.tables import CONSTANT
 from chunkify.store.read.open_shards import OpenShards, ShardFailure

@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from chunkify.errors import StoreError
-from chunkify.geometry import ceil_div
+from chunkify.geometry.boxes import ceil_div
 from chunkify.native.system import file_name
-from chunkify.sizes import MIB
+from chunkify.runtime.sizes import MIB
+from chunkify.runtime.threads import thread_pool
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import Array
 from chunkify.store.format.shard import ABSENT, ShardFooter, read_footer, unreadable
@@ -27,7 +28,6 @@ from chunkify.store.kernel.tables import (
     publish_shard,
 )
 from chunkify.store.storage.base import Storage
-from chunkify.threads import thread_pool
 
 MAX_TABLE_BYTES = 512 * MIB
 _OPENED_AT_ONCE = 16

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from chunkify.geometry import box_at
+from chunkify.geometry.boxes import box_at
 from chunkify.store.format.outputs import Input, Op, Output, as_type, compute_type
 from chunkify.store.format.statistics import valid_values
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from chunkify.geometry import Shape
-from chunkify.sizes import MIB
+from chunkify.geometry.boxes import Shape
+from chunkify.runtime.sizes import MIB
 from chunkify.store.format import frames
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Op, Output, Rows

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkify.geometry import Shape, ceil_div, round_up
-from chunkify.sizes import MIB
+from chunkify.geometry.boxes import Shape, ceil_div, round_up
+from chunkify.runtime.sizes import MIB
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import PARAMETERS, Input, Op, Output, Rows, bits_of
 from chunkify.store.format.schema import DTYPES, ITEMSIZES

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from chunkify.errors import UsageError, warn
-from chunkify.sizes import parse_size
+from chunkify.runtime.sizes import parse_size
+from chunkify.runtime.threads import POLL_SECONDS, pause
 from chunkify.store.storage.base import Data
 from chunkify.store.storage.local import LocalStorage
-from chunkify.threads import POLL_SECONDS, pause
 
 T = TypeVar("T")
 IsWanted = Callable[[str], bool] | None

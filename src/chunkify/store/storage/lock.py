@@ -10,10 +10,10 @@ import time
 from collections.abc import Iterator
 
 from chunkify.errors import StoreError
+from chunkify.runtime.threads import until
 from chunkify.store.format.schema import PRIVATE
 from chunkify.store.storage.base import Storage, read_optional, write
 from chunkify.store.storage.local import LocalStorage
-from chunkify.threads import until
 
 _LEASE = f"{PRIVATE}/lease"
 _LEASE_SECONDS = 120

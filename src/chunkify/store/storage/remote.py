@@ -11,9 +11,9 @@ from chunkify.files.urls import is_http, split
 from chunkify.network.connection import Request, connect, is_s3
 from chunkify.network.outages import RefusedError
 from chunkify.network.server import Server
-from chunkify.sizes import MIB
+from chunkify.runtime.sizes import MIB
+from chunkify.runtime.threads import pause
 from chunkify.store.storage.base import Data, Range, read_optional
-from chunkify.threads import pause
 
 _SINGLE_PUT = {"chunksize": 2 << 30}  # An interrupted multipart upload would leave parts behind.
 _UNKNOWN_SIZE = 4 * MIB

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.geometry import Grid
+from chunkify.geometry.grids import Grid
 from chunkify.store.format.index import History
 from chunkify.store.format.inputs import Inputs
 from chunkify.store.format.packing import pack, ragged

@@ -8,8 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from chunkify.errors import UsageError
-from chunkify.geometry import Patch, Shape, ceil_div, format_shape, resolve, round_up, slab_shape
-from chunkify.sizes import MIB, format_size
+from chunkify.geometry.boxes import (
+    Patch,
+    Shape,
+    ceil_div,
+    format_shape,
+    resolve,
+    round_up,
+    slab_shape,
+)
+from chunkify.runtime.sizes import MIB, format_size
 from chunkify.store.format.schema import Encoding, Layout
 
 MAX_CHUNK_BYTES = 256 * MIB

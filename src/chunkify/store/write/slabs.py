@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from chunkify.geometry import Box, Shape, box_shape, box_start, slab_shape, tiles, whole
-from chunkify.sizes import MIB
+from chunkify.geometry.boxes import Box, Shape, box_shape, box_start, slab_shape, tiles, whole
+from chunkify.runtime.sizes import MIB
 from chunkify.store.format.schema import Array, Layout
 from chunkify.store.format.statistics import SHARD_SAMPLES, Statistics, Values, gather, merge
 from chunkify.store.storage.base import Storage

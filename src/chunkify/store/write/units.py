@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from chunkify.errors import SourceError
-from chunkify.sizes import MIB
+from chunkify.runtime.sizes import MIB
+from chunkify.runtime.threads import thread_pool
 from chunkify.store.format.packing import Packed
 from chunkify.store.format.schema import TOKEN_DIGITS, CaseHeader, CaseRecord, Schema, Unit, digest
 from chunkify.store.storage.base import Storage
 from chunkify.store.write.commit import collect_unit, write_unit_files
 from chunkify.store.write.layout import LayoutRequest, plan_layout
-from chunkify.threads import thread_pool
 
 STACK_FROM = 32
 """This many cases of one shape and type are stacked, if each is within `STACKED_CASE_BYTES`."""

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import SourceError, listing
-from chunkify.geometry import TOLERANCE, Box, Grid, box_shape
+from chunkify.geometry.boxes import Box, box_shape
+from chunkify.geometry.grids import TOLERANCE, Grid
 from chunkify.sources.formats.dicom.files import DicomFile
 from chunkify.sources.formats.dicom.frames import Frame, first_tag, frames_of, groups_of
 from chunkify.sources.formats.dicom.series import ROUNDING_MM

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from chunkify.errors import SourceError
-from chunkify.geometry import TOLERANCE, Box, box_shape
+from chunkify.geometry.boxes import Box, box_shape
+from chunkify.geometry.grids import TOLERANCE
 from chunkify.sources.formats.dicom.files import DicomFile
 from chunkify.sources.formats.dicom.frames import Frame, frames_of
 from chunkify.sources.formats.dicom.pixels import Pixels

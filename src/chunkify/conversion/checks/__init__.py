@@ -1,0 +1,1 @@
+"""Functions from the planned cases to diagnostics. None changes a case."""

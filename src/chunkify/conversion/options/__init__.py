@@ -1,0 +1,1 @@
+"""The options of `convert`: declared once, and parsed into a `Request`."""

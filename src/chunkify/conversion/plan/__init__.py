@@ -1,1 +1,0 @@
-"""Step two: read the headers, settle the grids, and cut the work into tasks."""

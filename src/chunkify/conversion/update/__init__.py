@@ -1,0 +1,1 @@
+"""Compare the planned cases with those that a store already has."""

@@ -1,0 +1,153 @@
+"""Find the files that a stored case was made from, also after they moved with the store."""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from chunkify.conversion.align.assembly import Assembler, CasePlan
+from chunkify.conversion.align.grids import ResolvedSettings
+from chunkify.conversion.fields import plan_fields, read_header
+from chunkify.conversion.find.findings import Files
+from chunkify.conversion.inspect.parts import parts_of
+from chunkify.conversion.options.declarations import Settings
+from chunkify.errors import SourceError, UsageError
+from chunkify.files import access
+from chunkify.files.entries import Memo
+from chunkify.files.urls import is_url
+from chunkify.sources.readers import inspect
+from chunkify.sources.source import Hints, Source
+from chunkify.spec.roles import MASK
+from chunkify.store.format.index import Index
+from chunkify.store.format.inputs import Inputs
+
+_headers: Memo[Source] = Memo(64)
+"""A folder of many series, or a file of many cases, is read once and not for each of them."""
+
+
+def original_case(index: Index, case: int) -> CasePlan:
+    """The case as its source files give it in this run."""
+    before = index.provenance(case)
+    if not before.files:
+        raise SourceError(f"{index.storage.url} is a prediction, and has no source files.")
+    plans = []
+    for files in _places(index, case):
+        with contextlib.suppress(SourceError):
+            plan = _assembled(index, case, files)
+            if set(plan.provenance.fingerprints) & set(before.fingerprints):
+                return plan
+            # A copy has other times. A file elsewhere of another size is only a namesake.
+            if files == before.files or plan.provenance.size == before.size:
+                plans.append(plan)
+    return plans[0] if plans else _assembled(index, case, before.files)
+
+
+def check_no_input(index: Index, paths: Iterable[Path]) -> None:
+    """Refuse to replace or delete a file that a store, or the one behind it, was made from."""
+    for path in filter(Path.exists, paths):
+        if inputs_of(index).includes(str(path), index.storage):
+            raise UsageError(
+                f"{path} is a source of this store, so it is never overwritten. Choose another "
+                "output."
+            )
+
+
+@functools.lru_cache(maxsize=1)
+def inputs_of(index: Index) -> Inputs:
+    """A store's input files. Where it has no digests of them, they follow from its paths."""
+    if index.inputs is not None:
+        return index.inputs
+    records = map(index.provenance, range(len(index)))
+    recorded = {path for record in records for path in (*record.paths, *record.predicted_from)}
+    paths = {path for path in recorded if "://" not in path}
+    if index.storage.local:
+        moves = (_moved(path, *move) for path in paths for move in _moves(index, path))
+        paths |= set(filter(os.path.exists, moves))
+    for mosaic in [path for path in paths if path.lower().endswith(".vrt")]:
+        with contextlib.suppress(SourceError):
+            paths.update(inspect(mosaic, Hints()).files)
+    return Inputs.of(paths, index.storage)
+
+
+def displaced_files(index: Index, case: int, new: CasePlan) -> list[str]:
+    """A stored case's files that still exist, and for which `new` has some of other content."""
+    if set(index.provenance(case).paths) <= set(new.provenance.paths):
+        return []
+    try:
+        earlier = original_case(index, case).files
+    except SourceError:  # Some are gone, and the others are still worth keeping.
+        earlier = set(filter(access.may_exist, index.provenance(case).paths))
+    dropped, added = earlier - new.files, new.files - earlier
+    if not dropped or not added:
+        return []
+    contents = set(map(_content, added))
+    return [path for path in sorted(dropped) if _content(path) not in contents]
+
+
+def _content(path: str) -> bytes:
+    if not access.is_file(path):  # A folder of chunks, or an array in memory.
+        return os.fsencode(path)
+    with access.open_file(path) as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _paths(files: Files) -> Iterable[str]:
+    return (path for pairs in files.values() for _, path in pairs)
+
+
+def _places(index: Index, case: int) -> Iterator[Files]:
+    """The recorded files, and then the same below each folder above the store, where all exist.
+
+    A store does not record where it was. But if it moved together with its sources, some
+    folder above them has become a folder above the store.
+    """
+    before = index.provenance(case)
+    if any(map(is_url, before.paths)):
+        yield before.files
+        return
+    missing = [path for path in before.paths if not access.exists(path)]
+    if before.paths and not missing:
+        yield before.files
+    if not before.paths or not index.storage.local:
+        return
+    for old, new in _moves(index, (missing or before.paths)[0]):
+        moved = {
+            field: [(key, _moved(path, old, new)) for key, path in pairs]
+            for field, pairs in before.files.items()
+        }
+        if all(map(access.exists, _paths(moved))):
+            yield moved
+
+
+def _moves(index: Index, path: str) -> Iterator[tuple[Path, Path]]:
+    """Each folder above a file, with each other folder above the store that it may have become."""
+    pairs = itertools.product(reversed(Path(path).parents), Path(index.storage.url).parents)
+    return ((old, new) for old, new in pairs if old != new)
+
+
+def _moved(path: str, old: Path, new: Path) -> str:
+    folder = os.path.join(old, "")
+    return os.path.join(new, path.removeprefix(folder)) if path.startswith(folder) else path
+
+
+def _assembled(index: Index, case: int, files: Files) -> CasePlan:
+    settings = Settings.from_json(index.history.settings)
+    resolved = ResolvedSettings.from_json(index.history.resolved)
+    roles = {spec.name: spec.role for spec in index.schema.fields}
+    roles |= {MASK.name: MASK} if resolved.added.get("mask") else {}
+    fields, member = plan_fields(roles, settings, resolved), index.provenance(case).member
+
+    def header(name: str, path: str) -> Source:
+        read = functools.partial(read_header, fields[name], path, {})
+        return (
+            _headers.get((index.storage.url, index.revision, name, path), read)
+            if member
+            else read()
+        )
+
+    parts = parts_of(files, member, fields, header, settings)
+    assembler = Assembler(fields, settings, resolved, index.storage.url)
+    return assembler.assemble(index.names[case], files, member, parts)

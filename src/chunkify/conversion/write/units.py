@@ -1,0 +1,100 @@
+"""Group cases into units, and cut the units into tasks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from chunkify.conversion.align.assembly import CasePlan
+from chunkify.conversion.options.declarations import Settings
+from chunkify.conversion.write.tasks import Task
+from chunkify.geometry.boxes import ceil_div, parse_extent
+from chunkify.runtime.sizes import MIB
+from chunkify.sources.source import leading
+from chunkify.store.format.schema import CaseHeader, Schema, Unit
+from chunkify.store.storage.base import Storage
+from chunkify.store.write.layout import LayoutRequest
+from chunkify.store.write.units import Member, group_into_units
+
+_TASK_BYTES = 1024 * MIB
+_TASKS_PER_WAY = 4
+
+
+@dataclass(frozen=True)
+class UnitPlan:
+    unit: Unit
+    headers: tuple[CaseHeader, ...]
+    cases: tuple[CasePlan, ...]
+
+
+def layout_request(case: CasePlan, schema: Schema, settings: Settings, slow: bool) -> LayoutRequest:
+    lead, ndim = leading(case.sources), case.grid.ndim
+    blocks = [source.block or (1,) * ndim for source in case.sources]
+    return LayoutRequest(
+        case.grid.shape,
+        schema.patch,
+        tuple((source.dtype, len(source.bands), source.masked) for source in case.sources),
+        lead.order or tuple(range(ndim)),
+        tuple(map(max, zip(*blocks, strict=True))),
+        schema.codec,
+        slow,
+        settings.chunks and parse_extent(settings.chunks, "--chunks", ndim),
+        settings.shards and parse_extent(settings.shards, "--shards", ndim),
+    )
+
+
+def plan_units(
+    cases: Sequence[CasePlan],
+    schema: Schema,
+    settings: Settings,
+    slow: bool,
+    stack: bool,
+    salt: str,
+) -> list[UnitPlan]:
+    members = [
+        Member(
+            case.header(schema), case.sources[0].path, layout_request(case, schema, settings, slow)
+        )
+        for case in cases
+    ]
+    by_name = {case.name: case for case in cases}
+    return [
+        UnitPlan(unit, headers, tuple(by_name[header.name] for header in headers))
+        for unit, headers in group_into_units(members, stack and not settings.shards, salt)
+    ]
+
+
+def make_tasks(
+    storage: Storage, schema: Schema, plans: Sequence[UnitPlan], ways: int, skip_bad: bool
+) -> list[Task]:
+    """Runs of shards, enough of them to keep `ways` workers busy. A stream is one task."""
+    sizes = [sum(source.nbytes for case in plan.cases for source in case.sources) for plan in plans]
+    target = max(1, min(_TASK_BYTES, sum(sizes) // (_TASKS_PER_WAY * ways)))
+    tasks = []
+    for plan, size in zip(plans, sizes, strict=True):
+        unit, lead = plan.unit, leading(plan.cases[0].sources)
+        shards = list(range(unit.shard_count))
+        if not unit.stacked and len(shards) > 1:
+            order = lead.order or range(len(unit.layout.shape))
+            order = order if lead.sequential else order[::-1]  # Else go down each strip of tiles.
+            shards.sort(key=lambda shard: [unit.position(shard)[1][axis] for axis in order])
+        count = (
+            1 if lead.sequential and not unit.stacked else min(len(shards), ceil_div(size, target))
+        )
+        for run in np.array_split(shards, count):
+            members = {
+                slot: plan.cases[slot].sources for shard in run for slot in unit.slots(shard)
+            }
+            tasks.append(Task(storage, schema, unit, tuple(run.tolist()), members, skip_bad))
+    return tasks
+
+
+def share(tasks: Sequence[Task], part: int, parts: int) -> list[Task]:
+    """One part's tasks. Every part deals them out alike: the largest to whoever has least."""
+    loads, own = np.zeros(parts, np.int64), []
+    for task in sorted(tasks, key=lambda task: -task.nbytes):
+        lightest = int(loads.argmin())
+        loads[lightest] += task.nbytes
+        if lightest == part - 1:
+            own.append(task)
+    return own

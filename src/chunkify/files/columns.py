@@ -1,0 +1,141 @@
+"""A column of a table as the numbers in a batch: measurements, or the numbers of classes."""
+
+import re
+from collections.abc import Callable, Iterable
+from decimal import Decimal
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from chunkify.errors import SourceError, shown, warn
+from chunkify.files.tables import MISSING, NUMBER, is_plain_number
+
+Describe = Callable[[int], str]
+"""What a message calls the cell in a row, such as `plots.csv, line 4: the target`."""
+
+_MEASUREMENT = re.compile(rf"[<>~\u2248\u2264\u2265$\u20ac\u00a3=\s]*{NUMBER.pattern}\s*\D*")
+_CLASS_NAME = re.compile(r"\d*[^\W\d_]\d*|[^\W\d_][\w -]*")  # 3a, 2E5, T1, unknown.
+_TIMESTAMP_DIGITS = 16  # Microseconds since 1970.
+_MOST_CLASSES = 20  # More distinct whole numbers than this are taken for measurements.
+
+
+class Targets(NamedTuple):
+    values: np.ndarray
+    """int64 or float32."""
+    vocabulary: list[str]
+    """The text that each number stands for, if the column is text."""
+    empty_rows: list[int]
+
+
+def as_targets(column: Iterable[object], describe: Describe) -> Targets:
+    cells: list[Any] = column.tolist() if isinstance(column, np.ndarray) else list(column)
+    empty = [row for row, cell in enumerate(cells) if is_empty(cell)]
+    if not any(isinstance(cell, str) for cell in cells):
+        return Targets(_as_numbers(cells, describe), [], empty)
+    _check_is_text(cells, describe)
+    vocabulary = sorted({str(cell) for cell in cells if not is_empty(cell)})
+    numbers = {word: number for number, word in enumerate(vocabulary)}
+    values = np.array([numbers.get(str(cell), -1) for cell in cells], np.int64)
+    return Targets(values, vocabulary, empty)
+
+
+def is_empty(cell: object) -> bool:
+    return cell is None or cell != cell
+
+
+def odd_row(cells: list[Any]) -> int | None:
+    """The first cell that keeps a column of mostly numbers from being numeric, if there is one."""
+    words = {row: str(cell) for row, cell in enumerate(cells) if not is_empty(cell)}
+    words = {row: word for row, word in words.items() if word.lower() not in MISSING}
+    if not any(map(is_plain_number, words.values())):
+        return None
+    if 2 * sum(bool(_MEASUREMENT.fullmatch(word)) for word in words.values()) < len(words):
+        return None
+    # Among whole numbers, 007 and 2E5 are identifiers, and make the others identifiers too.
+    is_number = is_plain_number if _has_fractions(words.values()) else NUMBER.fullmatch
+    return next((row for row, word in words.items() if not is_number(word)), None)
+
+
+def _has_fractions(words: Iterable[str]) -> bool:
+    return any(is_plain_number(word) and re.search("[.,]", word) for word in words)
+
+
+def _measurements(words: set[str]) -> set[str]:
+    """The words of a text column that look more like amounts than like names or codes."""
+    numbers = set(filter(NUMBER.fullmatch, words))
+    if numbers == words:
+        is_code = all(map(str.isdigit, words)) and len(set(map(len, words))) == 1
+        return set() if is_code and max(map(len, words)) < _TIMESTAMP_DIGITS else words
+    amounts = {w for w in words if _MEASUREMENT.fullmatch(w) and not _CLASS_NAME.fullmatch(w)}
+    if amounts == words or _has_fractions(numbers) or any(word[:1] == "#" for word in words):
+        return amounts
+    return set()
+
+
+def _check_is_text(cells: list[Any], describe: Describe) -> None:
+    """Numbering measurements as classes is refused. Grades such as 2, 3 and 3a get a warning."""
+    words = {str(cell) for cell in cells if not is_empty(cell)}
+    row = odd_row(cells)
+    if row is None:
+        suspects = _measurements(words)
+        if suspects:
+            row = next(row for row, cell in enumerate(cells) if str(cell) in suspects)
+            warn(
+                f"{describe(row)} is the text {shown(cells[row])}, so the column is numbered as "
+                "classes. If it holds measurements, write plain numbers without units."
+            )
+        return
+    message = f"{describe(row)} is {shown(cells[row])}, and most of its column is numbers."
+    fix = "Write a plain number there; or, if they are classes, put a letter before each."
+    numbers = set(filter(NUMBER.fullmatch, words))
+    could_be_classes = (
+        len(numbers) <= _MOST_CLASSES
+        and not _has_fractions(numbers)
+        and all(map(_CLASS_NAME.fullmatch, words - numbers))
+    )
+    if not could_be_classes:
+        raise SourceError(f"{message} {fix}")
+    warn(f"{message} The whole column is numbered as classes. {fix}")
+
+
+def _as_numbers(cells: list[Any], describe: Describe) -> np.ndarray:
+    cells = [0 if cell is None else cell for cell in cells]
+    whole = all(isinstance(cell, Integral | np.bool_) for cell in cells)
+    limit = 2**63 - 1 if whole else float(np.finfo(np.float32).max)
+    for row, cell in enumerate(cells):
+        if not _fits(cell, limit):
+            raise SourceError(
+                f"{describe(row)} is {shown(cell)}, which is no number that "
+                f"{'int64' if whole else 'float32'} holds. Write a smaller, plain number there."
+            )
+    if whole:
+        return np.array(cells, np.int64)
+    exact = np.array(cells)
+    if exact.dtype.kind in "biu":  # Rows of whole numbers.
+        return exact.astype(np.int64)
+    _check_rounding(exact.astype(np.float64), describe)
+    return exact.astype(np.float32)
+
+
+def _fits(cell: Any, limit: float) -> bool:
+    if isinstance(cell, list):  # A GeoJSON property may be a row of numbers.
+        return all(_fits(part, limit) for part in cell)
+    is_number = isinstance(cell, Real | Decimal | np.bool_)
+    return is_number and (is_empty(cell) or -limit <= cell <= limit)
+
+
+def _check_rounding(exact: np.ndarray, describe: Describe) -> None:
+    """Warn where float32 loses whole units, or a part of the values' spread that matters."""
+    rounded = exact.astype(np.float32)
+    errors = np.nan_to_num(np.abs(rounded - exact))
+    worst = np.unravel_index(errors.argmax(), errors.shape)
+    if float(str(rounded[worst])) == exact[worst]:  # All the digits that were written are kept.
+        return
+    spread = np.nanmax(exact) - np.nanmin(exact)
+    if errors[worst] >= 0.5 or 0 < spread < 1000 * errors[worst]:
+        warn(
+            f"{describe(int(worst[0]))} is {float(exact[worst])!r}, which float32 rounds to "
+            f"{float(rounded[worst])!r}. Subtract an origin from the column, or write whole "
+            "numbers, which are kept as int64."
+        )

@@ -1,0 +1,237 @@
+"""CSV files as spreadsheets save them."""
+
+import contextlib
+import csv
+import functools
+import io
+import itertools
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from chunkify.errors import SourceError, bullets, suggestion
+from chunkify.files.text import Note, print_note, read_text
+
+Value = str | int | float | None
+
+MAX_COLUMNS = 100_000
+NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
+_CODE = re.compile(r"[+-]?(0\d.*|\d{16,})")  # Identifiers, which a number would change.
+_BARE_EXPONENT = re.compile(r"\d+E\d+")  # Spreadsheets write 2.00E+05, and people 2e5.
+_SEPARATORS = ",;\t|"
+_HEADER_ROWS = 30  # How far down a header may stand.
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+    text: list[str]
+    """Its lines in the file: several, if a quoted cell has line breaks."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """A header and rows of text. `lines` holds each row's line in the file, for messages."""
+
+    path: str
+    columns: list[str]
+    rows: list[list[str]]
+    lines: list[int]
+
+    @functools.cached_property
+    def _places(self) -> dict[str, int]:
+        """Each column's position, by its name and by that name folded. The first one wins."""
+        folded = {_fold(name): at for at, name in reversed(list(enumerate(self.columns)))}
+        return folded | {name: at for at, name in enumerate(self.columns)}
+
+    def find(self, column: str) -> str | None:
+        """A column's name as the file spells it."""
+        at = self._places.get(column, self._places.get(_fold(column)))
+        return None if at is None else self.columns[at]
+
+    def text(self, column: str) -> list[str]:
+        found = self.find(column)
+        if found is None:
+            hint = suggestion(column, self.columns)
+            raise SourceError(f"{self.path} has no column {column!r}. {hint}")
+        at = self._places[found]
+        return [row[at] for row in self.rows]
+
+    def numbers(self, column: str, may_be_empty: bool = False) -> list[float]:
+        """A column in which every cell must be a number; or, if it may be, empty for NaN."""
+        cells = self.text(column)
+        if may_be_empty:
+            cells = ["nan" if cell.lower() in MISSING else cell for cell in cells]
+        problems = [
+            f"{self.path}, line {line}: {column} is {cell!r}. Write a plain number there."
+            for cell, line in zip(cells, self.lines, strict=True)
+            if not NUMBER.fullmatch(cell) and not (may_be_empty and cell == "nan")
+        ]
+        if problems:
+            raise SourceError(bullets(problems))
+        return self._decimals(column, cells)
+
+    def values(self, column: str) -> list[Value]:
+        """A column as numbers if all its cells are, else as text. Empty cells are None."""
+        cells = self.text(column)
+        given = [cell for cell in cells if cell.lower() not in MISSING]
+        if not given or not all(map(is_plain_number, given)) or _are_identifiers(given):
+            return [cell or None for cell in cells]
+        whole = all(cell.lstrip("+-").isdigit() for cell in given)
+        numbers = iter(map(int, given) if whole else self._decimals(column, given))
+        return [None if cell.lower() in MISSING else next(numbers) for cell in cells]
+
+    def _decimals(self, column: str, cells: list[str]) -> list[float]:
+        commas = [cell for cell in cells if "," in cell]
+        grouped = all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell) for cell in commas)
+        if commas and (grouped or any("." in cell for cell in cells)):
+            raise SourceError(
+                f"{self.path}: {commas[0]!r} in column {column!r} may hold a decimal comma or a "
+                "thousands separator. Save the column with decimal points and no separators."
+            )
+        return [float(cell.replace(",", ".")) for cell in cells]
+
+
+def is_plain_number(cell: str) -> bool:
+    """Whether a cell is a number, and no identifier such as 007."""
+    return bool(NUMBER.fullmatch(cell)) and not _CODE.fullmatch(cell)
+
+
+def _are_identifiers(cells: list[str]) -> bool:
+    """Whether numeric cells are ids or wells such as 1204 and 2E5, and not 1e3 and 1e5."""
+    others = [cell for cell in cells if not cell.isdigit()]
+    return bool(others) and all(map(_BARE_EXPONENT.fullmatch, others))
+
+
+def read_table(
+    path: str,
+    wanted: Sequence[str],
+    note: Note = print_note,
+    keep_empty: bool = False,
+) -> Table:
+    """Read a table whose header is the first row that names the `wanted` columns.
+
+    With `keep_empty`, a row of empty cells between two others counts as a row.
+    """
+    lines = io.StringIO(read_text(path, note), newline="").readlines()
+    keys = {_fold(name) for name in wanted}
+    guesses = [_likeliest_header(lines, separator, keys) for separator in _SEPARATORS]
+    guess = max(guesses, key=lambda guess: (guess.wanted_columns, guess.width))
+    if guess.width > MAX_COLUMNS:
+        raise SourceError(
+            f"{path} has {guess.width:,} columns, and the limit is {MAX_COLUMNS:,}. Remove those "
+            "that are not needed."
+        )
+    rows = list(_rows(path, lines, guess.separator))
+    for row in rows:
+        if len(row.text) > 1 or row is rows[-1]:
+            _check_quotes(path, row, guess)
+    if len(rows) < guess.row + 2:
+        raise SourceError(f"{path} has no rows under a header. Add one row for each item.")
+    header = rows[guess.row].cells
+    body = [row for row in rows[guess.row + 1 :] if row.cells != header]
+    if keep_empty and body:
+        every_row = _rows(path, lines, guess.separator, keep_empty=True)
+        within = range(rows[guess.row].line + 1, body[-1].line + 1)
+        body = [row for row in every_row if row.line in within and row.cells != header]
+    named = [at for at, name in enumerate(header) if name]
+    columns = [header[at] for at in named]
+    problems = [
+        f"{path} has {count} columns named {name!r}. Rename all but one."
+        for name, count in Counter(columns).items()
+        if count > 1
+    ]
+    problems += [
+        f"{path}, line {row.line}: more cells than the header has. Quote cells that hold a "
+        "separator."
+        for row in body
+        if any(row.cells[named[-1] + 1 :])
+    ]
+    padded = (row.cells + [""] * len(header) for row in body)
+    cells = [[row[at] for at in named] for row in padded]
+    table = Table(os.fspath(path), columns, cells, [row.line for row in body])
+    for name in wanted:
+        table.text(name)
+    if problems:
+        raise SourceError(bullets(problems))
+    return table
+
+
+class _Header(NamedTuple):
+    """A guess at the header: which row it is under a separator, and how well it fits."""
+
+    separator: str
+    row: int
+    wanted_columns: int
+    width: int
+    spaced: bool = False
+    """Whether a space follows its separators."""
+
+
+def _likeliest_header(lines: list[str], separator: str, keys: set[str]) -> _Header:
+    best = _Header(separator, 0, -1, 0)
+    # Under a wrong separator a wide row is one overlong cell, which is no fault of the file.
+    with contextlib.suppress(SourceError):
+        for at, row in enumerate(itertools.islice(_rows("", lines, separator), _HEADER_ROWS)):
+            found = len(keys & set(map(_fold, row.cells)))
+            width = sum(map(bool, row.cells))
+            follows_title = found == best.wanted_columns and best.width < min(2, width)
+            if found > best.wanted_columns or follows_title:
+                best = _Header(separator, at, found, width, f"{separator} " in row.text[0])
+    return best
+
+
+def _rows(
+    path: object, lines: list[str], separator: str, keep_empty: bool = False
+) -> Iterator[_Row]:
+    """The rows that are not blank."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    start = 0
+    try:
+        for cells in reader:
+            row = _Row(start + 1, [cell.strip() for cell in cells], lines[start : reader.line_num])
+            start = reader.line_num
+            if any(row.cells) or (keep_empty and len(cells) > 1):
+                yield row
+    except csv.Error as error:
+        if reader.line_num > start + 1:
+            raise _unclosed_quote(path, start + 1) from error
+        raise SourceError(
+            f"{path}, line {start + 1}: a cell has more than {csv.field_size_limit():,} "
+            "characters, which is the limit. Shorten it, or remove its column."
+        ) from error
+
+
+def _check_quotes(path: object, row: _Row, header: _Header) -> None:
+    """Refuse a row in which a stray quote has swallowed the cells or the rows after it.
+
+    The whole file is not read strictly, since a cell such as `"big" oak` loses nothing.
+    """
+    separator = header.separator
+    unspaced = [re.sub(rf'" +(?=[{separator}\r\n]|$)', '"', line) for line in row.text]
+    try:
+        list(csv.reader(unspaced, delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error as error:
+        if len(row.text) > 1 or "end of data" in str(error):
+            raise _unclosed_quote(path, row.line) from error
+    # A second stray quote, as in 5", closes the first, and the lines after it are whole rows.
+    # Prose is told from a row by the space after its commas, unless the header has those too.
+    between_cells = re.escape(separator) + ("" if header.spaced else "(?! )")
+    counts = [len(re.findall(between_cells, line)) for line in row.text[1:]]
+    if header.width > 1 and max(counts, default=0) >= header.width - 1:
+        raise _unclosed_quote(path, row.line)
+
+
+def _unclosed_quote(path: object, line: int) -> SourceError:
+    return SourceError(
+        f'{path}, line {line}: a quote (") opens a cell and is not closed in its row, so all that '
+        "follows would be lost in that cell. Close the quote on that line, or remove it."
+    )
+
+
+def _fold(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())

@@ -1,0 +1,1 @@
+"""Boxes of voxels, grids in the world, and coordinate reference systems."""
