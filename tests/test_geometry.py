@@ -6,7 +6,8 @@ import rasterio
 import SimpleITK as sitk
 from helpers import itk_affine, itk_image, noise
 
-from chunkify import UsageError, geometry
+from chunkify import UsageError
+from chunkify.geometry import boxes, grids
 from chunkify.geometry.grids import Grid
 
 
@@ -20,7 +21,7 @@ def test_reorienting_equals_simpleitks(code):
     found, expected = volume_grid(image).reorient(code), volume_grid(sitk.DICOMOrient(image, code))
     assert (found.shape, found.orientation) == (expected.shape, code)
     np.testing.assert_allclose(found.affine, expected.affine)
-    assert geometry.placement(volume_grid(image), found) is not None
+    assert grids.placement(volume_grid(image), found) is not None
 
 
 def test_a_rasters_grid_places_pixels_as_rasterio_does():
@@ -38,13 +39,13 @@ def test_grids_are_compared_in_voxels(shift, same, placed):
     moved = np.eye(4)
     moved[0, 3] = shift
     other = grid.remap(grid.shape, moved)
-    assert geometry.same_grid(grid, other) == same
-    assert (geometry.placement(grid, other) is not None) == placed
+    assert grids.same_grid(grid, other) == same
+    assert (grids.placement(grid, other) is not None) == placed
 
 
 def test_tiles_cover_a_box_once_and_are_cut_at_multiples():
     covered = np.zeros((12, 12), int)
-    for tile in geometry.tiles((slice(3, 11), slice(0, 5)), (4, 4)):
+    for tile in boxes.tiles((slice(3, 11), slice(0, 5)), (4, 4)):
         covered[tile] += 1
         assert all(part.start // 4 == (part.stop - 1) // 4 for part in tile)
     assert covered[3:11, :5].all()
@@ -55,18 +56,18 @@ def test_tiles_cover_a_box_once_and_are_cut_at_multiples():
     ("voxels", "order", "slab"), [(1, (), (4, 4)), (500, (), (12, 40)), (500, (1, 0), (100, 4))]
 )
 def test_a_slab_is_contiguous_in_the_files_order(voxels, order, slab):
-    assert geometry.slab_shape((100, 40), (4, 4), voxels, order) == slab
+    assert boxes.slab_shape((100, 40), (4, 4), voxels, order) == slab
 
 
 def test_box_sums_equal_slicing():
     counts, ends = noise(4, 5), list(itertools.product(range(5), range(6)))
-    found = geometry.box_sums(geometry.running_sums(counts), np.array(ends) // 2, np.array(ends))
+    found = boxes.box_sums(boxes.running_sums(counts), np.array(ends) // 2, np.array(ends))
     assert found.tolist() == [counts[y // 2 : y, x // 2 : x].sum() for y, x in ends]
 
 
 def test_sizes_as_people_write_them():
-    assert geometry.parse_extent(" 32 x ALL", "size") == (32, None)
-    assert geometry.parse_extent(np.int64(7), "size", 3) == (7, 7, 7)
+    assert boxes.parse_extent(" 32 x ALL", "size") == (32, None)
+    assert boxes.parse_extent(np.int64(7), "size", 3) == (7, 7, 7)
     for wrong in (0, 1.5, "1,2,3,4", 2**31, ""):
         with pytest.raises(UsageError, match="size cannot be"):
-            geometry.parse_extent(wrong, "size")
+            boxes.parse_extent(wrong, "size")

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from chunkify import ChunkifyWarning, UsageError
-from chunkify.conversion.options.recipe import make_recipe
+from chunkify.conversion.options.recipe import make_request
 from chunkify.runtime import resources
 
 RESUBMITTED = {"ARRAY_TASK_ID": 7, "ARRAY_TASK_MIN": 3, "ARRAY_TASK_MAX": 7, "ARRAY_TASK_COUNT": 2}
@@ -20,7 +20,7 @@ def slurm(monkeypatch):
 
 
 def part(text):
-    return make_recipe({"sources": "a", "output": "b", "patch": 1, "part": text}, None).part
+    return make_request({"sources": "a", "output": "b", "patch": 1, "part": text}, None).part
 
 
 @pytest.mark.parametrize("step", [1, 4])

@@ -15,7 +15,7 @@ from helpers import ROOT, cli, convert, files_of, noise, npy, pairs, python, sha
 
 import chunkify
 from chunkify.conversion.inspect import headers
-from chunkify.conversion.options.recipe import make_recipe
+from chunkify.conversion.options.recipe import make_request
 from chunkify.conversion.write import execution
 from chunkify.runtime import resources
 
@@ -123,7 +123,7 @@ def test_part_auto(variables, part, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     assert (
-        make_recipe({"sources": "a", "output": "b", "patch": 1, "part": "auto"}, None).part == part
+        make_request({"sources": "a", "output": "b", "patch": 1, "part": "auto"}, None).part == part
     )
 
 

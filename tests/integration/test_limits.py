@@ -109,21 +109,14 @@ def test_absurd_batch_sizes_and_thread_counts_are_refused():
     assert batch["case"] == ["a"]
 
 
-@pytest.mark.parametrize(
-    ("name", "is_printed"),
-    [("$(oak) 'a' -b", True), ("a=b", True), ("Trees, mixed", False), ("\x1b[32moak", False)],
-)
-def test_a_command_is_printed_only_if_it_gives_the_same_class_names(name, is_printed):
+@pytest.mark.parametrize("name", ["$(oak) 'a' -b", "a=b", "Trees, mixed", "\x1b[32moak"])
+def test_the_printed_command_gives_the_same_class_names(name):
     options = {"image": npy("a.npy", noise(8, 8)), "label": npy("b.npy", np.ones((8, 8), "u1"))}
     convert(part=(1, 2), classes={name: 1}, **options)
     with pytest.raises(chunkify.StoreError) as unfinished:
         chunkify.open("s.zarr")
     command = shlex.split(str(unfinished.value).partition("chunkify convert")[2])
-    assert bool(command) == is_printed
-    if is_printed:
-        assert cli("convert", *command).exit_code == 0
-    else:
-        convert(classes={name: 1}, **options)
+    assert cli("convert", *command).exit_code == 0
     assert chunkify.open("s.zarr").classes[1] == name
 
 

@@ -14,7 +14,8 @@ from helpers import cli, convert, files_of, noise, npy, pairs, python, tiff
 
 import chunkify
 from chunkify import SourceError, StoreError, UsageError
-from chunkify.conversion import run, survey
+from chunkify.conversion import run
+from chunkify.conversion.align import assembly
 from chunkify.store.format import metadata
 from chunkify.store.storage.local import LocalStorage
 
@@ -119,7 +120,7 @@ def test_a_failed_overwrite_leaves_the_old_store(monkeypatch):
 def test_a_source_replaced_during_a_run_is_not_stored(moment, dtype, monkeypatch):
     save("in/a.npy", 1), save("in/z.npy", -7, "i2"), save("new.npy", 40_000, dtype)
     os.utime("in/z.npy", (1, 1)), os.utime("new.npy", (1, 1))
-    module, name = (survey.Assembler, "assemble") if "header" in moment else (run, "execute")
+    module, name = (assembly.Assembler, "plan") if "header" in moment else (run, "execute")
     real = getattr(module, name)
 
     def replacing(*arguments):

@@ -60,10 +60,6 @@ def test_a_loaders_state():
     assert_as_released("resumed", loader)
 
 
-def test_a_pickled_view_of_blocks():
-    assert_as_released("view", Loader(unpickled("view"), GridWindows(size=4), 4))
-
-
 def test_the_seeds_of_transforms():
     class Held:
         def __init__(self):

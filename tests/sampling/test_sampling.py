@@ -8,6 +8,7 @@ import rasterio.warp
 from helpers import UTM, convert, noise, npy, pairs, ramp, tiff, volume, window, windows_of
 
 import chunkify
+from chunkify.numeric import counters
 from chunkify import (
     CenteredWindows,
     GridWindows,
@@ -16,7 +17,6 @@ from chunkify import (
     PointWindows,
     RandomWindows,
     UsageError,
-    counters,
 )
 from chunkify.sampling.windows import bind
 from chunkify.store.store import as_view

@@ -8,7 +8,7 @@ import click
 from chunkify.cli.common import is_quiet, say, verbosity
 from chunkify.conversion.options import parsers
 from chunkify.conversion.options.declarations import GROUPS, OPTIONS, STORE, Option, flag
-from chunkify.conversion.scopes import latest_for_each_field
+from chunkify.conversion.options.per_field import Repeated
 from chunkify.errors import counted, without_secrets
 
 if TYPE_CHECKING:
@@ -21,10 +21,8 @@ def _click_option(key: str, option: Option) -> click.Option:
     names = [option.short, flag(key)] if option.short else [flag(key)]
     if option.metavar is None:
         return click.Option(names, is_flag=True, help=option.help)
-    kind = _PATH if option.parse in (parsers.path, parsers.source) else None
-    return click.Option(
-        names, type=kind, multiple=option.repeats, metavar=option.metavar, help=option.help
-    )
+    kind = _PATH if option.parse in (parsers.path, parsers.paths, parsers.source) else None
+    return click.Option(names, type=kind, multiple=True, metavar=option.metavar, help=option.help)
 
 
 class _Grouped(click.Command):
@@ -68,28 +66,30 @@ def command(config: str | None, **options: Any) -> None:
       chunkify convert -o layers.zarr --patch 7,7 --image 'layers/{channel}.tif'
       chunkify convert -o chips.zarr --patch 512 --manifest train.csv --image B02,B03 --label mask
     """
-    from chunkify.conversion.options.recipe import make_recipe
+    from chunkify.conversion.options.recipe import make_request
     from chunkify.conversion.run import run
     from chunkify.files.runs import one_run
 
     options["quiet"] = is_quiet()
-    for key in ("channels", "classes"):
-        options[key] = latest_for_each_field(options[key]) or None
-    given = {key: value for key, value in options.items() if value is not False and value != ()}
+    given = {
+        key: Repeated(value) if isinstance(value, tuple) else value
+        for key, value in options.items()
+        if value
+    }
     click.get_current_context().with_resource(one_run())
-    recipe = make_recipe(given, config)
-    outcome = run(recipe)
+    request = make_request(given, config)
+    outcome = run(request)
     for case, reason in outcome.skipped.items():
         say("Left out", f"{case}: {reason}", "yellow")
     if outcome.plan:
         click.echo(without_secrets(outcome.plan))
-    elif recipe.part and not recipe.quiet:
+    elif request.part and not request.quiet:
         click.echo(
             "Part {}/{} is done. When all are, finish with:\n  {}".format(
-                *recipe.part, recipe.command()
+                *request.part, request.command()
             )
         )
-    elif not recipe.quiet:
+    elif not request.quiet:
         echo_summary(outcome)
 
 

@@ -28,7 +28,7 @@ def command(keep: Path | None) -> None:
       chunkify demo --keep demo && chunkify preview demo/ct.zarr
     """
     from chunkify.cli.phantoms import write_phantoms
-    from chunkify.conversion.options.recipe import make_recipe
+    from chunkify.conversion.options.recipe import make_request
     from chunkify.conversion.run import run
     from chunkify.reports.bench import bench
     from chunkify.runtime.progress import Console
@@ -56,7 +56,7 @@ def command(keep: Path | None) -> None:
             "label": folder / "masks/{case}_seg.nrrd",
         }
         outcome = run(
-            make_recipe(
+            make_request(
                 {"output": folder / "ct.zarr", "patch": 64, "quiet": is_quiet(), **patterns}, None
             )
         )

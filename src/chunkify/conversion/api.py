@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from chunkify.conversion.options.declarations import OPTIONS
-from chunkify.conversion.options.recipe import make_recipe
+from chunkify.conversion.options.recipe import make_request
 from chunkify.conversion.run import run
 from chunkify.errors import ChunkifyWarning, bullets
 from chunkify.files.runs import one_run
@@ -26,13 +26,13 @@ def convert(
     image: _Fields | None = None,
     label: _Fields | None = None,
     target: _Fields | None = None,
-    mask: _Path | None = None,
+    mask: _Fields | None = None,
     keypoints: _Path | None = None,
     keypoint_coords: str | None = None,
     config: _Path | None = None,
     manifest: _Path | None = None,
     case_column: str | None = None,
-    attrs: _Path | None = None,
+    attrs: _Path | Sequence[_Path] | None = None,
     channels: str | Sequence[str] | Mapping[str, str | Sequence[str]] | None = None,
     channel_axis: int | None = None,
     case_axis: int | _PerField | None = None,
@@ -42,7 +42,7 @@ def convert(
     dtype: Any = None,
     nodata: float | _PerField | None = None,
     categorical: _PerField | None = None,
-    invalid: float | str | Sequence[float] | None = None,
+    invalid: float | _PerField | None = None,
     exif: str | None = None,
     threshold: float | _PerField | None = None,
     burn: _PerField | None = None,
@@ -67,6 +67,7 @@ def convert(
     memory: int | str | None = None,
     scheduler: Any = None,
     part: str | tuple[int, int] | None = None,
+    accept: str | Sequence[str] | None = None,
     skip_bad: bool | None = None,
     prune: bool | None = None,
     repair: bool | None = None,
@@ -99,7 +100,7 @@ def convert(
     arguments = dict(locals())
     del arguments["config"]
     with one_run():
-        outcome = run(make_recipe(arguments, config))
+        outcome = run(make_request(arguments, config))
     if outcome.plan:
         print(outcome.plan)
     if outcome.skipped:

@@ -61,7 +61,7 @@ def write_npy(path: str, channels: Channels) -> None:
 def write_nrrd(path: str, channels: Channels) -> None:
     source = channels(None)
     grid, dtype, vector = source.grid, common_type(source.dtype), len(source.bands) > 1
-    unit = source.frame.get("nrrd_unit")
+    unit = source.origin.frame.get("nrrd_unit")
     columns = (grid.affine[:-1].T / (millimetres(unit) or 1)).tolist()
     vectors = [f"({','.join(map(repr, column))})" for column in columns]
     sizes, directions = list(map(str, grid.shape[::-1])), vectors[-2::-1]
@@ -124,7 +124,7 @@ def write_nifti(path: str, channels: Channels, compress: bool = False) -> None:
 
 def _set_forms(header: Any, affine: np.ndarray, source: Source) -> None:
     """With the source's own codes and units, so that each tool puts the two in one place."""
-    frame = source.frame
+    frame = source.origin.frame
     units = frame.get("xyzt_units", _NIFTI_MM)
     affine[:3] /= UNIT_MM.get(units % 8, 1.0)
     qform = np.array(frame.get("qform_from_sform", np.eye(4))) @ affine

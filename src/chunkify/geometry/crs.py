@@ -84,3 +84,8 @@ def _horizontal(crs: str) -> Any:
         del axes[2:]
         described.pop("id", None)
         return CRS.from_user_input(json.dumps(described))
+
+
+def unit_of(crs: str | None) -> str | None:
+    """Return the name of a CRS's unit, such as metre."""
+    return parse_crs(crs).units_factor[0] if crs else None

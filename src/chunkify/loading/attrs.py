@@ -40,14 +40,9 @@ def batch_attrs(
 
 def presence(index: Index) -> tuple[list[str], np.ndarray]:
     """The names of the fields and of the optional labels' classes, and which each case has."""
-    optional, named = (
-        index.history.settings.get("optional") or (),
-        index.history.resolved["classes"],
-    )
-    fields = [spec.name for spec in index.schema.fields]
-    classes = [
-        (field, name) for field in fields if field in optional for name in named.get(field, ())
-    ]
+    rules = index.history.spec.stored_fields
+    fields, optional = list(rules), [field for field in rules if rules[field].optional]
+    classes = [(field, name) for field in optional for name in rules[field].class_numbers or ()]
     rows = [
         [
             *(bool(own.files[field]) for field in fields),

@@ -80,7 +80,7 @@ class SampleSpec:
         maps = maps_by_label(options.label_map, index, labels)
         self._target_map = maps.get(windows.target_label, {})
         for field, spec in zip(fields, loaded, strict=True):
-            fill: Any = spec.role.fill_option and getattr(options, spec.role.fill_option)
+            fill: Any = options.label_fill if spec.role.holds_classes else options.image_fill
             if spec.role == TARGET:
                 self.outputs[spec.name] = _target_output(index, cases, field)
             elif spec.role.holds_classes:
@@ -117,7 +117,7 @@ class SampleSpec:
                     "with fields=, or convert it under another name."
                 )
             taken.add("matrix")
-        has_optional = bool(index.history.settings.get("optional"))
+        has_optional = any(rules.optional for rules in index.history.spec.fields.values())
         taken |= {"present"} if has_optional else set()
         attrs = batch_attrs(index, cases, options.attrs, taken)
         self.attrs = {name: own.values for name, own in attrs.items()}

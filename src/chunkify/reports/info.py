@@ -13,6 +13,7 @@ from chunkify.geometry.grids import mixed_spacings
 from chunkify.reports.maps import bounds, zero_borders
 from chunkify.store.case import summarize
 from chunkify.store.format.index import Index
+from chunkify.store.format.root import read_root
 from chunkify.store.format.schema import ITEMSIZES, FieldSpec
 from chunkify.store.format.statistics import (
     MAXIMUM,
@@ -69,7 +70,7 @@ def summary(index: Index) -> dict[str, Any]:
         }
     return {
         "path": index.storage.url,
-        "format": index.format,
+        "format": (read_root(index.storage) or {}).get("format"),
         "revision": index.revision,
         "kind": index.schema.kind,
         "case_count": len(index),

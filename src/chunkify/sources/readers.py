@@ -1,7 +1,7 @@
 """The table of formats, which says what reads a file, and which files are not sources at all."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from chunkify.errors import SourceError
@@ -20,8 +20,9 @@ from chunkify.sources.formats.raster import NETCDF, inspect_raster
 from chunkify.sources.formats.tiff import inspect_tiff
 from chunkify.sources.formats.vectors import VECTOR_SUFFIXES, inspect_vectors, is_vectors
 from chunkify.sources.formats.zarr import inspect_zarr, is_zarr
-from chunkify.sources.source import Hints, Source, blaming
+from chunkify.sources.source import Content, Source, blaming, given_options
 from chunkify.sources.stamps import stamps_of
+from chunkify.spec.rules import FieldRules
 
 _TIFFS = (".tif", ".tiff", ".btf", ".gtiff", ".cog")
 _RASTERS = (
@@ -29,7 +30,7 @@ _RASTERS = (
     *(".hgt", ".bil", ".bsq", ".bip", ".pgm", ".ppm", ".pbm", ".pnm"),
 )
 _MRC = (".mrc.gz", ".mrc.bz2", ".map.gz", ".mrc", ".mrcs", ".rec")
-_OPTIONAL_HINTS = ("array", "channel_axis", "case_axis", "series", "alpha", "burn")
+READER_OPTIONS = ("array", "channel_axis", "case_axis", "series", "alpha", "burn")
 _AXES = ("channel_axis", "case_axis")
 _SIDECARS = (
     *(".xml", ".ovr", ".msk", ".aux", ".prj", ".wld", ".tfw", ".tifw", ".pgw", ".jgw", ".j2w"),
@@ -67,11 +68,11 @@ _SIDECARS = (
 class Format:
     suffixes: tuple[str, ...]
     """Those by which a search of a folder takes a file for a source, the longest first."""
-    read_header: Callable[[str, Hints], Source]
+    read_header: Callable[[str, FieldRules], Content]
     recognises: Callable[[str], bool] = lambda path: False
     """Whether a file with another suffix is of this format."""
     takes: tuple[str, ...] = ()
-    """The hints that it has a use for."""
+    """The options that this reader supports."""
 
 
 def _is_dicom_source(path: str) -> bool:
@@ -86,12 +87,12 @@ def _is_mrc(path: str) -> bool:
     return access.read_start(path, 212)[208:] == b"MAP "
 
 
-def _inspect_unknown(path: str, hints: Hints) -> Source:
+def _inspect_unknown(path: str, rules: FieldRules) -> Source:
     """GDAL knows many more formats than have a suffix here."""
     from rasterio.errors import RasterioIOError
 
     try:
-        return inspect_raster(path, hints)
+        return inspect_raster(path, rules)
     except RasterioIOError as error:
         if "not recognized" not in str(error):
             raise
@@ -122,37 +123,38 @@ FORMATS = (
 _SUFFIXES = (*(suffix for own in FORMATS for suffix in own.suffixes), ".img.gz")
 
 
-def inspect(path: str, hints: Hints) -> Source:
-    """Read and check a source's header. No voxel is read."""
+def inspect(path: str, rules: FieldRules) -> Content:
+    """Read and check a file's header. No voxel is read."""
     access.check_not_special(path)
     with blaming(path):
         # First, so that a change while the header is read shows. A web server knows no folders.
         stamps = () if _is_zarr_on_the_web(path) else stamps_of([path])
-        chosen = _format_of(path, hints)
-        source = chosen.read_header(path, hints)
-        stamps += source.stamps
+        chosen = _format_of(path, rules)
+        content = chosen.read_header(path, rules)
+        stamps += content.origin.stamps
         stamped = {path, *(stamp.path for stamp in stamps)}
-        stamps += stamps_of(file for file in source.files if file not in stamped)
-    if hints.exif == "apply" and source.orientation != 1:
-        source = upright(source)
-    ignored = hints.among(name for name in _OPTIONAL_HINTS if name not in chosen.takes)
-    return replace(source, stamps=stamps, ignored=source.ignored + ignored)
+        stamps += stamps_of(file for file in content.origin.files if file not in stamped)
+    if isinstance(content, Source) and rules.exif == "apply" and content.origin.orientation != 1:
+        content = upright(content)
+    ignored = given_options(rules, (name for name in READER_OPTIONS if name not in chosen.takes))
+    return content.noting(stamps=stamps, ignored=content.origin.ignored + ignored)
 
 
-def inspect_array(name: str, array: Any, hints: Hints) -> Source:
+def inspect_array(name: str, array: Any, rules: FieldRules) -> Content:
     with blaming(name):
-        source = inspect_in_memory(name, array, hints)
-    return replace(source, ignored=hints.among(n for n in _OPTIONAL_HINTS if n not in _AXES))
+        content = inspect_in_memory(name, array, rules)
+    unsupported = (option for option in READER_OPTIONS if option not in _AXES)
+    return content.noting(ignored=given_options(rules, unsupported))
 
 
 def _is_zarr_on_the_web(path: str) -> bool:
     return is_http(path) and is_zarr(path)
 
 
-def _format_of(path: str, hints: Hints) -> Format:
+def _format_of(path: str, rules: FieldRules) -> Format:
     if pair_of(path):
         return _NIFTI
-    if is_vectors(path, hints):
+    if is_vectors(path, rules):
         return _VECTORS
     if access.is_folder(path):  # Whatever its name.
         return next(own for own in FORMATS if own.recognises(path))

@@ -9,8 +9,8 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from dataclasses import dataclass, field, replace
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from chunkify.errors import ChunkifyError, SourceError
 from chunkify.geometry.boxes import Box, Shape
 from chunkify.geometry.grids import Grid
 from chunkify.sources.stamps import Stamp
+from chunkify.spec.rules import FieldRules
 
 GDALS_PREFIX = re.compile(r"/vsiriopener_\w+/")
 """What GDAL puts before the name of a file that it reads through Python."""
@@ -32,32 +33,6 @@ _NOT_THE_FILES_FAULT = (
     errno.ENFILE,
     errno.ENOMEM,
 )
-
-
-@dataclass(frozen=True)
-class Hints:
-    """What the user said about things that a file does not. Axes are numbered as in the file."""
-
-    axes: int | None = None
-    """How many spatial axes the patch has, if it says."""
-    channel_axis: int | None = None
-    case_axis: int | None = None
-    array: tuple[str, ...] = ()
-    alpha: str | None = None
-    series: tuple[str, ...] = ()
-    """`TAG=VALUE` conditions."""
-    slice_spacing: float | None = None
-    """What uneven slices may be resampled to; 0 for their usual gap."""
-    is_label: bool = False
-    exif: str | None = None
-    burn: str | None = None
-    """The column of a vector file that gives each shape's class."""
-    by_name: bool = False
-    """Whether that column's numbers are names of classes too."""
-
-    def among(self, names: Iterable[str]) -> tuple[str, ...]:
-        """Those of these hints that were given."""
-        return tuple(name for name in names if getattr(self, name) not in (None, ()))
 
 
 class NoImageError(SourceError):
@@ -102,8 +77,6 @@ class Slab:
 
 
 Read = Callable[[Box], Slab]
-Burn = Callable[[Grid, Mapping[str, int] | None, str], "Source"]
-"""Gives a label on a grid, from the numbers of named classes and what `--overlap` says."""
 
 
 class Cancelled(BaseException):
@@ -142,18 +115,58 @@ class Series:
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
-    """A checked header, and the way to its voxels. It pickles, and holds nothing open."""
+class Origin:
+    """What is known of the files behind some content. None of it is needed to read the pixels."""
+
+    files: tuple[str, ...] = ()
+    """Sidecars and data files, whose change is a change of the source."""
+    stamps: tuple[Stamp, ...] = ()
+    """The state of all the files when the header was read."""
+    notes: tuple[str, ...] = ()
+    attrs: dict[str, str] = field(default_factory=dict)
+    arrays: tuple[str, ...] = ()
+    """The arrays that were chosen, in a file of named arrays."""
+    series: Series | None = None
+    is_of_slices: bool = False
+    """Whether `{z}` put it together."""
+    orientation: int = 1
+    """A picture's EXIF orientation, if that was not applied."""
+    is_lossy: bool = False
+    rounding: float = 0.0
+    """How far saving may have moved a value."""
+    frame: dict[str, Any] = field(default_factory=dict)
+    """How the header gave its position, so that an export can give it in the same way."""
+    other_grid: Grid | None = None
+    """Where ITK puts a NIfTI file, if nibabel puts it elsewhere."""
+    ignored: tuple[str, ...] = ()
+    """The options that were given, and that its format does not support."""
+    extent: Box | None = None
+    """The box around its values that are not 0, if that was looked for and there are any."""
+
+
+@dataclass(frozen=True, eq=False)
+class Content:
+    """What a reader finds in a file: a `Source`, a `MultiCase`, `Shapes` or `Contours`.
+
+    It pickles, and holds nothing open.
+    """
 
     path: str
+    origin: Origin = field(default=Origin(), kw_only=True)
+
+    def noting(self, **facts: Any) -> Self:
+        """Return a copy with these fields of its `origin` changed."""
+        return replace(self, origin=replace(self.origin, **facts))
+
+
+@dataclass(frozen=True, eq=False)
+class Source(Content):
+    """Pixels on a grid, and the way to read them."""
+
     grid: Grid
     dtype: np.dtype
     bands: tuple[Band, ...]
     open: Callable[[Workspace], Read]
-    files: tuple[str, ...] = ()
-    """Sidecars and data files, whose change is a change of the source."""
-    stamps: tuple[Stamp, ...] = ()
-    """The state of all its files when the header was read."""
     masked: bool = False
     order: Shape = ()
     """The spatial axes from slowest to fastest in the file, if not in array order."""
@@ -169,38 +182,6 @@ class Source:
     """A picture's channels that are red, green and blue; or its palette, as `(3, values)`."""
     segments: tuple[Segment, ...] | None = None
     class_names: dict[int, str] = field(default_factory=dict)
-    notes: tuple[str, ...] = ()
-    attrs: dict[str, str] = field(default_factory=dict)
-    members: Mapping[str, Source] | None = None
-    """By name, if the file or folder holds several cases. The source itself is the first."""
-    on_images: Callable[[Sequence[Source]], list[Source]] | None = None
-    """Of a label that is drawn on an image: its parts, given the case's images."""
-    burn: Burn | None = None
-    """Of vectors, which have no grid of their own."""
-    misses: bool = False
-    """Whether all its shapes lie outside its image."""
-    has_shapeless: bool = False
-    """Whether some of its features have no shape that can be read."""
-    orientation: int = 1
-    """A picture's EXIF orientation, if that was not applied."""
-    is_lossy: bool = False
-    series: Series | None = None
-    arrays: tuple[str, ...] = ()
-    """The names of those that it is, in a file of named arrays."""
-    is_of_slices: bool = False
-    """Whether `{z}` put it together."""
-    frame: dict[str, Any] = field(default_factory=dict)
-    """How the header gave its position, so that an export can give it in the same way."""
-    other_grid: Grid | None = None
-    """Where ITK puts a NIfTI file, if nibabel puts it elsewhere."""
-    rounding: float = 0.0
-    """How far saving may have moved a value."""
-    interpolation: str | None = None
-    """How it is resampled, if not in its role's usual way."""
-    ignored: tuple[str, ...] = ()
-    """The hints that its format has no use for."""
-    extent: Box | None = None
-    """The box around its values that are not 0, if that was looked for and there are any."""
 
     @property
     def nodata(self) -> np.ndarray:
@@ -209,6 +190,22 @@ class Source:
     @property
     def nbytes(self) -> int:
         return math.prod(self.grid.shape) * len(self.bands) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class MultiCase(Content):
+    """A file or a folder that holds several cases, by their names in it."""
+
+    members: Mapping[str, Source]
+
+    @property
+    def first(self) -> Source:
+        return next(iter(self.members.values()))
+
+
+def given_options(rules: FieldRules, options: Iterable[str]) -> tuple[str, ...]:
+    """Return those of some options that a field was given."""
+    return tuple(option for option in options if getattr(rules, option) not in (None, ()))
 
 
 def leading(sources: Sequence[Source]) -> Source:

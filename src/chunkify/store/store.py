@@ -111,8 +111,7 @@ class Store(Mapping[str, Case]):
     @property
     def regions(self) -> dict[str, tuple[int, ...]]:
         """The regions that an nnU-Net data set names, each with its classes, for `regions=`."""
-        described = self._index.history.resolved.get("added", {}).get("dataset", {})
-        return {name: tuple(own) for name, own in described.get("regions", {}).items()}
+        return dict(self._index.history.spec.regions)
 
     def __len__(self) -> int:
         return len(self._view.cases)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from chunkify.conversion.diagnostics import Diagnostic, note, warning
 from chunkify.errors import SourceError
 from chunkify.geometry.boxes import intersect, whole
 from chunkify.geometry.grids import Grid, placement, same_grid
@@ -13,7 +14,8 @@ from chunkify.sources.ops.place import mapped_box
 from chunkify.sources.ops.resample import overlaps, regrid, scales_between
 from chunkify.sources.ops.values import count_labelled
 from chunkify.sources.source import Source, blaming
-from chunkify.spec.roles import IMAGE, MASK, Role
+from chunkify.spec.roles import IMAGE, MASK
+from chunkify.spec.rules import FieldRules
 
 _ALIASING_SCALE = 2.01  # Up to twice, each voxel still has some weight.
 
@@ -36,131 +38,147 @@ class Aligner:
     may_resample: bool
     may_stretch: bool
     placed: list[PlacedLabel] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    doubts: dict[str, str] = field(default_factory=dict)
-    """Warnings by their kind, of which a run shows the first."""
+    diagnostics: list[Diagnostic] = field(default_factory=list)
     blended: list[Source] = field(default_factory=list)
     """The rasters that are interpolated though nothing says that they may be."""
 
-    def bring(self, source: Source, role: Role) -> Source:
+    def bring(self, source: Source, rules: FieldRules) -> Source:
+        """Put a source on the target grid."""
+        role, method = rules.role, rules.interpolation
         source = facing(self.in_reference_frame(source), self.reference.grid)
-        own, reference = source.grid, self.reference.grid
-        if not same_grid(own, reference):
-            self._doubt_forms(source)
-            matrix = placement(own, reference)
+        grid, reference = source.grid, self.reference.grid
+        if not same_grid(grid, reference):
+            self._check_forms(source)
+            matrix = placement(grid, reference)
             # A label that is only flipped or cropped is common, and needs no option.
             lossless = role.holds_classes and matrix is not None
             if not (self.may_resample or lossless or role == MASK):
                 advice = "Resample it onto that grid with --align; name classes with --categorical."
                 raise self._mismatch(source, advice)
             with blaming(source.path):
-                if not overlaps(own, reference):
+                if not overlaps(grid, reference):
                     raise self._mismatch(
                         source, "The two do not overlap: check that they belong together."
                     )
             if lossless and matrix is not None and role != MASK:
                 self.placed.append(PlacedLabel(source, matrix, reference.shape))
-            finer = np.prod(own.spacing) < np.prod(reference.spacing) / 2
+            finer = np.prod(grid.spacing) < np.prod(reference.spacing) / 2
             if (
                 finer
                 and self.target is reference
-                and own.crs == reference.crs
+                and grid.crs == reference.crs
                 and role.interpolated
             ):
-                self.notes.append(
+                self._note(
                     f"--align uses the grid of {self.reference.path}, which is coarser than other "
                     "images. To keep their detail, add --spacing finest."
                 )
-        if bool(own.crs) != bool(self.target.crs):
+        if bool(grid.crs) != bool(self.target.crs):
             raise SourceError(f"Only one of {source.path} and --like has a CRS. Give both one.")
         if source.grid is self.target:
             return source
         with blaming(source.path):
             source = facing(source, self.target)
-            own = source.grid
-            is_usual = role == IMAGE and own.kind == "raster" and own.located
-            if is_usual and not (source.categorical or source.interpolation):
-                self.blended += [source] if placement(own, self.target) is None else []
-            if source.path == self.reference.path and not overlaps(own, self.target):
+            grid = source.grid
+            is_usual = role == IMAGE and grid.kind == "raster" and grid.located
+            if is_usual and not (source.categorical or method):
+                self.blended += [source] if placement(grid, self.target) is None else []
+            if source.path == self.reference.path and not overlaps(grid, self.target):
                 raise SourceError(
-                    f"{source.path} ({own}) lies outside the target grid ({self.target}). Check "
+                    f"{source.path} ({grid}) lies outside the target grid ({self.target}). Check "
                     "--like."
                 )
-            may_alias = not (source.categorical or source.interpolation or own.kind == "raster")
-            if may_alias and (scale := max(scales_between(own, self.target))) > _ALIASING_SCALE:
-                self.doubts["aliasing"] = (
+            may_alias = not (source.categorical or method or grid.kind == "raster")
+            if may_alias and (scale := max(scales_between(grid, self.target))) > _ALIASING_SCALE:
+                self.warn(
+                    "aliasing",
                     f"{source.path} shrinks {scale:.3g} times, so linear interpolation skips "
-                    "voxels and aliases. Add --interpolation area; or linear, if that is meant."
+                    "voxels and aliases. Add --interpolation area; or linear, if that is meant.",
                 )
-            return regrid(source, self.target)
+            return regrid(source, self.target, method)
 
-    def _doubt_forms(self, source: Source) -> None:
-        for own in (self.reference, source):
-            if own.other_grid:
-                self.doubts["forms"] = (
-                    f"The qform and the sform of {own.path} disagree. chunkify follows the sform, "
+    def warn(self, kind: str, text: str) -> None:
+        self.diagnostics.append(warning(text, kind))
+
+    def _note(self, text: str) -> None:
+        self.diagnostics.append(note(text))
+
+    def _check_forms(self, source: Source) -> None:
+        for file in (self.reference, source):
+            if file.origin.other_grid:
+                self.warn(
+                    "forms",
+                    f"The qform and the sform of {file.path} disagree. chunkify follows the sform, "
                     f"as nibabel does and ITK may not, and that moved {source.path} against its "
-                    "image. Check it with `chunkify preview`, or make the two forms alike."
+                    "image. Check it with `chunkify preview`, or make the two forms alike.",
                 )
 
     def in_reference_frame(self, source: Source) -> Source:
-        """Files without a position can be matched only by their shape."""
-        own, reference = source.grid, self.reference.grid
-        if own.ndim != reference.ndim:
+        """Place a source in the reference's world. One without a position goes by its shape."""
+        grid, reference = source.grid, self.reference.grid
+        if grid.ndim != reference.ndim:
             raise self._mismatch(source, "The fields of a case need the same number of axes.")
         if self._is_on_other_form(source):
-            self.notes.append(
+            self._note(
                 f"The qform and the sform of {self.reference.path} or of {source.path} disagree. "
                 "By a qform the two lie voxel on voxel, so they are stored so."
             )
-            return replace(source, grid=reference, frame=self.reference.frame, other_grid=None)
-        if own.located and reference.located:
-            if own.kind != reference.kind or (
-                bool(own.crs) != bool(reference.crs)
-                and not same_grid(replace(own, crs=reference.crs), reference)
+            return replace(source, grid=reference).noting(
+                frame=self.reference.origin.frame, other_grid=None
+            )
+        if grid.located and reference.located:
+            if grid.kind != reference.kind or (
+                bool(grid.crs) != bool(reference.crs)
+                and not same_grid(replace(grid, crs=reference.crs), reference)
             ):
                 raise self._mismatch(source, "They share no coordinate system: give both one.")
             return replace(
                 source,
-                grid=replace(own, crs=own.crs if own.crs and reference.crs else reference.crs),
+                grid=replace(grid, crs=grid.crs if grid.crs and reference.crs else reference.crs),
             )
-        if own.shape != reference.shape and not self.may_stretch:
+        if grid.shape != reference.shape and not self.may_stretch:
             raise self._mismatch(
                 source, "Without a position, only --resize can bring them together."
             )
         pair = self.reference, source
-        if any(n.is_of_slices for n in pair) and any(
-            n.series and n.series.is_reversed for n in pair
+        if any(file.origin.is_of_slices for file in pair) and any(
+            file.origin.series and file.origin.series.is_reversed for file in pair
         ):
-            self.doubts["slice order"] = (
+            self.warn(
+                "slice order",
                 f"{self.reference.path} and {source.path} are matched from the lowest slice up, "
                 "and the DICOM files are numbered from the top down. If the other slices follow "
                 "those numbers, they are upside down: check with `chunkify preview`, and renumber "
-                "them."
+                "them.",
             )
-        if own.located != reference.located:
-            self.notes.append(
+        if grid.located != reference.located:
+            self._note(
                 f"Only one of {source.path} and {self.reference.path} has a position, so they are "
                 "matched by index."
             )
         return replace(
-            source, grid=reference if own.shape == reference.shape else reference.resize(own.shape)
+            source,
+            grid=reference if grid.shape == reference.shape else reference.resize(grid.shape),
         )
 
     def _is_on_other_form(self, source: Source) -> bool:
-        """As a mask is that one tool saved for an image which another tool places elsewhere."""
+        """Whether a source and the reference match under either NIfTI transform."""
         ours, theirs = (
-            (self.reference.grid, self.reference.other_grid),
-            (source.grid, source.other_grid),
+            (self.reference.grid, self.reference.origin.other_grid),
+            (source.grid, source.origin.other_grid),
         )
         if not (ours[1] or theirs[1]) or same_grid(source.grid, self.reference.grid):
             return False
         return any(a and b and same_grid(a, b) for a in ours for b in theirs)
 
     def _mismatch(self, source: Source, fix: str) -> SourceError:
-        if turned := next((own for own in (self.reference, source) if own.orientation > 1), None):
+        if turned := next(
+            (file for file in (self.reference, source) if file.origin.orientation > 1), None
+        ):
             fix = f"Viewers turn {turned.path} by its EXIF tag: add --exif apply to do so. {fix}"
-        if forms := next((own for own in (self.reference, source) if own.other_grid), None):
+        if forms := next(
+            (file for file in (self.reference, source) if file.origin.other_grid), None
+        ):
             fix = f"The qform and the sform of {forms.path} disagree, and the sform counts. {fix}"
         return SourceError(
             f"{source.path} is not on the grid of {self.reference.path}.\n"

@@ -1,38 +1,33 @@
-"""From a case's files to its fields, all on one grid."""
+"""From a case's parts to its fields, all on one grid."""
 
 import functools
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from chunkify.conversion.align import grids
 from chunkify.conversion.align.aligner import Aligner, PlacedLabel
-from chunkify.conversion.align.grids import (
-    ResolvedSettings,
-    cropped,
-    crops_to_data,
-    is_clipped,
-    target_grid,
-)
-from chunkify.conversion.align.joining import joined_image, joined_label, segments_of
+from chunkify.conversion.align.joining import joined_image, joined_label
 from chunkify.conversion.align.nonzero import data_grid
-from chunkify.conversion.channels import by_field, with_channels
-from chunkify.conversion.fields import FieldPlan, Fields
-from chunkify.conversion.find.findings import Files
-from chunkify.conversion.inspect.parts import Parts
-from chunkify.conversion.options.declarations import Settings
+from chunkify.conversion.diagnostics import Diagnostic, note
+from chunkify.conversion.find.findings import FoundCase
+from chunkify.conversion.inspect.parts import Part, Parts, reference_of, sources_of
 from chunkify.errors import SourceError
 from chunkify.geometry.grids import Grid, placement, same_grid
 from chunkify.sources.ops import values
+from chunkify.sources.ops.burn import Shapes, burnt
 from chunkify.sources.ops.colours import as_grey, thresholded
 from chunkify.sources.ops.longitudes import facing
 from chunkify.sources.ops.masks import masked_by, validity
 from chunkify.sources.ops.resample import covering, scales_between
 from chunkify.sources.source import Band, Source, blaming
-from chunkify.spec.roles import IMAGE, MASK, Role
+from chunkify.sources.stamps import Stamp
+from chunkify.spec.roles import IMAGE, MASK
+from chunkify.spec.rules import FieldRules, StoreSpec
 from chunkify.store.format.records import BAND
 from chunkify.store.format.schema import CaseHeader, Provenance, Schema, digest
 
@@ -45,17 +40,15 @@ class CasePlan:
     grid: Grid
     sources: tuple[Source, ...]
     provenance: Provenance
-    attrs: dict[str, Any] = field(default_factory=dict)
-    placed: tuple[PlacedLabel, ...] = ()
-    notes: tuple[str, ...] = ()
-    keypoints: np.ndarray | None = None
-    doubts: dict[str, str] = field(default_factory=dict)
-    """Warnings by their kind."""
-    unshrunk: dict[str, Source] = field(default_factory=dict)
+    attrs: dict[str, Any]
+    diagnostics: tuple[Diagnostic, ...]
+    parts: Parts
+    """What its files gave."""
+    placed: tuple[PlacedLabel, ...]
+    blended: tuple[Source, ...]
+    unshrunk: dict[str, Source]
     """Each label that loses voxels to resampling, as it was before."""
-    parts: tuple[tuple[str, Source], ...] = ()
-    """What its files gave, by field, if any is a picture or holds vectors."""
-    blended: tuple[Source, ...] = ()
+    keypoints: np.ndarray | None = None
 
     def header(self, schema: Schema) -> CaseHeader:
         bands = {
@@ -69,195 +62,192 @@ class CasePlan:
     @property
     def files(self) -> set[str]:
         """Every file that the case is read from, sidecars included."""
-        return {stamp.path for source in self.sources for stamp in source.stamps}
+        return {stamp.path for source in self.sources for stamp in source.origin.stamps}
 
 
-@dataclass(frozen=True)
 class Assembler:
-    """`store` is the store's location."""
+    """Makes the fields of one case."""
 
-    fields: Fields
-    settings: Settings
-    resolved: ResolvedSettings
-    store: str
+    def __init__(self, spec: StoreSpec, parts: Parts) -> None:
+        self._spec, self._parts, self._reference = spec, parts, reference_of(parts)
+        self._masks = [name for name in parts if spec.fields[name].role is MASK and parts[name]]
+        self._aligner = self._make_aligner()
 
-    def assemble(self, name: str, files: Files, member: str, parts: Parts) -> CasePlan:
-        everything = [source for own in parts.values() for _, source in own]
-        reference, doubts = everything[0], {}
-        if is_clipped(reference.grid, self.settings):
-            doubts["crop"] = (
-                f"--crop {self.settings.crop} reaches past {reference.path} ({reference.grid}), "
-                "and is clipped to it. Its axes are in z, y, x order."
-            )
-        start = reference.grid
-        if crops_to_data(self.settings, self.resolved):
-            frame = Aligner(reference, start, True, bool(self.resolved.resize), doubts=doubts)
-            start = data_grid(parts, self.fields, frame)
-        aligner = self._aligner(reference, start)
-        grid, sources, grids, unshrunk = aligner.target, [], {}, {}
-        masks = [s for n, own in parts.items() if self.fields[n].role == MASK for _, s in own]
-        for field_name, own in parts.items():
-            role = self.fields[field_name].role
-            if role == MASK:
-                continue
-            read_from = [source for _, source in own] + (masks if role == IMAGE else [])
-            stamps = tuple(stamp for source in read_from for stamp in source.stamps)
-            sources.append(replace(self._field(field_name, own, aligner, parts), stamps=stamps))
-            theirs = [facing(aligner.in_reference_frame(s), reference.grid).grid for _, s in own]
-            before = _own_grid(theirs or [reference.grid], role, reference.grid, self.settings)
-            if before is not None and not same_grid(before, grid):
-                grids[field_name] = before
-                if own and role.holds_classes and (fine := _finer_part(before, grid)):
-                    unshrunk[field_name] = self._field(
-                        field_name, own, Aligner(reference, fine, True, True), parts
-                    )
-        fingerprints, size = _fingerprints(files, member, everything, self.store)
+    def plan(self, name: str, found: FoundCase, store: str) -> CasePlan:
+        """Assemble every field. `store` is the store's location."""
+        aligner, grid = self._aligner, self._aligner.target
+        fields = {name: self.field(name) for name in self._spec.stored_fields}
+        before = {name: self._grid_of_files(name) for name in fields}
+        moved = {name: old for name, old in before.items() if old and not same_grid(old, grid)}
+        unshrunk = {
+            name: self.field(name, Aligner(self._reference, finer, True, True))
+            for name, old in moved.items()
+            if self._parts[name] and self._spec.fields[name].is_label
+            if (finer := _finer_part(old, grid))
+        }
+        origins = [part.content.origin for listed in self._parts.values() for part in listed]
+        stamps = [stamp for origin in origins for stamp in origin.stamps]
         provenance = Provenance(
-            {field_name: files[field_name] for field_name in parts},
-            grids,
-            fingerprints,
-            size,
-            regridded=not same_grid(reference.grid, grid),
-            member=member,
-            frames={n: own.frame for n, own in zip(parts, sources, strict=False) if own.frame},
-            segments=self._optional_segments(parts),
+            found.files,
+            moved,
+            *_fingerprints(found, stamps, store),
+            regridded=not same_grid(self._reference.grid, grid),
+            member=found.member,
+            frames={name: frame for name in fields if (frame := fields[name].origin.frame)},
+            segments=self._optional_segments(),
         )
+        told = [*(note(text) for origin in origins for text in origin.notes), *aligner.diagnostics]
         return CasePlan(
             name,
             grid,
-            tuple(sources),
+            tuple(fields.values()),
             provenance,
-            attrs=dict(reference.attrs),
-            placed=tuple(aligner.placed),
-            notes=(*(note for source in everything for note in source.notes), *aligner.notes),
-            doubts=doubts | aligner.doubts,
-            unshrunk=unshrunk,
-            parts=tuple((n, s) for n, own in parts.items() for _, s in own if _is_doubted(s)),
-            blended=tuple(aligner.blended),
+            self._reference.origin.attrs | found.attrs,
+            tuple(replace(diagnostic, case=name) for diagnostic in told),
+            self._parts,
+            tuple(aligner.placed),
+            tuple(aligner.blended),
+            unshrunk,
         )
 
-    def _aligner(self, reference: Source, start: Grid) -> Aligner:
-        resolved = self.resolved
+    def field(self, name: str, aligner: Aligner | None = None) -> Source:
+        """Return a field on the case's grid, or on that of another aligner."""
+        rules, parts, aligner = self._spec.fields[name], self._parts[name], aligner or self._aligner
+        masks = self._masks if rules.role is IMAGE else []
+        if not parts:
+            source = self._absent(name, rules)
+        elif rules.is_label:
+            source = _with_value_rules(joined_label(parts, rules, aligner), rules)
+        else:
+            source = self._image(name, masks)
+        read_from = [part for field in (name, *masks) for part in self._parts[field]]
+        stamps = (stamp for part in read_from for stamp in part.content.origin.stamps)
+        return source.noting(stamps=tuple(stamps))
+
+    def _make_aligner(self) -> Aligner:
+        rules, reference = self._spec.grid, self._reference
+        aligner = Aligner(reference, reference.grid, rules.may_resample, bool(rules.resize))
+        if grids.is_clipped(reference.grid, rules):
+            aligner.warn(
+                "crop",
+                f"--crop {grids.crop_text(rules)} reaches past {reference.path} "
+                f"({reference.grid}), and is clipped to it. Its axes are in z, y, x order.",
+            )
+        start = reference.grid
+        if rules.crop == "nonzero":
+            start = data_grid(self._parts, self._spec, aligner)
         try:
             with blaming(reference.path):
-                grid = target_grid(start, self.settings, resolved)
+                target = grids.target_grid(start, rules)
         except SourceError as error:
             raise SourceError(f"{reference.path}: {error}") from error
-        chosen = (resolved.grid, resolved.spacing, resolved.orient, resolved.resize, resolved.crs)
-        return Aligner(reference, grid, self.settings.align or any(chosen), bool(resolved.resize))
+        if rules.follows_finest:
+            images = (self._parts[name] for name, role in self._spec.roles.items() if role is IMAGE)
+            files = [source.grid for listed in images for source in sources_of(listed)]
+            target = grids.fitted_to_finest(target, files)
+        return replace(aligner, target=target)
 
-    def _field(
-        self, name: str, parts: Sequence[tuple[str, Source]], aligner: Aligner, case: Parts
-    ) -> Source:
-        plan, described = self.fields[name], self.resolved.added.get("dataset", {})
-        if not parts:
-            dtype, channels = self.resolved.added["blanks"][name]
-            nodata = math.nan if plan.nodata is None else plan.nodata
-            bands = tuple(Band(channel, nodata) for channel in channels)
-            return values.absent(aligner.reference.path, aligner.target, np.dtype(dtype), bands)
-        if plan.role.holds_classes:
-            interpolated = [(key, replace(s, interpolation=plan.interpolation)) for key, s in parts]
-            classes = self.resolved.classes.get(name)
-            return _as_planned(joined_label(interpolated, aligner, classes, self.settings), plan)
-        method = plan.interpolation
-        changes = {"categorical": True} if method == "nearest" else {"interpolation": method}
-        parts = [
-            (key, _as_planned(replace(s, **changes) if method else s, plan)) for key, s in parts
-        ]
-        is_masked = plan.role == IMAGE and self.resolved.added.get("mask") and case[MASK.name]
+    def _absent(self, name: str, rules: FieldRules) -> Source:
+        if rules.blank is None:
+            raise SourceError(f"No case has a usable {name}. Check its files, or drop it.")
+        dtype, channels = rules.blank
+        bands = tuple(Band(channel, (*rules.nodata, math.nan)[0]) for channel in channels)
+        return values.absent(self._reference.path, self._aligner.target, np.dtype(dtype), bands)
+
+    def _image(self, name: str, masks: Sequence[str]) -> Source:
+        rules, aligner = self._spec.fields[name], self._aligner
 
         def masked(source: Source) -> Source:
-            valid = self._validity(case[MASK.name], replace(aligner, target=source.grid))
-            return masked_by(source, valid)
+            for mask in masks:
+                source = masked_by(source, self._validity(mask, source.grid))
+            return source
 
         def bring(source: Source) -> Source:
-            own = aligner.in_reference_frame(source)
-            if is_masked and placement(own.grid, aligner.target) is None:
-                source = masked(own)  # First, so that a cloud gets no weight beside it.
-            return aligner.bring(source, plan.role)
+            placed = aligner.in_reference_frame(source)
+            if masks and placement(placed.grid, aligner.target) is None:
+                source = masked(placed)  # First, so that a cloud gets no weight beside it.
+            return aligner.bring(source, rules)
 
-        def is_class_layer(channel: str) -> bool:
-            return bool({channel, name} & set(plan.class_layers))
+        parts = [
+            Part(key, _with_value_rules(content, rules))
+            for key, content in self._parts[name]
+            if isinstance(content, Source)
+        ]
+        return masked(joined_image(name, parts, rules, bring))
 
-        names = described.get("channels") if plan.role == IMAGE else None
-        image = joined_image(parts, self._channels(name), names, is_class_layer, bring)
-        return masked(image) if is_masked else image
-
-    def _channels(self, name: str) -> list[str] | None:
-        roles = {own: plan.role for own, plan in self.fields.items()}
-        return by_field(self.resolved.channels, with_channels(roles)).get(name)
-
-    def _validity(self, parts: Sequence[tuple[str, Source]], aligner: Aligner) -> Source:
-        """The mask on the aligner's grid."""
-        (_, mask), invalid = parts[0], self.settings.invalid or (0,)
-        if mask.burn:
-            if mask.segments:
-                raise SourceError(f"--burn gives {mask.path} names, and --invalid takes numbers.")
-            return validity(mask.burn(aligner.target, None, "last"), invalid)
-        mask = joined_image(parts, self._channels(MASK.name), None, lambda _: False, lambda s: s)
-        threshold = self.fields[MASK.name].threshold
-        mask = as_grey(mask) if threshold is None else thresholded(mask, threshold)
+    def _validity(self, name: str, grid: Grid) -> Source:
+        """Return a mask on a grid."""
+        rules, parts = self._spec.fields[name], self._parts[name]
+        if isinstance(shapes := parts[0].content, Shapes):
+            if shapes.segments:
+                raise SourceError(f"--burn gives {shapes.path} names, and --invalid takes numbers.")
+            return validity(burnt(shapes, grid, None, "last"), rules.invalid)
+        mask = joined_image(name, parts, rules, lambda source: source)
+        mask = as_grey(mask) if rules.threshold is None else thresholded(mask, rules.threshold)
         if len(mask.bands) > 1:
             raise SourceError(
                 f"{mask.path} has {len(mask.bands)} channels, and a mask has one. Choose it, as in "
-                f"--channels mask:{mask.bands[-1].name}."
+                f"--channels {name}:{mask.bands[-1].name}."
             )
-        return aligner.bring(validity(mask, invalid), MASK)
+        nearest = replace(rules, interpolation=None)
+        return replace(self._aligner, target=grid).bring(validity(mask, rules.invalid), nearest)
 
-    def _optional_segments(self, parts: Parts) -> dict[str, list[str]]:
+    def _grid_of_files(self, name: str) -> Grid | None:
+        """Return the grid that a field is exported on: its files', as far as the case reaches."""
+        reference = self._reference.grid
+        placed = map(self._aligner.in_reference_frame, sources_of(self._parts[name]))
+        first, *others = [facing(source, reference).grid for source in placed] or [reference]
+        kept = grids.cropped(reference, self._spec.grid)
+        if not all(same_grid(grid, first) for grid in others):
+            return kept if self._spec.fields[name].is_label else None
+        return kept if same_grid(first, reference) else covering(first, kept) or kept
+
+    def _optional_segments(self) -> dict[str, list[str]]:
         return {
-            name: sorted({own.name for key, s in parts[name] for own in segments_of(key, s) or ()})
-            for name in self.resolved.classes
-            if name in parts and self.fields[name].is_optional
+            name: sorted(
+                {found.name for part in self._parts[name] for found in part.segments or ()}
+            )
+            for name, rules in self._spec.fields.items()
+            if rules.optional and rules.class_numbers is not None
         }
 
 
-def _is_doubted(source: Source) -> bool:
-    return source.rgb is not None or source.burn is not None or source.orientation > 1
-
-
-def _as_planned(source: Source, plan: FieldPlan) -> Source:
-    source = source if plan.nodata is None else values.with_nodata(source, plan.nodata)
+def _with_value_rules(source: Source, rules: FieldRules) -> Source:
+    """Apply `--nodata` and `--dtype`. Of several nodata values, the first is the stored one."""
+    for nodata in reversed(rules.nodata):
+        source = values.with_nodata(source, nodata)
     source = values.with_exact_nodata(source)
-    return source if plan.dtype is None else values.with_dtype(source, plan.dtype)
+    return source if rules.dtype is None else values.with_dtype(source, np.dtype(rules.dtype))
 
 
 def _finer_part(before: Grid, grid: Grid) -> Grid | None:
-    """What a grid covers of an earlier one, if it has fewer voxels than that along some axis."""
+    """Return what a grid covers of an earlier one, if that was finer along some axis."""
     is_finer = placement(before, grid) is None and max(scales_between(before, grid)) > 1.001
     return covering(before, grid) if is_finer else None
 
 
-def _own_grid(grids: list[Grid], role: Role, reference: Grid, settings: Settings) -> Grid | None:
-    """The grid that a field is exported on: that of its files, as far as the case reaches."""
-    kept = cropped(reference, settings)
-    if not all(same_grid(grid, grids[0]) for grid in grids):
-        return kept if role.holds_classes else None
-    return kept if same_grid(grids[0], reference) else covering(grids[0], kept) or kept
-
-
 def _fingerprints(
-    files: Files, member: str, sources: Sequence[Source], store: str
+    found: FoundCase, stamps: Sequence[Stamp], store: str
 ) -> tuple[tuple[str, ...], int]:
-    """Digests of the files' sizes and times, and their total size.
+    """Return digests of the files' sizes and times, and their total size.
 
     There are two, by absolute path and by path from the store, so that the store can be moved
     alone or together with its sources.
     """
-    stamps = {stamp.path: stamp for source in sources for stamp in source.stamps}
-    states = [(stamps[path].size, stamps[path].modified) for path in sorted(stamps)]
-    size = sum(size for size, _ in states)
+    by_path = {stamp.path: stamp for stamp in stamps}
+    states = [(by_path[path].size, by_path[path].modified) for path in sorted(by_path)]
+    files = [(name, key, path) for name in sorted(found.files) for key, path in found.files[name]]
     digests = tuple(
         digest(
-            [*states, member] if member else states,
-            [(name, key, spell(path)) for name, own in sorted(files.items()) for key, path in own],
+            [*states, found.member] if found.member else states,
+            [(name, key, spell(path)) for name, key, path in files],
         )
         for spell in (str, functools.partial(_from_store, store))
     )
-    return digests, size
+    return digests, sum(size for size, _ in states)
 
 
 def _from_store(store: str, path: str) -> str:
-    drives = {os.path.splitdrive(own)[0].lower() for own in (store, path)}
+    drives = {os.path.splitdrive(place)[0].lower() for place in (store, path)}
     is_apart = "://" in store or "://" in path or len(drives) > 1
     return path if is_apart else f"./{os.path.relpath(path, store)}"

@@ -5,116 +5,91 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from chunkify.conversion.align.aligner import Aligner
-from chunkify.conversion.options.declarations import Settings
-from chunkify.errors import SourceError, suggestion
+from chunkify.conversion.inspect.parts import Part, sources_of
+from chunkify.errors import SourceError, listing
 from chunkify.sources.ops import combine, labels
-from chunkify.sources.source import Segment, Source
-from chunkify.spec.roles import LABEL
-
-
-def segments_of(key: str, source: Source) -> tuple[Segment, ...] | None:
-    """The named classes of a label's file: the one that it stands for, or those in its header."""
-    return (
-        tuple(Segment(key, channel) for channel in range(len(source.bands)))
-        if key
-        else source.segments
-    )
+from chunkify.sources.ops.burn import Shapes, burnt
+from chunkify.sources.ops.channels import chosen, default_channel_name, named, renamed
+from chunkify.sources.source import Source
+from chunkify.spec.rules import FieldRules
 
 
 def joined_image(
-    parts: Sequence[tuple[str, Source]],
-    channels: Sequence[str] | None,
-    described: Sequence[str] | None,
-    is_class_layer: Callable[[str], bool],
-    bring: Callable[[Source], Source],
+    name: str, parts: Sequence[Part], rules: FieldRules, bring: Callable[[Source], Source]
 ) -> Source:
-    """`described` are the names that a data set gives all the channels.
-
-    `bring` puts one part on the case's grid.
-    """
-    [(key, source), *_] = parts
-    lacking = set(channels or ()) - {band.name for band in source.bands}
-    if not key and lacking and lacking <= set(combine.RGB):
-        parts = [(key, combine.in_colour(source))]
-    named = [_with_names(key, source) for key, source in parts]
-    if channels and parts[0][0] and set(channels) <= {key for key, _ in parts}:
-        by_key = {key: source for (key, _), source in zip(parts, named, strict=True)}
-        named, channels = [by_key[key] for key in channels], None
-    stacked = combine.stack([*map(bring, _with_class_layers(named, described, is_class_layer))])
+    """Stack a field's files, and choose and name its channels. `bring` puts a file on the grid."""
+    keys, sources, channels = [part.key for part in parts], sources_of(parts), rules.channels
+    lacking = set(channels) - {band.name for band in sources[0].bands}
+    if not keys[0] and lacking and lacking <= set(combine.RGB):
+        sources = [combine.in_colour(sources[0])]
+    by_key = {key: named(key, source) for key, source in zip(keys, sources, strict=True)}
+    picks_files = bool(keys[0] and channels) and set(channels) <= set(keys)
+    sources = [by_key[key] for key in channels] if picks_files else list(by_key.values())
+    is_named_alike = bool(rules.channel_names and channels) and set(channels) <= _names(sources)
+    described = () if picks_files or is_named_alike else rules.names_by_position
+    image = combine.stack([*map(bring, _with_class_layers(name, sources, rules, described))])
     if described:
-        if len(described) != len(stacked.bands):
-            raise SourceError(
-                f"{stacked.path} has {len(stacked.bands)} channels, and dataset.json names "
-                f"{len(described)}. Correct one of them."
-            )
-        bands = (replace(band, name=n) for band, n in zip(stacked.bands, described, strict=True))
-        stacked = replace(stacked, bands=tuple(bands))
-    if not channels:
-        return stacked
-    names = {str(band.name): at for at, band in enumerate(stacked.bands)}
-    places = {default_channel_name(stacked, at): at for at in range(len(stacked.bands))}
-    numbers = names if parts[0][0] else places | names
-    for channel in channels:
-        if channel not in numbers:
-            hint = suggestion(channel, names)
-            raise SourceError(f"{stacked.path} has no channel {channel!r}. {hint}")
-    picked = combine.pick(stacked, [numbers[channel] for channel in channels])
-    bands = (replace(band, name=name) for band, name in zip(picked.bands, channels, strict=True))
-    return replace(picked, bands=tuple(bands))
+        image = _renamed(image, described, "dataset.json names")
+    if picks_files and rules.channel_names and set(rules.channel_names) <= _names([image]):
+        return chosen(image, rules.channel_names)
+    if channels and not picks_files:
+        image = chosen(image, channels, by_position=not keys[0])
+    return _renamed(image, rules.channel_names, "--like has") if rules.channel_names else image
+
+
+def _names(sources: Sequence[Source]) -> set[str | None]:
+    return {band.name for source in sources for band in source.bands}
+
+
+def _renamed(image: Source, names: Sequence[str], whose: str) -> Source:
+    if len(names) != len(image.bands):
+        raise SourceError(
+            f"{image.path} has {len(image.bands)} channels, and {whose} {len(names)} "
+            f"({listing(names)}). Correct one of them, or choose with --channels."
+        )
+    return renamed(image, names)
 
 
 def _with_class_layers(
-    sources: Sequence[Source], described: Sequence[str] | None, is_named: Callable[[str], bool]
+    name: str, sources: Sequence[Source], rules: FieldRules, described: Sequence[str]
 ) -> Iterator[Source]:
-    """A channel may be named as its file, its position or a data set calls it."""
+    """Mark the channels that `--categorical` names by their field, file, position or data set."""
+    stored_as = dict(zip(rules.channels, rules.channel_names, strict=False))
     places = itertools.count()
     for source in sources:
         bands = []
         for band, at in zip(source.bands, places, strict=False):
-            names = [band.name, default_channel_name(source, at), *(described or ())[at : at + 1]]
-            is_layer = any(is_named(str(name)) for name in names)
+            names = [
+                name,
+                str(band.name),
+                default_channel_name(source, at),
+                *described[at : at + 1],
+            ]
+            names += [stored_as[known] for known in names if known in stored_as]
+            names += () if rules.channels else rules.channel_names[at : at + 1]
+            is_layer = not set(names).isdisjoint(rules.categorical)
             bands.append(replace(band, holds_classes=True) if is_layer else band)
         yield replace(source, bands=tuple(bands)) if bands != list(source.bands) else source
 
 
-def default_channel_name(source: Source, at: int) -> str:
-    return f"band{at + 1}" if source.grid.kind == "raster" else f"c{at}"
-
-
-def _with_names(key: str, source: Source) -> Source:
-    """A file's bands under the names that they get as channels. `key` is the file's own."""
-    names = [band.name or "" for band in source.bands]
-    if len(names) == 1:
-        names = [key or default_channel_name(source, 0)]
-    else:
-        if not all(names) or len(set(names)) < len(names):
-            names = [default_channel_name(source, at) for at in range(len(names))]
-        names = [f"{key}_{name}" if key else name for name in names]
-    bands = (replace(band, name=name) for band, name in zip(source.bands, names, strict=True))
-    return replace(source, bands=tuple(bands))
-
-
-def joined_label(
-    parts: Sequence[tuple[str, Source]],
-    aligner: Aligner,
-    classes: dict[str, int] | None,
-    settings: Settings,
-) -> Source:
-    sources = []
-    for key, source in parts:
-        if source.burn and not key:
-            return source.burn(aligner.target, classes, settings.overlap)
-        if source.burn:
-            if source.segments:
-                raise SourceError(f"{source.path} is all of the class {key!r}. Drop --burn.")
-            burnt = source.burn(aligner.target, None, "last")
-            sources.append(replace(burnt, segments=segments_of(key, burnt)))
+def joined_label(parts: Sequence[Part], rules: FieldRules, aligner: Aligner) -> Source:
+    """Merge a label's files into one map, or into a channel for each class."""
+    classes, sources = rules.class_numbers, []
+    for part in parts:
+        key, content = part
+        if isinstance(content, Shapes) and not key:
+            return burnt(content, aligner.target, classes, rules.overlap)
+        if isinstance(content, Shapes):
+            if content.segments:
+                raise SourceError(f"{content.path} is all of the class {key!r}. Drop --burn.")
+            source = burnt(content, aligner.target, None, "last")
+            sources.append(replace(source, segments=part.segments))
             continue
-        source = replace(labels.as_label(source), segments=segments_of(key, source))
+        source = replace(labels.as_label(content), segments=part.segments)
         if classes is not None and source.segments is None:
             raise SourceError(
                 f"{source.path} has only class numbers, while other labels name their classes, so "
                 "they cannot be matched. Save all labels in one form."
             )
-        sources.append(aligner.bring(source, LABEL))
-    return sources[0] if classes is None else labels.merge(sources, classes, settings.overlap)
+        sources.append(aligner.bring(source, rules))
+    return sources[0] if classes is None else labels.merge(sources, classes, rules.overlap)

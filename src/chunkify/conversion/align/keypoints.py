@@ -1,80 +1,85 @@
 """Read each case's keypoints, and bring them to the grid that it is stored on."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from chunkify.conversion.align.assembly import CasePlan
-from chunkify.conversion.find.findings import Findings
+from chunkify.conversion.diagnostics import Diagnostic, error, note, warning
+from chunkify.conversion.find.findings import FoundCase
 from chunkify.conversion.find.manifests import cases_named
-from chunkify.conversion.options.declarations import Recipe
-from chunkify.conversion.scopes import for_field
+from chunkify.conversion.inspect.parts import reference_of
+from chunkify.conversion.options.request import Request
 from chunkify.errors import SourceError, UsageError, counted, listing
-from chunkify.files.text import read_text
+from chunkify.files.text import Note, read_text
 from chunkify.geometry.boxes import format_shape
 from chunkify.geometry.crs import reproject_points, same_crs
 from chunkify.geometry.grids import Grid
 from chunkify.sources.keypoints import Keypoints, from_table, keypoint_table, read_keypoints
-from chunkify.store.format.index import Index
+from chunkify.spec.rules import StoreSpec
 
 MAX_KEYPOINTS = 10_000
 _FITTING = {"xyz": ("xy", "matlab", "index", "world"), "index": ("xy", "matlab", "index")}
 
 
-def with_keypoints(
+class Placement(NamedTuple):
+    cases: list[CasePlan]
+    names: tuple[str, ...]
+    diagnostics: list[Diagnostic]
+
+
+def place_keypoints(
     cases: Sequence[CasePlan],
-    own_grids: Mapping[str, Grid],
-    found: Findings,
-    recipe: Recipe,
-    base: Index | None,
-) -> tuple[list[CasePlan], tuple[str, ...]]:
-    """The cases with their keypoints, and the names of all. `own_grids` are the first files'."""
-    known = base.schema.keypoints if base else ()
-    if not recipe.keypoints:
-        if base and known:
-            raise UsageError(
-                f"{base.storage.url} has keypoints. Give --keypoints as before, or --overwrite."
-            )
-        return list(cases), ()
-    shared = _from_shared_table(found, recipe)
+    found: Mapping[str, FoundCase],
+    spec: StoreSpec,
+    request: Request,
+    known: tuple[str, ...],
+) -> Placement:
+    """Give each case its keypoints. `known` are the names that the store already has."""
+    diagnostics: list[Diagnostic] = []
+
+    def tell(text: str) -> None:
+        diagnostics.append(note(text))
+
+    shared = _from_shared_table(found, request, tell)
     placed: dict[str, dict[str, np.ndarray]] = {}
     outside = []
     for case in cases:
+        path, grid = str(found[case.name].keypoints), reference_of(case.parts).grid
         try:
-            given = _read(case, shared, found, recipe)
-            indexes = _as_indexes(given, own_grids[case.name], recipe.keypoint_coords)
-            moved = _moved(indexes, own_grids[case.name], case.grid)
-            placed[case.name] = dict(zip(_names(given), moved, strict=True))
-        except SourceError as error:
-            found.problems.append((case.name, str(error)))
+            given = _read(case, path, shared, spec, tell)
+            indexes = _as_indexes(given, grid, request.keypoint_coords)
+            placed[case.name] = dict(
+                zip(_names(given), _moved(indexes, grid, case.grid), strict=True)
+            )
+        except SourceError as failure:
+            diagnostics.append(error(case.name, str(failure)))
             continue
-        if (
-            recipe.keypoint_coords == "world"
-            and case.grid.kind == "volume"
-            and given.order != "LPS"
-        ):
-            found.notes.append("The keypoints are read as LPS. If they are RAS, negate x and y.")
-        is_out = ((indexes < -1) | (indexes > own_grids[case.name].shape)).any(axis=1)
+        if request.keypoint_coords == "world" and grid.kind == "volume" and given.order != "LPS":
+            tell("The keypoints are read as LPS. If they are RAS, negate x and y.")
+        is_out = ((indexes < -1) | (indexes > grid.shape)).any(axis=1)
         if 2 * is_out.sum() > np.isfinite(indexes).all(axis=1).sum():
             outside.append(case.name)
-    names = tuple(dict.fromkeys([*known, *(name for own in placed.values() for name in own)]))
-    _check(names, placed, outside, found)
+    names = tuple(dict.fromkeys([*known, *(name for points in placed.values() for name in points)]))
     completed = []
     for case in cases:
         absent = np.full(case.grid.ndim, np.nan)
         rows = [placed.get(case.name, {}).get(name, absent) for name in names]
         completed.append(replace(case, keypoints=np.reshape(rows, (-1, case.grid.ndim))))
-    return completed, names
+    return Placement(completed, names, [*diagnostics, *_check(names, placed, outside)])
 
 
-def _from_shared_table(found: Findings, recipe: Recipe) -> dict[str, Keypoints] | None:
-    """One table for all cases says in a column whose each point is."""
-    paths = set(found.keypoint_files.values())
-    if len(paths) != 1 or "{case}" in str(recipe.keypoints):
+def _from_shared_table(
+    found: Mapping[str, FoundCase], request: Request, tell: Note
+) -> dict[str, Keypoints] | None:
+    """Return each case's points if one table has those of all, with a column for the case."""
+    paths = {case.keypoints for case in found.values() if case.keypoints}
+    if len(paths) != 1 or re.search(r"\{(case|attr:\w+)\}", str(request.keypoints)):
         return None
-    [path], is_alone = paths, len(found.cases) == 1
+    [path], is_alone = paths, len(found) == 1
     is_table = path.lower().endswith((".csv", ".tsv", ".txt"))
     if is_alone and not (is_table and re.search(r"(?i)\bcase\b", read_text(path, lambda _: None))):
         return None
@@ -83,22 +88,20 @@ def _from_shared_table(found: Findings, recipe: Recipe) -> dict[str, Keypoints] 
             f"{path} would be the keypoints of every case. Put {{case}} in --keypoints, or give "
             "one CSV table with a column 'case'."
         )
-    table = keypoint_table(path, found.notes.append)
-    column = "case" if table.find("case") else recipe.case_column or "case"
+    table = keypoint_table(path, tell)
+    column = "case" if table.find("case") else request.case_column or "case"
     everything = from_table(table)
     rows: dict[str | None, list[int]] = {}
     for row, case in enumerate(cases_named(found, table.text(column))):
         rows.setdefault(case, []).append(row)
-    return {case: everything.some(own) for case, own in rows.items() if case is not None}
+    return {case: everything.some(numbers) for case, numbers in rows.items() if case is not None}
 
 
 def _read(
-    case: CasePlan, shared: Mapping[str, Keypoints] | None, found: Findings, recipe: Recipe
+    case: CasePlan, path: str, shared: Mapping[str, Keypoints] | None, spec: StoreSpec, tell: Note
 ) -> Keypoints:
-    path = found.keypoint_files[case.name]
     if shared is None:
-        names = for_field(recipe.settings.array, "keypoints", [*found.roles, "keypoints"])
-        return read_keypoints(path, case.grid.ndim, ",".join(names) or None, found.notes.append)
+        return read_keypoints(path, case.grid.ndim, ",".join(spec.keypoint_array) or None, tell)
     if case.name not in shared:
         raise SourceError(
             f"{path} has no row for case {case.name!r}. Add one, with empty coordinates if it has "
@@ -118,7 +121,7 @@ def _names(given: Keypoints) -> Sequence[str]:
 
 
 def _as_indexes(given: Keypoints, grid: Grid, coords: str | None) -> np.ndarray:
-    """In array order, on the grid of the case's first file."""
+    """Return the points in array order, on the grid of the case's first file."""
     points = given.points if given.points.size else np.empty((0, grid.ndim))
     if points.ndim != 2 or points.shape[1] != grid.ndim or np.isinf(points).any():
         raise SourceError(
@@ -168,22 +171,21 @@ def _check(
     names: Sequence[str],
     placed: Mapping[str, Mapping[str, np.ndarray]],
     outside: list[str],
-    found: Findings,
-) -> None:
+) -> Iterator[Diagnostic]:
     if placed and not 0 < len(names) <= MAX_KEYPOINTS:
         raise UsageError(
             f"The cases have {len(names):,} different keypoints, and need 1 to {MAX_KEYPOINTS:,}. "
             "Check --keypoints, and give a keypoint the same name in every case."
         )
-    if short := [case for case, own in placed.items() if len(own) < len(names)]:
+    if short := [case for case, points in placed.items() if len(points) < len(names)]:
         lacking = [name for name in names if name not in placed[short[0]]]
-        found.warnings.append(
+        yield warning(
             f"Some keypoints are absent from {listing(short, 3)}: {short[0]} lacks "
             f"{listing(lacking, 4)}. They are matched by name, or else by position, and are NaN "
             "where absent."
         )
     if outside:
-        found.warnings.append(
+        yield warning(
             f"Most keypoints of {listing(outside, 3)} lie outside the image. Check "
             "--keypoint-coords."
         )

@@ -5,39 +5,42 @@ from collections.abc import Sequence
 import numpy as np
 
 from chunkify.conversion.align.aligner import Aligner
-from chunkify.conversion.fields import Fields
-from chunkify.conversion.inspect.parts import Parts
+from chunkify.conversion.inspect.parts import Parts, sources_of
 from chunkify.geometry.boxes import Box, box_at
 from chunkify.geometry.grids import Grid, index_map, same_grid
 from chunkify.sources.ops import values
 from chunkify.sources.ops.resample import covering
 from chunkify.sources.source import Source
-from chunkify.spec.roles import IMAGE, LABEL
+from chunkify.spec.roles import IMAGE, LABEL, Role
+from chunkify.spec.rules import StoreSpec
 
 
-def data_grid(parts: Parts, fields: Fields, frame: Aligner) -> Grid:
-    """The part of the reference where any image has data, or all of it if none has."""
+def data_grid(parts: Parts, spec: StoreSpec, frame: Aligner) -> Grid:
+    """Return the part of the reference where any image has data, or all of it if none has."""
     reference = frame.reference
-    images: list[Box] = []
-    labels: list[Box] = []
-    for name, own in parts.items():
-        pixels = [s for _, s in own if not s.burn and fields[name].role in (IMAGE, LABEL)]
-        boxes = (_extent_on(frame.in_reference_frame(s), reference.grid) for s in pixels)
-        is_label = fields[name].role.holds_classes
-        (labels if is_label else images).extend(filter(None, boxes))
+
+    def boxes(role: Role) -> list[Box]:
+        fields = (parts[name] for name in parts if spec.fields[name].role is role)
+        sources = (
+            frame.in_reference_frame(source) for listed in fields for source in sources_of(listed)
+        )
+        return list(filter(None, (_extent_on(source, reference.grid) for source in sources)))
+
+    images, labels = boxes(IMAGE), boxes(LABEL)
     if not images:
         return reference.grid
     box = _around(images)
     if _around([box, *labels]) != box:
-        frame.doubts["cropped label"] = (
+        frame.warn(
+            "cropped label",
             f"--crop nonzero cuts off labelled voxels where {reference.path} is 0. Drop it to "
-            "keep them."
+            "keep them.",
         )
     return reference.grid.crop(box)
 
 
 def _extent_on(source: Source, grid: Grid) -> Box | None:
-    box = source.extent or values.nonzero_extent(source)
+    box = source.origin.extent or values.nonzero_extent(source)
     if box is None or same_grid(source.grid, grid):
         return box
     part = covering(grid, source.grid.crop(box))
@@ -49,4 +52,4 @@ def _extent_on(source: Source, grid: Grid) -> Box | None:
 
 def _around(boxes: Sequence[Box]) -> Box:
     axes = zip(*boxes, strict=True)
-    return tuple(slice(min(n.start for n in own), max(n.stop for n in own)) for own in axes)
+    return tuple(slice(min(n.start for n in spans), max(n.stop for n in spans)) for spans in axes)

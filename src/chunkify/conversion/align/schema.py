@@ -1,113 +1,76 @@
-"""What all the cases have in common, and which of them depart from that."""
+"""What all the cases of a store have in common."""
 
 from collections import Counter
+from collections.abc import Sequence
 
-from chunkify.conversion.align.assembly import CasePlan
-from chunkify.conversion.align.grids import ResolvedSettings
-from chunkify.conversion.align.joining import default_channel_name
-from chunkify.conversion.checks.pictures import palette_of
-from chunkify.conversion.fields import FieldPlan, Fields
-from chunkify.conversion.find.findings import Findings
-from chunkify.conversion.options.declarations import Recipe
-from chunkify.errors import UsageError, listing, suggestion
+from chunkify.conversion.align.cases import Alignment
 from chunkify.geometry.boxes import parse_extent
+from chunkify.sources.ops.channels import default_channel_name
+from chunkify.sources.ops.colours import palette_of
 from chunkify.sources.source import Source
-from chunkify.spec.roles import MASK
-from chunkify.store.format.index import Index
+from chunkify.spec.rules import FieldRules, StoreSpec
 from chunkify.store.format.schema import FieldSpec, Schema
 
 
-def store_schema(
-    found: Findings,
-    cases: list[CasePlan],
-    plans: Fields,
-    recipe: Recipe,
-    resolved: ResolvedSettings,
-    base: Index | None,
-) -> Schema:
-    """The store's schema. A case that departs from it, or from most of the others, is a problem."""
-    kind, ndim = Counter((case.grid.kind, case.grid.ndim) for case in cases).most_common(1)[0][0]
-    if base:
-        kind, ndim = base.schema.kind, base.ndim
-    in_colour = " (for photographs: red,green,blue)" if kind == "raster" else ""
+def store_schema(alignment: Alignment, spec: StoreSpec, stored: Schema | None) -> Schema:
+    """Return the stored schema with any new names, or else what most of the cases have."""
+    cases = alignment.cases
+    [((kind, ndim), _)] = Counter((case.grid.kind, case.grid.ndim) for case in cases).most_common(1)
+    if stored:
+        kind, ndim = stored.kind, len(stored.patch)
     fields = []
-    for at, (name, role) in enumerate(pair for pair in found.roles.items() if pair[1] != MASK):
+    for at, (name, rules) in enumerate(spec.stored_fields.items()):
         sources = [case.sources[at] for case in cases]
-        own = [tuple(band.name or name for band in source.bands) for source in sources]
-        channels = base.schema.fields[at].channels if base else Counter(own).most_common(1)[0][0]
-        places = {channel: at for at, channel in enumerate(channels)}
-        for case, source, names in zip(cases, sources, own, strict=True):
-            # Bands described by date or by file are named differently in each case, which is fine.
-            keyed = role.holds_classes or any(key for key, _ in found.cases[case.name][name])
-            moved = names != channels and any(places.get(n, i) != i for i, n in enumerate(names))
-            if len(names) != len(channels) or moved or (keyed and names != channels):
-                found.problems.append(
-                    (
-                        case.name,
-                        f"{source.path} gives {name} the channels {listing(names)}, and the other "
-                        f"cases have {listing(channels)}. Make them alike, or choose with "
-                        f"--channels{in_colour}.",
-                    )
-                )
-        if not base and len({names for names in own if len(names) == len(channels)}) > 1:
-            channels = tuple(default_channel_name(sources[0], n) for n in range(len(channels)))
-        before = base.schema.fields[at] if base else FieldSpec(name, role, channels)
-        layers = {n for own in sources for n, band in enumerate(own.bands) if band.holds_classes}
+        before = stored.fields[at] if stored else _new_field(name, rules, sources)
+        layers = {
+            n for source in sources for n, band in enumerate(source.bands) if band.holds_classes
+        }
         fields.append(
             FieldSpec(
                 name,
-                role,
-                channels,
-                _class_names(before, sources, plans[name], resolved),
+                rules.role,
+                before.channels,
+                _class_names(before, sources, rules),
                 before.class_layers or tuple(sorted(layers)),
-                before.palette or _palette(sources, plans[name]),
+                before.palette or _palette(sources, rules),
             )
         )
-    if not base and recipe.settings.categorical:
-        _check_class_layers(fields, plans, cases)
-    for case in cases:
-        if (case.grid.kind, case.grid.ndim) != (kind, ndim):
-            found.problems.append(
-                (
-                    case.name,
-                    f"{case.sources[0].path} is a {case.grid.ndim}D {case.grid.kind}, and the "
-                    f"store is of {ndim}D {kind}s. Convert it into a store of its own.",
-                )
-            )
-    return Schema(
-        kind, parse_extent(resolved.patch, "--patch", ndim), recipe.settings.codec, tuple(fields)
-    )
+    patch = parse_extent(spec.layout.patch, "--patch", ndim)
+    return Schema(kind, patch, spec.layout.codec, tuple(fields), alignment.keypoints)
 
 
-def _class_names(
-    before: FieldSpec, sources: list[Source], plan: FieldPlan, resolved: ResolvedSettings
-) -> dict[int, str]:
+def channel_names(name: str, source: Source) -> tuple[str, ...]:
+    return tuple(band.name or name for band in source.bands)
+
+
+def usual_channels(name: str, sources: Sequence[Source]) -> tuple[str, ...]:
+    return Counter(channel_names(name, source) for source in sources).most_common(1)[0][0]
+
+
+def _new_field(name: str, rules: FieldRules, sources: Sequence[Source]) -> FieldSpec:
+    channels = usual_channels(name, sources)
+    spellings = {channel_names(name, source) for source in sources}
+    if sum(len(names) == len(channels) for names in spellings) > 1:  # As when named by date.
+        channels = tuple(default_channel_name(sources[0], at) for at in range(len(channels)))
+    return FieldSpec(name, rules.role, channels)
+
+
+def _class_names(before: FieldSpec, sources: Sequence[Source], rules: FieldRules) -> dict[int, str]:
     names = dict(before.class_names)
-    if before.name in resolved.classes:
-        names = {0: "background"} | {n: own for own, n in resolved.classes[before.name].items()}
-    elif plan.role.holds_classes:
-        names |= {n: own for source in reversed(sources) for n, own in source.class_names.items()}
-        described = resolved.added.get("dataset", {}).get("classes", {})
-        names |= {int(number): own for number, own in described.items()}
-        names |= {n: own for own, n in plan.classes.items() if n is not None}
-    return {n: own for n, own in names.items() if n != plan.nodata}
+    if rules.class_numbers is not None:
+        names = {0: "background"} | {number: name for name, number in rules.class_numbers.items()}
+    elif rules.is_label:
+        for source in reversed(sources):
+            names |= source.class_names
+        names |= rules.class_names
+        names |= {
+            number: name for name, number in rules.chosen_classes.items() if number is not None
+        }
+    return {number: name for number, name in names.items() if number not in rules.nodata}
 
 
-def _palette(sources: list[Source], plan: FieldPlan) -> tuple[int, ...]:
-    if plan.colours:
-        first = {number: colour for colour, number in reversed(plan.colours.items())}
+def _palette(sources: Sequence[Source], rules: FieldRules) -> tuple[int, ...]:
+    if rules.colours:
+        first = {number: colour for colour, number in reversed(rules.colours.items())}
         return tuple(first[number] for number in sorted(first))
-    return max(map(palette_of, sources), key=len)
-
-
-def _check_class_layers(fields: list[FieldSpec], plans: Fields, cases: list[CasePlan]) -> None:
-    images = [(at, spec) for at, spec in enumerate(fields) if spec.role.normalised]
-    known = set()
-    for at, spec in images:
-        source = cases[0].sources[at]
-        places = (default_channel_name(source, n) for n in range(len(source.bands)))
-        known |= {spec.name, *spec.channels, *places, *(band.name for band in source.bands)}
-    for name in (name for plan in plans.values() for name in plan.class_layers):
-        if name not in known:
-            hint = suggestion(name, [own for _, spec in images for own in spec.channels])
-            raise UsageError(f"--categorical names {name!r}, which is no image's channel. {hint}")
+    return rules.palette or max(map(palette_of, sources), key=len)

@@ -4,23 +4,41 @@ import json
 import os
 import re
 from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
-from chunkify.conversion.find.findings import Findings
+from chunkify.conversion.find.findings import Search
 from chunkify.conversion.find.patterns import composed, natural, visible
 from chunkify.errors import SourceError, counted, listing
 from chunkify.files import access
-from chunkify.files.text import read_text
+from chunkify.files.text import Note, read_text
 from chunkify.files.urls import is_http, join
 from chunkify.sources.readers import stem
 
 _SPLITS, _PREPROCESSED = "splits_final.json", "nnUNet_preprocessed"
 
 
-def from_dataset(found: Findings, path: str) -> None:
-    described, folder = _read_json(path, found), os.path.dirname(path)
+@dataclass(frozen=True)
+class DataSet:
+    """What a `dataset.json` says."""
+
+    path: str
+    cases: dict[str, tuple[list[str], str]]
+    """Each case's images and label."""
+    promised: object
+    """Its count of the cases."""
+    notes: list[str]
+    channels: tuple[str, ...]
+    classes: dict[int, str]
+    ignored: int | None = None
+    regions: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+def read_dataset(path: str) -> DataSet:
+    notes: list[str] = []
+    described, folder = _read_json(path, notes.append), os.path.dirname(path)
     try:
-        found.dataset = {"channels": _channel_names(described), **_classes(described["labels"])}
+        channels, classes = tuple(_channel_names(described)), _classes(described["labels"])
         cases = _listed_cases(described, folder) or _cases_by_name(described, folder)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         lack = f"it has no {error}" if isinstance(error, KeyError) else str(error)
@@ -30,24 +48,31 @@ def from_dataset(found: Findings, path: str) -> None:
         ) from None
     if not cases:
         raise SourceError(f"{path} has no cases in {folder}/imagesTr. Check its file_ending.")
-    for case in sorted(cases, key=natural):
-        images, label = cases[case]
+    cases = {composed(case): cases[case] for case in sorted(cases, key=natural)}
+    return DataSet(
+        path, cases, described.get("numTraining", len(cases)), notes, channels, **classes
+    )
+
+
+def from_dataset(search: Search, dataset: DataSet) -> None:
+    folder, count = os.path.dirname(dataset.path), len(dataset.cases)
+    search.are_named = True
+    for text in dataset.notes:
+        search.note(text)
+    for case, (images, label) in dataset.cases.items():
         for number, image in enumerate(images):
-            found.add(composed(case), "image", f"{number:04}" if len(images) > 1 else "", image)
-        found.add(composed(case), "label", "", label)
-    promised = described.get("numTraining", len(cases))
-    if str(promised) != str(len(cases)):
-        found.warnings.append(f"{path} counts {promised} cases, and {len(cases):,} were found.")
+            search.add(case, "image", f"{number:04}" if len(images) > 1 else "", image)
+        search.add(case, "label", "", label)
+    if str(dataset.promised) != str(count):
+        search.warn(f"{dataset.path} counts {dataset.promised} cases, and {count:,} were found.")
     if not is_http(folder) and (tests := visible(join(folder, "imagesTs"))):
-        found.notes.append(
-            f"Passed over {counted(len(tests), 'file')} in imagesTs, which have no labels."
-        )
-    _add_folds(found, folder)
+        search.note(f"Passed over {counted(len(tests), 'file')} in imagesTs, which have no labels.")
+    _add_folds(search, folder)
 
 
-def _read_json(path: str, found: Findings) -> Any:
+def _read_json(path: str, note: Note) -> Any:
     try:
-        return json.loads(read_text(path, found.notes.append))
+        return json.loads(read_text(path, note))
     except (ValueError, RecursionError) as error:
         raise SourceError(f"{path} is not valid JSON: {error}. Correct it there.") from None
 
@@ -65,21 +90,18 @@ def _channel_names(described: dict[str, Any]) -> list[str]:
 
 
 def _classes(labels: dict[str, Any]) -> dict[str, Any]:
-    """The Decathlon maps numbers to names. nnU-Net maps names to numbers, or to lists of them."""
+    """Read the Decathlon's numbers with names, or nnU-Net's names with numbers or lists."""
     if all(key.isdecimal() and isinstance(name, str) for key, name in labels.items()):
-        return {"classes": {str(int(key)): name for key, name in labels.items()}}
+        return {"classes": {int(key): name for key, name in labels.items()}}
     numbers = {
-        name: sorted({int(n) for n in (own if isinstance(own, list) else [own])})
-        for name, own in labels.items()
+        name: tuple(sorted(set(map(int, given if isinstance(given, list) else [given]))))
+        for name, given in labels.items()
     }
     [ignored] = numbers.pop("ignore", [None])
-    found: dict[str, Any] = {
-        "classes": {str(own[0]): name for name, own in numbers.items() if len(own) == 1},
-        "ignore": ignored,
-    }
-    if any(len(own) > 1 for own in numbers.values()):
-        found["regions"] = {name: own for name, own in numbers.items() if own != [0]}
-    return found
+    classes = {members[0]: name for name, members in numbers.items() if len(members) == 1}
+    regions = {name: members for name, members in numbers.items() if members != (0,)}
+    has_regions = any(len(members) > 1 for members in numbers.values())
+    return {"classes": classes, "ignored": ignored, "regions": regions if has_regions else {}}
 
 
 def _listed_cases(described: dict[str, Any], folder: str) -> dict[str, tuple[list[str], str]]:
@@ -121,7 +143,7 @@ def _cases_by_name(described: dict[str, Any], folder: str) -> dict[str, tuple[li
     }
 
 
-def _add_folds(found: Findings, folder: str) -> None:
+def _add_folds(search: Search, folder: str) -> None:
     """nnU-Net writes its splits among the preprocessed data."""
     name = os.path.basename(folder)
     beside = join(os.path.dirname(os.path.dirname(folder)), _PREPROCESSED)
@@ -131,17 +153,19 @@ def _add_folds(found: Findings, folder: str) -> None:
     if path is None:
         return
     try:
-        folds = [[composed(case) for case in split["val"]] for split in _read_json(path, found)]
+        folds = [
+            [composed(case) for case in split["val"]] for split in _read_json(path, search.note)
+        ]
     except (KeyError, TypeError):
         raise SourceError(f"{path} is no list of splits with a 'val' each. Correct it.") from None
     uses = Counter(case for fold in folds for case in fold)
     if repeated := [case for case, count in uses.items() if count > 1]:
-        found.warnings.append(
+        search.warn(
             f"{path} validates on {listing(repeated, 3)} more than once, so the cases get no attr "
             "fold. Use store.select with its lists."
         )
         return
     for number, fold in enumerate(folds):
-        for case in found.cases.keys() & set(fold):
-            found.attrs[case] = {"fold": number}
-    found.notes.append(f"The attr fold is from {path}.")
+        for case in search.cases.keys() & set(fold):
+            search.attrs[case] = {"fold": number}
+    search.note(f"The attr fold is from {path}.")

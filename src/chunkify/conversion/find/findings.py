@@ -1,10 +1,10 @@
 """What a search for cases gives."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from chunkify.spec.roles import Role
+from chunkify.conversion.diagnostics import Diagnostic, error, note, warning
 
 Files = dict[str, list[tuple[str, str]]]
 """For each field, its paths, each with the channel or class that it stands for, or else ''.
@@ -13,33 +13,51 @@ Paths that stand for the same one are its slices, in order.
 """
 
 
-@dataclass
-class Findings:
-    """The cases that were found, and all that is wrong with them."""
+@dataclass(frozen=True)
+class FoundCase:
+    files: Files
+    attrs: dict[str, Any] = field(default_factory=dict)
+    keypoints: str | None = None
+    """The file that has them."""
+    member: str = ""
+    """The case's name in its files, if they hold several."""
 
-    roles: dict[str, Role]
+    @property
+    def paths(self) -> Iterator[tuple[str, str]]:
+        """Each file, with its field."""
+        return ((name, path) for name, pairs in self.files.items() for _, path in pairs if path)
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The cases that were found, also those with errors."""
+
+    cases: dict[str, FoundCase]
+    diagnostics: tuple[Diagnostic, ...]
+    searched: frozenset[str]
+    """The folders that a search took for DICOM series, which may turn out to hold none."""
+    passed_over: frozenset[str]
+    """The folders in which a search met files and found no image."""
+    channels: dict[str, tuple[str, ...]]
+    """For a field with another store's channels, the names that they have among these files."""
+    are_named: bool
+    """Whether the user named the cases. Otherwise their names follow from their paths."""
+
+
+@dataclass
+class Search:
+    """Collects the findings. It never leaves this folder."""
+
     cases: dict[str, Files] = field(default_factory=dict)
     attrs: dict[str, dict[str, Any]] = field(default_factory=dict)
-    members: dict[str, str] = field(default_factory=dict)
-    """For a case that is one of several in its files, its name there."""
-    searched: set[str] = field(default_factory=set)
-    """The folders that a search took for DICOM series, which may turn out to hold none."""
-    passed_over: set[str] = field(default_factory=set)
-    """The folders in which a search met files and found no image."""
-    dataset: dict[str, Any] | None = None
-    """What a `dataset.json` says of the channels and classes."""
     keypoint_files: dict[str, str] = field(default_factory=dict)
-    problems: list[tuple[str | None, str]] = field(default_factory=list)
-    """Each with the case that it spoils, or None if it spoils the whole run."""
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
+    searched: set[str] = field(default_factory=set)
+    passed_over: set[str] = field(default_factory=set)
+    channels: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    are_named: bool = False
+    _diagnostics: list[Diagnostic] = field(default_factory=list)
     _paths: dict[tuple[str, str, str, int | None], str] = field(default_factory=dict)
     """The path that was added for each case, field, key and slice."""
-
-    def paths_of(self, cases: Iterable[str]) -> set[str]:
-        fields = (pairs for case in cases for pairs in self.cases.get(case, {}).values())
-        return {path for pairs in fields for _, path in pairs if path}
 
     def add(self, case: str, name: str, key: str, path: str, z: int | None = None) -> None:
         other = self._paths.get((case, name, key, z))
@@ -47,9 +65,30 @@ class Findings:
             self._paths[case, name, key, z] = path
             self.cases.setdefault(case, {}).setdefault(name, []).append((key, path))
         elif other != path:
-            problem = (
+            self.refuse(
+                case,
                 f"Two files are both the {f'{name} {key}'.strip()} of case {case!r}: {other} and "
                 f"{path}. Rename one, or tell them apart with {{case}} or {{channel}} in the "
-                "pattern."
+                "pattern.",
             )
-            self.problems.append((case, problem))
+
+    def refuse(self, case: str | None, text: str) -> None:
+        self._diagnostics.append(error(case, text))
+
+    def warn(self, text: str) -> None:
+        self._diagnostics.append(warning(text))
+
+    def note(self, text: str) -> None:
+        self._diagnostics.append(note(text))
+
+    def findings(self, fields: list[str]) -> Findings:
+        cases = {
+            case: FoundCase(
+                {name: files.get(name, []) for name in fields},
+                self.attrs.get(case, {}),
+                self.keypoint_files.get(case),
+            )
+            for case, files in self.cases.items()
+        }
+        folders = frozenset(self.searched), frozenset(self.passed_over)
+        return Findings(cases, tuple(self._diagnostics), *folders, self.channels, self.are_named)

@@ -2,29 +2,35 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from chunkify.conversion.find.findings import Findings
+from chunkify.conversion.diagnostics import Diagnostic, error, note, warning
+from chunkify.conversion.find.channels import chosen_channels
+from chunkify.conversion.find.findings import Search
 from chunkify.conversion.find.patterns import composed
-from chunkify.conversion.options.declarations import Recipe
+from chunkify.conversion.options.request import Request
 from chunkify.errors import listing, without_secrets
 from chunkify.files.tables import Table, read_table
 from chunkify.files.urls import is_url, name_of
 from chunkify.sources.readers import stem
+from chunkify.spec.rules import StoreSpec
 
 
-def from_manifest(found: Findings, recipe: Recipe, manifest: str) -> None:
-    specs = {name: [c.strip() for c in spec.split(",")] for name, spec in recipe.patterns.items()}
+def from_manifest(search: Search, request: Request, spec: StoreSpec, manifest: str) -> None:
+    specs = {name: [*map(str.strip, text.split(","))] for name, text in request.patterns.items()}
     columns = [column for own in specs.values() for column in own]
-    columns += [recipe.keypoints] if recipe.keypoints else []
-    table = read_table(
-        manifest, [*columns, *filter(None, [recipe.case_column])], found.notes.append
-    )
+    columns += [request.keypoints] if request.keypoints else []
+    table = read_table(manifest, [*columns, *filter(None, [request.case_column])], search.note)
     paths = {column: [_cell_path(table, cell) for cell in table.text(column)] for column in columns}
-    case_column = recipe.case_column or table.find("case")
+    case_column = request.case_column or table.find("case")
     first_paths = [next(filter(None, row), "") for row in zip(*paths.values(), strict=True)]
-    is_optional = next(iter(specs)) in (recipe.settings.optional or ())
+    is_optional = next(iter(spec.fields.values())).optional
+    search.are_named = bool(case_column)
+    for name, listed in specs.items():
+        channels = chosen_channels(name, spec.fields[name], listed if len(listed) > 1 else ())
+        if channels != spec.fields[name].channels:
+            search.channels[name] = channels
     named_by = first_paths if is_optional else paths[columns[0]]
     names = table.text(case_column) if case_column else _names_from(named_by)
     names = [composed(without_secrets(name)) for name in names]
@@ -36,35 +42,31 @@ def from_manifest(found: Findings, recipe: Recipe, manifest: str) -> None:
         if len(own_lines) > 1 or not name:
             lines = listing(own_lines)
             what = f"all name the case {name!r}" if name else "the case has no name"
-            found.problems.append(
-                (
-                    name,
-                    f"{manifest}, line {lines}: {what}. Give each row its own name, with "
-                    "--case-column.",
-                )
+            search.refuse(
+                name,
+                f"{manifest}, line {lines}: {what}. Give each row its own name, with "
+                "--case-column.",
             )
     for row, case in enumerate(names):
-        found.attrs[case] = attrs[row]
-        found.cases[case] = {
+        search.attrs[case] = attrs[row]
+        search.cases[case] = {
             name: [(column if len(own) > 1 else "", paths[column][row]) for column in own]
             for name, own in specs.items()
         }
-        if recipe.keypoints:
-            found.keypoint_files[case] = paths[recipe.keypoints][row]
-        for name in recipe.settings.optional or ():
-            filled = [pair for pair in found.cases[case][name] if pair[1]]
-            if not filled or found.roles[name].holds_classes:
-                found.cases[case][name] = filled
+        if request.keypoints:
+            search.keypoint_files[case] = paths[request.keypoints][row]
+        for name in (name for name, rules in spec.fields.items() if rules.optional):
+            filled = [pair for pair in search.cases[case][name] if pair[1]]
+            if not filled or spec.fields[name].is_label:
+                search.cases[case][name] = filled
         needed = [
-            key or specs[name][0] for name, pairs in found.cases[case].items() for key, _ in pairs
+            key or specs[name][0] for name, pairs in search.cases[case].items() for key, _ in pairs
         ]
         empty = [column for column in columns if not paths[column][row]]
-        empty = [column for column in empty if column in (*needed, recipe.keypoints)]
+        empty = [column for column in empty if column in (*needed, request.keypoints)]
         for column in empty:
             where = f"{manifest}, line {table.lines[row]}"
-            found.problems.append(
-                (case, f"{where}: {column} is empty. Fill it in, or use --skip-bad.")
-            )
+            search.refuse(case, f"{where}: {column} is empty. Fill it in, or use --skip-bad.")
 
 
 def _cell_path(table: Table, cell: str) -> str:
@@ -101,42 +103,64 @@ def _attrs(table: Table, used: list[str]) -> list[dict[str, Any]]:
     ]
 
 
-def cases_named(found: Findings, cells: list[str]) -> Iterator[str | None]:
-    """The case that each cell stands for, by its name or by its file's."""
-    ends = Counter(name.rpartition("/")[2] for name in found.cases)
-    cases = {end: name for name in found.cases if ends[end := name.rpartition("/")[2]] == 1}
-    cases |= {name: name for name in found.cases}
+def cases_named(names: Collection[str], cells: list[str]) -> Iterator[str | None]:
+    """Yield the case that each cell stands for, by its name or by its file's."""
+    ends = Counter(name.rpartition("/")[2] for name in names)
+    cases = {end: name for name in names if ends[end := name.rpartition("/")[2]] == 1}
+    exact = {name: name for name in names}
+    cases |= exact
     for cell in cells:
         text = composed(cell).replace("\\", "/")
         folders = stem(text).split("/")
         spellings = (text, *("/".join(folders[at:]) for at in range(len(folders))))
         # Only a bare file name may stand for a case in a subfolder.
-        known = cases if len(folders) == 1 else found.cases
+        known = cases if len(folders) == 1 else exact
         yield next((cases[name] for name in spellings if name in known), None)
 
 
-def add_attrs(found: Findings, path: str, case_column: str | None) -> None:
-    table = read_table(path, [case_column] if case_column else [], found.notes.append)
+def read_attrs(
+    paths: Sequence[str], names: Collection[str], case_column: str | None
+) -> tuple[dict[str, dict[str, Any]], list[Diagnostic]]:
+    """Return each case's attrs from all the tables, which must agree where they share a column."""
+    attrs: dict[str, dict[str, Any]] = {}
+    diagnostics: list[Diagnostic] = []
+    for path in paths:
+        for case, row in _rows_by_case(path, names, case_column, diagnostics).items():
+            known = attrs.setdefault(case, {})
+            row = {
+                key: value for key, value in row.items() if value is not None or key not in known
+            }
+            if clashes := [key for key in row if known.get(key) not in (None, row[key])]:
+                problem = (
+                    f"{path} gives case {case!r} another {clashes[0]!r} than an earlier table "
+                    "does. Correct one, or rename the column."
+                )
+                diagnostics.append(error(case, problem))
+            known |= row
+    return attrs, diagnostics
+
+
+def _rows_by_case(
+    path: str, names: Collection[str], case_column: str | None, diagnostics: list[Diagnostic]
+) -> dict[str, dict[str, Any]]:
+    wanted = [case_column] if case_column else []
+    table = read_table(path, wanted, lambda text: diagnostics.append(note(text)))
     column = case_column or table.find("case") or table.columns[0]
     rows: dict[str, dict[str, Any]] = {}
-    cases = cases_named(found, table.text(column))
+    cases = cases_named(names, table.text(column))
     for case, line, attrs in zip(cases, table.lines, _attrs(table, [column]), strict=True):
         if case is not None and rows.setdefault(case, attrs) != attrs:
-            found.problems.append(
-                (case, f"{path}, line {line}: a second row for case {case!r}. Remove one.")
-            )
-    if found.cases and not rows:
-        found.problems.append(
-            (
-                None,
-                f"No row of {path} names a case: its column {column!r} has "
-                f"{listing(table.text(column), 3)}, and the cases are {listing(found.cases, 3)}. "
-                "Write those names in it, or choose another column with --case-column.",
-            )
+            problem = f"{path}, line {line}: a second row for case {case!r}. Remove one."
+            diagnostics.append(error(case, problem))
+    if names and not rows:
+        problem = (
+            f"No row of {path} names a case: its column {column!r} has "
+            f"{listing(table.text(column), 3)}, and the cases are {listing(names, 3)}. Write those "
+            "names in it, or choose another column with --case-column."
         )
-    elif missing := [case for case in found.cases if case not in rows]:
-        found.warnings.append(
-            f"{path} has no row for {listing(missing)}, so their attrs are empty."
+        diagnostics.append(error(None, problem))
+    elif missing := [case for case in names if case not in rows]:
+        diagnostics.append(
+            warning(f"{path} has no row for {listing(missing)}, so their attrs are empty.")
         )
-    for case, attrs in rows.items():
-        found.attrs[case] = found.attrs.get(case, {}) | attrs
+    return rows

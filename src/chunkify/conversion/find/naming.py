@@ -4,7 +4,7 @@ import os
 import re
 from collections import defaultdict
 
-from chunkify.conversion.find.findings import Findings
+from chunkify.conversion.find.findings import Search
 from chunkify.conversion.find.patterns import ATTR, Pattern, composed
 from chunkify.sources.readers import stem
 
@@ -13,9 +13,9 @@ Hits = dict[str, dict[str, str]]
 
 
 def cases_of_hits(
-    found: Findings, patterns: dict[str, Pattern], hits: dict[str, Hits]
+    search: Search, patterns: dict[str, Pattern], hits: dict[str, Hits]
 ) -> dict[tuple[str, str], list[str]]:
-    """The cases that each field's path belongs to, if its pattern tells. Gives them their attrs.
+    """Return the cases that each field's path belongs to, and give them their attrs.
 
     The pattern with the most attrs makes the cases. Another's file belongs to all of them that
     agree with what it has.
@@ -44,8 +44,8 @@ def cases_of_hits(
         for identity in own
     }
     for identity, case_name in names.items():
-        found.attrs[case_name] = dict(zip(patterns[leader].attrs, identity[1:], strict=True))
-    _make_numbers(list(found.attrs.values()))
+        search.attrs[case_name] = dict(zip(patterns[leader].attrs, identity[1:], strict=True))
+    _make_numbers(list(search.attrs.values()))
     cases = {}
     for key, identity in identities.items():
         rivals = names if identity[0] is None else variants.get(identity[0], ())

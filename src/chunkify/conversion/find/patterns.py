@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from chunkify.errors import UsageError, listing, suggestion
@@ -92,13 +92,23 @@ class Pattern:
                 yield self.text, {}
             return
         whole = _regex(self.rest)
-        for path in dict.fromkeys(_walk(self.folder, self.rest.split("/"))):
+        paths = dict.fromkeys(_walk(self.folder, self.rest.split("/")))
+        for path in paths:
             match = whole.fullmatch(
                 composed(path[len(self.folder) :].lstrip(os.sep).replace(os.sep, "/"))
             )
-            if match and (not is_clutter(os.path.basename(path)) or is_clutter(self.rest)):
+            is_wanted = not is_clutter(os.path.basename(path)) or is_clutter(self.rest)
+            if match and is_wanted and not self._is_unpacked_too(path, paths):
                 values = match.groupdict().items()
                 yield path, {key.replace("attr_", ATTR, 1): value for key, value in values}
+
+    def _is_unpacked_too(self, path: str, matched: Collection[str]) -> bool:
+        """Whether a path is in an archive, and the same file is matched unpacked beside that."""
+        member = re.fullmatch(r"(.*)/([^/]*)\.zip/(.*)", path, re.IGNORECASE | re.DOTALL)
+        if member is None:
+            return False
+        folder, name, inside = member.groups()
+        return f"{folder}/{name}/{inside}" in matched or f"{folder}/{inside}" in matched
 
     def fill(self, **values: str) -> str:
         return _PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), self.text)

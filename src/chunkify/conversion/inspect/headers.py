@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import os
 import pickle
 import time
@@ -13,23 +14,26 @@ from typing import Any
 import numpy as np
 
 from chunkify import __version__
-from chunkify.conversion.fields import Fields, read_header
 from chunkify.errors import SourceError
 from chunkify.files.access import REQUESTS_AT_ONCE
-from chunkify.files.urls import is_url
+from chunkify.files.urls import ARRAY_PREFIX, is_url
 from chunkify.runtime.threads import thread_pool
-from chunkify.sources.source import Source
+from chunkify.sources.ops.values import nonzero_extent
+from chunkify.sources.readers import inspect, inspect_array
+from chunkify.sources.source import Content, Source
 from chunkify.sources.stamps import changed
+from chunkify.spec.roles import MASK
+from chunkify.spec.rules import StoreSpec
 from chunkify.store.format.schema import digest
 from chunkify.store.storage.base import SCRATCH, Storage, read_optional, write
 
 Key = tuple[str, str]
 """A file's field and its path."""
-Header = Source | SourceError
+Header = Content | SourceError
 
 _BLOCK, _BLOCKS_A_PART = 256, 4
 _QUICK_SECONDS = 5e-4  # A header that takes less waits for no disk, so threads would only compete.
-_HEADER_MODULES = ("chunkify.sources.", "chunkify.geometry")
+_HEADER_MODULES = ("chunkify.sources.", "chunkify.geometry.")
 _CORE = "numpy.core" if np.__version__.startswith("1.") else "numpy._core"
 _HEADER_PARTS = {
     *(("builtins", name) for name in ("slice", "range")),
@@ -38,6 +42,17 @@ _HEADER_PARTS = {
     *((f"{_CORE}.multiarray", name) for name in ("_reconstruct", "scalar")),
     (f"{_CORE}.numeric", "_frombuffer"),
 }
+
+
+def read_header(spec: StoreSpec, name: str, path: str, arrays: Mapping[str, Any]) -> Content:
+    """Read the header of one of a field's files, or of one of the `arrays` in memory."""
+    rules = spec.fields[name]
+    if path.startswith(ARRAY_PREFIX) and path not in arrays:
+        raise SourceError(f"{path} was an array in memory, so no file has its voxels.")
+    content = inspect_array(path, arrays[path], rules) if path in arrays else inspect(path, rules)
+    if spec.grid.crop == "nonzero" and rules.role is not MASK and isinstance(content, Source):
+        return content.noting(extent=nonzero_extent(content))  # Here, so that parts share it.
+    return content
 
 
 @dataclass(frozen=True)
@@ -51,9 +66,9 @@ class Sharing:
 
 class HeaderReader:
     def __init__(
-        self, fields: Fields, arrays: Mapping[str, Any], workers: int, sharing: Sharing | None
+        self, spec: StoreSpec, arrays: Mapping[str, Any], workers: int, sharing: Sharing | None
     ) -> None:
-        self._fields, self._arrays, self._workers = fields, arrays, workers
+        self._spec, self._arrays, self._workers = spec, arrays, workers
         self._sharing = None if arrays else sharing
 
     def read(self, keys: Sequence[Key], advance: Callable[[int], None]) -> dict[Key, Header]:
@@ -75,42 +90,43 @@ class HeaderReader:
                 missing = [key for key in block if key not in found]
                 if missing:
                     began, each = time.perf_counter(), map if is_quick else pool.map
-                    found |= zip(missing, each(self._one, missing), strict=True)
+                    found |= zip(missing, each(self._header, missing), strict=True)
                     is_quick = time.perf_counter() - began < len(missing) * _QUICK_SECONDS
                     self._share(name, [found[key] for key in block])
                 advance(len(block))
         return {key: found[key] for key in keys}
 
-    def _one(self, key: Key) -> Header:
+    def _header(self, key: Key) -> Header:
         try:
-            return read_header(self._fields[key[0]], key[1], self._arrays)
+            return read_header(self._spec, *key, self._arrays)
         except SourceError as error:
             return error
 
     def _name(self, block: Sequence[Key]) -> str:
-        """A new sidecar changes its folder's time, and so this name."""
+        """Name a block's shared file. A new sidecar changes its folder's time, and so the name."""
         files: list[object] = list(block)
         for folder in sorted({p if os.path.isdir(p) else os.path.dirname(p) for _, p in block}):
             with contextlib.suppress(OSError):
                 files.append(os.stat(folder).st_mtime_ns)
-        return f"{SCRATCH}/headers-{digest(__version__, repr(self._fields), files)}"
+        return f"{SCRATCH}/headers-{digest(__version__, self._spec.to_json(), files)}"
 
     def _share(self, name: str, headers: list[Header]) -> None:
         if self._sharing:
-            sources = [own if isinstance(own, Source) else None for own in headers]
+            sources = [header if isinstance(header, Content) else None for header in headers]
             write(self._sharing.storage, name, zlib.compress(pickle.dumps(sources), 1))
 
     def _shared(self, name: str, block: Sequence[Key]) -> dict[Key, Header]:
-        """What another part has read, of the files that have not changed since."""
+        """Return what another part has read, of the files that have not changed since."""
         data = self._sharing and read_optional(self._sharing.storage, name)
         if data:
             with contextlib.suppress(Exception):  # Unpickling can raise anything.
                 sources = _HeaderUnpickler(io.BytesIO(zlib.decompress(data))).load()
-                stale = set(changed(stamp for own in sources if own for stamp in own.stamps))
+                stamps = [source.origin.stamps if source else () for source in sources]
+                stale = set(changed(itertools.chain(*stamps)))
                 return {
                     key: source
-                    for key, source in zip(block, sources, strict=True)
-                    if source and all(own.identity and own not in stale for own in source.stamps)
+                    for key, source, states in zip(block, sources, stamps, strict=True)
+                    if source and all(stamp.identity and stamp not in stale for stamp in states)
                 }
         return {}
 

@@ -1,104 +1,154 @@
-"""From the headers of a case's files to the sources of its fields."""
+"""From the headers of a case's files to the parts of its fields."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from chunkify.conversion.fields import FieldPlan, Fields
-from chunkify.conversion.find.findings import Files
-from chunkify.conversion.options.declarations import Settings
+from chunkify.conversion.find.findings import FoundCase
 from chunkify.errors import SourceError, listing
+from chunkify.sources.formats.dicom.labels import Contours
+from chunkify.sources.formats.vectors import placed_on
 from chunkify.sources.ops import colours
+from chunkify.sources.ops.burn import Shapes
+from chunkify.sources.ops.channels import chosen, named
 from chunkify.sources.ops.planes import as_plane, as_volume
-from chunkify.sources.source import Source, spaced_grid
+from chunkify.sources.source import Content, MultiCase, Segment, Source, spaced_grid
 from chunkify.spec.roles import LABEL
-
-Parts = dict[str, list[tuple[str, Source]]]
-"""For each field, its sources, each with the channel or class that it stands for, or else ''."""
+from chunkify.spec.rules import FieldRules, StoreSpec
 
 
-def parts_of(
-    files: Files,
-    member: str,
-    fields: Fields,
-    header: Callable[[str, str], Source],
-    settings: Settings,
-) -> Parts:
-    """`header` gives a source from its field and path. `member` is the case's name in its files."""
-    whole = {name: [(key, header(name, path)) for key, path in files[name]] for name in fields}
-    if not any(whole.values()):
+class Part(NamedTuple):
+    """What one file, or one stack of slices, gives a field."""
+
+    key: str
+    """The channel or the class that it stands for, or else ''."""
+    content: Source | Shapes
+
+    @property
+    def segments(self) -> tuple[Segment, ...] | None:
+        """A label's named classes: the one that it stands for, or those in its header."""
+        if not self.key:
+            return self.content.segments
+        channels = len(self.content.bands) if isinstance(self.content, Source) else 1
+        return tuple(Segment(self.key, channel) for channel in range(channels))
+
+
+Parts = dict[str, list[Part]]
+"""A case's parts, by field."""
+
+
+def sources_of(parts: Iterable[Part]) -> list[Source]:
+    """Return the parts that have pixels."""
+    return [part.content for part in parts if isinstance(part.content, Source)]
+
+
+def reference_of(parts: Parts) -> Source:
+    """Return the source whose grid is the case's: the first one."""
+    return next(source for listed in parts.values() for source in sources_of(listed))
+
+
+def parts_of(case: FoundCase, spec: StoreSpec, header: Callable[[str, str], Content]) -> Parts:
+    """Sort a case's headers into parts. `header` gives one from its field and its path."""
+    contents = {
+        name: [(key, header(name, path)) for key, path in case.files[name]] for name in spec.fields
+    }
+    if not any(contents.values()):
         raise SourceError("A case has none of its fields. Remove it.")
-    first = next(source for own in whole.values() for _, source in own)
-    parts = {name: _stacked(own, member, first) for name, own in whole.items()}
-    images = [s for name in parts if not fields[name].role.holds_classes for _, s in parts[name]]
+    first = next(content for pairs in contents.values() for _, content in pairs)
+    contents = {name: _stacked(pairs, case.member, first) for name, pairs in contents.items()}
+    images = [
+        content
+        for name, pairs in contents.items()
+        for _, content in pairs
+        if isinstance(content, Source) and not spec.fields[name].is_label
+    ]
     parts = {
-        name: [pair for key, s in own for pair in _drawn(key, s, images)]
-        for name, own in parts.items()
+        name: [Part(key, placed) for key, content in pairs for placed in _placed(content, images)]
+        for name, pairs in contents.items()
     }
-    is_flat = any(s.grid.ndim == 2 for own in parts.values() for _, s in own)
-    is_flat |= next(iter(fields.values())).hints.axes == 2
-
-    def finished(source: Source, plan: FieldPlan) -> Source:
-        source = _sized(as_plane(source) if is_flat else source, settings.voxel_size)
-        return _with_classes(source, plan) if plan.role == LABEL else source
-
+    is_flat = any(
+        source.grid.ndim == 2 for listed in parts.values() for source in sources_of(listed)
+    )
+    is_flat |= len(spec.layout.patch) == 2
     return {
-        name: [(key, finished(source, fields[name])) for key, source in own]
-        for name, own in parts.items()
+        name: [_finished(part, spec.fields[name], is_flat) for part in listed]
+        for name, listed in parts.items()
     }
 
 
-def _stacked(own: list[tuple[str, Source]], member: str, first: Source) -> list[tuple[str, Source]]:
-    """Files that stand for the same channel or class are its slices."""
-    groups = itertools.groupby(own, key=lambda pair: pair[0])
-    slices = ((key, [_member(s, member, first) for _, s in pairs]) for key, pairs in groups)
-    return [(key, as_volume(s) if len(s) > 1 else s[0]) for key, s in slices]
+def _stacked(
+    pairs: list[tuple[str, Content]], member: str, first: Content
+) -> list[tuple[str, Content]]:
+    """Join the files that stand for the same channel or class, which are its slices."""
+    stacked: list[tuple[str, Content]] = []
+    for key, group in itertools.groupby(pairs, key=lambda pair: pair[0]):
+        contents = [_member(content, member, first) for _, content in group]
+        slices = [content for content in contents if isinstance(content, Source)]
+        if len(slices) < len(contents) > 1:
+            raise SourceError(f"{contents[0].path} has no pixels to stack as slices. Drop {{z}}.")
+        stacked.append((key, as_volume(slices) if len(slices) > 1 else contents[0]))
+    return stacked
 
 
-def _with_classes(source: Source, plan: FieldPlan) -> Source:
-    if source.burn:
-        return source
-    if plan.colours:
-        return colours.by_colour(source, plan.colours)
-    if plan.threshold is not None:
-        return colours.thresholded(source, plan.threshold)
-    return colours.as_grey(source)
-
-
-def _member(source: Source, member: str, first: Source) -> Source:
-    """A file that holds one case only is shared by all those of the others."""
-    if source.members is None:
-        return source
-    if member not in source.members or len(source.members) != len(first.members or ()):
-        what = "DICOM series" if source.series else "cases"
-        fix = "Choose one with --series [FIELD:]TAG=VALUE" if source.series else "Check --case-axis"
-        expected = len(first.members) if first.members else 1
+def _member(content: Content, member: str, first: Content) -> Content:
+    """Take a case out of a file of several. A file of one case is shared by all of them."""
+    if not isinstance(content, MultiCase):
+        return content
+    expected = len(first.members) if isinstance(first, MultiCase) else 1
+    if member not in content.members or len(content.members) != expected:
+        what, fix = "cases", "Check --case-axis"
+        if content.first.origin.series:
+            what, fix = "DICOM series", "Choose one with --series [FIELD:]TAG=VALUE"
         raise SourceError(
-            f"{source.path} holds {len(source.members):,} {what} ({listing(source.members, 4)}), "
-            f"and {first.path} gives {expected:,}. {fix}."
+            f"{content.path} holds {len(content.members):,} {what} "
+            f"({listing(content.members, 4)}), and {first.path} gives {expected:,}. {fix}."
         )
-    chosen = source.members[member]
-    stamps = chosen.stamps or source.stamps
-    return replace(chosen, stamps=stamps, ignored=source.ignored, members=None)
+    source = content.members[member]
+    stamps = source.origin.stamps or content.origin.stamps
+    return source.noting(stamps=stamps, ignored=content.origin.ignored)
 
 
-def _drawn(key: str, source: Source, images: Sequence[Source]) -> list[tuple[str, Source]]:
-    if source.on_images is None:
-        return [(key, source)]
-    first, *others = source.on_images(images)
-    return [(key, replace(first, stamps=source.stamps)), *((key, own) for own in others)]
+def _placed(content: Content, images: Sequence[Source]) -> Sequence[Source | Shapes]:
+    """Lay what was drawn on an image onto it."""
+    if isinstance(content, Contours):
+        return content.on_images(images)
+    if isinstance(content, Shapes):
+        return [placed_on(content, images)]
+    assert isinstance(content, Source)
+    return [content]
+
+
+def _finished(part: Part, rules: FieldRules, is_flat: bool) -> Part:
+    key, source = part
+    if not isinstance(source, Source):
+        return part
+    source = _sized(as_plane(source) if is_flat else source, rules.voxel_size)
+    return Part(key, _with_classes(source, rules) if rules.role is LABEL else source)
+
+
+def _with_classes(source: Source, rules: FieldRules) -> Source:
+    """Turn a label's channels or colours into one channel of classes."""
+    if rules.channels:
+        source = replace(chosen(named("", source), rules.channels), rgb=None)
+        source = replace(source, bands=tuple(replace(band, name=None) for band in source.bands))
+    if rules.colours:
+        return colours.by_colour(source, rules.colours)
+    if rules.threshold is not None:
+        return colours.thresholded(source, rules.threshold)
+    return colours.as_grey(source)
 
 
 def _sized(source: Source, voxel_size: tuple[float, ...] | None) -> Source:
     grid = source.grid
     if voxel_size is None:
         return source
+    if grid.located:
+        return source.noting(ignored=(*source.origin.ignored, "voxel_size"))
     if len(voxel_size) not in (1, grid.ndim):
         raise SourceError(
             f"{source.path} has {grid.ndim} axes. Give --voxel-size one number, or one for each."
         )
-    if grid.located:
-        return replace(source, ignored=(*source.ignored, "voxel_size"))
     return replace(source, grid=spaced_grid(grid.shape, np.resize(voxel_size, grid.ndim).tolist()))

@@ -7,20 +7,23 @@ need NumPy import it when they run, which keeps `--help` quick.
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import astuple
+from numbers import Integral
+from typing import Any, NamedTuple, TypeVar
 
-from chunkify.conversion.channels import parse_channels
-from chunkify.conversion.classes import parse_classes
-from chunkify.conversion.scopes import as_texts, entries
-from chunkify.errors import UsageError, check_choice, shown, suggestion
+from chunkify.conversion.options.per_field import PerField, entries
+from chunkify.errors import UsageError, check_choice, listing, shown, suggestion
 from chunkify.files.urls import is_url, name_of, with_slashes
 from chunkify.runtime import slurm
 from chunkify.runtime.sizes import parse_size
+from chunkify.spec.roles import LABEL, MASK, Role
+from chunkify.spec.values import ClassChoice, Condition, Edge, Span
+
+T = TypeVar("T")
 
 FIELD_NAME = r"[A-Za-z][A-Za-z0-9_-]*"
 MAX_PARTS = 1_000_000
-NONZERO = "nonzero"
 
 
 class Context(NamedTuple):
@@ -30,8 +33,7 @@ class Context(NamedTuple):
     folder: str
     """What a relative path starts from."""
     has_manifest: bool
-    images: list[str]
-    fields: list[str]
+    fields: dict[str, Role]
 
 
 Parser = Callable[[Any, Context], Any]
@@ -66,37 +68,61 @@ def whole_number(low: int, high: int) -> Parser:
     return parse
 
 
-def names(value: Any, context: Context) -> tuple[str, ...]:
-    found = tuple(str(name).strip() for item in _texts(value) for name in item.split(","))
-    _require(all(found) and len(set(found)) == len(found))
-    return found
-
-
-def scoped_names(value: Any, context: Context) -> tuple[str, ...]:
-    found = list(entries(context.flag, value, context.fields))
-    _require(bool(found) and all(name for _, name in found))
-    return as_texts(found)
-
-
-def numbers(value: Any, context: Context) -> tuple[float, ...]:
-    _require(bool(_items(value)))
-    return tuple(sorted({number(str(item)) for item in _items(value)}))
-
-
-def per_field(check: Callable[[str], object]) -> Parser:
-    """One value for each field, which `check` returns in its standard spelling."""
-
+def some_of(choices: tuple[str, ...]) -> Parser:
     def parse(value: Any, context: Context) -> tuple[str, ...]:
-        found = list(entries(context.flag, value, context.fields))
-        for _, own in found:
-            if ":" in own:
-                name = own.partition(":")[0]
-                hint = suggestion(name, context.fields)
-                raise UsageError(f"{context.flag} names {name!r}, which is no field. {hint}")
-        _require(0 < len(found) == len(dict(found)))
-        return as_texts([(field, str(check(own))) for field, own in found])
+        return tuple(one_of(choices)(name, context) for name in _names(value))
 
     return parse
+
+
+def optional(value: Any, context: Context) -> PerField[bool]:
+    for name in _names(value):
+        if name not in context.fields:
+            hint = suggestion(name, context.fields)
+            raise UsageError(f"{context.flag} names {name!r}, which is no field. {hint}")
+    return PerField(named=dict.fromkeys(_names(value), True))
+
+
+def list_per_field(parse_text: Callable[[str], object], extra_field: str = "") -> Parser:
+    """Make a parser of several values for each field. Repeats add up."""
+
+    def parse(value: Any, context: Context) -> PerField[tuple[Any, ...]]:
+        fields = [*context.fields, *filter(None, [extra_field])]
+        texts = _by_field(entries(context.flag, value, fields))
+        for text in (text for listed in texts.values() for text in listed):
+            if ":" in text and parse_text is not str:
+                name = text.partition(":")[0]
+                hint = suggestion(name, fields)
+                raise UsageError(f"{context.flag} names {name!r}, which is no field. {hint}")
+        return _per_field(texts, lambda listed: tuple(dict.fromkeys(map(parse_text, listed))))
+
+    return parse
+
+
+def one_per_field(parse_text: Callable[[str], object]) -> Parser:
+    """Make a parser of one value for each field. A second, different one is refused."""
+
+    def parse(value: Any, context: Context) -> PerField[Any]:
+        lists = list_per_field(parse_text)(value, context)
+        by_field = lists.named | ({"": lists.usual} if lists.usual else {})
+        return _per_field(by_field, lambda values: only_one(context.flag, values))
+
+    return parse
+
+
+def only_one(flag: str, values: Sequence[T]) -> T:
+    if any(value != values[0] for value in values):
+        raise UsageError(
+            f"{flag} takes one value, and has {listing(map(as_text, values))}. Drop all but one."
+        )
+    return values[0]
+
+
+def as_text(value: object) -> str:
+    """Spell a parsed value as it is typed."""
+    if isinstance(value, tuple):
+        return ",".join("all" if part is None else str(part) for part in value)
+    return str(value)
 
 
 def number(text: str) -> float | int:
@@ -126,31 +152,73 @@ def method(text: str) -> str:
     return text
 
 
-def arrays(value: Any, context: Context) -> str | tuple[str, ...]:
-    """One name for all fields stays plain text, as format 1 has it."""
-    found = list(entries(context.flag, value, [*context.fields, "keypoints"]))
-    _require(bool(found) and all(name for _, name in found))
-    return found[0][1] if len(found) == 1 and not found[0][0] else as_texts(found)
-
-
-def series(value: Any, context: Context) -> tuple[str, ...]:
-    """`TAG=VALUE` conditions. A further value without a tag is an alternative."""
+def series(value: Any, context: Context) -> PerField[tuple[Condition, ...]]:
+    """Parse `TAG=VALUE` conditions. A further value without a tag is an alternative."""
     if isinstance(value, Mapping) and not value.keys() <= set(context.fields):
-        value = [f"{tag}={wanted}" for tag, own in value.items() for wanted in _texts(own)]
-    found, tag = [], ""
-    for field, own in entries(context.flag, value, context.fields):
-        tag, _, wanted = own.partition("=") if "=" in own else (tag, "", own)
+        value = [f"{tag}={text}" for tag, wanted in value.items() for text in _texts(wanted)]
+    conditions, tag = [], ""
+    for name, text in entries(context.flag, value, list(context.fields)):
+        tag, _, wanted = text.partition("=") if "=" in text else (tag, "", text)
         _require(bool(re.fullmatch(r"\w+", tag.strip())))
-        found.append((field, f"{tag.strip()}={wanted.strip()}"))
-    return as_texts(found)
+        conditions.append((name, Condition(tag.strip(), wanted.strip())))
+    return _per_field(_by_field(conditions), tuple)
 
 
-def classes(value: Any, context: Context) -> tuple[str, ...]:
-    return parse_classes(context.flag, value, context.fields)
+def classes(value: Any, context: Context) -> PerField[tuple[ClassChoice, ...]]:
+    """Parse names; or, for all of a field's, `NAME=N` or `NAME=#RRGGBB`."""
+    value = _class_texts(value)
+    if isinstance(value, Mapping):
+        value = {name: _class_texts(chosen) for name, chosen in value.items()}
+    texts = _by_field(entries(context.flag, value, list(context.fields), split=False))
+    return _per_field(texts, _class_choices)
 
 
-def channels(value: Any, context: Context) -> tuple[str, ...]:
-    return parse_channels(value, context.images)
+def _class_texts(value: Any) -> Any:
+    """Spell out a mapping of names to numbers or to colours. Anything else stays as it is."""
+    if isinstance(value, Mapping) and all(isinstance(n, Integral) for n in value.values()):
+        return [f"{name}={number}" for name, number in value.items()]
+    if isinstance(value, Mapping) and all(map(_is_colour, value.values())):
+        return [
+            f"{name}={colour if isinstance(colour, str) else '#' + bytes(map(int, colour)).hex()}"
+            for name, colour in value.items()
+        ]
+    return value
+
+
+def _is_colour(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.startswith("#")
+    is_triple = hasattr(value, "__len__") and len(value) == 3
+    return is_triple and all(isinstance(level, Integral) for level in value)
+
+
+def _class_choices(texts: list[str]) -> tuple[ClassChoice, ...]:
+    choices = tuple(map(ClassChoice.parse, texts))
+    names, numbers, colours = map(set, zip(*map(astuple, choices), strict=True))
+
+    def are_distinct(values: set[Any]) -> bool:
+        return len(values - {None, ""}) == len(choices)
+
+    is_by_name = colours == {None} and are_distinct(names)
+    _require(are_distinct(colours) or (is_by_name and (numbers == {None} or are_distinct(numbers))))
+    return choices
+
+
+def channels(value: Any, context: Context) -> PerField[tuple[str, ...]]:
+    """Parse the channels of each field. Those without a prefix are the first image's."""
+    fields = list(context.fields)
+    first = next((name for name in fields if context.fields[name] is not LABEL), fields[0])
+    prefixes = tuple(f"{name}:" for name in fields)
+    # A plain list holds names, which may have commas in them.
+    split = isinstance(value, list | tuple) and any(str(n).startswith(prefixes) for n in value)
+    named = entries(context.flag, value, fields, split)
+    chosen = _by_field((name or first, text) for name, text in named)
+    if any(len(set(names)) < len(names) for names in chosen.values()):
+        raise UsageError(
+            f"--channels cannot be {shown(value)}. Name each channel once, as in B04,B03 or "
+            "FIELD:B04,B03."
+        )
+    return _per_field(chosen, tuple)
 
 
 def byte_size(value: Any, context: Context) -> int:
@@ -163,16 +231,10 @@ def size(value: Any, context: Context) -> tuple[int | None, ...]:
     return parse_extent(value, context.flag)
 
 
-def resize(value: Any, context: Context) -> tuple[int | None, ...] | str:
-    """A shape, or `min=N` or `max=N`."""
+def resize(value: Any, context: Context) -> tuple[int | None, ...] | Edge:
     if isinstance(value, Mapping):
-        [(end, length)] = value.items()
-    elif isinstance(value, str) and "=" in value:
-        end, length = value.split("=")
-    else:
-        return size(value, context)
-    _require(end.strip().lower() in ("min", "max"))
-    return f"{end.strip().lower()}={whole_number(1, 2**31 - 1)(length, context)}"
+        [value] = (f"{end}={length}" for end, length in value.items())
+    return Edge.parse(value) if isinstance(value, str) and "=" in value else size(value, context)
 
 
 def spacing(value: Any, context: Context) -> tuple[float, ...] | str:
@@ -201,21 +263,14 @@ def crs(value: Any, context: Context) -> str:
     return str(value)
 
 
-def crop(value: Any, context: Context) -> str:
-    unspaced = str(value.replace(" ", ""))
-    if unspaced != NONZERO:
-        parse_crop(unspaced)
-    return unspaced
-
-
-def parse_crop(crop: str) -> tuple[slice, ...]:
-    """`1700:2300,:` as slices."""
-    parts = [re.fullmatch(r"(-?\d{1,18})?:(-?\d{1,18})?", part) for part in crop.split(",")]
-    if not all(parts):
+def crop(value: Any, context: Context) -> tuple[Span, ...] | str:
+    text = str(value.replace(" ", ""))
+    try:
+        return text if text == "nonzero" else tuple(map(Span.parse, text.split(",")))
+    except ValueError:
         raise UsageError(
-            f"--crop cannot be {crop!r}. Give nonzero, or start:stop for each axis: 1700:2300,:"
-        )
-    return tuple(slice(*(end and int(end) for end in m.groups())) for m in parts if m)
+            f"--crop cannot be {text!r}. Give nonzero, or start:stop for each axis: 1700:2300,:"
+        ) from None
 
 
 def part(value: Any, context: Context) -> tuple[int, int]:
@@ -237,7 +292,7 @@ def parse_part(value: Any, ranks: tuple[int, int] | None = None) -> tuple[int, i
 
 
 def path(value: Any, context: Context) -> str:
-    """Of the output. A URL stays as it is."""
+    """Make the output's path absolute. A URL stays as it is, with its secrets."""
     text = os.fspath(value).removeprefix("file://")
     return text if is_url(text) else _absolute(text, context.folder)
 
@@ -248,16 +303,16 @@ def source(value: Any, context: Context) -> str:
 
 def paths(value: Any, context: Context) -> tuple[str, ...]:
     given = [value] if isinstance(value, str | os.PathLike) else value
-    return tuple(_absolute(own, context.folder) for own in given)
+    return tuple(_absolute(path, context.folder) for path in given)
 
 
 def pattern(value: Any, context: Context) -> str:
-    """With a manifest it is a column."""
+    """Make a pattern absolute. With a manifest it is a column."""
     return os.fspath(value) if context.has_manifest else _absolute(value, context.folder)
 
 
 def fields(value: Any, context: Context) -> dict[str, str]:
-    """Each field's name, with its pattern or, with a manifest, its columns."""
+    """Return each field's name, with its pattern or, with a manifest, its columns."""
     specs = _fields(context.flag.removeprefix("--"), value, context.folder)
     if context.has_manifest:
         return {name: os.fspath(spec) for name, spec in specs.items()}
@@ -267,6 +322,24 @@ def fields(value: Any, context: Context) -> dict[str, str]:
 def _require(condition: bool) -> None:
     if not condition:
         raise ValueError
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    return tuple(name.strip() for item in _texts(value) for name in item.split(","))
+
+
+def _by_field(found: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
+    lists: dict[str, list[T]] = {}
+    for name, value in found:
+        _require(value != "")
+        lists.setdefault(name, []).append(value)
+    _require(bool(lists))
+    return lists
+
+
+def _per_field(by_field: Mapping[str, Any], finish: Callable[[Any], T]) -> PerField[T]:
+    finished = {name: finish(values) for name, values in by_field.items()}
+    return PerField(finished.pop("", None), finished)
 
 
 def _texts(value: Any) -> list[str]:
@@ -296,6 +369,8 @@ def _fields(role: str, value: Any, folder: str) -> dict[str, Any]:
         if named and os.path.lexists(os.path.join(folder, text.partition("/")[0])):
             named = None  # A folder such as year=2020.
         name, spec = named.groups() if named else (role, text)
+        if name in specs and not named and role == MASK.name:
+            name = f"{role}{len(specs) + 1}"
         if name in specs:
             raise UsageError(
                 f"Two fields are called {name!r}. Name each one, as in --{role} NAME=PATTERN, or "

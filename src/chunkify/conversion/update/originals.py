@@ -9,27 +9,26 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from chunkify.conversion.align.assembly import Assembler, CasePlan
-from chunkify.conversion.align.grids import ResolvedSettings
-from chunkify.conversion.fields import plan_fields, read_header
-from chunkify.conversion.find.findings import Files
+from chunkify.conversion.find.findings import Files, FoundCase
+from chunkify.conversion.inspect.headers import read_header
 from chunkify.conversion.inspect.parts import parts_of
-from chunkify.conversion.options.declarations import Settings
 from chunkify.errors import SourceError, UsageError
 from chunkify.files import access
 from chunkify.files.entries import Memo
 from chunkify.files.urls import is_url
 from chunkify.sources.readers import inspect
-from chunkify.sources.source import Hints, Source
-from chunkify.spec.roles import MASK
+from chunkify.sources.source import Content
+from chunkify.spec.roles import IMAGE
+from chunkify.spec.rules import FieldRules
 from chunkify.store.format.index import Index
 from chunkify.store.format.inputs import Inputs
 
-_headers: Memo[Source] = Memo(64)
+_headers: Memo[Content] = Memo(64)
 """A folder of many series, or a file of many cases, is read once and not for each of them."""
 
 
 def original_case(index: Index, case: int) -> CasePlan:
-    """The case as its source files give it in this run."""
+    """Return the case as its source files give it in this run."""
     before = index.provenance(case)
     if not before.files:
         raise SourceError(f"{index.storage.url} is a prediction, and has no source files.")
@@ -57,7 +56,7 @@ def check_no_input(index: Index, paths: Iterable[Path]) -> None:
 
 @functools.lru_cache(maxsize=1)
 def inputs_of(index: Index) -> Inputs:
-    """A store's input files. Where it has no digests of them, they follow from its paths."""
+    """Return a store's input files. Where it has no digests of them, they follow from its paths."""
     if index.inputs is not None:
         return index.inputs
     records = map(index.provenance, range(len(index)))
@@ -68,12 +67,12 @@ def inputs_of(index: Index) -> Inputs:
         paths |= set(filter(os.path.exists, moves))
     for mosaic in [path for path in paths if path.lower().endswith(".vrt")]:
         with contextlib.suppress(SourceError):
-            paths.update(inspect(mosaic, Hints()).files)
+            paths.update(inspect(mosaic, FieldRules(IMAGE)).origin.files)
     return Inputs.of(paths, index.storage)
 
 
 def displaced_files(index: Index, case: int, new: CasePlan) -> list[str]:
-    """A stored case's files that still exist, and for which `new` has some of other content."""
+    """Return a stored case's files that still exist, and that `new` replaces with others."""
     if set(index.provenance(case).paths) <= set(new.provenance.paths):
         return []
     try:
@@ -99,7 +98,7 @@ def _paths(files: Files) -> Iterable[str]:
 
 
 def _places(index: Index, case: int) -> Iterator[Files]:
-    """The recorded files, and then the same below each folder above the store, where all exist.
+    """Yield the recorded files, and then each place where all of them may have moved.
 
     A store does not record where it was. But if it moved together with its sources, some
     folder above them has become a folder above the store.
@@ -123,7 +122,7 @@ def _places(index: Index, case: int) -> Iterator[Files]:
 
 
 def _moves(index: Index, path: str) -> Iterator[tuple[Path, Path]]:
-    """Each folder above a file, with each other folder above the store that it may have become."""
+    """Yield each folder above a file, with each above the store that it may have become."""
     pairs = itertools.product(reversed(Path(path).parents), Path(index.storage.url).parents)
     return ((old, new) for old, new in pairs if old != new)
 
@@ -134,20 +133,13 @@ def _moved(path: str, old: Path, new: Path) -> str:
 
 
 def _assembled(index: Index, case: int, files: Files) -> CasePlan:
-    settings = Settings.from_json(index.history.settings)
-    resolved = ResolvedSettings.from_json(index.history.resolved)
-    roles = {spec.name: spec.role for spec in index.schema.fields}
-    roles |= {MASK.name: MASK} if resolved.added.get("mask") else {}
-    fields, member = plan_fields(roles, settings, resolved), index.provenance(case).member
+    spec, member = index.history.spec, index.provenance(case).member
 
-    def header(name: str, path: str) -> Source:
-        read = functools.partial(read_header, fields[name], path, {})
-        return (
-            _headers.get((index.storage.url, index.revision, name, path), read)
-            if member
-            else read()
-        )
+    def header(name: str, path: str) -> Content:
+        read = functools.partial(read_header, spec, name, path, {})
+        key = index.storage.url, index.revision, name, path
+        return _headers.get(key, read) if member else read()
 
-    parts = parts_of(files, member, fields, header, settings)
-    assembler = Assembler(fields, settings, resolved, index.storage.url)
-    return assembler.assemble(index.names[case], files, member, parts)
+    found = FoundCase(files, member=member)
+    assembler = Assembler(spec, parts_of(found, spec, header))
+    return assembler.plan(index.names[case], found, index.storage.url)

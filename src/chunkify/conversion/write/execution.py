@@ -1,10 +1,11 @@
-"""Run tasks through dask: on this machine's threads, or on a distributed cluster."""
+"""Run tasks on this machine's threads, or on a dask.distributed cluster."""
 
 import contextlib
 import functools
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import as_completed
 from typing import Any
 
 from chunkify.conversion.write.tasks import Task, run_task
@@ -59,7 +60,7 @@ def memory_budget(memory: int | None) -> float:
 def execute(
     tasks: Sequence[Task], workers: int, memory: int | None, scheduler: Any, console: Console
 ) -> list[dict[int, str]]:
-    """Each task's result. After an error or an interrupt, no local task is left running."""
+    """Return each task's result. After an error or an interrupt, no local task is left running."""
     if not tasks:
         return []
     with console.progress("Converting", sum(task.nbytes for task in tasks)) as advance:
@@ -73,8 +74,6 @@ def _on_threads(
 ) -> list[dict[int, str]]:
     # Threads do, because inflating, GDAL and the encoder all run without the GIL. They start at
     # once, and the caller's script needs no `__main__` guard.
-    import dask.threaded
-
     stop = threading.Event()
 
     def run(task: Task) -> dict[int, str]:
@@ -82,15 +81,13 @@ def _on_threads(
             log.info("Writing %d shards of %s", len(task.shards), task.unit.path)
             return run_task(task, advance, stop)
 
-    # dask starts the last key first.
-    ranked = sorted(range(len(tasks)), key=lambda n: (tasks[n].nbytes, -n))
-    keys = {n: f"convert-{rank:09}" for rank, n in enumerate(ranked)}
-    graph: dict[Any, Any] = {
-        keys[n]: (functools.partial(run, task),) for n, task in enumerate(tasks)
-    }
+    largest_first = sorted(range(len(tasks)), key=lambda n: -tasks[n].nbytes)
     with thread_pool(workers, "convert") as pool:
         try:
-            return list(dask.threaded.get(graph, [keys[n] for n in range(len(tasks))], pool=pool))
+            futures = {n: pool.submit(run, tasks[n]) for n in largest_first}
+            for future in as_completed(futures.values()):
+                future.result()
+            return [futures[n].result() for n in range(len(tasks))]
         finally:
             stop.set()
 
@@ -102,8 +99,8 @@ def _begin_on_worker(run: str) -> None:
 
 
 def _secrets_of(task: Task) -> dict[str, str]:
-    sources = (source for own in task.members.values() for source in own)
-    return secrets_for(stamp.path for source in sources for stamp in source.stamps)
+    sources = (source for fields in task.members.values() for source in fields)
+    return secrets_for(stamp.path for source in sources for stamp in source.origin.stamps)
 
 
 def _run_on_worker(

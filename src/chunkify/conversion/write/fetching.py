@@ -19,7 +19,7 @@ _CASES_AHEAD = 16
 
 def small_files(sources: Sequence[Source]) -> list[Stamp]:
     """A case's files at URLs that it needs most of."""
-    stamps = dict.fromkeys(stamp for source in sources for stamp in source.stamps)
+    stamps = dict.fromkeys(stamp for source in sources for stamp in source.origin.stamps)
     own = [s for s in stamps if is_url(s.path) and s.identity and ".zip/" not in s.path.lower()]
     limit = 2 * sum(source.nbytes for source in sources) + MIB // 16
     own = [stamp for stamp in own if stamp.size <= limit]

@@ -10,7 +10,7 @@ from chunkify.conversion.write.tasks import slab_size
 from chunkify.errors import ChunkifyError, StoreError
 from chunkify.geometry.boxes import Box, box_start, whole
 from chunkify.geometry.grids import same_grid
-from chunkify.sources.source import Band, Read, Slab, Source, Workspace, leading
+from chunkify.sources.source import Band, Origin, Read, Slab, Source, Workspace, leading
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Op
 from chunkify.store.format.statistics import valid_values
@@ -47,7 +47,7 @@ def stored_source(index: Index, case: int, field: int, channels: range | None = 
         categorical=not spec.role.interpolated or bool(spec.palette),
         rgb=np.array(colours, np.uint8) if spec.palette else None,
         class_names=spec.class_names,
-        frame=index.provenance(case).frames.get(spec.name, {}),
+        origin=Origin(frame=index.provenance(case).frames.get(spec.name, {})),
     )
 
 

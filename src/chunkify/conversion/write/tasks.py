@@ -191,6 +191,6 @@ def _unchanged(sources: Sequence[Source]) -> Iterator[None]:
     try:
         yield
     except Exception:
-        check_unchanged(stamp for source in sources for stamp in source.stamps)
+        check_unchanged(stamp for source in sources for stamp in source.origin.stamps)
         raise
-    check_unchanged(stamp for source in sources for stamp in source.stamps)
+    check_unchanged(stamp for source in sources for stamp in source.origin.stamps)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from chunkify.conversion.align.assembly import CasePlan
-from chunkify.conversion.options.declarations import Settings
 from chunkify.conversion.write.tasks import Task
 from chunkify.geometry.boxes import ceil_div, parse_extent
 from chunkify.runtime.sizes import MIB
 from chunkify.sources.source import leading
+from chunkify.spec.rules import LayoutRules
 from chunkify.store.format.schema import CaseHeader, Schema, Unit
 from chunkify.store.storage.base import Storage
 from chunkify.store.write.layout import LayoutRequest
@@ -27,7 +27,7 @@ class UnitPlan:
     cases: tuple[CasePlan, ...]
 
 
-def layout_request(case: CasePlan, schema: Schema, settings: Settings, slow: bool) -> LayoutRequest:
+def layout_request(case: CasePlan, schema: Schema, rules: LayoutRules, slow: bool) -> LayoutRequest:
     lead, ndim = leading(case.sources), case.grid.ndim
     blocks = [source.block or (1,) * ndim for source in case.sources]
     return LayoutRequest(
@@ -38,36 +38,34 @@ def layout_request(case: CasePlan, schema: Schema, settings: Settings, slow: boo
         tuple(map(max, zip(*blocks, strict=True))),
         schema.codec,
         slow,
-        settings.chunks and parse_extent(settings.chunks, "--chunks", ndim),
-        settings.shards and parse_extent(settings.shards, "--shards", ndim),
+        rules.chunks and parse_extent(rules.chunks, "--chunks", ndim),
+        rules.shards and parse_extent(rules.shards, "--shards", ndim),
     )
 
 
 def plan_units(
     cases: Sequence[CasePlan],
     schema: Schema,
-    settings: Settings,
+    rules: LayoutRules,
     slow: bool,
     stack: bool,
     salt: str,
 ) -> list[UnitPlan]:
     members = [
-        Member(
-            case.header(schema), case.sources[0].path, layout_request(case, schema, settings, slow)
-        )
+        Member(case.header(schema), case.sources[0].path, layout_request(case, schema, rules, slow))
         for case in cases
     ]
     by_name = {case.name: case for case in cases}
     return [
         UnitPlan(unit, headers, tuple(by_name[header.name] for header in headers))
-        for unit, headers in group_into_units(members, stack and not settings.shards, salt)
+        for unit, headers in group_into_units(members, stack and not rules.shards, salt)
     ]
 
 
 def make_tasks(
     storage: Storage, schema: Schema, plans: Sequence[UnitPlan], ways: int, skip_bad: bool
 ) -> list[Task]:
-    """Runs of shards, enough of them to keep `ways` workers busy. A stream is one task."""
+    """Cut the units into runs of shards, enough for `ways` workers. A stream is one task."""
     sizes = [sum(source.nbytes for case in plan.cases for source in case.sources) for plan in plans]
     target = max(1, min(_TASK_BYTES, sum(sizes) // (_TASKS_PER_WAY * ways)))
     tasks = []
@@ -90,11 +88,11 @@ def make_tasks(
 
 
 def share(tasks: Sequence[Task], part: int, parts: int) -> list[Task]:
-    """One part's tasks. Every part deals them out alike: the largest to whoever has least."""
-    loads, own = np.zeros(parts, np.int64), []
+    """Return one part's tasks. All parts deal alike: the largest to whoever has least."""
+    loads, mine = np.zeros(parts, np.int64), []
     for task in sorted(tasks, key=lambda task: -task.nbytes):
         lightest = int(loads.argmin())
         loads[lightest] += task.nbytes
         if lightest == part - 1:
-            own.append(task)
-    return own
+            mine.append(task)
+    return mine

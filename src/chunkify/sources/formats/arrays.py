@@ -17,7 +17,8 @@ from chunkify.sources.source import (
     MOST_CASES,
     MOST_CHANNELS,
     Band,
-    Hints,
+    MultiCase,
+    Origin,
     Read,
     Slab,
     Source,
@@ -28,6 +29,7 @@ from chunkify.sources.source import (
     spaced_grid,
     stored_dtype,
 )
+from chunkify.spec.rules import FieldRules
 
 _HELD_BYTES = 256 * MIB
 SPACE, UNKNOWN = "zyx", "?"
@@ -61,23 +63,22 @@ class ArrayHeader:
     channel_names: tuple[str, ...] = ()
     files: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    is_stream: bool = False
 
 
-class _Axes(NamedTuple):
+class Axes(NamedTuple):
+    """Which axes of a file count cases, are channels, and lie in space."""
+
     case: int | None
     channels: tuple[int, ...]
     space: tuple[int, ...]
 
 
-def array_source(header: ArrayHeader, hints: Hints) -> Source:
+def array_source(header: ArrayHeader, rules: FieldRules) -> Source | MultiCase:
     path, shape = header.path, header.shape
-    dtype, axes = stored_dtype(path, header.dtype), _axes(header, hints)
-    spatial = checked_shape(path, tuple(shape[axis] for axis in axes.space))
+    dtype, axes = stored_dtype(path, header.dtype), axes_of(header, rules)
+    spatial = tuple(shape[axis] for axis in axes.space)
     count = math.prod(shape[axis] for axis in axes.channels)
-    if not count or (axes.case is not None and not shape[axes.case]):
-        raise SourceError(f"{path} has the shape {format_shape(shape)}, so it holds nothing.")
-    check_count(path, count, MOST_CHANNELS, "channels")
-    check_count(path, 1 if axes.case is None else shape[axes.case], MOST_CASES, "cases")
     letters = [header.letters[axis] if header.letters else UNKNOWN for axis in axes.space]
     known = [header.spacing.get(letter) for letter in letters]
     grid, notes = Grid.plain(spatial), header.notes
@@ -100,14 +101,14 @@ def array_source(header: ArrayHeader, hints: Hints) -> Source:
         dtype,
         tuple(replace(header.band, name=name) for name in names),
         functools.partial(_open, header, axes, held, 0),
-        files=header.files,
+        sequential=header.is_stream and axes.case is None,
         memory=(held * row if held > 1 else 0) + 2 * math.prod(chunks) * dtype.itemsize,
-        notes=notes,
+        origin=Origin(files=header.files, notes=notes),
     )
     if axes.case is None:
         return source
     opener = functools.partial(_open, header, axes, held)
-    return replace(source, members=_Cases(source, shape[axes.case], opener))
+    return MultiCase(path, _Cases(source, shape[axes.case], opener), origin=source.origin)
 
 
 def letters_of(dimensions: Iterable[object]) -> str:
@@ -116,10 +117,12 @@ def letters_of(dimensions: Iterable[object]) -> str:
     return "".join(_LETTERS.get(name, UNKNOWN) for name in names)
 
 
-def chosen_names(path: str, names: list[str], hints: Hints) -> list[str]:
+def chosen_names(path: str, names: list[str], rules: FieldRules) -> list[str]:
     """The arrays that were asked for, of those that a file has."""
-    whole_name = ",".join(hints.array)
-    wanted = [whole_name] if whole_name in names else [name.strip("/") for name in hints.array]
+    whole_name = ",".join(rules.array)
+    wanted = [whole_name] if whole_name in names else [name.strip("/") for name in rules.array]
+    if rules.is_inherited and len(names) == len(wanted) == 1:
+        return names
     if not wanted and len(names) != 1:
         raise SourceError(
             f"{path} holds {len(names)} arrays ({listing(names)}). Choose one with --array NAME, "
@@ -131,30 +134,38 @@ def chosen_names(path: str, names: list[str], hints: Hints) -> list[str]:
     return wanted or names
 
 
-def as_channels(sources: Mapping[str, Source]) -> Source:
-    """Several arrays of one file, each of which names its channels."""
-    first, *others = sources.values()
+def as_channels(arrays: Mapping[str, Source | MultiCase]) -> Source | MultiCase:
+    """Join several arrays of one file, each of which names its channels."""
+    first, *others = arrays.values()
     if not others:
-        return replace(first, arrays=tuple(sources))
-    for name, source in sources.items():
-        if (source.grid.shape, len(source.members or ())) != (
-            first.grid.shape,
-            len(first.members or ()),
-        ):
+        return first.noting(arrays=tuple(arrays))
+    for name, content in arrays.items():
+        if _extent(content) != _extent(first):
             raise SourceError(
-                f"The arrays {next(iter(sources))!r} and {name!r} of {first.path} differ in shape, "
+                f"The arrays {next(iter(arrays))!r} and {name!r} of {first.path} differ in shape, "
                 "so they cannot be channels. Make each a field, as in --array FIELD:NAME."
             )
-    joined = stack([_named(name, source) for name, source in sources.items()])
-    files = tuple(dict.fromkeys(file for source in sources.values() for file in source.files))
-    members = None if first.members is None else _Joined(dict(sources))
-    return replace(joined, files=files, members=members, arrays=tuple(sources))
+    multiple = {name: cases for name, cases in arrays.items() if isinstance(cases, MultiCase)}
+    single = {name: source for name, source in arrays.items() if isinstance(source, Source)}
+    joined = MultiCase(first.path, _Joined(multiple)) if multiple else _stacked(single)
+    files = dict.fromkeys(file for content in arrays.values() for file in content.origin.files)
+    return joined.noting(files=tuple(files), arrays=tuple(arrays))
+
+
+def _extent(content: Source | MultiCase) -> tuple[Shape, int | None]:
+    if isinstance(content, Source):
+        return content.grid.shape, None
+    return content.first.grid.shape, len(content.members)
+
+
+def _stacked(arrays: Mapping[str, Source]) -> Source:
+    return stack([_named(name, source) for name, source in arrays.items()])
 
 
 def _named(name: str, source: Source) -> Source:
     names = [name] if len(source.bands) == 1 else [f"{name}_{n}" for n in range(len(source.bands))]
     bands = (replace(band, name=own) for band, own in zip(source.bands, names, strict=True))
-    return replace(source, bands=tuple(bands), members=None)
+    return replace(source, bands=tuple(bands))
 
 
 class _Cases(Mapping[str, Source]):
@@ -176,8 +187,8 @@ class _Cases(Mapping[str, Source]):
 
 
 class _Joined(Mapping[str, Source]):
-    def __init__(self, arrays: dict[str, Source]) -> None:
-        self._members = {name: source.members or {} for name, source in arrays.items()}
+    def __init__(self, arrays: dict[str, MultiCase]) -> None:
+        self._members = {name: cases.members for name, cases in arrays.items()}
 
     def __len__(self) -> int:
         return len(next(iter(self._members.values())))
@@ -186,23 +197,14 @@ class _Joined(Mapping[str, Source]):
         return iter(next(iter(self._members.values())))
 
     def __getitem__(self, case: str) -> Source:
-        return as_channels({name: members[case] for name, members in self._members.items()})
+        return _stacked({name: members[case] for name, members in self._members.items()})
 
 
-def _axes(header: ArrayHeader, hints: Hints) -> _Axes:
-    """The user's word comes first, then the file's. An axis that neither names is in space."""
-    path, count = header.path, len(header.shape)
+def axes_of(header: ArrayHeader, rules: FieldRules) -> Axes:
+    """Sort out a file's axes, by the user's word first. One that nobody names is in space."""
+    path, shape, count = header.path, header.shape, len(header.shape)
     letters = header.letters or UNKNOWN * count
-    for flag, axis in (("--channel-axis", hints.channel_axis), ("--case-axis", hints.case_axis)):
-        if axis is not None and not -count <= axis < count:
-            raise SourceError(f"{path} has no axis {axis}. Correct {flag}.")
-    case, channel = (
-        None if n is None else n % count for n in (hints.case_axis, hints.channel_axis)
-    )
-    if case is not None and case == channel:
-        raise SourceError(
-            f"--case-axis and --channel-axis are the same axis of {path}. Change one."
-        )
+    case, channel = _named_axes(header, rules)
     rest = [axis for axis in range(count) if axis not in (case, channel)]
     space = [axis for axis in rest if letters[axis] in SPACE + UNKNOWN]
     others = [
@@ -210,12 +212,12 @@ def _axes(header: ArrayHeader, hints: Hints) -> _Axes:
         for axis in rest
         if axis not in space and letters[axis] != "s" and header.shape[axis] > 1
     ]
-    is_short = hints.axes == len(space) + 1 and len(others) == 1
+    is_short = rules.spatial_axes == len(space) + 1 and len(others) == 1
     if is_short and not (letters[others[0]] == "c" and any(header.channel_names)):
         space = sorted(space + others)
-    while len(space) > (hints.axes or 3) and header.letters and header.shape[space[0]] == 1:
+    while len(space) > (rules.spatial_axes or 3) and header.letters and header.shape[space[0]] == 1:
         del space[0]
-    if len(space) > (hints.axes or 3):
+    if len(space) > (rules.spatial_axes or 3):
         raise SourceError(
             f"{path} has the shape {format_shape(header.shape)}, with more axes than the patch. "
             "Name an axis of channels with --channel-axis N, or one of cases with --case-axis N."
@@ -223,10 +225,47 @@ def _axes(header: ArrayHeader, hints: Hints) -> _Axes:
     if all(letters[axis] in SPACE for axis in space):
         space.sort(key=lambda axis: SPACE.index(letters[axis]))
     channels = tuple(axis for axis in range(count) if axis != case and axis not in space)
-    return _Axes(case, channels, tuple(space))
+    checked_shape(path, tuple(shape[axis] for axis in space))
+    if not math.prod(shape):
+        raise SourceError(f"{path} has the shape {format_shape(shape)}, so it holds nothing.")
+    check_count(path, math.prod(shape[axis] for axis in channels), MOST_CHANNELS, "channels")
+    check_count(path, 1 if case is None else shape[case], MOST_CASES, "cases")
+    return Axes(case, channels, tuple(space))
 
 
-def _open(header: ArrayHeader, axes: _Axes, held: int, case: int, workspace: Workspace) -> Read:
+def _named_axes(header: ArrayHeader, rules: FieldRules) -> tuple[int | None, int | None]:
+    """Return the axes of cases and of channels that the rules give this file, counted from 0."""
+    path, count = header.path, len(header.shape)
+    case, channel = rules.case_axis, rules.channel_axis
+    if rules.is_label and not rules.channels and not _is_spare(header.shape, rules):
+        channel = None
+    if rules.is_inherited and rules.spatial_axes:  # A new file may be one case, or one channel.
+        spare = count - rules.spatial_axes
+        case = case if spare > (channel is not None) else None
+        channel = channel if spare > 0 else None
+    for flag, axis in (("--channel-axis", channel), ("--case-axis", case)):
+        if axis is not None and not -count <= axis < count:
+            raise SourceError(f"{path} has no axis {axis}. Correct {flag}.")
+    case, channel = (None if axis is None else axis % count for axis in (case, channel))
+    if case is not None and case == channel:
+        raise SourceError(
+            f"--case-axis and --channel-axis are the same axis of {path}. Change one."
+        )
+    return case, channel
+
+
+def _is_spare(shape: Shape, rules: FieldRules) -> bool:
+    """Whether a label has the images' channel axis too, with a length of 1."""
+    axis, others = rules.channel_axis, len(shape) - (rules.case_axis is not None)
+    if axis is None or not -len(shape) <= axis < len(shape) or shape[axis] != 1:
+        return False
+    # A first axis of 1 may as well be a single slice, which is sorted out later.
+    return (
+        others > rules.spatial_axes if rules.spatial_axes else others > 3 or axis % len(shape) > 0
+    )
+
+
+def _open(header: ArrayHeader, axes: Axes, held: int, case: int, workspace: Workspace) -> Read:
     """Read whole chunks along the first axis, and keep the rest for the next slab."""
     with blaming(header.path):
         values = header.open(workspace)

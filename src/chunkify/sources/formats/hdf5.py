@@ -19,7 +19,8 @@ from chunkify.sources.formats.arrays import (
     letters_of,
 )
 from chunkify.sources.formats.raster import inspect_raster, netcdf_variables
-from chunkify.sources.source import Band, Hints, Source, Workspace
+from chunkify.sources.source import Band, MultiCase, Source, Workspace
+from chunkify.spec.rules import FieldRules
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _GDALS_OWN = (".bag", ".kea")
@@ -32,7 +33,7 @@ def is_hdf5(path: str) -> bool:
     return _SIGNATURE in (start[: len(_SIGNATURE)], start[512:])  # MATLAB puts its own text first.
 
 
-def inspect_hdf5(path: str, hints: Hints) -> Source:
+def inspect_hdf5(path: str, rules: FieldRules) -> Source | MultiCase:
     import h5py
 
     with _hdf5_file(path) as file:
@@ -45,21 +46,23 @@ def inspect_hdf5(path: str, hints: Hints) -> Source:
 
         file.visit_links(note)
         headers = {
-            name: _header(path, name, file[name]) for name in chosen_names(path, names, hints)
+            name: _header(path, name, file[name]) for name in chosen_names(path, names, rules)
         }
-    return as_channels({name: array_source(header, hints) for name, header in headers.items()})
+    return as_channels({name: array_source(header, rules) for name, header in headers.items()})
 
 
-def inspect_netcdf(path: str, hints: Hints) -> Source:
+def inspect_netcdf(path: str, rules: FieldRules) -> Source | MultiCase:
     """As a map, through GDAL, unless the options speak of other axes than a map's."""
-    names_axes = hints.case_axis is not None or hints.channel_axis is not None
-    if not names_axes and hints.axes in (None, 2):
+    names_axes = rules.case_axis is not None or (
+        rules.channel_axis is not None and not rules.is_label
+    )
+    if not names_axes and rules.spatial_axes in (None, 2):
         variables = netcdf_variables(path)
-        names = chosen_names(path, list(variables), hints)
-        sources = {name: inspect_raster(path, hints, variables[name]) for name in names}
+        names = chosen_names(path, list(variables), rules)
+        sources = {name: inspect_raster(path, rules, variables[name]) for name in names}
         if len(variables) == 1 or all(source.grid.located for source in sources.values()):
             return as_channels(sources)
-    return inspect_hdf5(path, hints) if is_hdf5(path) else _inspect_classic(path, hints)
+    return inspect_hdf5(path, rules) if is_hdf5(path) else _inspect_classic(path, rules)
 
 
 def _header(path: str, name: str, array: Any) -> ArrayHeader:
@@ -112,15 +115,15 @@ def _open_hdf5(path: str, name: str, workspace: Workspace) -> Callable[[Box], An
     return workspace.enter_context(_hdf5_file(path))[name].__getitem__
 
 
-def _inspect_classic(path: str, hints: Hints) -> Source:
+def _inspect_classic(path: str, rules: FieldRules) -> Source | MultiCase:
     headers = {}
     with _classic_file(path) as file:
         names = [
             name for name, own in file.variables.items() if own.dimensions not in ((name,), ())
         ]
-        for name in chosen_names(path, names, hints):
+        for name in chosen_names(path, names, rules):
             headers[name] = _classic_header(path, name, file.variables[name])
-    return as_channels({name: array_source(header, hints) for name, header in headers.items()})
+    return as_channels({name: array_source(header, rules) for name, header in headers.items()})
 
 
 def _classic_header(path: str, name: str, variable: Any) -> ArrayHeader:

@@ -135,7 +135,7 @@ def inspect_whole(path: str, grid: Grid) -> Source:
         path, grid, pixel_dtype(reader), bands, functools.partial(_open_whole, path, names, grid)
     )
     files = tuple(join(os.path.dirname(path), name) for name in names)
-    return replace(source, files=files, sequential=True, memory=2 * source.nbytes)
+    return replace(source, sequential=True, memory=2 * source.nbytes).noting(files=files)
 
 
 def _open_whole(path: str, names: tuple[str, ...], grid: Grid, workspace: Workspace) -> Read:

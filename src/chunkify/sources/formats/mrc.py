@@ -1,7 +1,7 @@
 """MRC, from electron microscopes and tomography."""
 
 import functools
-from dataclasses import replace
+from typing import Any
 
 from chunkify.sources.formats.arrays import ArrayHeader, array_source
 from chunkify.sources.formats.payload import (
@@ -11,12 +11,13 @@ from chunkify.sources.formats.payload import (
     inflating,
     open_values,
 )
-from chunkify.sources.source import Hints, Source
+from chunkify.sources.source import MultiCase, Source
+from chunkify.spec.rules import FieldRules
 
 _HEADER_BYTES, _ANGSTROM_MM = 1024, 1e-7
 
 
-def inspect_mrc(path: str, hints: Hints) -> Source:
+def inspect_mrc(path: str, rules: FieldRules) -> Source | MultiCase:
     """The axes stay in the file's order, as in mrcfile."""
     from mrcfile import utils
     from mrcfile.mrcinterpreter import MrcInterpreter
@@ -48,7 +49,5 @@ def inspect_mrc(path: str, hints: Hints) -> Source:
         for letter, at, start in zip("zyx", along, starts, strict=True)
     }
     letters = "tzyx"[-len(shape) :]
-    source = array_source(
-        ArrayHeader(path, shape, dtype, opener, letters, spacing, origin=origin), hints
-    )
-    return replace(source, sequential=encoding != "raw")
+    details: dict[str, Any] = {"origin": origin, "is_stream": encoding != "raw"}
+    return array_source(ArrayHeader(path, shape, dtype, opener, letters, spacing, **details), rules)

@@ -58,7 +58,7 @@ def inspect_nifti(path: str) -> Source:
     scaled = _scaled_type(source.dtype, slope, intercept)
     opener = functools.partial(_scale, source, slope, intercept, scaled)
     rounding = abs(slope) / 2 if source.dtype.kind in "iu" and abs(slope) < 1 else 0.0
-    return replace(source, dtype=scaled, open=opener, rounding=rounding)
+    return replace(source, dtype=scaled, open=opener).noting(rounding=rounding)
 
 
 def pair_of(path: str) -> tuple[str, str] | None:
@@ -128,9 +128,9 @@ def _with_forms(source: Source, header: Any) -> Source:
         with contextlib.suppress(ValueError):  # A qform that is no rotation.
             other = _grid(source.grid.shape, header.get_qform(), header)
     if other is None or same_grid(other, source.grid):
-        return replace(source, frame=frame)
+        return source.noting(frame=frame)
     frame["qform_from_sform"] = (header.get_qform() @ np.linalg.inv(header.get_sform())).tolist()
-    return replace(source, frame=frame, other_grid=other)
+    return source.noting(frame=frame, other_grid=other)
 
 
 def _scaled_type(dtype: np.dtype, slope: float, intercept: float) -> np.dtype:

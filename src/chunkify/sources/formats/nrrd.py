@@ -84,7 +84,9 @@ def inspect_nrrd(path: str) -> Source:
         offset, skip = offset + skip, 0
     payload = Payload(name, offset, encoding, _dtype(path, header, encoding), shape, axes, skip)
     source = payload_source(path, grid, payload)
-    return replace(source, segments=_segments(path, pairs, len(source.bands)), frame=_frame(header))
+    return replace(source, segments=_segments(path, pairs, len(source.bands))).noting(
+        frame=_frame(header)
+    )
 
 
 def _frame(header: dict[str, Any]) -> dict[str, Any]:

@@ -13,13 +13,14 @@ import numpy as np
 
 from chunkify.errors import SourceError
 from chunkify.files import access
-from chunkify.geometry.boxes import Box, Shape, format_shape, slab_shape, tiles, whole
+from chunkify.geometry.boxes import Box, Shape, slab_shape, tiles, whole
 from chunkify.geometry.grids import Grid
 from chunkify.runtime.sizes import MIB, format_size
 from chunkify.sources.formats.arrays import (
     ArrayHeader,
     array_source,
     as_channels,
+    axes_of,
     chosen_names,
     letters_of,
 )
@@ -30,36 +31,30 @@ from chunkify.sources.formats.payload import (
     open_values,
     payload_source,
 )
-from chunkify.sources.source import (
-    Hints,
-    Source,
-    Workspace,
-    checked_shape,
-    stored_dtype,
-    unreadable,
-)
+from chunkify.sources.source import MultiCase, Source, Workspace, stored_dtype, unreadable
 from chunkify.sources.stamps import Stamp
+from chunkify.spec.rules import FieldRules
 
 _INFLATED_BYTES = 512 * MIB
 _plain_grid = functools.lru_cache(maxsize=256)(Grid.plain)
 
 
-def inspect_npy(path: str, hints: Hints) -> Source:
+def inspect_npy(path: str, rules: FieldRules) -> Source | MultiCase:
     with access.open_file(path) as file:
-        return _source(path, file, "", hints)
+        return _source(path, file, "", rules)
 
 
-def inspect_npz(path: str, hints: Hints) -> Source:
+def inspect_npz(path: str, rules: FieldRules) -> Source | MultiCase:
     sources = {}
     with access.open_file(path) as stream, zipfile.ZipFile(stream) as archive:
         names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-        for name in chosen_names(path, names, hints):
+        for name in chosen_names(path, names, rules):
             with archive.open(f"{name}.npy") as file:
-                sources[name] = _source(path, file, f"{name}.npy", hints, archive)
+                sources[name] = _source(path, file, f"{name}.npy", rules, archive)
     return as_channels(sources)
 
 
-def inspect_in_memory(name: str, array: Any, hints: Hints) -> Source:
+def inspect_in_memory(name: str, array: Any, rules: FieldRules) -> Source | MultiCase:
     """It has no time of change, so all its values are read, to tell whether it is the same."""
     shape = tuple(map(int, array.shape))
     if np.ma.is_masked(array):
@@ -67,7 +62,7 @@ def inspect_in_memory(name: str, array: Any, hints: Hints) -> Source:
     dtype = np.asarray(array[tuple(slice(0, 1) for _ in shape)]).dtype
     letters = letters_of(getattr(array, "dims", ()))
     source = array_source(
-        ArrayHeader(name, shape, dtype, functools.partial(_held, array), letters), hints
+        ArrayHeader(name, shape, dtype, functools.partial(_held, array), letters), rules
     )
     content = hashlib.blake2b(repr((shape, dtype.str)).encode(), digest_size=16)
     for box in tiles(
@@ -75,7 +70,7 @@ def inspect_in_memory(name: str, array: Any, hints: Hints) -> Source:
     ):
         content.update(np.ascontiguousarray(array[box]).view(np.uint8).data)
     size = math.prod(shape) * dtype.itemsize
-    return replace(source, stamps=(Stamp(name, size, int.from_bytes(content.digest()), "", None),))
+    return source.noting(stamps=(Stamp(name, size, int.from_bytes(content.digest()), "", None),))
 
 
 def _held(array: Any, _: Workspace) -> Callable[[Box], Any]:
@@ -83,46 +78,37 @@ def _held(array: Any, _: Workspace) -> Callable[[Box], Any]:
 
 
 def _source(
-    path: str, file: IO[bytes], member: str, hints: Hints, archive: zipfile.ZipFile | None = None
-) -> Source:
+    path: str,
+    file: IO[bytes],
+    member: str,
+    rules: FieldRules,
+    archive: zipfile.ZipFile | None = None,
+) -> Source | MultiCase:
     shape, fortran, dtype = _header(file)
     stored_dtype(path, dtype)
     in_file, encoding = shape[::-1] if fortran else shape, "zip" if member else "raw"
     payload = Payload(path, 0, encoding, dtype, in_file, (), file.tell(), member)
     if archive and payload.skip + payload.nbytes > archive.getinfo(member).file_size:
         raise unreadable(path, f"{member} is truncated")
-    if hints.case_axis is not None:
-        return _with_cases(path, payload, fortran, hints)
-    axes, channel_axis = hints.axes or 3, hints.channel_axis
-    spatial = len(shape) - (channel_axis is not None)
-    if spatial > axes:
-        fix = "Name its channel axis with --channel-axis N, or its axis of cases with --case-axis N"
-        if spatial > axes + 1 + (channel_axis is None):
-            fix = "A case has at most one channel axis and three spatial axes"
-        raise SourceError(
-            f"{path} has the shape {format_shape(shape)}, with more axes than the patch. {fix}."
-        )
-    if channel_axis is not None and not -len(shape) <= channel_axis < len(shape):
-        raise SourceError(f"{path} has no axis {channel_axis}. Correct --channel-axis.")
-    dims, order = channel_layout(shape, None if channel_axis is None else channel_axis % len(shape))
-    grid = _plain_grid(checked_shape(path, tuple(dims[axis] for axis in order[1:])))
-    if not dims[order[0]]:
-        raise SourceError(f"{path} has no channels. Correct --channel-axis.")
+    header = ArrayHeader(path, shape, dtype, functools.partial(_open_cases, path, payload, fortran))
+    axes = axes_of(header, rules)
+    if axes.case is not None:
+        _check_cases(path, payload)
+        return array_source(header, rules)
+    dims, order = channel_layout(shape, axes.channels[0] if axes.channels else None)
+    grid = _plain_grid(tuple(shape[axis] for axis in axes.space))
     if fortran:
         dims, order = dims[::-1], tuple(len(dims) - 1 - axis for axis in order)
     return payload_source(path, grid, replace(payload, shape=dims, axes=order))
 
 
-def _with_cases(path: str, payload: Payload, fortran: bool, hints: Hints) -> Source:
+def _check_cases(path: str, payload: Payload) -> None:
     check_room(path, payload)
     if payload.member and payload.nbytes > _INFLATED_BYTES:
         raise SourceError(
             f"{payload.member} in {path} takes {format_size(payload.nbytes)}, and its cases cannot "
             "be read one by one from a zip file. Unzip it, and convert the .npy file."
         )
-    shape = payload.shape[::-1] if fortran else payload.shape
-    opener = functools.partial(_open_cases, path, payload, fortran)
-    return array_source(ArrayHeader(path, shape, payload.dtype, opener), hints)
 
 
 def _open_cases(

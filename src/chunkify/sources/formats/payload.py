@@ -26,6 +26,7 @@ from chunkify.runtime.sizes import MIB, format_size
 from chunkify.sources.source import (
     MOST_CHANNELS,
     Band,
+    Origin,
     Read,
     Slab,
     Source,
@@ -85,7 +86,7 @@ def payload_source(path: str, grid: Grid, payload: Payload) -> Source:
         dtype,
         (Band(),) * payload.shape[payload.axes[0]],
         functools.partial(_open, path, payload),
-        files=() if payload.file == path else (payload.file,),
+        origin=Origin(files=() if payload.file == path else (payload.file,)),
         order=_order(payload.axes[1:]),
         sequential=payload.encoding != "raw",
     )

@@ -58,7 +58,7 @@ def orientation(path: str, driver: str) -> int:
 
 def upright(source: Source) -> Source:
     """As a viewer shows it."""
-    exchanged, *steps = _TURNS[source.orientation]
+    exchanged, *steps = _TURNS[source.origin.orientation]
     matrix, shape = np.diag([0, 0, 1]), source.grid.shape
     for axis, step in enumerate(steps):
         matrix[axis, 1 - axis if exchanged else axis] = step
@@ -66,7 +66,7 @@ def upright(source: Source) -> Source:
     grid = picture_grid(shape[::-1] if exchanged else shape)
     # A stream cannot be read backwards, so a turned picture is read whole.
     held = replace(source, open=functools.partial(_open_whole, source), block=shape)
-    return replace(place(held, grid, matrix), orientation=1, memory=2 * source.nbytes)
+    return replace(place(held, grid, matrix), memory=2 * source.nbytes).noting(orientation=1)
 
 
 def picture_grid(shape: tuple[int, ...]) -> Grid:

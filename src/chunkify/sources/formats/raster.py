@@ -31,7 +31,7 @@ from chunkify.sources.ops.combine import RGB, common_dtype
 from chunkify.sources.ops.values import as_held
 from chunkify.sources.source import (
     Band,
-    Hints,
+    Origin,
     Read,
     Slab,
     Source,
@@ -39,6 +39,7 @@ from chunkify.sources.source import (
     checked_grid,
     stored_dtype,
 )
+from chunkify.spec.rules import FieldRules
 
 NETCDF = (".nc", ".nc4")
 _CATEGORIES = "PAMRasterBand[1]/CategoryNames/Category"
@@ -105,22 +106,22 @@ def netcdf_variables(path: str) -> dict[str, str]:
         return {name: name for name in names}
 
 
-def inspect_raster(path: str, hints: Hints, variable: str = "") -> Source:
+def inspect_raster(path: str, rules: FieldRules, variable: str = "") -> Source:
     from rasterio.errors import RasterioIOError
 
     try:
         with opened_raster(path, variable) as file:
-            return raster_source(path, file, hints, variable)
+            return raster_source(path, file, rules, variable)
     except RasterioIOError:
         if not path.lower().endswith(pictures.PILLOWS_OWN):
             raise
     return pictures.inspect_picture(path)
 
 
-def raster_source(path: str, file: Any, hints: Hints, variable: str = "") -> Source:
+def raster_source(path: str, file: Any, rules: FieldRules, variable: str = "") -> Source:
     from rasterio.enums import ColorInterp
 
-    alpha = hints.alpha
+    alpha = rules.alpha
     _check_single(path, file)
     check_length(path, file)
     colours = dict(zip(file.indexes, file.colorinterp, strict=True))
@@ -163,7 +164,6 @@ def raster_source(path: str, file: Any, hints: Hints, variable: str = "") -> Sou
         raster.dtype,
         bands,
         functools.partial(_open, raster),
-        files=files,
         masked=has_mask or bool(tagged),
         block=block,
         sequential=file.driver in ("PNG", "JPEG") or block == grid.shape,
@@ -171,9 +171,12 @@ def raster_source(path: str, file: Any, hints: Hints, variable: str = "") -> Sou
         categorical=ColorInterp.palette in colours.values(),
         rgb=_rgb(file, [colours[n].name for n in numbers]),
         class_names=_category_names(files),
-        notes=notes,
-        orientation=1 if grid.located else turn,
-        is_lossy=file.driver == "JPEG" or "JPEG" in _compression(file),
+        origin=Origin(
+            files=files,
+            notes=notes,
+            orientation=1 if grid.located else turn,
+            is_lossy=file.driver == "JPEG" or "JPEG" in _compression(file),
+        ),
     )
 
 

@@ -7,7 +7,6 @@ import os
 import re
 import xml.etree.ElementTree as ElementTree
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,31 +19,32 @@ from chunkify.sources.formats.arrays import ArrayHeader, array_source, as_channe
 from chunkify.sources.formats.payload import Payload, check_room, open_values
 from chunkify.sources.formats.raster import opened_raster, raster_source
 from chunkify.sources.gdal import gdal_name, gdal_settings, reading
-from chunkify.sources.source import Hints, Source, Workspace, unreadable
+from chunkify.sources.source import MultiCase, Source, Workspace, given_options, unreadable
 from chunkify.sources.units import millimetres
+from chunkify.spec.rules import FieldRules
 
 _BIG_TIFF = 43
 _CUT = "it is truncated: some of its pages are missing"
 _UNNAMED = "IQ"  # What tifffile calls an axis that the file does not.
 
 
-def inspect_tiff(path: str, hints: Hints) -> Source:
+def inspect_tiff(path: str, rules: FieldRules) -> Source | MultiCase:
     with opened_raster(path) as file:
         if not _may_be_stack(file):
             if file.driver == "GTiff" and _page_after(path, None) >= access.size(path):
                 raise unreadable(path, _CUT)
-            source = raster_source(path, file, hints)
-            unused = hints.among(("array", "case_axis"))
+            source = raster_source(path, file, rules)
+            unused = given_options(rules, ("array", "case_axis"))
             text = file.get_tag_item("TIFFTAG_IMAGEDESCRIPTION") or ""
             has_spacing = "PhysicalSizeX" in text or "\nunit=" in text
             notes = (f"{path} is one page, whose spacing is kept only by --voxel-size.",)
-            return replace(source, ignored=unused, notes=source.notes + notes * has_spacing)
+            return source.noting(ignored=unused, notes=source.origin.notes + notes * has_spacing)
         if file.crs:
             raise SourceError(
                 f"{path} holds {len(file.subdatasets)} pages with a position on a map. Save each "
                 "as a file, with gdal_translate -sds, and stack those with {channel}."
             )
-    return _inspect_stack(path, hints)
+    return _inspect_stack(path, rules)
 
 
 def _may_be_stack(file: Any) -> bool:
@@ -58,7 +58,7 @@ def _may_be_stack(file: Any) -> bool:
     return '"truncated": true' in text or (is_ome and text.count("TiffData ") > 1)
 
 
-def _inspect_stack(path: str, hints: Hints) -> Source:
+def _inspect_stack(path: str, rules: FieldRules) -> Source | MultiCase:
     with _tiff_file(path) as file:
         # Pages that were added one by one are a series each, though they make one stack.
         is_appended = (
@@ -71,9 +71,9 @@ def _inspect_stack(path: str, hints: Hints) -> Source:
             names = [str(number) for number in range(len(names))]
         headers = {
             name: _header(path, file, names.index(name))
-            for name in chosen_names(path, names, hints)
+            for name in chosen_names(path, names, rules)
         }
-    return as_channels({name: array_source(header, hints) for name, header in headers.items()})
+    return as_channels({name: array_source(header, rules) for name, header in headers.items()})
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Vectors as a label: their classes, and whether they fit their image."""
 
 import contextlib
-import functools
 import os
 import re
 import sqlite3
@@ -14,42 +13,38 @@ import numpy as np
 from chunkify.errors import SourceError, shown
 from chunkify.files import access
 from chunkify.files.urls import join
-from chunkify.geometry.grids import Grid
-from chunkify.sources.ops.burn import Shapes, burnt, class_name, in_degrees, search_boxes
-from chunkify.sources.ops.values import absent
-from chunkify.sources.source import Band, Hints, Segment, Source
+from chunkify.sources.ops.burn import Shapes, class_name, in_degrees, search_boxes
+from chunkify.sources.source import Origin, Segment, Source
 from chunkify.sources.vectors import Bounds, open_layer, read_columns
+from chunkify.spec.rules import FieldRules
 
 VECTOR_SUFFIXES = (".geojson", ".gpkg", ".shp", ".fgb", ".json")
 
 
-def is_vectors(path: str, hints: Hints) -> bool:
+def is_vectors(path: str, rules: FieldRules) -> bool:
     """A GeoPackage may hold a raster instead, and a folder or an archive may hold one shapefile."""
     if access.is_folder(path):
-        return hints.is_label and len(_shapefiles(path)) == 1
+        return rules.is_label and len(_shapefiles(path)) == 1
     if path.lower().endswith(".gpkg"):
         return not _is_raster(path)
     return path.lower().endswith(VECTOR_SUFFIXES)
 
 
-def inspect_vectors(path: str, hints: Hints) -> Source:
-    if not hints.is_label:
+def inspect_vectors(path: str, rules: FieldRules) -> Shapes:
+    if not rules.is_label:
         raise SourceError(f"{path} holds vectors, and no pixels. Give it with --label or --mask.")
     file = _shapefiles(path)[0] if access.is_folder(path) else path
-    layer = open_layer(file, ",".join(hints.array) or None)
-    column = layer.column(hints.burn) if hints.burn and layer.bounds else None
-    shapes, segments = Shapes(layer, column, 1), None
-    if column:
-        values = _distinct(file, column, read_columns(layer, [column])[column])
-        if values.dtype.kind == "O" or hints.by_name:
-            shapes = replace(shapes, highest=None)
-            segments = tuple(Segment(name) for name in sorted(set(map(class_name, values))))
-        else:
-            shapes = Shapes(layer, column, int(values.max()), bool(values.min() < 0))
+    layer = open_layer(file, ",".join(rules.array) or None)
+    column = layer.column(rules.burn) if rules.burn and layer.bounds else None
     files = (file, *(join(os.path.dirname(file), name) for name in layer.companions))
-    source = absent(path, Grid.plain((1, 1), "raster"), np.dtype("u1"), (Band(),))
-    source = replace(source, files=files, segments=segments, burn=functools.partial(burnt, shapes))
-    return replace(source, on_images=functools.partial(_on_images, shapes, source))
+    shapes = Shapes(path, layer, column, origin=Origin(files=files))
+    if not column:
+        return shapes
+    values = _distinct(file, column, read_columns(layer, [column])[column])
+    if values.dtype.kind == "O" or rules.overlap == "channels":  # Channels need names.
+        names = sorted(set(map(class_name, values)))
+        return replace(shapes, highest=None, segments=tuple(map(Segment, names)))
+    return replace(shapes, highest=int(values.max()), is_signed=bool(values.min() < 0))
 
 
 def _shapefiles(folder: str) -> list[str]:
@@ -85,7 +80,8 @@ def _distinct(path: str, column: str, values: np.ndarray) -> np.ndarray:
     return distinct
 
 
-def _on_images(shapes: Shapes, source: Source, images: Sequence[Source]) -> list[Source]:
+def placed_on(shapes: Shapes, images: Sequence[Source]) -> Shapes:
+    """Check that shapes can lie on a case's first image, and note how they do."""
     layer = shapes.layer
     if not images:
         raise SourceError(f"{layer.path} has no pixels of its own. Give an --image to burn it on.")
@@ -104,8 +100,8 @@ def _on_images(shapes: Shapes, source: Source, images: Sequence[Source]) -> list
     elif layer.bounds and not grid.crs:
         units = "map units" if grid.located else "pixels from its top left corner"
         notes.append(f"{images[0].path} has no CRS, so {layer.path} is read as {units}.")
-    placed = replace(source, grid=grid, notes=tuple(notes), has_shapeless=layer.has_shapeless)
-    return [replace(placed, misses=bool(layer.bounds) and not any(search_boxes(layer, grid)))]
+    misses = bool(layer.bounds) and not any(search_boxes(layer, grid))
+    return replace(shapes, misses=misses).noting(notes=tuple(notes))
 
 
 def _fits_degrees(bounds: Bounds) -> bool:

@@ -22,9 +22,10 @@ from chunkify.sources.formats.arrays import (
     letters_of,
 )
 from chunkify.sources.formats.hdf5 import band_of
-from chunkify.sources.source import Hints, Source, Workspace
+from chunkify.sources.source import MultiCase, Source, Workspace
 from chunkify.sources.stamps import Stamp
 from chunkify.sources.units import millimetres
+from chunkify.spec.rules import FieldRules
 
 _DOCUMENTS = ("zarr.json", ".zarray", ".zgroup")
 
@@ -43,7 +44,7 @@ def _store(path: str) -> Any:
     return FilesStore(path)
 
 
-def inspect_zarr(path: str, hints: Hints) -> Source:
+def inspect_zarr(path: str, rules: FieldRules) -> Source | MultiCase:
     import zarr
 
     root = zarr.open(_store(path), mode="r")
@@ -52,15 +53,15 @@ def inspect_zarr(path: str, hints: Hints) -> Source:
     nodes = dict(_images(root, ""))
     labels = [name for name in nodes if name.startswith("labels/")]
     notes: tuple[str, ...] = ()
-    if "" in nodes and not hints.array:  # One image, which OME's labels do not make ambiguous.
-        nodes = {n: nodes[n] for n in labels} if hints.is_label and labels else {"": nodes[""]}
+    if "" in nodes and not rules.array:  # One image, which OME's labels do not make ambiguous.
+        nodes = {n: nodes[n] for n in labels} if rules.is_label and labels else {"": nodes[""]}
         notes = (f"{path} also holds {listing(labels)}, which --label can take.",)
-    names = list(nodes) if list(nodes) == [""] and not hints.array else None
-    names = names or chosen_names(path, list(nodes), hints)
-    source = as_channels({name: array_source(_header(path, nodes[name]), hints) for name in names})
-    notes = notes if labels and not hints.is_label else ()
+    names = list(nodes) if list(nodes) == [""] and not rules.array else None
+    names = names or chosen_names(path, list(nodes), rules)
+    source = as_channels({name: array_source(_header(path, nodes[name]), rules) for name in names})
+    notes = notes if labels and not rules.is_label else ()
     stamp = Stamp.of_folder(path, (key for name in names for key in _keys(nodes[name])))
-    return replace(source, stamps=(stamp,), notes=source.notes + notes)
+    return source.noting(stamps=(stamp,), notes=source.origin.notes + notes)
 
 
 def _keys(node: Any) -> Iterator[str]:

@@ -21,20 +21,25 @@ from chunkify.geometry.grids import Grid
 from chunkify.runtime.sizes import MIB
 from chunkify.sources.gdal import gdal_settings
 from chunkify.sources.ops.longitudes import longitudes_of
-from chunkify.sources.source import Band, Read, Slab, Source, Workspace, blaming
+from chunkify.sources.source import Band, Content, Read, Segment, Slab, Source, Workspace, blaming
 from chunkify.sources.vectors import Bounds, Layer, shapes_in
 
 _MEMORY = 128 * MIB
 _STRAIGHT_PIXELS = 256  # A longer edge is cut up before it is reprojected, since it then bends.
 
 
-@dataclass(frozen=True)
-class Shapes:
+@dataclass(frozen=True, eq=False)
+class Shapes(Content):
+    """Vectors, which have no grid until they are burnt."""
+
     layer: Layer
-    column: str | None
-    highest: int | None
-    """Of the column's numbers. None if it holds names."""
+    column: str | None = None
+    highest: int | None = 1
+    """The highest of the column's numbers. None if it holds names."""
     is_signed: bool = False
+    segments: tuple[Segment, ...] | None = None
+    misses: bool = False
+    """Whether all of them lie outside their image."""
 
 
 def class_name(value: Any) -> str:

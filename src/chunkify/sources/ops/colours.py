@@ -46,13 +46,22 @@ def as_grey(source: Source) -> Source:
     return replace(source, bands=(replace(source.bands[0], name=None),), open=opener, rgb=[0, 0, 0])
 
 
+def palette_of(source: Source) -> tuple[int, ...]:
+    """Return each value's 0xRRGGBB if they are a palette's numbers, without the unused end."""
+    if not (source.categorical and isinstance(source.rgb, np.ndarray) and len(source.bands) == 1):
+        return ()
+    red, green, blue = source.rgb.astype(int)
+    return tuple(np.trim_zeros(red << 16 | green << 8 | blue, "b").tolist())
+
+
 def _classified(source: Source, rule: _Rule, dtype: np.dtype) -> Source:
     """Many tools call a mask's background nodata, so 0 stays a value."""
     bands = tuple(band if band.nodata else Band() for band in source.bands)
     source = replace(source, bands=bands)
     masked = source.masked or any(band.nodata_declared for band in bands)
     opener = functools.partial(_open, source, rule, dtype, masked)
-    changes: dict[str, Any] = {"rgb": None, "segments": None, "is_lossy": False, "class_names": {}}
+    changes: dict[str, Any] = {"rgb": None, "segments": None, "class_names": {}}
+    source = source.noting(is_lossy=False)
     return replace(source, dtype=dtype, bands=(Band(),), open=opener, masked=masked, **changes)
 
 
@@ -89,7 +98,7 @@ def _grey(source: Source, slab: Slab, box: Box) -> np.ndarray:
 
 def _colours(colours: dict[int, int], source: Source, slab: Slab, box: Box) -> np.ndarray:
     known, codes = np.array(sorted(colours)), _codes(slab.data)
-    if source.is_lossy:
+    if source.origin.is_lossy:
         found, inverse = np.unique(codes, return_inverse=True)
         distances = sum((_level(found, n)[:, None] - _level(known, n)) ** 2 for n in range(3))
         places = np.argmin(distances, axis=1)[inverse.reshape(codes.shape)]

@@ -21,7 +21,8 @@ def as_label(source: Source) -> Source:
     if len(source.bands) > 1 and source.segments is None:
         raise SourceError(
             f"{source.path} has {len(source.bands)} channels, but a label has one, of class "
-            "numbers. Save it so, or as one mask a class for a {class} pattern."
+            "numbers. Choose one, as in --channels label:band1, or save one mask a class for a "
+            "{class} pattern."
         )
     source = replace(source, categorical=True)
     if source.dtype.kind in "iu" and source.dtype != np.uint64:
@@ -50,7 +51,9 @@ def _open_label(source: Source, dtype: np.dtype, nodata: float, workspace: Works
         with np.errstate(invalid="ignore", over="ignore"):
             fits = np.abs(rounded) < (float(limits.max) if data.itemsize > 2 else np.inf)
             good = (
-                (np.abs(data - rounded) <= _ROUNDING + source.rounding) & fits & (rounded != nodata)
+                (np.abs(data - rounded) <= _ROUNDING + source.origin.rounding)
+                & fits
+                & (rounded != nodata)
             )
         bad = ~(good | missing) & slab.full_mask()
         if bad.any():

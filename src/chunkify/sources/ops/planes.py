@@ -25,15 +25,12 @@ def as_plane(source: Source) -> Source:
         open=functools.partial(_open_plane, source),
         order=(),
         block=source.block[1:],
-        frame={},
-        other_grid=None,
-        extent=source.extent and source.extent[1:],
-    )
+    ).noting(frame={}, other_grid=None, extent=source.origin.extent and source.origin.extent[1:])
 
 
 def as_volume(slices: Sequence[Source]) -> Source:
     """It has no spacing, since nothing tells how far apart its slices are."""
-    if slices[0].series:
+    if slices[0].origin.series:
         raise SourceError(
             f"{slices[0].path} is DICOM, whose slices have positions. Give their folder, without "
             "{z}."
@@ -49,21 +46,18 @@ def as_volume(slices: Sequence[Source]) -> Source:
                 "no slices of one volume. Save it as the others are, or narrow the pattern."
             )
     dtype = common_dtype([own.dtype for own in slices], f"{first.path} with its other slices")
+    stamps = tuple(stamp for plane in slices for stamp in plane.origin.stamps)
     masked = any(own.masked for own in slices)
     return replace(
         first,
         grid=Grid.plain((len(slices), *first.grid.shape)),
         dtype=dtype,
         open=functools.partial(_open_volume, tuple(slices), dtype, masked),
-        stamps=tuple(stamp for own in slices for stamp in own.stamps),
         masked=masked,
         order=(),
         block=(),
         sequential=False,
-        is_of_slices=True,
-        frame={},
-        extent=None,
-    )
+    ).noting(stamps=stamps, is_of_slices=True, frame={}, extent=None)
 
 
 def _meaning(source: Source) -> str:

@@ -34,15 +34,20 @@ _SOURCE_VALUES = 1 << 23  # About the most that one tile reads.
 _SPLINE_REACH = 12.0  # Beyond this, a voxel's weight in a cubic spline is below 1e-6.
 
 
-def regrid(source: Source, target: Grid, extend: bool = False) -> Source:
-    """A source on another grid: without loss where its voxels fit that, and else resampled."""
+def regrid(source: Source, target: Grid, method: str | None = None, extend: bool = False) -> Source:
+    """Put a source on another grid: without loss where its voxels fit that, and else resampled.
+
+    By default amounts are interpolated linearly, and classes take the nearest value. The method
+    never changes which voxels are valid. `extend` repeats the edge one voxel further.
+    """
     source = facing(source, target)
     matrix = placement(source.grid, target)
-    return _resample(source, target, extend) if matrix is None else place(source, target, matrix)
+    if matrix is None:
+        return _resample(source, target, method, extend)
+    return place(source, target, matrix)
 
 
-def _resample(source: Source, target: Grid, extend: bool) -> Source:
-    """By default classes take the nearest value. `extend` repeats the edge one voxel further."""
+def _resample(source: Source, target: Grid, method: str | None, extend: bool) -> Source:
     outline = source_indexes(source.grid, target, whole(target.shape))
     limits = np.array(source.grid.shape)[:, None] - 0.5
     covered = bool(((outline > -0.5 + 1e-6) & (outline < limits - 1e-6)).all())
@@ -56,7 +61,7 @@ def _resample(source: Source, target: Grid, extend: bool) -> Source:
     return replace(
         source,
         grid=target,
-        open=functools.partial(_open, source, target, tuple(tile), scales, extend),
+        open=functools.partial(_open, source, target, tuple(tile), scales, method, extend),
         masked=masked,
         order=(),
         block=tuple(tile),
@@ -119,12 +124,13 @@ def _open(
     target: Grid,
     tile: Shape,
     scales: tuple[float, ...],
+    method: str | None,
     extend: bool,
     workspace: Workspace,
 ) -> Read:
     inner = source.open(workspace)
     kept: dict[Shape, tuple[Box, Slab]] = {}
-    margins = [_margin(source.interpolation, target, scale) for scale in scales]
+    margins = [_margin(method, target, scale) for scale in scales]
 
     def compute(box: Box) -> Slab:
         workspace.check_running()
@@ -138,7 +144,9 @@ def _open(
             slab = Slab(np.pad(slab.data, reach, "edge"), mask)
             area = tuple(slice(part.start - 1, part.stop + 1) for part in area)
         with blaming(source.path):
-            return _resample_tile(source, slab, source.grid.crop(area), target.crop(box), scales)
+            return _resample_tile(
+                source, slab, source.grid.crop(area), target.crop(box), scales, method
+            )
 
     def read(box: Box) -> Slab:
         out = blank(source, box)
@@ -173,7 +181,7 @@ def _margin(method: str | None, target: Grid, scale: float) -> float:
 
 
 def _resample_tile(
-    source: Source, slab: Slab, old: Grid, new: Grid, scales: tuple[float, ...]
+    source: Source, slab: Slab, old: Grid, new: Grid, scales: tuple[float, ...], method: str | None
 ) -> Slab:
     # Resampling each voxel's own index serves every channel and type, bit for bit.
     numbers = np.arange(math.prod(old.shape), dtype=np.float64).reshape(old.shape)
@@ -188,20 +196,22 @@ def _resample_tile(
         if out.mask is not None:
             out.mask[channel][inside] = True if valid is None else valid.reshape(-1)[picks]
         if source.categorical or band.holds_classes or source.dtype.kind == "b":
-            if source.interpolation == "linear" and not band.holds_classes:
+            if method == "linear" and not band.holds_classes:
                 _vote(values, valid, band.nodata, result, old, new, scales)
+            continue
+        if method == "nearest":
             continue
         real = values.astype(np.float64)
         invalid = (real == band.nodata) | ~np.isfinite(real)
         invalid = invalid if valid is None else invalid | ~valid
         real[invalid] = np.nan
-        smooth = interpolate(real, old, new, scales, source.interpolation or "linear")
+        smooth = interpolate(real, old, new, scales, method or "linear")
         usable = np.isfinite(smooth) & inside
         usable[inside] &= ~invalid.reshape(-1)[picks]
         smooth = smooth[usable]
         if result.dtype.kind != "f":
             smooth = np.floor(smooth + 0.5)
-        if source.interpolation == "cubic":  # It overshoots.
+        if method == "cubic":  # It overshoots.
             limits = (np.finfo if result.dtype.kind == "f" else np.iinfo)(result.dtype)
             smooth = smooth.clip(float(limits.min), float(limits.max))
         smooth = smooth.astype(result.dtype)

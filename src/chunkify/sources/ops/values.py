@@ -26,7 +26,7 @@ _EXACT_IN_FLOAT = 2**53
 
 
 def with_nodata(source: Source, nodata: float) -> Source:
-    """A value that the file itself declares stays nodata too, by way of a mask."""
+    """Declare a value as nodata. An earlier one stays nodata too, by way of a mask."""
     held = as_held(nodata, source.dtype)
     if math.isnan(held):  # No voxel can have it.
         return source

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,8 +15,8 @@ from chunkify.geometry.grids import Grid
 from chunkify.numeric.grouping import rows_by_value
 from chunkify.runtime.sizes import MIB
 from chunkify.runtime.threads import cached_property, sized_cache, thread_pool
-from chunkify.spec.roles import TARGET
 from chunkify.store.format.copies import CacheUse, Copies
+from chunkify.store.format.history import History
 from chunkify.store.format.inputs import Inputs
 from chunkify.store.format.outputs import plain_parameters
 from chunkify.store.format.packing import Packed
@@ -37,7 +36,6 @@ from chunkify.store.format.schema import (
     unit_arrays,
 )
 from chunkify.store.format.shard import damaged, unreadable
-from chunkify.store.format.versions import FORMAT_1_SETTINGS
 from chunkify.store.storage.base import Storage
 
 T = TypeVar("T")
@@ -45,37 +43,6 @@ T = TypeVar("T")
 SAMPLES_CACHE_BYTES = 256 * MIB
 _SAMPLES_AT_ONCE = 32
 REVISIONS = f"{PRIVATE}/index"
-
-
-@dataclass(frozen=True)
-class History:
-    """What a later run needs to continue a store."""
-
-    settings: dict[str, Any]
-    """The options that decide voxels and layout, as given."""
-    resolved: dict[str, Any] = field(default_factory=dict)
-    """What the first run made of options such as `--spacing median`."""
-    generation: int = 0
-    """How often the store was overwritten. It keeps new shards from passing for old ones."""
-    retired: list[tuple[str, str]] = field(default_factory=list)
-    """The path and token of each unit that only earlier revisions use."""
-
-
-def format_of(schema: Schema, history: History) -> int:
-    """The lowest format that has all that a store uses, so that older releases read it."""
-    settings = history.settings
-    is_newer = (
-        schema.keypoints
-        or any(spec.role == TARGET or spec.class_layers for spec in schema.fields)
-        or settings.get("spacing") == "finest"
-        or history.resolved.get("added")
-        or settings.keys() - FORMAT_1_SETTINGS
-        or isinstance(settings.get("resize"), str)
-        or isinstance(settings.get("array"), list)
-        or settings.get("crop") == "nonzero"
-        or any("=" in name or ":" in name for name in settings.get("classes") or ())
-    )
-    return 2 if is_newer else 1
 
 
 def index_key(revision: str) -> str:
@@ -97,8 +64,7 @@ class Index:
             raise damaged(storage, index_key(revision), error) from None
         header = json.loads(self._columns["header"].tobytes())
         self.schema = Schema.from_json(header["schema"])
-        self.history = History(**header["history"])
-        self.format = format_of(self.schema, self.history)
+        self.history = History.from_json(header["history"], self.schema)
         self.ndim = len(self.schema.patch)
         self._systems = header["crs"]
         self._inputs_origin: str | None = header.get("inputs_origin")

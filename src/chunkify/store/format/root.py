@@ -8,10 +8,10 @@ from typing import Any
 
 from chunkify.errors import DamagedStoreError, StoreError, advice_for
 from chunkify.store.format.copies import CacheUse
+from chunkify.store.format.history import FORMAT, Pending
 from chunkify.store.format.index import REVISIONS, Index
 from chunkify.store.format.schema import PRIVATE
 from chunkify.store.format.shard import damaged
-from chunkify.store.format.versions import LATEST_FORMAT
 from chunkify.store.storage.base import Storage, read_optional
 from chunkify.store.storage.cache import DiskCache
 
@@ -24,21 +24,21 @@ def read_root(storage: Storage) -> dict[str, Any] | None:
     data = read_optional(storage, "zarr.json")
     try:
         root = None if data is None else json.loads(data).get("attributes", {}).get("chunkify")
-        newer = root is not None and root["format"] > LATEST_FORMAT
+        newer = root is not None and root["format"] > FORMAT
     except (ValueError, AttributeError, KeyError, TypeError):
         raise damaged(storage, "zarr.json", "it is not the JSON that was written") from None
     if root is not None and newer:
         raise StoreError(
             f"{storage.url} has format {root['format']}, and this chunkify reads up to format "
-            f"{LATEST_FORMAT}. Upgrade chunkify."
+            f"{FORMAT}. Upgrade chunkify."
         )
     return root
 
 
-def read_pending(storage: Storage) -> dict[str, Any] | None:
+def read_pending(storage: Storage) -> Pending | None:
     try:
-        return dict(json.loads(read_optional(storage, PENDING) or b""))
-    except (ValueError, TypeError):
+        return Pending.from_json(json.loads(read_optional(storage, PENDING) or b""))
+    except (ValueError, TypeError, KeyError):
         return None
 
 
@@ -58,9 +58,7 @@ def open_index(storage: Storage, cache: DiskCache | None = None) -> Index:
             use = CacheUse.of(cache, storage) if cache else None
             return Index(storage, str(root.get("revision")), use)
         if pending := read_pending(storage):
-            raise StoreError(
-                f"{storage.url} is unfinished. Finish it with:\n  {pending.get('command')}"
-            )
+            raise StoreError(f"{storage.url} is unfinished. Finish it with:\n  {pending.command}")
     except OSError as error:
         advice = advice_for(error, "Check its permissions.")
         raise StoreError(f"Cannot read {storage.url}: {error}. {advice}") from error

@@ -13,12 +13,11 @@ import numpy as np
 from chunkify.geometry.boxes import Box, Patch, Shape, ceil_div
 from chunkify.geometry.grids import Grid, Kind
 from chunkify.runtime.threads import cached_property
-from chunkify.spec.roles import IMAGE, LABEL, ROLES, Role
+from chunkify.spec.roles import IMAGE, LABEL, Role
 
 PRIVATE = "_chunkify"
 """The folder of the files that only chunkify reads."""
 SAMPLES = f"{PRIVATE}/samples"
-_SELDOM_USED = ("keypoints", "class_layers", "palette")
 DATA_FOLDERS = ("cases", "stacks")
 TOKEN_DIGITS = 16
 """A unit's folder ends with this much of its token."""
@@ -75,18 +74,15 @@ class Schema:
         return [spec for spec in self.fields if spec.role == LABEL]
 
     def to_json(self) -> dict[str, Any]:
-        def used(owner: object) -> dict[str, Any]:
-            return {key: own for key, own in vars(owner).items() if own or key not in _SELDOM_USED}
-
-        fields = [used(spec) | {"role": spec.role.name} for spec in self.fields]
-        return used(self) | {"fields": fields}
+        fields = [vars(spec) | {"role": spec.role.name} for spec in self.fields]
+        return vars(self) | {"fields": fields}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Schema:
         fields = tuple(
             FieldSpec(
                 item["name"],
-                ROLES[item["role"]],
+                Role(item["role"]),
                 tuple(item["channels"]),
                 {int(number): name for number, name in item["class_names"].items()},
                 tuple(item.get("class_layers", ())),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from chunkify.geometry.boxes import ceil_div
 from chunkify.store.format import frames, metadata
+from chunkify.store.format.history import FORMAT
 from chunkify.store.format.index import Index
 from chunkify.store.format.packing import Packed
 from chunkify.store.format.samples import read_samples
@@ -35,11 +36,14 @@ def records_by_unit(records: Sequence[CaseRecord]) -> dict[Unit, list[CaseRecord
 
 
 def check_shared(index: Index) -> list[Damage]:
-    root = metadata.root_document(index.revision, index.history.generation, index.format)
+    generation, formats = index.history.generation, range(1, FORMAT + 1)
+    roots = (metadata.root_document(index.revision, generation, number) for number in formats)
     documents = metadata.shared_documents()
     found = _check_documents(index.storage, documents, ())
     current = read_optional(index.storage, "zarr.json") or b""
-    if index.revision.encode() in current and not is_sound("zarr.json", current, root):
+    if index.revision.encode() in current and not any(
+        is_sound("zarr.json", current, root) for root in roots
+    ):
         found.append(Damage("zarr.json", "it was changed", ()))
     return found
 

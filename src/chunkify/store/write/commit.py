@@ -1,20 +1,15 @@
-"""Turn finished shards into a revision."""
+"""Finish a unit whose shards are written: gather its statistics, and write its other files."""
 
 from collections.abc import Sequence
 
-from chunkify.errors import StoreError
 from chunkify.store.format import metadata
-from chunkify.store.format.index import History, format_of, index_key
-from chunkify.store.format.inputs import Inputs
 from chunkify.store.format.packing import Packed, pack, ragged
-from chunkify.store.format.root import read_root
 from chunkify.store.format.samples import encode_samples
 from chunkify.store.format.schema import CaseRecord, Schema, Unit, unit_arrays
 from chunkify.store.format.shard import damaged, read_footer
 from chunkify.store.format.soundness import with_users_attributes
 from chunkify.store.format.statistics import CASE_SAMPLES, Statistics, merge
 from chunkify.store.storage.base import Storage, read_optional, write
-from chunkify.store.write.index_writer import encode_index
 
 
 def encode_shard_statistics(slots: Sequence[Statistics | None]) -> bytes:
@@ -53,29 +48,10 @@ def write_unit_files(
     """Write what a unit needs besides its shards. The samples file marks it as finished."""
     unit = records[0].unit
     files = metadata.unit_documents(schema, records)
-    _write_changed(storage, {unit.samples_key: encode_samples(unit, statistics), **files})
+    write_changed(storage, {unit.samples_key: encode_samples(unit, statistics), **files})
 
 
-def commit(
-    storage: Storage,
-    schema: Schema,
-    history: History,
-    records: Sequence[CaseRecord],
-    sizes: dict[str, int],
-    inputs: Inputs,
-    replaces: str | None,
-) -> str:
-    """Write the index, then swap the root to name it. Everything else is on disk by now."""
-    revision, data = encode_index(schema, history, records, sizes, inputs)
-    _write_changed(storage, {**metadata.shared_documents(), index_key(revision): data})
-    if replaces is not None and (read_root(storage) or {}).get("revision") != replaces:
-        raise StoreError(f"Another run changed {storage.url} meanwhile. Run this command again.")
-    root = metadata.root_document(revision, history.generation, format_of(schema, history))
-    _write_changed(storage, {"zarr.json": root})
-    return revision
-
-
-def _write_changed(storage: Storage, files: dict[str, bytes]) -> None:
+def write_changed(storage: Storage, files: dict[str, bytes]) -> None:
     for key, data in files.items():
         found = read_optional(storage, key)
         wanted = with_users_attributes(key, found, data)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from chunkify.geometry.grids import Grid
-from chunkify.store.format.index import History
+from chunkify.store.format.history import History
 from chunkify.store.format.inputs import Inputs
 from chunkify.store.format.packing import pack, ragged
 from chunkify.store.format.records import ENCODING, PLACE, UNIT, as_plain, in_3d
@@ -70,7 +69,7 @@ def encode_index(
         columns["keypoints"] = _keypoints(schema, records)
     header = {
         "schema": schema.to_json(),
-        "history": asdict(history),
+        "history": history.to_json(),
         "crs": list(systems),
         "inputs_origin": inputs.origin,
     }

@@ -10,9 +10,9 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 
 from chunkify.store.format.index import REVISIONS, index_key
-from chunkify.store.format.root import PENDING, readable_revisions
+from chunkify.store.format.root import readable_revisions
 from chunkify.store.format.schema import DATA_FOLDERS, SAMPLES, TOKEN_DIGITS
-from chunkify.store.storage.base import SCRATCH, Storage
+from chunkify.store.storage.base import Storage
 
 _UNIT_FOLDER = re.compile(rf"(?:cases/[\w-]+\.|stacks/)([0-9a-f]{{{TOKEN_DIGITS}}})")
 _DIGEST = re.compile(r"[0-9a-f]{24,32}")
@@ -56,12 +56,6 @@ def sweep_all_but(storage: Storage, revision: str, needed: Collection[tuple[str,
         else:
             _delete_if_only_shards(storage, path)
     _delete_digests(storage, SAMPLES, {f"{SAMPLES}/{token}" for _, token in needed})
-
-
-def tidy(storage: Storage) -> None:
-    """Remove the marks of a run that has ended."""
-    storage.delete(SCRATCH)
-    storage.delete(PENDING)
 
 
 def _delete_digests(storage: Storage, folder: str, needed: Collection[str]) -> None:

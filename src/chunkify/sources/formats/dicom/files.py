@@ -12,6 +12,7 @@ from chunkify.errors import UsageError, suggestion
 from chunkify.files import access
 from chunkify.files.urls import join
 from chunkify.sources.source import blaming
+from chunkify.spec.values import Condition
 
 PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _DEFERRED_BYTES = 64  # Longer values, such as the pixels, are read only when they are used.
@@ -69,11 +70,12 @@ class DicomFile:
         words = (self.text(name) for name in ("SeriesNumber", "Modality", "SeriesDescription"))
         return " ".join(filter(None, words)) or os.path.basename(self.path)
 
-    def matches(self, conditions: Sequence[str]) -> bool:
+    def matches(self, conditions: Sequence[Condition]) -> bool:
         """Conditions on one tag are alternatives. Values may have `*`, and any letter case."""
         wanted: dict[str, list[str]] = {}
-        for keyword, _, value in (condition.partition("=") for condition in conditions):
-            wanted.setdefault(_keyword(keyword), []).append(value.lower().replace("[", "[[]"))
+        for condition in conditions:
+            pattern = condition.value.lower().replace("[", "[[]")
+            wanted.setdefault(_keyword(condition.tag), []).append(pattern)
         return all(
             any(fnmatch.fnmatchcase(self.text(keyword).lower(), value) for value in values)
             for keyword, values in wanted.items()

@@ -3,46 +3,46 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
 from chunkify.errors import SourceError, listing
 from chunkify.files import access
 from chunkify.sources.formats.dicom.files import DicomFile, files_below, files_in, read_file
-from chunkify.sources.formats.dicom.labels import label_source
+from chunkify.sources.formats.dicom.labels import read_contours
 from chunkify.sources.formats.dicom.series import series_source
-from chunkify.sources.source import Hints, NoImageError, Source
+from chunkify.sources.source import Content, MultiCase, NoImageError, Source
 from chunkify.sources.stamps import stamps_of
+from chunkify.spec.rules import FieldRules
 
 
-def inspect_dicom(path: str, hints: Hints) -> Source:
+def inspect_dicom(path: str, rules: FieldRules) -> Content:
     """A folder's subfolders count only if it has no images itself, or a label is looked for."""
     is_folder = access.is_folder(path)
     files = files_in(path) if is_folder else [read_file(path)]
-    if is_folder and (hints.is_label or not any(file.is_image for file in files)):
+    if is_folder and (rules.is_label or not any(file.is_image for file in files)):
         files += files_below(path)
     if not files:
         raise SourceError(
             f"{path} is a folder without DICOM files. For its other files, give a pattern such as "
             f"'{os.path.basename(path)}/{{case}}.nii.gz', or '.../{{z}}.png' for one file a slice."
         )
-    chosen = [file for file in files if file.matches(hints.series)]
-    if hints.is_label and (labels := [file for file in chosen if file.is_label]):
-        return label_source(path, labels)
+    chosen = [file for file in files if file.matches(rules.series)]
+    if rules.is_label and (labels := [file for file in chosen if file.is_label]):
+        return read_contours(path, labels)
     images = [file for file in chosen if file.is_image and not (is_folder and file.is_localiser)]
     if not images:
-        raise NoImageError(_why_none(path, files, hints))
+        raise NoImageError(_why_none(path, files, rules))
     groups = _groups(images)
-    members = {name: _stamped(series_source(path, own, hints)) for name, own in groups.items()}
+    members = {name: _stamped(series_source(path, own, rules)) for name, own in groups.items()}
     first = next(iter(members.values()))
     kept = set(images)
     notes = _passed_over(path, [file for file in chosen if file not in kept])
-    members[next(iter(members))] = first = replace(first, notes=(*first.notes, *notes))
-    return replace(first, members=members) if len(members) > 1 else first
+    members[next(iter(members))] = first = first.noting(notes=(*first.origin.notes, *notes))
+    return MultiCase(path, members) if len(members) > 1 else first
 
 
 def _stamped(series: Source) -> Source:
     """Each series of a folder changes with its own files."""
-    return replace(series, stamps=stamps_of(series.files))
+    return series.noting(stamps=stamps_of(series.origin.files))
 
 
 def _groups(images: Sequence[DicomFile]) -> dict[str, list[DicomFile]]:
@@ -67,9 +67,9 @@ def _listed(files: Sequence[DicomFile]) -> str:
     return listing(dict.fromkeys(repr(file.describe()) for file in files))
 
 
-def _why_none(path: str, files: Sequence[DicomFile], hints: Hints) -> str:
-    if hints.series:
-        return f"No series of {path} has {listing(hints.series)}. It holds {_listed(files)}."
+def _why_none(path: str, files: Sequence[DicomFile], rules: FieldRules) -> str:
+    if rules.series:
+        return f"No series of {path} has {listing(rules.series)}. It holds {_listed(files)}."
     if any(file.is_label for file in files):
         return f"{path} holds a label ({_listed(files)}) and no image. Give it with --label."
     return f"{path} holds no image, but only {_listed(files)}. Choose another source."

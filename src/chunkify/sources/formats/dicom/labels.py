@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from chunkify.sources.formats.dicom.series import ROUNDING_MM
 from chunkify.sources.formats.raster import gdal_settings
 from chunkify.sources.source import (
     Band,
+    Content,
+    Origin,
     Read,
     Segment,
     Series,
@@ -45,21 +47,24 @@ class Drawing:
     notes: tuple[str, ...] = ()
 
 
-def label_source(path: str, files: Sequence[DicomFile]) -> Source:
-    """It has no grid of its own until `on_images` picks the file that is for a case's image."""
+@dataclass(frozen=True, eq=False)
+class Contours(Content):
+    """Labels that were drawn on DICOM series. They have no grid until they meet their image."""
+
+    drawings: tuple[Drawing, ...]
+
+    def on_images(self, images: Sequence[Source]) -> list[Source]:
+        """Return the masks of the drawing that is for one of a case's images."""
+        first, *others = _on_images(self.path, self.drawings, images)
+        return [first.noting(stamps=self.origin.stamps), *others]
+
+
+def read_contours(path: str, files: Sequence[DicomFile]) -> Contours:
     drawings = []
     for file in files:
         with blaming(file.path):
             drawings.append(_contours(file) if file.has_contours else _segments(file))
-    return Source(
-        path,
-        Grid.plain((1, 1, 1)),
-        _BYTE,
-        (Band(),),
-        functools.partial(_open_contours, {}),
-        files=tuple(file.path for file in files),
-        on_images=functools.partial(_on_images, path, tuple(drawings)),
-    )
+    return Contours(path, tuple(drawings), origin=Origin(files=tuple(file.path for file in files)))
 
 
 def _segments(file: DicomFile) -> Drawing:
@@ -119,7 +124,7 @@ def _on_images(path: str, drawings: Sequence[Drawing], images: Sequence[Source])
         sources = (_contour_sources if drawing.has_contours else _segment_sources)(drawing, image)
     empty = _mask(drawing, image.grid, None, functools.partial(_open_contours, {}))
     first, *others = sources or [empty]
-    return [replace(first, notes=(*drawing.notes, *first.notes)), *others]
+    return [first.noting(notes=(*drawing.notes, *first.origin.notes)), *others]
 
 
 def _choose(
@@ -129,8 +134,9 @@ def _choose(
         raise SourceError(f"{path} is drawn on an image. Give that too, with --image.")
     pairs = []
     for drawing in drawings:
-        named = [own for own in images if own.series and own.series.uid in drawing.series]
-        unknown = [own for own in images if not (own.series and own.series.uid and drawing.series)]
+        uids = {image: image.origin.series and image.origin.series.uid for image in images}
+        named = [image for image in images if uids[image] in drawing.series]
+        unknown = [image for image in images if not (uids[image] and drawing.series)]
         pairs += [(drawing, image) for image in (named or unknown)[:1]]
     if not pairs:
         raise SourceError(
@@ -151,8 +157,8 @@ def _planes(image: Source, normal: np.ndarray) -> tuple[Grid, Series]:
     grid = image.grid
     cosines = np.abs(normal @ grid.affine[:3, :3]) / grid.spacing
     first = int(cosines.argmax())
-    if first == 0 and image.series:
-        return grid, image.series
+    if first == 0 and image.origin.series:
+        return grid, image.origin.series
     axes = [first, *(axis for axis in range(3) if axis != first)]
     grid = grid.remap([grid.shape[axis] for axis in axes], np.eye(4)[:, [*axes, 3]])
     positions = grid.affine[:3, 3] + np.outer(range(grid.shape[0]), grid.affine[:3, 0])
@@ -249,7 +255,7 @@ def _with_losses(
     message = f"{beyond:,} of the {total:,} {what} of {drawing.path} lie beyond {image.path}."
     if beyond == total:
         raise SourceError(f"{message} Check that they belong together.")
-    return [replace(sources[0], notes=(message,)), *sources[1:]]
+    return [sources[0].noting(notes=(message,)), *sources[1:]]
 
 
 def _mask(drawing: Drawing, grid: Grid, name: str | None, opener: Any) -> Source:

@@ -14,7 +14,7 @@ from chunkify.sources.formats.dicom.frames import Frame, frames_of
 from chunkify.sources.formats.dicom.pixels import Pixels
 from chunkify.sources.source import (
     Band,
-    Hints,
+    Origin,
     Read,
     Series,
     Slab,
@@ -23,6 +23,7 @@ from chunkify.sources.source import (
     checked_grid,
     volume_grid,
 )
+from chunkify.spec.rules import FieldRules
 
 ROUNDING_MM = 0.1001  # Positions may be written to a tenth of a millimetre.
 _SAME_PLACE_MM, _SAME_STEP_MM = 0.01, 1e-3
@@ -33,7 +34,7 @@ Slices = tuple[tuple[Frame, ...], ...]
 """For each position, one frame of each volume."""
 
 
-def series_source(path: str, files: Sequence[DicomFile], hints: Hints) -> Source:
+def series_source(path: str, files: Sequence[DicomFile], rules: FieldRules) -> Source:
     frames = [frame for file in files for frame in frames_of(file)]
     _check_alike(path, files, frames)
     slices = _by_position(path, frames)
@@ -43,24 +44,26 @@ def series_source(path: str, files: Sequence[DicomFile], hints: Hints) -> Source
     if len(slices) > 1:
         steps[:, 0] = (positions[-1] - positions[0]) / (len(slices) - 1)
     if not _is_even(positions, steps[:, 0]):
-        steps[:, 0], places = _evened(path, slices, positions, hints)
+        steps[:, 0], places = _evened(path, slices, positions, rules)
         notes = (f"{path} has uneven slices, which are resampled to an even spacing.",)
     grid = volume_grid((len(places), *first.shape), steps, positions[0])
     dtype = np.result_type(*{frame.dtype for frame in frames})
     nearest = tuple(np.rint(places).astype(int).tolist())
-    plan = slices, tuple(places.tolist()), dtype, hints.is_label
+    plan = slices, tuple(places.tolist()), dtype, rules.is_label
     return Source(
         path,
         checked_grid(path, grid),
         dtype,
         (Band(),) * (len(slices[0]) * first.pixels.samples),
         functools.partial(_open, *plan),
-        files=tuple(file.path for file in files),
         sequential=first.pixels.by_gdcm and first.pixels.frames > 1,
         memory=first.pixels.memory * len(slices[0]),
-        notes=notes,
-        attrs={name: text for name, keyword in _ATTRS.items() if (text := files[0].text(keyword))},
-        series=Series(files[0].series, positions, nearest, _is_reversed(slices)),
+        origin=Origin(
+            files=tuple(file.path for file in files),
+            notes=notes,
+            attrs={name: text for name, tag in _ATTRS.items() if (text := files[0].text(tag))},
+            series=Series(files[0].series, positions, nearest, _is_reversed(slices)),
+        ),
     )
 
 
@@ -113,7 +116,7 @@ def _is_even(positions: np.ndarray, step: np.ndarray) -> bool:
 
 
 def _evened(
-    path: str, slices: Slices, positions: np.ndarray, hints: Hints
+    path: str, slices: Slices, positions: np.ndarray, rules: FieldRules
 ) -> tuple[np.ndarray, np.ndarray]:
     """An even step, and where among the slices each of its planes lies."""
     offsets = positions - positions[0]
@@ -123,14 +126,14 @@ def _evened(
     is_straight = np.abs(offsets - np.outer(depths, direction)).max() <= ROUNDING_MM
     if not is_straight:
         raise SourceError(f"The slices of {path} do not lie along one line. Export it again.")
-    if hints.slice_spacing is None:
+    if rules.slice_spacing is None:
         at = int(np.abs(gaps - np.median(gaps)).argmax())
         raise SourceError(
             f"{path} has uneven slices: {_name(slices[at][0])} and {_name(slices[at + 1][0])} are "
             f"{gaps[at]:.4g} mm apart, and most are {np.median(gaps):.4g} mm. Add the missing "
             "slices, or resample them with --spacing."
         )
-    step = hints.slice_spacing or float(np.median(gaps))
+    step = rules.slice_spacing or float(np.median(gaps))
     planes = np.arange(int(depths[-1] / step + 1e-6) + 1) * step
     return direction * step, np.interp(planes, depths, np.arange(len(depths))).round(6)
 

@@ -1,0 +1,61 @@
+"""What a stage of a conversion has to tell the user."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from chunkify.errors import counted
+from chunkify.runtime.progress import Console
+
+
+class Level(Enum):
+    NOTE = auto()
+    WARNING = auto()
+    ERROR = auto()
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    level: Level
+    text: str
+    case: str | None = None
+    """An error spoils this case, or without one the whole run."""
+    kind: str = ""
+    """Of the warnings of one kind, only the first is shown."""
+
+
+def note(text: str) -> Diagnostic:
+    return Diagnostic(Level.NOTE, text)
+
+
+def warning(text: str, kind: str = "") -> Diagnostic:
+    return Diagnostic(Level.WARNING, text, kind=kind)
+
+
+def error(case: str | None, text: str) -> Diagnostic:
+    return Diagnostic(Level.ERROR, text, case)
+
+
+def errors(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
+    return [diagnostic for diagnostic in diagnostics if diagnostic.level is Level.ERROR]
+
+
+def spoiled(diagnostics: Iterable[Diagnostic]) -> set[str | None]:
+    """Return the cases that have an error, with None if the whole run has one."""
+    return {diagnostic.case for diagnostic in errors(diagnostics)}
+
+
+def show(diagnostics: Sequence[Diagnostic], console: Console) -> None:
+    """Print the notes and issue the warnings, each once."""
+    notes = [found.text for found in diagnostics if found.level is Level.NOTE]
+    console.notes(list(dict.fromkeys(notes)))
+    by_kind: dict[str, list[Diagnostic]] = {}
+    for found in (found for found in diagnostics if found.level is Level.WARNING):
+        by_kind.setdefault(found.kind or found.text, []).append(found)
+    warnings = []
+    for alike in by_kind.values():
+        others = len({found.case for found in alike}) - 1
+        warnings.append(
+            alike[0].text + f" The same holds for {counted(others, 'other case')}." * bool(others)
+        )
+    console.warnings(warnings)

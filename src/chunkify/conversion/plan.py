@@ -1,0 +1,98 @@
+"""The stages from a request to the cases that can be converted. Each is a function of the last."""
+
+import os
+from dataclasses import dataclass
+
+from chunkify.conversion.align.assembly import CasePlan
+from chunkify.conversion.align.cases import align_cases, with_shared_sizes
+from chunkify.conversion.align.schema import store_schema
+from chunkify.conversion.align.settling import settle
+from chunkify.conversion.checks.all import check
+from chunkify.conversion.checks.subject import Subject
+from chunkify.conversion.diagnostics import Diagnostic, Level, errors, spoiled
+from chunkify.conversion.find.datasets import read_dataset
+from chunkify.conversion.find.discovery import find
+from chunkify.conversion.inspect.cases import Inspection, inspect_cases
+from chunkify.conversion.options.request import Request
+from chunkify.conversion.resolve.resolution import resolve
+from chunkify.errors import SourceError, UsageError, bullets
+from chunkify.runtime.progress import Console
+from chunkify.spec.rules import StoreSpec
+from chunkify.store.format.schema import Schema
+from chunkify.store.write.state import State
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The cases that can be converted, and why any others cannot."""
+
+    resolved: StoreSpec
+    """The spec before the cases settled the rest."""
+    spec: StoreSpec
+    schema: Schema
+    cases: list[CasePlan]
+    are_named: bool
+    """Whether the user named the cases. Otherwise their names follow from their paths."""
+    skipped: dict[str, str]
+    unread: set[str]
+    """The files and folders that were met, and gave no case."""
+    inputs: set[str]
+    """The files on a disk that the run reads. A folder stands for the files in it."""
+    diagnostics: list[Diagnostic]
+
+
+def make_plan(request: Request, state: State, console: Console) -> Plan:
+    """Check every header before any work, and settle what the store will hold."""
+    stored = state.base and state.base.schema
+    if stored and stored.keypoints and not request.keypoints:
+        raise UsageError(
+            f"{request.output} has keypoints. Give --keypoints as before, or --overwrite."
+        )
+    dataset = read_dataset(request.dataset) if request.dataset else None
+    spec = resolved = resolve(request, state, dataset)
+    findings = find(request, spec, dataset)
+    for name, channels in findings.channels.items():
+        spec = spec.with_field(name, channels=channels)
+    inspection = inspect_cases(findings, spec, request, console)
+    spec = settle(spec, inspection.parts.values(), is_new=not stored)
+    alignment = align_cases(inspection, spec, request, stored.keypoints if stored else ())
+    if not alignment.cases:
+        raise _refusal(list(alignment.diagnostics), 0)
+    schema = store_schema(alignment, spec, stored or None)
+    subject = Subject(alignment.cases, schema, spec, request, is_new=not stored)
+    diagnostics = [*alignment.diagnostics, *check(subject)]
+
+    bad = spoiled(diagnostics)
+    cases = [case for case in alignment.cases if not bad & {case.name, None}]
+    if not cases or (bad and not request.skip_bad):
+        raise _refusal(diagnostics, len(cases))
+    skipped = {found.case: found.text for found in errors(diagnostics) if found.case is not None}
+    unread = {path for name in skipped for _, path in inspection.cases[name].paths}
+    diagnostics += (
+        found for case in cases for found in case.diagnostics if found.level is Level.WARNING
+    )
+    return Plan(
+        resolved,
+        spec,
+        schema,
+        list(with_shared_sizes(cases)),
+        findings.are_named,
+        skipped,
+        unread | inspection.passed_over,
+        _inputs(inspection, cases, request),
+        diagnostics,
+    )
+
+
+def _refusal(diagnostics: list[Diagnostic], sound_cases: int) -> SourceError:
+    problems = list(dict.fromkeys(found.text for found in errors(diagnostics)))
+    rest = f"\nWith --skip-bad, the other {sound_cases:,} are converted." if sound_cases else ""
+    return SourceError(bullets(problems) + rest)
+
+
+def _inputs(inspection: Inspection, cases: list[CasePlan], request: Request) -> set[str]:
+    found = inspection.cases.values()
+    named = {path for case in found for _, path in case.paths}
+    named |= set(filter(None, [request.like, *(case.keypoints for case in found)]))
+    beside = {path for case in cases for path in case.files if os.path.dirname(path) not in named}
+    return {path for path in named | beside if "://" not in path}

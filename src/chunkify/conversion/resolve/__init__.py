@@ -1,0 +1,1 @@
+"""Turn options, a data set, `--like` and the stored spec into the `StoreSpec` of a run."""

@@ -1,0 +1,145 @@
+"""What an update converts, keeps and drops. These functions read no file and change nothing."""
+
+import collections
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from chunkify.conversion.align.assembly import CasePlan
+from chunkify.conversion.diagnostics import Diagnostic, note, warning
+from chunkify.conversion.options.request import Request
+from chunkify.conversion.plan import Plan
+from chunkify.errors import UsageError, listing
+from chunkify.store.format.schema import CaseRecord, Provenance, digest
+
+Stored = Mapping[str, CaseRecord]
+Displaced = Mapping[str, Sequence[str]]
+"""For a case, its earlier files that still exist and differ from those that take their place."""
+
+
+@dataclass(frozen=True)
+class UpdatePlan:
+    new: list[CasePlan]
+    """The cases to convert."""
+    kept: dict[str, CaseRecord]
+    """The records that stay unless one of those replaces them, with today's attrs and paths."""
+    unchanged: dict[str, CasePlan]
+    diagnostics: list[Diagnostic]
+
+
+def with_stored_names(plan: Plan, stored: Stored) -> Plan:
+    """Let each case keep its name, although further files would now make that another."""
+    if plan.are_named or not stored:
+        return plan
+    by_files, taken = _by_files(stored.values()), {case.name for case in plan.cases}
+    uses = collections.Counter(_files_key(case.provenance) for case in plan.cases)
+
+    def named(case: CasePlan) -> CasePlan:
+        key = _files_key(case.provenance)
+        is_free = key in by_files and uses[key] == 1 and by_files[key].name not in taken
+        return replace(case, name=by_files[key].name) if is_free else case
+
+    return replace(plan, cases=list(map(named, plan.cases)))
+
+
+def is_unchanged(case: CasePlan, stored: Stored) -> bool:
+    fingerprints = stored[case.name].provenance.fingerprints if case.name in stored else ()
+    return not set(fingerprints).isdisjoint(case.provenance.fingerprints)
+
+
+def diff(
+    stored: Stored, plan: Plan, request: Request, displaced: Displaced, stale: Collection[str] = ()
+) -> UpdatePlan:
+    """Compare the planned cases with the stored ones. `stale` ones only look unchanged."""
+    by_files, gone = _by_files(stored.values()), _gone(stored, plan)
+    diagnostics = []
+
+    def attrs_of(case: CasePlan) -> dict[str, Any]:
+        """Return a case's attrs. Without a table it keeps those that it has, under any name."""
+        old = stored and (by_files.get(_files_key(case.provenance)) or stored.get(case.name))
+        if not old or not old.attrs or request.attrs or request.manifest:
+            return case.attrs
+        if set(_first_paths(old.provenance)).isdisjoint(displaced.get(old.name, ())):
+            return old.attrs | case.attrs
+        problem = f"{case.name!r} is now another case, and has no attrs. Give them with --attrs."
+        diagnostics.append(warning(problem))
+        return case.attrs
+
+    unchanged = {
+        case.name: case
+        for case in plan.cases
+        if is_unchanged(case, stored) and case.name not in stale
+    }
+    new = [replace(case, attrs=attrs_of(case)) for case in plan.cases if case.name not in unchanged]
+    kept = {name: record for name, record in stored.items() if not (request.prune and name in gone)}
+    for name, case in unchanged.items():
+        today: dict[str, Any] = {"provenance": case.provenance, "keypoints": case.keypoints}
+        kept[name] = replace(stored[name], attrs=attrs_of(case), **today)
+    if not request.prune:
+        _refuse_renamed(new, gone.values(), request.output)
+        _refuse_displaced(new, stored, displaced, request.output)
+        if gone:
+            diagnostics.append(
+                note(f"No source was found for {listing(gone, 4)}. They stay until --prune.")
+            )
+    return UpdatePlan(new, kept, unchanged, diagnostics)
+
+
+def _files_key(provenance: Provenance) -> str:
+    return digest(provenance.files, provenance.member)
+
+
+def _first_paths(provenance: Provenance) -> list[str]:
+    return [path for _, path in next(filter(None, provenance.files.values()), [])]
+
+
+def _by_files(records: Iterable[CaseRecord]) -> dict[str, CaseRecord]:
+    """Index the stored cases by their source files, skipping files that several cases share."""
+    keyed = [(_files_key(record.provenance), record) for record in records]
+    uses = collections.Counter(key for key, _ in keyed)
+    return {key: record for key, record in keyed if uses[key] == 1}
+
+
+def _gone(stored: Stored, plan: Plan) -> dict[str, CaseRecord]:
+    """Return the stored cases whose sources this run did not meet.
+
+    A file that it met and could not read may hold any number of cases, under any names.
+    """
+    met = {*plan.skipped, *(case.name for case in plan.cases)}
+    return {
+        name: record
+        for name, record in stored.items()
+        if name not in met
+        and name.removesuffix(f"/{record.provenance.member}") not in plan.skipped
+        and plan.unread.isdisjoint(_first_paths(record.provenance))
+    }
+
+
+def _refuse_renamed(new: Sequence[CasePlan], gone: Iterable[CaseRecord], store: str) -> None:
+    """Refuse a case under a second name, which could end on both sides of a split."""
+    names = {_files_key(record.provenance): record.name for record in gone}
+    for case in new if names else ():
+        if before := names.get(_files_key(case.provenance)):
+            raise UsageError(
+                f"{store} has {case.sources[0].path} as the case {before!r}, and this run calls it "
+                f"{case.name!r}. Keep the old names with --case-column, or drop them with --prune."
+            )
+
+
+def _refuse_displaced(
+    new: Sequence[CasePlan], stored: Stored, displaced: Displaced, store: str
+) -> None:
+    """Refuse files of the same name from another folder in the place of a case."""
+    problems = [
+        f"{case.name!r} is from {displaced[case.name][0]}, and this run has "
+        f"{min(case.files - set(stored[case.name].provenance.paths))}"
+        for case in new
+        if case.name in displaced
+    ]
+    if problems:
+        raise UsageError(
+            f"{store} has other cases of the same names: {'; '.join(problems)}. To keep both, "
+            "choose another output, or convert the folder that holds both, which puts the "
+            "subfolders into the new names. To replace them, add --prune, which also drops the "
+            "cases that this run does not find."
+        )

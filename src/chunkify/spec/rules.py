@@ -1,0 +1,159 @@
+"""The `StoreSpec`: every decision on how a store's cases are prepared, as one typed value.
+
+A store keeps it, an update follows it, and `--like` copies it. A rule that an option sets has that
+option's name. The others were settled by a data set, by another store or by the first cases.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
+import msgspec
+import numpy as np
+
+from chunkify.geometry.boxes import Patch
+from chunkify.geometry.grids import Grid
+from chunkify.spec.roles import LABEL, MASK, Role
+from chunkify.spec.values import ClassChoice, Condition, Edge, Span
+
+
+@dataclass(frozen=True)
+class FieldRules:
+    """How one field is read from its files. Axes are numbered as in the file."""
+
+    role: Role
+    optional: bool = False
+
+    array: tuple[str, ...] = ()
+    series: tuple[Condition, ...] = ()
+    case_axis: int | None = None
+    channel_axis: int | None = None
+    channels: tuple[str, ...] = ()
+    alpha: str | None = None
+    exif: str | None = None
+    voxel_size: tuple[float, ...] | None = None
+    burn: str | None = None
+
+    dtype: str | None = None
+    nodata: tuple[int | float, ...] = ()
+    invalid: tuple[int | float, ...] = (0,)
+    threshold: int | float | None = None
+    classes: tuple[ClassChoice, ...] = ()
+    overlap: str = "refuse"
+    categorical: tuple[str, ...] = ()
+    interpolation: str | None = None
+
+    spatial_axes: int | None = None
+    """How many the patch has, if it says."""
+    slice_spacing: float | None = None
+    """What uneven slices may be resampled to; 0 for their usual gap."""
+    is_inherited: bool = False
+    """Whether the rules came from another store, whose files may have had more axes or arrays."""
+    names_by_position: tuple[str, ...] = ()
+    """What a data set calls all the channels of its files."""
+    channel_names: tuple[str, ...] = ()
+    """What the chosen channels are stored as, to match another store."""
+    class_numbers: dict[str, int] | None = None
+    """The number of each class, if the label's files name their classes."""
+    class_names: dict[int, str] = field(default_factory=dict)
+    """What a data set or another store calls the label's numbers."""
+    regions: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    palette: tuple[int, ...] = ()
+    blank: tuple[str, tuple[str | None, ...]] | None = None
+    """The type and the channels that an optional field has in the cases that lack it."""
+
+    @property
+    def is_label(self) -> bool:
+        """Whether the files hold classes, as a mask's do too."""
+        return self.role.holds_classes
+
+    @property
+    def chosen_classes(self) -> dict[str, int | None]:
+        """The names in `classes`, with any numbers. Colours count from 0, in their order."""
+        chosen = {choice.name: choice.number for choice in self.classes}
+        if self.classes and self.classes[0].colour is not None:
+            return {name: number for number, name in enumerate(chosen)}
+        return chosen
+
+    @property
+    def colours(self) -> dict[int, int]:
+        """The class of each 0xRRGGBB, if `classes` gives colours."""
+        numbers = self.chosen_classes
+        coloured = ((choice.colour, numbers[choice.name] or 0) for choice in self.classes)
+        return {colour: number for colour, number in coloured if colour is not None}
+
+
+@dataclass(frozen=True)
+class GridRules:
+    """How a case's grid follows from that of its first file."""
+
+    crop: tuple[Span, ...] | Literal["nonzero"] | None = None
+    align: bool = False
+    crs: str | None = None
+    orient: str | None = None
+    resize: Patch | Edge | None = None
+    spacing: tuple[float, ...] | Literal["median", "finest"] | None = None
+
+    frame: Grid | None = None
+    """The grid of the file that `--like` named."""
+    found_spacing: tuple[float, ...] | None = None
+    """What `median` or `finest` came to in the first run."""
+    unit: str | None = None
+    """The unit of a raster spacing that was taken from another store."""
+    follows_finest: bool = False
+    """Whether the grid moves by a part of a voxel to fit a file that has its spacing."""
+
+    @property
+    def target_spacing(self) -> tuple[float, ...] | None:
+        return self.found_spacing if isinstance(self.spacing, str) else self.spacing
+
+    @property
+    def may_resample(self) -> bool:
+        chosen = self.frame, self.target_spacing, self.orient, self.resize, self.crs
+        return self.align or any(chosen)
+
+
+@dataclass(frozen=True)
+class LayoutRules:
+    """How the voxels are cut up and compressed."""
+
+    patch: Patch = ()
+    codec: str = "fast"
+    chunks: Patch | None = None
+    shards: Patch | None = None
+    slow_storage: bool = False
+
+
+@dataclass(frozen=True)
+class StoreSpec:
+    fields: dict[str, FieldRules]
+    """In the store's order, and then the masks."""
+    grid: GridRules = GridRules()
+    layout: LayoutRules = LayoutRules()
+    keypoint_array: tuple[str, ...] = ()
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        return {name: rules.role for name, rules in self.fields.items()}
+
+    @property
+    def stored_fields(self) -> dict[str, FieldRules]:
+        return {name: rules for name, rules in self.fields.items() if rules.role is not MASK}
+
+    @property
+    def regions(self) -> dict[str, tuple[int, ...]]:
+        """The regions of the first label."""
+        return next((rules.regions for rules in self.fields.values() if rules.role is LABEL), {})
+
+    def with_field(self, name: str, **changes: Any) -> Self:
+        return replace(self, fields=self.fields | {name: replace(self.fields[name], **changes)})
+
+    def with_grid(self, **changes: Any) -> Self:
+        return replace(self, grid=replace(self.grid, **changes))
+
+    def to_json(self) -> Any:
+        return msgspec.json.decode(msgspec.json.encode(self, enc_hook=lambda array: array.tolist()))
+
+    @classmethod
+    def from_json(cls, data: Any) -> Self:
+        """Read what `to_json` gave. A rule that it lacks has its default."""
+        return msgspec.convert(data, cls, str_keys=True, dec_hook=lambda _, rows: np.array(rows))
