@@ -34,14 +34,14 @@ class IntensityStep(Step):
         super().__post_init__()
         self._check_numbers("channel_p", 0, 1)
 
-    def _describe(self, tone: np.void, ndim: int) -> None:
-        """Fill in a `TONE`, whose fields are named as the arguments are."""
-        tone["kind"] = self._kind
+    def _describe(self, record: np.void, ndim: int) -> None:
+        """Fill in an `INTENSITY_STEP` record, whose fields are named after the arguments."""
+        record["kind"] = self._kind
         for name, value in vars(self).items():
             if name == "axes":
-                tone["axes"][np.add(self._axes(ndim), 3 - ndim)] = True
+                record["axes"][np.add(self._axes(ndim), 3 - ndim)] = True
             elif name != "fields":
-                tone["high" if name in ("amount", "sigma") else name] = value
+                record["high" if name in ("amount", "sigma") else name] = value
 
 
 @dataclass(frozen=True, repr=False)

@@ -56,7 +56,7 @@ Augment = Pipeline | Sequence[Step] | str | None
 
 
 def as_pipeline(augment: Augment, size: Shape) -> Pipeline | None:
-    """A checked copy, which later changes to the user's own do not reach."""
+    """`augment=` as a new, checked `Pipeline`, which the user's later edits do not affect."""
     if isinstance(augment, str):
         check_choice("augment", augment, PRESETS)
         return nnunet(size)

@@ -45,7 +45,7 @@ class _Drawn(NamedTuple):
 
 
 class Placer:
-    """A pipeline's spatial steps, for windows of one size in one store."""
+    """Draws a pipeline's spatial steps, for windows of one size in one store."""
 
     def __init__(self, pipeline: Pipeline, index: Index, size: Shape, zeros_are_gaps: bool) -> None:
         self._index, self._size = index, np.array(size)
@@ -59,7 +59,7 @@ class Placer:
         counted = [NONZERO] if zeros_are_gaps else [NONZERO, ZEROS]
         fields = [spec for spec in index.schema.fields if spec.role.interpolated]
         valid = [index.moments(spec)[..., counted] for spec in fields]
-        least = np.min([own.sum(axis=2).min(axis=1) for own in valid] or 0, axis=0)
+        least = np.min([counts.sum(axis=2).min(axis=1) for counts in valid] or 0, axis=0)
         self._has_nodata = least < index.shapes.prod(axis=1)
 
     def place(self, sites: Sites, seeds: np.ndarray) -> np.ndarray:
@@ -67,7 +67,7 @@ class Placer:
         drawn, half = self._draw(sites, seeds), (self._size - 1) / 2
         linear, bend = drawn.linear, drawn.bend
         corner = drawn.centre - linear @ half
-        # A quarter turn of an oblong window can land between voxels, and moves by half a one.
+        # A quarter turn of an oblong window can land between voxels, and is moved half a voxel.
         is_exact = (linear == np.rint(linear)).all(axis=(1, 2)) & ~bend.any(axis=1)
         is_exact &= (np.abs(linear).sum(axis=2) == 1).all(axis=1)
         is_exact &= (corner % 0.5 == 0).all(axis=1)
@@ -88,37 +88,39 @@ class Placer:
         is_empty = (low >= high).any(axis=1)
         low[is_empty], high[is_empty] = -1, 0  # One voxel of padding.
 
-        samples, own = np.zeros(len(seeds), SAMPLE), slice(3 - len(half), 3)
+        samples, axes = np.zeros(len(seeds), SAMPLE), slice(3 - len(half), 3)
         samples["case"], samples["seed"], samples["mirrored"] = sites.cases, seeds, drawn.mirrored
         along_rows = linear[:, -1, -1]
         way = np.where(along_rows < 0, INTO_MIRRORED_ROWS, INTO_TURNED_ROWS)
         samples["way"] = np.where(is_direct, np.where(along_rows > 0, INTO_WINDOW, way), INTO_BOX)
         samples["has_gaps"] = is_cut | self._has_nodata[sites.cases]
         samples["size"], samples["matrix"][:, :, :3] = 1, np.eye(3)
-        samples["low"][:, own], samples["size"][:, own] = low, high - low
-        samples["matrix"][:, own, own], samples["matrix"][:, own, 3] = linear, corner - low
-        samples["smoothing"][:, own], samples["bend"][:, own] = smoothing, bend
+        samples["low"][:, axes], samples["size"][:, axes] = low, high - low
+        samples["matrix"][:, axes, axes], samples["matrix"][:, axes, 3] = linear, corner - low
+        samples["smoothing"][:, axes], samples["bend"][:, axes] = smoothing, bend
         samples["strides"] = box_strides(samples)
         return samples
 
     def matrices(self, samples: np.ndarray) -> np.ndarray:
-        """From an index of each window to one of its case, without the elastic displacement."""
-        own = slice(3 - len(self._size), None)
+        """The affines from each window's indexes to its case's, without the elastic part."""
+        axes = slice(3 - len(self._size), None)
         full = np.zeros((len(samples), 4, 4))
         full[:, :3], full[:, 3, 3] = samples["matrix"], 1
         full[:, :3, 3] += samples["low"]
-        return full[:, own, own] + 0.0  # A copy, without negative zeros.
+        return full[:, axes, axes] + 0.0  # A copy, without negative zeros.
 
     def in_windows(self, samples: np.ndarray, points: np.ndarray) -> np.ndarray:
-        """Where `(samples, points, axes)` indexes of the cases are in the windows."""
+        """Map `(samples, points, axes)` indexes of the cases to indexes of the windows."""
         ndim, matrices = len(self._size), self.matrices(samples)
         inverses = np.linalg.inv(matrices[:, :-1, :-1])
         moved = (points - matrices[:, None, :-1, -1]) @ inverses.swapaxes(1, 2)
         rows = np.flatnonzero(samples["bend"].any(axis=1))
         if len(rows):
-            own = np.pad(moved[rows], ((0, 0), (0, 0), (3 - ndim, 0)))
-            bends.unbend(samples[rows], np.array(in_3d(self._size.tolist())), self.bend_scale, own)
-            moved[rows] = own[..., -ndim:]
+            points_3d = np.pad(moved[rows], ((0, 0), (0, 0), (3 - ndim, 0)))
+            bends.unbend(
+                samples[rows], np.array(in_3d(self._size.tolist())), self.bend_scale, points_3d
+            )
+            moved[rows] = points_3d[..., -ndim:]
         return moved
 
     def nearest_in_windows(self, samples: np.ndarray, voxels: np.ndarray) -> np.ndarray:
@@ -163,9 +165,10 @@ class Placer:
 
 
 def box_strides(samples: np.ndarray) -> np.ndarray:
-    """Rows, slices and channels are an odd number of cache lines apart, or they would collide.
+    """The channel, slice and row strides of each sample's box.
 
-    A box that is smoothed is filtered as one contiguous array.
+    They are an odd number of cache lines, so that rows do not evict each other. A box that is
+    smoothed stays contiguous, since it is filtered as one array.
     """
     depth, height, width = samples["size"].T
     is_packed = (samples["smoothing"] > 1).any(axis=1) | (width < _LINE_FLOATS)

@@ -8,7 +8,7 @@ import numpy as np
 
 from chunkify.augment.intensity import Blur, IntensityStep, LowResolution
 from chunkify.augment.kernel.filters import SPARE_COPIES
-from chunkify.augment.kernel.tables import FIELD, INTO_BOX, TONE, Scratch
+from chunkify.augment.kernel.tables import FIELD, INTENSITY_STEP, INTO_BOX, Scratch
 from chunkify.augment.pipeline import Pipeline
 from chunkify.augment.placement import Placer, Sites
 from chunkify.augment.spatial import ResizedCrop, SpatialStep
@@ -29,7 +29,7 @@ _SINGLE = np.dtype("f4")
 
 
 class Augmentation:
-    """All that follows from a pipeline, a store, a window's size and a batch's outputs.
+    """A pipeline prepared for one store, window size and set of outputs.
 
     `swaps` has the pairs of stored numbers that a mirror exchanges, by key.
     """
@@ -44,8 +44,8 @@ class Augmentation:
         swaps: Mapping[str, np.ndarray],
     ) -> None:
         self.index, self.size, self._pipeline = index, size, pipeline
-        inputs = (own.inputs[0] for own in outputs.values() if own.op is Op.SCALE)
-        zeros_are_gaps = any((own.parameters["nodata"] == 0).any() for own in inputs)
+        inputs = (output.inputs[0] for output in outputs.values() if output.op is Op.SCALE)
+        zeros_are_gaps = any((source.parameters["nodata"] == 0).any() for source in inputs)
         self.placer = Placer(pipeline, index, size, zeros_are_gaps)
         specs = {spec.name: spec for spec in index.schema.fields if spec.name in outputs}
         self._images = [key for key, spec in specs.items() if spec.role.interpolated]
@@ -60,12 +60,12 @@ class Augmentation:
             self._describe(field, key, output, labels.get(key), channels_last)
         self.fields["first_channel"] = np.cumsum(self.fields["channels"]) - self.fields["channels"]
         self.class_layers = np.zeros(self.fields["channels"].sum(), bool)
-        """Whether each channel is taken, and never interpolated or brightened."""
+        """Whether each channel holds classes, and so gets no interpolation or intensity step."""
         for field, key in zip(self.fields, outputs, strict=True):
             layers = specs[key].class_layers if key in specs else ()
             self.class_layers[[field["first_channel"] + at for at in layers]] = True
         self._voxel_bytes = int(self.fields["channels"] @ self.fields["itemsize"])
-        self.tones, self.touches = self._tones(list(outputs))
+        self.intensity_steps, self.step_applies = self._intensity_tables(list(outputs))
         self.scratches: list[Scratch] = []
         """The memory that no thread is using at present."""
         self._filters = any(isinstance(step, Blur | LowResolution) for step in pipeline)
@@ -89,7 +89,7 @@ class Augmentation:
         return samples
 
     def try_out(self, cases: np.ndarray) -> None:
-        """Meet a wrong step or an oversized box now, and not hours into the training."""
+        """Draw trial samples, so that a wrong step or an oversized box fails before training."""
         largest = np.full(_TRIALS, cases[self.index.shapes[cases].prod(axis=1).argmax()])
         shapes = self.index.shapes[largest]
         sites = Sites(largest, (shapes - self.size) // 2, np.zeros_like(shapes), shapes)
@@ -140,8 +140,8 @@ class Augmentation:
         field["work"] = -1
         if into_box.dtype != output.dtype or (channels_last and output.channels > 1):
             field["work"] = self._work_bytes
-            own = output.channels * math.prod(self.size) * into_box.dtype.itemsize
-            self._work_bytes += round_up(own, LINE)
+            size = output.channels * math.prod(self.size) * into_box.dtype.itemsize
+            self._work_bytes += round_up(size, LINE)
         self.into_window.append(into_window)
         self.into_box.append(into_box)
 
@@ -154,20 +154,21 @@ class Augmentation:
         )
         return max(set(range(256)) - set([0, 1] if output.channels > 1 else used), default=None)
 
-    def _tones(self, keys: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    def _intensity_tables(self, keys: list[str]) -> tuple[np.ndarray, np.ndarray]:
         steps = [(n, s) for n, s in enumerate(self._pipeline) if isinstance(s, IntensityStep)]
-        tones, touches = np.zeros(len(steps), TONE), np.zeros((len(steps), len(keys)), bool)
+        records = np.zeros(len(steps), INTENSITY_STEP)
+        step_applies = np.zeros((len(steps), len(keys)), bool)
         images = [spec.name for spec in self.index.schema.images]
-        for tone, touched, (stream, step) in zip(tones, touches, steps, strict=True):
-            step._describe(tone, len(self.size))
-            tone["stream"] = stream
+        for record, applies, (stream, step) in zip(records, step_applies, steps, strict=True):
+            step._describe(record, len(self.size))
+            record["stream"] = stream
             names = images if step.fields is None else np.ravel(step.fields).tolist()
             for name in names:
                 if name not in images:
                     hint = suggestion(name, images)
                     raise UsageError(f"{step!r} names {shown(name)}, which is no image. {hint}")
-            touched[:] = [key in names for key in keys]
-        return tones, touches
+            applies[:] = [key in names for key in keys]
+        return records, step_applies
 
 
 def _as_output(pairs: np.ndarray, label: FieldSpec, output: Output) -> np.ndarray:

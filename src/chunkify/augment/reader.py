@@ -18,28 +18,31 @@ from chunkify.store.read.steps import Steps
 
 
 class AugmentingReader(Reader):
-    """As a plain `Reader` it fills boxes, which is how the portable path gets them.
+    """Reads and augments samples. The portable path gets its boxes by the inherited `read`.
 
     The warps and the intensity steps call no library, so both paths share them.
     """
 
     def __init__(self, augmentation: Augmentation) -> None:
-        index, own = augmentation.index, augmentation
-        super().__init__(index, own.into_box, hold_files=True)
+        index = augmentation.index
+        super().__init__(index, augmentation.into_box, hold_files=True)
         self._augmentation, self._scratches = augmentation, augmentation.scratches
         ways = [
-            *((own.into_window, rows) for rows in (Rows.PACKED, Rows.REVERSED, Rows.STRIDED)),
-            (own.into_box, Rows.PACKED),
+            *(
+                (augmentation.into_window, rows)
+                for rows in (Rows.PACKED, Rows.REVERSED, Rows.STRIDED)
+            ),
+            (augmentation.into_box, Rows.PACKED),
         ]
         self._ways = [Steps(index, to, [rows] * len(to), self.native) for to, rows in ways]
         self._program = Program(
             np.stack([steps.table for steps in self._ways]),
-            own.fields,
-            own.tones,
-            own.touches,
-            own.class_layers,
-            np.array(in_3d(own.size)),
-            own.placer.bend_scale,
+            augmentation.fields,
+            augmentation.intensity_steps,
+            augmentation.step_applies,
+            augmentation.class_layers,
+            np.array(in_3d(augmentation.size)),
+            augmentation.placer.bend_scale,
         )
 
     def read_samples(self, samples: np.ndarray, arrays: Sequence[np.ndarray]) -> None:
@@ -61,22 +64,22 @@ class AugmentingReader(Reader):
             )
 
     def _read_portably(self, samples: np.ndarray, outputs: np.ndarray) -> None:
-        samples["way"], own = INTO_BOX, slice(3 - self.index.ndim, None)
+        samples["way"], axes = INTO_BOX, slice(3 - self.index.ndim, None)
         with self._scratch(samples) as scratch:
             for row, sample in enumerate(samples):
                 channel, *spatial = sample["strides"].tolist()
                 boxes, at = [], 0
                 for output in self.outputs:
-                    shape = 1, output.channels, *sample["size"][own].tolist()
-                    strides = np.multiply((0, channel, *(*spatial, 1)[own]), output.dtype.itemsize)
+                    shape = 1, output.channels, *sample["size"][axes].tolist()
+                    strides = np.multiply((0, channel, *(*spatial, 1)[axes]), output.dtype.itemsize)
                     boxes.append(np.ndarray(shape, output.dtype, scratch.boxes, at, tuple(strides)))
                     at += output.channels * channel * output.dtype.itemsize
-                self.read([sample["case"]], [sample["low"][own]], boxes)
+                self.read([sample["case"]], [sample["low"][axes]], boxes)
                 finish(self._program, samples, outputs, row, scratch)
 
     @contextlib.contextmanager
     def _scratch(self, samples: np.ndarray) -> Iterator[Scratch]:
-        """Memory is kept for the next read, since fresh pages cost as much as filling them."""
+        """Lend scratch memory. It is reused, since fresh pages cost as much as filling them."""
         try:
             parts = list(self._scratches.pop())
         except IndexError:

@@ -18,11 +18,11 @@ _TRIES = 10  # For a crop that fits, as in torchvision.
 
 
 class Frame(NamedTuple):
-    """Windows as the steps so far have left them, one a row."""
+    """The state of the windows after the steps so far, one window a row."""
 
     size: np.ndarray
     metric: np.ndarray
-    """The products, in world units, of one voxel's step on each axis with that on each."""
+    """The metric tensor: the dot products, in world units, of one-voxel steps along the axes."""
     to_middle: np.ndarray
     """From the window's centre to the middle of what may be read."""
     extent: np.ndarray
@@ -32,7 +32,7 @@ class Frame(NamedTuple):
 
 
 class Move(NamedTuple):
-    """Takes an offset from the centre after a step to one before it: `linear @ v + offset`."""
+    """A step's map, `linear @ v + offset`, from offsets about the centre after it to before it."""
 
     linear: np.ndarray | None = None
     offset: np.ndarray | None = None
@@ -40,7 +40,7 @@ class Move(NamedTuple):
 
 class SpatialStep(Step):
     _draws: ClassVar[int] = 3
-    """The uniform numbers that `_move` needs for each sample."""
+    """How many uniform numbers `_move` needs for each sample."""
 
     def _move(self, frame: Frame, draws: np.ndarray) -> Move:
         raise NotImplementedError
@@ -170,7 +170,7 @@ class Rotate(SpatialStep):
         linear = identity = np.eye(len(frame.size))
         for (a, b), share in zip(planes, draws.T, strict=False):
             angle = math.radians(self.degrees) * (2 * share[:, None, None] - 1)
-            # Rodrigues' formula, with a quarter turn that is one under this metric.
+            # Rodrigues' formula, with a quarter turn that is a right angle in world units.
             area = np.sqrt(metric[:, a, a] * metric[:, b, b] - metric[:, a, b] ** 2)[:, None]
             quarter = np.zeros_like(metric)
             quarter[:, b], quarter[:, a] = metric[:, a] / area, -metric[:, b] / area
@@ -270,7 +270,7 @@ class Elastic(SpatialStep):
         return Move()
 
     def _amplitudes(self, size: np.ndarray) -> np.ndarray:
-        """A window of one slice stays in it."""
+        """The largest displacement on each axis: 0 where the window is one voxel thick."""
         return self._per_axis("amplitude", len(size)) * (size > 1)
 
 
@@ -314,7 +314,7 @@ class ResizedCrop(SpatialStep):
         return Move(_diagonal(steps), offset)
 
     def _part(self, extent: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each part's shape, and how far it is from the middle."""
+        """Draw each crop's shape, and its offset from the middle of the case."""
         ndim = extent.shape[1]
         shares = np.interp(draws[:, 3::2], (0, 1), self.area)
         parts = extent[:, None] * shares[..., None] ** (1 / ndim)

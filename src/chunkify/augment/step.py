@@ -23,12 +23,14 @@ class Step:
     def __repr__(self) -> str:
         """A call that makes it, without the arguments that have their defaults."""
         words = []
-        for own in sorted(dataclasses.fields(self), key=lambda own: bool(own.kw_only)):
-            value = getattr(self, own.name)
-            if own.default is dataclasses.MISSING:
+        for argument in sorted(
+            dataclasses.fields(self), key=lambda argument: bool(argument.kw_only)
+        ):
+            value = getattr(self, argument.name)
+            if argument.default is dataclasses.MISSING:
                 words.append(repr(value))
-            elif repr(value) != repr(own.default):
-                words.append(f"{own.name}={value!r}")
+            elif repr(value) != repr(argument.default):
+                words.append(f"{argument.name}={value!r}")
         return f"{type(self).__name__}({', '.join(words)})"
 
     def _refuse(self, name: str, fix: str) -> UsageError:
@@ -39,18 +41,18 @@ class Step:
         value = getattr(self, name)
         values = list(value) if several and np.iterable(value) else [value]
         if not values or not all(
-            isinstance(own, float | int | np.floating | np.integer) and least <= own <= most
-            for own in values
+            isinstance(number, float | int | np.floating | np.integer) and least <= number <= most
+            for number in values
         ):
             raise self._refuse(name, f"Give a number from {least:g} to {most:g}.")
 
     def _check_range(self, least: float, most: float) -> None:
-        """For the steps that have a `low` and a `high`."""
+        """Check a step's `low` and `high`: within the limits, and in order."""
         self._check_numbers("low", least, most)
         self._check_numbers("high", vars(self)["low"], most)
 
     def _axes(self, ndim: int) -> list[int]:
-        """For the steps that have `axes`: those, counted from 0, or else all."""
+        """A step's `axes`, checked and counted from 0. None means all."""
         given: Any = vars(self)["axes"]
         axes = list(range(ndim) if given is None else given if np.iterable(given) else [given])
         fit = all(isinstance(axis, int | np.integer) and -ndim <= axis < ndim for axis in axes)

@@ -16,15 +16,15 @@ Names = Mapping[int, str]
 def swaps_by_key(
     pipeline: Pipeline, fields: Mapping[str, Names], columns: Mapping[str, Names]
 ) -> dict[str, np.ndarray]:
-    """Rows of two stored numbers, for each key that has any.
+    """The pairs of stored numbers that a mirror exchanges, for each key that has any.
 
-    A pair of numbers is for `columns`, which have one value a window, only if it is given by key.
+    `columns` have one value a window. A pair of numbers applies to them only if given by key.
     """
     known = {**columns, **fields}
     given = [step.swap for step in pipeline if isinstance(step, Flip) and step._swaps]
     if not given:
         return {}
-    if any(repr(own) != repr(given[0]) for own in given):
+    if any(repr(swap) != repr(given[0]) for swap in given):
         raise UsageError("The Flips differ in swap=. Give each of them the same pairs.")
     by_key: dict[str, list[list[Any]]] = {}
     if isinstance(given[0], Mapping):
@@ -36,7 +36,7 @@ def swaps_by_key(
     else:
         for pair in _as_pairs(given[0]):
             is_named = all(isinstance(name, str) for name in pair)
-            for key in _owners(pair, known if is_named else fields):
+            for key in _keys_for_pair(pair, known if is_named else fields):
                 by_key.setdefault(key, []).append(pair)
     return {key: _numbered(key, pairs, known[key]) for key, pairs in by_key.items()}
 
@@ -56,8 +56,8 @@ def _as_pairs(pairs: Any) -> list[list[Any]]:
     return table.tolist()
 
 
-def _owners(pair: list[Any], known: Mapping[str, Names]) -> list[str]:
-    """Names apply wherever they occur. Numbers must have one meaning."""
+def _keys_for_pair(pair: list[Any], known: Mapping[str, Names]) -> list[str]:
+    """The keys that a pair applies to. Names may fit several keys, but numbers only one."""
     owners = [key for key, names in known.items() if None not in _numbers(pair, names)]
     if not owners:
         choices = "; ".join(f"{key} has {listing(names.values())}" for key, names in known.items())
@@ -65,7 +65,7 @@ def _owners(pair: list[Any], known: Mapping[str, Names]) -> list[str]:
             f"swap has {tuple(pair)}, which is no pair of keypoints or of a label's classes. Use "
             f"their names or stored numbers: {choices or 'this loader has neither'}."
         )
-    if len(owners) > 1 and not all(isinstance(own, str) for own in pair):
+    if len(owners) > 1 and not all(isinstance(item, str) for item in pair):
         raise UsageError(
             f"swap has {tuple(pair)}, which fits each of {listing(owners)}. Give the pairs by key, "
             f"as in swap={{{owners[0]!r}: [{tuple(pair)}]}}."
@@ -85,4 +85,4 @@ def _numbered(key: str, pairs: list[list[Any]], names: Names) -> np.ndarray:
 
 def _numbers(pair: list[Any], names: Names) -> list[int | None]:
     found: dict[Any, int] = {name: n for n, name in names.items()} | {n: n for n in names}
-    return [found.get(own) if isinstance(own, str | int | np.integer) else None for own in pair]
+    return [found.get(item) if isinstance(item, str | int | np.integer) else None for item in pair]

@@ -1,1 +1,1 @@
-"""The compiled part of augmenting: one call reads, warps and brightens a whole batch."""
+"""The compiled part of augmenting: one call reads, warps and adjusts a whole batch."""

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.augment.kernel.finish import finish, is_read_again, works_of
+from chunkify.augment.kernel.finish import finish, is_read_again, work_addresses
 from chunkify.augment.kernel.tables import INTO_BOX, Program, Scratch
 from chunkify.augment.kernel.warp import box_of
 from chunkify.native.jit import inner_jit, jit, lean_jit
 from chunkify.store.kernel.decode import Access, read
 from chunkify.store.kernel.tables import LIMIT, TARGET, Request, Supply
 
-_MARGIN = 1.01  # A voxel this near to a place may have weight.
+_MARGIN = 1.01  # A voxel this near to a sampled position may contribute to it.
 
 
 @jit
@@ -24,16 +24,17 @@ def augment(
     is_large: bool,
     progress: np.ndarray,
 ) -> None:
-    """`outputs` has the address of each field's contiguous array. `progress` is as for `read`.
+    """Read and augment every sample of a batch.
 
-    `is_large` says that they are too large to stay in the processor's cache.
+    `outputs` has the address of each field's contiguous array, and `is_large` says that they are
+    too large to stay in the processor's cache. `progress` is as for `read`.
     """
     calls, tables, (files, frames) = access
     for row in range(len(samples)):
-        works = works_of(program, outputs, row, scratch)
+        works = work_addresses(program, outputs, row, scratch)
         targets = _targets(program, samples[row], works, scratch, is_large)
-        own = Access(calls, tables, Supply(files, frames))
-        frames = frames[read(own, request_for(program, samples, row), targets, progress) :]
+        remaining = Access(calls, tables, Supply(files, frames))
+        frames = frames[read(remaining, request_for(program, samples, row), targets, progress) :]
         if progress[0].status:
             return
         finish(program, samples, outputs, row, scratch)
@@ -54,7 +55,7 @@ def request_for(program: Program, samples: np.ndarray, row: int) -> Request:
 
 @lean_jit
 def _fill_limits(limits: np.ndarray, sample: Any, size: np.ndarray) -> None:
-    """The planes that can part a turned window from a chunk.
+    """Fill in the planes that can separate a rotated window from a chunk.
 
     They are parallel to two of the window's edges, or to one of its edges and one of the chunk's.
     """
@@ -83,8 +84,8 @@ def _fill_limits(limits: np.ndarray, sample: Any, size: np.ndarray) -> None:
 def _along(limit: Any, sample: Any, axis: int) -> float:
     """How far one step on an axis of the window goes along a limit's normal."""
     distance = 0.0
-    for own in range(3):
-        distance += limit.normal[own] * sample.matrix[own, axis]
+    for box_axis in range(3):
+        distance += limit.normal[box_axis] * sample.matrix[box_axis, axis]
     return distance
 
 
@@ -102,14 +103,14 @@ def _targets(
         target.address = box_of(program, sample, number, scratch) if is_box else works[number]
         target.stream = is_large and not is_read_again(program, sample, number)
         channel = sample.strides[0] if is_box else size[0] * window[0]
-        # All the channels that `valid` is made from share its one.
+        # `valid` has one channel, which all of its input channels write to.
         target.steps[0] = channel * field.itemsize if field.channels > 1 else 0
         for axis in range(3):
             step = box[axis]
             if not is_box:
                 step = 0
-                for own in range(3):
-                    step += int(sample.matrix[axis, own]) * window[own]
+                for window_axis in range(3):
+                    step += int(sample.matrix[axis, window_axis]) * window[window_axis]
                 target.address -= int(sample.matrix[axis, 3]) * step * field.itemsize
             target.steps[1 + axis] = step * field.itemsize
     return targets

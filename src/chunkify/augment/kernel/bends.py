@@ -12,7 +12,7 @@ from chunkify.augment.kernel.chance import scramble, uniform
 from chunkify.native.jit import inlined_jit, inner_jit, jit, lean_jit
 from chunkify.native.processor import LANES
 
-_STREAM = -1  # Among a sample's streams, which are otherwise the steps' positions.
+_STREAM = -1  # The random stream. The others are numbered by the steps' positions.
 _LATTICE = 1 << 20  # Keeps the numbers of control points apart.
 _SOLVED, _ROUNDS, _PATIENCE = 1e-6, 2000, 50
 
@@ -24,13 +24,13 @@ def is_bent(sample: Any) -> bool:
 
 @inner_jit
 def taps_on(length: int) -> int:
-    """The control points that a voxel depends on, along an axis of the window."""
+    """The number of control points that a voxel depends on, along an axis of this length."""
     return 4 if length > 1 else 1
 
 
 @inlined_jit
 def spline(index: float, scale: float, length: int) -> tuple[int, tuple[float, ...]]:
-    """The first of those control points, and their weights."""
+    """The first control point that an index depends on, and the four B-spline weights."""
     if length == 1:
         return 0, (1.0, 0.0, 0.0, 0.0)
     first = math.floor(index / scale)
@@ -48,7 +48,7 @@ def _control(sample: Any, z: int, y: int, x: int, axis: int) -> float:
 
 @jit
 def control_rows(sample: Any, size: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """The displacement in the box, `(z, y, axis, x)`: at control points, but for every x."""
+    """The displacement in box voxels, as `(z, y, axis, x)`: interpolated along x only."""
     depth = int((size[0] - 1) / scale[0]) + taps_on(size[0])
     height = int((size[1] - 1) / scale[1]) + taps_on(size[1])
     rows = np.zeros((depth, height, 3, size[2] + LANES), np.float32)
@@ -58,8 +58,8 @@ def control_rows(sample: Any, size: np.ndarray, scale: np.ndarray) -> np.ndarray
             for x in range(len(points)):
                 for axis in range(3):
                     points[x, axis] = 0
-                    for own in range(3):
-                        points[x, axis] += sample.matrix[axis, own] * _control(sample, z, y, x, own)
+                    for k in range(3):
+                        points[x, axis] += sample.matrix[axis, k] * _control(sample, z, y, x, k)
             for x in range(size[2]):
                 first, weights = spline(float(x), scale[2], size[2])
                 for axis in range(3):
@@ -84,10 +84,9 @@ def _displacement(sample: Any, size: np.ndarray, scale: np.ndarray, point: Any, 
 
 @lean_jit
 def unbend(samples: np.ndarray, size: np.ndarray, scale: np.ndarray, points: np.ndarray) -> None:
-    """Move `(samples, points, 3)` to the indexes that are displaced onto them.
+    """Invert the displacement for `(samples, points, 3)`, in place, by fixed-point iteration.
 
-    Steps that go half the way settle even where the displacement is steep, and where it folds they
-    get shorter until they do.
+    Half steps converge even where the displacement is steep. Where it folds, they get shorter.
     """
     for row in range(points.shape[0]):
         sample = samples[row]

@@ -16,7 +16,7 @@ _SIGN_BIT = 31
 
 @inlined_jit
 def scramble(seed: Any, number: int) -> Any:
-    """The same as `counters.scramble`."""
+    """One output of SplitMix64, the same as `counters.scramble`."""
     z = np.uint64(number) * _GOLDEN + np.uint64(seed)
     z = (z ^ z >> np.uint64(30)) * _FIRST_MIX
     z = (z ^ z >> np.uint64(27)) * _SECOND_MIX
@@ -25,13 +25,13 @@ def scramble(seed: Any, number: int) -> Any:
 
 @inlined_jit
 def uniform(seed: Any, number: int) -> float:
-    """In [0, 1)."""
+    """A uniform number in [0, 1)."""
     return (scramble(seed, number) >> np.uint64(11)) * 2.0**-53
 
 
 @inner_jit
 def normal(seed: Any, number: int) -> float:
-    """It uses this number and the next."""
+    """A standard normal number, from the draws `number` and `number + 1`."""
     radius = math.sqrt(-2 * math.log(1 - uniform(seed, number)))
     return radius * math.cos(2 * math.pi * uniform(seed, number + 1))
 

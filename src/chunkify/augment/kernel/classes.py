@@ -1,7 +1,7 @@
-"""Make a stretch of a field whose values are copied and never mixed, such as a label.
+"""Resample a stretch of a field whose values are copied and never mixed, such as a label.
 
-Most of a label is wide areas of one class. A **tile** of the window that lies in one is filled at
-once, which spares it the loads that are most of a warp's time.
+Most of a label is wide areas of one class. A **tile** of the window that lies in such an area is
+filled at once, without the memory reads that take most of a warp's time.
 """
 
 import math
@@ -31,7 +31,7 @@ _SLACK = 1e-3  # Of a voxel: more than `locate` is off by.
 
 @lean_jit
 def tile_class(box: int, sample: Any, corner: Any, size: np.ndarray) -> int:
-    """The one byte that a box has all around the tile at a corner of the window, or `MIXED`."""
+    """The single class that the box has under the window's tile at `corner`, or `MIXED`."""
     first_z, last_z = _reach(sample, corner, size, 0)
     first_y, last_y = _reach(sample, corner, size, 1)
     first_x, last_x = _reach(sample, corner, size, 2)
@@ -55,10 +55,10 @@ def tile_class(box: int, sample: Any, corner: Any, size: np.ndarray) -> int:
 def _reach(sample: Any, corner: Any, size: np.ndarray, axis: int) -> tuple[int, int]:
     """The first and last voxel, on an axis of the box, that can have weight in a tile."""
     middle, reach, last = sample.matrix[axis, 3], _SLACK, sample.size[axis] - 1.0
-    for own in range(3):
-        half = (min(TILE, size[own] - corner[own]) - 1) / 2
-        middle += sample.matrix[axis, own] * (corner[own] + half)
-        reach += abs(sample.matrix[axis, own]) * (half + sample.bend[own])
+    for window_axis in range(3):
+        half = (min(TILE, size[window_axis] - corner[window_axis]) - 1) / 2
+        middle += sample.matrix[axis, window_axis] * (corner[window_axis] + half)
+        reach += abs(sample.matrix[axis, window_axis]) * (half + sample.bend[window_axis])
     low, high = min(max(0.0, middle - reach), last), min(max(0.0, middle + reach), last)
     return math.floor(low), math.ceil(high)
 
@@ -67,7 +67,7 @@ def _reach(sample: Any, corner: Any, size: np.ndarray, axis: int) -> tuple[int, 
 def take(
     box: int, field: Any, sample: Any, places: Any, count: int, tiles: np.ndarray, out: int
 ) -> None:
-    """The nearest value, or the class of most weight. `tiles` has those along the stretch."""
+    """Resample by the nearest value, or by vote. `tiles` has the class of each tile on the way."""
     itemsize, classes = field.itemsize, address_of(places.classes)
     if itemsize > 1:
         for at in range(count):
@@ -88,7 +88,7 @@ def take(
 
 @inner_jit
 def _heaviest(box: int, field: Any, sample: Any, places: Any, at: int) -> None:
-    """One vector of bytes. If each voxel has one class all around, there is no vote."""
+    """Resample one vector of bytes by vote, unless every voxel's neighbours agree."""
     plane, pitch, corners = sample.strides[1], sample.strides[2], address_of(places.corner) + 4 * at
     first, below = gather_shorts(box, corners), gather_shorts(box + pitch, corners)
     behind, across = first, below
@@ -103,7 +103,7 @@ def _heaviest(box: int, field: Any, sample: Any, places: Any, at: int) -> None:
 
 @inner_jit
 def _vote_in_lanes(pairs: Any, shares: Any, gap: int) -> Any:
-    """`_vote` for vectors, each of which has two neighbours along x."""
+    """`_vote` for a vector of voxels. Each of `pairs` packs two neighbours along x."""
     z, y, x = shares
     rows = (1 - z) * (1 - y), (1 - z) * y, z * (1 - y), z * y
     front, back = where(y >= 0.5, pairs[1], pairs[0]), where(y >= 0.5, pairs[3], pairs[2])
@@ -128,7 +128,7 @@ def _weight_in_lanes(value: Any, pairs: Any, rows: Any, x: Any) -> Any:
 
 @lean_jit
 def _vote(box: int, field: Any, sample: Any, places: Any, at: int) -> int:
-    """The nearest voxel's class wins a tie, and its gap stays one."""
+    """The class of most weight around a voxel. The nearest wins ties, and a gap stays a gap."""
     itemsize, values, weights = field.itemsize, places.neighbours, places.weights
     best = peek_bits(box + places.nearest[at] * itemsize, itemsize)
     if best == field.gap:
@@ -158,9 +158,9 @@ def _weight_of(value: int, places: Any) -> Any:
 
 @lean_jit
 def fill_gaps(field: Any, fill: int, places: Any, count: int, out: int) -> None:
-    """After `take`, give the gaps and the places outside the box the fill."""
+    """After `take`, write `fill` to the gaps and to the positions outside the box."""
     itemsize, gap = field.itemsize, field.gap
-    if itemsize == 1:  # On its own, this loop is vectorised.
+    if itemsize == 1:  # A separate loop, so that it is vectorised.
         for at in range(count):
             value = peek8(out + at)
             poke8(out + at, value if (value != gap) & (places.inside[at] != 0) else fill)

@@ -30,7 +30,7 @@ class Taps(NamedTuple):
 
 @jit
 def gaussian(length: int, sigma: float) -> Taps:
-    """As wide as the odd number nearest to 6 sigma + 0.5, as in batchgeneratorsv2."""
+    """Gaussian taps, as many as the odd number nearest 6 sigma + 0.5, as in batchgeneratorsv2."""
     radius = int((6 * sigma + 0.5) / 2)
     shape = np.empty(2 * radius + 1)
     for tap in range(len(shape)):
@@ -40,7 +40,7 @@ def gaussian(length: int, sigma: float) -> Taps:
 
 @jit
 def tent(length: int, half_width: float) -> Taps:
-    """Followed by linear interpolation, this shrinks an axis by `half_width` without aliasing."""
+    """Triangular taps, which stop aliasing when an axis is then shrunk by `half_width`."""
     half_width = max(half_width, 1.0)
     radius = math.ceil(half_width) - 1
     shape = np.empty(2 * radius + 1)
@@ -51,7 +51,7 @@ def tent(length: int, half_width: float) -> Taps:
 
 @jit
 def _sliding(length: int, shape: np.ndarray) -> Taps:
-    """The axis is mirrored about its first and last voxels."""
+    """Taps that slide a kernel along an axis, mirrored about its first and last voxels."""
     count, weight = len(shape) if length > 1 else 1, 0.0
     rows = min(length, count)
     period = max(2 * rows - 2, 1)
@@ -67,7 +67,7 @@ def _sliding(length: int, shape: np.ndarray) -> Taps:
 
 @jit
 def coarsened(length: int, factor: float) -> Taps:
-    """Down to `factor` times the length by the nearest voxel, and up again linearly."""
+    """Taps that shrink to `factor` times the length by nearest voxel, and enlarge linearly."""
     coarse = max(1, round(length * factor))
     if coarse == length:
         return tent(length, 1.0)
@@ -108,7 +108,7 @@ def apply(values: int, taps: tuple[Taps, Taps, Taps], has_gaps: bool, spare: np.
 
 @lean_jit
 def _separable(source: int, target: int, taps: tuple[Taps, Taps, Taps], spare: int) -> None:
-    """A slice at a time, so that only the first of the three passes leaves the cache."""
+    """Filter along z, y and x, a slice at a time, so that only the first pass leaves the cache."""
     along_z, along_y, along_x = taps
     height, width = along_y.length, along_x.length
     row, plane = spare, spare + _FLOAT * width
@@ -121,7 +121,7 @@ def _separable(source: int, target: int, taps: tuple[Taps, Taps, Taps], spare: i
 
 @lean_jit
 def _combine(target: int, source: int, stride: int, taps: Taps, index: int, count: int) -> None:
-    """The weighted sum of runs of `count` floats, which lie `stride` bytes apart."""
+    """Write the weighted sum of runs of `count` floats, which lie `stride` bytes apart."""
     sources, weights = taps.sources, taps.weights
     slid = min(max(index - len(sources) // 2, 0), taps.length - len(sources))
     row, source, at = index - slid, source + slid * stride, 0
@@ -157,7 +157,7 @@ def _along_row(target: int, row: int, taps: Taps) -> None:
 @lean_jit
 def _one_by_one(target: int, row: int, taps: Taps, start: int, stop: int) -> None:
     sources, weights = taps.sources, taps.weights
-    if sources.shape[1] == 2:  # As a low resolution has, all along the row.
+    if sources.shape[1] == 2:  # The fast path for `LowResolution`.
         for at in range(start, stop):
             before = peek_float(row + _FLOAT * sources[at, 0]) * weights[at, 0]
             after = peek_float(row + _FLOAT * sources[at, 1]) * weights[at, 1]

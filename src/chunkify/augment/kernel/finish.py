@@ -1,10 +1,10 @@
-"""All that follows a sample's read: the warp, the intensity steps, and the way to the output."""
+"""All that follows a sample's read: the warp, the intensity steps, and writing the output."""
 
 from typing import Any
 
 import numpy as np
 
-from chunkify.augment.kernel import tones
+from chunkify.augment.kernel import intensity
 from chunkify.augment.kernel.tables import INTO_BOX, Program, Scratch
 from chunkify.augment.kernel.warp import warp
 from chunkify.native.jit import inner_jit, jit, lean_jit
@@ -35,14 +35,16 @@ _MOST_HALF = float(np.finfo(np.float16).max)
 
 
 @jit
-def works_of(program: Program, outputs: np.ndarray, row: int, scratch: Scratch) -> np.ndarray:
+def work_addresses(program: Program, outputs: np.ndarray, row: int, scratch: Scratch) -> np.ndarray:
     """The address of each field's `(channels, *size)` work array. `outputs` has the batch's."""
     works = np.empty(len(outputs), np.int64)
     for number in range(len(works)):
         work = program.fields[number].work
-        is_own = work >= 0
+        in_scratch = work >= 0
         works[number] = (
-            address_of(scratch.work) + work if is_own else _output(program, outputs, number, row)
+            address_of(scratch.work) + work
+            if in_scratch
+            else _output(program, outputs, number, row)
         )
     return works
 
@@ -59,8 +61,9 @@ def _output(program: Program, outputs: np.ndarray, number: int, row: int) -> int
 def finish(
     program: Program, samples: np.ndarray, outputs: np.ndarray, row: int, scratch: Scratch
 ) -> None:
+    """Warp a sample that has been read, apply its intensity steps, and write it to the outputs."""
     sample, size = samples[row], program.size
-    works, voxels = works_of(program, outputs, row, scratch), size[0] * size[1] * size[2]
+    works, voxels = work_addresses(program, outputs, row, scratch), size[0] * size[1] * size[2]
     if sample.way == INTO_BOX:
         warp(program, sample, works, scratch)
     for number in range(len(works)):
@@ -68,13 +71,13 @@ def finish(
         for channel in range(field.channels if field.interpolated else 0):
             values = work + channel * voxels * field.itemsize
             if not program.class_layers[field.first_channel + channel]:
-                _brighten(program, sample, number, channel, values, scratch)
+                _apply_intensity_steps(program, sample, number, channel, values, scratch)
             if sample.has_gaps and field.output_itemsize <= field.itemsize:
                 _fill_gaps(values, voxels, np.int64(field.fill).view(np.float64))
         if sample.mirrored:
             _swap(work, field, voxels)
         if field.work >= 0:
-            _deliver(work, field, voxels, _output(program, outputs, number, row), scratch)
+            _write_output(work, field, voxels, _output(program, outputs, number, row), scratch)
 
 
 @lean_jit
@@ -82,22 +85,22 @@ def is_read_again(program: Program, sample: Any, number: int) -> bool:
     """Whether `finish` goes over a field's values, which should then stay in the cache."""
     field = program.fields[number]
     for channel in range(field.first_channel, field.first_channel + field.channels):
-        for own in range(len(program.tones)):
-            drawn = tones.draw(program.tones[own], sample.seed, channel)
-            if program.touches[own, number] and drawn.applies:
+        for step in range(len(program.intensity_steps)):
+            drawn = intensity.draw(program.intensity_steps[step], sample.seed, channel)
+            if program.step_applies[step, number] and drawn.applies:
                 return True
     return sample.way == INTO_BOX or field.work >= 0 or sample.has_gaps != 0
 
 
 @jit
-def _brighten(
+def _apply_intensity_steps(
     program: Program, sample: Any, field: int, channel: int, values: int, scratch: Scratch
 ) -> None:
-    for number in range(len(program.tones)):
-        tone = program.tones[number]
-        drawn = tones.draw(tone, sample.seed, program.fields[field].first_channel + channel)
-        if drawn.applies and program.touches[number, field]:
-            tones.apply(tone, drawn, values, program.size, sample.has_gaps != 0, scratch.spare)
+    for number in range(len(program.intensity_steps)):
+        step = program.intensity_steps[number]
+        drawn = intensity.draw(step, sample.seed, program.fields[field].first_channel + channel)
+        if drawn.applies and program.step_applies[number, field]:
+            intensity.apply(step, drawn, values, program.size, sample.has_gaps != 0, scratch.spare)
 
 
 @lean_jit
@@ -123,7 +126,7 @@ def _swap(work: int, field: Any, voxels: int) -> None:
                 kept = peek_bits(first, itemsize)
                 poke_bits(first, peek_bits(second, itemsize), itemsize)
                 poke_bits(second, kept, itemsize)
-        elif itemsize == 1:  # On its own, this loop is vectorised.
+        elif itemsize == 1:  # A separate loop, so that it is vectorised.
             for at in range(voxels):
                 poke_bits(work + at, _swapped(peek8(work + at), a, b), 1)
         else:
@@ -137,8 +140,8 @@ def _swapped(value: int, a: int, b: int) -> int:
 
 
 @lean_jit
-def _deliver(work: int, field: Any, voxels: int, output: int, scratch: Scratch) -> None:
-    """Put the channels last, or give floats another width, or both."""
+def _write_output(work: int, field: Any, voxels: int, output: int, scratch: Scratch) -> None:
+    """Copy a work array to the output, with its channels last or in another float type."""
     size, room = field.output_itemsize, address_of(scratch.places)
     to_channel, to_voxel = (1, field.channels) if field.channels_last else (voxels, 1)
     for start in range(0, voxels, _RUN):
@@ -160,7 +163,7 @@ def _deliver(work: int, field: Any, voxels: int, output: int, scratch: Scratch) 
 
 @inner_jit
 def _convert(source: int, count: int, field: Any, target: int) -> None:
-    """From float32. Gaps are left only on the way to float64, whose fill float32 may not hold."""
+    """Convert from float32. Gaps are filled here for float64, whose fill float32 may not hold."""
     if field.output_itemsize == 8:
         for at in range(count):
             value = np.float64(peek_float(source + 4 * at))

@@ -1,4 +1,4 @@
-"""Make a stretch of one channel of an image, from its box and the places that `locate` found.
+"""Interpolate a stretch of one image channel, at the positions that `locate` found.
 
 A voxel is a gap if the nearest one in the box is. Otherwise gaps get no weight.
 """
@@ -25,33 +25,35 @@ _FLOAT = 4
 
 
 @lean_jit
-def interpolate(box: int, sample: Any, places: Any, count: int, is_solid: bool, out: int) -> None:
-    """Linearly. Unless `is_solid`, every place lies within one slice."""
+def interpolate(
+    box: int, sample: Any, places: Any, count: int, crosses_slices: bool, out: int
+) -> None:
+    """Interpolate linearly: in 3D if `crosses_slices`, and else within one slice."""
     plane, pitch = _FLOAT * sample.strides[1], _FLOAT * sample.strides[2]
-    unsound = floats(0)
+    not_finite = floats(0)
     for at in range(0, count, LANES):
         corners = address_of(places.corner) + 4 * at
         z, y, x = shares_at(places, at)
         value = _mix(_in_row(box, corners, x), _in_row(box + pitch, corners, x), y)
-        if is_solid:
+        if crosses_slices:
             behind = box + plane
             value = _mix(
                 value, _mix(_in_row(behind, corners, x), _in_row(behind + pitch, corners, x), y), z
             )
-        unsound += value * 0  # NaN after a gap, or after values too large to subtract.
+        not_finite += value * 0  # NaN after a gap, or after values too large to subtract.
         is_outside = load_ints(address_of(places.inside) + 4 * at) == 0
         store_some(out + _FLOAT * at, count - at, where(is_outside, np.nan, value))
-    if true_lanes(unsound != 0):
-        _mend(box, plane, pitch, places, count, out)
+    if true_lanes(not_finite != 0):
+        _redo_near_gaps(box, plane, pitch, places, count, out)
 
 
 @lean_jit
-def _mend(box: int, plane: int, pitch: int, places: Any, count: int, out: int) -> None:
+def _redo_near_gaps(box: int, plane: int, pitch: int, places: Any, count: int, out: int) -> None:
     for at in range(0, count, LANES):
         value = load_some(out + _FLOAT * at, count - at)
-        is_unsound = (value * 0 != 0) & (load_ints(address_of(places.inside) + 4 * at) != 0)
-        if true_lanes(is_unsound):
-            value = where(is_unsound, _around_gaps(box, plane, pitch, places, at), value)
+        needs_redo = (value * 0 != 0) & (load_ints(address_of(places.inside) + 4 * at) != 0)
+        if true_lanes(needs_redo):
+            value = where(needs_redo, _around_gaps(box, plane, pitch, places, at), value)
             store_some(out + _FLOAT * at, count - at, value)
 
 

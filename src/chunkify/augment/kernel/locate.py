@@ -24,7 +24,7 @@ from chunkify.native.vectors import (
 )
 
 STRETCH = 256
-"""Within so few voxels float32 is precise enough, however long the row is."""
+"""The most voxels of a row that are resampled at once. Over so few, float32 is precise enough."""
 PLACES = np.dtype(
     [
         ("corner", "i4", STRETCH),  # The first of the eight voxels around it.
@@ -44,7 +44,7 @@ _REACH = 1 << 22  # Further than a stretch goes, and exact in float32 with a hal
 
 
 class _Axis(NamedTuple):
-    """A stretch on one axis of the box. All but `origin` count from that voxel."""
+    """A stretch's path on one axis of the box. The other fields are relative to `origin`."""
 
     origin: int
     start: Any
@@ -55,7 +55,7 @@ class _Axis(NamedTuple):
 
 @lean_jit
 def locate(sample: Any, index: Any, count: int, places: Any) -> bool:
-    """For `count` voxels from an index of the window, and the rest of the last vector.
+    """Fill in `places` for `count` voxels from an index of the window, rounded up to vectors.
 
     Returns whether all of them are inside the box.
     """
@@ -85,7 +85,7 @@ def locate(sample: Any, index: Any, count: int, places: Any) -> bool:
 
 @inner_jit
 def shares_at(places: Any, at: int) -> tuple[Any, Any, Any]:
-    """One vector of them for each axis."""
+    """The interpolation weights from `at` on, as one vector for each axis."""
     first = address_of(places.shares) + 4 * at
     return load(first), load(first + _AXIS_BYTES), load(first + 2 * _AXIS_BYTES)
 
@@ -94,8 +94,8 @@ def shares_at(places: Any, at: int) -> tuple[Any, Any, Any]:
 def _axis(sample: Any, index: Any, axis: int) -> _Axis:
     matrix, last = sample.matrix, sample.size[axis] - 1
     start = matrix[axis, 3]
-    for own in range(3):
-        start += matrix[axis, own] * index[own]
+    for window_axis in range(3):
+        start += matrix[axis, window_axis] * index[window_axis]
     origin = int(min(start, last)) if start > 0 else 0
     low, high = max(-origin, -_REACH), min(last - origin, _REACH)
     return _Axis(origin, floats(start - origin), floats(matrix[axis, 2]), floats(low), floats(high))

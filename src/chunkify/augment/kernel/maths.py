@@ -35,7 +35,7 @@ def _polynomial(x: Any, coefficients: tuple[float, ...]) -> Any:
 
 @inner_jit
 def log2(x: Any) -> Any:
-    """For positive, normal numbers."""
+    """The base-2 logarithm of positive, normal numbers."""
     # The exponent that leaves a factor between the square roots of a half and of two.
     biased = bits_of(x) + ((127 << _MANTISSA_BITS) - _ROOT_HALF_BITS)
     exponent = (biased >> _MANTISSA_BITS) - 127
@@ -45,7 +45,7 @@ def log2(x: Any) -> Any:
 
 @inner_jit
 def exp2(x: Any) -> Any:
-    """For numbers up to 127. Below -126, and for NaN, it gives about 1e-38."""
+    """2 to the power of `x`, up to 127. Below -126, and for NaN, it gives about 1e-38."""
     x = maximum(x, -126)
     whole = floor(x)
     rest = x - whole
@@ -55,6 +55,6 @@ def exp2(x: Any) -> Any:
 
 @inner_jit
 def cosine_and_sine(angle: Any) -> tuple[Any, Any]:
-    """For angles within a quarter turn of 0."""
+    """The cosine and sine of angles within a quarter turn of 0."""
     square = angle * angle
     return _polynomial(square, _COSINE), _polynomial(square, _SINE) * angle

@@ -18,7 +18,7 @@ SAMPLE = np.dtype(
         ("seed", "u8"),
         ("way", "i8"),
         ("mirrored", "i8"),  # Whether left and right are exchanged.
-        ("has_gaps", "i8"),  # If not, it surely has none.
+        ("has_gaps", "i8"),  # Whether it may have gaps.
         ("low", "i8", 3),  # The box's corner in the case,
         ("size", "i8", 3),  # its shape,
         ("strides", "i8", 3),  # and the values to the next channel, slice and row, if any.
@@ -47,10 +47,10 @@ FIELD = np.dtype(
 )
 """One output of a batch."""
 
-TONE = np.dtype(
+INTENSITY_STEP = np.dtype(
     [
         ("kind", "i8"),
-        ("stream", "i8"),  # Which of a sample's random numbers are its own.
+        ("stream", "i8"),  # Which of a sample's random streams it draws from.
         ("p", "f8"),
         ("channel_p", "f8"),
         ("low", "f8"),
@@ -65,14 +65,14 @@ TONE = np.dtype(
 
 
 class Program(NamedTuple):
-    """What is the same for every sample."""
+    """The tables that describe a pipeline to the kernel. They are the same for every sample."""
 
     steps: np.ndarray
     """The read kernel's table of steps, for each way to read."""
     fields: np.ndarray
-    tones: np.ndarray
-    touches: np.ndarray
-    """Whether each tone applies to each field."""
+    intensity_steps: np.ndarray
+    step_applies: np.ndarray
+    """Whether each intensity step applies to each field."""
     class_layers: np.ndarray
     """For the channels of all fields, whether each holds classes within an interpolated field."""
     size: np.ndarray

@@ -17,8 +17,8 @@ from chunkify.native.vectors import prefetch
 _AHEAD = 3  # Slices, or rows if there are none to cross.
 
 
-class _Route(NamedTuple):
-    is_solid: bool
+class _SweepState(NamedTuple):
+    crosses_slices: bool
     """Whether places lie between the box's slices."""
     ahead: int
     tiles: np.ndarray
@@ -37,7 +37,7 @@ def box_of(program: Program, sample: Any, number: int, scratch: Scratch) -> int:
 
 @jit
 def warp(program: Program, sample: Any, works: np.ndarray, scratch: Scratch) -> None:
-    """`works` has the address of each field's work array."""
+    """Resample a sample's boxes into the work arrays, whose addresses are in `works`."""
     if max(sample.smoothing[0], sample.smoothing[1], sample.smoothing[2]) > 1:
         _smooth(program, sample, scratch)
     bends = np.empty((0, 0, 0, 0), np.float32)
@@ -50,7 +50,7 @@ def warp(program: Program, sample: Any, works: np.ndarray, scratch: Scratch) -> 
 
 @jit
 def _smooth(program: Program, sample: Any, scratch: Scratch) -> None:
-    """Such a sample's box has no room between its rows, and all of it is decoded."""
+    """Filter the image boxes against aliasing. They must be contiguous and wholly decoded."""
     taps = (
         filters.tent(sample.size[0], sample.smoothing[0]),
         filters.tent(sample.size[1], sample.smoothing[1]),
@@ -73,24 +73,24 @@ def _sweep(
     bends: np.ndarray,
     tiles: np.ndarray,
 ) -> None:
-    """Through all slices in bands of rows, so that the part of the box in use stays cached."""
+    """Resample the window in bands of rows, so that the part of the box in use stays cached."""
     size, places = program.size, scratch.places[0]
-    is_solid = sample.size[0] > 1 and (is_bent(sample) or not _keeps_slices(sample))
-    route = _Route(is_solid, _look_ahead(sample, is_solid), tiles)
+    crosses_slices = sample.size[0] > 1 and (is_bent(sample) or not _keeps_slices(sample))
+    state = _SweepState(crosses_slices, _look_ahead(sample, crosses_slices), tiles)
     for x in range(0, size[2], STRETCH):
         count = min(STRETCH, size[2] - x)
         for top in range(0, size[1], TILE):
             for z in range(size[0]):
                 if z % TILE == 0:
-                    _survey(program, sample, scratch, (z, top, x), count, tiles)
+                    _classify_tiles(program, sample, scratch, (z, top, x), count, tiles)
                 for y in range(top, min(top + TILE, size[1])):
                     if len(bends):
                         bend_stretch(bends, size, program.bend_scale, (z, y, x), count, places)
-                    _stretch(program, sample, works, scratch, route, (z, y, x), count)
+                    _resample_stretch(program, sample, works, scratch, state, (z, y, x), count)
 
 
 @lean_jit
-def _survey(
+def _classify_tiles(
     program: Program, sample: Any, scratch: Scratch, corner: Any, count: int, tiles: np.ndarray
 ) -> None:
     """Find the class of each tile from a corner along a stretch, in each channel of bytes."""
@@ -105,12 +105,12 @@ def _survey(
 
 
 @inner_jit
-def _stretch(
+def _resample_stretch(
     program: Program,
     sample: Any,
     works: np.ndarray,
     scratch: Scratch,
-    route: _Route,
+    state: _SweepState,
     index: tuple[int, int, int],
     count: int,
 ) -> None:
@@ -124,8 +124,8 @@ def _stretch(
             done = ((channel * size[0] + z) * size[1] + y) * size[2] + x
             out = works[number] + done * field.itemsize
             if field.interpolated and not program.class_layers[field.first_channel + channel]:
-                _prefetch(box, route.ahead, places, y % 2, count)
-                interpolate(box, sample, places, count, route.is_solid, out)
+                _prefetch(box, state.ahead, places, y % 2, count)
+                interpolate(box, sample, places, count, state.crosses_slices, out)
             else:
                 take(
                     box,
@@ -133,10 +133,10 @@ def _stretch(
                     sample,
                     places,
                     count,
-                    route.tiles[field.first_channel + channel],
+                    state.tiles[field.first_channel + channel],
                     out,
                 )
-                fill = field.gap if field.interpolated else field.fill  # Those are filled last.
+                fill = field.gap if field.interpolated else field.fill  # Images are filled last.
                 if field.gap != fill or not is_inside:
                     fill_gaps(field, fill, places, count, out)
             box += field.itemsize * sample.strides[0]
@@ -152,11 +152,11 @@ def _keeps_slices(sample: Any) -> bool:
 
 
 @inner_jit
-def _look_ahead(sample: Any, is_solid: bool) -> int:
-    """How far on in the box the sweep will soon be; 0 where the processor can tell by itself."""
+def _look_ahead(sample: Any, crosses_slices: bool) -> int:
+    """The offset in the box to prefetch at, or 0 where the processor predicts the reads."""
     if sample.matrix[0, 2] == 0 and sample.matrix[1, 2] == 0:
         return 0
-    offset, along = 0, 0 if is_solid else 1
+    offset, along = 0, 0 if crosses_slices else 1
     for axis, stride in enumerate((sample.strides[1], sample.strides[2], 1)):
         offset += round(_AHEAD * sample.matrix[axis, along]) * stride
     return offset
@@ -164,6 +164,6 @@ def _look_ahead(sample: Any, is_solid: bool) -> int:
 
 @inner_jit
 def _prefetch(box: int, ahead: int, places: Any, first: int, count: int) -> None:
-    """Every other voxel is enough, since a line of the cache serves several."""
+    """Prefetch for every other voxel, which is enough since a cache line serves several."""
     for at in range(first, count if ahead else 0, 2):
         prefetch(box + 4 * (ahead + places.corner[at]))

@@ -44,7 +44,7 @@ class Draw(NamedTuple):
     amounts: tuple[float, float, float]
     """A blur has one for each axis. Other steps use the first."""
     seed: Any
-    """The channel's own, for noise."""
+    """The seed of this channel's noise."""
 
 
 class _Moments(NamedTuple):
@@ -55,17 +55,17 @@ class _Moments(NamedTuple):
 
 
 @lean_jit
-def draw(tone: Any, sample_seed: Any, channel: int) -> Draw:
-    seed = scramble(sample_seed, tone.stream)
-    own = scramble(seed, 1 + channel)
-    applies = uniform(seed, 0) < tone.p and uniform(own, 0) < tone.channel_p
-    source = own if tone.per_channel else scramble(seed, _SHARED)
-    low, high = tone.low, tone.high
-    if tone.kind in (GAIN, CONTRAST, GAMMA) and low < 1 < high:  # Down is as likely as up.
+def draw(step: Any, sample_seed: Any, channel: int) -> Draw:
+    seed = scramble(sample_seed, step.stream)
+    channel_seed = scramble(seed, 1 + channel)
+    applies = uniform(seed, 0) < step.p and uniform(channel_seed, 0) < step.channel_p
+    source = channel_seed if step.per_channel else scramble(seed, _SHARED)
+    low, high = step.low, step.high
+    if step.kind in (GAIN, CONTRAST, GAMMA) and low < 1 < high:  # Down is as likely as up.
         low, high = (low, 1.0) if uniform(source, 4) < 0.5 else (1.0, high)
-    first = high * normal(source, 1) if tone.kind == OFFSET else _between(low, high, source, 1)
+    first = high * normal(source, 1) if step.kind == OFFSET else _between(low, high, source, 1)
     amounts = first, _between(low, high, source, 2), _between(low, high, source, 3)
-    return Draw(applies, amounts, scramble(own, 5))
+    return Draw(applies, amounts, scramble(channel_seed, 5))
 
 
 @inner_jit
@@ -75,36 +75,36 @@ def _between(low: float, high: float, seed: Any, number: int) -> float:
 
 @jit
 def apply(
-    tone: Any, drawn: Draw, values: int, size: np.ndarray, has_gaps: bool, spare: np.ndarray
+    step: Any, drawn: Draw, values: int, size: np.ndarray, has_gaps: bool, spare: np.ndarray
 ) -> None:
     count, amount = size[0] * size[1] * size[2], drawn.amounts[0]
-    if tone.kind == GAIN:
-        _stretch(values, count, 0.0, amount, 0.0, -np.inf, np.inf)
-    elif tone.kind == OFFSET:
-        _stretch(values, count, 0.0, 1.0, amount, -np.inf, np.inf)
-    elif tone.kind == CONTRAST:
-        own = _moments(values, count, True)
-        _stretch(values, count, own.mean, amount, own.mean, own.low, own.high)
-    elif tone.kind == GAMMA:
-        _gamma(values, count, amount, tone.invert, tone.keep_stats)
-    elif tone.kind == NOISE:
+    if step.kind == GAIN:
+        _rescale(values, count, 0.0, amount, 0.0, -np.inf, np.inf)
+    elif step.kind == OFFSET:
+        _rescale(values, count, 0.0, 1.0, amount, -np.inf, np.inf)
+    elif step.kind == CONTRAST:
+        stats = _moments(values, count, True)
+        _rescale(values, count, stats.mean, amount, stats.mean, stats.low, stats.high)
+    elif step.kind == GAMMA:
+        _gamma(values, count, amount, step.invert, step.keep_stats)
+    elif step.kind == NOISE:
         _add_noise(values, count, amount, drawn.seed)
     else:
-        taps = _taps(tone, drawn, size, 0), _taps(tone, drawn, size, 1), _taps(tone, drawn, size, 2)
+        taps = _taps(step, drawn, size, 0), _taps(step, drawn, size, 1), _taps(step, drawn, size, 2)
         filters.apply(values, taps, has_gaps, spare)
 
 
 @jit
-def _taps(tone: Any, drawn: Draw, size: np.ndarray, axis: int) -> filters.Taps:
-    if tone.axes[axis] and tone.kind == BLUR:
+def _taps(step: Any, drawn: Draw, size: np.ndarray, axis: int) -> filters.Taps:
+    if step.axes[axis] and step.kind == BLUR:
         return filters.gaussian(size[axis], drawn.amounts[axis])
-    if tone.axes[axis] and tone.kind == LOW_RESOLUTION:
+    if step.axes[axis] and step.kind == LOW_RESOLUTION:
         return filters.coarsened(size[axis], drawn.amounts[0])
     return filters.tent(size[axis], 1.0)
 
 
 @lean_jit
-def _stretch(
+def _rescale(
     values: int, count: int, origin: float, gain: float, base: float, low: float, high: float
 ) -> None:
     for at in range(0, count, LANES):
@@ -114,7 +114,7 @@ def _stretch(
 
 @lean_jit
 def _gamma(values: int, count: int, power: float, invert: bool, keep_stats: bool) -> None:
-    """A power of each value's share of the range, from its lower end or, inverted, its upper."""
+    """Raise each value's share of the range to a power. With `invert`, count from the top."""
     before = _moments(values, count, keep_stats)
     if not before.low < before.high:
         return
@@ -128,12 +128,12 @@ def _gamma(values: int, count: int, power: float, invert: bool, keep_stats: bool
     if keep_stats:
         after = _moments(values, count, True)
         gain = before.deviation / max(after.deviation, _TINY)
-        _stretch(values, count, after.mean, gain, before.mean, -np.inf, np.inf)
+        _rescale(values, count, after.mean, gain, before.mean, -np.inf, np.inf)
 
 
 @lean_jit
 def _add_noise(values: int, count: int, sigma: float, seed: Any) -> None:
-    """Each pair of numbers goes to a voxel of the first half and one of the second."""
+    """Add Gaussian noise. Each pair of draws goes to one voxel in each half of the array."""
     half = (count + 1) // 2
     for at in range(0, half, LANES):
         first, second = normal_pairs(seed, at)
@@ -148,7 +148,7 @@ def _add(address: int, count: int, amounts: Any) -> None:
 
 @lean_jit
 def _moments(values: int, count: int, with_mean: bool) -> _Moments:
-    """Of the values that are no gaps. Blocks are merged by the method of Chan and others."""
+    """The range, mean and deviation without the gaps. Blocks are merged by Chan's method."""
     low, high = floats(np.inf), floats(-np.inf)
     counted = mean = squares = 0.0
     for start in range(0, count, _BLOCK):
@@ -160,20 +160,24 @@ def _moments(values: int, count: int, with_mean: bool) -> _Moments:
             if with_mean:
                 sums += where(value == value, value * (1 / _BLOCK), 0)  # It cannot overflow.
                 counts += where(value == value, 1, 0)
-        own_count = float(total(counts))
-        if own_count:
-            guess = np.float64(total(sums)) * _BLOCK / own_count
+        block_count = float(total(counts))
+        if block_count:
+            guess = np.float64(total(sums)) * _BLOCK / block_count
             span = max(np.float64(highest(high)) - lowest(low), _TINY)
-            own_mean, own_squares = _about(block, length, guess, own_count, span)
-            step, counted = own_mean - mean, counted + own_count
-            mean += step * own_count / counted
-            squares += own_squares + step * step * own_count * (counted - own_count) / counted
+            block_mean, block_squares = _block_moments(block, length, guess, block_count, span)
+            delta, counted = block_mean - mean, counted + block_count
+            mean += delta * block_count / counted
+            squares += (
+                block_squares + delta * delta * block_count * (counted - block_count) / counted
+            )
     deviation = math.sqrt(max(squares, 0.0) / max(counted - 1, 1.0))
     return _Moments(float(lowest(low)), float(highest(high)), mean, deviation)
 
 
 @inner_jit
-def _about(block: int, length: int, guess: float, count: float, span: float) -> tuple[float, float]:
+def _block_moments(
+    block: int, length: int, guess: float, count: float, span: float
+) -> tuple[float, float]:
     """A block's mean and its sum of squares about that, from a guess that is near the mean.
 
     Offsets count in units of the values' span, so that their squares fit in float32.
