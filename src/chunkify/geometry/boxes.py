@@ -50,7 +50,7 @@ def corners(box: Box) -> np.ndarray:
 
 
 def first_index(where: np.ndarray, box: Box) -> Shape:
-    """The first place that is true in an array which holds a box."""
+    """The index of the first true value of `where`, an array that covers `box`."""
     index = np.unravel_index(where.argmax(), where.shape)
     return tuple(np.add(index, box_start(box)).tolist())
 
@@ -98,7 +98,7 @@ def slab_shape(shape: Shape, unit: Shape, voxels: int, order: Sequence[int] = ()
 
 
 def parse_extent(value: Any, option: str, ndim: int | None = None) -> Patch:
-    """A size given as `96`, `(32, None)` or `"32,all"`. With `ndim`, one number is repeated."""
+    """Parse a size such as `96`, `(32, None)` or `"32,all"`. With `ndim`, one number repeats."""
     try:
         parts = re.split(r"\s*[,x]\s*", value.strip().lower()) if isinstance(value, str) else value
         edges = tuple(

@@ -74,15 +74,15 @@ class Grid:
 
     @property
     def middle(self) -> np.ndarray:
-        """Its world position."""
+        """The world position of the grid's centre."""
         return self.to_world((np.array(self.shape) - 1) / 2)
 
     def to_world(self, indexes: np.ndarray) -> np.ndarray:
-        """With the axes last."""
+        """The world positions of indexes, whose coordinates are on the last axis."""
         return indexes @ self.affine[:-1, :-1].T + self.affine[:-1, -1]
 
     def to_indexes(self, world: np.ndarray) -> np.ndarray:
-        """The inverse of `to_world`. A longitude counts as it does here, such as from 0 to 360."""
+        """The inverse of `to_world`. Longitudes are wrapped to the grid's range, as 0 to 360."""
         if is_in_degrees(self.crs):
             world = nearest_longitudes(world, self.middle[0])
         inverse = np.linalg.inv(self.affine)

@@ -8,7 +8,7 @@ from chunkify.geometry.boxes import ceil_div
 
 
 def key_of(*parts: object) -> int:
-    """A 64-bit key. Unlike `seed + epoch`, no two lists of parts share one."""
+    """Hash the parts to a 64-bit key. Unlike `seed + epoch`, other parts give another key."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
@@ -21,7 +21,7 @@ def scramble(key: int | np.ndarray, indexes: np.ndarray) -> np.ndarray:
 
 
 def uniform(key: int | np.ndarray, indexes: np.ndarray) -> np.ndarray:
-    """Numbers in [0, 1)."""
+    """A uniform number in [0, 1) for each index."""
     return (scramble(key, indexes) >> np.uint64(11)) * 2.0**-53
 
 
@@ -31,7 +31,7 @@ def choose(draws: np.ndarray, cumulative: np.ndarray) -> np.ndarray:
 
 
 def permute(key: int, indexes: np.ndarray, count: int) -> np.ndarray:
-    """Where a shuffle of `range(count)` takes the indexes: a Feistel network, walked into range."""
+    """Where a shuffle of `range(count)` sends the indexes: a cycle-walking Feistel network."""
     half = np.uint64(max(2, ceil_div((count - 1).bit_length(), 2)))
     low = (np.uint64(1) << half) - np.uint64(1)
     keys = [key_of(key, number) for number in range(6)]

@@ -1,4 +1,4 @@
-"""Find rows of a table without going through all of it for each question."""
+"""Look up a table's rows by value or by box, without scanning it each time."""
 
 import numpy as np
 

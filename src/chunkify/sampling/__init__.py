@@ -1,1 +1,1 @@
-"""Which windows: arithmetic on shapes and indexes."""
+"""Choose the windows to read, by arithmetic on shapes and indexes."""

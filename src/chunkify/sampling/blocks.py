@@ -24,12 +24,12 @@ Boxes = tuple[np.ndarray, np.ndarray]
 """One box a row, from the first array's corner up to the second's."""
 
 _UNUSED = -1
-_MOST_PAIRS = 1 << 20  # Of a block and a hole, compared at once.
+_MOST_PAIRS = 1 << 20  # Pairs of a block and a hole that are compared at once.
 
 
 @dataclass(frozen=True)
 class _Lattice:
-    """One case's own blocks. The last on an axis takes the remainder."""
+    """The grid of blocks of one case. The last block on an axis takes the remainder."""
 
     shape: np.ndarray
     edge: np.ndarray
@@ -48,7 +48,7 @@ class _Lattice:
         return self.trimmed[0][tuple(places.T)], self.trimmed[1][tuple(places.T)]
 
     def whole_on(self, side: int) -> np.ndarray:
-        """Which blocks are on a side with all of their ground."""
+        """Which blocks are on a side, and were not cut back."""
         places = np.argwhere(np.ones(self.sides.shape, bool))
         is_whole = np.equal(self.boxes(places), self.whole_boxes(places)).all(axis=(0, 2))
         return (self.sides == side) & is_whole.reshape(self.sides.shape)
@@ -58,7 +58,7 @@ class _Lattice:
         return places * self.edge, np.where(is_last, self.shape, (places + 1) * self.edge)
 
     def count_under(self, chosen: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        """How many of the chosen blocks each box touches. Its corners need not be whole."""
+        """How many of the chosen blocks each box touches. Corners may be fractional."""
         low, high = np.maximum(low + TOLERANCE, 0), np.minimum(high - TOLERANCE, self.shape)
         meets = (low < high).all(axis=1)
         first, last = self.places(low[meets]), self.places(high[meets]) + 1
@@ -77,18 +77,18 @@ class SplitBlocks:
         """For each case that was cut back, the earlier cases that it overlaps."""
         self._first_on_grid: dict[int, int] = {}
         self._grids: dict[int, Grid] = {}
-        self._is_roomy = functools.cache(self._roomy_cases)
+        self._can_lend = functools.cache(self._cases_that_can_lend)
         self._borrowed = functools.lru_cache(maxsize=1024)(self._borrow)
         if index.schema.kind == "raster":
-            self._share_ground()
+            self._resolve_overlaps()
 
     def boxes(self, case: int, side: int, size: Shape) -> Boxes:
         """The boxes of a case that are on a side, and can hold a window."""
         case = self._first_on_grid.get(case, case)
-        own = self._checked_lattice(case, size)
-        low, high = own.boxes(np.argwhere(own.sides == side))
-        roomy = (high - low >= np.minimum(size, own.shape)).all(axis=1)
-        parts = [(low[roomy], high[roomy])]
+        lattice = self._checked_lattice(case, size)
+        low, high = lattice.boxes(np.argwhere(lattice.sides == side))
+        fits_window = (high - low >= np.minimum(size, lattice.shape)).all(axis=1)
+        parts = [(low[fits_window], high[fits_window])]
         for lender in self._lenders(case, size):
             parts.append(self._borrowed(case, lender, side, size)[1])
         lows, highs = zip(*parts, strict=True)
@@ -97,15 +97,15 @@ class SplitBlocks:
     def holds(self, case: int, side: int, starts: np.ndarray, size: Shape) -> np.ndarray:
         """Which windows touch only blocks of this side."""
         case = self._first_on_grid.get(case, case)
-        own, held = self._checked_lattice(case, size), np.ones(len(starts), bool)
+        lattice, held = self._checked_lattice(case, size), np.ones(len(starts), bool)
         for corner in itertools.product(*((0, n - 1) for n in size)):
-            places = own.places(starts + corner)
-            held &= own.sides[tuple(places.T)] == side
-            if own.trimmed:
-                block = own.whole_boxes(places)
+            places = lattice.places(starts + corner)
+            held &= lattice.sides[tuple(places.T)] == side
+            if lattice.trimmed:
+                block = lattice.whole_boxes(places)
                 part = np.clip(starts, *block), np.clip(starts + size, *block)
-                held &= _within(*part, *own.boxes(places))
-        window = np.clip(starts, 0, own.shape), np.clip(starts + size, 0, own.shape)
+                held &= _within(*part, *lattice.boxes(places))
+        window = np.clip(starts, 0, lattice.shape), np.clip(starts + size, 0, lattice.shape)
         for lender in self._lenders(case, size):
             theirs = self._lattice(lender)
             low, high = footprints(self._grids[case], self._grids[lender], *window)
@@ -118,12 +118,12 @@ class SplitBlocks:
     ) -> tuple[Boxes, np.ndarray]:
         """The box around each point, and whether it is one of those that `boxes` gives."""
         case = self._first_on_grid.get(case, case)
-        own = self._lattice(case)
-        places = own.places(points)
-        (low, high), found = own.boxes(places), own.sides[tuple(places.T)] == side
-        if own.trimmed:
-            roomy = (high - low >= np.minimum(size, own.shape)).all(axis=1)
-            found &= roomy & _within(points, points + 1, low, high)
+        lattice = self._lattice(case)
+        places = lattice.places(points)
+        (low, high), found = lattice.boxes(places), lattice.sides[tuple(places.T)] == side
+        if lattice.trimmed:
+            fits_window = (high - low >= np.minimum(size, lattice.shape)).all(axis=1)
+            found &= fits_window & _within(points, points + 1, low, high)
         for lender in self._lenders(case, size):
             theirs = self._lattice(lender)
             numbers, (their_low, their_high) = self._borrowed(case, lender, side, size)
@@ -137,7 +137,8 @@ class SplitBlocks:
             found |= inside
         return (low, high), found
 
-    def _share_ground(self) -> None:
+    def _resolve_overlaps(self) -> None:
+        """Cut back each case whose blocks overlap another side's blocks in an earlier case."""
         firsts: dict[object, int] = {}
         for case in self._blocks.cases(len(self._index)).tolist():
             grid = self._index.grid(case)
@@ -152,9 +153,9 @@ class SplitBlocks:
             case, neighbours = int(cases[at]), cases[others]
             sides = self._lattice(case).sides.reshape(-1)
             touched, leaks = np.zeros(len(sides), bool), False
-            for side, touches in self._touches(case, neighbours.tolist()):
-                touched |= touches
-                leaks |= bool((touches & (sides != side)).any())
+            for side, overlaps in self._overlaps_by_side(case, neighbours.tolist()):
+                touched |= overlaps
+                leaks |= bool((overlaps & (sides != side)).any())
                 if leaks and touched.all():
                     break
             if leaks:
@@ -162,9 +163,9 @@ class SplitBlocks:
                 self._overlapped[case] = neighbours
 
     def _cut_back(self, case: int, holes: Boxes, touched: np.ndarray) -> _Lattice:
-        """Each touched block becomes its largest box that is outside the holes, taken in order."""
-        own = self._lattice(case)
-        low, high = own.boxes(np.argwhere(np.ones(own.sides.shape, bool)))
+        """Shrink each touched block to its largest box outside the holes, taken in order."""
+        lattice = self._lattice(case)
+        low, high = lattice.boxes(np.argwhere(np.ones(lattice.sides.shape, bool)))
         (hole_low, hole_high), rows = holes, np.flatnonzero(touched)
         while len(rows) and len(hole_low):
             low[rows], high[rows] = _largest_outside(
@@ -178,21 +179,21 @@ class SplitBlocks:
                 meets = np.asarray(((first < high[rows]) & (low[rows] < last)).all(axis=2))
                 cuts = meets.any(axis=1)
                 hole_low, hole_high = hole_low[cuts], hole_high[cuts]
-        sides = np.where((low < high).all(axis=1), own.sides.reshape(-1), _UNUSED)
-        shape = *own.sides.shape, -1
+        sides = np.where((low < high).all(axis=1), lattice.sides.reshape(-1), _UNUSED)
+        shape = *lattice.sides.shape, -1
         trimmed = low.reshape(shape), high.reshape(shape)
-        return replace(own, sides=sides.reshape(own.sides.shape), trimmed=trimmed)
+        return replace(lattice, sides=sides.reshape(lattice.sides.shape), trimmed=trimmed)
 
     def _lenders(self, case: int, size: Shape) -> list[int]:
-        """The overlapped cases that have more than strips left."""
+        """The earlier cases whose blocks this case borrows, except those cut to thin strips."""
         if case not in self._overlapped:
             return []
         neighbours = self._overlapped[case]
-        return list(neighbours[self._is_roomy(size)[neighbours]].tolist())
+        return list(neighbours[self._can_lend(size)[neighbours]].tolist())
 
-    def _roomy_cases(self, size: Shape) -> np.ndarray:
+    def _cases_that_can_lend(self, size: Shape) -> np.ndarray:
         """Which cases have a block that is whole, or that may hold a window of the finest case."""
-        is_roomy = np.ones(len(self._index), bool)
+        can_lend = np.ones(len(self._index), bool)
         pixels = {case: np.array(grid.spacing) for case, grid in self._grids.items()}
         has_one_unit = len({grid.crs for grid in self._grids.values()}) == 1
         finest = min(map(min, pixels.values())) if has_one_unit else 0
@@ -203,13 +204,15 @@ class SplitBlocks:
             low, high = lattice.boxes(places)
             is_whole = np.equal((low, high), lattice.whole_boxes(places)).all(axis=(0, 2))
             widths = ((high - low) * pixels[case]).min(axis=1)
-            is_roomy[case] = (is_whole | (widths >= (shortest - TOLERANCE) * finest)).any()
-        return is_roomy
+            can_lend[case] = (is_whole | (widths >= (shortest - TOLERANCE) * finest)).any()
+        return can_lend
 
-    def _touches(self, case: int, neighbours: list[int]) -> Iterator[tuple[int, np.ndarray]]:
-        """For each side of each neighbour, which of a case's own blocks touch it."""
-        own = self._lattice(case)
-        boxes = own.boxes(np.argwhere(np.ones(own.sides.shape, bool)))
+    def _overlaps_by_side(
+        self, case: int, neighbours: list[int]
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """For each side of each neighbour, which of this case's blocks overlap it."""
+        lattice = self._lattice(case)
+        boxes = lattice.boxes(np.argwhere(np.ones(lattice.sides.shape, bool)))
         for other in neighbours:
             theirs = self._lattice(other)
             low, high = footprints(self._grids[case], self._grids[other], *boxes)
@@ -245,13 +248,13 @@ class SplitBlocks:
         return numbers[usable], (low[usable], high[usable])
 
     def _checked_lattice(self, case: int, size: Shape) -> _Lattice:
-        own = self._lattice(case)
-        if ((own.edge < size) & (np.array(own.sides.shape) > 1)).any():
+        lattice = self._lattice(case)
+        if ((lattice.edge < size) & (np.array(lattice.sides.shape) > 1)).any():
             raise UsageError(
                 f"Blocks of {format_shape(self._blocks.size)} cannot hold windows of "
                 f"{format_shape(size)}. Split with larger blocks=."
             )
-        return own
+        return lattice
 
     def _lattice(self, case: int) -> _Lattice:
         if case not in self._lattices:

@@ -22,7 +22,7 @@ from chunkify.store.splits import View
 
 POSITIONS_CACHE_BYTES = 256 * MIB
 _CELL_EDGES, _LEAST_CELL_EDGE = (1, 4096, 64, 16), 16
-"""By the number of axes on which the window is more than one voxel long."""
+"""A cell's largest edge, by the number of axes on which the window is over one voxel long."""
 _FEW = 32
 """With fewer of a class's sampled positions in a view's blocks, those blocks are searched."""
 _READ_VALUES = 1 << 20
@@ -35,7 +35,7 @@ class _Sample(NamedTuple):
 
 
 class LabelledVoxels:
-    """Those of one label that lie in a view."""
+    """Draws voxels of one label's classes, within a view."""
 
     def __init__(self, view: View, regions: Regions, label: FieldSpec, size: Shape) -> None:
         from chunkify.store.read.reader import Reader
@@ -55,7 +55,7 @@ class LabelledVoxels:
         return {number for number, sample in self._samples(case).items() if len(sample.positions)}
 
     def draw(self, cases: np.ndarray, numbers: np.ndarray, draws: np.ndarray) -> np.ndarray:
-        """An index for each case and class, from two uniform numbers each."""
+        """Draw a voxel's index for each case and class, from two uniform numbers each."""
         points = np.empty((len(cases), len(self._size)), np.int64)
         is_complete = np.empty(len(cases), bool)
         rows_of = rows_by_value(cases)
@@ -90,7 +90,7 @@ class LabelledVoxels:
         return corners + np.column_stack(np.unravel_index(chosen % matches.shape[1], self._cell))
 
     def _read(self, cases: np.ndarray, starts: np.ndarray, shape: Shape) -> np.ndarray:
-        """`(boxes, channels, voxels)`."""
+        """Read boxes of the label, as `(boxes, channels, voxels)`."""
         values = np.empty((len(cases), len(self._label.channels), *shape), self._dtype)
         self._reader.read(cases, starts, [values])
         return values.reshape(*values.shape[:2], -1)
@@ -109,7 +109,7 @@ class LabelledVoxels:
         return samples | (self._search(case, steps) if steps else {})
 
     def _search(self, case: int, steps: dict[int, int]) -> dict[int, _Sample]:
-        """For some classes, every so many of their voxels in the view's blocks."""
+        """Scan the view's blocks, and keep every `steps[n]`-th voxel of each class `n`."""
         found: dict[int, list[np.ndarray]] = {n: [np.empty(0, np.int64)] for n in steps}
         chunk, shape = self._index.unit_of(case).layout.step, self._index.shapes[case]
         for low, high in zip(*self._regions.of_case(case), strict=True):
@@ -131,7 +131,7 @@ class LabelledVoxels:
 
 
 def _is_class(values: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """With several channels, channel k is class k + 1, and class 0 is where none is set."""
+    """Which voxels have their row's class. With several channels, k is class k + 1, and none 0."""
     if values.shape[1] == 1:
         return values[:, 0] == numbers[:, None].astype(values.dtype)
     matches = values[np.arange(len(values)), numbers - 1] == 1

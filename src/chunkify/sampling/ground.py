@@ -1,4 +1,4 @@
-"""Where georeferenced cases lie on one another."""
+"""Find where georeferenced cases overlap."""
 
 from collections.abc import Iterator
 
@@ -25,7 +25,7 @@ def footprints(
 
 
 class Outlines:
-    """The ground of many cases, which are numbered by their place in `grids`."""
+    """The outlines of many georeferenced cases, which are numbered by their place in `grids`."""
 
     def __init__(self, grids: list[Grid]) -> None:
         self._grids = grids
@@ -33,7 +33,7 @@ class Outlines:
         self._systems = np.unique([str(grid.crs) for grid in grids], return_inverse=True)[1]
 
     def bounds_in(self, case: int, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The `footprints` of other whole cases in one."""
+        """The bounds of other whole cases in one case's pixels, as `footprints` gives them."""
         low, high = np.empty((2, len(others), 2))
         for rows in rows_by_value(self._systems[others]).values():
             points, crs = self._points[others[rows]], self._grids[others[rows[0]]].crs
@@ -77,7 +77,7 @@ def _outlines(grids: list[Grid], inset: float) -> np.ndarray:
 
 
 def _bounds(grids: list[Grid]) -> tuple[np.ndarray, np.ndarray]:
-    """A box around each grid: in their one CRS, or else in space, which has no date line."""
+    """A box around each grid: in their shared CRS, or else in 3D, which has no date line."""
     # A tenth of a pixel inside, so that tiles which only touch are no neighbours.
     points = _outlines(grids, 0.1)
     systems = np.array([str(grid.crs) for grid in grids], object)
@@ -85,9 +85,9 @@ def _bounds(grids: list[Grid]) -> tuple[np.ndarray, np.ndarray]:
     if len(set(systems)) == 1 and not is_past_180:
         return points.min(axis=1), points.max(axis=1)
     for crs in set(systems):
-        own = points[systems == crs]
-        degrees = reproject_points(own.reshape(-1, 2), crs, "EPSG:4326")
-        points[systems == crs] = degrees.reshape(own.shape)
+        in_crs = points[systems == crs]
+        degrees = reproject_points(in_crs.reshape(-1, 2), crs, "EPSG:4326")
+        points[systems == crs] = degrees.reshape(in_crs.shape)
     east, north = np.moveaxis(np.radians(points), -1, 0)
     globe = np.stack(
         [np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)], -1

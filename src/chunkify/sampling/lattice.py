@@ -26,7 +26,7 @@ _CHECKED_AT_ONCE = 1 << 16
 
 
 class Lattice:
-    """Numbers the points of one lattice a region, in C order."""
+    """Numbers the points of several lattices, one for each region, in C order."""
 
     def __init__(self, counts: np.ndarray) -> None:
         self._counts = counts

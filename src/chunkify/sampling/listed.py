@@ -23,16 +23,16 @@ _START, _END, _PAD = 0, 1, slice(2, 4)
 
 def listed(view: View, picks: WindowBatch, size: tuple[int, ...]) -> BoundWindows:
     """The windows of a list that belong to a view."""
-    own = picks[in_view(view, picks.cases, picks.starts, size)]
+    kept = picks[in_view(view, picks.cases, picks.starts, size)]
     # By their order among the view's cases, which a store's other cases do not change.
-    cases = np.searchsorted(np.sort(view.cases), own.cases)
-    places = np.column_stack([cases, own.starts]).astype("<i8")
+    cases = np.searchsorted(np.sort(view.cases), kept.cases)
+    places = np.column_stack([cases, kept.starts]).astype("<i8")
     return BoundWindows(
         size,
-        len(own.cases),
-        lambda indexes, seed, epoch: own[indexes],
+        len(kept.cases),
+        lambda indexes, seed, epoch: kept[indexes],
         identity=hashlib.blake2b(places.tobytes(), digest_size=16).hexdigest(),
-        has_target=own.target is not None,
+        has_target=kept.target is not None,
     )
 
 
@@ -172,8 +172,10 @@ def _find_cases(index: Index, pairs: list[list[str]]) -> list[int]:
     def owners(given: str) -> set[int]:
         path = os.path.normpath(given.replace("\\", "/"))
         known = by_name.get(os.path.basename(path), [])
-        exact = {case for own, case in known if os.path.realpath(own) == os.path.realpath(path)}
-        return exact or {case for own, case in known if own.endswith(os.sep + path)}
+        exact = {
+            case for source, case in known if os.path.realpath(source) == os.path.realpath(path)
+        }
+        return exact or {case for source, case in known if source.endswith(os.sep + path)}
 
     cases, problems = [], []
     for image, annotation in pairs:

@@ -18,7 +18,7 @@ COORDINATES = ("x", "y", "z", "plane", "row", "col")
 
 @dataclass(frozen=True)
 class PointTable:
-    """Columns by their role. `rows` is what a message calls each point."""
+    """The columns of points, by role. Messages name a point by `word` and its entry in `rows`."""
 
     origin: str
     columns: dict[str, Any]
@@ -29,7 +29,7 @@ class PointTable:
 
 @one_run()
 def read_points(points: Any, roles: dict[str, Any]) -> PointTable:
-    """`roles` maps `x`, `target` and the like to a column's name, or to the values themselves."""
+    """Read a table of points. `roles` maps `x`, `target` and so on to a column name or values."""
     if not isinstance(points, str | os.PathLike):
         columns = {role: _column(points, given) for role, given in roles.items()}
         if len({len(values) for values in columns.values()}) > 1:
@@ -65,7 +65,7 @@ def _column(points: Any, given: Any) -> Any:
 
 
 def _vectors(path: str, roles: dict[str, Any]) -> PointTable:
-    """GeoJSON is read without this, since it needs an extra."""
+    """Read points from a vector file. This needs an extra, so GeoJSON has a separate reader."""
     from chunkify.sources.source import blaming
     from chunkify.sources.vectors import open_layer, read_columns
 
@@ -124,8 +124,8 @@ def _geojson(path: str, roles: dict[str, Any]) -> PointTable:
     properties = [features[row].get("properties") or {} for row in rows]
     columns: dict[str, Any] = dict(zip("xy", np.reshape(places, (-1, 2)).T, strict=True))
     for role in roles.keys() - set(COORDINATES):
-        if not any(roles[role] in own for own in properties):
-            hint = suggestion(roles[role], {name for own in properties for name in own})
+        if not any(roles[role] in values for values in properties):
+            hint = suggestion(roles[role], {name for values in properties for name in values})
             raise SourceError(f"{path} has no property {roles[role]!r}. {hint}")
-        columns[role] = [own.get(roles[role]) for own in properties]
+        columns[role] = [values.get(roles[role]) for values in properties]
     return PointTable(path, columns, np.array(rows), "feature", crs)

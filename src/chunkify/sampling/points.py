@@ -141,7 +141,7 @@ class PointWindows:
             cases, points, targets = map(np.concatenate, zip(*found, strict=True))
         else:
             cases, points = self._locate(index)
-            inside = self._report(view, cases)
+            inside = self._check_inside(view, cases)
             cases, points = cases[inside], points[inside]
             targets = None if self._targets is None else self._targets[inside]  # type: ignore[assignment]
         shapes = index.shapes[cases]
@@ -188,17 +188,17 @@ class PointWindows:
         cases, points = np.full(len(values), -1), np.zeros(values.shape, np.int64)
         settled = np.zeros(len(values), bool)  # Known to lie on data.
         rows_of = None if named is None else rows_by_value(named)
-        in_crs: dict[str | None, _Scatter] = {}
+        in_crs: dict[str | None, _PointIndex] = {}
         valid_at = voxel_validity(index)
         for case in range(len(index)) if rows_of is None else sorted(rows_of.keys() - {-1}):
             grid = index.grid(case)
             if given == world:
                 if grid.crs not in in_crs:
-                    in_crs[grid.crs] = _Scatter(self._project(values, grid), grid.crs)
-                scatter = in_crs[grid.crs]
-                rows = scatter.near(grid) if rows_of is None else rows_of[case]
+                    in_crs[grid.crs] = _PointIndex(self._project(values, grid), grid.crs)
+                point_index = in_crs[grid.crs]
+                rows = point_index.near(grid) if rows_of is None else rows_of[case]
                 rows = rows[~settled[rows]]
-                found = np.floor(grid.to_indexes(scatter.points[rows]) + 0.5 + 1e-9)
+                found = np.floor(grid.to_indexes(point_index.points[rows]) + 0.5 + 1e-9)
             else:
                 rows = np.arange(len(values)) if rows_of is None else rows_of[case]
                 found = np.floor(values[rows])
@@ -230,7 +230,7 @@ class PointWindows:
             ) from None
         return reproject_points(values, str(self._crs), grid.crs)
 
-    def _report(self, view: View, cases: np.ndarray) -> np.ndarray:
+    def _check_inside(self, view: View, cases: np.ndarray) -> np.ndarray:
         outside = np.flatnonzero(cases < 0)
         if len(outside):
             message = (
@@ -245,8 +245,8 @@ class PointWindows:
         return cases >= 0
 
 
-class _Scatter:
-    """Points in one CRS."""
+class _PointIndex:
+    """Points in one CRS, with a spatial index."""
 
     def __init__(self, points: np.ndarray, crs: str | None) -> None:
         self.points, self._wraps = points, is_in_degrees(crs)

@@ -101,7 +101,7 @@ class RandomWindows:
         return BoundWindows(size, int(self.count), _Sampler(self, view, size).take, identity)
 
 
-class _Lottery:
+class _WeightedChoice:
     """Draws rows by their weights, each from the group that is asked for."""
 
     def __init__(self, weights: np.ndarray, groups: np.ndarray) -> None:
@@ -116,7 +116,7 @@ class _Lottery:
 
 
 class _Sampler:
-    """A window's group, which is its value of `balance`, is drawn first and never changes."""
+    """Draws the windows. Each one's group (its value of `balance`) is kept across retries."""
 
     def __init__(self, windows: RandomWindows, view: View, size: Shape) -> None:
         self._windows, self._view, self._size = windows, view, size
@@ -134,7 +134,7 @@ class _Sampler:
             weights /= np.bincount(region_groups, weights)[region_groups]
         self._region_sums, self._among_regions = (
             np.cumsum(weights),
-            _Lottery(weights, region_groups),
+            _WeightedChoice(weights, region_groups),
         )
         self._validity = Validity(index, size, windows.min_valid) if windows.min_valid else None
         self._voxels: list[LabelledVoxels] = []
@@ -149,7 +149,7 @@ class _Sampler:
         key = key_of(seed, 0 if windows.fixed else epoch)
         first_regions = choose(_draw(key, 0, indexes, "case"), self._region_sums)
         groups = self._groups[self._regions.cases[first_regions]]
-        labelled = _dealt(key, indexes, windows.foreground, int(windows.count))
+        labelled = _is_foreground_window(key, indexes, windows.foreground, int(windows.count))
         labelled &= self._label_of_group[groups] >= 0
         cases = np.empty(len(indexes), np.int64)
         starts = np.empty((len(indexes), len(self._size)), np.int64)
@@ -191,7 +191,7 @@ class _Sampler:
         return cases, shifted_inside(starts, self._size, low, high)
 
     def _on_label(self, draw: _Draw, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        stream = "class" if self._windows.balance else "case"  # That one has chosen the group.
+        stream = "class" if self._windows.balance else "case"  # "case" chose the group.
         pairs = self._pairs[self._among_pairs.draw(draw(stream), groups)]
         cases, draws = pairs["case"], np.column_stack([draw("voxel"), draw("neighbour")])
         points = np.empty((len(pairs), len(self._size)), np.int64)
@@ -209,7 +209,7 @@ class _Sampler:
         return shifted_inside(points - np.array(self._size) // 2, self._size, low, high)
 
     def _weigh_classes(self, case_weights: np.ndarray) -> None:
-        """The chance of each (case, class): the class's weight, shared among a group's cases."""
+        """Set the chance of each (case, class): the class's weight, split among a group's cases."""
         pairs, chances = [], []
         labels = self._labels()
         for label in labels:
@@ -227,7 +227,9 @@ class _Sampler:
             pairs.append(found)
             chances.append(shares * totals / np.bincount(kind, shares)[kind])
         self._pairs = np.concatenate(pairs)
-        self._among_pairs = _Lottery(np.concatenate(chances), self._groups[self._pairs["case"]])
+        self._among_pairs = _WeightedChoice(
+            np.concatenate(chances), self._groups[self._pairs["case"]]
+        )
         if not len(self._pairs):
             wanted = listing(self._class_weights(labels[0], labels)) or "wanted"
             warn(
@@ -236,7 +238,7 @@ class _Sampler:
             )
 
     def _labels(self) -> list[FieldSpec]:
-        """Those that foreground may come from, the preferred first."""
+        """The labels that foreground may come from, the preferred one first."""
         windows, labels = self._windows, list(self._index.schema.labels)
         if windows.label:
             labels = [spec for spec in labels if spec.name == windows.label]
@@ -248,7 +250,7 @@ class _Sampler:
         return labels if windows.balance else labels[:1]
 
     def _class_weights(self, label: FieldSpec, labels: list[FieldSpec]) -> dict[int, float]:
-        """Of a label's classes that count as foreground. A name must be in one of the `labels`."""
+        """The weights of a label's foreground classes. Each name must be in one of `labels`."""
         windows, numbers = self._windows, _numbers_by_name(self._index.classes(label))
         known = [name for spec in labels for name in _numbers_by_name(self._index.classes(spec))]
         background = [windows.background] if isinstance(windows.background, str) else []
@@ -262,7 +264,7 @@ class _Sampler:
         return {number: 1.0 for number in numbers.values() if number != unwanted}
 
     def _pairs_of(self, label: FieldSpec, wanted: list[int], is_open: np.ndarray) -> np.ndarray:
-        """The wanted classes that each of the open cases has in the view."""
+        """The (case, class) pairs of the wanted classes in the view, for the cases in `is_open`."""
         pairs = self._index.class_counts(label)[["case", "number"]]
         pairs = pairs[np.isin(pairs["number"], wanted) & is_open[pairs["case"]]]
         if self._view.blocks is None:
@@ -273,20 +275,23 @@ class _Sampler:
         return pairs[np.array([number in present[case] for case, number in pairs.tolist()], bool)]
 
 
-def _dealt(key: int, indexes: np.ndarray, share: float, count: int) -> np.ndarray:
-    """Which windows are in a share: one in each run of indexes, so every batch has its part.
+def _is_foreground_window(key: int, indexes: np.ndarray, share: float, count: int) -> np.ndarray:
+    """Which windows are foreground: one in each run of indexes, so every batch gets its share.
 
-    Its place in the run is drawn. Ranks take turns, so a fixed one could always go to one rank.
+    The position within a run is random. Ranks take indexes in turn, so a fixed position could
+    always fall to the same rank.
     """
-    most = share > 0.5  # Then it is the others that are dealt.
-    rare = Fraction(float(1 - share if most else share)).limit_denominator(100_000)
+    is_majority = share > 0.5  # Then the other windows are picked instead.
+    rare = Fraction(float(1 - share if is_majority else share)).limit_denominator(100_000)
     if not rare:
-        return np.full(len(indexes), most)
+        return np.full(len(indexes), is_majority)
     runs = ((indexes + 1) * rare.numerator - 1) // rare.denominator
     low, high = (run * rare.denominator // rare.numerator for run in (runs, runs + 1))
-    turns = (uniform(key_of(key, "turn"), runs) * (np.minimum(high, count) - low)).astype(int)
-    dealt = indexes == low + turns
-    return ~dealt | (runs >= int(count * rare)) if most else dealt  # The share is rounded up.
+    offsets = (uniform(key_of(key, "turn"), runs) * (np.minimum(high, count) - low)).astype(int)
+    is_picked = indexes == low + offsets
+    return (
+        ~is_picked | (runs >= int(count * rare)) if is_majority else is_picked
+    )  # The share is rounded up.
 
 
 def _draw(key: int, attempt: int, indexes: np.ndarray, stream: str) -> np.ndarray:

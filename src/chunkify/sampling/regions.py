@@ -18,7 +18,7 @@ _KEPT_SPLITS = 16
 
 @dataclass(frozen=True)
 class Regions:
-    """One box a row, from `low` up to `high`."""
+    """The boxes that windows stay in, one a row, from `low` up to `high`."""
 
     cases: np.ndarray
     low: np.ndarray
@@ -49,8 +49,8 @@ def regions_of(view: View, size: Shape) -> Regions:
 
 def in_view(view: View, cases: np.ndarray, starts: np.ndarray, size: Shape) -> np.ndarray:
     """Which windows are in one of the view's cases, and touch no block of another view."""
-    index, own_cases, blocks = view.index, view.cases, view.blocks
-    keep = np.isin(cases, own_cases)
+    index, view_cases, blocks = view.index, view.cases, view.blocks
+    keep = np.isin(cases, view_cases)
     if blocks is not None:
         split = _split_blocks(index, blocks)
         for case, rows in rows_by_value(cases).items():
@@ -72,7 +72,7 @@ def region_around(
 def readable_around(view: View, windows: WindowBatch, size: Shape) -> Boxes:
     """The box that each window may be augmented from.
 
-    It is the case; but no voxel of another side of a split, or of a record's padding, is in it.
+    It is the whole case, less any voxel on another side of a split or in a record's padding.
     """
     starts, shapes = windows.starts, view.index.shapes[windows.cases]
     margins = np.zeros((1, 1, 2), int) if windows.margins is None else windows.margins
@@ -84,8 +84,8 @@ def readable_around(view: View, windows: WindowBatch, size: Shape) -> Boxes:
     unpadded = np.flatnonzero(~np.broadcast_to(margins.any(axis=(1, 2)), len(starts)))
     for case, among in rows_by_value(windows.cases[unpadded]).items():
         rows = unpadded[among]
-        (first, last), is_own = region_around(view, case, low[rows], size)
-        inside = (is_own & (high[rows] <= last).all(axis=1))[:, None]
+        (first, last), is_in_view = region_around(view, case, low[rows], size)
+        inside = (is_in_view & (high[rows] <= last).all(axis=1))[:, None]
         low[rows], high[rows] = (
             np.where(inside, first, low[rows]),
             np.where(inside, last, high[rows]),
@@ -94,7 +94,7 @@ def readable_around(view: View, windows: WindowBatch, size: Shape) -> Boxes:
 
 
 def _split_blocks(index: Index, blocks: Blocks) -> SplitBlocks:
-    """One for all the sides of a split, since finding the overlaps takes time."""
+    """The cached `SplitBlocks` that all sides of a split share, since finding overlaps is slow."""
     key = blocks.size, repr(blocks.seed), blocks.bounds, blocks.members
     split = index.splits.get(key)
     if split is None:

@@ -24,7 +24,7 @@ _CELL_CACHE_BYTES = 128 * MIB
 
 
 def validity_output(index: Index, fields: list[int]) -> Output:
-    """True where all the images among these fields, or else the first label, are valid."""
+    """An output that is true where all images in `fields`, or else the first field, are valid."""
     images = [field for field in fields if index.schema.fields[field].role == IMAGE] or fields[:1]
     inputs = tuple(
         Input(field, index.plain_parameters(field), range(len(index.schema.fields[field].channels)))
@@ -34,7 +34,7 @@ def validity_output(index: Index, fields: list[int]) -> Output:
 
 
 class Validity:
-    """Decides from the coarse map where it can, and reads the window where that is not enough."""
+    """Tests whether windows have enough valid voxels: by the coarse map, or else by reading."""
 
     def __init__(self, index: Index, size: Shape, share: float) -> None:
         self._index, self._size, self._edge = index, size, CELL_EDGE[index.ndim]

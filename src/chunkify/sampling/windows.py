@@ -32,7 +32,9 @@ class WindowBatch:
 
     def __getitem__(self, rows: Any) -> WindowBatch:
         columns = vars(self).items()
-        return replace(self, **{name: own[rows] for name, own in columns if own is not None})
+        return replace(
+            self, **{name: column[rows] for name, column in columns if column is not None}
+        )
 
     @staticmethod
     def joined(parts: Sequence[WindowBatch]) -> WindowBatch:
@@ -44,7 +46,7 @@ class WindowBatch:
 
 @dataclass(frozen=True)
 class BoundWindows:
-    """Windows on a particular store."""
+    """Windows bound to one view of a store, so that their size and count are known."""
 
     size: Shape
     count: int
@@ -91,7 +93,7 @@ def window_size(view: View, size: Size) -> Shape:
 
 
 def shifted_inside(starts: np.ndarray, size: Shape, low: Any, high: np.ndarray) -> np.ndarray:
-    """Move windows into `[low, high)`. Where that is too short, it sits in the window's middle."""
+    """Move windows into `[low, high)`. A range shorter than the window is centred in it."""
     spare = high - low - size
     return np.where(
         spare < 0, low - np.abs(spare) // 2, np.clip(starts, low, np.maximum(high - size, low))
