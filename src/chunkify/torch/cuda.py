@@ -17,13 +17,13 @@ AHEAD = 1
 
 @functools.cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for the process's life: torch keeps the memory of each stream for that stream alone."""
+    """The device's one stream for copies. It is reused, since torch pools memory per stream."""
     return torch.cuda.Stream(device)
 
 
 @contextlib.contextmanager
 def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
-    """torch's own block ends by choosing the thread's earlier GPU, which opens a context there."""
+    """Use a stream. torch's block alone would open a context on the thread's earlier GPU."""
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         yield
 
@@ -45,9 +45,9 @@ class CudaTensors(Tensors):
         return self._pinned((size,), torch.uint8).numpy()
 
     def send(self, batch: Any) -> Any:
-        """Pin what a transform or `collate_fn` made anew. All that is pinned stays as it is."""
+        """Pin the tensors that a transform or `collate_fn` made. Pinned ones are not copied."""
         with torch.cuda.device(self._device):
-            return each(batch, lambda own: own.pin_memory() if own.is_cpu else own)
+            return each(batch, lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
 
     def deliver(self, batches: Iterator[Any]) -> Generator[Any, None, None]:
         copies: collections.deque[_Copy] = collections.deque()
@@ -75,7 +75,7 @@ class CudaTensors(Tensors):
             return _Copy(batch, sent, stream.record_event())
 
     def _finish(self, copy: _Copy) -> Any:
-        """The copy began a step ago, and waits for no work of the model's."""
+        """Wait for a copy and return its batch. It began a step ago, independent of the model."""
         copy.done.synchronize()
         stream = torch.cuda.current_stream(self._device)
         each(copy.batch, lambda tensor: tensor.record_stream(stream))
@@ -84,7 +84,8 @@ class CudaTensors(Tensors):
     def _stack(self, tensors: list[torch.Tensor]) -> torch.Tensor:
         first = tensors[0]
         if not all(
-            own.is_cpu and own.dtype == first.dtype and not own.requires_grad for own in tensors
+            tensor.is_cpu and tensor.dtype == first.dtype and not tensor.requires_grad
+            for tensor in tensors
         ):
             return torch.stack(tensors)
         return torch.stack(tensors, out=self._pinned((len(tensors), *first.shape), first.dtype))

@@ -104,27 +104,27 @@ class PatchDataset(Dataset[Sample]):
         return self._pipeline.bound.count
 
     def __getitem__(self, index: int) -> Sample:
-        read = self._read if self._has_own_getitem() else self.__getitems__
+        read = self._read if self._overrides_getitem() else self.__getitems__
         return dict(read([index])[0])
 
     def __getitems__(self, indexes: Sequence[int]) -> list[Sample]:
-        """A whole batch in one native call. `DataLoader` prefers this to `__getitem__`."""
-        if self._has_own_getitem() and _IN_GETITEM.get() is not self:
+        """Read a whole batch in one native call. `DataLoader` prefers this to `__getitem__`."""
+        if self._overrides_getitem() and _IN_GETITEM.get() is not self:
             return [self[index] for index in indexes]
         return self._read(indexes)
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """A subclass's `__getitem__` may call `__getitems__`, which must then not call it back."""
+        """Wrap a subclass's `__getitem__`, so that it may call `__getitems__` without recursing."""
         super().__init_subclass__(**options)
-        if cls._has_own_getitem():
-            cls.__getitem__ = _noting_entry(cls.__getitem__)  # type: ignore[method-assign]
+        if cls._overrides_getitem():
+            cls.__getitem__ = _marking_in_getitem(cls.__getitem__)  # type: ignore[method-assign]
 
     @classmethod
-    def _has_own_getitem(cls) -> bool:
+    def _overrides_getitem(cls) -> bool:
         """Whether a subclass has a `__getitem__` that no `__getitems__` was written to match."""
-        for own in map(vars, cls.__mro__):
-            if "__getitems__" in own or "__getitem__" in own:
-                return "__getitems__" not in own
+        for members in map(vars, cls.__mro__):
+            if "__getitems__" in members or "__getitem__" in members:
+                return "__getitems__" not in members
         return False
 
     def _read(self, indexes: Sequence[int]) -> list[Sample]:
@@ -158,7 +158,7 @@ class PatchDataset(Dataset[Sample]):
             return [after for _, after in job.transformed]
         batch = self._batcher.finish(job)
         samples = self._batcher.split(batch)
-        return [_Leader(samples, batch), *samples[1:]]
+        return [_FirstSample(samples, batch), *samples[1:]]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_batcher": None}
@@ -168,7 +168,7 @@ class PatchDataset(Dataset[Sample]):
         return f"<PatchDataset: {len(self):,} windows of {size} from {self._pipeline.view!r}>"
 
 
-def _noting_entry(getitem: Callable[..., Any]) -> Any:
+def _marking_in_getitem(getitem: Callable[..., Any]) -> Any:
     @functools.wraps(getitem)
     def noted(dataset: PatchDataset, index: Any) -> Any:
         token = _IN_GETITEM.set(dataset)
@@ -180,26 +180,31 @@ def _noting_entry(getitem: Callable[..., Any]) -> Any:
     return noted
 
 
-class _Leader(dict[str, Any]):
+class _FirstSample(dict[str, Any]):
     """A batch's first sample. It remembers the batch, so that collating need not copy it again."""
 
     def __init__(self, samples: list[Sample], batch: Sample) -> None:
         super().__init__(samples[0])
-        self.batch, self.values_given = batch, [value for own in samples for value in own.values()]
+        self.batch, self.values_given = (
+            batch,
+            [value for sample in samples for value in sample.values()],
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
 
 
 def _collate(samples: list[Any], *, collate_fn_map: Any = None) -> Any:
-    leader, values = samples[0], [value for sample in samples for value in sample.values()]
+    first, values = samples[0], [value for sample in samples for value in sample.values()]
     if (
-        len(values) == len(leader.values_given)
-        and all(map(operator.is_, values, leader.values_given))
-        and list(leader) == list(leader.batch)
+        len(values) == len(first.values_given)
+        and all(map(operator.is_, values, first.values_given))
+        and list(first) == list(first.batch)
     ):
-        return leader.batch
+        return first.batch
     return collate([dict(sample) for sample in samples], collate_fn_map=collate_fn_map)
 
 
-default_collate_fn_map[_Leader] = _collate  # The extension point that `default_collate` documents.
+default_collate_fn_map[_FirstSample] = (
+    _collate  # The extension point that `default_collate` documents.
+)

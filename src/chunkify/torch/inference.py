@@ -23,7 +23,7 @@ _BATCH, _ANSWERS_BATCH, _BATCH_BYTES = 4, 1024, 256 * MIB
 
 
 class Inference:
-    """Making one runs the models on a first window, to see what they return."""
+    """Runs an ensemble on batches of windows. It first probes the output on one window."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Inference:
 
 
 def _mirrored_axes(mirror: Any, footprint: Footprint, ndim: int) -> list[int]:
-    """Counted from the end. The model's input has `ndim` spatial axes."""
+    """The axes to mirror, counted from the end. The model's input has `ndim` spatial axes."""
     count = len(footprint.window)
     possible = [
         axis

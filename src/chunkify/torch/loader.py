@@ -29,8 +29,8 @@ from chunkify.torch.tensors import (
 )
 
 _Init = TypeVar("_Init", bound=Callable[..., None])
-_LOADERS_OWN = frozenset(inspect.signature(Loader).parameters)
-_DATA_LOADERS_OWN = {
+_LOADER_ARGUMENTS = frozenset(inspect.signature(Loader).parameters)
+_DATA_LOADER_ADVICE = {
     "num_workers": "It reads on threads, by default one a core: use threads=.",
     "persistent_workers": "It reads on threads, which start at once: see threads=.",
     "prefetch_factor": "It reads ahead by itself, further with more threads=.",
@@ -42,12 +42,12 @@ _DATA_LOADERS_OWN = {
 }
 
 
-def _explaining_data_loaders(init: _Init) -> _Init:
-    """Answer an argument of a `DataLoader` with what takes its place, and keep the signature."""
+def _refusing_data_loader_arguments(init: _Init) -> _Init:
+    """Wrap `__init__` to refuse `DataLoader`'s arguments, and say what replaces each."""
 
     @functools.wraps(init)
     def checked(*arguments: Any, **options: Any) -> None:
-        for name, advice in _DATA_LOADERS_OWN.items():
+        for name, advice in _DATA_LOADER_ADVICE.items():
             if name in options:
                 raise UsageError(f"PatchLoader takes no {name}=. {advice}")
         init(*arguments, **options)
@@ -77,7 +77,7 @@ class PatchLoader(Loader):
         torch.Size([4, 1, 16, 16, 16])
     """
 
-    @_explaining_data_loaders
+    @_refusing_data_loader_arguments
     def __init__(
         self,
         store: Store | str | os.PathLike[str],
@@ -108,14 +108,14 @@ class PatchLoader(Loader):
         attrs: bool | str | Sequence[str] = False,
         collate_fn: Collate | None = None,
     ) -> None:
-        shared = {name: value for name, value in locals().items() if name in _LOADERS_OWN}
+        shared = {name: value for name, value in locals().items() if name in _LOADER_ARGUMENTS}
         self._device = checked_device(device)
         shared["dtype"] = numpy_dtype(dtype)
         super().__init__(**shared)
 
     @property
     def batch_sampler(self) -> None:
-        """Lightning asks any validation loader that has a `sampler` for this too."""
+        """Always None. Lightning reads it from any validation loader that has a `sampler`."""
         return None
 
     @property

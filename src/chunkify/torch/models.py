@@ -26,21 +26,23 @@ class Ensemble:
         self.models: list[Any] = list(given) if is_several else [given]  # type: ignore[arg-type]
         if not self.models or not all(map(callable, self.models)):
             raise UsageError(f"model cannot be {shown(given)}. Give a model, or a list of them.")
-        self._modules = [own for own in self.models if isinstance(own, torch.nn.Module)]
+        self._modules = [model for model in self.models if isinstance(model, torch.nn.Module)]
         self._channels_last = channels_last
 
     @property
     def device(self) -> torch.device | None:
-        return next((own.device for model in self._modules for own in model.parameters()), None)
+        return next(
+            (weight.device for model in self._modules for weight in model.parameters()), None
+        )
 
     @property
     def ends_in_sigmoid(self) -> bool:
         last = [list(model.modules())[-1] for model in self._modules]
-        return bool(last) and all(isinstance(own, torch.nn.Sigmoid) for own in last)
+        return bool(last) and all(isinstance(layer, torch.nn.Sigmoid) for layer in last)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        modes = {own: own.training for model in self._modules for own in model.modules()}
+        modes = {layer: layer.training for model in self._modules for layer in model.modules()}
         try:
             for model in self._modules:
                 model.eval()
@@ -51,9 +53,9 @@ class Ensemble:
                 module.training = training
 
     def probe(self, inputs: torch.Tensor) -> torch.Tensor:
-        """What the first model returns, once it is clear that all return that shape."""
+        """Return the first model's output, after checking that all models return its shape."""
         first, *others = (self._call(model, inputs.clone()) for model in self.models)
-        for other in (own for own in others if own.shape != first.shape):
+        for other in (output for output in others if output.shape != first.shape):
             raise UsageError(
                 f"One model returns {format_shape(first.shape[1:])}, and another "
                 f"{format_shape(other.shape[1:])}. Give only models that agree."
@@ -61,8 +63,10 @@ class Ensemble:
         return first
 
     def mean(self, inputs: torch.Tensor, footprint: Footprint, axes: Sequence[int]) -> torch.Tensor:
-        """Over the models, and over each way to mirror these axes, counted from the end."""
-        mirrors = [own for n in range(len(axes) + 1) for own in itertools.combinations(axes, n)]
+        """Average the output over the models and all mirrors of `axes`, counted from the end."""
+        mirrors = [
+            subset for n in range(len(axes) + 1) for subset in itertools.combinations(axes, n)
+        ]
         count, shape = len(mirrors) * len(self.models), (-1, footprint.channels, *footprint.output)
         if count == 1:
             return self._call(self.models[0], inputs).reshape(shape)
@@ -75,7 +79,7 @@ class Ensemble:
         return total.div_(count)
 
     def check_is_cropped(self, inputs: torch.Tensor, footprint: Footprint) -> None:
-        """Refuse an output of half the size that is the whole window, coarser, not its middle."""
+        """Refuse a smaller output that is the whole window downsampled, and not its middle."""
         ratio, rest = divmod(footprint.window[-1], footprint.output[-1])
         if rest or ratio == 1 or footprint.output[-1] <= ratio:
             return
@@ -90,7 +94,7 @@ class Ensemble:
             )
 
     def weights_digest(self) -> str | None:
-        """None if one is a plain function, whose weights cannot be found."""
+        """A digest of the models and their weights, or None if one is a plain function."""
         if len(self._modules) < len(self.models):
             return None
         content = hashlib.blake2b(digest_size=16)
@@ -114,12 +118,12 @@ class Ensemble:
 
 
 def described(value: Any) -> str:
-    """Text that is the same in every process, and changes with a function's code or closure."""
+    """Describe a value alike in every process. For a function, this covers its code and closure."""
     if isinstance(value, types.CodeType):
         return repr([value.co_code.hex(), value.co_names, *map(described, value.co_consts)])
     if isinstance(value, types.FunctionType):
         held = [cell.cell_contents for cell in value.__closure__ or ()]
-        plain = [own for own in (*held, *(value.__defaults__ or ())) if isinstance(own, _PLAIN)]
+        plain = [item for item in (*held, *(value.__defaults__ or ())) if isinstance(item, _PLAIN)]
         return described(value.__code__) + repr(plain)
     if isinstance(value, frozenset):
         return repr(sorted(map(repr, value)))

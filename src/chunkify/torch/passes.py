@@ -1,4 +1,4 @@
-"""Which epoch a dataset's window is in. A `DataLoader` never says when a pass begins."""
+"""Track the epoch of a dataset's windows, since a `DataLoader` never says when a pass begins."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ class Passes:
         self._shared[_EPOCH], self._shared[_IS_CHOSEN] = epoch, 1
 
     def visit(self, numbers: np.ndarray) -> np.ndarray:
-        """The epoch of each of these windows, none of which it has had before."""
+        """Count a visit to each of these windows, and return an epoch that it has not had yet."""
         shared, rank = self._shared.numpy(), self._rank()
         counters = shared[_VISITS:]
         slots = numbers % len(counters)

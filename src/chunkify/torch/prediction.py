@@ -1,4 +1,4 @@
-"""Run a model over a store, and write what it says as a store."""
+"""Run a model over a store, and write its output as a new store."""
 
 import functools
 import os
@@ -121,7 +121,7 @@ def predict(
         coverage = Coverage(view, inputs, inference.footprint.window)
         plan = Plan(index, inputs[0], grid == "source", head, coverage)
         if grid is None and head.spec.role.holds_classes and any(inference.footprint.steps):
-            _point_to_source_grid(view, inputs[0])
+            _warn_if_resampled(view, inputs[0])
 
         weights = resume if resume and isinstance(resume, str) else ensemble.weights_digest()
         if weights is None and (resume or share):
@@ -225,7 +225,7 @@ def _head(
 
 
 def _plain_threshold(ensemble: Ensemble, probe: torch.Tensor, regions: Regions | None) -> float:
-    """For outputs without an activation."""
+    """The threshold for outputs without an activation: 0 for logits, or 0.5 for probabilities."""
     if regions is None:
         raise UsageError(
             "One channel needs a threshold= to become classes: 0 for logits, or "
@@ -239,10 +239,10 @@ def _plain_threshold(ensemble: Ensemble, probe: torch.Tensor, regions: Regions |
     return 0.5
 
 
-def _point_to_source_grid(view: View, first_input: str) -> None:
+def _warn_if_resampled(view: View, first_input: str) -> None:
     index, cases = view.index, view.cases.tolist()
     grids = ((index.grid(n), index.provenance(n).grids.get(first_input)) for n in cases)
-    if any(source and placement(own, source) is None for own, source in grids):
+    if any(source and placement(stored, source) is None for stored, source in grids):
         warn(
             f"{index.storage.url} was resampled, so an export would enlarge these classes in "
             "blocks. grid='source' resamples the scores instead, which is more accurate. To stay "

@@ -20,8 +20,8 @@ _DROPOUTS = {"dropout": 0, "dropout1d": 1, "dropout2d": 2, "dropout3d": 3}
 _RANDOM = _TAKE_A_GENERATOR | _LIKE.keys() | _DROPOUTS.keys()
 
 
-class OwnGenerator(TorchFunctionMode):
-    """Gives torch's random functions on the CPU a generator of this thread's own."""
+class PrivateGenerator(TorchFunctionMode):
+    """Makes torch's random functions on the CPU use a seeded generator, in this thread only."""
 
     def __init__(self, seed: int) -> None:
         super().__init__()

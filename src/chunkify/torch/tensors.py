@@ -13,7 +13,7 @@ import torch
 from chunkify.errors import UsageError
 from chunkify.loading.batcher import Arrays
 from chunkify.store.format.outputs import BFLOAT16
-from chunkify.torch.seeding import OwnGenerator
+from chunkify.torch.seeding import PrivateGenerator
 
 
 def numpy_dtype(dtype: Any) -> Any:
@@ -31,7 +31,7 @@ def distributed_ranks() -> tuple[int, int] | None:
 
 
 def ranks_on_node() -> int:
-    """Launchers such as Lightning's tell only the ranks in all. A node has at most one a GPU."""
+    """Estimate the ranks on this node, as at most one a GPU: Lightning tells only their total."""
     told = os.environ.get("WORLD_SIZE", "") if "LOCAL_RANK" in os.environ else ""
     _, ranks = distributed_ranks() or (0, int(told) if told.isdigit() else 1)
     return ranks if ranks == 1 else min(ranks, torch.cuda.device_count() or ranks)
@@ -73,7 +73,7 @@ class Tensors(Arrays):
         return torch.from_numpy(stacked) if isinstance(stacked, np.ndarray) else stacked
 
     def seeded(self, seed: int) -> AbstractContextManager[object]:
-        return OwnGenerator(seed)
+        return PrivateGenerator(seed)
 
     def deliver(self, batches: Iterator[Any]) -> Generator[Any, None, None]:
         for batch in batches:
