@@ -36,9 +36,9 @@ _CHECKSUM_BYTES = 16
 
 
 class CheckedCache:
-    """Takes the place of a numba function's cache.
+    """A replacement for a numba function's disk cache.
 
-    It leans on private names of numba's. A failure in it, as when they change, costs a compilation.
+    It relies on numba's private names. If it fails, as when they change, the function is compiled.
     """
 
     cache_path = None
@@ -56,7 +56,7 @@ class CheckedCache:
             for folder in _folders(self._source):
                 if (compiled := _load(folder / name, context)) is not None:
                     return compiled
-        _tell_of_compiling()
+        _print_compiling_notice()
         return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
@@ -72,7 +72,7 @@ class CheckedCache:
                     return _write_whole(folder / name, _checksum(name.encode() + code) + code)
 
     def flush(self) -> None:
-        """Files are named by their content, so none is ever outdated."""
+        """Do nothing: files are named by their content, so none is ever outdated."""
 
     def _file_name(self, signature: Any, codegen: Any) -> str:
         from numba.core import sigutils
@@ -101,7 +101,7 @@ def _load(path: Path, context: Any) -> Any:
 
 
 @functools.cache
-def _tell_of_compiling() -> None:
+def _print_compiling_notice() -> None:
     if sys.stderr is not None and sys.stderr.isatty():
         print("chunkify is compiling its kernel. That is done only once.", file=sys.stderr)
 
@@ -118,7 +118,7 @@ def _sources_digest(folder: Path) -> bytes:
 
 
 def _write_whole(path: Path, data: bytes) -> None:
-    """No reader sees a part of the file. A crash may leave one, which fails its checksum."""
+    """Write a file atomically. A crash may still leave a partial one, which fails its checksum."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}")
     try:
@@ -142,7 +142,7 @@ def _folders(source: Path) -> Iterator[Path]:
 
 
 def _private_temporary_folder() -> Iterator[Path]:
-    """The cache is code, so a folder that someone else could write to is not used."""
+    """Yield a temporary folder, unless someone else could write to it: the cache is code."""
     try:
         folder = Path(tempfile.gettempdir(), f"chunkify-kernel-{os.getuid()}")
         folder.mkdir(mode=0o700, exist_ok=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Calls(NamedTuple):
-    """C functions by address, or 0 for those of `_OPTIONAL` that are not to be had."""
+    """The addresses of C functions. One of `_OPTIONAL` that is missing is 0."""
 
     crc32c_value: int
     LZ4_decompress_safe: int
@@ -25,7 +25,7 @@ class Calls(NamedTuple):
     posix_fadvise: int
 
     def can_do(self, codec: str) -> bool:
-        """The kernel has an LZ4 of its own, but no zstd."""
+        """Whether the kernel supports a codec. It has a fallback for LZ4, but none for zstd."""
         return codec != "small" or bool(self.ZSTD_decompressDCtx and self.ZSTD_compressCCtx)
 
 

@@ -32,7 +32,7 @@ def emit_float16(b: Any, floats: Any) -> Any:
 
 
 def emit_bfloat16(b: Any, floats: Any) -> Any:
-    """A NaN must be a plain one, whose low bits are 0."""
+    """Emit code that rounds to bfloat16. Any NaN must have low bits of 0."""
     count = floats.type.count
     ints = ir.VectorType(_I32, count)
     bits, sixteen = b.bitcast(floats, ints), ints([16] * count)

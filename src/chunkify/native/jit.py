@@ -11,7 +11,7 @@ from chunkify.native.cache import CheckedCache
 from chunkify.runtime.threads import first_use, hold_across_forks
 
 _known_options: Collection[str] = ("nogil", "error_model", "fastmath")
-"""The others only save time, and are left out if this numba lacks them."""
+"""The options that this numba accepts. Any others only save time, and are left out."""
 
 with contextlib.suppress(ImportError, AttributeError):  # numba promises nothing of these names.
     from numba.core.compiler_lock import global_compiler_lock
@@ -55,7 +55,7 @@ def inner_jit(function: Callable[..., Any], **options: Any) -> Any:
 
 
 def _dispatcher(function: Callable[..., Any], options: dict[str, Any]) -> Any:
-    """numba's, but it does not compile the function anew for each constant that it is given."""
+    """A numba dispatcher that does not recompile the function for each constant argument."""
     options = {name: value for name, value in options.items() if name in _known_options}
     compiled: Any = numba.njit(function, **options)
     if template_for := getattr(compiled, "get_call_template", None):

@@ -19,7 +19,7 @@ _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 
 
 def _primitive(result: Any, emit: Callable[..., Any]) -> Any:
-    """A function of 64-bit integers, whose body `emit(builder, *values)` writes."""
+    """Make an intrinsic of 64-bit integers, whose body `emit(builder, *values)` writes."""
 
     def typer(context: Any, *arguments: Any) -> Any:
         def generate(target: Any, builder: Any, signature: Any, packed: Any) -> Any:
@@ -135,7 +135,7 @@ def poke_float(address: int, value: Any) -> None:
 
 @inner_jit
 def peek_bits(address: int, size: int) -> int:
-    """A value of 1, 2, 4 or 8 bytes. Only the last has a sign."""
+    """Load a value of 1, 2, 4 or 8 bytes. Only one of 8 is signed."""
     if size <= 2:
         return peek8(address) if size == 1 else peek16(address)
     return peek32(address) if size == 4 else peek64(address)

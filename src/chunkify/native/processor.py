@@ -10,7 +10,7 @@ _config: Any = numba.config
 
 
 def _host_features() -> str:
-    """As numba finds them."""
+    """The processor's features, as numba finds them."""
     try:
         features = llvm.get_host_cpu_features()
     except RuntimeError:
@@ -29,6 +29,6 @@ LINE = 64
 
 
 def aligned_bytes(size: int) -> np.ndarray:
-    """New memory that begins at a line."""
+    """Allocate bytes that begin at a cache line."""
     block = np.empty(size + LINE, np.uint8)
     return block[-block.ctypes.data % LINE :][:size]

@@ -8,7 +8,7 @@ from chunkify.native.jit import inner_jit
 from chunkify.native.memory import call_int, call_long, fill, peek32, poke64
 
 ROOM_WORDS = 5
-"""What `read_at` needs of its caller: Windows' OVERLAPPED record, and a count."""
+"""The words of scratch memory that `read_at` needs: Windows' OVERLAPPED record, and a count."""
 
 if sys.platform == "win32":
     _GENERIC_READ, _SHARE_ALL, _OPEN_EXISTING = 0x80000000, 7, 3

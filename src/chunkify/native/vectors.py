@@ -60,13 +60,13 @@ def _vector_among(*kinds: Any) -> Vector | None:
 
 
 def _operator(function: Any, emit: Callable[..., Any], result: Vector | None = None) -> None:
-    """`emit(builder, is_float, a, b)` writes an operator for two vectors of one kind."""
+    """Register an operator on two like vectors, which `emit(builder, is_float, a, b)` writes."""
 
     @infer_global(function)
     class Template(AbstractTemplate):
         def generic(self, kinds: Any, keywords: Any) -> Any:
             vector = _vector_among(*kinds)
-            fits = all(own == vector or isinstance(own, types.Number) for own in kinds)
+            fits = all(kind == vector or isinstance(kind, types.Number) for kind in kinds)
             return (result or vector)(vector, vector) if vector and fits else None
 
     @lower_builtin(function, Vector, Vector)
@@ -84,7 +84,7 @@ def _arithmetic(name: str) -> Callable[..., Any]:
 
 
 def _comparison(sign: str) -> Callable[..., Any]:
-    """As in NumPy, only `!=` is true of NaN."""
+    """An emitter for a comparison. As in NumPy, only `!=` is true of NaN."""
 
     def emit(builder: Any, is_float: bool, a: Any, b: Any) -> Any:
         of_floats = builder.fcmp_unordered if sign == "!=" else builder.fcmp_ordered
@@ -104,7 +104,7 @@ for _name, _sign in _COMPARISONS.items():
 
 
 def _function(signature_for: Callable[..., Any], emit: Callable[..., Any]) -> Any:
-    """`signature_for(*types)` says what the arguments are cast to, for `emit(builder, *values)`."""
+    """Make an intrinsic that casts its arguments to `signature_for(*types)` and calls `emit`."""
 
     def typer(context: Any, *given: Any) -> Any:
         wanted = signature_for(*given)
@@ -192,7 +192,7 @@ def _emit_store_some(builder: Any, address: Any, count: Any, vector: Any) -> Non
 
 
 def _emit_gather_pairs(builder: Any, base: Any, places: Any) -> tuple[Any, Any]:
-    """By plain loads, which are faster than the gather instructions of most processors."""
+    """Gather pairs of floats by plain loads, which beat most processors' gather instructions."""
     pair, halves = ir.DoubleType(), []
     for first in (0, LANES // 2):
         half = ir.VectorType(pair, LANES // 2)(ir.Undefined)
@@ -243,7 +243,7 @@ lane_numbers = _fixed(
     _INTS(types.int64),
     lambda b, first: b.add(_INT_LANES(list(range(LANES))), _splat(b, b.trunc(first, _I32))),
 )
-"""So many, and one more in each lane."""
+"""The vector `first, first + 1, ...`."""
 to_floats = _fixed(_FLOATS(_INTS), lambda b, vector: b.sitofp(vector, _FLOAT_LANES))
 to_ints = _fixed(_INTS(_FLOATS), lambda b, vector: b.fptosi(vector, _INT_LANES))
 """Undefined for values that int32 does not hold."""
@@ -258,7 +258,7 @@ minimum, maximum = _function(_alike, _pick("<")), _function(_alike, _pick(">"))
 """Where the first is NaN, these give the second."""
 floor, sqrt = _builtin("floor"), _builtin("sqrt")
 true_lanes = _fixed(types.int64(_FLAGS), _emit_lanes)
-"""A bit for each lane."""
+"""An integer with a bit set for each true lane."""
 total = _reduction(lambda builder, a, b: builder.fadd(a, b))
 lowest, highest = _reduction(_pick("<")), _reduction(_pick(">"))
 
@@ -266,7 +266,7 @@ load = _fixed(_FLOATS(_ADDRESS), lambda b, address: _load(b, address, _FLOAT_LAN
 load_ints = _fixed(_INTS(_ADDRESS), lambda b, address: _load(b, address, _INT_LANES))
 store = _function(lambda address, vector: types.none(_ADDRESS, vector), _store)
 load_some = _fixed(_FLOATS(_ADDRESS, _COUNT), _emit_load_some)
-"""At most so many floats, and NaN in the other lanes."""
+"""Load at most `count` floats, with NaN in the other lanes."""
 store_some = _fixed(types.none(_ADDRESS, _COUNT, _FLOATS), _emit_store_some)
 gather_pairs = _fixed(types.UniTuple(_FLOATS, 2)(_ADDRESS, _ADDRESS), _emit_gather_pairs)
 """From an array of floats and the address of int32 places in it: the values there, and after."""
@@ -278,4 +278,4 @@ store_bytes = _fixed(
 )
 store_float16, store_bfloat16 = _narrowing(emit_float16), _narrowing(emit_bfloat16)
 prefetch = _fixed(types.none(_ADDRESS), _emit_prefetch)
-"""No address can fault."""
+"""Prefetch an address, which need not be valid."""

@@ -1,4 +1,4 @@
-"""One process's connection to a server, on which no request takes for ever."""
+"""One process's connection to a server, on which every request has a timeout."""
 
 import asyncio
 import concurrent.futures
@@ -20,7 +20,7 @@ CONNECTIONS = 64
 SILENCE_SECONDS = 12.0
 """How long a server may say nothing."""
 _FIRST_RATE, _SLOWEST_RATE = 1_000_000, 15_000
-"""Bytes a second that a transfer must reach. Each timeout lowers that, for a line that is slow."""
+"""Bytes a second that a transfer must reach. Each timeout lowers that, for a slow network."""
 _LISTING_SECONDS = 3600
 """For all the pages of a bucket's listing. Each page is still held to `SILENCE_SECONDS`."""
 _MOST_MISSES = 8
@@ -58,7 +58,7 @@ class Connection:
         )
         self._root = root.rstrip("/")
         self.is_object_store = self._files.async_impl
-        """Then its folders are only the beginnings of names."""
+        """If so, its folders are only prefixes of keys."""
         if is_s3(url):
             self._files.retries = 1  # It counts tries. Failures are retried in one place only.
         self._is_http, self._has_read_directly = _is_http(url), False
@@ -75,7 +75,7 @@ class Connection:
         return f"{self._root}/{re.sub('%(?![0-9a-fA-F]{2})', '%25', legal)}"
 
     def send(self, requests: Sequence[Request]) -> list[Any]:
-        """Each request's answer, or its exception. They run at once where the backend can."""
+        """Send requests, at once where the backend can. Returns each one's answer or exception."""
         if not self._files.async_impl:
             return [self._call(request) for request in requests]
         future = asyncio.run_coroutine_threadsafe(self._call_all(requests), self._files.loop)
@@ -99,13 +99,13 @@ class Connection:
 
     async def _call_all(self, requests: Sequence[Request]) -> list[Any]:
         rate = self._rate
-        seconds = 3 * SILENCE_SECONDS + sum(own.size for own in requests) / rate
+        seconds = 3 * SILENCE_SECONDS + sum(request.size for request in requests) / rate
         if not self._is_http and any(request.method in ("ls", "find") for request in requests):
             seconds = _LISTING_SECONDS
         answers: list[Any] = [TimeoutError()] * len(requests)
         waiting = enumerate(requests)
 
-        async def take_turns() -> None:
+        async def send_waiting() -> None:
             for number, request in waiting:
                 try:
                     answers[number] = await self._answer(request)
@@ -118,7 +118,7 @@ class Connection:
 
         try:
             async with asyncio.timeout(seconds):
-                await asyncio.gather(*(take_turns() for _ in requests[:CONNECTIONS]))
+                await asyncio.gather(*(send_waiting() for _ in requests[:CONNECTIONS]))
         except TimeoutError:
             self._rate = min(self._rate, max(rate // 4, _SLOWEST_RATE))
         return answers
@@ -127,7 +127,7 @@ class Connection:
         is_range = request.options.keys() == {"start", "end"} and request.size
         if self._signer:
             await self._signer.listen()
-        if not (self._direct and is_range) or (self._signer and not self._signer.has_heard):
+        if not (self._direct and is_range) or (self._signer and not self._signer.has_answered):
             return await self._start(f"_{request.method}", request)
         direct = self._direct
         try:
@@ -154,7 +154,7 @@ class Connection:
 
 
 def connect(url: str) -> Connection:
-    """Each process makes its own, since none survives a fork."""
+    """This process's cached connection to a server. A connection does not survive a fork."""
     import fsspec
 
     try:

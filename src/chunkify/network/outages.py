@@ -1,4 +1,4 @@
-"""Which failures of a request may pass, and waiting for them to."""
+"""Tell transient failures of a request from permanent ones, and wait out the transient ones."""
 
 import http.client
 import math
@@ -16,13 +16,17 @@ PATIENCE_SECONDS = 65.0
 _NO_SUCH_HOST_SECONDS = 5.0  # An address that has never answered is most likely mistyped.
 _QUIET_SECONDS = 1.0  # A shorter outage is not worth a warning.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 4.0
-_PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS)
-_FINAL = (
+_TRANSIENT_STATUSES = (
+    HTTPStatus.REQUEST_TIMEOUT,
+    HTTPStatus.CONFLICT,
+    HTTPStatus.TOO_MANY_REQUESTS,
+)
+_PERMANENT_ERRORS = (
     *(PermissionError, NotADirectoryError, IsADirectoryError),
     *(NotImplementedError, TypeError, KeyError),
     ValueError,  # Such as a bad certificate, or a bad URL.
 )
-_OF_CREDENTIALS = re.compile("Credential|Authentication|RefreshError")
+_CREDENTIAL_ERRORS = re.compile("Credential|Authentication|RefreshError")
 """In the names of what the clouds' libraries raise when they cannot sign a request."""
 
 _warned_at: dict[str, float] = {}
@@ -44,9 +48,9 @@ class Outage:
         self._pause = _FIRST_PAUSE
 
     def wait_or_raise(self, key: str, error: Exception) -> None:
-        """Return when it is time to try again. `error` may hold secrets, so it is not chained."""
+        """Wait until the next try, or give up. `error` may hold secrets, so it is not chained."""
         cause = describe(error)
-        if not may_pass(error):
+        if not is_transient(error):
             refusal = RefusedError(
                 f"Cannot reach {self._url}/{key}: {cause}. Check the address and the credentials"
                 + (", and note that HTTP can only be read." if self._is_http() else ".")
@@ -70,7 +74,7 @@ class Outage:
         return self._url.startswith("http")
 
     def _warn_once(self, cause: str) -> None:
-        """Every thread meets the same outage, and only the first one tells."""
+        """Warn of an outage once, however many threads meet it."""
         now = time.monotonic()
         before, _warned_at[self._url] = _warned_at.get(self._url, -math.inf), now
         if now - before > PATIENCE_SECONDS:
@@ -93,7 +97,7 @@ def status_of(error: BaseException) -> int | None:
 
 
 def is_missing(error: BaseException) -> bool:
-    """fsspec's HTTP backend calls every failure to find a file's size "not found"."""
+    """Whether a file truly is missing. fsspec's HTTP backend calls other failures that too."""
     if not isinstance(error, FileNotFoundError):
         return False
     if (status := status_of(error)) is not None:
@@ -101,15 +105,17 @@ def is_missing(error: BaseException) -> bool:
     return not _is_from_network(error)
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     if _has(error, TimeoutError):
         return True
     if (status := status_of(error)) is not None:
-        return status in _PASSING or (status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED)
+        return status in _TRANSIENT_STATUSES or (
+            status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED
+        )
     lacks_credentials = any(
-        _OF_CREDENTIALS.search(type(cause).__name__) for cause in _causes(error)
+        _CREDENTIAL_ERRORS.search(type(cause).__name__) for cause in _causes(error)
     )
-    return not (lacks_credentials or _has(error, *_FINAL))
+    return not (lacks_credentials or _has(error, *_PERMANENT_ERRORS))
 
 
 def describe(error: BaseException) -> str:
@@ -117,7 +123,7 @@ def describe(error: BaseException) -> str:
         return "the request timed out"
     if (status := status_of(error)) is not None:
         answers = (getattr(cause, "response", None) for cause in _causes(error))
-        codes = [own["Error"].get("Code") for own in answers if isinstance(own, dict)]
+        codes = [answer["Error"].get("Code") for answer in answers if isinstance(answer, dict)]
         name = next((code for code in codes if code and not code.isdigit()), None)  # S3 has one.
         return f"status {status}, {name or http.client.responses.get(status, 'unknown')}"
     shown = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error

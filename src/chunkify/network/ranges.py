@@ -16,55 +16,55 @@ import numpy as np
 
 _HEAD_BYTES = 4096
 _HEAD_END = re.compile(rb"\r\n\r\n")
-_NO_ROOM = memoryview(bytearray(1))  # Enough to notice bytes that come unasked.
+_IDLE_BUFFER = memoryview(bytearray(1))  # Enough to notice bytes that come unasked.
 _OTHER_FRAMING = re.compile(rb"\n(transfer|content)-encoding:")
 
 
 class UnusualAnswerError(Exception):
-    """Another client must ask again."""
+    """An answer that this client cannot handle, so another client must ask again."""
 
 
 class RangeClient:
-    """Use it on one event loop. `silence` is how many seconds a server may say nothing."""
+    """Reads ranges on one event loop. `silence` is how many seconds a server may say nothing."""
 
     def __init__(self, connections: int, silence: float) -> None:
         self._slots, self._silence = asyncio.Semaphore(connections), silence
-        self._idle: dict[str, list[_Line]] = collections.defaultdict(list)
+        self._idle: dict[str, list[_HttpConnection]] = collections.defaultdict(list)
 
     async def read(self, url: str, start: int, end: int) -> memoryview:
-        """`url` must be percent-encoded."""
+        """Read the bytes from `start` up to `end`. `url` must be percent-encoded."""
         address, head = _request_head(url)
         async with self._slots:
             idle = self._idle[address.netloc]
             while idle and idle[-1].transport.is_closing():
                 idle.pop()
-            line = idle.pop() if idle else await self._connect(address)
+            connection = idle.pop() if idle else await self._connect(address)
             try:
-                data = await line.ask(head, start, end)
+                data = await connection.ask(head, start, end)
             except BaseException:
-                line.transport.abort()
+                connection.transport.abort()
                 raise
-            idle.append(line)
+            idle.append(connection)
         return data
 
-    async def _connect(self, address: SplitResult) -> "_Line":
+    async def _connect(self, address: SplitResult) -> "_HttpConnection":
         is_secure = address.scheme == "https"
         async with asyncio.timeout(self._silence):
-            _, line = await asyncio.get_running_loop().create_connection(
-                lambda: _Line(self._silence),
+            _, connection = await asyncio.get_running_loop().create_connection(
+                lambda: _HttpConnection(self._silence),
                 address.hostname or "",
                 address.port or (443 if is_secure else 80),
                 ssl=_tls() if is_secure else None,
             )
-        return line
+        return connection
 
 
-class _Line(asyncio.BufferedProtocol):
+class _HttpConnection(asyncio.BufferedProtocol):
     """A connection, with one request at a time. It ends after a silence, in use or not."""
 
     def __init__(self, silence: float) -> None:
         self._loop, self._silence = asyncio.get_running_loop(), silence
-        self._room, self._filled = _NO_ROOM, 0  # The head arrives in the same memory as the body.
+        self._buffer, self._filled = _IDLE_BUFFER, 0  # It takes both the head and the body.
         self._body_start, self._length, self._is_last = 0, 0, False
         self._answer: asyncio.Future[memoryview] | None = None
         self._expected: tuple[bytes, ...] = ()
@@ -73,7 +73,7 @@ class _Line(asyncio.BufferedProtocol):
     def ask(self, head: bytes, start: int, end: int) -> asyncio.Future[memoryview]:
         span, length = b"%d-%d" % (start, end - 1), end - start
         self._expected = b"\ncontent-range:bytes%s/" % span, b"\ncontent-length:%d\r" % length
-        self._room, self._length = np.empty(_HEAD_BYTES + length, np.uint8).data, length
+        self._buffer, self._length = np.empty(_HEAD_BYTES + length, np.uint8).data, length
         self._heard_at = self._loop.time()
         self._answer = answer = self._loop.create_future()
         self.transport.write(b"%sRange: bytes=%s\r\n\r\n" % (head, span))
@@ -87,7 +87,7 @@ class _Line(asyncio.BufferedProtocol):
         self._end(error or ConnectionResetError("the server hung up"))
 
     def get_buffer(self, size_hint: int) -> memoryview:
-        return self._room[self._filled :]
+        return self._buffer[self._filled :]
 
     def buffer_updated(self, count: int) -> None:
         if self._answer is None:  # Nobody asked for these bytes.
@@ -102,13 +102,13 @@ class _Line(asyncio.BufferedProtocol):
             self._end(UnusualAnswerError() if surplus else None)
 
     def _read_head(self) -> int:
-        """Its length, or 0 if it has not all arrived."""
-        end = _HEAD_END.search(self._room, 0, min(self._filled, _HEAD_BYTES))
+        """Check the answer's head and return its length, or 0 if it has not all arrived."""
+        end = _HEAD_END.search(self._buffer, 0, min(self._filled, _HEAD_BYTES))
         if end is None:
             if self._filled >= _HEAD_BYTES:
                 raise UnusualAnswerError
             return 0
-        head = bytes(self._room[: end.end()]).lower().replace(b" ", b"")
+        head = bytes(self._buffer[: end.end()]).lower().replace(b" ", b"")
         is_as_asked = all(field in head for field in self._expected)
         if not head.startswith(b"http/1.1206") or not is_as_asked or _OTHER_FRAMING.search(head):
             raise UnusualAnswerError
@@ -123,8 +123,8 @@ class _Line(asyncio.BufferedProtocol):
             self._loop.call_at(deadline, self._watch)
 
     def _end(self, error: Exception | None) -> None:
-        answer, body = self._answer, self._room[self._body_start : self._filled]
-        self._answer, self._room, self._filled, self._body_start = None, _NO_ROOM, 0, 0
+        answer, body = self._answer, self._buffer[self._body_start : self._filled]
+        self._answer, self._buffer, self._filled, self._body_start = None, _IDLE_BUFFER, 0, 0
         if error or self._is_last:
             self.transport.abort()
         if answer is None or answer.cancelled():

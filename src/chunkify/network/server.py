@@ -47,6 +47,6 @@ class Server:
         return [answers[number] for number in range(len(requests))]
 
     def _without_address(self, error: Exception, key: str) -> OSError:
-        """A backend's exception holds the whole URL, which a traceback would print."""
+        """A new error without the URL's secrets, which the backend's error would print."""
         code = errno.EEXIST if isinstance(error, FileExistsError) else errno.ENOENT
         return OSError(code, os.strerror(code), without_secrets(f"{self.url}/{key}"))

@@ -4,15 +4,16 @@ from typing import Any
 
 
 class Signer:
-    """botocore follows a bucket to its region, but signs URLs for the region that is configured.
+    """Signs URLs for the region that the bucket's answers name.
 
-    So this notes the region that the answers name. Use it on the event loop of `files`.
+    botocore follows a bucket to its region, but signs URLs for the configured one. Use this on the
+    event loop of `files`.
     """
 
     def __init__(self, files: Any) -> None:
         self._files = self._regional = files
         self._region: str | None = None
-        self.has_heard = False
+        self.has_answered = False
         """Whether the bucket has answered. Until then, its region is a guess."""
 
     async def listen(self) -> None:
@@ -34,4 +35,4 @@ class Signer:
             options["client_kwargs"] = options.get("client_kwargs", {}) | {"region_name": region}
             self._regional = type(self._files)(skip_instance_cache=True, **options)
             self._region = region
-        self.has_heard = True
+        self.has_answered = True

@@ -32,14 +32,14 @@ class Console:
 
     @contextlib.contextmanager
     def progress(self, title: str, total: int, unit: str = "") -> Iterator[Callable[[int], None]]:
-        """A bar on a terminal, and else plain lines. Without a unit, amounts are bytes."""
+        """Show progress as a bar on a terminal, or else as lines. With no unit, it is in bytes."""
         if self._quiet or not total:
             yield lambda amount: None
         elif sys.stderr.isatty():
             with _bar(title, total) as advance:
                 yield advance
         else:
-            yield _Lines(title, total, unit).advance
+            yield _ProgressLines(title, total, unit).advance
 
 
 def _first(messages: Sequence[str]) -> list[str]:
@@ -62,8 +62,8 @@ def _bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
         yield lambda amount: bar.advance(task, amount)
 
 
-class _Lines:
-    """A line every few seconds, and one at the end of any step that moves data."""
+class _ProgressLines:
+    """Prints a line every few seconds, and one at the end of any step that moves data."""
 
     def __init__(self, title: str, total: int, unit: str) -> None:
         self._title, self._total, self._unit = title, total, unit

@@ -37,7 +37,7 @@ def megabytes() -> float:
 
 
 def share_of_node() -> float:
-    """Where SLURM does not allocate memory, the jobs of an array share it as they do the cores."""
+    """This job's share of the node's memory. An array job without `--mem` gets its cores' share."""
     if not _has("ARRAY_TASK_ID") or megabytes() or not _number("CPUS_ON_NODE"):
         return 1.0
     return min(1.0, _number("CPUS_ON_NODE") / (os.cpu_count() or 1))
@@ -69,20 +69,20 @@ def _place_in_array(size: int | None) -> tuple[int, int]:
     submitted = _number("ARRAY_TASK_COUNT")
     last = _number("ARRAY_TASK_MAX") or first + step * max(submitted - 1, 0)
     count = (last - first) // step + 1
-    doubt = (
+    message = (
         f"This job array, from {first} to {last}, looks like a resubmitted piece of a larger one, "
         "whose size SLURM does not tell. Give that size, as in --part auto/16 for --array=1-16 "
         "or --array=0-15."
     )
     if submitted not in (0, count) or (first > 1 and step > 1):
-        raise UsageError(doubt)
+        raise UsageError(message)
     if first > 1 or (count == 2 and step > 1):
-        warn(f"{doubt} For now the work is cut into {count}.")
+        warn(f"{message} For now the work is cut into {count}.")
     return (task - first) // step, count
 
 
 def _tasks_in_step() -> int:
-    """`sbatch -n 8` sets NTASKS, but without `srun` its script is still one process."""
+    """The tasks in this `srun` step, or 1 outside one, even if `sbatch -n 8` has set NTASKS."""
     in_step = _has("STEP_ID") or _has("STEPID") or _number("PROCID") > 0
     return _number("STEP_NUM_TASKS") or (in_step and _number("NTASKS")) or 1
 

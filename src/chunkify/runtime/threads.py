@@ -25,7 +25,7 @@ threading._register_atexit(_exiting.set)  # type: ignore[attr-defined]
 
 
 first_use = threading.RLock()
-"""Held while code is imported or compiled for a read. A fork waits, or its child would for ever."""
+"""Held while code is imported or compiled for a read. Forks wait, or the child would hang."""
 _cache_lock = threading.Lock()
 
 
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 else:
 
     class cached_property(functools.cached_property):
-        """Without the lock of Python 3.11, which a forked child may inherit in use."""
+        """`cached_property` without Python 3.11's lock, which a forked child may inherit held."""
 
         def __init__(self, function):
             super().__init__(function)
@@ -60,9 +60,9 @@ def sized_cache(limit: int, size_of: Callable[[Any], int]) -> Callable[..., Any]
 
 @contextlib.contextmanager
 def thread_pool(workers: int, name: str) -> Iterator[ThreadPoolExecutor]:
-    """Leaving the block, as on an error or Ctrl-C, waits only for the work that has begun.
+    """A thread pool that drops its queued work when the block is left, as on an error or Ctrl-C.
 
-    Such work ends at its next `pause` or `check_stopped`.
+    Work that has begun is waited for, and ends at its next `pause` or `check_stopped`.
     """
     stop, process = threading.Event(), os.getpid()
     stops = (*_stops.get(), stop, _exiting)
@@ -77,7 +77,7 @@ def thread_pool(workers: int, name: str) -> Iterator[ThreadPoolExecutor]:
 
 @contextlib.contextmanager
 def until(stop: threading.Event) -> Iterator[None]:
-    """A block that is left, without an error, if it is still waiting when the event is set."""
+    """Leave the block, without an error, if it is still waiting when `stop` is set."""
     token = _stops.set((*_stops.get(), stop))
     try:
         yield
@@ -89,6 +89,7 @@ def until(stop: threading.Event) -> Iterator[None]:
 
 
 def check_stopped() -> None:
+    """Raise if this thread's work was called off."""
     stopped = [stop for stop in _stops.get() if stop.is_set()]
     if _exiting in stopped:
         raise SystemExit  # It ends a thread without a word.
