@@ -24,7 +24,7 @@ _REACH, _START_MARGIN, _STOP_MARGIN = 65535, 12, 5
 
 @jit
 def compress(source: int, size: int, target: int, room: int, table: np.ndarray, base: int) -> int:
-    """The block's length, or 0 if it needs more than `room` bytes.
+    """Compress one block. Returns its length, or 0 if it needs more than `room` bytes.
 
     `table` is where each hash was last seen, counted from `base`. It need not be cleared between
     blocks: entries from before `base` are passed over, and the bytes of any other are compared.

@@ -29,7 +29,7 @@ _FLOATS = {4: ir.FloatType(), 8: ir.DoubleType()}
 def converter(
     op: Op, source: np.dtype, target: np.dtype, nodata: bool, clip: bool, rows: Rows
 ) -> int:
-    """A converter's address."""
+    """The address of the converter for these types and options, compiled on first use."""
     with first_use:
         return _compile(op, source, target, nodata, clip, rows)[1]
 
@@ -174,7 +174,7 @@ class _Writer:
         return b.fpext(b.bitcast(bits, ir.VectorType(_FLOATS[self.source.itemsize], width)), reals)
 
     def half_to_single(self, bits: Any, width: int) -> Any:
-        """By integer arithmetic, since not every processor converts float16."""
+        """Convert float16 to float32 by integer arithmetic, which every processor has."""
         b, ints, singles = self.b, ir.VectorType(_I32, width), ir.VectorType(_FLOATS[4], width)
 
         def each(value: int) -> Any:
@@ -230,7 +230,7 @@ class _Writer:
         return [self.b.add(address, self.b.mul(step, _I64(lane))) for lane in range(width)]
 
     def fetch(self, address: Any, width: int) -> Any:
-        """The target's present values."""
+        """Load the target's present values."""
         words = ir.VectorType(self.word, width)
         if not self.strided:
             return self.turned(self.load(address, words))
@@ -249,7 +249,7 @@ class _Writer:
                 written.set_metadata("nontemporal", self.module.add_metadata([_I32(1)]))
 
     def turned(self, vector: Any) -> Any:
-        """From the stored order to the target's, or back."""
+        """Reverse a vector if the target's rows run backwards."""
         width = vector.type.count
         backwards = ir.VectorType(_I32, width)(list(range(width))[::-1])
         return self.b.shuffle_vector(vector, vector, backwards) if self.reversed else vector

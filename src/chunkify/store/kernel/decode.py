@@ -25,7 +25,7 @@ _SCATTER = 7919  # A prime, so that the same chunk of different cases takes diff
 
 
 class Access(NamedTuple):
-    """All that leads to a store's chunks."""
+    """What the kernel needs to reach a store's chunks."""
 
     calls: Calls
     tables: Tables
@@ -121,7 +121,7 @@ def _load_chunk(access: Access, progress: Any, planned: Plan, n: int, slot: int)
 
 @inlined_jit
 def _locked_slot(calls: Calls, step: Any, piece: Any) -> int:
-    """The slot of the cache where a piece's chunk belongs, or 0 if it is not to be kept."""
+    """Lock and return the cache slot for a piece's chunk, or 0 if it is not to be cached."""
     if not step.cache or piece.length == CONSTANT:
         return 0
     slot = step.cache + (piece.chunk + piece.case * _SCATTER) % step.cache_slots * step.cache_bytes

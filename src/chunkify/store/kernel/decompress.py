@@ -11,7 +11,7 @@ _MALFORMED = -1
 
 @lean_jit
 def decompress(source: int, target: int, stored: int, size: int) -> int:
-    """As `LZ4_decompress_safe`: the number of bytes written, or less than 0."""
+    """Decode a block as `LZ4_decompress_safe` does. Returns the bytes written, or less than 0."""
     at, end = source, source + stored
     out, limit = target, target + size
     while at < end:
@@ -38,7 +38,7 @@ def decompress(source: int, target: int, stored: int, size: int) -> int:
 
 @inner_jit
 def _count(count: int, at: int, end: int) -> tuple[int, int]:
-    """The whole of a token's count, and where its bytes end."""
+    """Read a token's count with its extra bytes. Returns it, and the address after them."""
     goes_on = count == _MORE
     while goes_on and at < end:
         count += peek8(at)

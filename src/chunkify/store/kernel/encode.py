@@ -24,7 +24,7 @@ from chunkify.store.kernel.compress import TABLE_SLOTS, compress
 def encode_slab(
     data: np.ndarray, chunks: Shape, codec: str, calls: Calls
 ) -> tuple[memoryview, np.ndarray, np.ndarray]:
-    """The fields of `shard.Encoded`, for a C-contiguous `(channels, *spatial)` array."""
+    """Encode a C-contiguous `(channels, *spatial)` array into the fields of `shard.Encoded`."""
     if not data.flags.c_contiguous or data.ndim != len(chunks):
         raise ValueError("the slab must be contiguous, with one axis for each edge of a chunk")
     ones = (1,) * (4 - data.ndim)

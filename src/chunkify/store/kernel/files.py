@@ -1,4 +1,4 @@
-"""Step two of a read: get stored chunks from local files, in as few system calls as pay."""
+"""Step two of a read: get stored chunks from local files, with few system calls."""
 
 import os
 from typing import Any
@@ -21,7 +21,7 @@ from chunkify.store.kernel.status import CANNOT_OPEN, OK, REPLACED, SHORT
 from chunkify.store.kernel.tables import CONSTANT, Plan
 
 RUN_BYTES = 96 << 10  # One read stays in the processor's cache until it is decoded.
-_ANNOUNCED_BYTES = 512 << 10  # Linux reads little more than this for one piece of advice.
+_ADVISED_BYTES = 512 << 10  # Linux reads little more than this for one piece of advice.
 _GAP_BYTES = 2048  # Reading past this much costs less than another system call.
 _NO_WAIT, _WILL_NEED = getattr(os, "RWF_NOWAIT", 0), getattr(os, "POSIX_FADV_WILLNEED", 0)
 
@@ -30,7 +30,7 @@ _NO_WAIT, _WILL_NEED = getattr(os, "RWF_NOWAIT", 0), getattr(os, "POSIX_FADV_WIL
 def fetch_frame(
     calls: Calls, progress: Any, shards: np.ndarray, files: np.ndarray, plan: Plan, n: int
 ) -> int:
-    """The address of the stored chunk of the `n`-th piece in order, unless the status is set."""
+    """Read the `n`-th piece's stored chunk and return its address. A failure sets the status."""
     piece = plan.pieces[plan.order[n]]
     if progress.file < 0:
         progress.file, progress.owns_file = _descriptor(calls, files, shards, piece.shard)
@@ -40,7 +40,7 @@ def fetch_frame(
         progress.run_start, progress.run_end = piece.offset, _end_of_run(plan, n, RUN_BYTES)[0]
         if not (progress.probing and _read_if_cached(calls, progress)):
             if progress.probing:
-                _announce(calls, files, shards, plan, n)
+                _advise_remaining_reads(calls, files, shards, plan, n)
             progress.probing = False
             length = progress.run_end - piece.offset
             progress.status = _read_fully(calls, progress, length, piece.offset)
@@ -71,7 +71,7 @@ def _descriptor(
 
 @lean_jit
 def _check_seal(calls: Calls, progress: Any, shard: Any) -> int:
-    """Whether the file is still the one whose index was read."""
+    """The status `OK` if the file is open, and is still the one whose index was read."""
     if progress.file < 0:
         return CANNOT_OPEN
     failed = _read_fully(calls, progress, 8, shard.seal_offset)
@@ -115,8 +115,10 @@ def _end_of_run(plan: Plan, n: int, most: int) -> tuple[int, int]:
 
 
 @lean_jit
-def _announce(calls: Calls, files: np.ndarray, shards: np.ndarray, plan: Plan, n: int) -> None:
-    """The page cache missed: ask for all the reads still to come, so that they overlap."""
+def _advise_remaining_reads(
+    calls: Calls, files: np.ndarray, shards: np.ndarray, plan: Plan, n: int
+) -> None:
+    """After a page cache miss, tell the system of all the reads to come, so that they overlap."""
     shard, file, owned = -1, -1, False
     while n < len(plan.order):
         piece = plan.pieces[plan.order[n]]
@@ -128,7 +130,7 @@ def _announce(calls: Calls, files: np.ndarray, shards: np.ndarray, plan: Plan, n
                 call_int(calls.close, file)
             shard = piece.shard
             file, owned = _descriptor(calls, files, shards, shard)
-        end, n = _end_of_run(plan, n, _ANNOUNCED_BYTES)
+        end, n = _end_of_run(plan, n, _ADVISED_BYTES)
         call_int(calls.posix_fadvise, file, piece.offset, end - piece.offset, _WILL_NEED)
     if owned:
         call_int(calls.close, file)

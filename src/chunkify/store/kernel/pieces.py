@@ -75,7 +75,7 @@ def _fill_box(step: Any, target: Any, window: int, low: Any, high: Any, argument
 
 @lean_jit
 def _renumber(arguments: Any, step: Any, type_code: int) -> None:
-    """The converter for `label_map`. Labels come in runs, so it searches only at a change."""
+    """Convert a piece by `label_map`. Labels come in runs, so it searches only at a change."""
     itemsize = ITEMSIZES[type_code]
     spare_bits = 64 - 8 * itemsize if _SIGNED[type_code] else 0
     for c in range(arguments.counts[0]):
@@ -104,7 +104,7 @@ def _renumber(arguments: Any, step: Any, type_code: int) -> None:
 
 @lean_jit
 def _new_number(step: Any, value: int) -> int:
-    """A binary search in the sorted pairs. A value that is no class becomes the fill."""
+    """Look up a class's new number by binary search. A value that is no class becomes the fill."""
     low, high = 0, step.class_count
     while high - low > 1:
         middle = (low + high) // 2

@@ -42,7 +42,7 @@ def _tested_calls() -> Calls | None:
 
 
 def _self_test(calls: Calls) -> None:
-    """Have the kernel decode, and refuse when damaged, frames that numcodecs made."""
+    """Check that the kernel decodes frames that numcodecs made, and refuses damaged ones."""
     converter(Op.FILL, np.dtype("u1"), np.dtype("u1"), False, False, Rows.PACKED)
     values = (np.arange(4096) // 5).astype("<u2")
     expected = values.view(np.uint8).reshape(-1, 2).T

@@ -18,7 +18,7 @@ READ_VOXELS = 1 << 24  # Larger reads go in parts, which bounds the memory of th
 def read_box(
     index: Index, case: int, field: int, box: Box, channels: range | None = None, op: Op = Op.COPY
 ) -> np.ndarray:
-    """A box of stored values, padded with nodata or 0; or, for `Op.VALID`, where all are valid."""
+    """Read a box of stored values, padded with nodata or 0; or, for `Op.VALID`, its validity."""
     with first_use:
         from chunkify.store.read.reader import Reader  # It imports numba, which opening need not.
 

@@ -39,7 +39,7 @@ class _Span(NamedTuple):
 
 
 def fetch(shards: OpenShards, pieces: np.ndarray) -> Fetched:
-    """Read in merged ranges, all at once."""
+    """Read the pieces' stored chunks, in merged ranges and all at once."""
     spans, numbers, offsets = _merge(shards, pieces)
     # As in the kernel, check that each file is still the one whose index was read.
     rows, cases = shards.tables.shards, {span.shard: span.case for span in spans}
@@ -65,7 +65,7 @@ def _read(shards: OpenShards, spans: list[_Span]) -> dict[_Span, Data]:
         try:
             found |= zip(ranges, storage.read_ranges(list(ranges.values())), strict=True)
         except OSError:  # One at a time, to learn which file it is.
-            found |= {span: _read_one(storage, span, own) for span, own in ranges.items()}
+            found |= {span: _read_one(storage, span, wanted) for span, wanted in ranges.items()}
     return found
 
 

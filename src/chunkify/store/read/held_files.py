@@ -10,7 +10,7 @@ MAX_OPEN_FILES = 256
 
 
 class HeldFiles:
-    """The kernel opens the files, and notes them in `table`, which is a `Supply`'s `files`."""
+    """Owns the files that the kernel opens and notes in `table`, which is a `Supply`'s `files`."""
 
     def __init__(self, shard_count: int, may_hold: bool) -> None:
         self.table = np.zeros(1 + shard_count, np.int64)
@@ -18,7 +18,7 @@ class HeldFiles:
         weakref.finalize(self, _close, self.table).atexit = False
 
     def close(self) -> None:
-        """No read may be under way."""
+        """Close the files. No read may be under way."""
         _close(self.table)
 
 

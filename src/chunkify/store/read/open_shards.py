@@ -51,7 +51,7 @@ class ShardFailure(Exception):
 
 
 def open_shards(index: Index) -> "OpenShards":
-    """The set to read from. A full one is replaced, and lives on until its last reader is done."""
+    """This process's `OpenShards` for a store. A full one is replaced, but its readers keep it."""
     current = _current.get(index)
     if current is None or current.table_bytes > MAX_TABLE_BYTES or current.process != os.getpid():
         current = _current[index] = OpenShards(index)
@@ -59,7 +59,7 @@ def open_shards(index: Index) -> "OpenShards":
 
 
 class OpenShards:
-    """No shard is ever closed, so the kernel can use the tables without a lock."""
+    """The tables of a store's open shards. None is ever closed, so the kernel needs no lock."""
 
     def __init__(self, index: Index) -> None:
         units = index.units
@@ -72,20 +72,20 @@ class OpenShards:
         self.process, self.table_bytes = os.getpid(), 0
         self.files: dict[int, ShardFile] = {}
         self._memory: list[np.ndarray] = []
-        self._lock, self._mending = threading.Lock(), threading.Lock()
+        self._lock, self._reopening = threading.Lock(), threading.Lock()
         self._bad_copies: collections.Counter[int] = collections.Counter()
-        self._mended = 0
+        self._reopened = 0
 
     def run(self, index: Index, read: Callable[[], None]) -> None:
-        """Make a read, again if it failed in a copy. A failure in the store is an error."""
+        """Call `read`, and retry if it failed in a cached copy. Raise if the store failed."""
         while True:
-            mended = self._mended
+            reopened = self._reopened
             try:
                 return read()
             except ShardFailure as failure:
-                with self._mending:
-                    if mended == self._mended:  # Or else another thread may have seen to it.
-                        self._mend(index, failure)
+                with self._reopening:
+                    if reopened == self._reopened:  # Or else another thread may have seen to it.
+                        self._reopen_or_raise(index, failure)
 
     def open_for(self, index: Index, pieces: np.ndarray) -> None:
         """Open the shards that pieces still lack. They must then be planned again."""
@@ -110,7 +110,7 @@ class OpenShards:
         return unit, array, number - int(self.tables.first_shards[unit])
 
     def _open(self, index: Index, shard: int, case: int, anew: bool = False) -> None:
-        """`case` is one to name in an error."""
+        """Read a shard's index and add it to the tables. `case` is only named in errors."""
         unit, array, number = self._locate(index, shard)
         key, copies = array.key(number), index.copies
         try:
@@ -126,7 +126,7 @@ class OpenShards:
             raise unreadable(index.storage, key, error, index.describe([case])) from error
         self._add(shard, file, footer, anew)
 
-    def _mend(self, index: Index, failure: ShardFailure) -> None:
+    def _reopen_or_raise(self, index: Index, failure: ShardFailure) -> None:
         file = self.files[failure.shard]
         if index.copies is None or file.storage is not index.copies.cache.files:
             raise _error(index, file, failure.cause, index.describe([failure.case])) from None
@@ -134,7 +134,7 @@ class OpenShards:
             index.copies.cache.discard(file.key)
             self._bad_copies[failure.shard] += 1
         self._open(index, failure.shard, failure.case, anew=True)
-        self._mended += 1
+        self._reopened += 1
 
     def _add(self, shard: int, file: ShardFile, footer: ShardFooter, anew: bool) -> None:
         table = _table(footer)
@@ -164,7 +164,7 @@ def _error(index: Index, file: ShardFile, cause: object, cases: str) -> StoreErr
 
 
 def _why_unopened(path: str) -> OSError:
-    """The kernel does not see the system's reason."""
+    """Find why the kernel could not open a file, by trying again: it does not see `errno`."""
     try:
         os.close(os.open(path, os.O_RDONLY))
     except OSError as error:

@@ -8,7 +8,7 @@ from chunkify.store.format.statistics import valid_values
 
 
 def pad(output: Output, target: np.ndarray, starts: np.ndarray, shapes: np.ndarray) -> None:
-    """Prepare `(windows, channels, z, y, x)` for its pieces."""
+    """Fill `(windows, channels, z, y, x)` with padding, before its pieces are written."""
     target[...] = as_type(np.array(output.fill), output.dtype)
     if output.op is Op.VALID:
         for window, low, high in zip(target, -starts, shapes - starts, strict=True):

@@ -26,10 +26,9 @@ class Contribution(NamedTuple):
 
 
 class Steps:
-    """The table, and all the memory that it points to.
+    """The kernel's table of steps for some outputs, and the memory that it points to.
 
-    `rows` has one for each output. Without `native`, only the part that planning needs is filled
-    in.
+    `rows` has an item for each output. Without `native`, only what planning needs is filled in.
     """
 
     def __init__(
@@ -44,10 +43,12 @@ class Steps:
                 if output.op is not Op.COPY and index.encodings["masked"][:, source.field].any():
                     self.contributions.append(Contribution(number, source, is_mask=True))
         self.table = np.zeros(len(self.contributions), STEP)
-        for step, own in zip(self.table, self.contributions, strict=True):
-            self._describe_source(step, own)
+        for step, contribution in zip(self.table, self.contributions, strict=True):
+            self._describe_source(step, contribution)
             if native:
-                self._describe_conversion(step, own, outputs[own.output], rows[own.output])
+                self._describe_conversion(
+                    step, contribution, outputs[contribution.output], rows[contribution.output]
+                )
 
     def add_caches(self, size: Shape) -> None:
         """Keep decoded chunks for as long as a sweep of such windows along the first axis needs."""
@@ -66,47 +67,55 @@ class Steps:
             )
             slots = min(int(chunks.max()), _CACHE_BYTES // slot_bytes)
             if slots:
-                own = (self.table["field"] == field) & (self.table["is_mask"] == is_mask)
-                self.table["cache"][own] = self._keep(np.zeros(slots * slot_bytes // 8, np.int64))
-                self.table["cache_slots"][own], self.table["cache_bytes"][own] = slots, slot_bytes
+                rows = (self.table["field"] == field) & (self.table["is_mask"] == is_mask)
+                self.table["cache"][rows] = self._keep(np.zeros(slots * slot_bytes // 8, np.int64))
+                self.table["cache_slots"][rows], self.table["cache_bytes"][rows] = slots, slot_bytes
 
-    def _describe_source(self, step: np.void, own: Contribution) -> None:
-        source = own.source
+    def _describe_source(self, step: np.void, contribution: Contribution) -> None:
+        source = contribution.source
         total = len(self._index.schema.fields[source.field].channels)
         if (source.parameters.shape, source.parameters.dtype) != (
             (len(self._index), total),
             PARAMETERS,
         ) or not 0 <= source.channels.start < source.channels.stop <= total:
             raise ValueError("an input does not fit its field")
-        step["field"], step["is_mask"], step["output"] = source.field, own.is_mask, own.output
+        step["field"], step["is_mask"], step["output"] = (
+            source.field,
+            contribution.is_mask,
+            contribution.output,
+        )
         step["first_channel"], step["channels"] = source.channels.start, len(source.channels)
         step["all_channels"] = total
 
     def _describe_conversion(
-        self, step: np.void, own: Contribution, output: Output, rows: Rows
+        self, step: np.void, contribution: Contribution, output: Output, rows: Rows
     ) -> None:
-        step["converters"] = self._keep(self._converters(own, output, rows))
-        step["parameters"] = self._keep(np.ascontiguousarray(own.source.parameters))
+        step["converters"] = self._keep(self._converters(contribution, output, rows))
+        step["parameters"] = self._keep(np.ascontiguousarray(contribution.source.parameters))
         step["fill"] = bits_of(output.fill, output.dtype)
         step["is_valid"], step["itemsize"] = output.op is Op.VALID, output.dtype.itemsize
-        if own.is_mask:
+        if contribution.is_mask:
             return
-        if own.source is output.inputs[0]:
+        if contribution.source is output.inputs[0]:
             word = np.dtype(f"u{output.dtype.itemsize}")
             step["padder"] = converter(Op.FILL, word, word, False, False, rows)
         if output.classes is not None and len(output.classes):
             step["classes"] = self._keep(np.ascontiguousarray(output.classes, np.int64))
             step["class_count"] = len(output.classes)
 
-    def _converters(self, own: Contribution, output: Output, rows: Rows) -> np.ndarray:
+    def _converters(self, contribution: Contribution, output: Output, rows: Rows) -> np.ndarray:
         """The converter's address for each stored type that occurs."""
-        parameters = own.source.parameters
+        parameters = contribution.source.parameters
         nodata = not np.isnan(parameters["nodata"]).all()
         clip = bool(np.isfinite([parameters["low"], parameters["high"]]).any())
         addresses = np.zeros(len(DTYPES), np.int64)
-        dtypes = [np.dtype(np.uint8)] if own.is_mask else self._index.dtypes(own.source.field)
+        dtypes = (
+            [np.dtype(np.uint8)]
+            if contribution.is_mask
+            else self._index.dtypes(contribution.source.field)
+        )
         for dtype in dtypes:
-            if own.is_mask:
+            if contribution.is_mask:
                 variant = Op.MASK, dtype, output.dtype, False, False
             elif output.op is Op.COPY:
                 variant = Op.COPY, output.dtype, output.dtype, False, False

@@ -21,7 +21,7 @@ _FROM_FILES = np.empty(0, np.int64)
 
 
 class Supplier:
-    """Threads may share one; a forked process needs its own.
+    """Runs native reads and supplies their chunks. Threads may share one, but not processes.
 
     With `hold_files`, a bounded number of shards stay open until `close`; any other is opened
     for the length of one read.
@@ -44,7 +44,7 @@ class Supplier:
         self._files.close()
 
     def supply(self, call: Call, requests: Callable[[], Sequence[Request]]) -> None:
-        """Make a call that reads these requests in turn. With open, local shards it is one call."""
+        """Run `call`, which reads these requests in turn. With open, local shards it runs once."""
         shards = open_shards(self.index)
 
         def read() -> None:
@@ -61,14 +61,14 @@ class Supplier:
     def plans(self, shards: OpenShards, requests: Sequence[Request]) -> list[Plan]:
         """The plan of each request, with all its shards open."""
         plans = [plan(shards.tables, request) for request in requests]
-        if any(own.pieces["length"].min(initial=CONSTANT) < CONSTANT for own in plans):
+        if any(planned.pieces["length"].min(initial=CONSTANT) < CONSTANT for planned in plans):
             shards.open_for(self.index, _joined(plans))
             plans = [plan(shards.tables, request) for request in requests]
             shards.check_complete(_joined(plans))
         return plans
 
     def _run(self, shards: OpenShards, call: Call, frames: np.ndarray) -> bool:
-        """False if the call stopped, because a shard must be opened first."""
+        """Make the call once. Returns False if it stopped because a shard must be opened first."""
         assert self._calls is not None
         progress = np.zeros(1, PROGRESS)
         call(Access(self._calls, shards.tables, Supply(self._files.table, frames)), progress)
@@ -82,5 +82,5 @@ class Supplier:
 
 
 def _joined(plans: Sequence[Plan]) -> np.ndarray:
-    """As bytes, since NumPy is slow to match the fields of records."""
-    return np.concatenate([own.pieces.view(np.uint8) for own in plans]).view(PIECE)
+    """Concatenate the plans' pieces, as bytes since NumPy is slow to match records' fields."""
+    return np.concatenate([planned.pieces.view(np.uint8) for planned in plans]).view(PIECE)

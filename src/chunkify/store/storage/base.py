@@ -24,7 +24,7 @@ class Storage(Protocol):
     local: bool
 
     def address(self, key: str = "") -> str:
-        """What another program opens a key by, with the secrets that the user gave."""
+        """The path or URL by which another program opens a key, with the user's secrets."""
 
     def size(self, key: str) -> int: ...
 

@@ -21,7 +21,7 @@ from chunkify.store.storage.local import LocalStorage
 
 T = TypeVar("T")
 IsWanted = Callable[[str], bool] | None
-"""Tells the files that must not go to make room for a new one."""
+"""Says whether a file must be kept when room is made for a new one."""
 
 _FOLDER = "chunkify-cache"  # Nothing outside it is counted or removed.
 _PARTIAL = ".part"
@@ -41,7 +41,7 @@ class _Entry(NamedTuple):
 
 
 class DiskCache:
-    """Names are hexadecimal digests.
+    """A size-limited cache of files, whose names are hexadecimal digests.
 
     Room is made only by removing files that nobody has used since this cache was opened. Readers
     that do not fit together therefore never take turns at replacing each other's files.
@@ -69,7 +69,7 @@ class DiskCache:
             ) from error
 
     def has(self, name: str) -> bool:
-        """Asking counts as a use."""
+        """Whether the cache has a file. Asking marks it as recently used."""
         now = time.time()  # A file system's own clock is coarser than the one in `_opened`.
         try:
             os.utime(self._folder / name, (now, now))
@@ -122,7 +122,7 @@ class DiskCache:
         parse: Callable[[bytes], T],
         is_wanted: IsWanted,
     ) -> T:
-        """A small file, from the cache if it is there. `parse` raises ValueError for damage."""
+        """Read and parse a small file through the cache. `parse` raises ValueError for damage."""
         label = name.encode()
         if self.has(name):
             with contextlib.suppress(OSError, ValueError):
@@ -191,7 +191,7 @@ class DiskCache:
         return sum(entry.size for entry in self._entries())
 
     def _read_ledger(self) -> int:
-        """At least the bytes in the folder."""
+        """The recorded bytes in the folder, which may be too high but never too low."""
         try:
             return int(self._ledger.read_bytes())
         except (FileNotFoundError, ValueError):

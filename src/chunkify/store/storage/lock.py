@@ -1,4 +1,4 @@
-"""One whole run at a time on a store."""
+"""Lock a store, so that only one whole run writes it at a time."""
 
 import contextlib
 import errno
@@ -17,7 +17,7 @@ from chunkify.store.storage.local import LocalStorage
 
 _LEASE = f"{PRIVATE}/lease"
 _LEASE_SECONDS = 120
-_GIVE_BACK_SECONDS = 3
+_RELEASE_SECONDS = 3
 _NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL
 
 
@@ -27,7 +27,7 @@ class BusyError(StoreError):
 
 @contextlib.contextmanager
 def exclusive(storage: Storage) -> Iterator[None]:
-    """Hold the store, by a file lock where there are such, and else by a lease."""
+    """Lock the store: by a file lock where the file system has them, and else by a lease."""
     with contextlib.ExitStack() as stack:
         if not (isinstance(storage, LocalStorage) and _lock_file(storage, stack)):
             stack.enter_context(_lease(storage))
@@ -83,13 +83,13 @@ def _lease(storage: Storage) -> Iterator[None]:
     finally:
         released.set()
         renewer.join()
-        _give_back(storage)
+        _release_lease(storage)
 
 
-def _give_back(storage: Storage) -> None:
-    """A lease also expires by itself, so an outage is not waited out for it."""
+def _release_lease(storage: Storage) -> None:
+    """Delete the lease, but do not wait out an outage for that: it also expires by itself."""
     given_up = threading.Event()
-    timer = threading.Timer(_GIVE_BACK_SECONDS, given_up.set)
+    timer = threading.Timer(_RELEASE_SECONDS, given_up.set)
     timer.start()
     try:
         with until(given_up):

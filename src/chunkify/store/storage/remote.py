@@ -28,7 +28,7 @@ class RemoteStorage:
     local = False
 
     def __init__(self, address: str) -> None:
-        """A query in the address, such as a container's token, is sent with every request."""
+        """Open an address. Its query, such as a container's token, goes with every request."""
         location, query = address, ""
         if is_http(address):
             location, _, query = address.partition("#")[0].partition("?")
@@ -80,7 +80,7 @@ class RemoteStorage:
         self._put(key, buffer.getvalue(), "overwrite")
 
     def claim(self, key: str, data: bytes) -> None:
-        """The data must be this writer's alone: what the file holds decides who came first."""
+        """Write a file unless another writer came first. `data` must be unique to this writer."""
         if read_optional(self, key) is not None:
             raise FileExistsError(key)
         if not self._put_unless_there(key, data):
@@ -94,8 +94,10 @@ class RemoteStorage:
             paths = self._ask("ls", folder, {"detail": False}, _UNKNOWN_SIZE)
         except FileNotFoundError:
             return []
-        own = self._backend_path(folder)
-        return sorted(p.rstrip("/").rpartition("/")[2] for p in paths if p.rstrip("/") != own)
+        folder_path = self._backend_path(folder)
+        return sorted(
+            p.rstrip("/").rpartition("/")[2] for p in paths if p.rstrip("/") != folder_path
+        )
 
     def files_below(self, folder: str) -> list[str]:
         return [key for key, is_folder in self._find(folder).items() if not is_folder]
@@ -125,7 +127,7 @@ class RemoteStorage:
         }
 
     def _put_unless_there(self, key: str, data: bytes) -> bool:
-        """Returns whether the server saw to the condition. Some refuse it, and some ignore it."""
+        """Create a file, and return whether the server enforces "only if absent". Some do not."""
         try:
             self._put(key, data, "create")
             self._put(key, data, "create")  # This must fail now.
