@@ -19,7 +19,9 @@ class ChunkifyError(Exception):
     """The base of every error that chunkify raises."""
 
     def __init__(self, *arguments: object) -> None:
-        super().__init__(*(without_secrets(n) if isinstance(n, str) else n for n in arguments))
+        super().__init__(
+            *(without_secrets(arg) if isinstance(arg, str) else arg for arg in arguments)
+        )
 
 
 class UsageError(ChunkifyError, ValueError):
@@ -71,17 +73,17 @@ def warn(message: str) -> None:
 
 
 def without_secrets(text: str) -> str:
-    """Text whose URLs have no password and no query, since messages end up in shared logs."""
+    """Remove passwords and queries from the URLs in a text, since messages end up in logs."""
     return _QUERY.sub(r"\1", _USER.sub("", text))
 
 
 class _ShortRepr(reprlib.Repr):
     def repr_str(self, text: str, level: int) -> str:
-        return super().repr_str(without_secrets(text), level)  # A cut URL is no longer known.
+        return super().repr_str(without_secrets(text), level)  # Once cut, a URL is not found.
 
 
 def shown(value: object) -> str:
-    """A user's value for a message, cut short however long or deeply nested it is."""
+    """Format a user's value for a message, cut short however long or deeply nested it is."""
     short = _ShortRepr()
     short.maxstring = short.maxother = 200
     try:
@@ -91,7 +93,7 @@ def shown(value: object) -> str:
 
 
 def advice_for(error: OSError, usual: str) -> str:
-    """What to do about a system's error. Running out of descriptors is no fault of the file."""
+    """Return the advice for an OS error: `usual`, unless file descriptors ran out."""
     if error.errno in (errno.EMFILE, errno.ENFILE):
         return "The file is not at fault: raise the limit with `ulimit -n`, or use fewer threads."
     return usual
@@ -105,7 +107,7 @@ def listing(items: Iterable[object], limit: int = 8) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """`1 case` or `1,200 cases`."""
+    """Format a count with its noun, as in `1 case` or `1,200 cases`."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
@@ -126,7 +128,7 @@ def check_choice(option: str, value: object, choices: Sequence[str]) -> None:
 
 
 def check_count(option: str, value: object, most: int) -> None:
-    """Refuse a value that is no whole number from 1 to a limit."""
+    """Refuse a value that is not a whole number from 1 to `most`."""
     if not isinstance(value, Integral) or not 1 <= int(value) <= most:
         raise UsageError(
             f"{option} cannot be {shown(value)}. Give a whole number from 1 to {most:,}."
@@ -134,7 +136,7 @@ def check_count(option: str, value: object, most: int) -> None:
 
 
 def bullets(problems: Sequence[str], limit: int = 20) -> str:
-    """One message for all the problems that a check found."""
+    """Join all the problems that a check found into one message, as a bulleted list."""
     if len(problems) == 1:
         return problems[0]
     lines = [f"  - {problem}" for problem in problems[:limit]]

@@ -1,4 +1,4 @@
-"""The few things that readers ask of a file, for paths, URLs and members of zip archives alike.
+"""The file operations that readers need, for paths, URLs and members of zip archives alike.
 
 An archive counts as a folder, so that `scans.zip/a.nii` is one of its members.
 """
@@ -31,18 +31,18 @@ _copies: Memo[LocalCopy] = Memo(16)
 
 
 def is_plain(path: str) -> bool:
-    """Whether the system itself can open it."""
+    """Whether a path is on a disk: neither a URL nor in a zip archive."""
     return not is_url(path) and (".zip" not in path.lower() or _in_archive(path) is None)
 
 
 def entry(path: str, current: bool = False) -> Entry | None:
-    """None if nothing is there. With `current`, a server is asked again."""
+    """Return a path's size and version, or None if it is missing. `current` skips the cache."""
     if inside := _in_archive(path):
         archive, member = inside
-        if current and is_url(archive) and _own_entry(archive, True) != _own_entry(archive):
+        if current and is_url(archive) and _direct_entry(archive, True) != _direct_entry(archive):
             return None
         return _archive(archive).entry(member) if member else FOLDER
-    return _own_entry(path, current)
+    return _direct_entry(path, current)
 
 
 def exists(path: str) -> bool:
@@ -50,7 +50,7 @@ def exists(path: str) -> bool:
 
 
 def may_exist(path: str) -> bool:
-    """`is_file` for a name that is only guessed, such as a sidecar's."""
+    """Like `is_file`, for a guessed name such as a sidecar's: a refusal counts as missing."""
     if is_url(path) and not _in_archive(path) and not remote.may_exist(path):
         return False
     return is_file(path)
@@ -80,7 +80,7 @@ def is_archive(path: str) -> bool:
 
 
 def leads_back(folder: str) -> bool:
-    """Whether it is a link to a folder that it lies in."""
+    """Whether a folder is a symbolic link to one of its own ancestors."""
     parent = os.path.realpath(os.path.dirname(folder)) + os.sep
     return os.path.islink(folder) and parent.startswith(os.path.realpath(folder) + os.sep)
 
@@ -90,37 +90,42 @@ def size(path: str) -> int:
 
 
 def listing(folder: str) -> dict[str, bool]:
-    """The names in a folder, each with whether it is a folder too. An archive in it is none."""
+    """Map each name in a folder to whether it is a subfolder. An archive counts as a file."""
     if inside := _in_archive(folder):
         entries = _archive(inside[0]).folders.get(inside[1], {})
     elif is_url(folder):
         entries = remote.listing(folder)
     else:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as own:
-            return {item.name: _is_folder(item) for item in own}
+        with (
+            contextlib.suppress(FileNotFoundError, NotADirectoryError),
+            os.scandir(folder) as items,
+        ):
+            return {item.name: _is_folder(item) for item in items}
         return {}
     return {name: found.is_folder for name, found in entries.items()}
 
 
 def list_ahead(folders: Iterable[str]) -> None:
-    """Ask a server for many listings at once, which the next calls of `listing` then have."""
+    """Fetch many remote listings in parallel, and cache them for later calls of `listing`."""
     if urls := [folder for folder in folders if is_url(folder) and not _ZIP.search(folder)]:
         with thread_pool(REQUESTS_AT_ONCE, "list") as pool:
             list(pool.map(listing, urls))
 
 
 def files_below(folder: str) -> Iterator[str]:
-    paths = {join(folder, name): is_sub for name, is_sub in sorted(listing(folder).items())}
-    list_ahead(path for path, is_sub in paths.items() if is_sub)
-    for path, is_sub in paths.items():
-        yield from files_below(path) if is_sub else [path]
+    paths = {
+        join(folder, name): is_subfolder for name, is_subfolder in sorted(listing(folder).items())
+    }
+    list_ahead(path for path, is_subfolder in paths.items() if is_subfolder)
+    for path, is_subfolder in paths.items():
+        yield from files_below(path) if is_subfolder else [path]
 
 
 def open_file(path: str) -> Any:
-    """For reading bytes, at any position."""
+    """Open a file as a seekable binary stream."""
     inside = _in_archive(path) if ".zip" in path.lower() else None
     if not inside or not inside[1]:
-        return _open_own(path)
+        return _open_direct(path)
     found = _file_entry(path)
     with _archive(inside[0]).open(inside[1]) as stream:
         start = stream.read(_MEMBER_START + 1)
@@ -134,7 +139,7 @@ def read_start(path: str, count: int = -1) -> bytes:
 
 @contextlib.contextmanager
 def on_disk(path: str, companions: Iterable[str] = ()) -> Iterator[str]:
-    """A path that any library can open. `companions` are names of files that belong beside it."""
+    """Yield a local path to the file, copying it and its `companions` beside it if need be."""
     if is_plain(path):
         yield path
     else:
@@ -143,7 +148,7 @@ def on_disk(path: str, companions: Iterable[str] = ()) -> Iterator[str]:
 
 
 class _Member(remote.SizedFile):
-    """A large member. A header needs only its start; all else is read from an unpacked copy."""
+    """A large archive member. Its start is in memory, and a read past that unpacks a copy."""
 
     def __init__(self, path: str, start: bytes) -> None:
         super().__init__(size(path))
@@ -187,11 +192,11 @@ def _copy(path: str, companions: tuple[str, ...]) -> LocalCopy:
 def _stream(path: str) -> Any:
     _file_entry(path)
     inside = _in_archive(path)
-    return _archive(inside[0]).open(inside[1]) if inside else _open_own(path)
+    return _archive(inside[0]).open(inside[1]) if inside else _open_direct(path)
 
 
 def _is_folder(item: os.DirEntry[str]) -> bool:
-    return os.path.isdir(item.path) if item.is_symlink() else item.is_dir()  # It may be a loop.
+    return os.path.isdir(item.path) if item.is_symlink() else item.is_dir()  # Links may loop.
 
 
 def _file_entry(path: str) -> Entry:
@@ -201,14 +206,15 @@ def _file_entry(path: str) -> Entry:
     return found
 
 
-def _open_own(path: str) -> Any:
+def _open_direct(path: str) -> Any:
     if is_url(path):
         return remote.open_url(path)
     check_not_special(path)
     return open(path, "rb")
 
 
-def _own_entry(path: str, current: bool = False) -> Entry | None:
+def _direct_entry(path: str, current: bool = False) -> Entry | None:
+    """Look up a path or URL without looking inside archives."""
     if is_url(path):
         return remote.current_entry(path) if current else remote.entry(path)
     try:
@@ -219,14 +225,14 @@ def _own_entry(path: str, current: bool = False) -> Entry | None:
 
 
 def _in_archive(path: str) -> tuple[str, str] | None:
-    """The archive and the member, which is '' for the archive itself."""
+    """Split a path into archive and member ('' for the archive itself); None if not in one."""
     for found in _ZIP.finditer(path):
         archive = path[: found.end()]
-        if _own_entry(archive) not in (None, FOLDER):
+        if _direct_entry(archive) not in (None, FOLDER):
             return archive, path[found.end() :].replace("\\", "/").strip("/")
     return None
 
 
 def _archive(path: str) -> Archive:
-    key = path, _own_entry(path), os.getpid()
-    return _archives.get(key, lambda: Archive(path, _open_own(path)))
+    key = path, _direct_entry(path), os.getpid()
+    return _archives.get(key, lambda: Archive(path, _open_direct(path)))

@@ -10,7 +10,7 @@ _ENCRYPTED = 1
 
 
 class Archive:
-    """Threads may read its members at the same time."""
+    """An open zip archive. Threads may read its members at the same time."""
 
     def __init__(self, path: str, file: IO[bytes]) -> None:
         self._file = file
@@ -33,7 +33,7 @@ class Archive:
         return self.folders.get(folder, {}).get(name) if member else FOLDER
 
     def open(self, member: str) -> IO[bytes]:
-        """A stream, whose checksum is compared at its end."""
+        """Open a member as a stream, whose checksum is verified when its end is read."""
         info = self._members[member]
         if info.flag_bits & _ENCRYPTED:
             raise SourceError(f"{self._path} is encrypted. Unpack it with its password first.")

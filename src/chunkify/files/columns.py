@@ -1,4 +1,4 @@
-"""A column of a table as the numbers in a batch: measurements, or the numbers of classes."""
+"""Turn a table's column into the numbers for a batch: measurements, or class numbers."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -12,7 +12,7 @@ from chunkify.errors import SourceError, shown, warn
 from chunkify.files.tables import MISSING, NUMBER, is_plain_number
 
 Describe = Callable[[int], str]
-"""What a message calls the cell in a row, such as `plots.csv, line 4: the target`."""
+"""Names a row's cell for a message, such as `plots.csv, line 4: the target`."""
 
 _MEASUREMENT = re.compile(rf"[<>~\u2248\u2264\u2265$\u20ac\u00a3=\s]*{NUMBER.pattern}\s*\D*")
 _CLASS_NAME = re.compile(r"\d*[^\W\d_]\d*|[^\W\d_][\w -]*")  # 3a, 2E5, T1, unknown.
@@ -45,7 +45,7 @@ def is_empty(cell: object) -> bool:
 
 
 def odd_row(cells: list[Any]) -> int | None:
-    """The first cell that keeps a column of mostly numbers from being numeric, if there is one."""
+    """Return the row of the first non-number in a column of mostly numbers, or None."""
     words = {row: str(cell) for row, cell in enumerate(cells) if not is_empty(cell)}
     words = {row: word for row, word in words.items() if word.lower() not in MISSING}
     if not any(map(is_plain_number, words.values())):
@@ -62,7 +62,7 @@ def _has_fractions(words: Iterable[str]) -> bool:
 
 
 def _measurements(words: set[str]) -> set[str]:
-    """The words of a text column that look more like amounts than like names or codes."""
+    """Return the words of a text column that look more like amounts than names or codes."""
     numbers = set(filter(NUMBER.fullmatch, words))
     if numbers == words:
         is_code = all(map(str.isdigit, words)) and len(set(map(len, words))) == 1
@@ -74,7 +74,7 @@ def _measurements(words: set[str]) -> set[str]:
 
 
 def _check_is_text(cells: list[Any], describe: Describe) -> None:
-    """Numbering measurements as classes is refused. Grades such as 2, 3 and 3a get a warning."""
+    """Refuse a text column that is really measurements. Only warn of grades such as 2, 3, 3a."""
     words = {str(cell) for cell in cells if not is_empty(cell)}
     row = odd_row(cells)
     if row is None:
@@ -126,7 +126,7 @@ def _fits(cell: Any, limit: float) -> bool:
 
 
 def _check_rounding(exact: np.ndarray, describe: Describe) -> None:
-    """Warn where float32 loses whole units, or a part of the values' spread that matters."""
+    """Warn if float32 would round a value by 0.5 or more, or by over 0.1% of the range."""
     rounded = exact.astype(np.float32)
     errors = np.nan_to_num(np.abs(rounded - exact))
     worst = np.unravel_index(errors.argmax(), errors.shape)

@@ -1,4 +1,4 @@
-"""What is known of a file without reading it, and memos that last for one run."""
+"""A file's size and version, and caches that last for one run."""
 
 import threading
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _MEMOS: list["Memo"] = []
 class Entry(NamedTuple):
     size: int
     version: int
-    """A number that changes when the file does. 0 if the server tells nothing of that."""
+    """A number that changes when the file does. 0 if the server reports no version."""
     is_folder: bool = False
 
 
@@ -22,7 +22,7 @@ FOLDER = Entry(0, 0, is_folder=True)
 
 
 class Memo(Generic[T]):
-    """Results by key, each made once however many threads ask. Failures are not kept."""
+    """A cache that computes each result once, however many threads ask. Failures are not kept."""
 
     def __init__(self, most: float = float("inf")) -> None:
         self._results: cachetools.LRUCache[object, Future[T]] = cachetools.LRUCache(most)
@@ -30,17 +30,17 @@ class Memo(Generic[T]):
         _MEMOS.append(self)
 
     def get(self, key: object, make: Callable[[], T]) -> T:
-        own: Future[T] = Future()
+        future: Future[T] = Future()
         with self._lock:
-            found = self._results.setdefault(key, own)
-        if found is own:
+            cached = self._results.setdefault(key, future)
+        if cached is future:
             try:
-                own.set_result(make())
+                future.set_result(make())
             except BaseException as error:
                 with self._lock:
                     self._results.pop(key, None)
-                own.set_exception(error)
-        return found.result()
+                future.set_exception(error)
+        return cached.result()
 
     def clear(self) -> None:
         with self._lock:
@@ -48,6 +48,6 @@ class Memo(Generic[T]):
 
 
 def forget() -> None:
-    """Let a run see the files as they are now, and let go of its copies."""
+    """Clear every cache, so that files are looked up afresh and local copies are deleted."""
     for memo in _MEMOS:
         memo.clear()

@@ -11,7 +11,7 @@ from chunkify.files.urls import is_url
 
 
 def output_path(given: str | os.PathLike[str]) -> str:
-    """The path of a file that is to be written. A URL is refused."""
+    """Return the local path for an output file, with `~` expanded. A URL is refused."""
     path = os.fspath(given).removeprefix("file://")
     if is_url(path):
         raise UsageError(f"{path} is a URL. Write the file to a disk, and upload it from there.")
@@ -20,7 +20,7 @@ def output_path(given: str | os.PathLike[str]) -> str:
 
 @contextlib.contextmanager
 def replacing(path: Path, outdated: Iterable[Path] = ()) -> Iterator[Path]:
-    """Give a draft to write, which takes the place of `path` if the block ends without an error.
+    """Yield a draft path to write, which replaces `path` if the block ends without an error.
 
     Sidecars of the draft, such as `DRAFT.aux.xml`, go with it. `outdated` files are deleted first.
     """

@@ -1,4 +1,4 @@
-"""Files at URLs: their entries, their folders, and their bytes by ranges."""
+"""Look up, list and read files at URLs, using range requests."""
 
 import contextlib
 import functools
@@ -19,20 +19,20 @@ from chunkify.network.server import Server
 from chunkify.runtime.sizes import MIB
 
 _BLOCK = 16 << 10  # Most headers fit in one.
-_LONGEST_GUESS = 8 * MIB
+_MOST_READ_AHEAD = 8 * MIB
 _VERSION_FIELDS = ("ETag", "etag", "Last-Modified", "mtime", "last_modified", "updated", "created")
-"""What different backends call the things that change when a file is written, the best first."""
+"""The backends' names for metadata that changes when a file is written, the best first."""
 
 _server = functools.cache(Server)
 _entries: Memo[Entry | None] = Memo()
 _listings: Memo[dict[str, Entry]] = Memo()
 _blocks: Memo[bytes] = Memo(1024)
-"""A header is read by several libraries in turn, each of which opens the file anew."""
+"""Cached small reads. Several libraries read a header in turn, and each opens the file anew."""
 
 
 @dataclass(frozen=True, eq=False)
 class Download:
-    """A whole file. While someone holds this, reading the file needs no request."""
+    """A whole file in memory. While a reference to this exists, reading it needs no request."""
 
     entry: Entry
     data: bytes
@@ -42,23 +42,23 @@ _downloads: weakref.WeakValueDictionary[str, Download] = weakref.WeakValueDictio
 
 
 def entry(url: str) -> Entry | None:
-    """As this run first saw it."""
+    """Return a URL's entry as this run first saw it, or None if nothing is there."""
     held = _downloads.get(url)
     return held.entry if held else _entries.get(url, functools.partial(_look_up, url))
 
 
 def current_entry(url: str) -> Entry | None:
-    """That of the bytes which a read gets now."""
+    """Return the entry of what a read would get now: a held download, or the server's file."""
     held = _downloads.get(url)
-    return held.entry if held else _ask_entry(url)
+    return held.entry if held else _request_entry(url)
 
 
 def may_exist(url: str) -> bool:
-    """For a guessed name. A server that keeps its listings secret refuses what it lacks."""
+    """Whether a guessed URL exists. A refusal means no: some servers refuse missing files."""
 
     def probe() -> Entry | None:
         if is_http(url):  # Asking for a missing file's entry takes two requests.
-            _ask(url, "cat_file", {"start": 0, "end": 1})
+            _request(url, "cat_file", {"start": 0, "end": 1})
         return _look_up(url)
 
     def quietly() -> Entry | None:
@@ -71,14 +71,14 @@ def may_exist(url: str) -> bool:
 
 
 def listing(url: str) -> dict[str, Entry]:
-    """A folder's entries by name. Those from a web page's links tell only what is a folder."""
+    """Return a folder's entries by name. A web page's links only tell folders from files."""
     return _listings.get(url, functools.partial(_list, url))
 
 
 def download(url: str, expected: Entry) -> Download | None:
-    """None if the file is no longer as expected."""
+    """Fetch a whole file into memory. Return None if it no longer matches `expected`."""
     data = bytes(_read(url, 0, expected.size))
-    if len(data) != expected.size or _ask_entry(url) != expected:
+    if len(data) != expected.size or _request_entry(url) != expected:
         return None
     return _downloads.setdefault(url, Download(expected, data))
 
@@ -93,7 +93,7 @@ def open_url(url: str) -> io.BufferedIOBase:
 
 
 class SizedFile(io.RawIOBase):
-    """A file of a known size, for reading."""
+    """The base of seekable, read-only files of a known size. Subclasses define `bytes_at`."""
 
     def __init__(self, size: int) -> None:
         self.size, self.position = size, 0
@@ -118,12 +118,12 @@ class SizedFile(io.RawIOBase):
         return len(data)
 
     def bytes_at(self, start: int, count: int) -> bytes | memoryview:
-        """At least one of them."""
+        """Return from 1 to `count` bytes, beginning at `start`."""
         raise NotImplementedError
 
 
 class _RangeFile(SizedFile):
-    """Asks for more and more ahead, for as long as it is read in order."""
+    """A remote file read by range requests. Its read-ahead doubles while reads are in order."""
 
     def __init__(self, url: str, found: Entry) -> None:
         super().__init__(found.size)
@@ -137,7 +137,7 @@ class _RangeFile(SizedFile):
 
     def _fetch(self, start: int, count: int) -> None:
         follows = 0 <= start - (self._start + len(self._data)) < _BLOCK
-        length = max(count, min(2 * len(self._data), _LONGEST_GUESS) if follows else 0)
+        length = max(count, min(2 * len(self._data), _MOST_READ_AHEAD) if follows else 0)
         if length <= _BLOCK and not start % _BLOCK + length > _BLOCK:
             start -= start % _BLOCK
             length = min(_BLOCK, self.size - start)
@@ -149,7 +149,7 @@ class _RangeFile(SizedFile):
             self._start, self._data = start, self._range(start, length)
 
     def _range(self, start: int, length: int) -> memoryview:
-        """It may go on past `length`."""
+        """Fetch `length` bytes from `start`, or all the rest if the server ignores ranges."""
         data = memoryview(_read(self._url, start, length))
         if len(data) == self.size > length:
             warn(
@@ -167,17 +167,17 @@ class _RangeFile(SizedFile):
 
 def _read(url: str, start: int, length: int) -> bytes | memoryview:
     options = {"start": start, "end": start + length}
-    return _ask(url, "cat_file", options, length) if length else b""
+    return _request(url, "cat_file", options, length) if length else b""
 
 
 def _look_up(url: str) -> Entry | None:
-    """One listing answers for a folder's files, and for all the sidecars that they might have."""
+    """Find a URL's entry, if possible in its folder's listing, which also covers its siblings."""
     if not split(url)[1]:
         return FOLDER
     folder, _, name = url.rpartition("/")
     if not is_http(url) and (siblings := _allowed_listing(folder)) is not None:
         return siblings.get(name)
-    return _ask_entry(url)
+    return _request_entry(url)
 
 
 def _allowed_listing(folder: str) -> dict[str, Entry] | None:
@@ -190,9 +190,9 @@ def _allowed_listing(folder: str) -> dict[str, Entry] | None:
     return listing(folder) if _entries.get(("listed", folder), is_allowed) else None
 
 
-def _ask_entry(url: str) -> Entry | None:
+def _request_entry(url: str) -> Entry | None:
     try:
-        info = _ask(url, "info")
+        info = _request(url, "info")
     except FileNotFoundError:
         return None
     if info.get("mimetype") == "text/html":
@@ -204,18 +204,18 @@ def _ask_entry(url: str) -> Entry | None:
 
 def _list(url: str) -> dict[str, Entry]:
     try:
-        return dict(_children(url, _ask(url, "ls", {"detail": True}, 4 * MIB)))
+        return dict(_children(url, _request(url, "ls", {"detail": True}, 4 * MIB)))
     except (FileNotFoundError, NotADirectoryError):
         return {}
 
 
 def _children(url: str, infos: list[dict[str, Any]]) -> Iterator[tuple[str, Entry]]:
-    own = "/" + url.partition("://")[2].rpartition("@")[2]
+    folder_path = "/" + url.partition("://")[2].rpartition("@")[2]
     key = "/" + split(url)[1]
     for info in infos:
         path = "/" + (unquote(info["name"]) if is_http(url) else info["name"]).strip("/")
         parent, _, name = path.rpartition("/")
-        is_child = parent.endswith(key.rstrip("/")) and path not in (own, key)
+        is_child = parent.endswith(key.rstrip("/")) and path not in (folder_path, key)
         is_other_link = is_http(url) and (name == ".." or {"?", "#"} & set(info["name"]))
         if is_child and not is_other_link:
             yield name, _as_entry(info)
@@ -229,8 +229,8 @@ def _as_entry(info: Mapping[str, Any]) -> Entry:
     return Entry(int(info["size"] or 0), number if version else 0)
 
 
-def _ask(url: str, method: str, options: Mapping[str, Any] | None = None, size: int = 0) -> Any:
-    """A refusal is the fault of one source. An outage is not, and ends the run."""
+def _request(url: str, method: str, options: Mapping[str, Any] | None = None, size: int = 0) -> Any:
+    """Call a method on a URL's server. A refusal fails one source; an outage ends the run."""
     server, key = split(address_of(url))
     try:
         return _server(server).ask(Request(method, key, options or {}, size))

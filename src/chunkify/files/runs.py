@@ -1,4 +1,4 @@
-"""How long what is known of files, and the secrets in their URLs, are kept."""
+"""The scope of one run, which limits how long file caches and URL secrets are kept."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ _running: list[None] = []
 
 @contextlib.contextmanager
 def one_run() -> Iterator[None]:
-    """See the files as they are now. Secrets go when the last of this process's runs ends."""
+    """Clear the file caches around a block, and forget URL secrets when the last run ends."""
     _running.append(None)
     forget()
     try:

@@ -1,4 +1,4 @@
-"""CSV files as spreadsheets save them."""
+"""Read CSV files as spreadsheets save them."""
 
 import contextlib
 import csv
@@ -43,14 +43,14 @@ class Table:
     lines: list[int]
 
     @functools.cached_property
-    def _places(self) -> dict[str, int]:
-        """Each column's position, by its name and by that name folded. The first one wins."""
+    def _positions(self) -> dict[str, int]:
+        """Each column's position, by its exact name and its folded name. The first one wins."""
         folded = {_fold(name): at for at, name in reversed(list(enumerate(self.columns)))}
         return folded | {name: at for at, name in enumerate(self.columns)}
 
     def find(self, column: str) -> str | None:
-        """A column's name as the file spells it."""
-        at = self._places.get(column, self._places.get(_fold(column)))
+        """Return a column's name as the file spells it, or None if there is no such column."""
+        at = self._positions.get(column, self._positions.get(_fold(column)))
         return None if at is None else self.columns[at]
 
     def text(self, column: str) -> list[str]:
@@ -58,11 +58,11 @@ class Table:
         if found is None:
             hint = suggestion(column, self.columns)
             raise SourceError(f"{self.path} has no column {column!r}. {hint}")
-        at = self._places[found]
+        at = self._positions[found]
         return [row[at] for row in self.rows]
 
     def numbers(self, column: str, may_be_empty: bool = False) -> list[float]:
-        """A column in which every cell must be a number; or, if it may be, empty for NaN."""
+        """Parse a column in which every cell is a number. With `may_be_empty`, gaps become NaN."""
         cells = self.text(column)
         if may_be_empty:
             cells = ["nan" if cell.lower() in MISSING else cell for cell in cells]
@@ -76,7 +76,7 @@ class Table:
         return self._decimals(column, cells)
 
     def values(self, column: str) -> list[Value]:
-        """A column as numbers if all its cells are, else as text. Empty cells are None."""
+        """Return a column as numbers if every cell is one, else as text. Empty cells are None."""
         cells = self.text(column)
         given = [cell for cell in cells if cell.lower() not in MISSING]
         if not given or not all(map(is_plain_number, given)) or _are_identifiers(given):
@@ -97,7 +97,7 @@ class Table:
 
 
 def is_plain_number(cell: str) -> bool:
-    """Whether a cell is a number, and no identifier such as 007."""
+    """Whether a cell is a number, and not an identifier such as 007."""
     return bool(NUMBER.fullmatch(cell)) and not _CODE.fullmatch(cell)
 
 
@@ -188,7 +188,7 @@ def _likeliest_header(lines: list[str], separator: str, keys: set[str]) -> _Head
 def _rows(
     path: object, lines: list[str], separator: str, keep_empty: bool = False
 ) -> Iterator[_Row]:
-    """The rows that are not blank."""
+    """Parse lines into rows, skipping blank ones."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     start = 0
     try:
@@ -234,4 +234,5 @@ def _unclosed_quote(path: object, line: int) -> SourceError:
 
 
 def _fold(name: str) -> str:
+    """Normalise a column's name, so that case, spaces, hyphens and underscores do not matter."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())

@@ -14,7 +14,7 @@ _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class LocalCopy:
-    """A file on a disk, for a library that takes only paths. It lasts as long as this object."""
+    """A temporary file for a library that takes only paths. It is deleted with this object."""
 
     def __init__(self, name: str) -> None:
         self.folder = tempfile.mkdtemp(prefix="chunkify-")
@@ -24,11 +24,11 @@ class LocalCopy:
 
 @contextlib.contextmanager
 def needing_room(folder: str | None = None) -> Iterator[None]:
-    """A block that writes to a folder. If that is TMPDIR, as by default, and full, say so."""
+    """Report a full disk as a full TMPDIR, unless the block writes to a given `folder`."""
     try:
         yield
     except Exception as error:
-        # SQLite passes on only words.
+        # SQLite gives a message, but no errno.
         is_full = getattr(error, "errno", None) in _FULL or "disk is full" in str(error)
         if folder is not None or not is_full:
             raise

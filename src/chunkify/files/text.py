@@ -1,4 +1,4 @@
-"""Text files, in the encodings that editors and spreadsheets save."""
+"""Read text files in the encodings that editors and spreadsheets save."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from chunkify.files.urls import is_url, name_of
 from chunkify.runtime.sizes import MIB
 
 Note = Callable[[str], None]
-"""Takes a remark for the user that is less than a warning."""
+"""A callback for a remark to the user that is milder than a warning."""
 
 
 def print_note(note: str) -> None:
@@ -19,13 +19,13 @@ def print_note(note: str) -> None:
 
 
 def given_name(path: str | os.PathLike[str]) -> str:
-    """The name to read a user's path or URL by. A path stays as it was typed, for messages."""
+    """Return a user's URL without its secrets. A path stays as it was typed, for messages."""
     text = os.fspath(path)
     return name_of(text) if is_url(text) else text
 
 
 def read_text(path: str, note: Note = print_note) -> str:
-    """A file in UTF-8, UTF-16 or Windows-1252, without its byte order mark."""
+    """Read a file in UTF-8, UTF-16 or Windows-1252, without its byte order mark."""
     import ftfy
 
     not_text = SourceError(
@@ -49,7 +49,7 @@ def read_text(path: str, note: Note = print_note) -> str:
 
 
 def _blocks(path: str) -> Iterator[bytes]:
-    """Stops at the first sign of a binary file, however large that is."""
+    """Yield a file's bytes in blocks. Raise UnicodeError at the first sign that it is binary."""
     with access.open_file(path) as file:
         block = file.read(MIB)
         zeros = b"\0\0\0" if block.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else b"\0"

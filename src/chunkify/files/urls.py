@@ -1,6 +1,6 @@
 """The names of input files. A URL's name has no secret in it, so it can be stored and shown.
 
-What the user gave stays in this process's memory for one run, and is what the server is asked for.
+The full URL, its "address", stays in this process's memory for one run, and is used for requests.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote
 from chunkify.errors import SourceError, UsageError
 
 ARRAY_PREFIX = "array://"
-"""It begins the names that stand for the paths of arrays in memory."""
+"""The prefix of the pseudo-paths that name arrays in memory."""
 
 _URL = re.compile(
     r"(?P<scheme>[\w+.:-]+://)(?:(?P<user>[^/]*)@)?(?P<host>[^/?]*)(?P<path>.*)", re.S
@@ -27,13 +27,13 @@ _CREDENTIAL = re.compile(
 """Parts of a query that only grant access. `token` and `key` are not: they may name a file."""
 _AZURE_SIGNED = re.compile(r"s(v|s|rt|p|e|t|pr|r|i|ip|dd|es|k\w+|\w?uoid|cid)")
 _DIGEST = "query-"
-"""It begins the user in a name, where a digest stands for a query that says which file is meant."""
+"""If a query selects the file, the name's user part is this prefix and a digest of the query."""
 _addresses: dict[str, str] = {}
-"""What was given for a name. A name that ends in / has what was given for a file in that folder."""
+"""The full URL of each name. A name that ends in / maps to the URL of a file in that folder."""
 
 
 def is_url(path: str) -> bool:
-    """GDAL's own paths, which begin with /vsi, are none."""
+    """Whether a path is a URL. GDAL's virtual paths, which begin with /vsi, are not."""
     return "://" in path and not path.startswith(("/", ARRAY_PREFIX))
 
 
@@ -42,7 +42,7 @@ def is_http(path: str) -> bool:
 
 
 def name_of(given: str, folder: str = "") -> str:
-    """The name of a path or a URL as a user wrote it. A relative one starts from `folder`."""
+    """Turn a user's path or URL into its name. A relative path starts from `folder`."""
     if chained := _MEMBER.fullmatch(given):
         archive = name_of(chained["archive"], folder)
         if not archive.lower().endswith(".zip"):
@@ -55,7 +55,7 @@ def name_of(given: str, folder: str = "") -> str:
 
 
 def with_slashes(path: str, folder: str = "") -> str:
-    """A path as Windows users type it. Where a name really has a backslash, it stays."""
+    """Turn Windows backslashes into slashes, unless a file really has a backslash in its name."""
     is_there = "\\" not in path or os.path.lexists(os.path.join(folder, path))
     return path if is_there else path.replace("\\", "/")
 
@@ -68,14 +68,14 @@ def join(folder: str, name: str) -> str:
 
 
 def split(url: str) -> tuple[str, str]:
-    """The server, and the key on it."""
+    """Split a URL into its server and the key on that server."""
     scheme, _, rest = url.partition("://")
     host, _, key = rest.partition("/")
     return f"{scheme}://{host}", key
 
 
 def address_of(name: str) -> str:
-    """The URL to ask for. A file that was not given gets the secrets of its neighbours."""
+    """Return the full URL for a name. An unknown name gets the secrets of its neighbours."""
     if name in _addresses:
         return _addresses[name]
     server, key = split(name)
@@ -95,24 +95,24 @@ def address_of(name: str) -> str:
 
 
 def public_name(url: str) -> str:
-    """A URL without its secrets. One whose query chooses a file has a digest of that part."""
+    """Strip a URL of its secrets. The part of a query that selects the file becomes a digest."""
     pairs = [pair for pair in _query(url).split("&") if pair]
     keys = [pair.partition("=")[0] for pair in pairs]
-    choosing = [
+    selectors = [
         pair
         for pair, key in zip(pairs, keys, strict=True)
         if not _CREDENTIAL.fullmatch(key) and not ("sig" in keys and _AZURE_SIGNED.fullmatch(key))
     ]
-    return _name(url, "&".join(choosing))
+    return _name(url, "&".join(selectors))
 
 
 def is_whole(name: str) -> bool:
-    """Whether a name, typed again, would reach the same file."""
+    """Whether a name alone reaches its file, because no secret was stripped from it."""
     return not _has_secrets(_addresses.get(name, name)) if is_url(name) else True
 
 
 def secrets_for(names: Iterable[str]) -> dict[str, str]:
-    """What another process needs to `learn` before it reads these files."""
+    """Return the full URLs that another process must `learn` before it reads these files."""
     return {name: address_of(name) for name in filter(is_url, names)} if _addresses else {}
 
 
@@ -126,7 +126,7 @@ def forget_secrets() -> None:
 
 
 def _remember(url: str) -> str:
-    """A URL's name, for which `address_of` then gives the URL."""
+    """Record a URL so that `address_of` can find it, and return its name."""
     url = url.partition("#")[0] if is_http(url) else url
     name = public_name(url)
     if f"://{_DIGEST}" in split(url)[0]:
@@ -148,7 +148,7 @@ def _has_secrets(url: str) -> bool:
 
 
 def _fixed_folder(name: str) -> str:
-    """The folder that holds a file, or all that a pattern can match."""
+    """Return the folder of a file, or the deepest folder before a pattern's first wildcard."""
     return re.split(r"[{*]", name)[0].rpartition("/")[0] + "/"
 
 
@@ -156,15 +156,15 @@ def _query(url: str) -> str:
     return url.partition("#")[0].partition("?")[2] if is_http(url) else ""
 
 
-def _name(url: str, choice: str) -> str:
+def _name(url: str, selector: str) -> str:
     found = _URL.fullmatch(url)
     if found is None:
         return url
     user, path = found["user"] or "", found["path"]
     if is_http(url):
         path = unquote(re.split(r"[?#]", path)[0])
-    if choice:
-        user = _DIGEST + hashlib.sha256(choice.encode()).hexdigest()[:12]
+    if selector:
+        user = _DIGEST + hashlib.sha256(selector.encode()).hexdigest()[:12]
     elif ":" in user or (is_http(url) and not user.startswith(_DIGEST)):
         user = ""
     return f"{found['scheme']}{user and user + '@'}{found['host']}{path}".rstrip("/")
