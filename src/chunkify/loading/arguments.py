@@ -1,4 +1,4 @@
-"""The help on the arguments that the loaders and the dataset share, written once."""
+"""The help text for the arguments that the loaders and the dataset share."""
 
 import textwrap
 from typing import TypeVar

@@ -31,7 +31,7 @@ Collate = Callable[[list[Sample]], Any]
 
 
 class Arrays:
-    """The array library that batches are made of. `chunkify.torch` has the other one."""
+    """The array operations that build a batch, for NumPy. `chunkify.torch` has a subclass."""
 
     widest_float: np.dtype = np.dtype("f8")
 
@@ -42,7 +42,7 @@ class Arrays:
         return array
 
     def address(self, array: Any) -> int | None:
-        """Where a contiguous array's values are."""
+        """Return an array's memory address, or None if it is not contiguous."""
         return array.ctypes.data if array.flags.c_contiguous else None
 
     def rows(self, array: Any) -> Sequence[Any]:
@@ -59,21 +59,21 @@ class Arrays:
         )
 
     def seeded(self, seed: int) -> AbstractContextManager[object]:
-        """A block in which the library's own random numbers follow from the seed."""
+        """Return a context in which the library's global random numbers follow from the seed."""
         return contextlib.nullcontext()
 
     def send(self, batch: Sample) -> Any:
-        """The last step in a worker thread."""
+        """Prepare a finished batch for its device, as by pinning it. Runs in a worker thread."""
         return batch
 
     def deliver(self, batches: Iterator[Any]) -> Generator[Any, None, None]:
-        """The last step, in the user's thread."""
+        """Yield batches, moved to their device. Runs in the user's thread."""
         yield from batches
 
 
 @dataclass
 class Job:
-    """One or more batches in the making. `keys` and `indexes` seed its transforms."""
+    """One or more batches being filled. `keys` and `indexes` seed its transforms."""
 
     windows: WindowBatch
     indexes: np.ndarray
@@ -83,7 +83,7 @@ class Job:
 
 
 class Batcher:
-    """Threads may fill different rows of one job at the same time."""
+    """Starts, fills and finishes jobs. Threads may fill different rows of one job at once."""
 
     def __init__(
         self,
@@ -103,10 +103,12 @@ class Batcher:
         if spec.augmentation:
             self.reader: Reader = AugmentingReader(spec.augmentation)
         else:
-            kept = size if reuse else None
-            self.reader = Reader(index, outputs, spec.channels_last, kept, hold_files=True)
+            reuse_size = size if reuse else None
+            self.reader = Reader(index, outputs, spec.channels_last, reuse_size, hold_files=True)
         self.pools = [Pool(library.allocate, spare=4) for _ in outputs]
-        self.sample_bytes = sum(o.channels * o.dtype.itemsize for o in outputs) * math.prod(size)
+        self.sample_bytes = sum(out.channels * out.dtype.itemsize for out in outputs) * math.prod(
+            size
+        )
         self.process = os.getpid()
         # Longer jobs would outrun the kept chunks, or hold more of a remote store in memory.
         self.may_group = transform is None and collate is None and not reuse and index.is_near
@@ -161,7 +163,7 @@ class Batcher:
         return batch
 
     def split(self, batch: Sample) -> list[Sample]:
-        """A batch's samples, as views of it."""
+        """Split a batch into samples, which are views of it."""
         columns = [
             values if isinstance(values, list) else self.library.rows(values)
             for values in batch.values()

@@ -31,11 +31,11 @@ class RankSchedule:
         return full + (last and not self.drop_last)
 
     def after(self, batches: int) -> int:
-        """The position when this many batches are done."""
+        """Return the position in the order after this many batches."""
         return min(self.count, self.position + batches * self.batch_size * self.world_size)
 
     def positions(self, first: int, stop: int) -> np.ndarray:
-        """This rank's places in the order, for a range of its batches."""
+        """Return this rank's positions in the order, for batches `first` up to `stop`."""
         return np.arange(self.after(first) + self.rank, self.after(stop), self.world_size)
 
 
@@ -47,7 +47,7 @@ def window_indexes(
 
 @dataclass(eq=False)
 class Loop:
-    """One iteration of a loader."""
+    """The progress of one iteration over a loader."""
 
     epoch: int
     position: int
@@ -55,13 +55,13 @@ class Loop:
 
 
 class Bookmark:
-    """Where a loader is. Loops may nest, as when a callback takes a batch to log pictures."""
+    """Tracks a loader's epoch and position. Loops may nest, as when a callback takes a batch."""
 
     def __init__(self) -> None:
         self.move(0, 0)
 
     def move(self, epoch: int, position: int, next_epoch: int = 0) -> None:
-        """Choose where the next loop starts, and the least epoch of the one after it."""
+        """Set where the next loop starts, and the lowest epoch of the loop after it."""
         self._start, self._next_epoch = Loop(epoch, position), max(next_epoch, epoch + 1)
         self._open: list[Loop] = []
         self._current: Loop | None = None
@@ -70,22 +70,22 @@ class Bookmark:
         self.move(epoch, self._start.position if epoch == self._start.epoch else 0)
 
     def take_epoch(self) -> Loop:
-        """The next loop's start, without following that loop."""
+        """Return the next loop and move on by one epoch, without tracking that loop's progress."""
         loop, self._start = self._start, Loop(self._next_epoch, 0)
         self._next_epoch += 1
         return loop
 
     def begin(self) -> Loop:
         loop = self.take_epoch()
-        self._follow(loop)
+        self._track(loop)
         return loop
 
     def advance(self, loop: Loop, position: int) -> None:
         loop.position, loop.batches = position, loop.batches + 1
-        self._follow(loop)
+        self._track(loop)
 
     def end(self, loop: Loop, is_complete: bool) -> None:
-        """Go back to an open loop, unless it got less far: that is a forgotten iterator."""
+        """Close a loop and go back to an open one. One that is behind it counts as abandoned."""
         self._open = [other for other in self._open if other is not loop]
         if self._current is loop:
             outer = [other for other in self._open if other.batches >= loop.batches]
@@ -96,7 +96,7 @@ class Bookmark:
         next_epoch = self._start.epoch if self._current else self._next_epoch
         return {"epoch": loop.epoch, "position": loop.position, "next_epoch": next_epoch}
 
-    def _follow(self, loop: Loop) -> None:
+    def _track(self, loop: Loop) -> None:
         self._current = loop
         if loop not in self._open:
             self._open.append(loop)

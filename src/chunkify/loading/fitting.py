@@ -1,4 +1,4 @@
-"""The numbers of a normaliser, from the statistics that a store keeps or from a sample."""
+"""Fit a normaliser's numbers, from the statistics that a store keeps or from a sample."""
 
 from typing import Any
 
@@ -19,13 +19,14 @@ _TILES, _MOST_ROUNDS = 2048, 8
 
 
 def usable(std: np.ndarray) -> np.ndarray:
-    """A constant channel is only centred."""
+    """Replace a standard deviation of 0 with 1, so that a constant channel is only centred."""
     return np.where(std > 0, std, 1.0)
 
 
 def case_moments(
     index: Index, cases: Any, spec: FieldSpec, nonzero: bool
 ) -> tuple[np.ndarray, ...]:
+    """Return each case's count, mean and sum of squared deviations, in physical values."""
     moments = index.moments(spec)[cases]
     if nonzero:
         moments = np.where(np.arange(moments.shape[-1]) == ZEROS, 0, moments)
@@ -34,12 +35,13 @@ def case_moments(
 
 
 def pooled(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool) -> np.ndarray:
+    """Fit "zscore": rows of mean, std, low and high over all the cases, with no clipping."""
     count, mean, m2 = pool(*case_moments(index, cases, spec, nonzero))
     return np.stack(np.broadcast_arrays(mean, np.sqrt(m2 / np.maximum(count, 1)), -np.inf, np.inf))
 
 
 def foreground(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool) -> np.ndarray:
-    """From each case's sample of labelled voxels, weighted by how many it stands for."""
+    """Fit "ct" from each case's sample of labelled voxels, weighted by the case's total."""
 
     def sample_of(case: int) -> tuple[np.ndarray, np.ndarray]:
         samples, bands = index.samples(case), index.bands(spec)[case]
@@ -48,7 +50,7 @@ def foreground(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool) 
         return values, np.full(len(raw), samples["foreground"][0] / max(len(raw), 1))
 
     found = index.map_cases(sample_of, cases.tolist() if index.schema.labels else [])
-    parts, shares = [values for values, _ in found], [share for _, share in found]
+    parts, case_weights = [values for values, _ in found], [share for _, share in found]
     columns = []
     for values in np.concatenate(parts).T if parts else [np.empty(0)]:
         order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
@@ -57,7 +59,7 @@ def foreground(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool) 
                 f"'ct' needs labelled voxels, and these cases of {index.storage.url} have none. "
                 "Fit it on the training store and pass that Normalize, or use 'zscore'."
             )
-        values, weights = values[order], np.concatenate(shares)[order]
+        values, weights = values[order], np.concatenate(case_weights)[order]
         mean = values[0] + np.average(values - values[0], weights=weights)
         std = np.sqrt(np.average((values - mean) ** 2, weights=weights))
         ranks = (np.cumsum(weights) - weights / 2) / weights.sum()
@@ -66,7 +68,7 @@ def foreground(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool) 
 
 
 def physical_parameters(index: Index, field: int) -> np.ndarray:
-    """Those of the read path that apply each case's scale and offset."""
+    """Return the read parameters that apply each case's scale and offset."""
     parameters, bands = (
         index.plain_parameters(field).copy(),
         index.bands(index.schema.fields[field]),
@@ -76,7 +78,7 @@ def physical_parameters(index: Index, field: int) -> np.ndarray:
 
 
 def percentiles(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool) -> np.ndarray:
-    """The numbers that take each channel's 2nd percentile to 0, and its 98th to 1."""
+    """Fit "percentile": map each channel's 2nd percentile to 0, and its 98th to 1."""
     from chunkify.store.read.reader import Reader
 
     field, edge = index.field_number(spec.name), _TILE_EDGE[index.ndim]
@@ -96,8 +98,8 @@ def percentiles(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool)
         values[np.isclose(values, zeros, rtol=1e-14, atol=0) & nonzero] = np.nan
         parts.append(values.swapaxes(0, 1).reshape(len(spec.channels), -1))
         chosen, found = chosen[_TILES:], found + np.isfinite(parts[-1]).sum(axis=1).min()
-    channels = (own[np.isfinite(own)] for own in np.hstack(parts))
+    channels = (row[np.isfinite(row)] for row in np.hstack(parts))
     low, high = np.transpose(
-        [np.percentile(own if len(own) else 0, _PERCENTILES) for own in channels]
+        [np.percentile(channel if len(channel) else 0, _PERCENTILES) for channel in channels]
     )
     return np.stack([low, high - low, low, high])

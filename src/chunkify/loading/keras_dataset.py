@@ -1,4 +1,4 @@
-"""The form in which Keras 3 takes batches: it accepts no plain iterable."""
+"""The adapter for Keras 3, which accepts no plain iterable of batches."""
 
 import collections
 import itertools
@@ -19,7 +19,7 @@ except ImportError as error:
 
 
 class KerasDataset(PyDataset):
-    """It reads ahead by itself, since Keras's workers begin an epoch before they end the last."""
+    """A `PyDataset` that reads ahead by itself, since Keras's workers overlap their epochs."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class KerasDataset(PyDataset):
         threads: int,
         ahead: int,
     ) -> None:
-        """`read` takes the numbers of a batch and of an epoch."""
+        """`read(batch_number, epoch)` returns one batch."""
         super().__init__()
         self._read, self._length, self._take_epoch = read, length, take_epoch
         self._threads, self._ahead = threads, ahead
@@ -57,7 +57,7 @@ class KerasDataset(PyDataset):
 
 
 class _Epoch:
-    """Keras shuffles by asking out of order. Then ours stands in, which can be read ahead."""
+    """One epoch's batches. If Keras shuffles, our own order is used, so it can be read ahead."""
 
     def __init__(
         self, read: Callable[[int, int], Any], epoch: int, length: int, threads: int
@@ -66,7 +66,7 @@ class _Epoch:
         self._pool = ThreadPoolExecutor(threads, "chunkify-keras")
         self._waiting, self._is_shuffled = collections.deque(range(length)), False
         self._given: dict[int, int] = {}
-        """The batch that each number has been answered with."""
+        """The batch that was returned for each number that Keras asked for."""
         self._reads: dict[int, Future[Any]] = {}
 
     def batch(self, number: int, may_reorder: bool, ahead: int) -> Any:

@@ -90,13 +90,13 @@ class Loader:
         self._collate, self._as_tuple = collate_fn, as_tuple
         if seed is None and augment is not None:
             seed = getattr(windows, "seed", None)
-        self._seed, self._own_seed = None if seed is None else int(seed), secrets.randbits(63)
+        self._seed, self._fallback_seed = None if seed is None else int(seed), secrets.randbits(63)
         options = SampleOptions.among(locals())
         self._pipeline = SamplePipeline(as_store(store), windows, options, transform)
         self._bookmark = Bookmark()
         self._waited = self._elapsed = 0.0
         self._pools: list[Pool] = []
-        self._digest, self._told_of_tuple = "", False
+        self._digest, self._warned_of_tuple = "", False
 
     @property
     def normalize(self) -> Normalize | None:
@@ -126,8 +126,10 @@ class Loader:
             stack.callback(lambda: self._bookmark.end(loop, is_complete))
             ready = prefetch(batcher, jobs, length, self._thread_count())
             stack.callback(ready.close)
-            whole = ready if length == self.batch_size else cut(ready, self.batch_size)
-            batches = stack.enter_context(contextlib.closing(batcher.library.deliver(whole)))
+            single_batches = ready if length == self.batch_size else cut(ready, self.batch_size)
+            batches = stack.enter_context(
+                contextlib.closing(batcher.library.deliver(single_batches))
+            )
             began = asked = waited = 0.0
             for done, batch in enumerate(batches, 1):
                 now = time.perf_counter()
@@ -136,7 +138,7 @@ class Loader:
                 waited += now - asked
                 self._waited, self._elapsed = waited, now - began
                 self._bookmark.advance(loop, schedule.after(done))
-                yield self._shaped(batch)
+                yield self._formatted(batch)
                 asked = time.perf_counter()
             is_complete = True
 
@@ -155,7 +157,7 @@ class Loader:
         self._bookmark.choose_epoch(int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loop is, as plain values. Only the batches that it has received count.
+        """Return the loop's position as plain values. Only batches that it has received count.
 
         Example:
             >>> loader = chunkify.Loader("ct.zarr", chunkify.RandomWindows(8), 2, seed=0)
@@ -200,7 +202,7 @@ class Loader:
         self._seed = int(state["seed"])
 
     def keras(self) -> Any:
-        """A `keras.utils.PyDataset` of `(x, y)` batches, for `fit`, `evaluate` and `predict`.
+        """Return a `keras.utils.PyDataset` of `(x, y)`, for `fit`, `evaluate` and `predict`.
 
         Example:
             >>> loader = chunkify.Loader("ct.zarr", chunkify.RandomWindows(8), 2, seed=0)
@@ -249,7 +251,7 @@ class Loader:
         return int(self._threads or threads_for(self._pipeline.view.index, self._ranks_here()))
 
     def _batcher(self) -> Batcher:
-        """A new one for each iteration, since two may run at once. The memory is handed on."""
+        """Make a batcher for one iteration, since two may run at once. All share the pools."""
         batcher = self._pipeline.batcher(self._library(), not self._shuffle, self._collate)
         batcher.check_memory(min(self.batch_size, self._pipeline.bound.count))
         self._pools = batcher.pools = self._pools or batcher.pools
@@ -280,7 +282,7 @@ class Loader:
 
     def _effective_seed(self) -> int:
         # Ranks must agree without talking, since only some of them may run a given loader.
-        unseeded = self._own_seed if self._schedule(0).world_size == 1 else 0
+        unseeded = self._fallback_seed if self._schedule(0).world_size == 1 else 0
         return unseeded if self._seed is None else self._seed
 
     def _order(self) -> str:
@@ -300,19 +302,19 @@ class Loader:
         length: int,
         batches: range,
     ) -> Iterator[Job]:
-        """A range of this rank's batches, as jobs of `length` windows."""
-        jobs_a_block = max(1, min(_BLOCK_JOBS, _BLOCK_WINDOWS // length))
-        block = jobs_a_block * (length // self.batch_size)
+        """Yield a range of this rank's batches, as jobs of `length` windows."""
+        jobs_per_block = max(1, min(_BLOCK_JOBS, _BLOCK_WINDOWS // length))
+        block = jobs_per_block * (length // self.batch_size)
         for at in batches[::block]:
             positions = schedule.positions(at, min(at + block, batches.stop))
             indexes = window_indexes(positions, schedule.count, self._shuffle, seed, epoch)
             yield from self._pipeline.jobs(batcher, indexes, seed, epoch, length)
 
-    def _shaped(self, batch: Sample) -> Any:
+    def _formatted(self, batch: Sample) -> Any:
         return self._pair(batch) if self._as_tuple else batch
 
     def _pair(self, batch: Any) -> Any:
-        """`(x, y)`: the first image, and any target, first label, keypoints or first attr."""
+        """Make the tuple: by default the first image, and a target, label, keypoints or attr."""
         if not isinstance(batch, Mapping):
             return batch  # A collate_fn has given it a form of its own.
         keys: Sequence[str]
@@ -322,14 +324,14 @@ class Loader:
                 for key in self._pipeline.spec.outputs
                 if key not in (*self._pipeline.spec.images, "valid")
             ]
-            answers = [
+            target_keys = [
                 key
                 for key in ("target", *labels, "keypoints", *self._pipeline.spec.attrs)
                 if key in batch
             ]
-            keys = [*self._pipeline.spec.images[:1], *answers[:1]]
+            keys = [*self._pipeline.spec.images[:1], *target_keys[:1]]
             others = [*self._pipeline.spec.images, *(labels if keys[-1:] == labels[:1] else ())]
-            self._tell_of_dropped([key for key in others if key in batch and key not in keys], keys)
+            self._warn_of_dropped([key for key in others if key in batch and key not in keys], keys)
         else:
             keys = self._as_tuple
         for key in keys:
@@ -338,9 +340,9 @@ class Loader:
                 raise UsageError(f"as_tuple names {key!r}, which a batch lacks. {hint}")
         return tuple(batch[key] for key in keys)
 
-    def _tell_of_dropped(self, dropped: list[str], keys: list[str]) -> None:
-        if dropped and not self._told_of_tuple:
-            self._told_of_tuple = True
+    def _warn_of_dropped(self, dropped: list[str], keys: list[str]) -> None:
+        if dropped and not self._warned_of_tuple:
+            self._warned_of_tuple = True
             warn(
                 f"The tuple holds {listing(keys)}, and leaves out {listing(dropped)}. Name its "
                 f"keys, as in as_tuple={(*keys, *dropped)}, or load fewer fields=."

@@ -26,7 +26,7 @@ _METHODS = ("zscore", "case", "ct", "percentile")
 
 
 class Normalize:
-    """`(clip(value) - mean) / std` for each channel, of values with scale and offset applied.
+    """Scales each channel as `(clip(value) - mean) / std`, after its stored scale and offset.
 
     Give the numbers, or get them from `Normalize.fit`.
 
@@ -45,7 +45,7 @@ class Normalize:
     # Objects that were pickled without these get them from here.
     _keep_zero = False
     _parts: dict[str, Normalize | None] | None = None
-    """If each image has a normaliser of its own, these stand for all the rest."""
+    """Each image's separate normaliser. If set, the other attributes are not used."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Normalize:
         nonzero: bool = False,
         keep_zero: bool = False,
     ) -> Normalize:
-        """From the statistics that were gathered while converting, or from a sample.
+        """Fit a normaliser to the statistics gathered while converting, or to a sample.
 
         Args:
             store: A store or a path; or a view, such as the training cases.
@@ -114,12 +114,12 @@ class Normalize:
             return cls._fit(view, list(images.values()), method, *options)
         fitted = cls()
         parts: dict[str, Any] = {}
-        for name, own in method.items():
+        for name, choice in method.items():
             if name not in images:
                 hint = suggestion(name, images)
                 raise UsageError(f"normalize names {name!r}, which is no image. {hint}")
-            is_ready = own is None or isinstance(own, Normalize)
-            parts[name] = own if is_ready else cls._fit(view, [images[name]], own, *options)
+            is_ready = choice is None or isinstance(choice, Normalize)
+            parts[name] = choice if is_ready else cls._fit(view, [images[name]], choice, *options)
         fitted._parts = parts
         return fitted
 
@@ -152,12 +152,12 @@ class Normalize:
 
     @property
     def mean(self) -> np.ndarray | None:
-        """One for each channel of the image fields, in order. None if cases or fields differ."""
+        """The mean of each channel of the images, in order. None if cases or fields differ."""
         return None if self._per_case or self._parts else self._numbers[0].copy()
 
     @property
     def std(self) -> np.ndarray | None:
-        """As `mean`."""
+        """The standard deviation of each channel, or None, as for `mean`."""
         return None if self._per_case or self._parts else self._numbers[1].copy()
 
     @property
@@ -205,7 +205,7 @@ class Normalize:
 
     def _to_json(self) -> dict[str, Any]:
         if self._parts is not None:
-            return {"parts": {name: own and own._to_json() for name, own in self._parts.items()}}
+            return {"parts": {name: part and part._to_json() for name, part in self._parts.items()}}
         numbers = [[n if np.isfinite(n) else None for n in row] for row in self._numbers.tolist()]
         return {
             **dict(zip(("mean", "std", "low", "high"), numbers, strict=True)),
@@ -218,7 +218,7 @@ class Normalize:
         if "parts" in data:
             loaded = cls()
             loaded._parts = {
-                name: own and cls._from_json(own) for name, own in data["parts"].items()
+                name: part and cls._from_json(part) for name, part in data["parts"].items()
             }
             return loaded
         low, high = (
@@ -238,7 +238,7 @@ class Normalize:
 
     def __repr__(self) -> str:
         if self._parts is not None:
-            return f"Normalize({listing(f'{name}: {own}' for name, own in self._parts.items())})"
+            return f"Normalize({listing(f'{name}: {part}' for name, part in self._parts.items())})"
         if self._per_case:
             return f"Normalize(per case, {listing(f'{k}={v}' for k, v in self._per_case.items())})"
         mean, std, low, high = (
@@ -247,8 +247,8 @@ class Normalize:
         return f"Normalize(mean={mean}, std={std}{f', clip=({low}, {high})' if self.clip else ''})"
 
     def _columns(self, index: Index, spec: FieldSpec, loaded: Sequence[FieldSpec]) -> np.ndarray:
-        """A field's part of the numbers, once it is clear that they are meant for its channels."""
-        widths = dict(self._fields or ((own.name, len(own.channels)) for own in loaded))
+        """Return a field's columns of the numbers, after checking that its channels match."""
+        widths = dict(self._fields or ((field.name, len(field.channels)) for field in loaded))
         total, names = sum(widths.values()), list(widths)
         at = (
             sum(widths[name] for name in names[: names.index(spec.name)])
@@ -258,13 +258,13 @@ class Normalize:
         part = slice(at, at + widths.get(spec.name, 0))
         fits = part.stop - at == len(spec.channels) and self._numbers.shape[1] in (1, total)
         if not fits or (self._channels is not None and self._channels[part] != spec.channels):
-            own = (
+            known = (
                 listing(self._channels, 16)
                 if self._channels
                 else f"{self._numbers.shape[1]} channels"
             )
             raise UsageError(
-                f"This Normalize is for {own}{f' of {listing(widths)}' if self._fields else ''}, "
+                f"This Normalize is for {known}{f' of {listing(widths)}' if self._fields else ''}, "
                 f"but {spec.name!r} of {index.storage.url} has {listing(spec.channels, 16)}. "
                 "Convert with --like the training store, or fit another."
             )
@@ -276,7 +276,7 @@ Normalizing = Method | Mapping[str, Method]
 
 
 def as_normalize(normalize: Normalizing, index: Index) -> Normalize | None:
-    """A shorthand is fitted to the whole store, so that it is the same in every view."""
+    """Resolve `normalize=`. A method's name is fitted to the whole store, so all views agree."""
     if normalize is None or isinstance(normalize, Normalize):
         return normalize
     if str(normalize).endswith(".json"):
@@ -287,7 +287,7 @@ def as_normalize(normalize: Normalizing, index: Index) -> Normalize | None:
 def kernel_parameters(
     normalize: Normalize | None, index: Index, field: int, loaded: Sequence[FieldSpec]
 ) -> np.ndarray:
-    """The read path's parameters, with each case's scale and offset folded in."""
+    """Return the read parameters that normalise a field, given each case's scale and offset."""
     parameters, spec = index.plain_parameters(field), index.schema.fields[field]
     if normalize is not None and normalize._parts is not None:
         if spec.name not in normalize._parts:
@@ -310,7 +310,7 @@ def kernel_parameters(
     limits = np.sort([(low - offset) / scale, (high - offset) / scale], axis=0)
     scaled["low"], scaled["high"] = limits
     scaled["centre"], scaled["gain"] = (mean - offset) / scale, scale / std
-    if normalize._keep_zero:  # The kernel gives nodata the fill, and knows one such value.
+    if normalize._keep_zero:  # Treat 0 as nodata. The kernel supports one nodata value.
         if np.nan_to_num(parameters["nodata"]).any():
             raise UsageError(
                 f"{spec.name} has a nodata value other than 0, so keep_zero cannot apply. Convert "

@@ -46,7 +46,7 @@ class SamplePipeline:
         collate: Collate | None = None,
         threaded: bool = True,
     ) -> Batcher:
-        """With `in_order`, windows that overlap share their decoded chunks."""
+        """Make a batcher. With `in_order`, windows that overlap share their decoded chunks."""
         reuse = in_order and self.bound.overlapping and not self.spec.augmentation
         index, size = self.view.index, self.bound.size
         return Batcher(index, self.spec, size, self.transform, library, reuse, collate, threaded)
@@ -54,14 +54,14 @@ class SamplePipeline:
     def jobs(
         self, batcher: Batcher, indexes: np.ndarray, seed: int, epoch: int, length: int
     ) -> Iterator[Job]:
-        """Jobs of `length` windows. All their windows are drawn at once, which is cheaper."""
+        """Yield jobs of `length` windows. All windows are drawn at once, which is cheaper."""
         windows, keys = self._draw(indexes, seed, epoch)
         for at in range(0, len(indexes), length):
             rows = slice(at, at + length)
             yield batcher.start(windows[rows], indexes[rows], keys[rows])
 
     def job(self, batcher: Batcher, indexes: np.ndarray, seed: int, epochs: np.ndarray) -> Job:
-        """One whose windows each have their epoch."""
+        """Start one job, in which each window may belong to a different epoch."""
         rows_of = rows_by_value(epochs)
         parts = [self._draw(indexes[rows], seed, epoch) for epoch, rows in rows_of.items()]
         windows, keys = parts[0]
@@ -72,7 +72,7 @@ class SamplePipeline:
         return batcher.start(windows, indexes, keys)
 
     def _draw(self, indexes: np.ndarray, seed: int, epoch: int) -> tuple[WindowBatch, np.ndarray]:
-        """Windows, and the keys for their transforms."""
+        """Draw the windows at these indexes, and the keys that seed their transforms."""
         windows = self.bound.take(indexes, seed, epoch)
         if self.spec.augmentation:
             bounds = readable_around(self.view, windows, self.bound.size)
@@ -82,7 +82,7 @@ class SamplePipeline:
         return windows, np.full(len(indexes), key_of(seed, epoch, "transform"), np.uint64)
 
     def windows_digest(self) -> str:
-        """Tells these windows from any others. Saved states hold it, so it must not change."""
+        """Return a digest of these windows. Saved states hold it, so it must not change."""
         view, blocks = self.view, self.view.blocks
         split = blocks and (blocks.size, int(blocks.seed), blocks.low, blocks.high)
         return digest(self.bound.identity, self.bound.size, view.names, view.shapes.tolist(), split)

@@ -1,4 +1,4 @@
-"""Memory for batches that is used again, since fresh pages cost more than filling them."""
+"""Reuse the memory of batches, since fresh pages cost more to allocate than to fill."""
 
 import math
 import weakref

@@ -18,7 +18,7 @@ from chunkify.runtime.threads import thread_pool
 from chunkify.store.format.index import Index
 
 _MOST_THREADS = 16
-_WAITING_THREADS = 8  # They hide the network.
+_WAITING_THREADS = 8  # For a remote store, to hide the network's latency.
 _THREAD_BYTES = MIB // 2  # Less than this is read faster than a thread starts.
 _PART_BYTES = 16 * MIB  # Larger batches are shared among threads, so that fewer are in flight.
 PREFETCH_BYTES = 512 * MIB  # The most that is read ahead, unless two batches are more.
@@ -26,7 +26,7 @@ _JOB_BYTES, _JOB_WINDOWS, _JOB_BATCHES = 8 * MIB, 1024, 16
 
 
 def job_length(batcher: Batcher, batch_size: int) -> int:
-    """The windows to read in one call. Small batches share one, since each call needs the GIL."""
+    """Return the windows per job. Small batches share a job, since each call needs the GIL."""
     if not batcher.may_group:
         return batch_size
     windows = min(_JOB_WINDOWS, _JOB_BYTES // batcher.sample_bytes)
@@ -34,14 +34,14 @@ def job_length(batcher: Batcher, batch_size: int) -> int:
 
 
 def cut(jobs: Iterator[Sample], size: int) -> Iterator[Sample]:
-    """The batches of finished jobs, as views."""
+    """Cut finished jobs into batches, which are views."""
     for job in jobs:
         for at in range(0, len(job["case"]), size):
             yield {key: values[at : at + size] for key, values in job.items()}
 
 
 def cores_for_loading(ranks_here: int = 1) -> int:
-    """This process's share. `ranks_here` is a guess, for where the launcher does not tell."""
+    """Return this process's share of cores. `ranks_here` is used if the launcher gives none."""
     return min(_MOST_THREADS, max(1, usable_cores() // ranks_sharing_cores(ranks_here)))
 
 
@@ -50,14 +50,14 @@ def threads_for(index: Index, ranks_here: int) -> int:
 
 
 def fill_now(batcher: Batcher, job: Job, threads: int) -> None:
-    """Fill one batch, with the help of threads that end with this call if it is worth them."""
+    """Fill one batch before returning, on temporary threads if it is large enough."""
     size = len(job.indexes)
-    own, *others = _split(size, min(threads, size * batcher.sample_bytes // _THREAD_BYTES))
+    first_rows, *others = _split(size, min(threads, size * batcher.sample_bytes // _THREAD_BYTES))
     if not others:
-        return batcher.fill(job, own)
+        return batcher.fill(job, first_rows)
     with thread_pool(len(others), "loader") as pool:
         futures = [pool.submit(batcher.fill, job, rows) for rows in others]
-        batcher.fill(job, own)
+        batcher.fill(job, first_rows)
         for future in futures:
             future.result()
 
@@ -70,7 +70,7 @@ def _split(size: int, parts: int) -> list[slice]:
 def prefetch(
     batcher: Batcher, jobs: Iterator[Job], length: int, threads: int
 ) -> Generator[Any, None, None]:
-    """Finish jobs of `length` windows. Closing the generator stops its threads and files."""
+    """Yield finished jobs of `length` windows. Closing the generator frees threads and files."""
     job_bytes = length * batcher.sample_bytes
     most_jobs = max(2, PREFETCH_BYTES // job_bytes)
     # Where memory allows only a few jobs, more threads share each.
@@ -80,7 +80,7 @@ def prefetch(
     waiting: collections.deque[list[Future[list[Any]]]] = collections.deque()
 
     def work(job: Job, rows: slice, left: list[int]) -> list[Any]:
-        """Only the part that ends last gives the batch."""
+        """Fill some rows of a job. Only the part that ends last returns the batch."""
         batcher.fill(job, rows)
         return [] if left.pop() else [batcher.library.send(batcher.finish(job))]
 

@@ -20,13 +20,13 @@ Sample = dict[str, Any]
 Transform = Callable[..., Sample]
 _Reseed = Callable[[int], object]
 
-_OWN_RESEEDERS = ("set_random_state", "set_random_seed")  # MONAI's and Albumentations'.
+_RESEED_METHODS = ("set_random_state", "set_random_seed")  # MONAI's and Albumentations'.
 _DEPTH, _WIDTH = 4, 100  # How far a function's variables are searched for generators.
 _MOST_OBJECTS = 20_000  # How many `reseed_in_place` looks at.
 
 
 class PerThread:
-    """Calls a transform. Shared between threads, a random one would misalign image and label.
+    """Calls a per-thread copy of a transform. A shared random one would misalign image and label.
 
     Without `threaded`, the caller is the user's own thread, and a transform that holds no
     generator is called itself, so that changes to it take effect.
@@ -44,14 +44,17 @@ class PerThread:
             self._takes_rng = False
 
     def __call__(self, sample: Sample, seed: int) -> Sample:
-        if not hasattr(self._local, "own"):
+        if not hasattr(self._local, "state"):
             copies: dict[int, Any] = {}
-            own = _copy(self._transform, copies)
+            copied = _copy(self._transform, copies)
             reseeders = list(_reseeders(list(copies.values())))
-            self._local.own = own if reseeders or self._threaded else self._transform, reseeders
+            self._local.state = (
+                copied if reseeders or self._threaded else self._transform,
+                reseeders,
+            )
             scopes = (f.__globals__ for f in copies.values() if type(f) is types.FunctionType)
             self._local.scopes = [scope for scope in scopes if type(scope) is _LiveGlobals]
-        transform, reseeders = self._local.own
+        transform, reseeders = self._local.state
         for name, reseed in reseeders:
             reseed(key_of(seed, name) % 2**32)
         options = {"rng": np.random.default_rng(seed)} if self._takes_rng else {}
@@ -69,13 +72,13 @@ def reseed_in_place(transform: Transform | None, seed: int) -> None:
         if reseed := _plain_reseeder(item) or _numpy_reseeder(item):
             reseed(key_of(seed, number) % 2**32)
         elif len(found) < _MOST_OBJECTS:
-            new = {id(part): part for part in _parts(item) if id(part) not in seen}
+            new = {id(part): part for part in _referents(item) if id(part) not in seen}
             seen.update(new)
             found += new.values()
 
 
-def _parts(item: Any) -> list[Any]:
-    """What an object refers to. Of a module, only the globals that a function names count."""
+def _referents(item: Any) -> list[Any]:
+    """List what an object refers to. Of a module, only globals that a function names count."""
     if isinstance(item, types.FunctionType):
         defaults = [item.__defaults__, item.__kwdefaults__]
         return [*map(_contents, item.__closure__ or ()), *_globals(item).values(), *defaults]
@@ -86,11 +89,13 @@ def _parts(item: Any) -> list[Any]:
 
 
 def _reseeders(items: list[Any]) -> Iterator[tuple[int | str, _Reseed]]:
-    """Each way to reseed, with the name of its stream. Seeded runs depend on these names."""
+    """Yield each reseeding function with its stream's name. Seeded runs depend on the names."""
     plain = filter(None, map(_plain_reseeder, items))
     yield from ((f"plain {number}", reseed) for number, reseed in enumerate(plain))
-    # An object's own way comes last, so that it wins over that of the generators inside it.
-    yield from enumerate(filter(None, [*map(_numpy_reseeder, items), *map(_own_reseeder, items)]))
+    # An object's reseeding method comes last, so that it overrides the generators inside it.
+    yield from enumerate(
+        filter(None, [*map(_numpy_reseeder, items), *map(_method_reseeder, items)])
+    )
 
 
 def _plain_reseeder(item: Any) -> _Reseed | None:
@@ -108,12 +113,14 @@ def _numpy_reseeder(item: Any) -> _Reseed | None:
     return item.seed if isinstance(item, np.random.RandomState) else None
 
 
-def _own_reseeder(item: Any) -> _Reseed | None:
-    return next((getattr(item, name) for name in _OWN_RESEEDERS if hasattr(type(item), name)), None)
+def _method_reseeder(item: Any) -> _Reseed | None:
+    return next(
+        (getattr(item, name) for name in _RESEED_METHODS if hasattr(type(item), name)), None
+    )
 
 
 def _copy(item: Any, copies: dict[int, Any]) -> Any:
-    """A deep copy. A function stays itself, unless what it refers to holds a generator."""
+    """Deep-copy a transform. A function is copied only if it refers to a random generator."""
     if isinstance(item, functools.partial):
         function = _copy(item.func, copies)
         arguments = copy.deepcopy(item.args, copies)
@@ -123,7 +130,7 @@ def _copy(item: Any, copies: dict[int, Any]) -> Any:
     if id(item) not in copies:
         copies[id(item)] = item  # For a function that refers to itself.
         if _is_random(item, item.__module__, set()):
-            copies[id(item)] = _rebuilt(item, copies)
+            copies[id(item)] = _rebuild(item, copies)
     return copies[id(item)]
 
 
@@ -134,39 +141,47 @@ class _LiveGlobals(dict[str, Any]):
         # Python looks these up without asking `__missing__`.
         special = {name: value for name, value in module.copy().items() if name.startswith("__")}
         super().__init__(special | copies)
-        self._module, self._own = module, set(self)
+        self._module, self._initial_names = module, set(self)
 
     def write_through(self) -> None:
-        """Hand the module the globals that the function has set, which Python puts here."""
-        for name in self.keys() - self._own:
+        """Move the globals that the function has set, which Python puts here, to its module."""
+        for name in self.keys() - self._initial_names:
             self._module[name] = self.pop(name)
 
     def __missing__(self, name: str) -> Any:
         return self._module[name]
 
 
-def _rebuilt(function: types.FunctionType, copies: dict[int, Any]) -> types.FunctionType:
+def _rebuild(function: types.FunctionType, copies: dict[int, Any]) -> types.FunctionType:
+    """Recreate a function with copies of the random closure values, globals and defaults."""
+
     def is_random(value: Any) -> bool:
         return _is_random(value, function.__module__, set())
 
-    def own(value: Any) -> Any:
+    def copy_if_random(value: Any) -> Any:
         return _copy(value, copies) if is_random(value) else value
 
     cells = tuple(
-        types.CellType(own(cell.cell_contents)) if is_random(_contents(cell)) else cell
+        types.CellType(copy_if_random(cell.cell_contents)) if is_random(_contents(cell)) else cell
         for cell in function.__closure__ or ()
     )
-    copied = {name: own(value) for name, value in _globals(function).items() if is_random(value)}
+    copied = {
+        name: copy_if_random(value)
+        for name, value in _globals(function).items()
+        if is_random(value)
+    }
     scope = _LiveGlobals(function.__globals__, copied) if copied else function.__globals__
-    defaults = tuple(map(own, function.__defaults__ or ()))
+    defaults = tuple(map(copy_if_random, function.__defaults__ or ()))
     rebuilt = types.FunctionType(function.__code__, scope, function.__name__, defaults, cells)
-    rebuilt.__kwdefaults__ = {name: own(v) for name, v in (function.__kwdefaults__ or {}).items()}
+    rebuilt.__kwdefaults__ = {
+        name: copy_if_random(v) for name, v in (function.__kwdefaults__ or {}).items()
+    }
     return rebuilt
 
 
 def _is_random(value: Any, module: str, seen: set[int], depth: int = _DEPTH) -> bool:
     """Whether a value keeps random state, or holds something that does."""
-    if _plain_reseeder(value) or _numpy_reseeder(value) or _own_reseeder(value):
+    if _plain_reseeder(value) or _numpy_reseeder(value) or _method_reseeder(value):
         return True
     if isinstance(value, types.FunctionType):  # Only the user's own helpers are followed.
         if value.__module__ != module or id(value) in seen:
@@ -192,7 +207,7 @@ def _contents(cell: types.CellType) -> Any:
 
 
 def _globals(function: types.FunctionType) -> dict[str, Any]:
-    """The globals that a function names."""
+    """Return the globals that a function names."""
     codes, names = _codes(function.__code__), function.__globals__
     return {name: names[name] for code in codes for name in code.co_names if name in names}
 

@@ -57,12 +57,12 @@ class Field:
 
     @property
     def name(self) -> str:
-        """Its key in the case, and in a batch."""
+        """The field's key in the case, and in a batch."""
         return self._spec.name
 
     @property
     def shape(self) -> Shape:
-        """The channels, and then the case's shape."""
+        """The number of channels, and then the case's shape."""
         return (len(self.channels), *self._array.unit.layout.shape)
 
     @property
@@ -82,7 +82,7 @@ class Field:
 
     @property
     def path(self) -> str:
-        """The plain Zarr array."""
+        """The path or URL of the plain Zarr array."""
         return self._index.storage.address(self._array.path)
 
     @property
@@ -97,12 +97,12 @@ class Field:
 
     @property
     def scale(self) -> tuple[float, ...]:
-        """For each channel: a physical value is `stored * scale + offset`."""
+        """Each channel's scale. A physical value is `stored * scale + offset`."""
         return tuple(self._bands["scale"].tolist())
 
     @property
     def offset(self) -> tuple[float, ...]:
-        """See `scale`."""
+        """Each channel's offset. See `scale`."""
         return tuple(self._bands["offset"].tolist())
 
     @property
@@ -118,14 +118,14 @@ class Field:
         return summarize(np.array([moments]), dict(table.tolist()))
 
     def __getitem__(self, key: Any) -> Any:
-        wanted, finish = _ranges(key, self.shape, repr(self))
+        wanted, axes_key = _ranges(key, self.shape, repr(self))
         if not all(wanted):
-            return np.empty([len(axis) for axis in wanted], self.dtype)[finish]
+            return np.empty([len(axis) for axis in wanted], self.dtype)[axes_key]
         channels, *spatial = (range(min(a[0], a[-1]), max(a[0], a[-1]) + 1) for a in wanted)
         steps = tuple(slice(None, None, axis.step) for axis in wanted)
         box = tuple(slice(axis.start, axis.stop) for axis in spatial)
         if all(axis.step == 1 for axis in wanted):
-            return read_box(self._index, self._case, self._field, box, channels)[finish]
+            return read_box(self._index, self._case, self._field, box, channels)[axes_key]
         # With steps, the box can be far larger than the result: read it a few rows at a time.
         out = np.empty([len(axis) for axis in wanted], self.dtype)
         row = len(channels) * math.prod(box_shape(box[1:])) * abs(wanted[1].step)
@@ -134,7 +134,7 @@ class Field:
             part = (slice(min(rows), max(rows) + 1), *box[1:])
             data = read_box(self._index, self._case, self._field, part, channels)
             out[:, at : at + count] = data[steps]
-        return out[finish]
+        return out[axes_key]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[...], dtype)
@@ -147,7 +147,7 @@ class Field:
 
 
 def _ranges(key: Any, shape: Shape, what: str) -> tuple[list[range], tuple[Any, ...]]:
-    """The indexes that a basic key selects on each axis, and the key that then shapes them."""
+    """Parse a basic index into a range per axis, and a key that then adds and drops axes."""
     parts = list(key) if isinstance(key, tuple) else [key]
     dots = [at for at, part in enumerate(parts) if part is Ellipsis]
     missing = len(shape) - sum(part is not None and part is not Ellipsis for part in parts)
@@ -171,11 +171,11 @@ def _ranges(key: Any, shape: Shape, what: str) -> tuple[list[range], tuple[Any, 
                 f"{part!r} cannot index axis {len(wanted)} of {what}. Use an integer within the "
                 "axis, or a slice."
             ) from None
-    return wanted, tuple(map(_shaping, parts))
+    return wanted, tuple(map(_axis_key, parts))
 
 
-def _shaping(part: Any) -> Any:
-    """None adds an axis, a slice keeps its axis, and an integer drops it."""
+def _axis_key(part: Any) -> Any:
+    """Return the index that adds an axis for None, keeps it for a slice, and else drops it."""
     if part is None:
         return None
     return slice(None) if isinstance(part, slice) else 0
@@ -195,7 +195,7 @@ class Case:
 
     @property
     def name(self) -> str:
-        """Its key in the store."""
+        """The case's key in the store."""
         return self._index.names[self._number]
 
     @property
@@ -210,7 +210,7 @@ class Case:
 
     @property
     def affine(self) -> np.ndarray:
-        """From an index in array order to the world position of that voxel's centre."""
+        """The matrix from an index in array order to the world position of that voxel's centre."""
         return self._index.grid(self._number).affine
 
     @property
@@ -254,7 +254,7 @@ class Case:
     def read(
         self, start: Sequence[int], size: Sequence[int] | int | None = None
     ) -> dict[str, np.ndarray]:
-        """Every field of a window as stored. Padding is its channels' one nodata, or else 0.
+        """Read a window of every field as stored. Padding is the channels' shared nodata, or 0.
 
         Args:
             start: The window's first index, which may lie outside the case.

@@ -1,4 +1,4 @@
-"""Views of a store: some of its cases, or some blocks of them, and how a split deals those."""
+"""Views of a store, which hold some of its cases or blocks, and the splits that make them."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Blocks:
     low: float
     high: float
     bounds: tuple[float, ...] = ()
-    """The ends of all the split's sides."""
+    """The boundaries of all the split's sides, from 0 to 1."""
     members: bytes | None = None
     """The cases that were split, as compressed bits, unless they were the whole store."""
 
@@ -43,14 +43,14 @@ class Blocks:
         return self.bounds.index(self.low)
 
     def cases(self, count: int) -> np.ndarray:
-        """The cases that were split, of the `count` in the store."""
+        """Return the numbers of the cases that were split, in a store of `count` cases."""
         if self.members is None:
             return np.arange(count)
         return np.flatnonzero(np.unpackbits(np.frombuffer(zlib.decompress(self.members), np.uint8)))
 
 
 class View:
-    """What the layers above know of a `Store`: the index, and which part of it is meant."""
+    """The internal form of a `Store`: its index, and the cases and blocks that are selected."""
 
     def __init__(
         self,
@@ -61,9 +61,9 @@ class View:
     ) -> None:
         self.index, self.blocks = index, blocks
         self.cases = np.arange(len(index)) if cases is None else cases
-        """Their numbers in the index, in the view's order."""
+        """The cases' numbers in the index, in the view's order."""
         self.depth = depth
-        """The splits behind this view. Each draws anew, even with one seed."""
+        """How many splits led to this view. It is hashed in, so that nested splits differ."""
         self.contains = np.zeros(len(index), bool)
         self.contains[self.cases] = True
 
@@ -87,7 +87,7 @@ class View:
         return View(self.index, cases, self.blocks, self.depth)
 
     def member_bits(self) -> bytes | None:
-        """The cases in the form of `Blocks.members`."""
+        """Return the cases as compressed bits for `Blocks.members`, or None if it has them all."""
         return None if self.contains.all() else zlib.compress(np.packbits(self.contains).data)
 
     def __repr__(self) -> str:
@@ -103,7 +103,7 @@ class View:
 
 
 def split_bounds(shares: Sequence[float]) -> tuple[float, ...]:
-    """Where each side's part of the range from 0 to 1 begins and ends."""
+    """Check the shares, and return the boundaries between them, from 0 to 1."""
     positive = all(isinstance(share, float) and share > 0 for share in shares)
     if len(shares) < 2 or not positive or not math.isclose(sum(shares), 1, abs_tol=1e-6):
         raise UsageError(f"Cannot split by {shares}. Give shares that add up to 1: 0.8, 0.2.")
@@ -111,7 +111,7 @@ def split_bounds(shares: Sequence[float]) -> tuple[float, ...]:
 
 
 def split_cases(view: View, bounds: Sequence[float], seed: int, group: str | None) -> list[View]:
-    """Each case goes where the hash of its name, or of its group, falls."""
+    """Split a view's cases into sides, by the hash of each one's name or group."""
     keys = filled_attr(view, group) if group else view.names
 
     def sides(seed: int) -> np.ndarray:
@@ -134,7 +134,7 @@ def split_cases(view: View, bounds: Sequence[float], seed: int, group: str | Non
 def deal_folds(
     view: View, count: int, seed: int, group: str | None, stratify: str | None
 ) -> np.ndarray:
-    """Each case's fold. Groups go, the largest first, to the fold that has fewest of their kind."""
+    """Return each case's fold. Groups go, largest first, where their strata are rarest."""
     keys = filled_attr(view, group) if group else view.names
     kinds = filled_attr(view, stratify) if stratify else [""] * len(keys)
     members: dict[str, list[int]] = {}
@@ -144,28 +144,31 @@ def deal_folds(
         what = counted(len(members), "group" if group else "case")
         raise UsageError(f"{count} folds cannot be made of {what}. Use fewer.")
     _, strata = np.unique(kinds, return_inverse=True)
-    folds, held = np.empty(len(keys), int), np.zeros((count, strata.max() + 1), int)
+    folds, counts = np.empty(len(keys), int), np.zeros((count, strata.max() + 1), int)
     for key in sorted(members, key=lambda key: (-len(members[key]), digest(seed, view.depth, key))):
-        own = strata[members[key]]
-        fold = np.lexsort((held.sum(axis=1), held[:, own].sum(axis=1), held.any(axis=1)))[0]
+        group_strata = strata[members[key]]
+        fold = np.lexsort(
+            (counts.sum(axis=1), counts[:, group_strata].sum(axis=1), counts.any(axis=1))
+        )[0]
         folds[members[key]] = fold
-        np.add.at(held[fold], own, 1)
+        np.add.at(counts[fold], group_strata, 1)
     return folds
 
 
 def given_folds(view: View, attr: str) -> np.ndarray:
-    """Each case's fold, counted in the order of the attr's values; -1 where it has none."""
+    """Return each case's fold, as the rank of its attr's value; -1 where it has none."""
     values = view.index.attr_values(view.cases, attr)
-    lacking = view.cases[[own is None for own in values]]
+    lacking = view.cases[[value is None for value in values]]
     if len(lacking):
         warn(f"The {attr} of {view.index.describe(lacking)} is empty, so it is always trained on.")
     known = sorted(
-        {own for own in values if own is not None}, key=lambda own: (isinstance(own, str), own)
+        {value for value in values if value is not None},
+        key=lambda value: (isinstance(value, str), value),
     )
     if len(known) < 2:
         raise UsageError(f"{attr} has {counted(len(known), 'value')}, and folds need two or more.")
     numbers = {value: number for number, value in enumerate(known)}
-    return np.array([numbers.get(own, -1) for own in values])
+    return np.array([numbers.get(value, -1) for value in values])
 
 
 def filled_attr(view: View, attr: str) -> list[str]:
@@ -177,7 +180,7 @@ def filled_attr(view: View, attr: str) -> list[str]:
 
 
 def split_blocks(view: View, bounds: tuple[float, ...], seed: int, size: Patch) -> list[View]:
-    """Every view has every case. `sampling.blocks` finds its blocks when they are needed."""
+    """Split by spatial blocks. Each view has every case; `sampling.blocks` finds its blocks."""
     edges = [edge or 1 << 62 for edge in size]  # An `all` axis is one block.
     count = np.maximum(view.shapes // edges, 1).prod(axis=1).sum()
     if count * np.diff(bounds).min() < 1 - 1e-9:
