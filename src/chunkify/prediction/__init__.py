@@ -1,1 +1,1 @@
-"""From a model's outputs to a store: stitching, heads and tasks. It knows no torch."""
+"""Turn a model's outputs into a store: stitching, heads and tasks. It imports no torch."""

@@ -4,12 +4,12 @@ import numpy as np
 
 from chunkify.native.jit import jit
 
-_RUN = 2048  # So many voxels' best scores stay in the processor's cache.
+_RUN = 2048  # Voxels per pass, so that their best scores stay in the processor's cache.
 
 
 @jit
 def argmax(scores: np.ndarray) -> np.ndarray:
-    """Of `(channels, voxels)`. The first of equals wins, or the first NaN."""
+    """Return the best channel of `(channels, voxels)`: the first maximum, or the first NaN."""
     found, best = np.zeros(scores.shape[1], np.int32), np.empty(_RUN, np.float32)
     for start in range(0, scores.shape[1], _RUN):
         chosen = found[start : start + _RUN]

@@ -1,4 +1,4 @@
-"""Where a prediction counts: where any input has data, within the view's blocks."""
+"""The voxels that get a prediction: those where any input has data, within the view's blocks."""
 
 import functools
 import math
@@ -33,7 +33,7 @@ _READ_VALUES = 1 << 23
 
 
 class Coverage:
-    """Unlike a batch's `valid`, one channel is enough: a model is trained to do without others."""
+    """Finds the voxels to predict. Unlike for a batch's `valid`, one valid channel is enough."""
 
     def __init__(self, view: View, inputs: Sequence[str], window: Shape) -> None:
         self._index, self._window = view.index, window
@@ -62,24 +62,24 @@ class Coverage:
         self._validity = Validity(index, window, 1 / math.prod(window))
 
     def wanted(self, cases: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        """Which windows hold a voxel that counts."""
+        """Return a mask of the windows that hold at least one voxel to predict."""
         keep = np.ones(len(cases), bool)
         for case, rows in rows_by_value(cases).items() if self._regions else ():
-            (low, high), own = self._boxes(case), starts[rows, None]
+            (low, high), window_starts = self._boxes(case), starts[rows, None]
             # A voxel beside a block has weight in it when the scores are resampled.
-            touches = (own <= high) & (low <= own + self._window)
+            touches = (window_starts <= high) & (low <= window_starts + self._window)
             keep[rows] = touches.all(axis=2).any(axis=1)
-        doubted = np.flatnonzero(keep & self._has_gaps[cases])
-        if len(doubted):
-            doubted = doubted[~self._validity.enough(cases[doubted], starts[doubted])]
+        uncertain = np.flatnonzero(keep & self._has_gaps[cases])
+        if len(uncertain):
+            uncertain = uncertain[~self._validity.enough(cases[uncertain], starts[uncertain])]
         count = max(1, _READ_VALUES // (self._channels * math.prod(self._window)))
-        for rows in (doubted[at : at + count] for at in range(0, len(doubted), count)):
+        for rows in (uncertain[at : at + count] for at in range(0, len(uncertain), count)):
             found = self._has_data(cases[rows], starts[rows], self._window)
             keep[rows] = found.reshape(len(rows), -1).any(axis=1)
         return keep
 
     def mask(self, case: int, target: Grid | None) -> Source | None:
-        """True where it counts, on the store's grid or on another. None if that is everywhere."""
+        """Return a mask of the voxels to predict, on `target` or the store's grid. None if all."""
         index, opener = self._index, functools.partial(self._open, case)
         source = Source(index.storage.url, index.grid(case), np.dtype(bool), (Band(),), opener)
         source = replace(source, categorical=True)
@@ -95,20 +95,20 @@ class Coverage:
         return Reader(self._index, self._outputs)
 
     def _has_data(self, cases: Sequence[int] | np.ndarray, starts: Any, size: Shape) -> np.ndarray:
-        arrays = [np.empty((len(cases), own.channels, *size), own.dtype) for own in self._outputs]
+        arrays = [np.empty((len(cases), out.channels, *size), out.dtype) for out in self._outputs]
         self._reader.read(cases, starts, arrays)
         return ~np.all([np.isnan(array).all(axis=1) for array in arrays], axis=0)
 
     def _open(self, case: int, _: Workspace) -> Read:
         def read(box: Box) -> Slab:
-            counts = np.full(box_shape(box), not self._regions)
+            covered = np.full(box_shape(box), not self._regions)
             for low, high in zip(*self._boxes(case), strict=True) if self._regions else ():
                 if shared := intersect(tuple(map(slice, low, high)), box):
-                    counts[relative(shared, box)] = True
+                    covered[relative(shared, box)] = True
             size = slab_shape(box_shape(box), (1,) * len(box), _READ_VALUES // self._channels)
             for part in tiles(box, size) if self._has_gaps[case] else ():
                 found = self._has_data([case], [box_start(part)], box_shape(part))
-                counts[relative(part, box)] &= found[0]
-            return Slab(counts[None])
+                covered[relative(part, box)] &= found[0]
+            return Slab(covered[None])
 
         return read

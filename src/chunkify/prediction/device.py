@@ -1,4 +1,4 @@
-"""Arrays on the model's device, and a bounded place to keep them."""
+"""Arrays on the model's device, and a holder for them that spills to files."""
 
 import contextlib
 import functools
@@ -13,44 +13,44 @@ import numpy as np
 from chunkify.files.temporary import needing_room
 
 Array = Any
-"""It is sliced, reshaped and compared as NumPy's are."""
+"""An array on the device. It can be sliced, reshaped and compared like NumPy's."""
 
 Due = tuple[float, ...]
 """When an array is needed next. Later is greater."""
 
 
 class Device(Protocol):
-    """What else stitching asks of an array library."""
+    """The array operations that stitching needs, beyond slicing and arithmetic."""
 
     room: int
-    """The bytes that may wait on it."""
+    """How many bytes of pending arrays may stay on the device."""
 
     def zeros(self, shape: Sequence[int]) -> Array:
-        """Of float32."""
+        """Return a float32 array of zeros."""
 
     def send(self, array: np.ndarray) -> Array: ...
 
     def fetch(self, array: Array) -> np.ndarray:
-        """Any thread may call it."""
+        """Copy an array to the host. Any thread may call this."""
 
     def add_product(self, total: Array, values: Array, weights: Array) -> None: ...
 
     def join(self, arrays: Sequence[Array], axis: int) -> Array:
-        """A new array, also of one."""
+        """Concatenate into a new array, even if only one is given."""
 
     def take(self, array: Array, indexes: np.ndarray, axis: int) -> Array: ...
 
     def turn(self, array: Array, axes: Sequence[int]) -> Array:
-        """As `numpy.transpose`."""
+        """Permute the axes, as `numpy.transpose` does."""
 
     def cast(self, array: Array, like: Array) -> Array: ...
 
     def argmax(self, scores: Array) -> Array:
-        """Along the first axis. The first of equals wins."""
+        """Return the argmax along the first axis. The first of equal scores wins."""
 
 
 class Spool:
-    """Arrays that wait on the device. Beyond its room, those needed last wait in files."""
+    """Holds arrays on the device. When it is full, those needed last are moved to files."""
 
     def __init__(self, device: Device, folder: Callable[[], str], scratch: str | None) -> None:
         self._device, self._folder, self._scratch = device, folder, scratch
@@ -62,7 +62,7 @@ class Spool:
         self._held[key] = due, array
         self._bytes += array.nbytes
         while self._bytes > self._device.room:
-            last = max(self._held, key=lambda own: self._held[own][0])
+            last = max(self._held, key=lambda held_key: self._held[held_key][0])
             with needing_room(self._scratch):
                 descriptor, path = tempfile.mkstemp(dir=self._folder())
                 with open(descriptor, "wb") as file:
@@ -73,15 +73,15 @@ class Spool:
 
     def take(self, key: Hashable) -> Array | None:
         if key in self._files:
-            return self._device.send(_loaded(self._files.pop(key)))
+            return self._device.send(_load_and_delete(self._files.pop(key)))
         _, array = self._held.pop(key, (None, None))
         self._bytes -= 0 if array is None else array.nbytes
         return array
 
     def hand_over(self, key: Hashable) -> Callable[[], np.ndarray]:
-        """Take an array out, for another thread to fetch."""
+        """Remove an array, and return a function by which another thread can fetch it."""
         if key in self._files:
-            return functools.partial(_loaded, self._files.pop(key))
+            return functools.partial(_load_and_delete, self._files.pop(key))
         return functools.partial(self._device.fetch, self.take(key))
 
 
@@ -96,7 +96,7 @@ def spool(device: Device, scratch: str | None) -> Iterator[Spool]:
         yield Spool(device, folder, scratch)
 
 
-def _loaded(path: str) -> np.ndarray:
+def _load_and_delete(path: str) -> np.ndarray:
     array = np.load(path)
     os.unlink(path)
     return array

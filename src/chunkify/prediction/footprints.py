@@ -1,4 +1,4 @@
-"""Which voxels of its window a model speaks of, and so where the windows must lie."""
+"""Which voxels of its window a model predicts, and so where the windows must lie."""
 
 import functools
 from collections.abc import Sequence
@@ -14,11 +14,11 @@ from chunkify.sampling.windows import shifted_inside
 
 
 class Axis(NamedTuple):
-    """One axis of a case."""
+    """The placement of the windows along one axis of a case."""
 
     extent: int
     starts: np.ndarray
-    """Of each window's output."""
+    """Where each window's output starts."""
     step: int
 
 
@@ -26,15 +26,15 @@ class Axis(NamedTuple):
 class Footprint:
     window: Shape
     output: Shape
-    """It is centred in the window."""
+    """The shape of the model's output, which is centred in the window."""
     channels: int
     steps: Patch
-    """From window to window. None takes only the middle of an axis."""
+    """The stride between windows. None means one window, in the middle of the axis."""
     is_one_answer: bool
 
     @property
     def margins(self) -> np.ndarray:
-        """From a window's start to its output's."""
+        """The offset from a window's start to its output's start."""
         return (np.subtract(self.window, self.output) + 1) // 2
 
     def axes(self, shape: Shape) -> tuple[Axis, ...]:
@@ -55,9 +55,11 @@ def footprint_of(
     overlap: float | Sequence[float],
     step: object,
 ) -> Footprint:
-    """From the shape that a model returns for one window, and those of the cases."""
-    spans = (shapes == window).all(axis=0)
-    is_row = len(window) > 1 and returned == window[1:] and spans[1:].all() and not spans[0]
+    """Infer the footprint from the shape that a model returns for one window."""
+    spans_case = (shapes == window).all(axis=0)
+    is_row = (
+        len(window) > 1 and returned == window[1:] and spans_case[1:].all() and not spans_case[0]
+    )
     output = returned[1:]
     if output == window:
         channels = returned[0]
@@ -65,7 +67,7 @@ def footprint_of(
         channels, output = 1, returned
     elif np.prod(output) == 1:
         given = parse_extent(step, "step", len(window))
-        steps = tuple(None if whole else n for n, whole in zip(given, spans, strict=True))
+        steps = tuple(None if whole else n for n, whole in zip(given, spans_case, strict=True))
         return Footprint(window, (1,) * len(window), int(np.prod(returned)), steps, True)
     else:
         channels = returned[0]

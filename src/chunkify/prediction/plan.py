@@ -1,4 +1,4 @@
-"""The units that a prediction's store will have."""
+"""Plan the units of the store that a prediction writes."""
 
 import math
 from dataclasses import dataclass, replace
@@ -17,13 +17,13 @@ from chunkify.store.write.layout import LayoutRequest
 from chunkify.store.write.units import Member, UnitCases, group_into_units
 
 _TASKS, _TASK_VOXELS = 64, 1 << 24
-"""A shard is what a part gets and what a kill loses, so there are many, and none is large."""
+"""Aim for many small shards: parts divide work by shards, and a killed run loses open ones."""
 
 
 @dataclass(frozen=True)
 class Plan:
     index: Index
-    """Of the store that is read."""
+    """The index of the input store."""
     first_input: str
     on_source: bool
     head: Head
@@ -34,11 +34,11 @@ class Plan:
         return replace(self.index.schema, fields=(self.head.spec,), keypoints=())
 
     def other_grid(self, case: int) -> Grid | None:
-        """The one that a case is written on, if that is not the store's."""
+        """Return the source grid that a case is written on, or None for the store's grid."""
         return self.index.provenance(case).grids.get(self.first_input) if self.on_source else None
 
     def order(self, case: int) -> Shape:
-        """The axis of that grid which runs along each of the store's."""
+        """For each of the store's axes, return the output grid's axis that runs along it."""
         other = self.other_grid(case)
         matrix = aligned_map(self.index.grid(case), other) if other else None
         linear = np.eye(self.index.ndim) if matrix is None else matrix[:-1, :-1]
@@ -55,10 +55,10 @@ class Plan:
         return group_into_units(members, may_stack=True, salt=str(generation))
 
     def _header(self, case: int, run: str) -> CaseHeader:
-        """It has its case's attrs, and is exported as its first input is."""
+        """Make an output case's header, with its input's attrs and first field's export grid."""
         index, other, before = self.index, self.other_grid(case), self.index.provenance(case)
         name = self.first_input
-        # The run stands for the files' fingerprints, so that no other run's shard is taken.
+        # The run's id serves as the fingerprint, so that no other run's shard is reused.
         provenance = Provenance(
             files={},
             grids={FIELD: before.grids[name]} if name in before.grids and not other else {},
@@ -74,7 +74,7 @@ class Plan:
     def _request(
         self, case: int, grid: Grid, share: int, window: Shape, slow: bool
     ) -> LayoutRequest:
-        """Shards follow one another as the windows do, and are at least two windows thick."""
+        """Ask for shards that follow the windows' order, and are at least two windows thick."""
         other, shape = self.other_grid(case), self.index.shapes[case]
         thinnest = math.prod(grid.shape) * min(1, 2 * window[0] / shape[0])
         is_masked = self.coverage.mask(case, other) is not None

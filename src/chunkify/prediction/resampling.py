@@ -1,4 +1,4 @@
-"""Scores from the store's grid onto the source's, linearly, and block by block."""
+"""Resample scores linearly from the store's grid onto the source's, block by block."""
 
 import itertools
 import math
@@ -32,11 +32,11 @@ class Piece(NamedTuple):
     box: Box
     scores: Array
     where: np.ndarray | None = None
-    """Which voxels of the box it speaks of, if not all."""
+    """Which voxels of the box have scores, if not all do."""
 
 
 class Resampler:
-    """One case's blocks must come in their order, since each needs the faces of those before."""
+    """Resamples one case's blocks. They must come in order: each needs the faces before it."""
 
     def __init__(self, store: Grid, target: Grid, device: Device) -> None:
         self._store, self._target, self._device = store, target, device
@@ -44,7 +44,7 @@ class Resampler:
         self._matrix = aligned_map(store, target)
 
     def rows_for(self, box: Box) -> slice:
-        """The store's rows that a box of the target needs. It may need none."""
+        """Return the store's rows that a box of the target needs, which may be none."""
         if self._target is self._store:
             return box[0]
         rows, extent = source_indexes(self._store, self._target, box)[0], self._store.shape[0]
@@ -63,7 +63,7 @@ class Resampler:
             yield from self._separable(box, self._with_faces(box, scores), self._matrix)
 
     def _with_faces(self, box: Box, scores: Array) -> Array:
-        """With one more voxel at the low end of each axis."""
+        """Prepend one voxel on each axis, taken from the neighbouring block's last face."""
         for axis in reversed(range(len(box))):
             corner, lead = list(box_start(box)), (slice(None),) * (axis + 1)
             face = self._faces.pop((axis, *corner), scores[*lead, :1])
@@ -74,22 +74,25 @@ class Resampler:
         return scores
 
     def _locate(self, places: np.ndarray, part: slice, axis: int) -> tuple[np.ndarray, ...]:
-        """Whether a block gives each place; the voxel before it; and the share of the next."""
+        """For each place: whether this block has it, the voxel before it, and the next's weight."""
         last = self._store.shape[axis] - 1
         inside = (places > -_REACH) & (places < last + _REACH)
         places = np.where(inside, places, 0).clip(0, last)
         after = np.ceil(places).astype(np.int64)
-        is_own = inside & (part.start <= after) & (after < part.stop)
-        return is_own, after - part.start, (places - after + 1).astype(np.float32)
+        in_block = inside & (part.start <= after) & (after < part.stop)
+        return in_block, after - part.start, (places - after + 1).astype(np.float32)
 
     def _separable(self, box: Box, scores: Array, matrix: np.ndarray) -> Iterator[Piece]:
-        """One axis after another."""
+        """Interpolate one axis after another, for grids whose axes are aligned."""
         device, order = self._device, np.abs(matrix[:-1, :-1]).argmax(axis=1).tolist()
         located, covered = [], []
-        for axis, theirs in enumerate(order):
-            places = matrix[axis, theirs] * np.arange(self._target.shape[theirs]) + matrix[axis, -1]
-            is_own, before, share = self._locate(places, box[axis], axis)
-            if not len(indexes := np.flatnonzero(is_own)):
+        for axis, target_axis in enumerate(order):
+            places = (
+                matrix[axis, target_axis] * np.arange(self._target.shape[target_axis])
+                + matrix[axis, -1]
+            )
+            in_block, before, share = self._locate(places, box[axis], axis)
+            if not len(indexes := np.flatnonzero(in_block)):
                 return
             located.append((before, share))
             covered.append(slice(int(indexes[0]), int(indexes[-1]) + 1))
@@ -97,9 +100,9 @@ class Resampler:
         size = slab_shape(shape, (1,) * len(box), _PIECE_VALUES // len(scores))
         for part in tiles(tuple(covered), size):
             values = scores
-            for axis, ((before, share), own) in enumerate(zip(located, part, strict=True)):
-                weight = device.send(share[own].reshape(-1, *[1] * (len(box) - axis - 1)))
-                low, high = (device.take(values, before[own] + n, axis + 1) for n in (0, 1))
+            for axis, ((before, share), span) in enumerate(zip(located, part, strict=True)):
+                weight = device.send(share[span].reshape(-1, *[1] * (len(box) - axis - 1)))
+                low, high = (device.take(values, before[span] + n, axis + 1) for n in (0, 1))
                 values = low * (1 - weight)
                 device.add_product(values, high, weight)
             yield Piece(
@@ -107,7 +110,7 @@ class Resampler:
             )
 
     def _scattered(self, box: Box, scores: Array) -> Iterator[Piece]:
-        """For grids that are turned against each other, or in different CRS."""
+        """Interpolate point by point, for grids that are rotated or in different CRS."""
         grown = tuple(slice(part.start - 2, part.stop + 2) for part in box)
         outline = source_indexes(self._target, self._store, grown)
         ends = zip(np.nanmin(outline, axis=1), np.nanmax(outline, axis=1), strict=True)
@@ -119,8 +122,8 @@ class Resampler:
             indexes = np.mgrid[part].reshape(len(box), -1)
             places = indexes_in(self._store, self._target, indexes)
             located = [self._locate(places[axis], box[axis], axis) for axis in range(len(box))]
-            own, before, shares = map(np.array, zip(*located, strict=True))
-            where = np.asarray(own.all(axis=0))
+            in_block, before, shares = map(np.array, zip(*located, strict=True))
+            where = np.asarray(in_block.all(axis=0))
             if not where.any():
                 continue
             values = self._device.zeros((len(scores), len(where)))
@@ -135,7 +138,7 @@ class Resampler:
 
 
 def aligned_map(store: Grid, target: Grid) -> np.ndarray | None:
-    """`index_map`, if each axis of one grid runs along an axis of the other."""
+    """Return `index_map` if each axis of one grid runs along one of the other's; else None."""
     if (exact := placement(store, target)) is not None:
         return exact
     if not same_crs(store.crs, target.crs):

@@ -1,4 +1,4 @@
-"""Put a model's outputs together, and give each block of a case as soon as it is finished.
+"""Stitch a model's outputs together, and yield each block of a case as soon as it is finished.
 
 Blocks and the order of sums depend only on the case and the windows. So a voxel gets the same
 bits, whichever rows of the case are asked for.
@@ -28,14 +28,14 @@ _WEIGHT_BYTES = 64 * MIB
 
 class Stitcher(Protocol):
     def windows_for(self, rows: slice) -> range:
-        """The numbers, in C order, of the windows that these rows of the case need."""
+        """Return the numbers, in C order, of the windows that these rows of the case need."""
 
     def add(self, rows: slice, numbers: range, outputs: Array, places: np.ndarray) -> Blocks:
-        """`places` has each window's row in `outputs`, or -1 if it was skipped."""
+        """Add outputs, and yield finished blocks. `places` is each window's row, -1 if skipped."""
 
 
 class _Overlap(NamedTuple):
-    """What one window and one block share on one axis."""
+    """The overlap of one window and one block on one axis."""
 
     block: int
     in_block: slice
@@ -51,7 +51,7 @@ class _Cuts:
         self.overlaps = [list(self._overlaps(int(at), length, axis.extent)) for at in axis.starts]
         self.first = np.searchsorted(axis.starts + length, [p.start for p in self.parts], "right")
         self.last = np.searchsorted(axis.starts, [p.stop for p in self.parts]) - 1
-        """The windows that touch each block."""
+        """With `first`, the range of windows that touch each block."""
         distinct, kinds = np.unique(_weights(axis, length), axis=0, return_inverse=True)
         self.weights, self.kinds = distinct, kinds.ravel().tolist()
 
@@ -74,7 +74,9 @@ class Blender:
         edges = _block_shape(axes, footprint)
         self._cuts = list(map(_Cuts, axes, footprint.output, edges))
         self._counts = [cuts.count for cuts in self._cuts]
-        self._weights = sized_cache(_WEIGHT_BYTES, lambda own: own.nbytes)(self._make_weights)
+        self._weights = sized_cache(_WEIGHT_BYTES, lambda weights: weights.nbytes)(
+            self._make_weights
+        )
 
     def windows_for(self, rows: slice) -> range:
         layers, cuts, across = self._layers(rows), self._cuts[0], math.prod(self._counts[1:])
@@ -105,7 +107,7 @@ class Blender:
         return range(rows.start // self._cuts[0].edge, ceil_div(rows.stop, self._cuts[0].edge))
 
     def _next_window(self, block: Shape, window: list[int]) -> Shape:
-        """That touches a block; or () if this was the last."""
+        """Return the next window that touches a block, or () if this was the last."""
         for axis in reversed(range(len(block))):
             if window[axis] < self._cuts[axis].last[block[axis]]:
                 rest = (self._cuts[n].first[block[n]] for n in range(axis + 1, len(block)))
@@ -118,7 +120,7 @@ class Blender:
 
 
 class Spreader:
-    """For one answer a window: each voxel takes the nearest."""
+    """Stitches a model with one output per window: each voxel takes the nearest window's."""
 
     def __init__(self, footprint: Footprint, shape: Shape, device: Device, spool: Spool) -> None:
         self._channels, self._device, self._shape = footprint.channels, device, shape
@@ -131,7 +133,7 @@ class Spreader:
         rows = min(footprint.window[0], _BLOCK_VALUES // (self._channels * math.prod(shape[1:])))
         self._across = math.prod(self._counts[1:])
         self._group = max(1, rows // axes[0].step) * self._across
-        """The windows of one block."""
+        """The number of windows in one block."""
         self._answers: list[Array] = []
 
     def windows_for(self, rows: slice) -> range:
@@ -147,9 +149,9 @@ class Spreader:
         while at < stop:
             first = at // self._group * self._group
             end = min(first + self._group, wanted.stop)
-            own = places[at - numbers.start : min(end, stop) - numbers.start]
-            self._answers.append(self._device.take(answers, own + 1, 0))
-            at += len(own)
+            block_places = places[at - numbers.start : min(end, stop) - numbers.start]
+            self._answers.append(self._device.take(answers, block_places + 1, 0))
+            at += len(block_places)
             if at == end:
                 yield self._block(first // self._across, end // self._across)
 
@@ -163,9 +165,10 @@ class Spreader:
 
 
 def _block_shape(axes: tuple[Axis, ...], footprint: Footprint) -> list[int]:
-    """Whole steps, and thin along the first axis, since a layer waits for the next windows."""
+    """Choose blocks of whole steps, thin on the first axis, since a layer waits in memory."""
     halves = (
-        max(1, n // 2 // own.step) * own.step for own, n in zip(axes, footprint.output, strict=True)
+        max(1, n // 2 // axis.step) * axis.step
+        for axis, n in zip(axes, footprint.output, strict=True)
     )
     edges = [min(half, axis.extent) for half, axis in zip(halves, axes, strict=True)]
     for at in reversed(range(1, len(axes))):
@@ -175,7 +178,7 @@ def _block_shape(axes: tuple[Axis, ...], footprint: Footprint) -> list[int]:
 
 
 def _weights(axis: Axis, length: int) -> np.ndarray:
-    """For each window, Gaussian weights that add up to 1 at every voxel."""
+    """Return each window's Gaussian weights, scaled to add up to 1 at every voxel."""
     bell = np.exp(-0.5 * ((np.arange(length) - (length - 1) / 2) / (length * _SIGMA)) ** 2)
     places = (axis.starts - axis.starts[0])[:, None] + np.arange(length)
     total = np.bincount(places.ravel(), np.tile(bell, len(places)))

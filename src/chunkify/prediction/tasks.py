@@ -1,4 +1,4 @@
-"""Do a prediction's tasks. Each is a shard, and gets the same bytes whoever does the others."""
+"""Run a prediction's tasks. Each writes one shard, whose bytes do not depend on the others."""
 
 import collections
 import contextlib
@@ -37,31 +37,31 @@ class Model(Protocol):
     def outputs(
         self, batches: Iterator[tuple[WindowBatch, np.ndarray]]
     ) -> Generator[Array, None, None]:
-        """`(windows, channels, *output)` for each batch of windows, which come with their ids."""
+        """Yield `(windows, channels, *output)` for each batch of windows and their ids."""
 
 
 @dataclass
-class _Leg:
-    """One case's part of some shards that follow one another."""
+class _CaseSpan:
+    """The part of one case that lies in a group of consecutive shards."""
 
     case: int
     slot: int
     rows: slice
-    """Those of the store's grid that the shards need."""
+    """The rows of the store's grid that the shards need."""
     windows: range
     stitcher: Stitcher
     resampler: Resampler
     voxels: int
     waiting: dict[Task, int]
-    """The shards, each with the row up to which the case must be finished for it."""
+    """The unfinished shards, each with the row up to which it needs the case."""
 
     def voxels_by(self, window: int) -> int:
-        """About how many are done before a window."""
+        """Estimate how many voxels are done before a window, for the progress bar."""
         return (window - self.windows.start) * self.voxels // len(self.windows)
 
 
 class _Batch(NamedTuple):
-    parts: list[tuple[_Leg, range]]
+    parts: list[tuple[_CaseSpan, range]]
     places: np.ndarray
     """Each window's row in the model's output, or -1 if it is skipped."""
     windows: WindowBatch
@@ -71,7 +71,7 @@ class _Batch(NamedTuple):
 def run_tasks(
     storage: Storage, plan: Plan, model: Model, tasks: Sequence[Task], console: Console
 ) -> None:
-    """Threads read ahead and write behind, while this one runs the model and stitches."""
+    """Run the model and stitch in this thread, while other threads read ahead and write."""
     scratch = str(storage.scratch()) if isinstance(storage, LocalStorage) else None
     with (
         spool(model.device, scratch) as held,
@@ -99,24 +99,24 @@ class _Worker:
         self._writes: collections.deque[Future[None]] = collections.deque()
 
     def run(self, tasks: Sequence[Task]) -> None:
-        ours, loaders = itertools.tee(self._batches(tasks))
-        wanted = ((batch.windows, batch.ids) for batch in loaders if len(batch.ids))
+        to_stitch, to_load = itertools.tee(self._batches(tasks))
+        wanted = ((batch.windows, batch.ids) for batch in to_load if len(batch.ids))
         with contextlib.closing(self._model.outputs(wanted)) as outputs:
-            for batch in ours:
+            for batch in to_stitch:
                 self._stitch(batch, next(outputs) if len(batch.ids) else None)
         for write in self._writes:
             write.result()
 
     def _batches(self, tasks: Sequence[Task]) -> Iterator[_Batch]:
-        """A model's result can depend on what else is in the batch, so that never changes."""
+        """Yield batches that are the same in every run: a result can depend on its whole batch."""
         size = self._model.batch_size
         for group in _groups(tasks):
-            parts: list[tuple[_Leg, range]] = []
+            parts: list[tuple[_CaseSpan, range]] = []
             room = size
-            for leg in (self._leg(group, slot) for slot in group[0].slots):
-                rest = leg.windows
+            for span in (self._case_span(group, slot) for slot in group[0].slots):
+                rest = span.windows
                 while rest:
-                    parts.append((leg, rest[:room]))
+                    parts.append((span, rest[:room]))
                     rest, room = rest[room:], room - len(rest[:room])
                     if not room:
                         yield self._batch(parts)
@@ -124,7 +124,7 @@ class _Worker:
             if parts:
                 yield self._batch(parts)
 
-    def _leg(self, group: Sequence[Task], slot: int) -> _Leg:
+    def _case_span(self, group: Sequence[Task], slot: int) -> _CaseSpan:
         index, size = self._plan.index, self._model.batch_size
         case = index.numbers[group[0].headers[slot].name]
         grid = index.grid(case)
@@ -137,71 +137,74 @@ class _Worker:
         windows = range(needed.start // size * size, min(round_up(needed.stop, size), count))
         waiting = {task: need.stop for task, need in needs.items()}
         voxels = sum(math.prod(box_shape(task.box)) for task in group)
-        return _Leg(case, slot, rows, windows, stitcher, resampler, voxels, waiting)
+        return _CaseSpan(case, slot, rows, windows, stitcher, resampler, voxels, waiting)
 
     def _make_stitcher(self, shape: Shape) -> Stitcher:
         kind = Spreader if self._footprint.is_one_answer else Blender
         return kind(self._footprint, shape, self._model.device, self._spool)
 
-    def _batch(self, parts: list[tuple[_Leg, range]]) -> _Batch:
+    def _batch(self, parts: list[tuple[_CaseSpan, range]]) -> _Batch:
         footprint, columns = self._footprint, []
-        for leg, numbers in parts:
-            shape = tuple(self._plan.index.shapes[leg.case].tolist())
-            axes, own = footprint.axes(shape), np.arange(numbers.start, numbers.stop)
-            places = np.unravel_index(own, [len(axis.starts) for axis in axes])
+        for span, numbers in parts:
+            shape = tuple(self._plan.index.shapes[span.case].tolist())
+            axes, flat = footprint.axes(shape), np.arange(numbers.start, numbers.stop)
+            places = np.unravel_index(flat, [len(axis.starts) for axis in axes])
             starts = np.transpose([axis.starts[at] for axis, at in zip(axes, places, strict=True)])
-            may_skip = np.full(len(own), footprint.stays_in_window(shape))
-            columns.append((np.full(len(own), leg.case), starts - footprint.margins, own, may_skip))
-        cases, starts, own, may_skip = map(np.concatenate, zip(*columns, strict=True))
+            may_skip = np.full(len(flat), footprint.stays_in_window(shape))
+            columns.append(
+                (np.full(len(flat), span.case), starts - footprint.margins, flat, may_skip)
+            )
+        cases, starts, flat, may_skip = map(np.concatenate, zip(*columns, strict=True))
         keep = ~may_skip | self._plan.coverage.wanted(cases, starts)
         windows = WindowBatch(
             cases, starts, np.zeros_like(starts) + np.array(footprint.window) // 2
         )
-        ids = cases << 40 | own
+        ids = cases << 40 | flat
         return _Batch(parts, np.where(keep, keep.cumsum() - 1, -1), windows[keep], ids[keep])
 
     def _stitch(self, batch: _Batch, outputs: Array) -> None:
         places = batch.places
-        for leg, numbers in batch.parts:
-            own, places = np.split(places, [len(numbers)])
-            for box, scores in leg.stitcher.add(leg.rows, numbers, outputs, own):
-                self._keep(leg, box, scores)
-            self._advance(leg.voxels_by(numbers.stop) - leg.voxels_by(numbers.start))
+        for span, numbers in batch.parts:
+            span_places, places = np.split(places, [len(numbers)])
+            for box, scores in span.stitcher.add(span.rows, numbers, outputs, span_places):
+                self._keep(span, box, scores)
+            self._advance(span.voxels_by(numbers.stop) - span.voxels_by(numbers.start))
 
-    def _keep(self, leg: _Leg, box: Box, scores: Array) -> None:
+    def _keep(self, span: _CaseSpan, box: Box, scores: Array) -> None:
         """Hold a finished block for the shards that it lies in, and write those that are whole."""
-        for piece in leg.resampler.pieces(box, scores):
+        for piece in span.resampler.pieces(box, scores):
             values = self._plan.head.apply(piece.scores)
-            for task in leg.waiting:
+            for task in span.waiting:
                 if shared := intersect(piece.box, task.box):
-                    own, key = relative(shared, piece.box), ("fragment", next(self._keys))
+                    in_piece, key = relative(shared, piece.box), ("fragment", next(self._keys))
                     part = (
                         values
                         if shared == piece.box
-                        else self._model.device.join([values[:, *own]], 0)
+                        else self._model.device.join([values[:, *in_piece]], 0)
                     )
                     self._spool.put(key, part, _LAST)
-                    where = None if piece.where is None else piece.where[own]
-                    self._fragments[task].append((key, Fragment(leg.slot, shared, where)))
-        shape = self._plan.index.shapes[leg.case]
+                    where = None if piece.where is None else piece.where[in_piece]
+                    self._fragments[task].append((key, Fragment(span.slot, shared, where)))
+        shape = self._plan.index.shapes[span.case]
         if all(part.stop == n for part, n in zip(box[1:], shape[1:], strict=True)):
-            for task in [own for own, stop in leg.waiting.items() if stop <= box[0].stop]:
-                del leg.waiting[task]
-                if leg.slot == task.slots[-1]:
+            for task in [task for task, stop in span.waiting.items() if stop <= box[0].stop]:
+                del span.waiting[task]
+                if span.slot == task.slots[-1]:
                     self._write(task)
 
     def _write(self, task: Task) -> None:
         while len(self._writes) >= _WRITES_AHEAD or (self._writes and self._writes[0].done()):
             self._writes.popleft().result()
         fragments = [
-            (own, self._spool.hand_over(key)) for key, own in self._fragments.pop(task, ())
+            (fragment, self._spool.hand_over(key))
+            for key, fragment in self._fragments.pop(task, ())
         ]
         write = self._writer.submit(write_shard, self._storage, self._plan, task, fragments)
         self._writes.append(write)
 
 
 def _groups(tasks: Sequence[Task]) -> Iterator[list[Task]]:
-    """Shards of one case that follow one another share the windows between them."""
+    """Group consecutive shards of one case, so that they share the windows between them."""
     group: list[Task] = []
     for task in tasks:
         follows = group and task.unit is group[-1].unit and task.rank == group[-1].rank + 1

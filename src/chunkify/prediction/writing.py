@@ -58,7 +58,7 @@ def tasks_of(plan: Plan, units: Sequence[UnitCases]) -> Iterator[Task]:
 
 
 def share(tasks: Sequence[Task], part: int, parts: int) -> list[Task]:
-    """Neighbours stay together, since the windows between two parts are run by both."""
+    """Return one part's tasks. Neighbours stay together, since parts repeat windows at a seam."""
     sizes = np.array([task.voxels for task in tasks], float)
     middles = (sizes.cumsum() - sizes / 2) / sizes.sum()
     return [task for task, at in zip(tasks, middles, strict=True) if int(at * parts) == part - 1]
@@ -82,7 +82,7 @@ def write_shard(
     head, schema = plan.head, plan.schema
     size = slab_size_for(task.unit.layout, head.width * head.dtype.itemsize)
     by_slot = {
-        slot: [*own] for slot, own in itertools.groupby(fragments, lambda pair: pair[0].slot)
+        slot: [*pairs] for slot, pairs in itertools.groupby(fragments, lambda pair: pair[0].slot)
     }
 
     def slabs(slot: int) -> Iterator[tuple[Box, list[Values]]]:
