@@ -1,1 +1,1 @@
-"""One thin module a command. Each imports the library only when it runs, so help is quick."""
+"""One thin module per command. Each imports the library only when it runs, so help is quick."""

@@ -19,7 +19,7 @@ size_option = click.option("--size", metavar="SIZE", help="The window, if not th
 
 
 def verbosity(command: F) -> F:
-    """`-q` and `-v`, which work before and after a command's name."""
+    """Add `-q` and `-v`, which work both before and after a command's name."""
 
     def quiet(ctx: click.Context, _: click.Parameter, given: bool) -> None:
         ctx.meta["quiet"] = given or ctx.meta.get("quiet", False)
@@ -45,7 +45,7 @@ def is_quiet() -> bool:
 
 
 def say(kind: str, message: str, colour: str) -> None:
-    """A message on stderr."""
+    """Print a message on stderr, after a coloured label such as `Error:`."""
     label = (
         f"{kind}:" if os.environ.get("NO_COLOR") else click.style(f"{kind}:", fg=colour, bold=True)
     )
@@ -53,7 +53,7 @@ def say(kind: str, message: str, colour: str) -> None:
 
 
 def echo_rows(rows: list[list[str]], indent: str = "") -> None:
-    """Columns, each as wide as its longest cell."""
+    """Print a table, with each column as wide as its longest cell."""
     widths = [max(len(row[at]) for row in rows) for at in range(len(rows[0]))]
     for row in rows:
         click.echo((indent + "  ".join(map(str.ljust, row, widths))).rstrip())

@@ -28,40 +28,40 @@ def command(store: str, as_json: bool) -> None:
     from chunkify.store.format.root import open_index
     from chunkify.store.storage.locations import open_storage
 
-    found = summary(open_index(open_storage(store)))
+    report = summary(open_index(open_storage(store)))
     if as_json:
-        click.echo(json.dumps(found, indent=1))
+        click.echo(json.dumps(report, indent=1))
         return
-    size = {key: format_size(value) for key, value in found["bytes"].items()}
-    against = (
-        f"{found['bytes']['store'] / found['bytes']['sources']:.2f} of the sources' "
+    size = {key: format_size(value) for key, value in report["bytes"].items()}
+    comparison = (
+        f"{report['bytes']['store'] / report['bytes']['sources']:.2f} of the sources' "
         f"{size['sources']}, "
-        if found["bytes"]["sources"]
+        if report["bytes"]["sources"]
         else ""
     )
-    stacked = f", {found['cases_per_shard']:,} cases each" if found["cases_per_shard"] > 1 else ""
+    stacked = f", {report['cases_per_shard']:,} cases each" if report["cases_per_shard"] > 1 else ""
     rows = [
-        ["store", found["path"]],
-        ["cases", f"{found['case_count']:,} ({listing(found['cases'], 4)})"],
-        ["shape", span(found["shape"])],
-        ["spacing", span(found["spacing"]) if found["spacing"] else ""],
+        ["store", report["path"]],
+        ["cases", f"{report['case_count']:,} ({listing(report['cases'], 4)})"],
+        ["shape", span(report["shape"])],
+        ["spacing", span(report["spacing"]) if report["spacing"] else ""],
         [
             "orientation",
-            listing(f"{code} ({count:,})" for code, count in found["orientations"].items()),
+            listing(f"{code} ({count:,})" for code, count in report["orientations"].items()),
         ],
-        ["CRS", listing(found["crs"], 4)],
-        ["bounds", _bounds(found["bounds"]) if found["bounds"] else ""],
-        ["attrs", listing(found["attrs"], 12)],
-        ["keypoints", listing(found["keypoints"], 12)],
+        ["CRS", listing(report["crs"], 4)],
+        ["bounds", _bounds(report["bounds"]) if report["bounds"] else ""],
+        ["attrs", listing(report["attrs"], 12)],
+        ["keypoints", listing(report["keypoints"], 12)],
         [
             "layout",
-            f"patch {format_shape(found['patch'])}, shards "
-            f"{format_shape(found['shard'])}{stacked}, codec {found['codec']}",
+            f"patch {format_shape(report['patch'])}, shards "
+            f"{format_shape(report['shard'])}{stacked}, codec {report['codec']}",
         ],
-        ["size", f"{size['store']}: {against}{size['uncompressed']} uncompressed"],
+        ["size", f"{size['store']}: {comparison}{size['uncompressed']} uncompressed"],
     ]
     echo_rows([row for row in rows if row[1]])
-    for name, field in found["fields"].items():
+    for name, field in report["fields"].items():
         nodata = f", nodata {listing(map(_cell, field['nodata']), 3)}" if field["nodata"] else ""
         click.echo(
             f"\n{name}: {listing(field['dtypes'])}{nodata}, chunks "
@@ -69,8 +69,8 @@ def command(store: str, as_json: bool) -> None:
             "byte wanted"
         )
         _echo_table(field["classes"] if "classes" in field else field["channels"])
-    if found["hints"]:
-        click.echo("\nMay hurt training:\n" + "\n".join(f"  - {hint}" for hint in found["hints"]))
+    if report["hints"]:
+        click.echo("\nMay hurt training:\n" + "\n".join(f"  - {hint}" for hint in report["hints"]))
 
 
 def _bounds(ends: dict[str, Any]) -> str:

@@ -48,7 +48,7 @@ class _Commands(click.Group):
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        if isinstance(sys.stdout, io.TextIOWrapper):  # A name must not stop a plain ASCII terminal.
+        if isinstance(sys.stdout, io.TextIOWrapper):  # Escape what the terminal cannot encode.
             sys.stdout.reconfigure(errors="backslashreplace")
         previous = signal.signal(signal.SIGTERM, _terminate)  # Clean up as after Ctrl-C.
         try:
@@ -59,7 +59,7 @@ class _Commands(click.Group):
         except ChunkifyError as error:
             say("Error", str(error), "red")
             sys.exit(2 if isinstance(error, UsageError) else 1)
-        except click.UsageError as error:  # It may repeat an argument.
+        except click.UsageError as error:  # Its message may quote a URL with secrets.
             raise click.UsageError(without_secrets(error.format_message()), error.ctx) from None
         except BrokenPipeError:  # click ends quietly, as after `| head`.
             raise
@@ -83,7 +83,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[own.command for own in (convert, info, preview, verify, export, bench, demo)],
+    commands=[module.command for module in (convert, info, preview, verify, export, bench, demo)],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="chunkify", message="%(prog)s %(version)s")
@@ -99,7 +99,7 @@ def main() -> None:
 
 
 def program() -> None:
-    """`main`, in a process of its own. Nearly all objects there live until it ends."""
+    """Run `main` as a process, with few garbage collections: most objects live until exit."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # Or Python would search them all again before it exits.
     main(prog_name="chunkify")

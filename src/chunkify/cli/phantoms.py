@@ -6,7 +6,7 @@ import numpy as np
 
 
 def write_phantoms(folder: Path, count: int, shape: tuple[int, int, int]) -> None:
-    """`images/NAME.nrrd` and `masks/NAME_seg.nrrd`: a noisy body, an organ (1) and a lesion (2)."""
+    """Write `images/NAME.nrrd`, a noisy body, and `masks/NAME_seg.nrrd`: organ 1, lesion 2."""
     import nrrd
 
     rng = np.random.default_rng(0)

@@ -1,1 +1,1 @@
-"""Cases back into ordinary files."""
+"""Write stored cases back into ordinary files."""

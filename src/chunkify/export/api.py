@@ -1,4 +1,4 @@
-"""`chunkify.export`: cases back into ordinary files."""
+"""`chunkify.export`: write stored cases back into ordinary files."""
 
 import functools
 import itertools
@@ -61,9 +61,9 @@ def export(
     store, pattern = as_store(store), output_path(output)
     view = as_view(store if case is None else store.select(case))
     index, cases = view.index, view.cases
-    number = 0 if field is None else index.field_number(field)
+    field_number = 0 if field is None else index.field_number(field)
     writer = next(
-        (own for suffix, own in WRITERS.items() if pattern.lower().endswith(suffix)), None
+        (write for suffix, write in WRITERS.items() if pattern.lower().endswith(suffix)), None
     )
     if writer is None:
         raise UsageError(
@@ -71,7 +71,10 @@ def export(
         )
     if unknown := re.search(r"\{(?!case\})\w+\}", os.path.basename(pattern)):
         raise UsageError(f"{pattern} has {unknown[0]}. The only placeholder here is {{case}}.")
-    paths = [Path(pattern.replace("{case}", _file_name(index.names[own]))) for own in cases]
+    paths = [
+        Path(pattern.replace("{case}", _file_name(index.names[case_number])))
+        for case_number in cases
+    ]
     if len(set(paths)) < len(paths):
         raise UsageError(
             f"{len(paths):,} cases cannot share {pattern}. Name one case, or put {{case}} in the "
@@ -84,14 +87,14 @@ def export(
             f"{listing(existing, 3)} already exists. Choose another output, or use --overwrite or "
             "overwrite=True."
         )
-    for own, path in zip(cases.tolist(), paths, strict=True):
+    for case_number, path in zip(cases.tolist(), paths, strict=True):
         with replacing(path, outdated[path]) as draft:
-            writer(str(draft), functools.partial(_on_grid, index, own, number, grid))
+            writer(str(draft), functools.partial(_on_grid, index, case_number, field_number, grid))
     return paths
 
 
 def _file_name(case: str) -> str:
-    """A case's name may make subfolders, but never lead out of the output's folder."""
+    """Make a case's name a relative path, which may have subfolders but never leads upwards."""
     return "/".join(part if part.strip(".") else "_" + part for part in re.split(r"[/\\]", case))
 
 
@@ -100,6 +103,6 @@ def _on_grid(index: Index, case: int, field: int, grid: str, channels: range | N
     target = index.provenance(case).grids.get(index.schema.fields[field].name)
     if grid == "store" or target is None:
         return source
-    if source.categorical and source.grid.kind != "raster":  # Around it is background.
+    if source.categorical and source.grid.kind != "raster":  # Pad with 0, not with nodata.
         source = replace(source, bands=tuple(Band(band.name) for band in source.bands))
     return regrid(source, target, extend=True)

@@ -32,7 +32,7 @@ class _Written(NamedTuple):
 
 
 def sidecars(path: Path) -> list[Path]:
-    """The files by which GDAL would give a new TIFF an earlier one's mask, names or position."""
+    """List the sidecars that would give a new TIFF an earlier one's mask, names or position."""
     world_files = map(path.with_suffix, _WORLD_FILES if path.exists() else ())
     return [*(path.with_name(path.name + suffix) for suffix in _SIDECARS), *world_files]
 
@@ -56,7 +56,7 @@ def write_geotiff(path: str, channels: Channels) -> None:
             written = _write_plain_tiff(plain, source)
             rasterio.shutil.copy(plain, path, driver="COG", **options)
             os.remove(plain)
-            is_whole = _holds(path, written)
+            is_whole = _reads_back(path, written)
     except (CPLE_BaseError, rasterio.errors.RasterioError, SystemError) as error:
         raise OSError(errno.EIO, f"GDAL failed ({error.__cause__ or error})") from error
     except UnicodeEncodeError as error:
@@ -67,8 +67,8 @@ def write_geotiff(path: str, channels: Channels) -> None:
         _write_class_names(path, source.class_names)
 
 
-def _holds(path: str, written: list[_Written]) -> bool:
-    """Read the file back. GDAL reports no failure of the writes that it makes while closing."""
+def _reads_back(path: str, written: list[_Written]) -> bool:
+    """Whether the file holds what was written. GDAL hides write failures while it closes."""
     import rasterio
 
     with rasterio.open(path) as file:
@@ -90,7 +90,7 @@ def _as_xml(text: str) -> str:
 
 
 def _write_class_names(path: str, names: dict[int, str]) -> None:
-    """Write the sidecar where GDAL and QGIS look for them, since a TIFF has no place for them."""
+    """Write class names to the sidecar that GDAL and QGIS read. A TIFF has no place for them."""
     if not names or not 0 <= min(names) <= max(names) < _MOST_CATEGORIES:
         return
     root = ElementTree.Element("PAMDataset")
@@ -102,18 +102,18 @@ def _write_class_names(path: str, names: dict[int, str]) -> None:
 
 
 def _write_plain_tiff(path: str, source: Source) -> list[_Written]:
-    """Write a TIFF without overviews. Returns what it must hold."""
+    """Write a TIFF without overviews, and return the checksums of its windows."""
     import rasterio
 
     grid, dtype = source.grid, common_type(source.dtype)
-    values = {None if math.isnan(band.nodata) else band.nodata for band in source.bands}
+    nodata_values = {None if math.isnan(band.nodata) else band.nodata for band in source.bands}
     profile = {
         "driver": "GTiff",
         "height": grid.shape[0],
         "width": grid.shape[1],
         "count": len(source.bands),
         "dtype": dtype.name,
-        "nodata": next(iter(values)) if len(values) == 1 else None,
+        "nodata": next(iter(nodata_values)) if len(nodata_values) == 1 else None,
         "compress": "deflate",
         "zlevel": 1,
         "bigtiff": "if_safer",
@@ -140,9 +140,11 @@ def _write_plain_tiff(path: str, source: Source) -> list[_Written]:
             window = rasterio.windows.Window.from_slices(*box)
             data, mask = slab.data.astype(dtype, order="C"), None
             file.write(data, window=window)
-            if values == {None} and file.nodata is None and np.isnan(slab.data).any():
+            if nodata_values == {None} and file.nodata is None and np.isnan(slab.data).any():
                 file.nodata = math.nan
-            if source.masked or len(values) > 1:  # A GeoTIFF has one nodata value and one mask.
+            if (
+                source.masked or len(nodata_values) > 1
+            ):  # A GeoTIFF has one nodata value and one mask.
                 valid = slab.full_mask() & (slab.data != source.nodata[:, None, None])
                 mask = valid.all(axis=0)
                 file.write_mask(mask, window=window)

@@ -26,7 +26,7 @@ from chunkify.store.write.layout import amplification
 
 
 def summary(index: Index) -> dict[str, Any]:
-    """Plain values, ready for JSON. Statistics have scale and offset applied."""
+    """Summarise a store as plain values for JSON. Statistics have scale and offset applied."""
     grids = [index.grid(case) for case in range(len(index))]
     spacings = np.array([grid.spacing for grid in grids if grid.has_spacing])
     shapes, patch = index.shapes, index.schema.patch
@@ -110,7 +110,7 @@ def _range(rows: np.ndarray) -> dict[str, list[float]]:
 
 
 def _number(value: float) -> float | str | None:
-    """JSON has no NaN and no infinity."""
+    """Make a float fit for JSON: NaN becomes None, and an infinity becomes text."""
     if math.isnan(value):
         return None
     return float(value) if math.isfinite(value) else str(value)
@@ -165,13 +165,13 @@ def _classes(index: Index, spec: FieldSpec, hints: list[str]) -> dict[str, Any]:
         {"number": number, "name": name, "voxels": count, "share": count / total, "cases": found}
         for (number, name), count, found in zip(names.items(), voxels.tolist(), cases, strict=True)
     ]
-    numbers = [own["number"] for own in classes]
+    numbers = [entry["number"] for entry in classes]
     if numbers and (min(numbers) < 0 or max(numbers) > len(numbers)):
         hints.append(
             f"{spec.name} has {len(numbers)} classes, numbered from {min(numbers)} to "
             f"{max(numbers)}. Size the model by the highest, or renumber with label_map=."
         )
-    labelled = sum(own["share"] for own in classes if own["number"] != 0)
+    labelled = sum(entry["share"] for entry in classes if entry["number"] != 0)
     if 0 < labelled < 0.01:
         hints.append(
             f"{spec.name} marks {labelled:.2%} of the voxels, so most random windows miss it. Use "

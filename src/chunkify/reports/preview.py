@@ -94,7 +94,7 @@ def preview(
         raise UsageError(f"{shown(loader)} gives no samples. Give preview a loader that does.")
     given = channels.split(",") if isinstance(channels, str) else np.array(channels, ndmin=1)
     wanted = None if channels is None else list(map(str, given))
-    page = _Artist(pipeline_of(loader), samples, field, label, wanted, _limits(window)).draw(scene)
+    page = _Drawer(pipeline_of(loader), samples, field, label, wanted, _limits(window)).draw(scene)
     if path:
         _save(page, path, pipeline_of(loader))
     return page
@@ -130,7 +130,7 @@ def windows_to_show(
     augment: str | None = None,
     is_windowed: bool = False,
 ) -> Loader:
-    """Random windows, most of them centred on a label."""
+    """Make a loader of random windows, most of them centred on a label."""
     view = as_view(store)
     index = view.index
     field = field or index.schema.fields[0].name
@@ -153,14 +153,14 @@ def windows_to_show(
 
 
 def _background(index: Index, label: FieldSpec) -> int | None:
-    """In a raster whose nodata marks what is unlabelled, 0 is a class like any other."""
+    """Return the background class: 0, or None for a raster whose nodata marks unlabelled pixels."""
     has_nodata = not np.isnan(index.bands(label)["nodata"]).all()
     return None if has_nodata and index.schema.kind == "raster" else 0
 
 
 @dataclass
-class _Artist:
-    """Without a pipeline, the keys are `image` and `label`, and the channels come first."""
+class _Drawer:
+    """Draws samples. Without a pipeline, the keys are `image` and `label`, channels first."""
 
     pipeline: SamplePipeline | None
     samples: list[dict[str, Any]]
@@ -181,13 +181,13 @@ class _Artist:
         names = specs[field].channels if field in specs else ()
         names = names if len(names) == len(pixels) else tuple(map(str, range(len(pixels))))
         picked = _channels(names, self.channels, pixels.ndim - 1)
-        values = [self._values(own, field, picked) for own in self.samples]
+        values = [self._values(sample, field, picked) for sample in self.samples]
         step = max(1, sum(valid.size for _, valid in values) // _STRETCH_VALUES) | 1
-        pooled = np.hstack([own[:, valid][:, ::step] for own, valid in values]) * (field != label)
+        pooled = np.hstack([data[:, valid][:, ::step] for data, valid in values]) * (field != label)
         stretch = Stretch(pooled, self.limits)
         windows = [
-            self._window(sample, *own, stretch, label, shows_values=field != label)
-            for sample, own in zip(self.samples, values, strict=True)
+            self._window(sample, *image_and_valid, stretch, label, shows_values=field != label)
+            for sample, image_and_valid in zip(self.samples, values, strict=True)
         ]
         class_names = self._class_names(specs.get(label or ""), windows)
         palette = {number: colour(at) for at, number in enumerate(class_names)}
@@ -221,7 +221,7 @@ class _Artist:
         return given or next((key for key in usual if key in keys), None)
 
     def _channels_first(self, array: np.ndarray) -> np.ndarray:
-        """A transform may have dropped the channel axis, or moved it."""
+        """Return an image with channels first. A transform may have dropped or moved that axis."""
         size = self.pipeline.bound.size if self.pipeline else None
         if np.shape(array) == size:
             return array[None]
@@ -235,20 +235,20 @@ class _Artist:
             is_last = array.shape[:-1] == size
         return np.moveaxis(array, -1, 0) if is_last else array
 
-    def _on_grid(self, array: Any, size: tuple[int, ...]) -> np.ndarray | None:
-        """A label or a mask as `(channels, *size)`, unless a transform gave it another size."""
+    def _with_size(self, array: Any, size: tuple[int, ...]) -> np.ndarray | None:
+        """Return a label or mask as `(channels, *size)`, or None if it has another size."""
         if np.shape(array) == size:
             return np.asarray(array)[None]
-        own = self._channels_first(array) if np.ndim(array) == len(size) + 1 else None
-        return own if own is not None and own.shape[1:] == size else None
+        moved = self._channels_first(array) if np.ndim(array) == len(size) + 1 else None
+        return moved if moved is not None and moved.shape[1:] == size else None
 
     def _values(
         self, sample: dict[str, Any], field: str, picked: list[int]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The channels that are shown, and where they are valid."""
+        """Return the channels to show, and a mask of where they are valid."""
         pixels = self._channels_first(sample[field])[picked]
         valid = np.isfinite(pixels).all(axis=0)
-        if (mask := self._on_grid(sample.get("valid"), valid.shape)) is not None:
+        if (mask := self._with_size(sample.get("valid"), valid.shape)) is not None:
             valid &= mask[0].astype(bool)
         return pixels, valid
 
@@ -261,9 +261,9 @@ class _Artist:
         label: str | None,
         shows_values: bool,
     ) -> tuple[Picture, str]:
-        """A sample's picture, and a line about it."""
+        """Return a sample's picture and its caption."""
         size = valid.shape
-        classes = self._on_grid(sample.get(label or ""), size)
+        classes = self._with_size(sample.get(label or ""), size)
         points = np.asarray(sample.get("keypoints", ()), float)
         points = points if points.shape[1:] == (len(size),) else np.empty((0, len(size)))
         detail = f"start {', '.join(map(str, sample['start']))}   " if "start" in sample else ""
@@ -277,17 +277,17 @@ class _Artist:
     def _class_names(
         self, label: FieldSpec | None, windows: list[tuple[Picture, str]]
     ) -> dict[int, str]:
-        """The legend's text for each class that is drawn, by its number in the batch."""
-        found = [np.unique(own.classes) for own, _ in windows if own.classes is not None]
-        numbers = {int(number) for own in found for number in own}
+        """Return the legend's text for each class that is drawn, by its number in the batch."""
+        found = [np.unique(view.classes) for view, _ in windows if view.classes is not None]
+        numbers = {int(number) for classes in found for number in classes}
         names: dict[int, list[str]] = {}
         hidden: set[float | None] = {0}
         if label and self.pipeline:
             index, output = self.pipeline.view.index, self.pipeline.spec.outputs[label.name]
             renumbered = {} if output.classes is None else dict(output.classes.tolist())
             for number, name in index.classes(label).items():
-                own = names.setdefault(renumbered.get(number, number), [])
-                own += [name] if name != str(number) else []
+                merged_names = names.setdefault(renumbered.get(number, number), [])
+                merged_names += [name] if name != str(number) else []
             hidden = {_background(index, label), None if output.fill in names else output.fill}
         drawn = sorted((numbers | names.keys()) - hidden)
         return {n: f"{n} {', '.join(names.get(n, ()))}".strip() for n in drawn}

@@ -12,14 +12,14 @@ from chunkify.loading.pipeline import SamplePipeline
 
 
 def pipeline_of(loader: Any) -> SamplePipeline | None:
-    """That of a loader, of a `PatchDataset`, or of one inside a `DataLoader` or a `Subset`."""
+    """Find the pipeline of a loader or `PatchDataset`, even inside a `DataLoader` or `Subset`."""
     while loader is not None and not hasattr(loader, "_pipeline"):
         loader = getattr(loader, "dataset", None)
     return None if loader is None else loader._pipeline
 
 
 def samples_of(loader: Any) -> Iterator[dict[str, Any]]:
-    """A chunkify loader stays at its epoch and position."""
+    """Yield a loader's samples as dicts. A chunkify loader keeps its epoch and position."""
     if isinstance(loader, Loader):
         loader = copy.copy(loader)
         loader._as_tuple = False
@@ -36,11 +36,13 @@ def _split(batch: Any) -> Iterator[dict[str, Any]]:
         yield from map(_as_dict, batch)
         return
     columns = {
-        key: own for key, own in _as_dict(batch).items() if isinstance(own, np.ndarray | list)
+        key: column
+        for key, column in _as_dict(batch).items()
+        if isinstance(column, np.ndarray | list)
     }
-    columns = {key: own for key, own in columns.items() if np.iterable(own)}
+    columns = {key: column for key, column in columns.items() if np.iterable(column)}
     for row in range(min(map(len, columns.values()), default=0)):
-        yield {key: _as_numpy(own[row]) for key, own in columns.items()}
+        yield {key: _as_numpy(column[row]) for key, column in columns.items()}
 
 
 def _as_dict(item: Any) -> dict[str, Any]:

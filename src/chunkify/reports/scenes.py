@@ -1,4 +1,4 @@
-"""Whole cases at a low resolution, with where some windows lie in them."""
+"""Whole cases at a low resolution, with the outlines of some windows in them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -27,24 +27,24 @@ def scenes_of(
     outputs = pipeline.spec.outputs if pipeline else {}
     if not pipeline or pipeline.view.index.ndim != 2 or field not in outputs:
         raise UsageError("scene is for chunkify's loaders on a store of two axes. Leave it out.")
-    if not all("case" in own and "start" in own for own in samples):
+    if not all("case" in sample and "start" in sample for sample in samples):
         raise UsageError("scene needs each sample's case and start. Let the transform keep them.")
     index = pipeline.view.index
     wanted = [outputs[key] for key in (field, label) if key in outputs]
     if wanted[0].dtype.kind in "fV":
         wanted[0] = replace(wanted[0], dtype=np.dtype("f4"), fill=np.nan)
     corners = np.array([(0, 0), (0, 1), (1, 1), (1, 0)]) * pipeline.bound.size - 0.5
-    for name in list(dict.fromkeys(str(own["case"]) for own in samples))[:_MOST_SCENES]:
+    for name in list(dict.fromkeys(str(sample["case"]) for sample in samples))[:_MOST_SCENES]:
         case = index.numbers[name]
         grid = index.grid(case)
-        pixels, *classes = _thinned(Reader(index, wanted), wanted, case, grid.shape)
+        pixels, *classes = _read_subsampled(Reader(index, wanted), wanted, case, grid.shape)
         pixels = pixels[picked] * (field != label)
         valid = np.isfinite(pixels).all(axis=0)
         colours = Stretch(pixels[:, valid], limits)(pixels, valid)
         outlines = {
-            number: (_in_case(corners, own) + 0.5) / grid.shape
-            for number, own in enumerate(samples, 1)
-            if own["case"] == name
+            number: (_in_case(corners, sample) + 0.5) / grid.shape
+            for number, sample in enumerate(samples, 1)
+            if sample["case"] == name
         }
         picture = Picture(colours, class_map(classes[0]) if classes else None, np.empty((0, 3)))
         yield Scene(f"{name}, {format_shape(grid.shape)}", picture, grid.spacing, outlines)
@@ -56,13 +56,13 @@ def _in_case(corners: np.ndarray, sample: dict[str, Any]) -> np.ndarray:
     return corners @ sample["matrix"][:2, :2].T + sample["matrix"][:2, 2]
 
 
-def _thinned(
+def _read_subsampled(
     reader: Reader, outputs: Sequence[Output], case: int, shape: tuple[int, ...]
 ) -> list[np.ndarray]:
-    """Every so many pixels. Only those rows are read."""
+    """Read every n-th row and column of a case, so that it fits in `SCENE_EDGE` pixels."""
     step, rows = ceil_div(max(shape), SCENE_EDGE), []
     for row in range(min(step // 2, shape[0] - 1), shape[0], step):
-        lines = [np.empty((1, own.channels, 1, shape[1]), own.dtype) for own in outputs]
+        lines = [np.empty((1, out.channels, 1, shape[1]), out.dtype) for out in outputs]
         reader.read([case], [(row, 0)], lines)
         rows.append([line[0, :, :, ::step].copy() for line in lines])
-    return [np.concatenate(own, axis=1) for own in zip(*rows, strict=True)]
+    return [np.concatenate(parts, axis=1) for parts in zip(*rows, strict=True)]

@@ -23,7 +23,7 @@ _COLOURS = [
     (40, 225, 225),
     (255, 150, 40),
 ]
-_NEAR = 1.5  # A keypoint so many slices away is still drawn filled.
+_NEAR = 1.5  # A keypoint within this many slices is drawn filled.
 _PLANES = {
     "S": "axial",
     "I": "axial",
@@ -50,14 +50,14 @@ class Scene:
     picture: Picture
     spacing: Sequence[float]
     outlines: dict[int, np.ndarray]
-    """By each window's number, its corners as shares of the rows and columns."""
+    """Each window's corners, by its number, as fractions of the height and width."""
 
 
 @dataclass(frozen=True)
 class _Panel:
     picture: Picture
     spacing: Sequence[float]
-    """The length of a row and of a column."""
+    """The height and the width of a pixel."""
     title: str = ""
 
 
@@ -70,7 +70,7 @@ def colour(number: int) -> Colour:
 
 
 class Stretch:
-    """From values to colours, alike for every window of a sheet.
+    """Maps values to colours, in the same way for every window of a sheet.
 
     `sample` is `(channels, n)` valid values. Without limits, each channel goes from its 1st to its
     99th percentile.
@@ -79,18 +79,19 @@ class Stretch:
     def __init__(self, sample: np.ndarray, limits: tuple[float, float] | None) -> None:
         has_values = sample.size > 0
         self._ends = [
-            limits or (np.percentile(own, (1, 99)) if has_values else (0, 1)) for own in sample
+            limits or (np.percentile(channel, (1, 99)) if has_values else (0, 1))
+            for channel in sample
         ]
         is_equalised = len(sample) == 1 and has_values and not limits
         self._shades = np.sort(self._shade(sample[0], 0)) if is_equalised else None
 
     def __call__(self, values: np.ndarray, valid: np.ndarray) -> np.ndarray:
-        """As `(*size, 3)` bytes."""
+        """Return the colours as `(*size, 3)` bytes."""
         colours = np.empty((*valid.shape, 3), np.uint8)
         for at in range(3):
             channel = at % len(values)
             shade = self._shade(np.where(valid, values[channel], 0), channel)
-            if self._shades is not None:  # Half equalised, or air and bone flatten a CT's tissue.
+            if self._shades is not None:  # Equalise by half, to give a CT's soft tissue contrast.
                 top = max(1, int(np.searchsorted(self._shades, 1)))
                 shade = (shade + np.searchsorted(self._shades, shade) / top) / 2
             colours[..., at] = shade * 255
@@ -115,7 +116,7 @@ def _flat_panels(window: Picture, grid: Grid) -> list[_Panel]:
 
 
 def _slice_panels(window: Picture, grid: Grid, drawn: Sequence[int]) -> list[_Panel]:
-    """Three slices, through the labelled voxel or else the keypoint nearest to the middle."""
+    """Cut three slices through the labelled voxel, or else keypoint, nearest to the middle."""
     shape = np.array(window.colours.shape[:3])
     marked = np.rint(window.points)
     marked = marked[((marked >= 0) & (marked < shape)).all(axis=1)].astype(int)
@@ -140,8 +141,8 @@ def _slice_panels(window: Picture, grid: Grid, drawn: Sequence[int]) -> list[_Pa
     return panels
 
 
-def _drawn(panel: _Panel, palette: dict[int, Colour], edge: int = _PANEL) -> Image.Image:
-    """A panel at its true aspect, as large as fits. Only a sliver is widened."""
+def _draw_panel(panel: _Panel, palette: dict[int, Colour], edge: int = _PANEL) -> Image.Image:
+    """Draw a panel at its true aspect ratio, as large as fits. Only a sliver is widened."""
     view, shape = panel.picture, np.array(panel.picture.colours.shape[:2])
     lengths = shape * panel.spacing
     pixels = np.maximum(np.rint(lengths / lengths.max() * edge), edge // 10).astype(int)
@@ -159,14 +160,14 @@ def _drawn(panel: _Panel, palette: dict[int, Colour], edge: int = _PANEL) -> Ima
         outline = np.any([classes != side for side in sides], axis=0)
         opacity = np.where(outline, 1.0, 0.25)[..., None]
         for number in palette.keys() & set(np.unique(classes).tolist()):
-            own = classes == number
-            picture[own] += (palette[number] - picture[own]) * opacity[own]
+            in_class = classes == number
+            picture[in_class] += (palette[number] - picture[in_class]) * opacity[in_class]
     image = Image.fromarray(picture.astype(np.uint8))
     draw = ImageDraw.Draw(image)
     places = (view.points[:, 1:] + 0.5) * pixels / shape - 0.5
     for number in np.flatnonzero((np.abs(places) < 2 * edge).all(axis=1)).tolist():
-        (y, x), own = places[number], colour(number)
-        fill, outline = (own, (0, 0, 0)) if abs(view.points[number, 0]) < _NEAR else (None, own)
+        (y, x), tint = places[number], colour(number)
+        fill, outline = (tint, (0, 0, 0)) if abs(view.points[number, 0]) < _NEAR else (None, tint)
         draw.ellipse((x - 3, y - 3, x + 3, y + 3), fill, outline)
     return image
 
@@ -174,29 +175,29 @@ def _drawn(panel: _Panel, palette: dict[int, Colour], edge: int = _PANEL) -> Ima
 def card(
     window: Picture, grid: Grid, palette: dict[int, Colour], name: str, detail: str
 ) -> tuple[Image.Image, set[int]]:
-    """One sample's panels with two lines of text, and the classes that they show."""
+    """Draw one sample's panels and two lines of text. Also return the classes that they show."""
     is_flat = grid.ndim < 3
     panels = _flat_panels(window, grid) if is_flat else _slice_panels(window, grid, list(palette))
     image = Image.new("RGB", (len(panels) * (_PANEL + 2), _PANEL + 2 * _LINE + 4), PAPER)
     draw, font = ImageDraw.Draw(image), ImageFont.load_default(13)
     for at, panel in enumerate(panels):
-        own, left = _drawn(panel, palette), at * (_PANEL + 2)
+        tile, left = _draw_panel(panel, palette), at * (_PANEL + 2)
         draw.rectangle((left, 0, left + _PANEL - 1, _PANEL - 1), (0, 0, 0))
-        image.paste(own, (left + (_PANEL - own.width) // 2, (_PANEL - own.height) // 2))
+        image.paste(tile, (left + (_PANEL - tile.width) // 2, (_PANEL - tile.height) // 2))
         draw.text((left + 4, 2), panel.title, _INK, font, stroke_width=2, stroke_fill=(0, 0, 0))
     draw.text((0, _PANEL + 2), name, _INK, font)
     draw.text((0, _PANEL + 2 + _LINE), detail, _DIM, font)
-    shown = (own.picture.classes for own in panels if own.picture.classes is not None)
+    shown = (panel.picture.classes for panel in panels if panel.picture.classes is not None)
     return image, {number for classes in shown for number in np.unique(classes).tolist()}
 
 
 def with_scenes(
     page: Image.Image, scenes: Sequence[Scene], palette: dict[int, Colour]
 ) -> Image.Image:
-    """The page, and below it each whole case with the outlines of its windows."""
+    """Return the page with each whole case below it, and the outlines of its windows."""
     columns, font = min(2, len(scenes)), ImageFont.load_default(14)
     edge = min(page.width // columns - 2 * _GAP, SCENE_EDGE)
-    images = [_drawn(_Panel(own.picture, own.spacing), palette, edge) for own in scenes]
+    images = [_draw_panel(_Panel(scene.picture, scene.spacing), palette, edge) for scene in scenes]
     height = max(image.height for image in images) + _LINE + 2 * _GAP
     rows = math.ceil(len(scenes) / columns)
     longer = Image.new("RGB", (page.width, page.height + rows * height), PAPER)
@@ -227,8 +228,8 @@ def sheet(cards: list[Image.Image], title: str, legend: list[tuple[Colour, str]]
     page = Image.new("RGB", (total, top + math.ceil(len(cards) / columns) * (height + _GAP)), PAPER)
     draw = ImageDraw.Draw(page)
     draw.text((_GAP, _GAP), title, _INK, font)
-    for (own, text), (x, y) in zip(legend, places, strict=True):
-        draw.rectangle((x, y + 2, x + 12, y + 14), own)
+    for (swatch, text), (x, y) in zip(legend, places, strict=True):
+        draw.rectangle((x, y + 2, x + 12, y + 14), swatch)
         draw.text((x + 17, y), text, _INK, font)
     for at, image in enumerate(cards):
         page.paste(

@@ -27,15 +27,15 @@ def check_with_zarr(index: Index, records: Sequence[CaseRecord]) -> list[Damage]
     arrays = unit_arrays(index.schema, record.unit)
     damages = []
     for field, spec in enumerate(index.schema.fields):
-        own = [array for array in arrays if array.field == spec]
-        if cause := _disagreement(index, record, field, own):
+        field_arrays = [array for array in arrays if array.field == spec]
+        if cause := _disagreement(index, record, field, field_arrays):
             names = tuple(record.name for record in records)
-            damages.append(Damage(f"{own[0].path}/zarr.json", cause, names))
+            damages.append(Damage(f"{field_arrays[0].path}/zarr.json", cause, names))
     return damages
 
 
 def _disagreement(index: Index, record: CaseRecord, field: int, arrays: list[Array]) -> str | None:
-    """`arrays` are the field's values, and its mask if it has one."""
+    """Say how zarr-python misreads a field's `arrays` (values, then any mask), or return None."""
     source = stored_source(index, index.numbers[record.name], field)
     with Workspace() as workspace:
         read = source.open(workspace)
@@ -44,7 +44,7 @@ def _disagreement(index: Index, record: CaseRecord, field: int, arrays: list[Arr
         opened = [_open(index, array) for array in arrays]
         for box, slab in ours:
             key = tuple(arrays[0].axes(record.slot, slice(None), *box))
-            values, *masks = (np.reshape(own[key], (-1, *box_shape(box))) for own in opened)
+            values, *masks = (np.reshape(array[key], (-1, *box_shape(box))) for array in opened)
             theirs = Slab(values, masks[0] != 0 if masks else None)
             if values.dtype != source.dtype or differences(source, slab, theirs).any():
                 return "zarr-python reads other values from it than chunkify does"
@@ -62,7 +62,7 @@ def _open(index: Index, array: Array) -> Any:
 
 
 class _RemoteStore(FilesStore):
-    """zarr's own would neither send the URL's token nor outlast an outage."""
+    """Reads through our storage, since zarr's would not send the token or outlast an outage."""
 
     def __init__(self, storage: Storage) -> None:
         super().__init__(storage.url)
@@ -80,7 +80,7 @@ class _RemoteStore(FilesStore):
 
 
 def _probes(layout: Layout) -> Iterator[Box]:
-    """The chunks in a case's middle and at its far corner."""
+    """Yield the boxes of the chunks in a case's middle and at its far corner."""
     middle, corner = [n // 2 for n in layout.shape], [n - 1 for n in layout.shape]
     for voxel in (middle, corner):
         yield tuple(
