@@ -24,7 +24,7 @@ device = torch.device(options.device)
 
 
 def make_store(folder: Path) -> chunkify.Store:
-    """Balls in noise, which compresses about as well as CT does."""
+    """Make a store of balls in noise, which compresses about as well as CT does."""
     rng, edge = np.random.default_rng(0), 2 * options.patch
     for case in range(4):
         axes = np.indices((edge,) * 3, sparse=True)
@@ -38,7 +38,7 @@ def make_store(folder: Path) -> chunkify.Store:
 
 
 def make_model() -> nn.Module:
-    """About the work of a U-Net's first three levels."""
+    """Make a model with about the work of a U-Net's first three levels."""
     widths, layers = (1, 32, 64, 128), []
     for level, (before, after) in enumerate(itertools.pairwise(widths)):
         layers += [nn.Conv3d(before, after, 3, 2 if level else 1, 1), nn.LeakyReLU()]
@@ -46,7 +46,7 @@ def make_model() -> nn.Module:
     return nn.Sequential(*layers, nn.ConvTranspose3d(widths[-1], 2, 4, 4)).to(device)
 
 
-def seconds_a_step(model: nn.Module, batches: Iterable[dict]) -> float:
+def seconds_per_step(model: nn.Module, batches: Iterable[dict]) -> float:
     optimiser = torch.optim.SGD(model.parameters(), 1e-3)
     iterator = iter(batches)
 
@@ -76,7 +76,7 @@ with tempfile.TemporaryDirectory() as work:
         loader = PatchLoader(
             store, windows, 2, normalize="zscore", augment=augment, threads=threads, device=device
         )
-        alone = seconds_a_step(model, itertools.repeat(next(iter(loader))))
-        fed = seconds_a_step(model, loader)
+        alone = seconds_per_step(model, itertools.repeat(next(iter(loader))))
+        fed = seconds_per_step(model, loader)
         times = f"{1000 * alone:.1f} ms | {1000 * fed:.1f} ms"
         print(f"| {augment or 'none'} | {threads} | {times} | {1 - alone / fed:.1%} |", flush=True)

@@ -1,4 +1,4 @@
-"""Without extras, each format converts, and each missing extra gives its install command."""
+"""Check that without extras each format converts, and a missing extra gives its install command."""
 
 import importlib.util
 import json
@@ -23,7 +23,7 @@ PICTURE = np.full((6, 8), 77, np.uint8)
 
 
 def write_files():
-    """Each file's name, and its values."""
+    """Write one file in each format, and return their values by file name."""
     volumes = ["a.nrrd", "a.nhdr", "a.nii", "a.nii.gz", "a.mha", "a.mhd"]
     for name in volumes:
         SimpleITK.WriteImage(SimpleITK.GetImageFromArray(VOLUME), name)

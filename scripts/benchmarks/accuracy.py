@@ -19,11 +19,11 @@ _CLASSES = {
     "bone": [*range(25, 51), *range(69, 79), *range(91, 118)],
     "muscle": [*range(80, 90)],
 }
-"""By TotalSegmentator's numbers."""
+"""The TotalSegmentator structures that make up each class."""
 
 
 def _halves() -> list[tuple[np.ndarray, np.ndarray]]:
-    """The two sides of one patient, each as a normalised image and a label."""
+    """Return the two sides of one patient, each as a normalised image and a label."""
     folder = data.samples_folder() / "volumes/totalsegmentator"
     ct, structures = (
         np.asanyarray(nibabel.load(folder / f"{name}.nii.gz").dataobj).T[None]
@@ -62,7 +62,7 @@ class _UNet(nn.Module):
 
 
 def _batches(arm: str, store: chunkify.Store, case: tuple, seed: int) -> Iterator[tuple]:
-    """Every arm gets the same windows."""
+    """Yield one arm's training batches. Every arm gets the same windows."""
     from benchmarks import augment_peers
 
     augment = "nnunet" if arm == "chunkify" else None
@@ -77,7 +77,7 @@ def _batches(arm: str, store: chunkify.Store, case: tuple, seed: int) -> Iterato
 
 
 def _dice(shares: torch.Tensor, label: torch.Tensor) -> torch.Tensor:
-    """The mean over the classes, without the background."""
+    """Return the mean Dice over the classes, without the background."""
     truth = torch.stack([label == number for number in range(1, shares.shape[1])], dim=1)
     axes = 0, 2, 3, 4
     return (2 * (shares[:, 1:] * truth).sum(axes) / (shares[:, 1:] + truth).sum(axes)).mean()

@@ -33,7 +33,7 @@ def one_thread() -> None:
 
 
 def write_as_nnunet(image: np.ndarray, label: np.ndarray, prefix: str, patch: int) -> None:
-    """The layout and filters that nnU-Net 2.8.1 chose for this CT, for patches of 128 or 64."""
+    """Write a case with the layout and filters that nnU-Net 2.8.1 chose for this CT and patch."""
     layouts = {
         128: [((96, 128, 128), "NOFILTER"), ((128, 192, 128), "SHUFFLE")],
         64: [((96, 96, 96), "NOFILTER")] * 2,
@@ -47,7 +47,7 @@ def write_as_nnunet(image: np.ndarray, label: np.ndarray, prefix: str, patch: in
 
 
 def crop(array, low: np.ndarray, high: np.ndarray, fill: int = 0) -> np.ndarray:
-    """A box that may reach past the array."""
+    """Read a box, and pad it where it reaches past the array."""
     first, last = np.maximum(low, 0), np.minimum(high, array.shape[1:])
     part = np.asarray(array[:, *map(slice, first.tolist(), last.tolist())])
     pad = [(0, 0), *zip(first - low, high - last, strict=True)]
@@ -55,7 +55,7 @@ def crop(array, low: np.ndarray, high: np.ndarray, fill: int = 0) -> np.ndarray:
 
 
 def normalised(image: np.ndarray) -> np.ndarray:
-    """Floats count as normalised already, as nnU-Net's are."""
+    """Normalise an integer image. Floats count as normalised already, as nnU-Net's are."""
     if image.dtype.kind == "f":
         return image
     image = image.astype("f4")
@@ -65,13 +65,13 @@ def normalised(image: np.ndarray) -> np.ndarray:
 
 
 def pick(cases: list, patch: int) -> tuple:
-    """A case, and the corner of a window that lies inside it."""
+    """Pick a random case, and the corner of a window that lies inside it."""
     image, label = cases[rng.integers(len(cases))]
     return image, label, rng.integers(0, np.array(image.shape[1:]) - patch + 1)
 
 
 def enlarged(image, label, start: np.ndarray, patch: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """nnU-Net's larger first crop around a cube: 205 for 128, and 102 for 64."""
+    """Cut nnU-Net's larger first crop around a cube: 205 for 128, and 102 for 64."""
     edge = int(patch * (np.cos(TURN) + np.sin(TURN)) / 0.85)
     low = start - (edge - patch) // 2
     parts = normalised(crop(image, low, low + edge)), crop(label, low, low + edge)
@@ -137,7 +137,7 @@ def nnunet(cases: list, patch: int):
 
 
 def monai(cases: list, patch: int):
-    """The affine, the crop and the flips become one lazy resampling. Labels take the nearest."""
+    """Build MONAI's sampler: one lazy resampling for affine, crop and flips; nearest labels."""
     from monai import transforms as t
 
     keys, ranges = ["image", "label"], {"rotate_range": (TURN,) * 3}
@@ -165,7 +165,7 @@ def monai(cases: list, patch: int):
 
 
 def _bounding_box(cases: list, patch: int, matrix: np.ndarray) -> tuple:
-    """The image and label around a turned window, and where in them its first voxel is."""
+    """Crop image and label around a rotated window, and locate its first voxel in the crops."""
     image, label, start = pick(cases, patch)
     centre, reach = start + (patch - 1) / 2, np.abs(matrix).sum(1) * (patch - 1) / 2
     low = np.maximum(centre - reach, 0).astype(int)

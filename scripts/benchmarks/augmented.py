@@ -1,4 +1,4 @@
-"""The augmented race: the time a sample, for chunkify and the peers, in many short turns."""
+"""Time per augmented sample, for chunkify and the peers, measured in many short turns."""
 
 import contextlib
 import functools
@@ -42,7 +42,7 @@ class Race:
     job: data.Job
     ours: int
     theirs: int
-    """The samples in a turn."""
+    """`ours` and `theirs` are the samples in one turn, for chunkify and for a peer."""
 
 
 CHIPS = data.Job("chips256", "chips", (256, 256), 16, (4, 32, 512), (4, 512, 512))
@@ -56,7 +56,7 @@ RACES = {
 
 
 def _peers_folder(work: Path, race: Race) -> Path:
-    """blosc2 files: nnU-Net's own for job A, and otherwise the stored type in LZ4."""
+    """Write the peers' blosc2 files: nnU-Net's layout for job A, else the stored type in LZ4."""
     import blosc2
 
     from benchmarks import augment_peers, peers
@@ -117,7 +117,7 @@ def _ours(work: Path, race: Race, threads: int) -> Callable[[], None]:
 
 
 def _serve(pipe, work: Path, race: Race, name: str) -> None:
-    """Take a turn whenever asked, and answer with the processor's and the clock's ms a sample."""
+    """Run a turn whenever asked, and reply with the CPU and wall-clock ms per sample."""
     threads, is_peer = 2 if name == TWO_THREADS else 1, name in PEERS[race.steps]
     turn = _peer(work, race, name) if is_peer else _ours(work, race, threads)
     samples = race.theirs if is_peer else race.ours * threads
@@ -125,7 +125,7 @@ def _serve(pipe, work: Path, race: Race, name: str) -> None:
         processor, clock = time.process_time(), time.perf_counter()
         turn()
         seconds = time.process_time() - processor, time.perf_counter() - clock
-        pipe.send([1000 * own / samples for own in seconds])
+        pipe.send([1000 * elapsed / samples for elapsed in seconds])
 
 
 @contextlib.contextmanager
@@ -155,7 +155,7 @@ def run_race(work: Path, race: Race, turns: int = TURNS) -> dict[str, dict[str, 
         rounds = [{name: turn() for name, turn in contenders.items()} for _ in range(turns)]
     return {
         name: {
-            kind: sum(own[name][at] for own in rounds) / turns
+            kind: sum(times[name][at] for times in rounds) / turns
             for at, kind in enumerate(("processor", "clock"))
         }
         for name in names

@@ -1,4 +1,4 @@
-"""Whole processes: converting against a plain script, the small codec, and starting up."""
+"""Time whole processes: converting against a plain script, the small codec, and starting up."""
 
 import os
 import shutil
@@ -27,14 +27,14 @@ def fresh(path: Path) -> Path:
 
 
 def encoder(work: Path) -> dict:
-    """The same stores, with LZ4 blocks from chunkify's encoder and from the library's."""
+    """Compare stores whose LZ4 blocks come from chunkify's encoder and from the library's."""
     results = {}
     for job in (JOBS["volumes64"], JOBS["layers"], JOBS["rows"], JOBS["chips"]):
         ours = data.converted(work, job)
         with mock.patch.dict(os.environ, CHUNKIFY_PORTABLE="1"):
             theirs = data.converted(work, job, "library")
         stores = {"ours": ours, "library": theirs}
-        rates = in_turns({name: race.patch_loader(own, job) for name, own in stores.items()})
+        rates = in_turns({name: race.patch_loader(store, job) for name, store in stores.items()})
         size = data.size_of(ours.path) / data.size_of(theirs.path)
         results[job.name] = {"speed": rates["ours"] / rates["library"], "size": size}
     return results
@@ -60,7 +60,7 @@ def conversion(work: Path) -> dict:
             return whole_process(*command)[0]
 
         results[job.data] = medians(
-            {name: lambda own=own: seconds(own) for name, own in commands.items()}
+            {name: lambda command=command: seconds(command) for name, command in commands.items()}
         )
     job = JOBS["volumes64"]
     small, fast = data.converted(work, job, "small", codec="small"), data.converted(work, job)

@@ -50,7 +50,7 @@ def mirrored(array: np.ndarray, shape: tuple[int, ...], shift: int = 0) -> np.nd
 
 
 def real_ct(work: Path) -> np.ndarray:
-    """A head CT of 108 x 256 x 256, from Debian's invesalius-examples."""
+    """Return a head CT of 108 x 256 x 256, from Debian's invesalius-examples."""
     folder = work / "invesalius"
     if not list(folder.rglob("Cranium.inv3")):
         folder.mkdir(parents=True, exist_ok=True)
@@ -77,7 +77,7 @@ def write_tiff(path: Path, array: np.ndarray, **options: object) -> None:
 
 
 def write_layers(folder: Path, edge: int, **options: object) -> None:
-    """Reflectances and normalised differences, as a stack of predictors has."""
+    """Write 40 layers of reflectances and normalised differences, like a stack of predictors."""
     bands = [band(name).astype(np.float32) for name in BANDS]
     for n in range(40):
         a, b = bands[n % 4], bands[(n + 1 + n // 4 % 3) % 4]
@@ -98,7 +98,7 @@ def _volumes(folder: Path) -> None:
 
 
 def _rows(folder: Path) -> None:
-    """A sensor's recording: slow signal under noise, which leaves little to compress."""
+    """Write sensor recordings: a slow signal under noise, which leaves little to compress."""
     rng = np.random.default_rng(0)
     for n in range(_COUNTS["rows"]):
         noise = rng.standard_normal((600, 30000), np.float32)
@@ -121,7 +121,7 @@ def _layers(folder: Path) -> None:
 
 
 def made(path: Path, make) -> Path:
-    """A folder that `make` fills once."""
+    """Return a folder, after filling it with `make` unless that was done before."""
     if not (path / ".done").exists():
         path.mkdir(parents=True, exist_ok=True)
         make(path)
@@ -136,7 +136,7 @@ def sources(work: Path, data: str) -> Path:
 
 
 def cases(work: Path, data: str) -> list[tuple[list[Path], Path | None]]:
-    """Each case's image files and label file."""
+    """List each case's image files and label file."""
     folder, numbers = sources(work, data), range(_COUNTS.get(data, 1))
     return {
         "volumes": [
@@ -163,7 +163,7 @@ def patterns(work: Path, data: str) -> dict[str, str]:
 
 
 def converted(work: Path, job: Job, name: str = "", **options: object) -> chunkify.Store:
-    """A fresh store, with the planner's layout unless the options say otherwise."""
+    """Convert a fresh store, with the planner's layout unless the options say otherwise."""
     options = {"patch": job.window, **patterns(work, job.data), **options}
     return chunkify.convert(
         output=work / f"{name or job.name}.zarr", overwrite=True, quiet=True, **options

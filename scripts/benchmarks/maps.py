@@ -15,7 +15,7 @@ CHIPS, POLYGONS_A_SIDE = 1000, 1000
 
 
 def _chips(work: Path) -> dict:
-    """Hard links to the chips job's files, each under a name of its own."""
+    """Time converting chips from disk and over HTTP. They are hard links to the job's files."""
     originals, folder = sorted(data.sources(work, "chips").glob("chip*")), fresh(work / "linked")
     columns = [*data.BANDS, "label"]
     lines = [",".join(["case", *columns])]
@@ -34,7 +34,10 @@ def _chips(work: Path) -> dict:
                 result = timed_conversion(work, "--manifest", f"{root}/train.csv", *flags)
                 rounds.setdefault(f"{CHIPS:,} chips {name}", []).append(result)
     fresh(folder)
-    return {k: sorted(own, key=lambda n: n["seconds"])[ROUNDS // 2] for k, own in rounds.items()}
+    return {
+        title: sorted(runs, key=lambda run: run["seconds"])[ROUNDS // 2]
+        for title, runs in rounds.items()
+    }
 
 
 def _polygons(work: Path) -> dict:

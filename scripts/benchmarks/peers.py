@@ -35,7 +35,7 @@ def read_files(paths: list[Path], box: tuple[slice, ...] = ()) -> np.ndarray:
 
 
 def fields_of(work: Path, job: Job) -> list[list[list[Path]]]:
-    """For each case and field, its files."""
+    """List the files of each field of each case."""
     return [
         [images, [label]] if label else [images] for images, label in data.cases(work, job.data)
     ]
@@ -90,7 +90,7 @@ def _write_tensorstore(path: Path, array: np.ndarray, blocks: tuple[int, ...]) -
 
 
 def _open(peer: str, path: Path, files: list[Path]):
-    """A function from a box to its `(channels, *size)` values."""
+    """Return a function that reads a box's `(channels, *size)` values with a peer."""
     if peer == "sources":
         return functools.partial(read_files, files)
     if peer == "tensorstore":
@@ -140,9 +140,9 @@ class Windows(Dataset):
 
     def readers(self, case: int) -> list:
         if case not in self.handles:
-            own = enumerate(self.files[case])
+            fields = enumerate(self.files[case])
             self.handles[case] = [
-                _open(self.peer, self.folder / f"{case}-{n}", files) for n, files in own
+                _open(self.peer, self.folder / f"{case}-{n}", files) for n, files in fields
             ]
         return self.handles[case]
 

@@ -1,4 +1,4 @@
-"""From a store to a written prediction, with a trivial model, beside MONAI's sliding window."""
+"""Time prediction from store to store with a trivial model, against MONAI's sliding window."""
 
 import statistics
 import sys
@@ -56,16 +56,16 @@ def _median(runs: list[tuple[float, int]]) -> list[float]:
 
 
 def prediction(work: Path) -> dict:
-    """With 100 classes on 512³, MONAI would need 54 GB."""
+    """Measure time and memory. MONAI skips 100 classes on 512³, where it would need 54 GB."""
     results = {}
     for classes, edge in ((2, 512), (100, 288)):
         store = _store(work, edge)
-        batch = min((1, 4), key=lambda own: _once(work, _MONAI, store, classes, own))
+        batch = min((1, 4), key=lambda size: _once(work, _MONAI, store, classes, size))
         rounds = [
             [_once(work, program, store, classes, batch) for program in (_OURS, _MONAI)]
             for _ in range(ROUNDS)
         ]
-        ours, monai = (_median(list(own)) for own in zip(*rounds, strict=True))
+        ours, monai = (_median(list(runs)) for runs in zip(*rounds, strict=True))
         results[f"{classes} classes, {edge}³"] = {"ours": ours, "monai": monai}
         print(results, flush=True)
     results["100 classes, 512³"] = {"ours": _once(work, _OURS, _store(work, 512), 100)}

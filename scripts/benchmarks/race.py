@@ -23,7 +23,7 @@ def patch_loader(store: chunkify.Store, job: Job, **options: object) -> PatchLoa
 
 
 def best_workers(measure) -> functools.partial:
-    """A measurement with the better of 0 and 2 workers."""
+    """Bind a measurement to whichever of 0 and 2 workers is faster."""
     return max((functools.partial(measure, workers) for workers in (0, 2)), key=isolated)
 
 
@@ -79,7 +79,7 @@ def warm(work: Path) -> dict:
 
 
 def cold(work: Path) -> dict:
-    """From an empty page cache, until the windows add up to a quarter of the data."""
+    """Measure from an empty page cache, until the windows add up to a quarter of the data."""
     results = {}
     for job in JOBS.values():
         isolated(peers.prepare, work, job)

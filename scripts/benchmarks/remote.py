@@ -27,30 +27,30 @@ _RANGE = re.compile(rb"bytes=(\d+)-(\d+)")
 
 
 def _serve(listener: socket.socket, folder: Path, requests) -> None:
-    """As lean as a server can be, since it shares the cores: the system sends the bytes."""
+    """Serve files with `sendfile`, at the least cost, since the server shares the cores."""
 
     @functools.cache
     def opened(path: bytes) -> tuple[int, int]:
         file = os.open(os.fsencode(folder) + path, os.O_RDONLY)
         return file, os.fstat(file).st_size
 
-    def answer(line: socket.socket) -> None:
-        with line, contextlib.suppress(ConnectionError):
-            while request := line.recv(4096):
+    def answer(connection: socket.socket) -> None:
+        with connection, contextlib.suppress(ConnectionError):
+            while request := connection.recv(4096):
                 requests.value += 1
                 time.sleep(LATENCY)
                 method, path, _ = request.split(b" ", 2)
                 if not os.path.isfile(os.fsencode(folder) + path):
-                    line.send(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
+                    connection.send(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
                     continue
                 (file, size), wanted = opened(path), _RANGE.search(request)
                 first, last = map(int, wanted.groups()) if wanted else (0, size - 1)
                 span = b"206 OK\r\nContent-Range: bytes %d-%d/%d" % (first, last, size)
                 status, length = span if wanted else b"200 OK", last + 1 - first
                 head = b"HTTP/1.1 %s\r\nContent-Length: %d\r\n\r\n" % (status, length)
-                line.send(head, socket.MSG_MORE if method == b"GET" else 0)
+                connection.send(head, socket.MSG_MORE if method == b"GET" else 0)
                 while method == b"GET" and first <= last:
-                    first += os.sendfile(line.fileno(), file, first, last + 1 - first)
+                    first += os.sendfile(connection.fileno(), file, first, last + 1 - first)
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     while True:
@@ -59,7 +59,7 @@ def _serve(listener: socket.socket, folder: Path, requests) -> None:
 
 @contextlib.contextmanager
 def server(folder: Path) -> Iterator[tuple[str, object]]:
-    """Its URL, and the number of requests so far."""
+    """Run the server, and yield its URL and a counter of its requests."""
     context = multiprocessing.get_context("fork")
     requests = context.RawValue("q")
     with socket.create_server(("127.0.0.1", 0), backlog=256) as listener:
@@ -77,7 +77,7 @@ def loader(store: chunkify.Store, job: data.Job = JOB) -> PatchLoader:
 
 
 def _small_cases(folder: Path) -> None:
-    """Of different shapes, so that each has files of its own."""
+    """Write small cases of different shapes, so that each is stored in files of its own."""
     rng = np.random.default_rng(0)
     for n in range(SMALL_CASES):
         image = rng.integers(0, 1000, (32 + n % 20, 32 + n // 20, 32), np.int16)
@@ -125,7 +125,9 @@ def remote(work: Path) -> dict:
             warm_cache(path)
             return rate(loader(chunkify.open(f"{url}/{Path(path).name}")), 4)
 
-        contenders = {name: lambda own=own: over_http(own.path) for name, own in stores.items()}
+        contenders = {
+            name: lambda store=store: over_http(store.path) for name, store in stores.items()
+        }
         return {
             "rates": medians(contenders, 5),
             "first batch": first_batches(work, url),

@@ -41,8 +41,8 @@ def _augmented(results: dict) -> str:
 
 def _accuracy(results: dict) -> str:
     rows = [
-        [arm, *(f"{dice:.3f}" for dice in (*own, sum(own) / len(own)))]
-        for arm, own in results.items()
+        [arm, *(f"{dice:.3f}" for dice in (*scores, sum(scores) / len(scores)))]
+        for arm, scores in results.items()
     ]
     seeds = [f"Seed {seed}" for seed in range(len(rows[0]) - 2)]
     return _table(["Validation Dice", *seeds, "Mean"], rows)
@@ -67,15 +67,15 @@ def _warm(results: dict) -> str:
         "size ÷ blosc2's": lambda _, s: s["chunkify"] / s["blosc2"],
     }
     rows = [
-        [name, *(f"{of(job['rates'], job['sizes']):.2f}" for job in jobs)]
-        for name, of in ratios.items()
+        [name, *(f"{ratio(job['rates'], job['sizes']):.2f}" for job in jobs)]
+        for name, ratio in ratios.items()
     ]
     sizes = [
         [name, *(format_size(job["sizes"][name]) for job in jobs)] for name in jobs[0]["sizes"]
     ]
     sizes.append(["chunkify's chunks", *(format_shape(job["chunks"]) for job in jobs)])
     titled = (("Samples/s", rates), ("Ratios", rows), ("On disk", sizes))
-    return "\n\n".join(_table([title, *results], own) for title, own in titled)
+    return "\n\n".join(_table([title, *results], body) for title, body in titled)
 
 
 def _cold(results: dict) -> str:
@@ -93,11 +93,11 @@ def _conversion(results: dict) -> str:
     times = [
         [
             name,
-            f"{own['plain']:.1f} s",
-            f"{own['chunkify']:.1f} s",
-            f"{own['plain'] / own['chunkify']:.2f}",
+            f"{seconds['plain']:.1f} s",
+            f"{seconds['chunkify']:.1f} s",
+            f"{seconds['plain'] / seconds['chunkify']:.2f}",
         ]
-        for name, own in ((name, results[name]) for name in ("volumes", "layers"))
+        for name, seconds in ((name, results[name]) for name in ("volumes", "layers"))
     ]
     sizes, rates = results["codecs"]["sizes"], results["codecs"]["rates"]
     codecs = [
@@ -122,7 +122,7 @@ def _conversion(results: dict) -> str:
 
 def _encoder(results: dict) -> str:
     rows = [
-        [title, *(f"{own[key]:.2f}" for own in results.values())]
+        [title, *(f"{ratios[key]:.2f}" for ratios in results.values())]
         for key, title in (("speed", "Samples/s"), ("size", "Size"))
     ]
     return _table(["Ours ÷ the LZ4 library's", *results], rows)
@@ -132,8 +132,13 @@ def _remote(results: dict) -> str:
     rates = [[name, _number(value)] for name, value in results["rates"].items()]
     firsts = [[name, f"{value:.2f} s"] for name, value in results["first batch"].items()]
     cache = [
-        [name, f"{own['filling']:.1f} s", own["requests"], f"{own['cached'] / own['local']:.2f}"]
-        for name, own in results["cache"].items()
+        [
+            name,
+            f"{result['filling']:.1f} s",
+            result["requests"],
+            f"{result['cached'] / result['local']:.2f}",
+        ]
+        for name, result in results["cache"].items()
     ]
     return "\n\n".join(
         (
@@ -146,32 +151,35 @@ def _remote(results: dict) -> str:
 
 def _sweep(results: dict) -> str:
     rows = []
-    for patch, own in results.items():
-        best = max(own["rates"], key=own["rates"].get)
+    for patch, result in results.items():
+        best = max(result["rates"], key=result["rates"].get)
         rows.append(
             [
                 patch,
-                format_shape(own["chunks"]),
+                format_shape(result["chunks"]),
                 best,
-                f"{own['rates']['planner'] / own['rates'][best]:.2f}",
+                f"{result['rates']['planner'] / result['rates'][best]:.2f}",
             ]
         )
     return _table(["Patch", "Planner's chunks", "Fastest", "Planner ÷ fastest"], rows)
 
 
 def _training(results: dict) -> str:
-    jobs = {name: own for name, own in results.items() if name != "blanked rows"}
+    jobs = {name: result for name, result in results.items() if name != "blanked rows"}
     titles = {
         "sources": "reopened sources, 2 workers",
         "chunkify": "`PatchLoader`",
         "holding the GIL": "`PatchLoader`, with a step that holds the GIL",
         "no loader": "that step with no loader, which shows the noise",
     }
-    rows = [[title, *(f"{own[key]:.1%}" for own in jobs.values())] for key, title in titles.items()]
+    rows = [
+        [title, *(f"{result[key]:.1%}" for result in jobs.values())]
+        for key, title in titles.items()
+    ]
     gil = [
         [
             "`PatchLoader`",
-            *(f"{own['one thread'] / own['without kernel']:.1%}" for own in jobs.values()),
+            *(f"{result['one thread'] / result['without kernel']:.1%}" for result in jobs.values()),
         ]
     ]
     blanked = results["blanked rows"]
@@ -190,9 +198,11 @@ def _training(results: dict) -> str:
 
 def _prediction(results: dict) -> str:
     rows = []
-    for title, own in results.items():
-        cells = [f"{seconds:.1f} s, {format_size(peak)}" for seconds, peak in own.values()]
-        ratios = [f"{b / a:.1f}" for a, b in zip(own["ours"], own.get("monai", ()), strict=False)]
+    for title, result in results.items():
+        cells = [f"{seconds:.1f} s, {format_size(peak)}" for seconds, peak in result.values()]
+        ratios = [
+            f"{b / a:.1f}" for a, b in zip(result["ours"], result.get("monai", ()), strict=False)
+        ]
         rows.append([title, *cells, *ratios, "", "", ""][:5])
     return _table(["Case", "`predict`", "MONAI", "Its time ÷ ours", "Its memory ÷ ours"], rows)
 
@@ -201,25 +211,25 @@ def _large(results: dict) -> str:
     rows = [
         [
             name,
-            own["workers"],
-            f"{own['seconds']:.1f} s",
-            format_size(own["peak"]),
-            format_size(own["size"]),
-            f"{own['files']:,}",
+            result["workers"],
+            f"{result['seconds']:.1f} s",
+            format_size(result["peak"]),
+            format_size(result["size"]),
+            f"{result['files']:,}",
         ]
-        for name, own in results.items()
+        for name, result in results.items()
     ]
     text = _table(["Source", "Workers", "Time", "Peak memory, all workers", "Store", "Files"], rows)
-    for own in results.values():
-        if "read rate" in own:
+    for result in results.values():
+        if "read rate" in result:
             text += (
-                f"\n\nThe last store reads at {own['read rate']:,.0f} samples/s, "
-                f"in a process that peaks at {format_size(own['read peak'])}."
+                f"\n\nThe last store reads at {result['read rate']:,.0f} samples/s, "
+                f"in a process that peaks at {format_size(result['read peak'])}."
             )
-        if "open seconds" in own:
+        if "open seconds" in result:
             text += (
-                f"\n\nThe last store opens in {own['open seconds']:.2f} s, imports included, "
-                f"and pickles in {own['pickle bytes']} bytes."
+                f"\n\nThe last store opens in {result['open seconds']:.2f} s, imports included, "
+                f"and pickles in {result['pickle bytes']} bytes."
             )
     return text
 

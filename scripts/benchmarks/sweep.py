@@ -1,4 +1,4 @@
-"""The planner's layout against its neighbours."""
+"""Compare the planner's chunk shape with similar ones."""
 
 import functools
 import math
@@ -50,7 +50,7 @@ _SWEEPS = {
 
 
 def sweep(work: Path) -> dict:
-    """Two volumes, or 16 chips for the 2D patch."""
+    """Measure each chunk shape on two volumes, or on 16 chips for the 2D patch."""
     results = {}
     for patch, layouts in _SWEEPS.items():
         job = JOBS["volumes64" if len(patch) == 3 else "chips"]
@@ -62,7 +62,7 @@ def sweep(work: Path) -> dict:
         }
         stores = {"planner": data.converted(work, job, "sweep", **patterns)}
         chosen = next(iter(stores["planner"].values()))["image"].chunks[1:]
-        for n, chunks in enumerate(own for own in layouts if own != chosen):
+        for n, chunks in enumerate(layout for layout in layouts if layout != chosen):
             stores[" x ".join(map(str, chunks))] = data.converted(
                 work, job, f"sweep{n}", chunks=chunks, **patterns
             )

@@ -24,7 +24,7 @@ def isolated(function: Callable, *arguments: object):
 
 
 def rate(batches: Iterable, seconds: float = 2.0, least: int = 8) -> float:
-    """Samples a second, after a warm-up, over at least so many batches."""
+    """Measure samples per second after a warm-up, over at least `least` batches."""
     iterator, rates = iter(batches), []
     for span, count in ((seconds / 2, max(2, least // 2)), (seconds, least)):
         began, samples = time.perf_counter(), 0
@@ -38,18 +38,18 @@ def rate(batches: Iterable, seconds: float = 2.0, least: int = 8) -> float:
 
 
 def medians(contenders: dict[str, Callable[[], float]], count: int = ROUNDS) -> dict[str, float]:
-    """Each contender's median over interleaved rounds."""
+    """Return each contender's median over interleaved rounds."""
     rounds = [
         {name: isolated(measure) for name, measure in contenders.items()} for _ in range(count)
     ]
-    return {name: statistics.median(own[name] for own in rounds) for name in contenders}
+    return {name: statistics.median(results[name] for results in rounds) for name in contenders}
 
 
 def in_turns(loaders: dict[str, Iterable]) -> dict[str, float]:
-    """Mean rates over many short turns, for differences smaller than the machine's drift."""
+    """Return mean rates over many short turns, for differences below the machine's drift."""
     running = {name: iter(loader) for name, loader in loaders.items()}
-    turns = [{name: rate(own, 0.1, 4) for name, own in running.items()} for _ in range(30)]
-    return {name: statistics.mean(own[name] for own in turns) for name in loaders}
+    turns = [{name: rate(batches, 0.1, 4) for name, batches in running.items()} for _ in range(30)]
+    return {name: statistics.mean(turn[name] for turn in turns) for name in loaders}
 
 
 def drop_cache(folder: Path | str) -> None:
@@ -61,7 +61,7 @@ def drop_cache(folder: Path | str) -> None:
 
 
 def warm_cache(folder: Path | str) -> None:
-    """Call it before every measurement: a virtual machine may drop pages that lie idle."""
+    """Read a folder into the page cache. Call it before each measurement: a VM may drop pages."""
     buffer = bytearray(1 << 20)
     for path in Path(folder).rglob("*"):
         if path.is_file():
@@ -71,7 +71,7 @@ def warm_cache(folder: Path | str) -> None:
 
 
 def whole_process(*command: object) -> tuple[float, int, str]:
-    """A command's seconds, its peak resident bytes, and what it printed."""
+    """Run a command, and return its seconds, its peak resident bytes and its output."""
     import psutil
 
     began, peak = time.perf_counter(), 0

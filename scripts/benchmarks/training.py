@@ -17,8 +17,8 @@ from chunkify.torch import PatchLoader
 STEP = 0.05
 
 
-def _waiting(batches, count: int) -> float:
-    """The share of a loop's time that is not its steps, which sleep."""
+def _loss_with_sleeping_step(batches, count: int) -> float:
+    """Return the share of a loop's time that is lost to loading, when each step sleeps."""
     iterator = iter(batches)
     next(iterator)
     step = functools.partial(time.sleep, STEP)
@@ -26,8 +26,8 @@ def _waiting(batches, count: int) -> float:
     return 1 - alone / _loop(itertools.islice(iterator, count), step)
 
 
-def _slowed(batches) -> float:
-    """The same for a fixed amount of Python. Short turns cancel drift in the core's speed."""
+def _loss_with_python_step(batches) -> float:
+    """Return that share when each step runs Python. Short turns cancel drift in core speed."""
     iterator = iter(batches)
     next(iterator)
     time.sleep(1)
@@ -55,12 +55,12 @@ def _spin(turns: int) -> float:
 
 
 def _without_kernel(store: chunkify.Store, job: data.Job) -> float:
-    """The rate if the native call took no time. All that is left holds the GIL."""
+    """Measure the rate with the native call stubbed out. All that is left holds the GIL."""
     with mock.patch("chunkify.store.kernel.decode.read", lambda *_: 0):
         return rate(race.patch_loader(store, job, threads=1), 0.5)
 
 
-def _blank_own_row(sample: dict) -> dict:
+def _blank_centre_row(sample: dict) -> dict:
     row = sample["image"][0, sample["center"][0]]
     sample["target"] = row.clone()
     row.zero_()
@@ -68,7 +68,7 @@ def _blank_own_row(sample: dict) -> dict:
 
 
 def _numpy_rows(paths: list[Path], deviations: list[float]):
-    """The same batches from memory-mapped files, with each file's deviation known."""
+    """Yield the same batches from memory-mapped files, with each file's deviation known."""
     warm_cache(paths[0].parent)
     rng, files = np.random.default_rng(), [np.load(path, mmap_mode="r") for path in paths]
     while True:
@@ -88,12 +88,16 @@ def training(work: Path) -> dict:
         sources = peers.Windows(work, job, "sources", store)
         results[job.name] = medians(
             {
-                "sources": lambda s=sources: _waiting(
+                "sources": lambda s=sources: _loss_with_sleeping_step(
                     peers.stock_loader(s, 2), 3 if s.job.batch != 16 else 12
                 ),
-                "chunkify": lambda s=store, j=job: _waiting(race.patch_loader(s, j), 20),
-                "holding the GIL": lambda s=store, j=job: _slowed(race.patch_loader(s, j)),
-                "no loader": lambda: _slowed(itertools.count()),
+                "chunkify": lambda s=store, j=job: _loss_with_sleeping_step(
+                    race.patch_loader(s, j), 20
+                ),
+                "holding the GIL": lambda s=store, j=job: _loss_with_python_step(
+                    race.patch_loader(s, j)
+                ),
+                "no loader": lambda: _loss_with_python_step(itertools.count()),
                 "one thread": lambda s=store, j=job: rate(race.patch_loader(s, j, threads=1), 0.5),
                 "without kernel": lambda s=store, j=job: _without_kernel(s, j),
             }
@@ -102,7 +106,7 @@ def training(work: Path) -> dict:
     store = data.converted(work, JOBS["rows"])
     options = {
         "normalize": chunkify.Normalize.fit(store, "case", center=False),
-        "transform": _blank_own_row,
+        "transform": _blank_centre_row,
     }
     loader = PatchLoader(
         store, chunkify.CenteredWindows((1, None), "shift"), 56, shuffle=True, **options

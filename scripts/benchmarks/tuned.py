@@ -1,4 +1,4 @@
-"""The best loops that a user could write: a process a core, and no cost for handing batches on."""
+"""The best loops that a user could write: one process per core, and no cost for handing over."""
 
 import itertools
 import multiprocessing
@@ -14,7 +14,7 @@ from benchmarks.timing import rate, warm_cache
 
 
 def tuned_rate(windows: Windows) -> float:
-    """The sum of the rates of one process on each core."""
+    """Run one process on each core, and return the sum of their rates."""
     if windows.peer != "RAM":
         warm_cache(windows.folder)
     is_gather = windows.peer == "RAM" and windows.job.data == "layers"
@@ -42,7 +42,7 @@ def _corners(windows: Windows, rng: np.random.Generator) -> np.ndarray:
 
 
 def _one_by_one(windows: Windows) -> Iterator[dict]:
-    """Each window is normalised while it is still in the processor's cache."""
+    """Yield batches, normalising each window while it is still in the processor's cache."""
     job, rng, is_ram = windows.job, np.random.default_rng(), windows.peer == "RAM"
     options = {"mode": "r", "mmap_mode": "r", "dparams": {"nthreads": 1}}
     paths = [
@@ -50,7 +50,8 @@ def _one_by_one(windows: Windows) -> Iterator[dict]:
         for case, fields in enumerate(windows.files)
     ]
     cases = [
-        [in_ram(p) if is_ram else blosc2.open(str(p), **options) for p in own] for own in paths
+        [in_ram(p) if is_ram else blosc2.open(str(p), **options) for p in case_paths]
+        for case_paths in paths
     ]
     shape, has_label = (windows.shape[0], *job.window), len(cases[0]) > 1
     stored = np.empty(shape, cases[0][0].dtype)
@@ -82,7 +83,7 @@ def _one_by_one(windows: Windows) -> Iterator[dict]:
 
 
 def _gathered(windows: Windows) -> Iterator[dict]:
-    """All of a batch's small windows in one index of a channels-last array."""
+    """Yield batches of small windows, each gathered by one index into a channels-last array."""
     layers = np.ascontiguousarray(np.moveaxis(in_ram(windows.folder / "0-0"), 0, -1))
     view = sliding_window_view(layers, (*windows.job.window, layers.shape[-1]))[:, :, 0]
     # Spread over a whole window, so that NumPy's inner loops are long.
