@@ -60,7 +60,7 @@ def test_an_nnunet_data_set(nnunet):
     regions = np.stack([np.isin(label, own) for own in ((1, 2, 3), (2, 3), 3)])
     batch = first(store, regions=store.regions, label_fill=255)
     np.testing.assert_array_equal(batch["label"][0], np.where(label == 4, 255, regions))
-    assert cli("verify", "s.zarr", "--sources").exit_code == 0 and format_of() == 2
+    assert cli("verify", "s.zarr", "--sources").exit_code == 0 and format_of() == 3
     assert only(convert(f"{folder}/dataset.json", "t.zarr", channels="T2").select("a_0"))[
         "image"
     ].channels == ("T2",)
@@ -94,10 +94,9 @@ def test_another_json_file_is_called_that(text):
         convert("dataset.json")
 
 
-def test_a_store_that_uses_nothing_new_stays_format_1():
+def test_an_update_refuses_a_new_option():
     convert(**pairs(1)[1])
-    assert format_of() == 1
-    with pytest.raises(UsageError, match="--nodata was not given and is label:2"):
+    with pytest.raises(UsageError, match="--nodata was not given and is 2"):
         convert(nodata="label:2", **pairs(1)[1])
 
 

@@ -211,9 +211,11 @@ def test_a_case_is_never_stored_under_two_names():
     Path("m.csv").write_text("path\ni/a.npy\n")
     assert list(convert(manifest="m.csv", image="path")) == ["a"]
     Path("m.csv").write_text("path\ni/a.npy\nj/a.npy\n")
+    assert list(convert(manifest="m.csv", image="path")) == ["a", "j"]
+    Path("m.csv").write_text("case,path\nx,i/a.npy\nj,j/a.npy\n")
     with pytest.raises(UsageError, match=r"as the case 'a'.*--prune"):
         convert(manifest="m.csv", image="path")
-    assert list(convert(manifest="m.csv", image="path", prune=True)) == ["i", "j"]
+    assert list(convert(manifest="m.csv", image="path", prune=True)) == ["j", "x"]
 
 
 def test_attrs_under_a_title_find_cases_in_subfolders():

@@ -172,14 +172,11 @@ def test_a_single_case_takes_only_its_own_rows():
     assert only(convert("p", keypoints="k.csv")).keypoints.tolist() == [[4, 3]]
 
 
-def test_an_update_takes_changed_points_and_makes_format_2():
-    def format_number():
-        return json.loads(Path("s.zarr/zarr.json").read_text())["attributes"]["chunkify"]["format"]
-
+def test_an_update_takes_changed_points():
     picture(), text(NAMED)("a.csv"), text("image,points\np/a.png,a.csv\n")("m.csv")
     options = {"manifest": "m.csv", "image": "image"}
-    assert (convert(**options).keypoints, format_number()) == ((), 1)
-    assert (convert(keypoints="points", **options).keypoints[0], format_number()) == ("nose", 2)
+    assert convert(**options).keypoints == ()
+    assert convert(keypoints="points", **options).keypoints[0] == "nose"
     text("name,x,y\nright,1,2\nleft,3,4\nnose,5,6\n")("a.csv")
     assert only(convert(keypoints="points", **options)).keypoints.tolist() == [
         [6, 5],
@@ -189,8 +186,6 @@ def test_an_update_takes_changed_points_and_makes_format_2():
     assert cli("verify", "s.zarr", "--sources").exit_code == 0
     with pytest.raises(UsageError, match=r"has keypoints\. Give --keypoints"):
         convert(**options)
-    convert("p", resize="min=20", overwrite=True)
-    assert format_number() == 2
 
 
 @pytest.mark.parametrize(

@@ -172,7 +172,6 @@ def test_a_target_is_physical_and_nan_where_it_is_unknown(read_path):
     np.testing.assert_allclose(flipped["target"][0, 0], expected[::-1, ::-1], atol=1e-5)
     turned = batch_of(store, [A.Rotate(45)])["target"]
     assert np.isnan(turned).any() and -2 <= np.nanmin(turned) < np.nanmax(turned) <= 8
-    assert json.loads(Path("s.zarr/zarr.json").read_text())["attributes"]["chunkify"]["format"] == 2
     for command in (("verify", "--sources"), ("info",), ("preview", "--field", "target")):
         assert cli(command[0], "s.zarr", *command[1:]).exit_code == 0
     with pytest.raises(UsageError, match="both give 'target'"):

@@ -53,9 +53,9 @@ def test_parts_share_one_raster_and_give_the_same_bytes(raster):
 def headers_read(monkeypatch):
     paths, real = [], headers.read_header
 
-    def read_header(field, path, arrays):
+    def read_header(spec, field, path, arrays):
         paths.append(Path(path).name)
-        return real(field, path, arrays)
+        return real(spec, field, path, arrays)
 
     monkeypatch.setattr(headers, "read_header", read_header)
     return paths

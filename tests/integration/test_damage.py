@@ -155,7 +155,7 @@ def test_fuzzed_shards_give_an_error_or_the_right_values(read_path, codec):
 def test_a_newer_format_is_refused():
     convert(npy("a.npy", noise(9, 9)))
     root = json.loads(Path("s.zarr/zarr.json").read_text())
-    root["attributes"]["chunkify"]["format"] = 3
+    root["attributes"]["chunkify"]["format"] = 4
     Path("s.zarr/zarr.json").write_text(json.dumps(root))
     for action in (lambda: chunkify.open("s.zarr"), lambda: convert("a.npy")):
         with pytest.raises(chunkify.StoreError, match=r"format 3.*Upgrade"):

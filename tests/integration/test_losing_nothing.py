@@ -40,7 +40,7 @@ def test_an_unclosed_quote_prunes_nothing():
 
 @pytest.mark.parametrize(
     ("advice", "expected"),
-    [("south", {"001": 2}), (".", {"north/001": 1, "south/001": 2})],
+    [("south", {"001": 2}), (".", {"001": 1, "south/001": 2})],
     ids=["replace", "keep both"],
 )
 def test_another_folder_with_the_same_names_is_refused(advice, expected):
@@ -84,7 +84,7 @@ def test_attrs_stay_with_the_files_and_not_with_the_name():
         convert("north", output, attrs="a.csv")
     both = convert(image="{case}/a.npy", output="both.zarr", prune=True)
     assert {name: case.attrs for name, case in both.items()} == {
-        "north": {"grade": 3},
+        "a": {"grade": 3},
         "south": {},
     }
     replaced = cli("convert", "south", "-o", "other.zarr", "--patch", 8, "--prune")
@@ -204,7 +204,7 @@ def test_verify_notices_if_we_ourselves_describe_an_array_wrongly(monkeypatch):
 def test_a_setting_that_an_old_store_lacks_is_its_default():
     convert(save("a.npy", 1), part="1/1")
     pending = json.loads(Path("s.zarr/_chunkify/pending.json").read_text())
-    del pending["settings"]["crop"]
+    del pending["spec"]["grid"]["crop"]
     Path("s.zarr/_chunkify/pending.json").write_text(json.dumps(pending))
     with pytest.raises(UsageError, match="--crop was not given and is 2:4,:"):
         convert("a.npy", crop="2:4,:")

@@ -8,7 +8,6 @@ import rasterio.warp
 from helpers import UTM, convert, noise, npy, pairs, ramp, tiff, volume, window, windows_of
 
 import chunkify
-from chunkify.numeric import counters
 from chunkify import (
     CenteredWindows,
     GridWindows,
@@ -18,6 +17,7 @@ from chunkify import (
     RandomWindows,
     UsageError,
 )
+from chunkify.numeric import counters
 from chunkify.sampling.windows import bind
 from chunkify.store.store import as_view
 

@@ -1,6 +1,5 @@
 """TIFF stacks, slices, MRC, HDF5, NetCDF, Zarr and arrays in memory."""
 
-import json
 import os
 from pathlib import Path
 
@@ -289,7 +288,6 @@ def test_arrays_in_memory():
     changed = convert({"numpy": STACK[::-1]}, label={"numpy": STACK % 2}, voxel_size=2)
     np.testing.assert_array_equal(changed["numpy"]["image"][0], STACK[::-1])
     assert "from arrays in memory" in cli("verify", "s.zarr", "--sources").output
-    assert json.loads(Path("s.zarr/zarr.json").read_text())["attributes"]["chunkify"]["format"] == 2
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,9 @@ def test_a_header_that_claims_too_much_is_refused(encoding):
 def test_fuzzed_nrrd_is_refused_or_equals_pynrrd(encoding):
     from chunkify.geometry.boxes import whole
     from chunkify.sources.readers import inspect
-    from chunkify.sources.source import Hints, Workspace
+    from chunkify.sources.source import Workspace
+    from chunkify.spec.roles import IMAGE
+    from chunkify.spec.rules import FieldRules
 
     rng, array, outcomes = np.random.default_rng(1), noise(4, 5, 6), set()
     geometry = {
@@ -190,7 +192,7 @@ def test_fuzzed_nrrd_is_refused_or_equals_pynrrd(encoding):
         )
         Path("f.nrrd").write_bytes(data)
         try:
-            source = inspect("f.nrrd", Hints())
+            source = inspect("f.nrrd", FieldRules(IMAGE))
             with Workspace() as workspace:
                 found = source.open(workspace)(whole(source.grid.shape)).data
                 workspace.finish()

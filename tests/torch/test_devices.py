@@ -100,7 +100,7 @@ class SlowStream:
     """Stands in for CUDA's. A copy happens only when it is waited for."""
 
     def __init__(self, device):
-        self.copies = []
+        self.device, self.copies = device, []
 
     def record_event(self):
         return self
@@ -122,6 +122,7 @@ def test_few_batches_wait_and_each_is_held_until_it_is_copied(monkeypatch):
 
     monkeypatch.setattr(cuda, "_copy_stream", functools.cache(cuda._copy_stream.__wrapped__))
     monkeypatch.setattr(torch.cuda, "Stream", SlowStream)
+    monkeypatch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())
     monkeypatch.setattr(torch.cuda, "stream", lambda stream: contextlib.nullcontext())
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)

@@ -31,7 +31,7 @@ _SINGLE = np.dtype("f4")
 class Augmentation:
     """A pipeline prepared for one store, window size and set of outputs.
 
-    `swaps` has the pairs of stored numbers that a mirror exchanges, by key.
+    `swaps` has each label's pairs of numbers, or of channels, that a mirror exchanges.
     """
 
     def __init__(
@@ -130,7 +130,6 @@ class Augmentation:
             field["votes"], field["gap"] = True, -1 if gap is None else gap
             into_box = output if gap is None else replace(output, fill=gap)
         if label and key in self._swaps:
-            self._swaps[key] = _as_output(self._swaps[key], label, output)
             field["swaps"], field["swap_count"] = (
                 self._swaps[key].ctypes.data,
                 len(self._swaps[key]),
@@ -169,22 +168,3 @@ class Augmentation:
                     raise UsageError(f"{step!r} names {shown(name)}, which is no image. {hint}")
             applies[:] = [key in names for key in keys]
         return records, step_applies
-
-
-def _as_output(pairs: np.ndarray, label: FieldSpec, output: Output) -> np.ndarray:
-    """Pairs of stored classes, as pairs of channels or of the numbers after `label_map`."""
-    if output.channels > 1:
-        return pairs - 1
-    others = [output.fill]
-    if output.classes is not None:
-        stored, numbers = output.classes.T
-        others += numbers[~np.isin(stored, pairs)].tolist()
-        pairs = numbers[np.searchsorted(stored, pairs)]
-    pairs = np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]], axis=1), axis=0)
-    if np.isin(pairs, others).any() or len(np.unique(pairs)) < pairs.size:
-        raise UsageError(
-            f"In a batch, swap would exchange {pairs.tolist()} of {label.name}, whose padding is "
-            f"{output.fill}. Give label_fill= and label_map= that keep those classes apart from it "
-            "and from all others."
-        )
-    return np.ascontiguousarray(pairs)

@@ -187,11 +187,7 @@ class _Job:
             staying = [record for name, record in kept.items() if name not in written]
             sound = self.update.unchanged
             repair(state.base, staying, sound, self.execute, request.threads, self.console)
-        records = list(
-            (
-                kept | {case.name: written[case.name] for case in new if case.name in written}
-            ).values()
-        )
+        records = self.update.records(written)
         if not records:
             raise SourceError(bullets(list(skipped.values())))
         current = {(record.unit.path, record.unit.token) for record in records}

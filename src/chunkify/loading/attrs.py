@@ -12,7 +12,7 @@ from chunkify.store.format.index import Index
 def batch_attrs(
     index: Index, cases: np.ndarray, wanted: bool | str | Sequence[str], taken: Collection[str]
 ) -> dict[str, Targets]:
-    """One value for each case of the store, so that text has the same number in every view.
+    """Return attrs for all of the store's cases, so that text has one number in every view.
 
     `cases` are the view's, and `taken` the keys that a batch already has.
     """
@@ -39,16 +39,16 @@ def batch_attrs(
 
 
 def presence(index: Index) -> tuple[list[str], np.ndarray]:
-    """The names of the fields and of the optional labels' classes, and which each case has."""
+    """Return the names of the fields and of optional labels' classes, and which each case has."""
     rules = index.history.spec.stored_fields
     fields, optional = list(rules), [field for field in rules if rules[field].optional]
     classes = [(field, name) for field in optional for name in rules[field].class_numbers or ()]
     rows = [
         [
-            *(bool(own.files[field]) for field in fields),
-            *(name in own.segments.get(field, ()) for field, name in classes),
+            *(bool(provenance.files[field]) for field in fields),
+            *(name in provenance.segments.get(field, ()) for field, name in classes),
         ]
-        for own in map(index.provenance, range(len(index)))
+        for provenance in map(index.provenance, range(len(index)))
     ]
     return [*fields, *(f"{field}:{name}" for field, name in classes)], np.array(rows, bool)
 
@@ -58,7 +58,7 @@ def _numbered(index: Index, name: str, cells: list[object]) -> Targets:
 
 
 def _numeric_columns(index: Index, cases: np.ndarray) -> dict[str, list[object]]:
-    """The attrs that are numbers throughout the store. One that nearly is gets a warning."""
+    """Return the attrs that are numbers throughout the store. One that nearly is gets a warning."""
     rows = [index.attrs(case) for case in range(len(index))]
     columns = {}
     for name in dict.fromkeys(name for row in rows for name in row):

@@ -6,6 +6,7 @@ import numpy as np
 
 from chunkify.errors import UsageError
 from chunkify.geometry.boxes import ceil_div
+from chunkify.geometry.grids import placement
 from chunkify.sampling.lattice import Lattice
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Input, Op, Output
@@ -15,6 +16,7 @@ from chunkify.store.format.statistics import ZEROS, physical, pool
 _CT_PERCENTILES = (0.005, 0.995)
 _PERCENTILES = (2, 98)
 _TILE_EDGE = {1: 256, 2: 16, 3: 8}
+_FEW_ZEROS = 0.01  # Up to this share, they are values and no background.
 _TILES, _MOST_ROUNDS = 2048, 8
 
 
@@ -103,3 +105,18 @@ def percentiles(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool)
         [np.percentile(channel if len(channel) else 0, _PERCENTILES) for channel in channels]
     )
     return np.stack([low, high - low, low, high])
+
+
+def check_zeros_are_unblended(index: Index, cases: np.ndarray, spec: FieldSpec) -> None:
+    """Refuse to leave out zeros where resampling has mixed them into the values around them."""
+    if index.history.spec.fields[spec.name].interpolation == "nearest":
+        return
+    zeros = index.moments(spec)[cases][..., ZEROS].max(axis=1)
+    for case in cases[zeros > _FEW_ZEROS * index.shapes[cases].prod(axis=1)].tolist():
+        before = index.provenance(case).grids.get(spec.name)
+        if before is not None and placement(before, index.grid(case)) is None:
+            raise UsageError(
+                f"nonzero=True would count a rim of {spec.name} in {index.describe([case])}, where "
+                "resampling blended the zeros with the data. Convert with --nodata 0, which gives "
+                "them no weight and leaves them uncounted."
+            )

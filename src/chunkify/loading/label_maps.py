@@ -1,4 +1,4 @@
-"""`label_map`: which label each map is for, and the way back from a model's numbers."""
+"""`label_map`: which label each map is for."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import UsageError, listing, shown, suggestion, warn
+from chunkify.loading.labels import ClassMap
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import FieldSpec
 
-ClassMap = Mapping[int, int]
 LabelMap = ClassMap | Mapping[str, ClassMap]
 """Class numbers to new numbers, or one such map for each of some labels."""
 
@@ -17,27 +17,27 @@ LabelMap = ClassMap | Mapping[str, ClassMap]
 def maps_by_label(
     label_map: LabelMap | None, index: Index, loaded: Sequence[FieldSpec]
 ) -> dict[str, ClassMap]:
-    """The map of each label. One that names no field is for all the `loaded` ones."""
+    """Return the map of each label. One that names no field is for all the `loaded` ones."""
     if label_map is None:
         return {}
     if names_fields(label_map):
         return _named_maps(label_map, index)
-    own = _checked(label_map)
+    class_map = _checked(label_map)
     labels = [spec for spec in loaded if spec.role.holds_classes and len(spec.channels) == 1]
-    renumbered = {old for old, new in own.items() if old != new}
+    renumbered = {old for old, new in class_map.items() if old != new}
     changed = [spec.name for spec in labels if renumbered & index.classes(spec).keys()]
     if len(changed) > 1:
         warn(
             f"label_map renumbers classes in each of {listing(changed)}. Give a map for each "
-            f"label that is meant, as in label_map={{{changed[-1]!r}: {shown(dict(own))}}}."
+            f"label that is meant, as in label_map={{{changed[-1]!r}: {shown(dict(class_map))}}}."
         )
-    return {spec.name: own for spec in labels}
+    return {spec.name: class_map for spec in labels}
 
 
 def predicted_label(label_map: LabelMap | None, index: Index) -> tuple[FieldSpec | None, ClassMap]:
-    """The label that a model was trained on, and the map that it was given."""
+    """Return the label that a model was trained on, and the map that it was given."""
     labels = index.schema.labels
-    own: ClassMap = {}
+    class_map: ClassMap = {}
     if label_map and names_fields(label_map):
         if len(label_map) > 1:
             raise UsageError(
@@ -46,18 +46,18 @@ def predicted_label(label_map: LabelMap | None, index: Index) -> tuple[FieldSpec
             )
         if not labels:  # New scans have none.
             return None, _checked(*label_map.values())
-        [(name, own)] = _named_maps(label_map, index).items()
+        [(name, class_map)] = _named_maps(label_map, index).items()
         labels = [spec for spec in labels if spec.name == name]
     elif label_map:
-        own = _checked(label_map)
-        shared = [len(own.keys() & index.classes(spec).keys()) for spec in labels]
+        class_map = _checked(label_map)
+        shared = [len(class_map.keys() & index.classes(spec).keys()) for spec in labels]
         labels = [spec for spec, count in zip(labels, shared, strict=True) if count == max(shared)]
         if any(index.classes(spec) != index.classes(labels[0]) for spec in labels):
             raise UsageError(
                 f"label_map fits each of {listing(spec.name for spec in labels)}. Name the label "
                 f"that the model predicts, as in label_map={{{labels[0].name!r}: {{...}}}}."
             )
-    return labels[0] if labels else None, own
+    return labels[0] if labels else None, class_map
 
 
 def names_fields(label_map: object) -> bool:
@@ -65,7 +65,7 @@ def names_fields(label_map: object) -> bool:
 
 
 def _named_maps(label_map: Mapping[Any, Any], index: Index) -> dict[str, ClassMap]:
-    maps = {name: _checked(own) for name, own in label_map.items()}
+    maps = {name: _checked(class_map) for name, class_map in label_map.items()}
     labels = [spec.name for spec in index.schema.labels if len(spec.channels) == 1]
     for name in maps:
         if name not in labels:
@@ -74,14 +74,14 @@ def _named_maps(label_map: Mapping[Any, Any], index: Index) -> dict[str, ClassMa
     return maps
 
 
-def _checked(own: Any) -> ClassMap:
-    if not isinstance(own, Mapping) or not all(
+def _checked(class_map: Any) -> ClassMap:
+    if not isinstance(class_map, Mapping) or not all(
         isinstance(n, int | np.integer) and abs(int(n)) < 2**63
-        for pair in own.items()
+        for pair in class_map.items()
         for n in pair
     ):
         raise UsageError(
             "label_map takes class numbers to new numbers, as in {4: 3}, or for one label, as in "
             "{'cover': {4: 3}}."
         )
-    return own
+    return class_map

@@ -17,11 +17,11 @@ from chunkify.loading.arguments import with_shared_help
 from chunkify.loading.batcher import Arrays, Batcher, Collate, Job
 from chunkify.loading.epochs import Bookmark, RankSchedule, window_indexes
 from chunkify.loading.label_maps import LabelMap
+from chunkify.loading.labels import Regions
 from chunkify.loading.normalize import Normalize, Normalizing
 from chunkify.loading.pipeline import SamplePipeline
 from chunkify.loading.pool import Pool
 from chunkify.loading.prefetch import PREFETCH_BYTES, cut, job_length, prefetch, threads_for
-from chunkify.loading.reshaping import Regions
 from chunkify.loading.samples import SampleOptions
 from chunkify.loading.transforms import Sample, Transform
 from chunkify.runtime.threads import MOST_THREADS

@@ -1,32 +1,28 @@
 """What `Flip(swap=)` exchanges in a batch. The kernel does the labels, and this does the rest."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from chunkify.augment.pipeline import Pipeline
 from chunkify.augment.swaps import Names, exchanged, swaps_by_key
+from chunkify.loading.labels import LabelEncoding
 from chunkify.sampling.windows import BoundWindows
 from chunkify.store.format.index import Index
-from chunkify.store.format.schema import FieldSpec
 
 
 class Mirror:
-    """`loaded` has a batch's fields, and `vocabulary` its keys of numbered text."""
+    """The pairs of a batch's labels, keypoints and keys of numbered text, by `vocabulary`."""
 
     def __init__(
         self,
         pipeline: Pipeline,
         index: Index,
-        loaded: Collection[str],
+        encodings: Mapping[str, LabelEncoding],
         windows: BoundWindows,
         vocabulary: Mapping[str, list[str]],
     ) -> None:
-        labels = {
-            spec.name: _class_names(index, spec)
-            for spec in index.schema.labels
-            if spec.name in (*loaded, windows.target_label)
-        }
+        labels = {key: encoding.names for key, encoding in encodings.items()}
         keypoints = dict(enumerate(index.schema.keypoints))
         fields = labels | ({"keypoints": keypoints} if keypoints else {})
         columns: dict[str, Names] = {
@@ -61,8 +57,3 @@ class Mirror:
                 if set(both) <= set(names):
                     order = exchanged(order, np.array([[names.index(name) for name in both]]))
         return order
-
-
-def _class_names(index: Index, label: FieldSpec) -> Names:
-    """A label with a channel for each class numbers them from 1."""
-    return dict(enumerate(label.channels, 1)) if len(label.channels) > 1 else index.classes(label)

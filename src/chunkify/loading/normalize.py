@@ -15,7 +15,14 @@ from chunkify.errors import SourceError, UsageError, check_choice, listing, sugg
 from chunkify.files.outputs import output_path, replacing
 from chunkify.files.runs import one_run
 from chunkify.files.text import given_name, read_text
-from chunkify.loading.fitting import case_moments, foreground, percentiles, pooled, usable
+from chunkify.loading.fitting import (
+    case_moments,
+    check_zeros_are_unblended,
+    foreground,
+    percentiles,
+    pooled,
+    usable,
+)
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import FieldSpec
 from chunkify.store.splits import View
@@ -73,7 +80,7 @@ class Normalize:
                 "Normalize takes a finite mean, a std above 0 and clip=(low, high), each one "
                 "number or one for each channel. For a store's own, use Normalize.fit(store)."
             )
-        self._numbers = numbers
+        self._numbers = numbers + 0.0  # Without -0.0, which equals 0.0 and hashes otherwise.
         self._channels = None if channels is None else tuple(channels)
         self._fields: tuple[tuple[str, int], ...] = ()  # Those fitted, each with its width.
         self._per_case: dict[str, bool] | None = None
@@ -135,6 +142,8 @@ class Normalize:
     ) -> Normalize:
         check_choice("normalize", method, _METHODS)
         index, cases = view.index, view.cases
+        for spec in images if nonzero else ():
+            check_zeros_are_unblended(index, cases, spec)
         if method == "case":
             fitted = cls()
             fitted._per_case = {"center": center, "nonzero": nonzero}

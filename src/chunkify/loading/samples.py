@@ -12,20 +12,21 @@ from chunkify.augment.program import Augmentation
 from chunkify.errors import UsageError, listing, shown, warn
 from chunkify.loading.attrs import batch_attrs, presence
 from chunkify.loading.fitting import physical_parameters
-from chunkify.loading.label_maps import ClassMap, LabelMap, maps_by_label
+from chunkify.loading.label_maps import LabelMap, maps_by_label
+from chunkify.loading.labels import LabelEncoding, Regions
 from chunkify.loading.mirrors import Mirror
 from chunkify.loading.normalize import Normalizing, as_normalize, kernel_parameters
-from chunkify.loading.reshaping import Regions, Reshaping
+from chunkify.loading.reshaping import Reshaping
 from chunkify.sampling.validity import validity_output
 from chunkify.sampling.windows import BoundWindows, WindowBatch
 from chunkify.spec.roles import TARGET
 from chunkify.store.format.index import Index
-from chunkify.store.format.outputs import BFLOAT16, Input, Op, Output
+from chunkify.store.format.outputs import BFLOAT16, Input, Op, Output, fits
 from chunkify.store.format.schema import FieldSpec
 from chunkify.store.format.statistics import MAXIMUM, MINIMUM
 from chunkify.store.splits import View
 
-_BYTE, _LONG, _SINGLE = np.dtype("u1"), np.dtype("i8"), np.dtype("f4")
+_SINGLE = np.dtype("f4")
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class SampleOptions:
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "SampleOptions":
-        return cls(**{own.name: arguments[own.name] for own in dataclasses.fields(cls)})
+        return cls(**{field.name: arguments[field.name] for field in dataclasses.fields(cls)})
 
 
 class SampleSpec:
@@ -75,20 +76,16 @@ class SampleSpec:
         self.outputs: dict[str, Output] = {}
         self.padding_warnings: list[str] = []
         """What to say if a window turns out to reach past its case."""
-        mapped = {windows.target_label, *(spec.name for spec in loaded)}
-        labels = [spec for spec in index.schema.labels if spec.name in mapped]
-        maps = maps_by_label(options.label_map, index, labels)
-        self._target_map = maps.get(windows.target_label, {})
+        self.labels = _encodings(index, loaded, options, windows.target_label)
+        """Those of the loaded labels, and of the one that the windows' targets are from."""
+        self._target_label = self.labels.get(windows.target_label)
         for field, spec in zip(fields, loaded, strict=True):
-            fill: Any = options.label_fill if spec.role.holds_classes else options.image_fill
+            fill = options.image_fill
             if spec.role == TARGET:
                 self.outputs[spec.name] = _target_output(index, cases, field)
             elif spec.role.holds_classes:
-                own_map = maps.get(spec.name)
-                output = _label_output(index, field, own_map, fill)
-                self.outputs[spec.name] = output
-                if fill is None and len(spec.channels) == 1:
-                    self._check_fill(index, cases, field, own_map or {}, int(output.fill))
+                self.outputs[spec.name] = self.labels[spec.name].output()
+                self._check_fill(index, cases, spec)
             else:
                 parameters = kernel_parameters(self.normalize, index, field, images)
                 if fill and _keeps_zero(index, field, parameters):
@@ -120,31 +117,33 @@ class SampleSpec:
         has_optional = any(rules.optional for rules in index.history.spec.fields.values())
         taken |= {"present"} if has_optional else set()
         attrs = batch_attrs(index, cases, options.attrs, taken)
-        self.attrs = {name: own.values for name, own in attrs.items()}
-        self.vocabulary = {name: own.vocabulary for name, own in attrs.items() if own.vocabulary}
+        self.attrs = {name: column.values for name, column in attrs.items()}
+        self.vocabulary = {
+            name: column.vocabulary for name, column in attrs.items() if column.vocabulary
+        }
         if has_optional:
             self.vocabulary["present"], self.attrs["present"] = presence(index)
         self.augmentation = None
         if pipeline is not None:
-            self._mirror = Mirror(pipeline, index, self.outputs, windows, self.vocabulary)
+            self._mirror = Mirror(pipeline, index, self.labels, windows, self.vocabulary)
+            swaps = {
+                key: self.labels[key].swapped(pairs)
+                for key, pairs in self._mirror.swaps.items()
+                if key in self.labels and key in self.outputs
+            }
             self.augmentation = Augmentation(
-                pipeline, index, size, self.outputs, self.channels_last, self._mirror.swaps
+                pipeline, index, size, self.outputs, self.channels_last, swaps
             )
             self.augmentation.try_out(cases)
         self.reshaping = Reshaping(
-            index,
-            self.outputs,
-            size,
-            options.regions,
-            options.as_2d,
-            self.channels_last,
-            has_fill=options.label_fill is not None,
+            self.images, self.labels, size, options.as_2d, self.channels_last
         )
-        if self.reshaping.regions:
-            self.vocabulary[self.reshaping.label] = list(self.reshaping.regions)
+        self.vocabulary |= {
+            key: list(label.regions) for key, label in self.labels.items() if label.regions
+        }
 
     def columns(self, windows: WindowBatch) -> dict[str, np.ndarray]:
-        """A batch's small keys, as new arrays: where its windows are, and what is known of them."""
+        """Return a batch's small keys as new arrays: the windows' places, attrs and targets."""
         given = {"start": windows.starts, "center": windows.center, "target": windows.target}
         found = {key: values.copy() for key, values in given.items() if values is not None}
         points = None if self._keypoints is None else self._keypoints[windows.cases]
@@ -161,8 +160,8 @@ class SampleSpec:
         found |= {key: values[windows.cases] for key, values in self.attrs.items()}
         if windows.augmented is not None:
             self._mirror.apply(found, windows.augmented["mirrored"] != 0)
-        if self._target_map:
-            found["target"][:] = [self._target_map.get(n, n) for n in found["target"].tolist()]
+        if self._target_label:
+            found["target"][:] = [self._target_label.numbers[n] for n in found["target"].tolist()]
         return found
 
     def _image_output(self, index: Index, source: Input, fill: float) -> Output:
@@ -170,8 +169,8 @@ class SampleSpec:
         if dtype == BFLOAT16 or (dtype.kind == "f" and dtype.itemsize <= 8):
             return Output(Op.SCALE, (source,), dtype, fill)
         stored = index.dtypes(source.field)
-        exact = dtype.kind in "iu" and all(np.can_cast(own, dtype) for own in stored)
-        if self.normalize or not exact or not _fits([fill], dtype):
+        exact = dtype.kind in "iu" and all(np.can_cast(kind, dtype) for kind in stored)
+        if self.normalize or not exact or not fits([fill], dtype):
             raise UsageError(
                 f"dtype={dtype} cannot hold "
                 f"{'normalised values' if self.normalize else listing(stored)} and "
@@ -179,15 +178,9 @@ class SampleSpec:
             )
         return Output(Op.CAST, (source,), dtype, fill)
 
-    def _check_fill(
-        self, index: Index, cases: np.ndarray, field: int, own_map: ClassMap, fill: int
-    ) -> None:
+    def _check_fill(self, index: Index, cases: np.ndarray, spec: FieldSpec) -> None:
         """Warn where voxels without a label would pass for a class."""
-        spec = index.schema.fields[field]
-        nodata = index.bands(spec)["nodata"]
-        if np.isin(nodata, list(own_map)).any():  # The map says what becomes of nodata.
-            return
-        merged = [n for n in index.classes(spec) if own_map.get(n, n) == fill]
+        merged, fill = self.labels[spec.name].merged_with_fill(), self.labels[spec.name].fill
         if not merged:
             return
         advice = (
@@ -218,9 +211,11 @@ def _check_range(
     if limit < abs(fill) < np.inf:
         raise UsageError(f"{dtype} cannot hold image_fill={shown(fill)}. Give one up to {limit:g}.")
     ends = index.moments(spec)[cases][..., [MINIMUM, MAXIMUM]]
-    own = source.parameters[cases, :, None]
+    numbers = source.parameters[cases, :, None]
     with np.errstate(over="ignore", invalid="ignore"):
-        scaled = (np.clip(ends, own["low"], own["high"]) - own["centre"]) * own["gain"]
+        scaled = (np.clip(ends, numbers["low"], numbers["high"]) - numbers["centre"]) * numbers[
+            "gain"
+        ]
         values = np.where(np.isfinite(ends), scaled, 0)  # A channel without data has no ends.
         overflows = np.isinf(values.astype(dtype))
     if overflows.any():
@@ -249,38 +244,19 @@ def _target_output(index: Index, cases: np.ndarray, field: int) -> Output:
     return Output(Op.SCALE, (source,), _SINGLE, np.nan)
 
 
-def _label_output(
-    index: Index, field: int, own_map: ClassMap | None, label_fill: int | None
-) -> Output:
-    spec = index.schema.fields[field]
-    parameters = index.plain_parameters(field)
-    fill = label_fill
-    if fill is None:
-        nodata = (
-            np.unique(parameters["nodata"][~np.isnan(parameters["nodata"])]).astype(int).tolist()
+def _encodings(
+    index: Index, loaded: Sequence[FieldSpec], options: SampleOptions, target_label: str
+) -> dict[str, LabelEncoding]:
+    labels = [spec for spec in index.schema.labels if spec in loaded]
+    if options.regions is not None and (not labels or len(labels[0].channels) > 1):
+        raise UsageError("regions= needs a label of class numbers. Load one, or drop it.")
+    labels += [
+        spec for spec in index.schema.labels if spec.name == target_label and spec not in labels
+    ]
+    maps = maps_by_label(options.label_map, index, labels)
+    return {
+        spec.name: LabelEncoding(
+            index, spec, maps.get(spec.name), options.label_fill, None if at else options.regions
         )
-        if len(nodata) > 1:
-            raise UsageError(
-                f"The cases' {spec.name} has several nodata values ({listing(nodata)}). Choose one "
-                "with label_fill=."
-            )
-        fill = nodata[0] if nodata else 0
-    classes = [0, 1] if len(spec.channels) > 1 else list(index.classes(spec))
-    table = None
-    if own_map is not None:
-        table = np.array([(n, own_map.get(n, n)) for n in classes], np.int64).reshape(-1, 2)
-        classes = [own_map.get(n, n) for n in classes]
-        if label_fill is None and nodata:
-            fill = own_map.get(fill, fill)
-    if not _fits([fill], _LONG):
-        raise UsageError(f"label_fill cannot be {shown(fill)}. Give a whole number.")
-    dtype = _BYTE if _fits([*classes, fill], _BYTE) else _LONG
-    source = Input(field, parameters, range(len(spec.channels)))
-    return Output(
-        Op.CAST, (source,), dtype, fill, table if table is not None and len(table) else None
-    )
-
-
-def _fits(values: Sequence[float], dtype: np.dtype) -> bool:
-    limits = np.iinfo(dtype)
-    return all(limits.min <= value <= limits.max and value == int(value) for value in values)
+        for at, spec in enumerate(labels)
+    }

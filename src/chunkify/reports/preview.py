@@ -283,12 +283,12 @@ class _Drawer:
         names: dict[int, list[str]] = {}
         hidden: set[float | None] = {0}
         if label and self.pipeline:
-            index, output = self.pipeline.view.index, self.pipeline.spec.outputs[label.name]
-            renumbered = {} if output.classes is None else dict(output.classes.tolist())
-            for number, name in index.classes(label).items():
-                merged_names = names.setdefault(renumbered.get(number, number), [])
+            encoding = self.pipeline.spec.labels[label.name]
+            for number, name in encoding.names.items():
+                merged_names = names.setdefault(encoding.numbers[number], [])
                 merged_names += [name] if name != str(number) else []
-            hidden = {_background(index, label), None if output.fill in names else output.fill}
+            background = _background(self.pipeline.view.index, label)
+            hidden = {background, None if encoding.fill in names else encoding.fill}
         drawn = sorted((numbers | names.keys()) - hidden)
         return {n: f"{n} {', '.join(names.get(n, ()))}".strip() for n in drawn}
 

@@ -18,10 +18,10 @@ from chunkify.geometry.boxes import format_shape
 from chunkify.loading.arguments import with_shared_help
 from chunkify.loading.batcher import Batcher
 from chunkify.loading.label_maps import LabelMap
+from chunkify.loading.labels import Regions
 from chunkify.loading.normalize import Normalize, Normalizing
 from chunkify.loading.pipeline import SamplePipeline
 from chunkify.loading.prefetch import cores_for_loading, fill_now
-from chunkify.loading.reshaping import Regions
 from chunkify.loading.samples import SampleOptions
 from chunkify.loading.transforms import Sample, Transform, reseed_in_place
 from chunkify.sampling.windows import Windows

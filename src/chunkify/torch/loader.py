@@ -13,9 +13,9 @@ from chunkify.errors import UsageError
 from chunkify.loading.arguments import with_shared_help
 from chunkify.loading.batcher import Arrays, Collate
 from chunkify.loading.label_maps import LabelMap
+from chunkify.loading.labels import Regions
 from chunkify.loading.loader import Loader
 from chunkify.loading.normalize import Normalizing
-from chunkify.loading.reshaping import Regions
 from chunkify.loading.transforms import Transform
 from chunkify.sampling.windows import Windows
 from chunkify.store.store import Store

@@ -12,9 +12,9 @@ from chunkify.conversion.options.parsers import parse_part
 from chunkify.errors import UsageError, check_choice, shown, warn
 from chunkify.geometry.grids import placement
 from chunkify.loading.label_maps import LabelMap
+from chunkify.loading.labels import Regions
 from chunkify.loading.normalize import Normalizing
 from chunkify.loading.pipeline import SamplePipeline
-from chunkify.loading.reshaping import Regions
 from chunkify.loading.samples import SampleOptions
 from chunkify.loading.transforms import Transform
 from chunkify.prediction.coverage import Coverage

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from chunkify.conversion.checks.subject import Subject
-from chunkify.conversion.diagnostics import Diagnostic, error, warning
+from chunkify.conversion.diagnostics import Diagnostic, warning
 from chunkify.conversion.options.declarations import flag
 from chunkify.conversion.options.per_field import PerField
-from chunkify.errors import suggestion
+from chunkify.errors import UsageError, suggestion
 from chunkify.sources.ops.channels import default_channel_name
 from chunkify.sources.readers import READER_OPTIONS
 
@@ -39,9 +39,10 @@ def unused_options(subject: Subject) -> Iterator[Diagnostic]:
                 break
 
 
-def unknown_class_layers(subject: Subject) -> Iterator[Diagnostic]:
+def unknown_class_layers(subject: Subject) -> list[Diagnostic]:
+    """Raise for a name in `--categorical` that no channel has, since that is a wrong call."""
     if not subject.is_new or "categorical" not in subject.request.rules:
-        return
+        return []
     known = set()
     for field, source in zip(subject.schema.fields, subject.cases[0].sources, strict=True):
         if field.role.normalised:
@@ -55,4 +56,5 @@ def unknown_class_layers(subject: Subject) -> Iterator[Diagnostic]:
     for name in (name for rules in subject.spec.fields.values() for name in rules.categorical):
         if name not in known:
             hint = suggestion(name, [c for field in subject.schema.images for c in field.channels])
-            yield error(None, f"--categorical names {name!r}, which is no image's channel. {hint}")
+            raise UsageError(f"--categorical names {name!r}, which is no image's channel. {hint}")
+    return []

@@ -24,7 +24,20 @@ class UpdatePlan:
     kept: dict[str, CaseRecord]
     """The records that stay unless one of those replaces them, with today's attrs and paths."""
     unchanged: dict[str, CasePlan]
+    pruned: dict[str, CaseRecord]
     diagnostics: list[Diagnostic]
+
+    def records(self, written: Stored) -> list[CaseRecord]:
+        """Return the store's cases after the run. One whose file failed to convert is not pruned."""
+        unwritten = (case for case in self.new if case.name not in written)
+        failed = {path for case in unwritten for path in case.provenance.paths}
+        spared = {
+            name: record
+            for name, record in self.pruned.items()
+            if not failed.isdisjoint(_first_paths(record.provenance))
+        }
+        converted = {case.name: written[case.name] for case in self.new if case.name in written}
+        return list((self.kept | spared | converted).values())
 
 
 def with_stored_names(plan: Plan, stored: Stored) -> Plan:
@@ -71,7 +84,8 @@ def diff(
         if is_unchanged(case, stored) and case.name not in stale
     }
     new = [replace(case, attrs=attrs_of(case)) for case in plan.cases if case.name not in unchanged]
-    kept = {name: record for name, record in stored.items() if not (request.prune and name in gone)}
+    pruned = gone if request.prune else {}
+    kept = {name: record for name, record in stored.items() if name not in pruned}
     for name, case in unchanged.items():
         today: dict[str, Any] = {"provenance": case.provenance, "keypoints": case.keypoints}
         kept[name] = replace(stored[name], attrs=attrs_of(case), **today)
@@ -82,7 +96,7 @@ def diff(
             diagnostics.append(
                 note(f"No source was found for {listing(gone, 4)}. They stay until --prune.")
             )
-    return UpdatePlan(new, kept, unchanged, diagnostics)
+    return UpdatePlan(new, kept, unchanged, pruned, diagnostics)
 
 
 def _files_key(provenance: Provenance) -> str:

@@ -1,6 +1,7 @@
 """What a read is asked to produce. Both read paths follow this description."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -85,3 +86,9 @@ def plain_parameters(nodata: np.ndarray) -> np.ndarray:
     parameters["low"], parameters["high"] = -np.inf, np.inf
     parameters["centre"], parameters["gain"] = 0, 1
     return parameters
+
+
+def fits(values: Sequence[float], dtype: np.dtype) -> bool:
+    """Whether an integer type holds all these values."""
+    limits = np.iinfo(dtype)
+    return all(limits.min <= value <= limits.max and value == int(value) for value in values)
