@@ -96,7 +96,7 @@ def summary(index: Index) -> dict[str, Any]:
 
 
 def sizes(index: Index) -> dict[str, int]:
-    sources = sum(index.provenance(case).own_size for case in range(len(index)))
+    sources = sum(index.provenance(case).unshared_size for case in range(len(index)))
     return {"store": int(index.unit_sizes.sum()), "sources": sources}
 
 

@@ -28,7 +28,7 @@ class UpdatePlan:
     diagnostics: list[Diagnostic]
 
     def records(self, written: Stored) -> list[CaseRecord]:
-        """Return the store's cases after the run. One whose file failed to convert is not pruned."""
+        """Return the cases after the run. One whose file failed to convert is not pruned."""
         unwritten = (case for case in self.new if case.name not in written)
         failed = {path for case in unwritten for path in case.provenance.paths}
         spared = {

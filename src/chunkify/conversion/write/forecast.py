@@ -27,7 +27,7 @@ def raw_size(plans: Sequence[UnitPlan]) -> int:
 
 
 def source_size(plans: Sequence[UnitPlan]) -> int:
-    return sum(case.provenance.own_size for plan in plans for case in plan.cases)
+    return sum(case.provenance.unshared_size for plan in plans for case in plan.cases)
 
 
 def expected_size(schema: Schema, plans: Sequence[UnitPlan], thorough: bool) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,9 +15,6 @@ from chunkify.store.format.schema import PRIVATE, Array, digest
 from chunkify.store.format.shard import ShardFooter, read_footer, unreadable
 from chunkify.store.storage.base import Data, Range, Storage
 from chunkify.store.storage.cache import DiskCache
-
-if TYPE_CHECKING:
-    from chunkify.store.format.index import Index
 
 T = TypeVar("T")
 
@@ -41,14 +38,22 @@ class CacheUse(NamedTuple):
 class Copies:
     """A copy is named by its unit's edition, so an update of other units leaves it of use."""
 
-    def __init__(self, index: Index, use: CacheUse) -> None:
-        self._index, self.use, self.cache = index, use, use.cache
+    def __init__(
+        self,
+        storage: Storage,
+        use: CacheUse,
+        revision: str,
+        count_units: Callable[[], int],
+        unit_identity: Callable[[int], tuple[object, ...]],
+    ) -> None:
+        self._storage, self.use, self.cache, self._revision = storage, use, use.cache, revision
+        self._count_units, self._unit_identity = count_units, unit_identity
         self._edition = functools.cache(self._find_edition)
 
     def small_file(self, unit: int | None, key: str, parse: Callable[[bytes], T]) -> T:
-        """A unit's samples, or with None the index."""
-        read = functools.partial(self._index.storage.read, key)
-        is_wanted = None if unit is None else self._is_own  # That takes the index to tell.
+        """Read a unit's samples, or with None the index."""
+        read = functools.partial(self._storage.read, key)
+        is_wanted = None if unit is None else self._is_current  # That takes the index to tell.
         return self.cache.through(self.name(unit, key), read, parse, is_wanted)
 
     def shard(self, unit: int, array: Array, shard: int) -> ShardFooter | None:
@@ -59,7 +64,7 @@ class Copies:
         name = self.name(unit, array.key(shard))
         if self.cache.has(name) and (footer := self._checked(name, array, shard)):
             return footer
-        if self.cache.add(name, lambda: self._download(array, shard), self._is_own):
+        if self.cache.add(name, lambda: self._download(array, shard), self._is_current):
             return self._checked(name, array, shard)
         return None
 
@@ -76,7 +81,7 @@ class Copies:
     def _download(self, array: Array, shard: int) -> tuple[int, Iterator[Data]]:
         key = array.key(shard)
         with self._reading(key):
-            footer = read_footer(self._index.storage, array, shard)
+            footer = read_footer(self._storage, array, shard)
         return footer.size, self._parts(key, footer)
 
     def _parts(self, key: str, footer: ShardFooter) -> Iterator[Data]:
@@ -93,7 +98,7 @@ class Copies:
 
     def _read(self, ranges: list[Range]) -> Sequence[Data]:
         with self._reading(ranges[0][0]):
-            parts = self._index.storage.read_ranges(ranges)
+            parts = self._storage.read_ranges(ranges)
         if list(map(len, parts)) != [length for _, _, length in ranges]:
             raise ValueError("it is truncated")
         return parts
@@ -106,21 +111,16 @@ class Copies:
         except FileNotFoundError:
             raise ValueError("the file is missing") from None
         except OSError as error:
-            raise unreadable(self._index.storage, key, error) from error
+            raise unreadable(self._storage, key, error) from error
 
     def _find_edition(self, unit: int | None) -> str:
-        """A token knows sources only by size and time, so the unit's statistics count too."""
-        index = self._index
         if unit is None:
-            return digest(index.storage.url, index.revision)
-        cases = index.cases_of(unit).tolist()
-        totals = [index.totals(spec, n).tolist() for spec in index.schema.fields for n in cases]
-        size = int(index.unit_sizes[unit])
-        return digest(index.storage.url, self.use.birth, index.unit(unit).token, size, totals)
+            return digest(self._storage.url, self._revision)
+        return digest(self._storage.url, self.use.birth, *self._unit_identity(unit))
 
     @cached_property
     def _editions(self) -> set[str]:
-        return set(map(self._edition, (None, *range(len(self._index.units)))))
+        return set(map(self._edition, (None, *range(self._count_units()))))
 
-    def _is_own(self, name: str) -> bool:
+    def _is_current(self, name: str) -> bool:
         return name[_KEY_DIGITS:] in self._editions

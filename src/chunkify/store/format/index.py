@@ -57,7 +57,9 @@ class Index:
 
     def __init__(self, storage: Storage, revision: str, cache: CacheUse | None = None) -> None:
         self.storage, self.revision = storage, revision
-        self.copies = Copies(self, cache) if cache else None
+        self.copies = cache and Copies(
+            storage, cache, revision, lambda: len(self.units), self._unit_identity
+        )
         try:
             self._columns = self._read_file(None, index_key(revision), Packed)
         except (FileNotFoundError, ValueError) as error:
@@ -259,6 +261,12 @@ class Index:
     def describe(self, cases: Sequence[int] | np.ndarray) -> str:
         names = [repr(self.names[case]) for case in dict.fromkeys(cases)]
         return f"{'cases' if len(names) > 1 else 'case'} {listing(names, 4)}"
+
+    def _unit_identity(self, unit: int) -> tuple[object, ...]:
+        """Return what tells a unit's data from any other. A token knows only sizes and times."""
+        cases = self.cases_of(unit).tolist()
+        totals = [self.totals(spec, n).tolist() for spec in self.schema.fields for n in cases]
+        return self.unit(unit).token, int(self.unit_sizes[unit]), totals
 
     def _plain_parameters(self, field: int) -> np.ndarray:
         return plain_parameters(self.bands(self.schema.fields[field])["nodata"])

@@ -256,7 +256,7 @@ class Provenance:
     """In a prediction that has no `Inputs`: the source files of the case that was read."""
 
     @property
-    def own_size(self) -> int:
+    def unshared_size(self) -> int:
         return self.size - self.shared_size
 
     @property
