@@ -136,7 +136,9 @@ def test_the_preset_has_nnunets_rule_for_patches(patch, degrees, axes):
 def test_a_mirror_swaps_classes_by_name_or_number(read_path):
     left, right = np.zeros((2, 8, 8), "u1")
     left[:, :3], right[:, 5:] = 1, 1
-    npy("m/left.npy", left), npy("m/right.npy", right), npy("a.npy", noise(8, 8))
+    npy("m/left.npy", left)
+    npy("m/right.npy", right)
+    npy("a.npy", noise(8, 8))
     for overlap, swap, options in (
         ("refuse", [("left", "right")], {}),
         ("refuse", {"label": [(1, 2)]}, {"label_map": {1: 700, 2: 5}}),

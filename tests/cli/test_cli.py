@@ -132,16 +132,15 @@ def test_version_completion_and_colour():
             env=os.environ | {"NO_COLOR": no_colour},
         )
         assert (b"\x1b[" in os.read(ours, 1000)) == (not no_colour)
-        os.close(ours), os.close(terminal)
+        os.close(ours)
+        os.close(terminal)
 
 
 @pytest.mark.filterwarnings("ignore::chunkify.ChunkifyWarning")
 def test_info_points_out_what_will_hurt_and_stays_short():
     arrays, patterns = pairs(40)
-    (
-        volume("images/odd.nrrd", np.ones((3, 9, 9), "i2"), spacing=(5, 5, 5)),
-        volume("masks/odd_seg.nrrd", np.zeros((3, 9, 9), "u1"), spacing=(5, 5, 5)),
-    )
+    volume("images/odd.nrrd", np.ones((3, 9, 9), "i2"), spacing=(5, 5, 5))
+    volume("masks/odd_seg.nrrd", np.zeros((3, 9, 9), "u1"), spacing=(5, 5, 5))
     convert(**patterns)
     text, data = cli("info", "s.zarr").stdout, json.loads(cli("info", "s.zarr", "--json").stdout)
     for hint in (

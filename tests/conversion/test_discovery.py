@@ -89,7 +89,8 @@ def test_all_problems_are_reported_together_and_can_be_skipped():
     assert not os.path.exists("s.zarr")
     with pytest.warns(chunkify.ChunkifyWarning, match="Left out"):
         assert list(convert(**patterns, skip_bad=True)) == ["good"]
-    constant("x/a.npy", 1), constant("y/a.npy", 2)
+    constant("x/a.npy", 1)
+    constant("y/a.npy", 2)
     with pytest.raises(SourceError, match="both the image of case 'a'"):
         convert(["x", "y"], "t.zarr")
 
@@ -110,7 +111,8 @@ def test_skip_bad_lists_a_file_that_fails_while_it_is_read(count):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252", "utf-16"])
 def test_a_manifest_as_a_spreadsheet_saves_it(encoding):
-    constant("t/d/a.npy", 1), constant("t/d/b.npy", 2)
+    constant("t/d/a.npy", 1)
+    constant("t/d/b.npy", 2)
     text = "Field season;;;;;\r\n\r\nID;Red Path;NIR;Fold;Age;Code\r\n"
     text += "007;d\\a.npy;d\\b.npy;val é;1,5;01\r\n;;;;;\r\n8; d/b.npy ;d/a.npy;train;;02\r\n"
     Path("t/m.csv").write_bytes(text.encode(encoding))
@@ -123,7 +125,8 @@ def test_a_manifest_as_a_spreadsheet_saves_it(encoding):
 
 
 def test_attrs_are_added_and_updated_without_converting():
-    constant("d/007.npy", 1), constant("d/b.npy", 2)
+    constant("d/007.npy", 1)
+    constant("d/b.npy", 2)
     Path("a.csv").write_text("file,age\n007.npy,40\nb,50\nother,1\n")
     before = convert("d", attrs="a.csv")
     Path("a.csv").write_text("file,age\n007.npy,41\nb,50\n")
@@ -207,7 +210,8 @@ def test_small_windows_keep_their_channels_together():
 
 
 def test_a_case_is_never_stored_under_two_names():
-    npy("i/a.npy", noise(8, 8)), npy("j/a.npy", noise(8, 8))
+    npy("i/a.npy", noise(8, 8))
+    npy("j/a.npy", noise(8, 8))
     Path("m.csv").write_text("path\ni/a.npy\n")
     assert list(convert(manifest="m.csv", image="path")) == ["a"]
     Path("m.csv").write_text("path\ni/a.npy\nj/a.npy\n")
@@ -219,7 +223,8 @@ def test_a_case_is_never_stored_under_two_names():
 
 
 def test_attrs_under_a_title_find_cases_in_subfolders():
-    npy("d/cat/a.npy", noise(8, 8)), npy("d/dog/b.npy", noise(8, 8))
+    npy("d/cat/a.npy", noise(8, 8))
+    npy("d/dog/b.npy", noise(8, 8))
     rows = "Pets, 2026;;", "file;age;kg", "a.npy;1;2,5", "cat/b.npy;9;9", "d\\dog\\b.npy;3;4,5"
     Path("t.csv").write_text("\n".join(rows))
     attrs = [case.attrs for case in convert("d", attrs="t.csv").values()]
@@ -227,7 +232,8 @@ def test_attrs_under_a_title_find_cases_in_subfolders():
 
 
 def test_a_whole_axis_of_several_lengths_is_pointed_out():
-    npy("d/a.npy", noise(8, 8)), npy("d/b.npy", noise(8, 9))
+    npy("d/a.npy", noise(8, 8))
+    npy("d/b.npy", noise(8, 9))
     with pytest.warns(chunkify.ChunkifyWarning, match="4 x 8 in one case and 4 x 9 in another"):
         convert("d", patch="4,all")
     assert "differ in length" in cli("info", "s.zarr").stdout

@@ -23,7 +23,8 @@ from chunkify import ChunkifyWarning, SourceError
 
 
 def with_label(label, image=None, **options):
-    volume("image.nrrd", noise(10, 12, 14) if image is None else image), volume("label.nrrd", label)
+    volume("image.nrrd", noise(10, 12, 14) if image is None else image)
+    volume("label.nrrd", label)
     return only(convert(image="image.nrrd", label="label.nrrd", **options))
 
 
@@ -91,7 +92,8 @@ def test_respacing_equals_simpleitk_for_any_slab_size():
 
 def test_orient_crop_and_like():
     image = itk_image(noise(10, 12, 14))
-    volume("a.nrrd", image), volume("like.nrrd", image[3:9, :, 1:5])
+    volume("a.nrrd", image)
+    volume("like.nrrd", image[3:9, :, 1:5])
     for name, options, expected in (
         ("orient", {"orient": "air"}, sitk.DICOMOrient(image, "AIR")),
         ("crop", {"crop": "2:7,:,-4:"}, image[10:, :, 2:7]),
@@ -115,10 +117,8 @@ def test_mixed_grids_warn_once_and_median_and_like_mend_them():
     assert len(caught) == 1
     store = convert("train", spacing="median", orient="LPS")
     assert [case.shape[0] for case in store.values()] == [4, 8, 16]
-    (
-        volume("train/3.nrrd", noise(8, 8, 8), spacing=[8] * 3),
-        volume("new.nrrd", noise(8, 8, 8), direction=-np.eye(3)),
-    )
+    volume("train/3.nrrd", noise(8, 8, 8), spacing=[8] * 3)
+    volume("new.nrrd", noise(8, 8, 8), direction=-np.eye(3))
     assert convert("train", spacing="median", orient="LPS")["3"].spacing == (2, 2, 2)
     new = only(convert("new.nrrd", "new.zarr", patch=None, like="s.zarr"))
     np.testing.assert_allclose(new.affine[:3, :3], store["0"].affine[:3, :3])
@@ -139,7 +139,8 @@ def test_nodata_does_not_bleed(kind, method):
 
 def test_reprojection_is_exact_for_any_slab_size():
     label = noise(300, 280, dtype="u1", high=6)
-    tiff("image.tif", noise(300, 280)), tiff("label.tif", label, nodata=255)
+    tiff("image.tif", noise(300, 280))
+    tiff("label.tif", label, nodata=255)
     options = {"image": "image.tif", "label": "label.tif", "crs": "EPSG:32632"}
     stores = [convert(output=f"{n}.zarr", shards=(n, 320), **options) for n in (24, 400)]
     first, second = map(only, stores)
@@ -187,7 +188,8 @@ def test_slicer_segments_are_matched_by_name_across_cases():
     a[0], b[2] = 1, 1
     segmentation("p.seg.nrrd", [a, b], [("liver", 0, 1), ("tumour", 1, 1)])
     segmentation("q.seg.nrrd", [a + 5 * b], [("tumour", 0, 1), ("liver", 0, 5)])
-    volume("p.nrrd", noise(4, 4, 4)), volume("q.nrrd", noise(4, 4, 4))
+    volume("p.nrrd", noise(4, 4, 4))
+    volume("q.nrrd", noise(4, 4, 4))
     store = convert(image="{case}.nrrd", label="{case}.seg.nrrd")
     assert store.classes == {0: "background", 1: "liver", 2: "tumour"}
     np.testing.assert_array_equal(store["p"]["label"][0], a + 2 * b)
@@ -197,11 +199,9 @@ def test_slicer_segments_are_matched_by_name_across_cases():
 def test_overlapping_masks_are_refused_ranked_or_kept():
     liver, tumour = np.zeros((2, 4, 4, 4), "u1")
     liver[:3], tumour[2:] = 1, 255
-    (
-        volume("p/ct.nrrd", noise(4, 4, 4)),
-        volume("p/m/liver.nrrd", liver),
-        volume("p/m/tumour.nrrd", tumour),
-    )
+    volume("p/ct.nrrd", noise(4, 4, 4))
+    volume("p/m/liver.nrrd", liver)
+    volume("p/m/tumour.nrrd", tumour)
     options = {"image": "{case}/ct.nrrd", "label": "{case}/m/{class}.nrrd", "overwrite": True}
     with pytest.raises(SourceError, match=r"'tumour' overlaps 'liver' at \(2, 0, 0\).*--overlap"):
         convert(**options)

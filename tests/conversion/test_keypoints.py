@@ -71,7 +71,8 @@ def as_json(data):
     ],
 )
 def test_every_format_gives_the_same_points(suffix, write, options):
-    picture(), write(f"p/a.{suffix}")
+    picture()
+    write(f"p/a.{suffix}")
     store = convert("p", keypoints=f"p/{{case}}.{suffix}", **options)
     np.testing.assert_array_equal(only(store).keypoints, XY[:, ::-1])
 
@@ -149,7 +150,8 @@ def test_points_follow_every_step(ndim, steps, error):
 
 
 def test_one_table_serves_all_cases_and_names_line_points_up():
-    picture("a"), picture("b")
+    picture("a")
+    picture("b")
     text("case,name,x,y\na.png,eye,1,2\na.png,ear,,\nb.png,ear,5,6\nb.png,tail,7,8\n")("k.csv")
     done = cli("convert", "p", "-o", "s.zarr", "--patch", 8, "--keypoints", "k.csv")
     assert "a lacks tail" in done.output
@@ -162,18 +164,22 @@ def test_one_table_serves_all_cases_and_names_line_points_up():
 
 @pytest.mark.parametrize("rows", ["x,y\n1,2\n,\n3,4\n,\n", "1\t2\n\t\n3\t4\n"])
 def test_an_empty_row_keeps_its_points_place(rows):
-    picture(), text(rows)("a.csv")
+    picture()
+    text(rows)("a.csv")
     store = convert("p", keypoints="a.csv", keypoint_coords="xy")
     np.testing.assert_equal(only(store).keypoints, [[2, 1], [np.nan] * 2, [4, 3]])
 
 
 def test_a_single_case_takes_only_its_own_rows():
-    picture(), text("case,x,y\nb,1,2\na,3,4\n")("k.csv")
+    picture()
+    text("case,x,y\nb,1,2\na,3,4\n")("k.csv")
     assert only(convert("p", keypoints="k.csv")).keypoints.tolist() == [[4, 3]]
 
 
 def test_an_update_takes_changed_points():
-    picture(), text(NAMED)("a.csv"), text("image,points\np/a.png,a.csv\n")("m.csv")
+    picture()
+    text(NAMED)("a.csv")
+    text("image,points\np/a.png,a.csv\n")("m.csv")
     options = {"manifest": "m.csv", "image": "image"}
     assert convert(**options).keypoints == ()
     assert convert(keypoints="points", **options).keypoints[0] == "nose"
@@ -210,13 +216,16 @@ def test_an_update_takes_changed_points():
     ],
 )
 def test_a_file_that_is_unclear_is_refused(suffix, write, message):
-    picture(), write(f"a.{suffix}")
+    picture()
+    write(f"a.{suffix}")
     with pytest.raises(SourceError, match=message):
         convert("p", keypoints=f"{{case}}.{suffix}", keypoint_coords="xy")
 
 
 def test_a_missing_file_and_points_off_the_picture_are_pointed_out():
-    picture("a", (10, 50)), picture("b"), npy("a.npy", XY)
+    picture("a", (10, 50))
+    picture("b")
+    npy("a.npy", XY)
     arguments = "convert p -o s.zarr --patch 8 --keypoints {case}.npy --keypoint-coords index"
     assert "b.npy is missing" in cli(*arguments.split()).output
     assert "Most keypoints of a lie outside" in cli(*arguments.split(), "--skip-bad").output

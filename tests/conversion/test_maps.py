@@ -67,7 +67,8 @@ def test_a_scene_across_the_antimeridian_stays_whole(crs):
 )
 def test_a_global_layer_reaches_every_longitude(crs, place, west):
     world, globe = noise(180, 360, high=30_000), Affine(1, 0, west, 0, -1, 90)
-    tiff("a.tif", noise(20, 20), place, f"EPSG:{crs}"), tiff("b.tif", world, globe, "EPSG:4326")
+    tiff("a.tif", noise(20, 20), place, f"EPSG:{crs}")
+    tiff("b.tif", world, globe, "EPSG:4326")
     store = convert(image="{channel}.tif", align=True, categorical="b")
     expected = nearest_by_pyproj(only(store), world, globe, 4326, -1)
     np.testing.assert_array_equal(only(store)["image"][1], expected)
@@ -88,10 +89,8 @@ def test_points_west_of_greenwich():
 )
 def test_a_height_datum_is_no_other_grid(flat, tall):
     place = Affine(0.001, 0, 10, 0, -0.001, 50)
-    (
-        tiff("a.tif", noise(9, 9), place, f"EPSG:{flat}"),
-        tiff("b.tif", noise(9, 9), place, f"EPSG:{tall}"),
-    )
+    tiff("a.tif", noise(9, 9), place, f"EPSG:{flat}")
+    tiff("b.tif", noise(9, 9), place, f"EPSG:{tall}")
     np.testing.assert_array_equal(only(convert(image="{channel}.tif"))["image"][1], noise(9, 9))
 
 
@@ -103,7 +102,8 @@ def test_metres_on_a_grid_in_degrees():
 
 
 def test_the_finest_spacing_keeps_the_finest_channel(capsys):
-    tiff("a.tif", noise(30, 30), COARSE), tiff("b.tif", noise(90, 90, seed=1))
+    tiff("a.tif", noise(30, 30), COARSE)
+    tiff("b.tif", noise(90, 90, seed=1))
     chunkify.convert(image="{channel}.tif", output="c.zarr", patch=8, align=True)
     assert "add --spacing finest" in capsys.readouterr().err
     case = only(convert(image="{channel}.tif", align=True, spacing="finest"))
@@ -112,7 +112,8 @@ def test_the_finest_spacing_keeps_the_finest_channel(capsys):
 
 @pytest.fixture
 def layers():
-    tiff("a.tif", noise(90, 90, dtype="f4")), tiff("soil.tif", SOIL, COARSE)
+    tiff("a.tif", noise(90, 90, dtype="f4"))
+    tiff("soil.tif", SOIL, COARSE)
     return convert(image="{channel}.tif", align=True, categorical="soil", patch=32)
 
 
@@ -152,7 +153,8 @@ def test_a_target_is_physical_and_nan_where_it_is_unknown(read_path):
 
     stored = noise(40, 40, seed=1)
     stored[:10] = -1
-    tiff("a.tif", noise(40, 40)), tiff("height.tif", stored, nodata=-1, edit=scaled)
+    tiff("a.tif", noise(40, 40))
+    tiff("height.tif", stored, nodata=-1, edit=scaled)
     store = convert(image="a.tif", target="height.tif", patch=16)
     expected = np.where(stored < 0, np.nan, stored * 0.01 - 2)
     loader = chunkify.Loader(
@@ -182,7 +184,8 @@ def test_a_cloud_mask_counts_in_statistics_and_windows():
     image, scene = noise(90, 90), np.full((30, 30), 4, "u1")
     scene[:10], scene[20:, 20:] = 9, 3
     clear = (scene == 4).repeat(3, 0).repeat(3, 1)
-    tiff("a.tif", np.where(clear, image, 30_000).astype("i2")), tiff("scl.tif", scene, COARSE)
+    tiff("a.tif", np.where(clear, image, 30_000).astype("i2"))
+    tiff("scl.tif", scene, COARSE)
     options = {"image": "a.tif", "mask": "scl.tif", "invalid": "3,8,9", "patch": 30}
     store = convert(**options)
     assert store.fields == ("image",)
@@ -200,11 +203,9 @@ def test_a_cloud_mask_counts_in_statistics_and_windows():
 
 def test_a_mask_that_is_a_band_of_the_image_in_a_manifest():
     bands = np.stack([noise(9, 9), np.eye(9, dtype="i2")])
-    (
-        tiff("a.tif", bands),
-        tiff("b.tif", bands),
-        Path("m.csv").write_text("file,qa\na.tif,a.tif\nb.tif,\n"),
-    )
+    tiff("a.tif", bands)
+    tiff("b.tif", bands)
+    Path("m.csv").write_text("file,qa\na.tif,a.tif\nb.tif,\n")
     options = {"manifest": "m.csv", "image": "file", "mask": "qa", "optional": "mask"}
     with pytest.raises(SourceError, match="--channels mask:band2"):
         convert(**options)
@@ -226,7 +227,8 @@ def test_percentiles(edge):
 
 def test_info_gives_bounds_and_points_out_a_collar():
     array = noise(2, 60, 80) * (np.add.outer(range(60), range(80)) > 45).astype("i2")
-    convert(tiff("a.tif", array)), convert("a.tif", "n.zarr", nodata=0)
+    convert(tiff("a.tif", array))
+    convert("a.tif", "n.zarr", nodata=0)
     convert(tiff("b.tif", noise(60, 80, high=4) - 1), "sparse.zarr")
     text = cli("info", "s.zarr").output
     assert "x 500000 to 500800, y 3999400 to 4000000 in EPSG:32633" in text

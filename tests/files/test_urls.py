@@ -124,9 +124,13 @@ def write_rasters():
         '0,-10</GeoTransform><VRTRasterBand dataType="Byte" band="1"><SimpleSource><SourceFilename '
         'relativeToVRT="1">../a.tif</SourceFilename></SimpleSource></VRTRasterBand></VRTDataset>'
     )
-    picture("d/e.jpg", array), picture("d/f.pgm", array)
-    tiff("d/g.tif", array), tiff("d/h.asc", array, driver="AAIGrid")
-    tiff("d/i.img", array, driver="ENVI"), picture("d/j.tif", array), picture("d/k.jpg", array)
+    picture("d/e.jpg", array)
+    picture("d/f.pgm", array)
+    tiff("d/g.tif", array)
+    tiff("d/h.asc", array, driver="AAIGrid")
+    tiff("d/i.img", array, driver="ENVI")
+    picture("d/j.tif", array)
+    picture("d/k.jpg", array)
     for name in ("j.tfw", "k.jgw"):
         Path("d", name).write_text("10\n0\n0\n-10\n500\n900\n")
     Path("d/g.tif.aux.xml").write_text(
@@ -197,7 +201,8 @@ def test_the_chips_job_by_manifest_and_by_pattern_and_its_updates(publish):
 
 def test_the_members_of_an_archive_in_fsspecs_form():
     _, patterns = pairs()
-    shutil.copytree("images", "d/images"), shutil.copytree("masks", "d/masks")
+    shutil.copytree("images", "d/images")
+    shutil.copytree("masks", "d/masks")
     chained = {key: f"zip://{own}::{zipped('d')}" for key, own in patterns.items()}
     assert_equal_stores(convert(**chained), convert(output="local.zarr", **patterns))
 
@@ -296,7 +301,9 @@ def test_secrets_are_used_but_never_stored_or_shown(way):
 
     write_rasters()
     with network.web_server(allows=allows) as port:
-        run("--dry-run"), run("--part", "1/2"), run()
+        run("--dry-run")
+        run("--part", "1/2")
+        run()
         assert chunkify.open("s.zarr")["g"]["image"].nodata == (3,)  # From its sidecar.
         before, secret[0] = files_of("s.zarr"), "SECRET2"
         run()
@@ -304,7 +311,8 @@ def test_secrets_are_used_but_never_stored_or_shown(way):
 
 
 def test_files_that_differ_only_in_their_query_stay_apart():
-    npy("0.npy", noise(9, 9)), npy("1.npy", noise(9, 9, seed=1))
+    npy("0.npy", noise(9, 9))
+    npy("1.npy", noise(9, 9, seed=1))
 
     def choose(request):
         shutil.copy(f"{request.path.partition('id=')[2][0]}.npy", "get.npy")
@@ -339,11 +347,13 @@ def test_presigned_urls_with_parts_and_on_dask(s3):
 
 def test_a_data_set_and_keypoints_by_url(publish):
     pairs(2)
-    shutil.copytree("images", "d/images"), shutil.copytree("masks", "d/masks")
+    shutil.copytree("images", "d/images")
+    shutil.copytree("masks", "d/masks")
     training = [{"image": f"./images/c{n}.nrrd", "label": f"./masks/c{n}_seg.nrrd"} for n in (0, 1)]
     described = {"modality": {"0": "CT"}, "labels": {"0": "air", "1": "a"}, "training": training}
     Path("d/dataset.json").write_text(json.dumps(described))
-    npy("d/c0.npy", np.ones((1, 3))), npy("d/c1.npy", np.full((1, 3), 2))
+    npy("d/c0.npy", np.ones((1, 3)))
+    npy("d/c1.npy", np.full((1, 3), 2))
     url, options = publish(), {"keypoint_coords": "index"}
     store = convert(f"{url}/dataset.json", keypoints=f"{url}/{{case}}.npy", **options)
     assert_equal_stores(store, convert("d/dataset.json", "local.zarr"))

@@ -23,10 +23,8 @@ from chunkify.runtime import resources
 @pytest.fixture
 def raster():
     """The options for one raster of many shards, and the files of a plain run."""
-    (
-        tiff("a.tif", noise(2, 400, 60, dtype="f4"), nodata=5),
-        tiff("l.tif", noise(400, 60, dtype="u1", high=4)),
-    )
+    tiff("a.tif", noise(2, 400, 60, dtype="f4"), nodata=5)
+    tiff("l.tif", noise(400, 60, dtype="u1", high=4))
     options = {"image": "a.tif", "label": "l.tif", "shards": "8,64"}
     convert(workers=1, **options)
     expected = files_of("s.zarr")
@@ -73,12 +71,14 @@ WRITERS = {
 def test_parts_read_each_header_once_unless_its_file_changes(suffix, headers_read):
     for n in range(12):
         WRITERS[suffix](f"in/{n}.{suffix}", noise(9, 9 + n))
-    convert("in", part="1/3"), convert("in", part="3/3")
+    convert("in", part="1/3")
+    convert("in", part="3/3")
     assert len(headers_read) == 12
     os.utime(f"in/5.{suffix}", (0, 0))
     convert("in", part="2/3")
     assert headers_read[12:] == [f"5.{suffix}"]
-    convert("in"), convert("in", "plain.zarr")
+    convert("in")
+    convert("in", "plain.zarr")
     assert [own.read_bytes() for own in shards_of()] == [
         own.read_bytes() for own in shards_of("plain.zarr")
     ]
@@ -141,7 +141,8 @@ def test_defaults_respect_affinity_cgroups_and_slurm(tmp_path, monkeypatch):
     assert resources.usable_cores() == 5
     monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "self")
     assert (resources.usable_cores(), resources.usable_memory()) == (3, 900_000_000)
-    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "2"), monkeypatch.setenv("SLURM_MEM_PER_CPU", "100")
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "2")
+    monkeypatch.setenv("SLURM_MEM_PER_CPU", "100")
     assert (resources.usable_cores(), resources.usable_memory()) == (2, 200 << 20)
 
 
@@ -150,7 +151,9 @@ def test_tasks_start_no_faster_than_memory_allows(memory, most, monkeypatch):
     active, seen, real = [], [], execution.run_task
 
     def watched(*arguments):
-        active.append(1), time.sleep(0.1), seen.append(len(active))
+        active.append(1)
+        time.sleep(0.1)
+        seen.append(len(active))
         result = real(*arguments)
         active.pop()
         return result
@@ -179,7 +182,8 @@ def test_a_killed_workers_task_is_run_again(raster):
                 Path("s.zarr/cases").glob("*")
             ):
                 time.sleep(0.001)
-            os.kill(victim, signal.SIGKILL), killed.append(len(shards_of()))
+            os.kill(victim, signal.SIGKILL)
+            killed.append(len(shards_of()))
 
         killer = threading.Thread(target=kill, daemon=True)
         killer.start()

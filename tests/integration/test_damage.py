@@ -71,7 +71,9 @@ def test_other_files_are_repaired_too(pattern, damage):
 def test_a_lost_root_loses_no_case_and_a_lost_index_no_file():
     arrays, patterns = pairs(1)[0], pairs(2)[1]
     convert(**patterns)
-    pairs(3), os.remove("images/c0.nrrd"), os.remove("masks/c0_seg.nrrd")
+    pairs(3)
+    os.remove("images/c0.nrrd")
+    os.remove("masks/c0_seg.nrrd")
     convert(**patterns)
     Path("s.zarr/zarr.json").write_text("")
     store = convert(repair=True, **patterns)
@@ -106,7 +108,8 @@ def test_repairing_a_stack_never_gives_an_old_reader_other_voxels():
     assert cli("verify", "s.zarr", "--sources").exit_code == 0
     with pytest.raises(DamagedStoreError, match="lacks a chunk"):
         old["5"]["image"][...]
-    flip(next(Path("s.zarr/stacks").rglob("c.*"))), os.remove("d/7.npy")
+    flip(next(Path("s.zarr/stacks").rglob("c.*")))
+    os.remove("d/7.npy")
     with pytest.raises(chunkify.SourceError, match="sources of 7 are gone"):
         convert("d", repair=True)
 

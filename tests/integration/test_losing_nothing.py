@@ -44,7 +44,8 @@ def test_an_unclosed_quote_prunes_nothing():
     ids=["replace", "keep both"],
 )
 def test_another_folder_with_the_same_names_is_refused(advice, expected):
-    save("north/001.npy", 1), save("south/001.npy", 2)
+    save("north/001.npy", 1)
+    save("south/001.npy", 2)
     convert("north")
     with pytest.raises(UsageError, match=r"north/001\.npy, and this run has .*south.*--prune"):
         convert("south")
@@ -54,9 +55,12 @@ def test_another_folder_with_the_same_names_is_refused(advice, expected):
 
 
 def test_a_copy_or_a_move_of_the_sources_is_no_other_folder():
-    save("a/001.npy", 1), shutil.copytree("a", "b")
-    convert("a"), convert("b")
-    shutil.rmtree("b"), save("c/001.npy", 3)
+    save("a/001.npy", 1)
+    shutil.copytree("a", "b")
+    convert("a")
+    convert("b")
+    shutil.rmtree("b")
+    save("c/001.npy", 3)
     convert("c")
     assert corners() == {"001": 3}
 
@@ -64,7 +68,8 @@ def test_a_copy_or_a_move_of_the_sources_is_no_other_folder():
 def test_equal_headers_do_not_hide_other_data_files():
     header = "NRRD0004\ntype: uchar\ndimension: 1\nsizes: 4\nencoding: raw\ndata file: x.raw\n"
     for folder in ("north", "south"):
-        os.mkdir(folder), Path(folder, "x.nhdr").write_text(header)
+        os.mkdir(folder)
+        Path(folder, "x.nhdr").write_text(header)
         Path(folder, "x.raw").write_text(folder[:4])
     convert("north")
     with pytest.raises(UsageError, match=r"north/x\.raw"):
@@ -72,14 +77,17 @@ def test_equal_headers_do_not_hide_other_data_files():
 
 
 def test_a_changed_case_keeps_its_attrs():
-    save("in/a.npy", 1), Path("a.csv").write_text("case,grade\na,3\n")
+    save("in/a.npy", 1)
+    Path("a.csv").write_text("case,grade\na,3\n")
     convert("in", attrs="a.csv")
     save("in/a.npy", 2, "i2")
     assert (convert("in")["a"].attrs, corners()) == ({"grade": 3}, {"a": 2})
 
 
 def test_attrs_stay_with_the_files_and_not_with_the_name():
-    save("north/a.npy", 1), save("south/a.npy", 2), Path("a.csv").write_text("case,grade\na,3\n")
+    save("north/a.npy", 1)
+    save("south/a.npy", 2)
+    Path("a.csv").write_text("case,grade\na,3\n")
     for output in ("both.zarr", "other.zarr"):
         convert("north", output, attrs="a.csv")
     both = convert(image="{case}/a.npy", output="both.zarr", prune=True)
@@ -94,7 +102,8 @@ def test_attrs_stay_with_the_files_and_not_with_the_name():
 
 def test_a_lost_mask_does_not_let_the_image_be_replaced():
     for value, folder in enumerate(("north", "south")):
-        save(f"{folder}/i/a.npy", value), save(f"{folder}/m/a.npy", 1)
+        save(f"{folder}/i/a.npy", value)
+        save(f"{folder}/m/a.npy", 1)
     convert(image="north/i/{case}.npy", label="north/m/{case}.npy")
     os.remove("north/m/a.npy")
     with pytest.raises(UsageError, match=r"north/i/a\.npy"):
@@ -118,8 +127,11 @@ def test_a_failed_overwrite_leaves_the_old_store(monkeypatch):
 @pytest.mark.parametrize("moment", ["after its header", "before its voxels"])
 @pytest.mark.parametrize("dtype", ["f4", "u2"], ids=["other size", "same size and time"])
 def test_a_source_replaced_during_a_run_is_not_stored(moment, dtype, monkeypatch):
-    save("in/a.npy", 1), save("in/z.npy", -7, "i2"), save("new.npy", 40_000, dtype)
-    os.utime("in/z.npy", (1, 1)), os.utime("new.npy", (1, 1))
+    save("in/a.npy", 1)
+    save("in/z.npy", -7, "i2")
+    save("new.npy", 40_000, dtype)
+    os.utime("in/z.npy", (1, 1))
+    os.utime("new.npy", (1, 1))
     module, name = (assembly.Assembler, "plan") if "header" in moment else (run, "execute")
     real = getattr(module, name)
 
@@ -140,7 +152,9 @@ def test_repair_mends_sources_that_changed_at_the_same_size_and_time(count):
     for n in range(count):
         os.utime(save(f"in/{n}.npy", n), (1, 1))
     old = convert("in")
-    os.rename("in/0.npy", "t"), os.rename("in/1.npy", "in/0.npy"), os.rename("t", "in/1.npy")
+    os.rename("in/0.npy", "t")
+    os.rename("in/1.npy", "in/0.npy")
+    os.rename("t", "in/1.npy")
     assert "--repair" in cli("verify", "s.zarr", "--sources").stderr
     new = convert("in", repair=True)
     assert [store["0"]["image"][0, 0, 0] for store in (old, new)] == [0, 1]
@@ -149,9 +163,11 @@ def test_repair_mends_sources_that_changed_at_the_same_size_and_time(count):
 
 @pytest.mark.parametrize("move", [shutil.copy2, shutil.copyfile], ids=["same times", "new times"])
 def test_sources_that_moved_with_the_store_are_found(move):
-    save("old/data/a.npy", 1), save("elsewhere/a.npy", 2)
+    save("old/data/a.npy", 1)
+    save("elsewhere/a.npy", 2)
     convert(image="old/data/a.npy", label="elsewhere/a.npy", output="old/stores/s.zarr")
-    shutil.copytree("old", "far/new", copy_function=move), shutil.rmtree("old")
+    shutil.copytree("old", "far/new", copy_function=move)
+    shutil.rmtree("old")
     assert cli("verify", "far/new/stores/s.zarr", "--sources").exit_code == 0
     with pytest.raises(UsageError, match="is a source of this store"):
         chunkify.export("far/new/stores/s.zarr", "far/new/data/a.npy", overwrite=True)

@@ -64,7 +64,8 @@ def test_the_strictest_ome_validator():
 @pytest.fixture(params=[UTM, UTM * rasterio.Affine.rotation(20)], ids=["north-up", "rotated"])
 def raster_case(request):
     label = noise(30, 40, dtype="u1", high=4) - 1
-    tiff("a.tif", noise(2, 30, 40), request.param, nodata=7), tiff("l.tif", label, request.param)
+    tiff("a.tif", noise(2, 30, 40), request.param, nodata=7)
+    tiff("l.tif", label, request.param)
     return only(convert(image="a.tif", label="l.tif"))
 
 
@@ -145,7 +146,8 @@ def test_a_resampled_label_is_exported_on_its_own_grid(options):
     label = np.ones((90, 100), "u1")
     label[20:60, 30:80] = 4
     store = convert(label=tiff("a.tif", label), **options)
-    chunkify.export(store, "b.tif"), chunkify.export(store, "c.tif", grid="store")
+    chunkify.export(store, "b.tif")
+    chunkify.export(store, "c.tif", grid="store")
     with rasterio.open("b.tif") as source_grid, rasterio.open("c.tif") as store_grid:
         assert (source_grid.transform, source_grid.crs.to_epsg(), store_grid.transform) == (
             UTM,

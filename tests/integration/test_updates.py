@@ -121,14 +121,18 @@ def test_every_file_is_synced_before_the_root_names_it(monkeypatch):
     synced, unsynced, fsync, replace = set(), set(), os.fsync, os.replace
 
     def record_sync(file):
-        synced.add(os.fstat(file).st_ino), unsynced.discard(os.fstat(file).st_ino), fsync(file)
+        synced.add(os.fstat(file).st_ino)
+        unsynced.discard(os.fstat(file).st_ino)
+        fsync(file)
 
     def record_rename(source, target):
         assert os.stat(source).st_ino in synced
         assert target != Path("s.zarr/zarr.json").absolute() or not unsynced
-        replace(source, target), unsynced.add(target.parent.stat().st_ino)
+        replace(source, target)
+        unsynced.add(target.parent.stat().st_ino)
 
-    monkeypatch.setattr(os, "fsync", record_sync), monkeypatch.setattr(os, "replace", record_rename)
+    monkeypatch.setattr(os, "fsync", record_sync)
+    monkeypatch.setattr(os, "replace", record_rename)
     convert(**pairs()[1], workers=1)
     assert {mark[0] for path, mark in inodes().items() if path.name != "lock"} <= synced
 
@@ -177,7 +181,9 @@ def test_a_rerun_converts_only_what_changed_and_readers_keep_their_revision():
     old, pickled = values(first), pickle.dumps(first)
     convert("d")
     assert inodes() == marks
-    tiff("d/a.tif", noise(9, 9, seed=1)), tiff("d/e.tif", noise(9, 9)), os.remove("d/c.tif")
+    tiff("d/a.tif", noise(9, 9, seed=1))
+    tiff("d/e.tif", noise(9, 9))
+    os.remove("d/c.tif")
     second = convert("d")
     assert list(second) == ["a", "b", "c", "e"]
     assert [values(second)[name] == old[name] for name in "abc"] == [False, True, True]
@@ -208,7 +214,8 @@ def test_sources_on_another_drive():
     folder = Path(os.environ["CHUNKIFY_OTHER_DRIVE"])
     assert folder.drive != Path.cwd().drive
     image, label = noise(9, 9), noise(9, 9, dtype="u1", high=3)
-    tiff(folder / "a_image.tif", image), tiff(folder / "a_label.tif", label)
+    tiff(folder / "a_image.tif", image)
+    tiff(folder / "a_label.tif", label)
     patterns = {role: str(folder / f"{{case}}_{role}.tif") for role in ("image", "label")}
     case, marks = convert(**patterns)["a"], inodes()
     np.testing.assert_array_equal([case["image"][0], case["label"][0]], [image, label])
@@ -270,10 +277,8 @@ def test_many_small_cases_are_stacked_and_more_can_be_added():
     def add(numbers):
         for n in numbers:
             transform = rasterio.Affine(10, 0, 100 * n, 0, -10, 0)
-            (
-                tiff(f"i/{n}.tif", noise(2, 8, 8, seed=n), transform),
-                tiff(f"l/{n}.tif", noise(8, 8, dtype="u1", high=3, seed=n), transform),
-            )
+            tiff(f"i/{n}.tif", noise(2, 8, 8, seed=n), transform)
+            tiff(f"l/{n}.tif", noise(8, 8, dtype="u1", high=3, seed=n), transform)
         return convert(image="i/{case}.tif", label="l/{case}.tif")
 
     add(range(40))

@@ -161,7 +161,9 @@ def test_a_forked_child_cannot_continue_a_loop_but_can_begin_one(store):
     loader = Loader(store, RandomWindows(500))
     next(iterator := iter(loader))
     process = multiprocessing.get_context("fork").Process(target=child)
-    process.start(), process.join(60), process.kill()
+    process.start()
+    process.join(60)
+    process.kill()
     assert (process.exitcode, len(list(iterator))) == (0, 499)
 
 

@@ -89,7 +89,8 @@ def test_scales_are_applied_before_pooling():
         file.scales, file.offsets = [0.5], [-10]
 
     real = noise(20, 20)
-    tiff("d/a.tif", real), tiff("d/b.tif", (real + 10) * 2, edit=scaled)
+    tiff("d/a.tif", real)
+    tiff("d/b.tif", (real + 10) * 2, edit=scaled)
     expected = (real - real.mean()) / real.std()
     np.testing.assert_allclose(
         whole_images(convert("d"), "zscore")[:, 0], [expected] * 2, atol=1e-5

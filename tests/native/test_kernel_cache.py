@@ -46,7 +46,9 @@ def test_eight_processes_compile_eight_types_at_once():
 def test_a_damaged_entry_costs_only_a_compilation():
     means_and_compilations(*TYPES[:5])
     empty, cut, flipped, swapped, other = Path("cache").rglob("*.nbc")
-    os.truncate(empty, 0), os.truncate(cut, 1000), swapped.write_bytes(other.read_bytes())
+    os.truncate(empty, 0)
+    os.truncate(cut, 1000)
+    swapped.write_bytes(other.read_bytes())
     data = bytearray(flipped.read_bytes())
     data[len(data) // 2] ^= 1
     flipped.write_bytes(data)

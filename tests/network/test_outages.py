@@ -34,7 +34,8 @@ def test_a_failed_range_is_read_again(remote, hasty, fault):
     array = noise(64, 64)
     convert(npy("a.npy", array), remote.output, chunks=8)
     field = chunkify.open(remote.url)["a"]["image"]
-    field[0, 0, 0], remote.proxy.requests.clear()
+    field[0, 0, 0]
+    remote.proxy.requests.clear()
     remote.proxy.fail(fault, times=3)
     np.testing.assert_array_equal(field[0, 32:], array[32:])
     assert len(remote.proxy.requests) == 2 + 3

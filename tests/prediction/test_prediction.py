@@ -224,7 +224,8 @@ def test_regions_become_classes_again():
 
 
 def test_targets_are_no_inputs_and_class_layers_go_in_as_they_are():
-    tiff("d/a.tif", noise(9, 9)), tiff("d/soil.tif", soil := noise(9, 9, seed=1, high=4))
+    tiff("d/a.tif", noise(9, 9))
+    tiff("d/soil.tif", soil := noise(9, 9, seed=1, high=4))
     store = convert(image="d/{channel}.tif", target=tiff("t.tif", soil), categorical="soil")
     found = run(lambda x: x, store, normalize=chunkify.Normalize.fit(store))
     assert len(found) == 2 and abs(found[0].mean()) < 1e-5
@@ -283,7 +284,8 @@ def test_scores_on_the_source_grid_equal_simpleitks(options, small_blocks):
     volume("turned.nrrd", noise(22, 40, 40), direction=TURN, spacing=(2, 2, 3), origin=(10, 5, 27))
     store = convert(volume("a.nrrd", noise(20, 24, 28, dtype="f4")), **options)
     predict(lambda x: torch.cat([x, -x], 1), store, "p.zarr", grid="source", quiet=True)
-    chunkify.export(store, "store.nrrd", grid="store"), chunkify.export("p.zarr", "out.nrrd")
+    chunkify.export(store, "store.nrrd", grid="store")
+    chunkify.export("p.zarr", "out.nrrd")
     found = sitk.ReadImage("out.nrrd")
     assert found.GetSpacing() == (1, 2, 3) and (
         "crop" in options or found.GetSize() == (28, 24, 20)

@@ -93,10 +93,8 @@ def test_what_cannot_be_drawn_is_refused(store):
 
 def test_the_commands_take_the_preset():
     convert(**pairs()[1])
-    (
-        cli("preview", "s.zarr", "-o", "a.png"),
-        cli("preview", "s.zarr", "-o", "b.png", "--augment", "nnunet"),
-    )
+    cli("preview", "s.zarr", "-o", "a.png")
+    cli("preview", "s.zarr", "-o", "b.png", "--augment", "nnunet")
     assert not np.array_equal(Image.open("a.png"), Image.open("b.png"))
     assert (
         "augmented as nnunet"

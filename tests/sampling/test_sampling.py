@@ -33,7 +33,8 @@ def test_a_shuffle_is_a_permutation(count):
 
 
 def test_random_windows_are_uniform_and_weighted():
-    npy("d/large.npy", noise(11, 27)), npy("d/small.npy", noise(3, 9))
+    npy("d/large.npy", noise(11, 27))
+    npy("d/small.npy", noise(3, 9))
     store = convert("d")
     found = collections.Counter(windows_of([everything(store, RandomWindows(16000, seed=0))]))
     assert set(found) == {("large", (y, x)) for y in range(4) for x in range(20)} | {
@@ -111,7 +112,8 @@ def test_min_valid_is_exact_even_when_data_is_rare(share):
 
 @pytest.mark.parametrize("overlap", [0, 0.5, (0.25, 0.9)])
 def test_a_grid_covers_every_voxel(overlap):
-    npy("d/a.npy", noise(21, 16)), npy("d/b.npy", noise(5, 30))
+    npy("d/a.npy", noise(21, 16))
+    npy("d/b.npy", noise(5, 30))
     store = convert("d")
     seen = {name: np.zeros(case.shape, int) for name, case in store.items()}
     for name, (y, x) in windows_of(Loader(store, GridWindows(overlap), 7)):

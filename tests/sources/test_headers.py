@@ -101,7 +101,8 @@ def test_a_label_that_nibabel_spread_over_bytes():
 def write_two_forms(codes=(1, 2), unit="mm"):
     image, moved = nibabel.Nifti1Image(noise(20, 20, 20), np.eye(4)), np.diag([1.0, -1, 1, 1])
     moved[:3, 3] = 4, 15, 3
-    image.set_qform(np.eye(4), codes[0]), image.set_sform(moved, codes[1])
+    image.set_qform(np.eye(4), codes[0])
+    image.set_sform(moved, codes[1])
     image.header.set_xyzt_units(unit)
     nibabel.save(image, "a.nii")
     return "a.nii"

@@ -89,7 +89,9 @@ def test_a_grey_mask_in_rgb_and_a_coloured_one():
 
 def test_palettes_that_disagree_warn_and_colours_mend_it():
     mask = DISC.astype("u1")
-    picture("a.jpg", PHOTO), picture("b.jpg", PHOTO), picture("a.png", mask, palette=[BLACK, RED])
+    picture("a.jpg", PHOTO)
+    picture("b.jpg", PHOTO)
+    picture("a.png", mask, palette=[BLACK, RED])
     options = {"image": "{case}.jpg", "label": "{case}.png", "overwrite": True}
     picture("b.png", mask, palette=[BLACK, RED, BLUE])
     convert(**options)  # One is only longer.

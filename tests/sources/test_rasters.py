@@ -81,10 +81,8 @@ def test_bands_keep_their_own_nodata_scale_name_and_type(read_path):
 
     first, second = noise(9, 9, dtype="u2"), noise(9, 9, dtype="f4", seed=1)
     first[0], second[1], second[2, 2] = 0, -3.4e38, np.nan
-    (
-        tiff("b/layer2.tif", first, nodata=0, edit=scaled),
-        tiff("b/layer10.tif", second, nodata=-3.4e38),
-    )
+    tiff("b/layer2.tif", first, nodata=0, edit=scaled)
+    tiff("b/layer10.tif", second, nodata=-3.4e38)
     store = convert(image="b/{channel}.tif")
     field = store["b"]["image"]
     assert (field.channels, field.dtype, field.scale, field.offset) == (
@@ -113,7 +111,8 @@ def test_a_vrt_of_mixed_types_is_promoted_or_refused():
     field = only(convert("a.vrt", channels="Int16,Byte"))["image"]
     assert (field.dtype, field.channels) == ("i2", ("Int16", "Byte"))
     np.testing.assert_array_equal(field[...], arrays[::-1])
-    tiff("w/a.tif", noise(9, 9, dtype="u8")), tiff("w/b.tif", noise(9, 9, dtype="i8"))
+    tiff("w/a.tif", noise(9, 9, dtype="u8"))
+    tiff("w/b.tif", noise(9, 9, dtype="i8"))
     with pytest.raises(SourceError, match="no one type"):
         convert(image="w/{channel}.tif", output="w.zarr")
 

@@ -70,7 +70,8 @@ def test_spacenet_equals_the_mask_beside_it(samples, suffix, to):
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_names_are_burnt_in_any_format_crs_and_slabs(suffix, to, is_large, monkeypatch):
     if is_large:
-        monkeypatch.setattr(vectors, "_SCANNED_BYTES", 0), monkeypatch.setattr(vectors, "_PAGE", 1)
+        monkeypatch.setattr(vectors, "_SCANNED_BYTES", 0)
+        monkeypatch.setattr(vectors, "_PAGE", 1)
     shapes = [disc(20, 20, 12) - disc(20, 20, 4), disc(60, 40), disc(78, 2), disc(300, 300)]
     write(f"v.{suffix}", shapes, to=to, Kind=["roof", "étang", "roof", "far"])
     store = convert(image="a.tif", label=f"v.{suffix}", burn="kind", shards="8,32")
@@ -106,14 +107,14 @@ def test_shapes_are_burnt_on_the_final_grid_and_classes_are_chosen():
 
 
 def test_a_file_for_each_case_for_each_class_or_for_all():
-    (
-        os.rename("a.tif", "0.tif"),
-        tiff("1.tif", noise(60, 80), UTM * rasterio.Affine.translation(80, 0)),
-    )
+    os.rename("a.tif", "0.tif")
+    tiff("1.tif", noise(60, 80), UTM * rasterio.Affine.translation(80, 0))
     shapes = [disc(78, 20), disc(20, 40)]
-    write("all.shp", shapes[:1]), write("0.geojson", shapes[:1], kind=["roof"])
+    write("all.shp", shapes[:1])
+    write("0.geojson", shapes[:1], kind=["roof"])
     Path("1.geojson").write_text('{"type": "FeatureCollection", "features": []}')
-    write("class_road.gpkg", shapes[1:]), write("class_roof.gpkg", shapes[:1])
+    write("class_road.gpkg", shapes[1:])
+    write("class_roof.gpkg", shapes[:1])
     shared = convert(image="{case}.tif", label="all.shp")
     each = convert(output="e.zarr", image="{case}.tif", label="{case}.geojson", burn="kind")
     merged = convert(output="m.zarr", image="{case}.tif", label="class_{class}.gpkg")
@@ -182,10 +183,8 @@ def test_mistakes_are_named():
     refused("counts as longitude and latitude.*ogr2ogr -a_srs", "bare.geojson")
     write("v.gpkg", [disc(9, 9)] * 2, height=[1.5, 2], kind=["a", None], layer="one")
     refused("no column 'knid'. Did you mean 'kind'", "v.gpkg", burn="knid")
-    (
-        refused("'height' is 1.5", "v.gpkg", burn="height"),
-        refused("'kind' is empty", "v.gpkg", burn="kind"),
-    )
+    refused("'height' is 1.5", "v.gpkg", burn="height")
+    refused("'kind' is empty", "v.gpkg", burn="kind")
     write("v.gpkg", [disc(40, 40)], layer="two")
     refused(r"2 layers of shapes \(one, two\).*--array label:NAME", "v.gpkg")
     assert only(convert(output="t.zarr", image="a.tif", label="v.gpkg", array="label:two"))[

@@ -97,7 +97,8 @@ def test_nrrd_encodings_and_skips(encoding, endian, detached):
 @pytest.mark.parametrize("space", ["left-posterior-superior", "right-anterior-superior", "LAS"])
 def test_nrrd_channel_axis_and_space(axis, space):
     array, kinds, directions = ramp(4, 5, 6, 7), ["domain"] * 3, ["(0, 2,0)", "(1,0,0)", "(0,0,3)"]
-    kinds.insert(axis, "list"), directions.insert(axis, "none")
+    kinds.insert(axis, "list")
+    directions.insert(axis, "none")
     geometry = {"space": space, "space_directions": " ".join(directions), "space_origin": "(4,5,6)"}
     path = raw_nrrd("a.nrrd", array, "gzip", kinds=" ".join(kinds), **geometry)
     case = only(convert(path, patch=2, shards=2))
@@ -267,7 +268,8 @@ def test_npy_in_any_order(dtype, order, axis):
 
 def test_npz_and_refused_arrays():
     array = ramp(6, 7)
-    np.savez_compressed("one.npz", array), np.savez("two.npz", a=array + 1, b=array)
+    np.savez_compressed("one.npz", array)
+    np.savez("two.npz", a=array + 1, b=array)
     np.testing.assert_array_equal(only(convert("one.npz", "1.zarr"))["image"][0], array)
     np.testing.assert_array_equal(only(convert("two.npz", "2.zarr", array="b"))["image"][0], array)
     refusals = {

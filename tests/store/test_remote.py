@@ -41,7 +41,9 @@ def test_a_forked_worker_reads_after_its_parent(bucket):
     store = convert(output=f"{bucket}/fork.zarr", **patterns)
     check_batches(store, arrays)
     child = multiprocessing.get_context("fork").Process(target=check_batches, args=(store, arrays))
-    child.start(), child.join(60), child.kill()
+    child.start()
+    child.join(60)
+    child.kill()
     assert child.exitcode == 0
 
 
@@ -62,7 +64,8 @@ def test_ranges_are_merged(remote):
     array = noise(64, 64)
     convert(npy("a.npy", array), remote.output, chunks=8)
     field = chunkify.open(remote.url)["a"]["image"]
-    field[0, 0, 0], remote.proxy.requests.clear()
+    field[0, 0, 0]
+    remote.proxy.requests.clear()
     np.testing.assert_array_equal(field[0], array)
     assert len(remote.proxy.requests) == 2  # The chunks, and the seal.
 
