@@ -33,18 +33,18 @@ def around_gaps(plane, function):
 
 def blur(plane, sigma, radius, axes=None):
     options = {"mode": "mirror", "radius": radius, "axes": axes}
-    return around_gaps(plane, lambda own: ndimage.gaussian_filter(own, sigma, **options))
+    return around_gaps(plane, lambda values: ndimage.gaussian_filter(values, sigma, **options))
 
 
 def low_resolution(plane, factor):
-    def down_and_up(own):
-        shape = [max(1, round(n * factor)) for n in own.shape]
+    def down_and_up(values):
+        shape = [max(1, round(n * factor)) for n in values.shape]
         picks = [
             ((np.arange(m) + 0.5) * n / m + 1e-9).astype(int)
-            for m, n in zip(shape, own.shape, strict=True)
+            for m, n in zip(shape, values.shape, strict=True)
         ]
-        zoom = np.divide(own.shape, shape)
-        return ndimage.zoom(own[np.ix_(*picks)], zoom, order=1, mode="nearest", grid_mode=True)
+        zoom = np.divide(values.shape, shape)
+        return ndimage.zoom(values[np.ix_(*picks)], zoom, order=1, mode="nearest", grid_mode=True)
 
     return around_gaps(plane, down_and_up)
 

@@ -36,7 +36,7 @@ def loader_of(store, steps=EVERY_STEP, batch_size=4, **options):
 
 def joined(batches):
     batches = list(batches)
-    return {key: np.concatenate([own[key] for own in batches]) for key in batches[0]}
+    return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
 
 
 def digest_of(samples):
@@ -214,6 +214,6 @@ def test_a_window_of_one_slice_stays_in_it(size, steps):
     store = convert(image=npy("a.npy", slices), label="a.npy")
     steps = A.nnunet(size).steps[:2] if steps == "nnunet" else steps
     batch = batch_of(store, steps, 40, size, valid=True)
-    own = batch["start"][:, size.index(1)].reshape(-1, 1, 1, 1, 1)
+    slice_index = batch["start"][:, size.index(1)].reshape(-1, 1, 1, 1, 1)
     for key in ("image", "label"):
-        assert np.abs(batch[key] - own)[batch["valid"]].max() < 1e-4
+        assert np.abs(batch[key] - slice_index)[batch["valid"]].max() < 1e-4

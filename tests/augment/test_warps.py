@@ -60,7 +60,7 @@ def test_any_warp_equals_scipy(seed, read_path):
         found = {key: np.moveaxis(batch[key][row], -1 if last else 0, 0) for key in keys}
         where = warping.places(matrix, size)
         clear = warping.is_clear(where)
-        expected = np.stack([warping.linear(own.astype(float), where, -5) for own in image])
+        expected = np.stack([warping.linear(channel.astype(float), where, -5) for channel in image])
         np.testing.assert_allclose(found["image"][:, clear], expected[:, clear], atol=0.05)
         np.testing.assert_array_equal(found["valid"][0, clear], (expected >= 0).all(axis=0)[clear])
         classes, leads = warping.nearest(label, where, 9), True
@@ -220,7 +220,9 @@ def test_a_resized_crop_is_pillows_and_does_not_alias(shape, read_path):
 def test_the_windows_are_those_without_augmenting():
     store = convert(**pairs()[1])
     windows = RandomWindows(40, foreground=0.5)
-    plain, augmented = (Loader(store, windows, 8, seed=1, augment=own) for own in (None, "nnunet"))
+    plain, augmented = (
+        Loader(store, windows, 8, seed=1, augment=augment) for augment in (None, "nnunet")
+    )
     assert windows_of(plain) == windows_of(augmented)
 
 

@@ -37,8 +37,8 @@ def surface():
 
     flags = [
         f"chunkify {name} {' '.join(p.opts)}"
-        for name, own in main.commands.items()
-        for p in own.params
+        for name, command in main.commands.items()
+        for p in command.params
     ]
     modules = chunkify, chunkify.augment, chunkify.torch
     return [*(line for module in modules for line in public_surface(module)), *flags]
@@ -153,7 +153,9 @@ def test_info_points_out_what_will_hurt_and_stays_short():
     assert text.count("\n") < 30
     values = np.concatenate([np.ones(243), *(image.ravel() for image, _ in arrays.values())])
     assert data["fields"]["image"]["channels"][0]["std"] == pytest.approx(values.std())
-    assert [(own["voxels"], own["cases"]) for own in data["fields"]["label"]["classes"][1:]] == [
+    assert [
+        (entry["voxels"], entry["cases"]) for entry in data["fields"]["label"]["classes"][1:]
+    ] == [
         (5760, 40),
         (40, 40),
     ]

@@ -57,7 +57,7 @@ def test_an_nnunet_data_set(nnunet):
     np.testing.assert_array_equal(store["a_1"]["image"][1], noise(6, 8, 8, seed=1))
     assert store.classes == {0: "background", 1: "1", 2: "2", 3: "enhancing"}
     assert [list(val) for _, val in store.folds(by="fold")] == [["a_0", "a_3"], ["a_1", "a_2"]]
-    regions = np.stack([np.isin(label, own) for own in ((1, 2, 3), (2, 3), 3)])
+    regions = np.stack([np.isin(label, members) for members in ((1, 2, 3), (2, 3), 3)])
     batch = first(store, regions=store.regions, label_fill=255)
     np.testing.assert_array_equal(batch["label"][0], np.where(label == 4, 255, regions))
     assert cli("verify", "s.zarr", "--sources").exit_code == 0 and format_of() == 3

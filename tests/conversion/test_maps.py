@@ -233,7 +233,7 @@ def test_info_gives_bounds_and_points_out_a_collar():
     text = cli("info", "s.zarr").output
     assert "x 500000 to 500800, y 3999400 to 4000000 in EPSG:32633" in text
     assert "border of zeros" in text and "--nodata 0" in text
-    assert all("border" not in cli("info", own).output for own in ("n.zarr", "sparse.zarr"))
+    assert all("border" not in cli("info", path).output for path in ("n.zarr", "sparse.zarr"))
 
 
 def test_a_shared_label_gives_no_warning_and_counts_once():
@@ -242,7 +242,7 @@ def test_a_shared_label_gives_no_warning_and_counts_once():
         tiff(f"s/{n}.tif", noise(20, 20), UTM * Affine.translation(20 * n, 0))
     convert(image="s/{case}.tif", label="cover.tif")
     sizes = json.loads(cli("info", "s.zarr", "--json").output)["bytes"]
-    assert sizes["sources"] == sum(own.stat().st_size for own in Path().rglob("*.tif"))
+    assert sizes["sources"] == sum(path.stat().st_size for path in Path().rglob("*.tif"))
 
 
 def test_a_geotiff_is_a_cog_with_its_palette_and_names():
@@ -262,7 +262,7 @@ def test_a_geotiff_is_a_cog_with_its_palette_and_names():
     assert json.loads(described)["bands"][0]["categories"][10::10] == ["oak & <ash>", "bog"]
     assert convert(label="out/b.tif", output="t.zarr").classes == store.classes
     chunkify.export(convert(tiff("c.tif", noise(9, 9)), "u.zarr"), "out/b.tif", overwrite=True)
-    assert [own.name for own in Path("out").iterdir()] == ["b.tif"]
+    assert [path.name for path in Path("out").iterdir()] == ["b.tif"]
 
 
 def test_a_vrt_mosaics_tiles():

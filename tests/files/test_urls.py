@@ -183,7 +183,9 @@ def test_the_chips_job_by_manifest_and_by_pattern_and_its_updates(publish):
 
     def by_pattern(root, output):
         patterns = {"image": "{case}/{channel}.tif", "label": "{case}/label.tif"}
-        return convert(output=output, **{key: f"{root}/{own}" for key, own in patterns.items()})
+        return convert(
+            output=output, **{key: f"{root}/{pattern}" for key, pattern in patterns.items()}
+        )
 
     assert_equal_stores(by_pattern(url, "p.zarr"), by_pattern("d", "q.zarr"))
     size, values = (
@@ -203,7 +205,7 @@ def test_the_members_of_an_archive_in_fsspecs_form():
     _, patterns = pairs()
     shutil.copytree("images", "d/images")
     shutil.copytree("masks", "d/masks")
-    chained = {key: f"zip://{own}::{zipped('d')}" for key, own in patterns.items()}
+    chained = {key: f"zip://{pattern}::{zipped('d')}" for key, pattern in patterns.items()}
     assert_equal_stores(convert(**chained), convert(output="local.zarr", **patterns))
 
 
@@ -333,7 +335,7 @@ def test_presigned_urls_with_parts_and_on_dask(s3):
     options, url = write_chips(4), s3.url.removesuffix(".zarr")
     files, names = upload("d", url), ("B02", "B03", "label")
     rows = [
-        [f"c{n}", *(files.url(f"{url}/{n}/{own}.tif") for own in names), str(n % 2)]
+        [f"c{n}", *(files.url(f"{url}/{n}/{name}.tif") for name in names), str(n % 2)]
         for n in range(4)
     ]
     Path("m.csv").write_text("\n".join(map(",".join, [["chip", *names, "fold"], *rows])))
@@ -363,15 +365,15 @@ def test_a_data_set_and_keypoints_by_url(publish):
 def test_an_ome_tiff_in_several_files(publish):
     array, uuids = noise(2, 20, 24, dtype="u2"), ["urn:uuid:1", "urn:uuid:2"]
     planes = "".join(
-        f'<TiffData FirstZ="{z}" IFD="0" PlaneCount="1"><UUID FileName="{z}.ome.tif">{own}</UUID>'
+        f'<TiffData FirstZ="{z}" IFD="0" PlaneCount="1"><UUID FileName="{z}.ome.tif">{urn}</UUID>'
         "</TiffData>"
-        for z, own in enumerate(uuids)
+        for z, urn in enumerate(uuids)
     )
     Path("d").mkdir()
-    for z, own in enumerate(uuids):
+    for z, urn in enumerate(uuids):
         text = (
             f'<?xml version="1.0"?><OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" '
-            f'UUID="{own}"><Image ID="Image:0"><Pixels ID="Pixels:0" DimensionOrder="XYZCT" '
+            f'UUID="{urn}"><Image ID="Image:0"><Pixels ID="Pixels:0" DimensionOrder="XYZCT" '
             f'Type="uint16" SizeX="24" SizeY="20" SizeZ="2" SizeC="1" SizeT="1"><Channel '
             f'ID="Channel:0" SamplesPerPixel="1"/>{planes}</Pixels></Image></OME>'
         )

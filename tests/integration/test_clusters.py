@@ -79,8 +79,8 @@ def test_parts_read_each_header_once_unless_its_file_changes(suffix, headers_rea
     assert headers_read[12:] == [f"5.{suffix}"]
     convert("in")
     convert("in", "plain.zarr")
-    assert [own.read_bytes() for own in shards_of()] == [
-        own.read_bytes() for own in shards_of("plain.zarr")
+    assert [shard.read_bytes() for shard in shards_of()] == [
+        shard.read_bytes() for shard in shards_of("plain.zarr")
     ]
     assert not Path("s.zarr/_chunkify/scratch").exists()
 

@@ -65,7 +65,7 @@ def test_other_files_are_repaired_too(pattern, damage):
         warnings.simplefilter("always", chunkify.ChunkifyWarning)
         convert(repair=True, **patterns)
     assert files_of("s.zarr") == clean
-    assert any("index of" in str(own.message) for own in caught) == ("index" in pattern)
+    assert any("index of" in str(warning.message) for warning in caught) == ("index" in pattern)
 
 
 def test_a_lost_root_loses_no_case_and_a_lost_index_no_file():

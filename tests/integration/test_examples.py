@@ -63,7 +63,8 @@ def test_the_snippets_of_a_page_run(page):
         cli("convert", "--config", f"configs/{job}.toml")
     blocks = re.findall(r"```(sh|python)\n(.*?)```", page.read_text(), re.DOTALL)
     shell, code = (
-        "\n".join(text for kind, text in blocks if kind == own) for own in ("sh", "python")
+        "\n".join(text for kind, text in blocks if kind == language)
+        for language in ("sh", "python")
     )
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     assert subprocess.run(["bash", "-ec", shell], env=os.environ | {"PATH": path}).returncode == 0

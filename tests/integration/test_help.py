@@ -51,7 +51,10 @@ def test_each_argument_is_described_and_the_example_runs(item):
 
 def test_the_two_loaders_have_the_same_defaults():
     ours, theirs = (
-        {name: own.default for name, own in inspect.signature(loader).parameters.items()}
+        {
+            name: parameter.default
+            for name, parameter in inspect.signature(loader).parameters.items()
+        }
         for loader in (chunkify.Loader, chunkify.torch.PatchLoader)
     )
     assert theirs == ours | {"device": None}
@@ -59,5 +62,5 @@ def test_the_two_loaders_have_the_same_defaults():
 
 def test_the_options_of_convert_are_grouped_by_purpose():
     sections = re.split(r"\n\n(?=\S)", cli("convert", "--help").stdout)
-    [grid] = [own for own in sections if own.startswith("Bringing them to one grid")]
+    [grid] = [section for section in sections if section.startswith("Bringing them to one grid")]
     assert ("--spacing" in grid, "--workers" in grid) == (True, False)

@@ -43,7 +43,10 @@ def test_an_odd_cell_is_named_where_it_is_used(store):
 def test_all_attrs_means_those_of_every_case(store):
     with pytest.warns(ChunkifyWarning) as caught:
         assert {"age", "target"} & first(store, attrs=True).keys() == {"target"}
-    assert ["'age' is empty for case 'a'" in str(own.message) for own in caught] == [True, False]
+    assert ["'age' is empty for case 'a'" in str(warning.message) for warning in caught] == [
+        True,
+        False,
+    ]
     with pytest.warns(ChunkifyWarning, match="'dose' of case 'b'"):
         assert first(store.select(["b", "c"]), attrs=True)["age"].tolist() == [50]
 
@@ -65,8 +68,8 @@ def test_a_point_goes_to_the_first_scene_that_has_data_there():
 
 def labelled(nodata=None, **labels):
     files = {
-        name: tiff(f"{name}.tif", np.resize(np.array(own, "u1"), (8, 8)), nodata=nodata)
-        for name, own in labels.items()
+        name: tiff(f"{name}.tif", np.resize(np.array(values, "u1"), (8, 8)), nodata=nodata)
+        for name, values in labels.items()
     }
     return convert(image=tiff("a.tif", noise(8, 8)), label=files)
 
@@ -183,7 +186,7 @@ def helper():
 
 
 def scheduled(sample):
-    return {"drawn": helper(), "own": GENERATOR.random(), "strength": STRENGTH}
+    return {"drawn": helper(), "drawn_directly": GENERATOR.random(), "strength": STRENGTH}
 
 
 def counting(sample):
@@ -276,4 +279,6 @@ def test_many_channels_and_many_ids():
     ids = npy("ids.npy", np.arange(10_000, dtype="i4").reshape(100, 100) // 2)
     convert(image=ids, label=ids, output="t.zarr")
     classes = json.loads(cli("info", "t.zarr", "--json").stdout)["fields"]["label"]["classes"]
-    assert [(own["number"], own["voxels"]) for own in classes] == [(n, 2) for n in range(5000)]
+    assert [(entry["number"], entry["voxels"]) for entry in classes] == [
+        (n, 2) for n in range(5000)
+    ]

@@ -127,8 +127,8 @@ def test_points_of_absent_cases_can_be_dropped():
 
 def test_a_preview_takes_a_window_and_keeps_its_legend_small():
     flat = convert({"a": np.full((8, 8), 50, "i2")})
-    sheets = [np.asarray(chunkify.preview(flat, window=own)) for own in ("0,100", (0, 200))]
-    assert [np.bincount(own.ravel())[40:].argmax() + 40 for own in sheets] == [127, 63]
+    sheets = [np.asarray(chunkify.preview(flat, window=window)) for window in ("0,100", (0, 200))]
+    assert [np.bincount(sheet.ravel())[40:].argmax() + 40 for sheet in sheets] == [127, 63]
     ids = np.arange(1024).reshape(32, 32)
     many = chunkify.preview(convert({"a": ids}, "t.zarr", label={"a": ids}, patch=32))
     few = chunkify.preview(convert({"a": ids}, "u.zarr", label={"a": ids % 2}, patch=32))

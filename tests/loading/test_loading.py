@@ -30,16 +30,18 @@ def test_normalisations_equal_numpy(store):
     images, _ = (
         np.stack([case[key][...] for case in store.values()]).astype(float) for key in store.fields
     )
-    own = {"axis": (1, 2, 3, 4), "keepdims": True}
+    per_case = {"axis": (1, 2, 3, 4), "keepdims": True}
     np.testing.assert_allclose(
         whole_images(store, "zscore"), (images - images.mean()) / images.std(), atol=1e-5
     )
     np.testing.assert_allclose(
-        whole_images(store, "case"), (images - images.mean(**own)) / images.std(**own), atol=1e-5
+        whole_images(store, "case"),
+        (images - images.mean(**per_case)) / images.std(**per_case),
+        atol=1e-5,
     )
     np.testing.assert_allclose(
         whole_images(store, Normalize.fit(store, "case", center=False)),
-        images / images.std(**own),
+        images / images.std(**per_case),
         atol=1e-5,
     )
     np.testing.assert_allclose(
@@ -201,8 +203,8 @@ def test_state_resumes_exactly(store, done):
     resumed.set_epoch(1)
     assert (windows_of(resumed), windows_of(resumed)) == (rest, following)
     ranks = [make(rank=n, world_size=2) for n in range(2)]
-    for own in ranks:
-        own.load_state_dict(state)
+    for rank_loader in ranks:
+        rank_loader.load_state_dict(state)
     assert sorted(windows_of(itertools.chain(*ranks))) == sorted(rest)
     with pytest.raises(UsageError, match="another loader"):
         Loader(store, RandomWindows(23)).load_state_dict(state)
@@ -311,5 +313,5 @@ def test_small_batches_that_share_a_read_are_those_read_one_by_one(store, option
     assert [batch["case"] for batch in shared] == [batch["case"] for batch in single]
     for key in ("image", "label", "start"):
         np.testing.assert_array_equal(
-            *(np.concatenate([b[key] for b in own]) for own in (shared, single))
+            *(np.concatenate([b[key] for b in batches]) for batches in (shared, single))
         )

@@ -20,7 +20,7 @@ MEANS = [200.5 if dtype[0] == "u" else -100.5 for dtype in TYPES]
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
+def empty_cache(tmp_path, monkeypatch):
     (tmp_path / "cache").mkdir()
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cache"))
 
@@ -32,7 +32,7 @@ def means_and_compilations(*types, prelude=""):
 
 def test_eight_processes_compile_eight_types_at_once():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    children = [subprocess.Popen([sys.executable, "-c", MEAN, own], **pipes) for own in TYPES]
+    children = [subprocess.Popen([sys.executable, "-c", MEAN, dtype], **pipes) for dtype in TYPES]
     for child in children:
         child.stdout.readline()
     for child in children:

@@ -66,7 +66,7 @@ def test_training_waits_out_an_outage_with_one_warning(remote, monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         check_batches(store, arrays, count=40)
-    [warning] = [own for own in caught if own.category is chunkify.ChunkifyWarning]
+    [warning] = [record for record in caught if record.category is chunkify.ChunkifyWarning]
     assert "status 503" in str(warning.message) and remote.url.startswith(
         str(warning.message).split()[0]
     )

@@ -156,7 +156,7 @@ def test_an_ensemble_with_mirrors_equals_monai_in_3d_whatever_the_room(request):
 
     def mean(x):
         mirrors = [(), (2,), (4,), (2, 4)]
-        return sum(own.eval()(x.flip(n)).flip(n) for own in models for n in mirrors) / 8
+        return sum(member.eval()(x.flip(n)).flip(n) for member in models for n in mirrors) / 8
 
     with torch.no_grad():
         weights = bell[:, None, None] * bell[:, None] * bell
@@ -208,7 +208,7 @@ def test_a_2d_model_predicts_the_middle_slice(store):
 def test_regions_become_classes_again():
     classes = np.array([0, 1, 2, 4], "u1")[noise(9, 9, high=5) - 1]
     regions = {"core": (1, 4), "whole": (1, "edema", 4), "enhancing": 4}
-    masks = np.array([np.isin(classes, own) for own in ((1, 4), (1, 2, 4), 4)], "f4")
+    masks = np.array([np.isin(classes, members) for members in ((1, 4), (1, 2, 4), 4)], "f4")
     store = convert(image=tiff("a.tif", masks), label=tiff("b.tif", classes), classes="edema=2")
     for model, options in (
         (lambda x: x * 2 - 1, {}),

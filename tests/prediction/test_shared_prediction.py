@@ -155,8 +155,8 @@ def test_two_models_or_settings_are_never_mixed():
 def test_two_gloo_ranks():
     raster()
     counting = PROGRAM + "calls = []\nmodel.register_forward_hook(lambda *_: calls.append(1))\n"
-    Path("one.py").write_text(counting + "run(), print(len(calls))")
-    alone = int(python("one.py", "clean.zarr").stdout)
+    Path("single_process.py").write_text(counting + "run(), print(len(calls))")
+    alone = int(python("single_process.py", "clean.zarr").stdout)
     Path("ranks.py").write_text(
         counting + "torch.distributed.init_process_group('gloo')\n"
         f"assert run(part='auto') is None and 0.3 < len(calls) / {alone} < 0.8, len(calls)\n"
@@ -178,15 +178,15 @@ def test_two_gloo_ranks():
 
 def test_a_job_array_on_a_real_slurm():
     raster()
-    Path("one.py").write_text(PROGRAM + "run()")
+    Path("single_process.py").write_text(PROGRAM + "run()")
     Path("part.py").write_text(PROGRAM + "run(part='auto')")
-    python("one.py", "clean.zarr")
+    python("single_process.py", "clean.zarr")
     with services.slurm() as config:
         command = ["sbatch", "--wait", "--array=1-3", "--wrap", f"{sys.executable} part.py p.zarr"]
         subprocess.run(command, check=True, env=os.environ | {"SLURM_CONF": config}, timeout=300)
     shards = {path: path.stat().st_ino for path in Path("p.zarr").rglob("c.0.*")}
     assert len(shards) == len(list(Path("clean.zarr").rglob("c.0.*"))) > 6
-    python("one.py", "p.zarr")
+    python("single_process.py", "p.zarr")
     assert shards == {path: path.stat().st_ino for path in shards}
     assert files_of("p.zarr") == files_of("clean.zarr")
 

@@ -34,7 +34,11 @@ def test_augmenting_and_the_transform_are_drawn(store):
         chunkify.preview(Loader(store, GridWindows(), **options))
         for options in (
             {"transform": mirrored},
-            {"transform": lambda own: mirrored(own) | {"image": mirrored(own)["image"][0]}},
+            {
+                "transform": lambda sample: (
+                    mirrored(sample) | {"image": mirrored(sample)["image"][0]}
+                )
+            },
             {"augment": [A.Flip(1, p=1)], "channels_last": True, "as_tuple": True},
         )
     ]

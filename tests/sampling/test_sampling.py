@@ -80,8 +80,8 @@ def test_every_rank_and_every_epoch_gets_its_share_of_foreground(share, ranks):
         return batch["label"].ravel()
 
     for rank in range(ranks):
-        own = labelled(1200, seed=0, rank=rank, world_size=ranks)
-        assert own.mean() == pytest.approx(share, abs=0.08)
+        labels = labelled(1200, seed=0, rank=rank, world_size=ranks)
+        assert labels.mean() == pytest.approx(share, abs=0.08)
     for count in range(1, 30):
         assert labelled(count, seed=count).sum() == np.ceil(share * count)
 

@@ -92,13 +92,14 @@ def test_real_overlapping_segments_equal_highdicoms(samples):
     with pytest.raises(SourceError, match=r"overlaps.*--overlap"):
         convert(**options)
     file = highdicom.seg.segread(options["label"])
-    names = [own.SegmentLabel for own in file.SegmentSequence]
+    names = [segment.SegmentLabel for segment in file.SegmentSequence]
     case = only(convert(output="t.zarr", overlap="channels", classes=names, **options))
     slices = sorted(
-        map(pydicom.dcmread, (folder / "ct").iterdir()), key=lambda own: own.ImagePositionPatient[2]
+        map(pydicom.dcmread, (folder / "ct").iterdir()),
+        key=lambda header: header.ImagePositionPatient[2],
     )
     theirs = file.get_pixels_by_source_instance(
-        [own.SOPInstanceUID for own in slices],
+        [header.SOPInstanceUID for header in slices],
         ignore_spatial_locations=True,
         assert_missing_frames_are_empty=True,
     )
@@ -107,8 +108,9 @@ def test_real_overlapping_segments_equal_highdicoms(samples):
 
 def test_a_real_multi_frame_file_equals_its_series(samples):
     folder = samples / "delivered/dcmqi/odd"
-    one, many = only(convert(folder / "mf.dcm")), only(convert(folder / "image", "t.zarr"))
-    assert_same_in_the_world(one, "image", many["image"][...], many.affine)
+    multiframe = only(convert(folder / "mf.dcm"))
+    single_frames = only(convert(folder / "image", "t.zarr"))
+    assert_same_in_the_world(multiframe, "image", single_frames["image"][...], single_frames.affine)
 
 
 def inside(points, outline):
@@ -126,11 +128,13 @@ def test_real_contours_hold_the_voxels_whose_centres_they_enclose(samples):
     options = {"overlap": "channels", "classes": "BODY"}
     case = only(convert(image=folder / "ct.0.dcm", label=folder / "rtss.dcm", **options))
     [body, *_] = pydicom.dcmread(folder / "rtss.dcm", force=True).ROIContourSequence
-    outlines = [np.reshape(own.ContourData, (-1, 3)).astype(float) for own in body.ContourSequence]
+    outlines = [
+        np.reshape(contour.ContourData, (-1, 3)).astype(float) for contour in body.ContourSequence
+    ]
     indexes = np.indices(case.shape)[:, :, ::3, ::3].reshape(3, -1)
     points = (case.affine[:3, :3] @ indexes).T + case.affine[:3, 3]
-    here = [own for own in outlines if abs(own[0, 2] - points[0, 2]) < 0.1]
-    expected = sum(inside(points[:, :2], own) for own in here) % 2
+    here = [outline for outline in outlines if abs(outline[0, 2] - points[0, 2]) < 0.1]
+    expected = sum(inside(points[:, :2], outline) for outline in here) % 2
     assert expected.sum() > 1000
     np.testing.assert_array_equal(case["label"][0][*indexes], expected)
 
@@ -324,7 +328,7 @@ def test_segments_are_placed_by_position(masks, image, is_cropped):
     if image == "turned":
         read = sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames("ct"))
         path = volume("ct.nrrd", sitk.DICOMOrient(read, "IAL"))
-    stored = {name: own[:, 2:, 1:] for name, own in masks.items()} if is_cropped else masks
+    stored = {name: mask[:, 2:, 1:] for name, mask in masks.items()} if is_cropped else masks
     segments("a.dcm", stored, depths, corner=(1, 2) if is_cropped else (0, 0))
     store = convert(image=path, label="a.dcm", orient="LPS")
     np.testing.assert_array_equal(only(store)["label"][0], masks["liver"] + 2 * masks["tumour"])

@@ -36,8 +36,8 @@ def assert_as_itk_reads(path):
     "arguments",
     [
         *(
-            [{"space": own}]
-            for own in (
+            [{"space": space}]
+            for space in (
                 "right anterior superior",
                 "RightAnteriorSuperior",
                 "left anterior superior",

@@ -194,7 +194,7 @@ def write_npz(arrays):
 CONTAINERS = [
     write_hdf5,
     write_netcdf,
-    lambda own: write_netcdf(own, "NETCDF3_CLASSIC"),
+    lambda path: write_netcdf(path, "NETCDF3_CLASSIC"),
     write_zarr,
     write_npz,
 ]

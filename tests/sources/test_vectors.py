@@ -27,7 +27,8 @@ def write(path, shapes, crs=32633, to=None, layer=None, **columns):
         move = Transformer.from_crs(crs, to, always_xy=True).transform
         shapes = shapely.transform(shapes, lambda points: np.transpose(move(*points.T)))
     values = [
-        np.array(own, object if isinstance(own[0], str) else None) for own in columns.values()
+        np.array(column, object if isinstance(column[0], str) else None)
+        for column in columns.values()
     ]
     kind = "Unknown" if not path.endswith("shp") else shapes[0].geom_type
     options = {"geometry_type": kind, "crs": f"EPSG:{to or crs}", "layer": layer}
@@ -89,10 +90,10 @@ def test_numbers_and_what_overlap_makes_of_them(column):
     with pytest.raises(SourceError, match=r"v.gpkg: 300 overlaps 7 at \(15, 22\).*--overlap first"):
         convert(**options)
     first, last, both = (
-        only(convert(output=f"{own}.zarr", overlap=own, **options))
-        for own in ("first", "last", "channels")
+        only(convert(output=f"{overlap}.zarr", overlap=overlap, **options))
+        for overlap in ("first", "last", "channels")
     )
-    high, low = (inside(first, own) for own in shapes)
+    high, low = (inside(first, shape) for shape in shapes)
     np.testing.assert_array_equal(first["label"][0], np.where(low, 7, 300 * high))
     np.testing.assert_array_equal(last["label"][0], np.where(high, 300, 7 * low))
     np.testing.assert_array_equal(both["label"][...], [low, high])
@@ -119,7 +120,7 @@ def test_a_file_for_each_case_for_each_class_or_for_all():
     each = convert(output="e.zarr", image="{case}.tif", label="{case}.geojson", burn="kind")
     merged = convert(output="m.zarr", image="{case}.tif", label="class_{class}.gpkg")
     for name, case in shared.items():
-        roof, road = (inside(case, own) for own in shapes)
+        roof, road = (inside(case, shape) for shape in shapes)
         assert roof.any()
         np.testing.assert_array_equal(case["label"][0], roof)
         np.testing.assert_array_equal(each[name]["label"][0], roof * (name == "0"))
@@ -223,7 +224,7 @@ def test_a_shape_that_cannot_be_read_is_not_dropped_in_silence(kind, second, exp
         {"type": "Point", "coordinates": [3, 3]},
         {"type": kind, "coordinates": [[[1, 1], second, [9, 9], [1, 9], [1, 1]]]},
     ]
-    features = [{"type": "Feature", "properties": {}, "geometry": own} for own in shapes]
+    features = [{"type": "Feature", "properties": {}, "geometry": shape} for shape in shapes]
     Path("v.geojson").write_text(json.dumps({"type": "FeatureCollection", "features": features}))
     expecting = pytest.raises if expected is SourceError else pytest.warns
     with expecting(expected, match="no shape that|is no number"):

@@ -47,9 +47,9 @@ def test_a_second_epoch_makes_no_request_even_in_a_new_worker(remote, read_path)
     expected = batch_of(remote.output, [A.Rotate(30)], 30, windows=windows)
     batch_of(store, None, 30, windows=windows)
     remote.proxy.requests.clear()
-    for own in (store, pickle.loads(pickle.dumps(store.select(list(store))))):
-        check_batches(own, arrays, count=40)
-        found = batch_of(own, [A.Rotate(30)], 30, windows=windows)
+    for cached in (store, pickle.loads(pickle.dumps(store.select(list(store))))):
+        check_batches(cached, arrays, count=40)
+        found = batch_of(cached, [A.Rotate(30)], 30, windows=windows)
         np.testing.assert_array_equal(found["image"], expected["image"])
     assert remote.proxy.requests == []
 

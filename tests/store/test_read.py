@@ -155,10 +155,10 @@ def image_reader(store, **options):
     ],
 )
 def test_exactly_the_touched_chunks_are_decoded(read_path, starts, chunks):
-    own = image_reader(convert(npy("a.npy", noise(24, 24, 24)), chunks=4, shards=12))
-    own.read([0] * len(starts), starts, [np.empty((len(starts), 1, 8, 8, 8), "f4")])
-    assert own.native == (read_path == "native")
-    assert (own.chunks_decoded, own.bytes_decoded) == (chunks, chunks * 128)
+    reader = image_reader(convert(npy("a.npy", noise(24, 24, 24)), chunks=4, shards=12))
+    reader.read([0] * len(starts), starts, [np.empty((len(starts), 1, 8, 8, 8), "f4")])
+    assert reader.native == (read_path == "native")
+    assert (reader.chunks_decoded, reader.bytes_decoded) == (chunks, chunks * 128)
 
 
 @pytest.mark.parametrize(
@@ -268,13 +268,13 @@ def test_the_kernel_is_cached_when_no_usual_folder_can_be_written(tmp_path):
     (tmp_path / "blocked").touch()  # Nothing can be made under a file, even by root.
     (tmp_path / "__pycache__").touch()
     (tmp_path / "tmp").mkdir()
-    (tmp_path / "own.py").write_text(
+    (tmp_path / "kernel.py").write_text(
         "from chunkify.native.jit import jit\n@jit\ndef f(x): return x + "
         "1\nf(1)\nprint(sum(f.stats.cache_hits.values()))\n"
     )
     blocked = dict.fromkeys(("HOME", "XDG_CACHE_HOME"), str(tmp_path / "blocked"))
     env = {**os.environ, **blocked, "TMPDIR": str(tmp_path / "tmp"), "NUMBA_CACHE_DIR": ""}
-    assert [python("own.py", env=env).stdout for _ in range(2)] == ["0\n", "1\n"]
+    assert [python("kernel.py", env=env).stdout for _ in range(2)] == ["0\n", "1\n"]
 
 
 FREED_MEMORY = """

@@ -46,9 +46,14 @@ def dicom(path, array=None, kind=CT, **tags):
 def series(folder, array, depths, kind=CT, each=lambda n: {}, **tags):
     """The files' names are not in the slices' order."""
     for n, (plane, z) in enumerate(zip(array, depths, strict=True)):
-        own = {"ImagePositionPatient": [0, 0, z], "ImageOrientationPatient": AXIAL}
-        own |= {"PixelSpacing": [1, 1], "InstanceNumber": n + 1, **tags, **each(n)}
-        dicom(f"{folder}/{own.get('SeriesNumber', '')}_{n * 7 % 101}.dcm", plane, kind, **own)
+        slice_tags = {"ImagePositionPatient": [0, 0, z], "ImageOrientationPatient": AXIAL}
+        slice_tags |= {"PixelSpacing": [1, 1], "InstanceNumber": n + 1, **tags, **each(n)}
+        dicom(
+            f"{folder}/{slice_tags.get('SeriesNumber', '')}_{n * 7 % 101}.dcm",
+            plane,
+            kind,
+            **slice_tags,
+        )
     return folder
 
 
@@ -110,8 +115,8 @@ def contours(path, regions, drawn_on=SERIES):
         ReferencedFrameOfReferenceSequence=[item(RTReferencedStudySequence=[study])],
         StructureSetROISequence=[item(ROINumber=n, ROIName=k) for n, k in enumerate(regions, 1)],
         ROIContourSequence=[
-            item(ReferencedROINumber=n, ContourSequence=list(map(contour, own)))
-            for n, own in enumerate(regions.values(), 1)
+            item(ReferencedROINumber=n, ContourSequence=list(map(contour, outlines)))
+            for n, outlines in enumerate(regions.values(), 1)
         ],
     )
 

@@ -152,8 +152,8 @@ def proxy(port):
             elif fault != "lost reply":
                 self.answer(status, body, headers)
 
-    with _serving(Handler) as own_port:
-        state.url = f"http://127.0.0.1:{own_port}"
+    with _serving(Handler) as proxy_port:
+        state.url = f"http://127.0.0.1:{proxy_port}"
         try:
             yield state
         finally:

@@ -35,7 +35,7 @@ def linear(plane, where, fill):
 def heaviest(plane, valid, where, fill):
     """The class of most weight, and where it leads clearly."""
     classes = np.unique(plane[valid])
-    shares = np.stack([weights((plane == own) & valid, where) for own in classes])
+    shares = np.stack([weights((plane == number) & valid, where) for number in classes])
     inside = nearest(valid.astype(int), where, 0).astype(bool)
     second, first = np.sort(np.concatenate([shares, 0 * shares[:1]]), axis=0)[-2:]
     return np.where(inside, classes[shares.argmax(axis=0)], fill), (first - second > 1e-3) | ~inside

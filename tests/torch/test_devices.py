@@ -34,7 +34,8 @@ def test_16_bit_floats_are_rounded_as_torch_rounds(dtype, augment, last, read_pa
     )
     options = {"augment": augment, "channels_last": last, "image_fill": -0.3, "seed": 0}
     [narrow], [wide] = (
-        PatchLoader(store, GridWindows(), 200, dtype=own, **options) for own in (dtype, None)
+        PatchLoader(store, GridWindows(), 200, dtype=output_dtype, **options)
+        for output_dtype in (dtype, None)
     )
     assert narrow["image"].dtype == dtype
     assert torch.equal(narrow["image"], wide["image"].to(dtype))
@@ -158,7 +159,9 @@ def test_on_a_gpu_batches_are_pinned_and_equal_those_on_the_cpu(options, monkeyp
     for batch in PatchLoader(store, RandomWindows(800), 4, seed=0, device="cuda", **options):
         busy @ busy  # So that the clone runs long after the batch was let go.
         on_gpu.append(batch["image"].clone())
-    on_cpu = [own["image"] for own in PatchLoader(store, RandomWindows(800), 4, seed=0, **options)]
+    on_cpu = [
+        batch["image"] for batch in PatchLoader(store, RandomWindows(800), 4, seed=0, **options)
+    ]
     assert torch.equal(torch.cat(on_gpu).cpu(), torch.cat(on_cpu))
     assert all(pinned)
 

@@ -100,7 +100,7 @@ def test_a_dataset_sees_changes_to_its_transform(store):
 
     plain, drawing = Scheduled(), Scheduled()
     drawing.generator = np.random.default_rng()
-    datasets = [PatchDataset(store, GRID, transform=own) for own in (plain, drawing)]
+    datasets = [PatchDataset(store, GRID, transform=transform) for transform in (plain, drawing)]
     assert [dataset[0]["strength"] for dataset in datasets] == [1, 1]
     plain.strength = drawing.strength = 2
     datasets[1].set_epoch(1)
@@ -115,14 +115,16 @@ def test_a_subclass_is_applied_once(store):
 
     class Items(PatchDataset):
         def __getitems__(self, indexes):
-            return [own | {"start": own["start"] + 1} for own in super().__getitems__(indexes)]
+            return [
+                sample | {"start": sample["start"] + 1} for sample in super().__getitems__(indexes)
+            ]
 
     class ItemFromItems(PatchDataset):
         def __getitem__(self, index):
             [sample] = self.__getitems__([index])
             return sample | {"start": sample["start"] + 1}
 
-    datasets = [own(store, GRID) for own in (Item, Items, ItemFromItems)]
+    datasets = [subclass(store, GRID) for subclass in (Item, Items, ItemFromItems)]
     for dataset in (*datasets, Subset(datasets[0], [0, 1])):
         assert next(iter(DataLoader(dataset, 2)))["start"].tolist() == [[1, 1], [1, 9]]
         assert dataset[1]["start"].tolist() == [1, 9]
