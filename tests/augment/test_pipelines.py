@@ -36,7 +36,7 @@ def loader_of(store, steps=EVERY_STEP, batch_size=4, **options):
 
 def joined(batches):
     batches = list(batches)
-    return {key: np.concatenate([own[key] for own in batches]) for key in batches[0]}
+    return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
 
 
 def digest_of(samples):
@@ -136,7 +136,9 @@ def test_the_preset_has_nnunets_rule_for_patches(patch, degrees, axes):
 def test_a_mirror_swaps_classes_by_name_or_number(read_path):
     left, right = np.zeros((2, 8, 8), "u1")
     left[:, :3], right[:, 5:] = 1, 1
-    npy("m/left.npy", left), npy("m/right.npy", right), npy("a.npy", noise(8, 8))
+    npy("m/left.npy", left)
+    npy("m/right.npy", right)
+    npy("a.npy", noise(8, 8))
     for overlap, swap, options in (
         ("refuse", [("left", "right")], {}),
         ("refuse", {"label": [(1, 2)]}, {"label_map": {1: 700, 2: 5}}),
@@ -212,6 +214,6 @@ def test_a_window_of_one_slice_stays_in_it(size, steps):
     store = convert(image=npy("a.npy", slices), label="a.npy")
     steps = A.nnunet(size).steps[:2] if steps == "nnunet" else steps
     batch = batch_of(store, steps, 40, size, valid=True)
-    own = batch["start"][:, size.index(1)].reshape(-1, 1, 1, 1, 1)
+    slice_index = batch["start"][:, size.index(1)].reshape(-1, 1, 1, 1, 1)
     for key in ("image", "label"):
-        assert np.abs(batch[key] - own)[batch["valid"]].max() < 1e-4
+        assert np.abs(batch[key] - slice_index)[batch["valid"]].max() < 1e-4

@@ -37,8 +37,8 @@ def surface():
 
     flags = [
         f"chunkify {name} {' '.join(p.opts)}"
-        for name, own in main.commands.items()
-        for p in own.params
+        for name, command in main.commands.items()
+        for p in command.params
     ]
     modules = chunkify, chunkify.augment, chunkify.torch
     return [*(line for module in modules for line in public_surface(module)), *flags]
@@ -132,16 +132,15 @@ def test_version_completion_and_colour():
             env=os.environ | {"NO_COLOR": no_colour},
         )
         assert (b"\x1b[" in os.read(ours, 1000)) == (not no_colour)
-        os.close(ours), os.close(terminal)
+        os.close(ours)
+        os.close(terminal)
 
 
 @pytest.mark.filterwarnings("ignore::chunkify.ChunkifyWarning")
 def test_info_points_out_what_will_hurt_and_stays_short():
     arrays, patterns = pairs(40)
-    (
-        volume("images/odd.nrrd", np.ones((3, 9, 9), "i2"), spacing=(5, 5, 5)),
-        volume("masks/odd_seg.nrrd", np.zeros((3, 9, 9), "u1"), spacing=(5, 5, 5)),
-    )
+    volume("images/odd.nrrd", np.ones((3, 9, 9), "i2"), spacing=(5, 5, 5))
+    volume("masks/odd_seg.nrrd", np.zeros((3, 9, 9), "u1"), spacing=(5, 5, 5))
     convert(**patterns)
     text, data = cli("info", "s.zarr").stdout, json.loads(cli("info", "s.zarr", "--json").stdout)
     for hint in (
@@ -154,7 +153,9 @@ def test_info_points_out_what_will_hurt_and_stays_short():
     assert text.count("\n") < 30
     values = np.concatenate([np.ones(243), *(image.ravel() for image, _ in arrays.values())])
     assert data["fields"]["image"]["channels"][0]["std"] == pytest.approx(values.std())
-    assert [(own["voxels"], own["cases"]) for own in data["fields"]["label"]["classes"][1:]] == [
+    assert [
+        (entry["voxels"], entry["cases"]) for entry in data["fields"]["label"]["classes"][1:]
+    ] == [
         (5760, 40),
         (40, 40),
     ]

@@ -34,7 +34,11 @@ def test_augmenting_and_the_transform_are_drawn(store):
         chunkify.preview(Loader(store, GridWindows(), **options))
         for options in (
             {"transform": mirrored},
-            {"transform": lambda own: mirrored(own) | {"image": mirrored(own)["image"][0]}},
+            {
+                "transform": lambda sample: (
+                    mirrored(sample) | {"image": mirrored(sample)["image"][0]}
+                )
+            },
             {"augment": [A.Flip(1, p=1)], "channels_last": True, "as_tuple": True},
         )
     ]
@@ -93,10 +97,8 @@ def test_what_cannot_be_drawn_is_refused(store):
 
 def test_the_commands_take_the_preset():
     convert(**pairs()[1])
-    (
-        cli("preview", "s.zarr", "-o", "a.png"),
-        cli("preview", "s.zarr", "-o", "b.png", "--augment", "nnunet"),
-    )
+    cli("preview", "s.zarr", "-o", "a.png")
+    cli("preview", "s.zarr", "-o", "b.png", "--augment", "nnunet")
     assert not np.array_equal(Image.open("a.png"), Image.open("b.png"))
     assert (
         "augmented as nnunet"

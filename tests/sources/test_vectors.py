@@ -27,7 +27,8 @@ def write(path, shapes, crs=32633, to=None, layer=None, **columns):
         move = Transformer.from_crs(crs, to, always_xy=True).transform
         shapes = shapely.transform(shapes, lambda points: np.transpose(move(*points.T)))
     values = [
-        np.array(own, object if isinstance(own[0], str) else None) for own in columns.values()
+        np.array(column, object if isinstance(column[0], str) else None)
+        for column in columns.values()
     ]
     kind = "Unknown" if not path.endswith("shp") else shapes[0].geom_type
     options = {"geometry_type": kind, "crs": f"EPSG:{to or crs}", "layer": layer}
@@ -70,7 +71,8 @@ def test_spacenet_equals_the_mask_beside_it(samples, suffix, to):
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_names_are_burnt_in_any_format_crs_and_slabs(suffix, to, is_large, monkeypatch):
     if is_large:
-        monkeypatch.setattr(vectors, "_SCANNED_BYTES", 0), monkeypatch.setattr(vectors, "_PAGE", 1)
+        monkeypatch.setattr(vectors, "_SCANNED_BYTES", 0)
+        monkeypatch.setattr(vectors, "_PAGE", 1)
     shapes = [disc(20, 20, 12) - disc(20, 20, 4), disc(60, 40), disc(78, 2), disc(300, 300)]
     write(f"v.{suffix}", shapes, to=to, Kind=["roof", "étang", "roof", "far"])
     store = convert(image="a.tif", label=f"v.{suffix}", burn="kind", shards="8,32")
@@ -88,10 +90,10 @@ def test_numbers_and_what_overlap_makes_of_them(column):
     with pytest.raises(SourceError, match=r"v.gpkg: 300 overlaps 7 at \(15, 22\).*--overlap first"):
         convert(**options)
     first, last, both = (
-        only(convert(output=f"{own}.zarr", overlap=own, **options))
-        for own in ("first", "last", "channels")
+        only(convert(output=f"{overlap}.zarr", overlap=overlap, **options))
+        for overlap in ("first", "last", "channels")
     )
-    high, low = (inside(first, own) for own in shapes)
+    high, low = (inside(first, shape) for shape in shapes)
     np.testing.assert_array_equal(first["label"][0], np.where(low, 7, 300 * high))
     np.testing.assert_array_equal(last["label"][0], np.where(high, 300, 7 * low))
     np.testing.assert_array_equal(both["label"][...], [low, high])
@@ -106,19 +108,19 @@ def test_shapes_are_burnt_on_the_final_grid_and_classes_are_chosen():
 
 
 def test_a_file_for_each_case_for_each_class_or_for_all():
-    (
-        os.rename("a.tif", "0.tif"),
-        tiff("1.tif", noise(60, 80), UTM * rasterio.Affine.translation(80, 0)),
-    )
+    os.rename("a.tif", "0.tif")
+    tiff("1.tif", noise(60, 80), UTM * rasterio.Affine.translation(80, 0))
     shapes = [disc(78, 20), disc(20, 40)]
-    write("all.shp", shapes[:1]), write("0.geojson", shapes[:1], kind=["roof"])
+    write("all.shp", shapes[:1])
+    write("0.geojson", shapes[:1], kind=["roof"])
     Path("1.geojson").write_text('{"type": "FeatureCollection", "features": []}')
-    write("class_road.gpkg", shapes[1:]), write("class_roof.gpkg", shapes[:1])
+    write("class_road.gpkg", shapes[1:])
+    write("class_roof.gpkg", shapes[:1])
     shared = convert(image="{case}.tif", label="all.shp")
     each = convert(output="e.zarr", image="{case}.tif", label="{case}.geojson", burn="kind")
     merged = convert(output="m.zarr", image="{case}.tif", label="class_{class}.gpkg")
     for name, case in shared.items():
-        roof, road = (inside(case, own) for own in shapes)
+        roof, road = (inside(case, shape) for shape in shapes)
         assert roof.any()
         np.testing.assert_array_equal(case["label"][0], roof)
         np.testing.assert_array_equal(each[name]["label"][0], roof * (name == "0"))
@@ -182,10 +184,8 @@ def test_mistakes_are_named():
     refused("counts as longitude and latitude.*ogr2ogr -a_srs", "bare.geojson")
     write("v.gpkg", [disc(9, 9)] * 2, height=[1.5, 2], kind=["a", None], layer="one")
     refused("no column 'knid'. Did you mean 'kind'", "v.gpkg", burn="knid")
-    (
-        refused("'height' is 1.5", "v.gpkg", burn="height"),
-        refused("'kind' is empty", "v.gpkg", burn="kind"),
-    )
+    refused("'height' is 1.5", "v.gpkg", burn="height")
+    refused("'kind' is empty", "v.gpkg", burn="kind")
     write("v.gpkg", [disc(40, 40)], layer="two")
     refused(r"2 layers of shapes \(one, two\).*--array label:NAME", "v.gpkg")
     assert only(convert(output="t.zarr", image="a.tif", label="v.gpkg", array="label:two"))[
@@ -224,7 +224,7 @@ def test_a_shape_that_cannot_be_read_is_not_dropped_in_silence(kind, second, exp
         {"type": "Point", "coordinates": [3, 3]},
         {"type": kind, "coordinates": [[[1, 1], second, [9, 9], [1, 9], [1, 1]]]},
     ]
-    features = [{"type": "Feature", "properties": {}, "geometry": own} for own in shapes]
+    features = [{"type": "Feature", "properties": {}, "geometry": shape} for shape in shapes]
     Path("v.geojson").write_text(json.dumps({"type": "FeatureCollection", "features": features}))
     expecting = pytest.raises if expected is SourceError else pytest.warns
     with expecting(expected, match="no shape that|is no number"):

@@ -156,7 +156,7 @@ def test_an_ensemble_with_mirrors_equals_monai_in_3d_whatever_the_room(request):
 
     def mean(x):
         mirrors = [(), (2,), (4,), (2, 4)]
-        return sum(own.eval()(x.flip(n)).flip(n) for own in models for n in mirrors) / 8
+        return sum(member.eval()(x.flip(n)).flip(n) for member in models for n in mirrors) / 8
 
     with torch.no_grad():
         weights = bell[:, None, None] * bell[:, None] * bell
@@ -208,7 +208,7 @@ def test_a_2d_model_predicts_the_middle_slice(store):
 def test_regions_become_classes_again():
     classes = np.array([0, 1, 2, 4], "u1")[noise(9, 9, high=5) - 1]
     regions = {"core": (1, 4), "whole": (1, "edema", 4), "enhancing": 4}
-    masks = np.array([np.isin(classes, own) for own in ((1, 4), (1, 2, 4), 4)], "f4")
+    masks = np.array([np.isin(classes, members) for members in ((1, 4), (1, 2, 4), 4)], "f4")
     store = convert(image=tiff("a.tif", masks), label=tiff("b.tif", classes), classes="edema=2")
     for model, options in (
         (lambda x: x * 2 - 1, {}),
@@ -224,7 +224,8 @@ def test_regions_become_classes_again():
 
 
 def test_targets_are_no_inputs_and_class_layers_go_in_as_they_are():
-    tiff("d/a.tif", noise(9, 9)), tiff("d/soil.tif", soil := noise(9, 9, seed=1, high=4))
+    tiff("d/a.tif", noise(9, 9))
+    tiff("d/soil.tif", soil := noise(9, 9, seed=1, high=4))
     store = convert(image="d/{channel}.tif", target=tiff("t.tif", soil), categorical="soil")
     found = run(lambda x: x, store, normalize=chunkify.Normalize.fit(store))
     assert len(found) == 2 and abs(found[0].mean()) < 1e-5
@@ -283,7 +284,8 @@ def test_scores_on_the_source_grid_equal_simpleitks(options, small_blocks):
     volume("turned.nrrd", noise(22, 40, 40), direction=TURN, spacing=(2, 2, 3), origin=(10, 5, 27))
     store = convert(volume("a.nrrd", noise(20, 24, 28, dtype="f4")), **options)
     predict(lambda x: torch.cat([x, -x], 1), store, "p.zarr", grid="source", quiet=True)
-    chunkify.export(store, "store.nrrd", grid="store"), chunkify.export("p.zarr", "out.nrrd")
+    chunkify.export(store, "store.nrrd", grid="store")
+    chunkify.export("p.zarr", "out.nrrd")
     found = sitk.ReadImage("out.nrrd")
     assert found.GetSpacing() == (1, 2, 3) and (
         "crop" in options or found.GetSize() == (28, 24, 20)

@@ -34,7 +34,8 @@ def test_a_failed_range_is_read_again(remote, hasty, fault):
     array = noise(64, 64)
     convert(npy("a.npy", array), remote.output, chunks=8)
     field = chunkify.open(remote.url)["a"]["image"]
-    field[0, 0, 0], remote.proxy.requests.clear()
+    field[0, 0, 0]
+    remote.proxy.requests.clear()
     remote.proxy.fail(fault, times=3)
     np.testing.assert_array_equal(field[0, 32:], array[32:])
     assert len(remote.proxy.requests) == 2 + 3
@@ -65,7 +66,7 @@ def test_training_waits_out_an_outage_with_one_warning(remote, monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         check_batches(store, arrays, count=40)
-    [warning] = [own for own in caught if own.category is chunkify.ChunkifyWarning]
+    [warning] = [record for record in caught if record.category is chunkify.ChunkifyWarning]
     assert "status 503" in str(warning.message) and remote.url.startswith(
         str(warning.message).split()[0]
     )

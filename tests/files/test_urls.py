@@ -124,9 +124,13 @@ def write_rasters():
         '0,-10</GeoTransform><VRTRasterBand dataType="Byte" band="1"><SimpleSource><SourceFilename '
         'relativeToVRT="1">../a.tif</SourceFilename></SimpleSource></VRTRasterBand></VRTDataset>'
     )
-    picture("d/e.jpg", array), picture("d/f.pgm", array)
-    tiff("d/g.tif", array), tiff("d/h.asc", array, driver="AAIGrid")
-    tiff("d/i.img", array, driver="ENVI"), picture("d/j.tif", array), picture("d/k.jpg", array)
+    picture("d/e.jpg", array)
+    picture("d/f.pgm", array)
+    tiff("d/g.tif", array)
+    tiff("d/h.asc", array, driver="AAIGrid")
+    tiff("d/i.img", array, driver="ENVI")
+    picture("d/j.tif", array)
+    picture("d/k.jpg", array)
     for name in ("j.tfw", "k.jgw"):
         Path("d", name).write_text("10\n0\n0\n-10\n500\n900\n")
     Path("d/g.tif.aux.xml").write_text(
@@ -179,7 +183,9 @@ def test_the_chips_job_by_manifest_and_by_pattern_and_its_updates(publish):
 
     def by_pattern(root, output):
         patterns = {"image": "{case}/{channel}.tif", "label": "{case}/label.tif"}
-        return convert(output=output, **{key: f"{root}/{own}" for key, own in patterns.items()})
+        return convert(
+            output=output, **{key: f"{root}/{pattern}" for key, pattern in patterns.items()}
+        )
 
     assert_equal_stores(by_pattern(url, "p.zarr"), by_pattern("d", "q.zarr"))
     size, values = (
@@ -197,8 +203,9 @@ def test_the_chips_job_by_manifest_and_by_pattern_and_its_updates(publish):
 
 def test_the_members_of_an_archive_in_fsspecs_form():
     _, patterns = pairs()
-    shutil.copytree("images", "d/images"), shutil.copytree("masks", "d/masks")
-    chained = {key: f"zip://{own}::{zipped('d')}" for key, own in patterns.items()}
+    shutil.copytree("images", "d/images")
+    shutil.copytree("masks", "d/masks")
+    chained = {key: f"zip://{pattern}::{zipped('d')}" for key, pattern in patterns.items()}
     assert_equal_stores(convert(**chained), convert(output="local.zarr", **patterns))
 
 
@@ -296,7 +303,9 @@ def test_secrets_are_used_but_never_stored_or_shown(way):
 
     write_rasters()
     with network.web_server(allows=allows) as port:
-        run("--dry-run"), run("--part", "1/2"), run()
+        run("--dry-run")
+        run("--part", "1/2")
+        run()
         assert chunkify.open("s.zarr")["g"]["image"].nodata == (3,)  # From its sidecar.
         before, secret[0] = files_of("s.zarr"), "SECRET2"
         run()
@@ -304,7 +313,8 @@ def test_secrets_are_used_but_never_stored_or_shown(way):
 
 
 def test_files_that_differ_only_in_their_query_stay_apart():
-    npy("0.npy", noise(9, 9)), npy("1.npy", noise(9, 9, seed=1))
+    npy("0.npy", noise(9, 9))
+    npy("1.npy", noise(9, 9, seed=1))
 
     def choose(request):
         shutil.copy(f"{request.path.partition('id=')[2][0]}.npy", "get.npy")
@@ -325,7 +335,7 @@ def test_presigned_urls_with_parts_and_on_dask(s3):
     options, url = write_chips(4), s3.url.removesuffix(".zarr")
     files, names = upload("d", url), ("B02", "B03", "label")
     rows = [
-        [f"c{n}", *(files.url(f"{url}/{n}/{own}.tif") for own in names), str(n % 2)]
+        [f"c{n}", *(files.url(f"{url}/{n}/{name}.tif") for name in names), str(n % 2)]
         for n in range(4)
     ]
     Path("m.csv").write_text("\n".join(map(",".join, [["chip", *names, "fold"], *rows])))
@@ -339,11 +349,13 @@ def test_presigned_urls_with_parts_and_on_dask(s3):
 
 def test_a_data_set_and_keypoints_by_url(publish):
     pairs(2)
-    shutil.copytree("images", "d/images"), shutil.copytree("masks", "d/masks")
+    shutil.copytree("images", "d/images")
+    shutil.copytree("masks", "d/masks")
     training = [{"image": f"./images/c{n}.nrrd", "label": f"./masks/c{n}_seg.nrrd"} for n in (0, 1)]
     described = {"modality": {"0": "CT"}, "labels": {"0": "air", "1": "a"}, "training": training}
     Path("d/dataset.json").write_text(json.dumps(described))
-    npy("d/c0.npy", np.ones((1, 3))), npy("d/c1.npy", np.full((1, 3), 2))
+    npy("d/c0.npy", np.ones((1, 3)))
+    npy("d/c1.npy", np.full((1, 3), 2))
     url, options = publish(), {"keypoint_coords": "index"}
     store = convert(f"{url}/dataset.json", keypoints=f"{url}/{{case}}.npy", **options)
     assert_equal_stores(store, convert("d/dataset.json", "local.zarr"))
@@ -353,15 +365,15 @@ def test_a_data_set_and_keypoints_by_url(publish):
 def test_an_ome_tiff_in_several_files(publish):
     array, uuids = noise(2, 20, 24, dtype="u2"), ["urn:uuid:1", "urn:uuid:2"]
     planes = "".join(
-        f'<TiffData FirstZ="{z}" IFD="0" PlaneCount="1"><UUID FileName="{z}.ome.tif">{own}</UUID>'
+        f'<TiffData FirstZ="{z}" IFD="0" PlaneCount="1"><UUID FileName="{z}.ome.tif">{urn}</UUID>'
         "</TiffData>"
-        for z, own in enumerate(uuids)
+        for z, urn in enumerate(uuids)
     )
     Path("d").mkdir()
-    for z, own in enumerate(uuids):
+    for z, urn in enumerate(uuids):
         text = (
             f'<?xml version="1.0"?><OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" '
-            f'UUID="{own}"><Image ID="Image:0"><Pixels ID="Pixels:0" DimensionOrder="XYZCT" '
+            f'UUID="{urn}"><Image ID="Image:0"><Pixels ID="Pixels:0" DimensionOrder="XYZCT" '
             f'Type="uint16" SizeX="24" SizeY="20" SizeZ="2" SizeC="1" SizeT="1"><Channel '
             f'ID="Channel:0" SamplesPerPixel="1"/>{planes}</Pixels></Image></OME>'
         )
