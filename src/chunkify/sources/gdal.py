@@ -38,7 +38,7 @@ _cache_sizes: list[int] = []  # What each block under way found. The first is th
 
 @contextlib.contextmanager
 def _small_cache() -> Iterator[None]:
-    """GDAL has one cache for all threads, so the last to leave gives the user's size back."""
+    """Shrink GDAL's cache. Threads share it, so the last to leave restores the user's size."""
     from rasterio.env import get_gdal_config, set_gdal_config
 
     with _cache_lock:
@@ -62,7 +62,7 @@ def gdal_settings() -> Iterator[None]:
 
 
 def gdal_name(path: str) -> str:
-    """What GDAL opens a file by, in this thread."""
+    """Return the name by which GDAL opens a file in this thread."""
     if access.is_plain(path):
         return path
     with _mount_lock:
@@ -77,7 +77,7 @@ def gdal_name(path: str) -> str:
 
 @contextlib.contextmanager
 def dataset(name: str, **options: str) -> Iterator[Any]:
-    """An open data set. They are closed one at a time.
+    """Open a data set. Data sets are closed one at a time.
 
     rasterio keeps the GIL while it waits for GDAL's own lock. A VRT that is being closed has that
     lock, and needs the GIL to close the files that it read through Python.
@@ -93,18 +93,18 @@ def dataset(name: str, **options: str) -> Iterator[Any]:
 
 
 def files_found() -> set[str]:
-    """Those that GDAL has looked for and found since this thread's last `gdal_name`."""
+    """Return the files that GDAL has looked for and found since this thread's last `gdal_name`."""
     return set(_thread.found)
 
 
 def plain_name(name: str) -> str:
-    """The inverse of `gdal_name`."""
+    """Return the path behind a name from `gdal_name`."""
     return GDALS_PREFIX.sub("", name)
 
 
 @contextlib.contextmanager
 def raising_failures() -> Iterator[None]:
-    """An exception cannot pass through GDAL, which would take it for a missing file or tile."""
+    """Raise an error held back from GDAL, which would take it for a missing file or tile."""
     try:
         yield
     finally:
@@ -120,7 +120,7 @@ def reading(path: str) -> Iterator[None]:
 
 @functools.cache
 def _mount() -> tuple[Any, contextvars.Context]:
-    """One opener for all files and threads, which lasts as long as the data set that it opened.
+    """Register one opener for all files and threads. It lasts as long as its data set.
 
     rasterio adds a file system to GDAL for each `opener=`, and removes it again. That is not safe
     while other threads are in GDAL.

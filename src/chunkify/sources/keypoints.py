@@ -37,7 +37,7 @@ class Keypoints(NamedTuple):
 
 
 def read_keypoints(path: str, ndim: int, array: str | None, note: Note) -> Keypoints:
-    """`array` chooses among several in one file."""
+    """Read a file of keypoints. `array` chooses among several in one file."""
     suffix = os.path.splitext(path)[1].lower()
     with blaming(path):
         if suffix in (".csv", ".tsv", ".txt"):
@@ -59,7 +59,7 @@ def read_keypoints(path: str, ndim: int, array: str | None, note: Note) -> Keypo
 
 
 def keypoint_table(path: str, note: Note) -> Table:
-    """A table whose header names the axes, wherever it stands."""
+    """Read a table whose header names the axes, wherever it stands."""
     words = set(re.findall(r"\w+", read_text(path, lambda _: None).lower()))
     if "x" not in words and not {"row", "col"} <= words:
         raise SourceError(f"{path} does not say which columns are the axes. {_NAME_THEM}")
@@ -79,7 +79,7 @@ def from_table(table: Table) -> Keypoints:
 
 
 def _from_text(path: str, note: Note) -> Keypoints:
-    """With a header, or only numbers as `np.savetxt` and MATLAB write them."""
+    """Read keypoints from text with a header, or bare numbers as from `np.savetxt` or MATLAB."""
     lines = read_text(path, lambda _: None).splitlines()
     lines = [line.strip(" ") for line in lines if line.strip(" ") and not line.startswith("#")]
     between = r" *; *" if any(";" in line for line in lines) else r" *[,\t] *| +"
@@ -201,7 +201,7 @@ def _from_mat(path: str, ndim: int, array: str | None) -> Keypoints:
 
 
 def _variables(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
-    """The numeric arrays, with a struct's as `struct.field`."""
+    """Yield the numeric arrays, with a struct's as `struct.field`."""
     for name, value in values.items():
         if isinstance(value, Mapping):
             yield from _variables(value, f"{prefix}{name}.")
@@ -232,7 +232,7 @@ def _numeric(path: str, rows: Any) -> np.ndarray:
 
 
 def _as_rows(path: str, points: Any, ndim: int) -> np.ndarray:
-    """An array may have a point in each column, or be a single point."""
+    """Return one point a row. An array may have a point in each column, or be a single point."""
     rows = np.atleast_2d(np.squeeze(_numeric(path, points)))
     if not rows.size:
         return np.empty((0, ndim))

@@ -88,7 +88,7 @@ def _is_mrc(path: str) -> bool:
 
 
 def _inspect_unknown(path: str, rules: FieldRules) -> Source:
-    """GDAL knows many more formats than have a suffix here."""
+    """Try GDAL, which knows many more formats than have a suffix here."""
     from rasterio.errors import RasterioIOError
 
     try:
@@ -167,12 +167,12 @@ def has_source_suffix(name: str) -> bool:
 
 
 def is_clutter(name: str) -> bool:
-    """Whether a name is that of a hidden file, a sidecar or a note."""
+    """Return whether a name is that of a hidden file, a sidecar or a note."""
     return name.startswith((".", "__MACOSX")) or name.lower().endswith(_SIDECARS)
 
 
 def stem(name: str) -> str:
-    """A file's name without its format's suffix. Other dots stay."""
+    """Return a file's name without its format's suffix. Other dots stay."""
     suffix = next(
         (s for s in (*_SUFFIXES, *VECTOR_SUFFIXES, ".dcm") if name.lower().endswith(s)), ""
     )

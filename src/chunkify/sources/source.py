@@ -209,7 +209,7 @@ def given_options(rules: FieldRules, options: Iterable[str]) -> tuple[str, ...]:
 
 
 def leading(sources: Sequence[Source]) -> Source:
-    """The source whose order the others follow: a stream has no choice."""
+    """Return the source whose order the others follow: a stream, if any, as its order is fixed."""
     return next((source for source in sources if source.sequential), sources[0])
 
 
@@ -238,7 +238,7 @@ def unreadable(path: str, cause: str) -> SourceError:
 
 
 def stored_dtype(path: str, dtype: np.dtype) -> np.dtype:
-    """The native-order type that a store keeps for a file's type."""
+    """Return the native-order type that a store keeps for a file's type."""
     if dtype.kind not in "biuf" or dtype.itemsize > 8:
         kinds = {"c": "complex numbers", "O": "Python objects", "V": "structured records"}
         raise SourceError(
@@ -265,7 +265,7 @@ def check_count(path: str, count: int, most: int, things: str) -> None:
 
 
 def header_lines(path: str, file: BinaryIO) -> Iterator[bytes]:
-    """The lines of a header in text. The file stays just behind the latest one."""
+    """Yield the lines of a text header. The file's position stays just after the latest one."""
     left = _MOST_HEADER_BYTES
     while line := file.readline(left):
         left -= len(line)
@@ -288,7 +288,7 @@ def checked_grid(path: str, grid: Grid) -> Grid:
 
 
 def volume_grid(shape: Shape, directions: np.ndarray, origin: np.ndarray) -> Grid:
-    """A grid from one direction a column, in array order.
+    """Make a grid from one direction a column, in array order.
 
     A plane has two world axes: the two of x, y and z that are nearest to it, laid into it.
     """
@@ -306,6 +306,6 @@ def volume_grid(shape: Shape, directions: np.ndarray, origin: np.ndarray) -> Gri
 
 
 def spaced_grid(shape: Shape, spacing: Sequence[float]) -> Grid:
-    """A grid with a spacing in millimetres, in array order, but without a position."""
+    """Make a grid with a spacing in millimetres, in array order, but without a position."""
     affine = Grid.plain(shape).affine @ np.diag([*spacing, 1.0])
     return Grid(tuple(shape), affine, "volume", located=False)

@@ -41,7 +41,7 @@ class Stamp:
 
     @classmethod
     def of_folder(cls, path: str, expected: Iterable[str]) -> "Stamp":
-        """Of all the files below it. Where it cannot be listed, of the `expected` keys."""
+        """Stamp all the files below a folder, or the `expected` keys if it cannot be listed."""
         if not access.is_plain(path):
             paths = list(access.files_below(path)) or [join(path, key) for key in expected]
             with thread_pool(access.REQUESTS_AT_ONCE, "stamp") as pool:
@@ -82,7 +82,7 @@ class Stamp:
 
 
 def stamps_of(paths: Iterable[str]) -> tuple[Stamp, ...]:
-    """Folders and GDAL's virtual paths have none."""
+    """Return the files' stamps. Folders and GDAL's virtual paths have none."""
     files = (path for path in paths if not path.startswith("/vsi") and not access.is_folder(path))
     return tuple(map(Stamp.of, files))
 

@@ -15,6 +15,6 @@ _MILLIMETRES = {
 
 
 def millimetres(unit: object) -> float | None:
-    """The length of a unit, or None for a word that is none, such as `pixel`."""
+    """Return a unit's length in millimetres, or None if it is no length, such as `pixel`."""
     word = unicodedata.normalize("NFKC", str(unit)).strip(' "').lower()
     return next((mm for names, mm in _MILLIMETRES.items() if re.fullmatch(names, word)), None)

@@ -39,7 +39,7 @@ class Layer:
     """Whether a feature has no shape. GDAL says the same of one that it cannot read."""
 
     def column(self, wanted: str) -> str:
-        """Its name as the file spells it."""
+        """Return a column's name as the file spells it."""
         for name in (wanted, *self.columns):
             if name in self.columns and name.casefold() == wanted.casefold():
                 return name
@@ -71,7 +71,7 @@ def open_layer(path: str, wanted: str | None) -> Layer:
 
 
 def read_columns(layer: Layer, columns: Sequence[str], shapes: bool = False) -> dict[Any, Any]:
-    """Of all features. With `shapes`, those are under the key None."""
+    """Read columns of all features. With `shapes`, the geometries are under the key None."""
     with _opened(layer.path, layer.companions) as (pyogrio, local):
         meta, _, geometry, values = pyogrio.raw.read(
             local, layer.name, columns=list(columns), read_geometry=shapes, force_2d=True
@@ -81,7 +81,7 @@ def read_columns(layer: Layer, columns: Sequence[str], shapes: bool = False) -> 
 
 
 def shapes_in(layer: Layer, column: str | None, box: Bounds) -> Iterator[tuple[Any, Any]]:
-    """Pages of shapely geometries, each with their values."""
+    """Yield pages of shapely geometries, each with their values."""
     columns = [column] if column else []
     with _searchable(layer, columns) as (pyogrio, place):
         found, _ = pyogrio.read_bounds(*place, bbox=box)
@@ -140,7 +140,7 @@ def _opened(path: str, companions: Sequence[str]) -> Iterator[tuple[Any, str]]:
 
 @contextlib.contextmanager
 def _searchable(layer: Layer, columns: list[str]) -> Iterator[tuple[Any, tuple[str, str]]]:
-    """A large file without an index is streamed, once in each process, into a GeoPackage."""
+    """Open a layer to search. A large unindexed file is streamed to a GeoPackage once a process."""
 
     @needing_room()
     def index() -> LocalCopy:

@@ -66,7 +66,7 @@ def as_store(store: Store | str | os.PathLike[str]) -> Store:
 
 
 def as_view(store: Store | str | os.PathLike[str]) -> View:
-    """What a user's store, or its path, is to the code behind the public functions."""
+    """Return the internal `View` of a user's store, or of its path."""
     return as_store(store)._view
 
 
@@ -127,7 +127,7 @@ class Store(Mapping[str, Case]):
         return Case(self._index, self._view.number_of(name))
 
     def select(self, names: str | Iterable[str] | None = None, **attrs: Any) -> Store:
-        """A view of some of the cases.
+        """Return a view of some of the cases.
 
         Args:
             names: One case or several, in the order that the view will have.
@@ -161,7 +161,7 @@ class Store(Mapping[str, Case]):
         group: str | None = None,
         blocks: int | Sequence[int] | None = None,
     ) -> tuple[Store, ...]:
-        """One view for each share.
+        """Return one view for each share.
 
         A case's side depends only on the seed and its name, so it stays there when cases are
         added, and the shares are approximate.
@@ -197,7 +197,7 @@ class Store(Mapping[str, Case]):
         stratify: str | None = None,
         by: str | None = None,
     ) -> list[tuple[Store, Store]]:
-        """A training and a validation view for each fold. Every case is validated on once.
+        """Return a training and a validation view for each fold. Each case is validated once.
 
         The folds are as equal as they can be, so adding cases deals them anew.
 

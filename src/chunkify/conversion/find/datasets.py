@@ -78,7 +78,7 @@ def _read_json(path: str, note: Note) -> Any:
 
 
 def _channel_names(described: dict[str, Any]) -> list[str]:
-    """nnU-Net names a channel by how to normalise it, so names may repeat."""
+    """Return unique channel names. nnU-Net names channels by normalisation, so they may repeat."""
     given = (
         described.get("channel_names") or described.get("modality") or described["channel_names"]
     )
@@ -126,7 +126,7 @@ def _listed_cases(described: dict[str, Any], folder: str) -> dict[str, tuple[lis
 
 
 def _cases_by_name(described: dict[str, Any], folder: str) -> dict[str, tuple[list[str], str]]:
-    """A colour picture is one file with all the channels."""
+    """Find cases by their file names. A colour picture is one file with all the channels."""
     ending, images = str(described["file_ending"]), join(folder, "imagesTr")
     names = (re.fullmatch(rf"(.+)_(\d{{4}}){re.escape(ending)}", name) for name in visible(images))
     files = [(match[1], int(match[2])) for match in names if match]
@@ -144,7 +144,7 @@ def _cases_by_name(described: dict[str, Any], folder: str) -> dict[str, tuple[li
 
 
 def _add_folds(search: Search, folder: str) -> None:
-    """nnU-Net writes its splits among the preprocessed data."""
+    """Add each case's fold from nnU-Net's splits, which it writes among the preprocessed data."""
     name = os.path.basename(folder)
     beside = join(os.path.dirname(os.path.dirname(folder)), _PREPROCESSED)
     roots = filter(None, (os.environ.get(_PREPROCESSED), beside))

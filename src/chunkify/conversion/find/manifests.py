@@ -81,7 +81,7 @@ def _cell_path(table: Table, cell: str) -> str:
 
 
 def _names_from(paths: list[str]) -> list[str]:
-    """The files' names; or, where those repeat, their folders'; or else both."""
+    """Name cases by their files; or, where those repeat, by their folders; or else by both."""
     stems = [stem(os.path.basename(path)) for path in paths]
     folders = [os.path.basename(os.path.dirname(path)) for path in paths]
     distinct = len(set(paths))

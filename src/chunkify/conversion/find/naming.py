@@ -57,7 +57,7 @@ def cases_of_hits(
 def _identity(
     pattern: Pattern, path: str, values: dict[str, str], keys: list[str]
 ) -> tuple[str | None, ...]:
-    """In `{attr:kind}/*.jpg`, each file is a case."""
+    """Return a path's case and attr values. In `{attr:kind}/*.jpg`, each file is a case."""
     if "case" not in values and "*" in os.path.basename(pattern.rest):
         values = values | {"case": composed(stem(os.path.basename(path)))}
     elif "case" not in values and len(pattern.attrs) == len(keys) - 1:
@@ -70,7 +70,7 @@ def _agrees(given: str | None, own: str | None) -> bool:
 
 
 def _make_numbers(attrs: list[dict[str, object]]) -> None:
-    """As in a table: folders called 0 to 9 give numbers, and 007 stays text."""
+    """Make numeric attrs integers, as in a table: folders 0 to 9 give numbers, 007 stays text."""
     for name in attrs[0] if attrs else ():
         if all(re.fullmatch(r"0|[1-9][0-9]{0,14}", str(own[name])) for own in attrs):
             for own in attrs:

@@ -21,7 +21,7 @@ _TOKEN = re.compile(r"(\{(?:attr:)?\w+\}|\*\*/|\*+|\?)")
 
 
 def natural(name: str) -> list[tuple[int, str]]:
-    """A sort key that puts `layer2` before `layer10`."""
+    """Return a sort key that puts `layer2` before `layer10`."""
     parts = re.split(r"(\d+)", name)
     return [
         (int(part), part) if at % 2 else (0, part.casefold()) for at, part in enumerate(parts)
@@ -29,12 +29,12 @@ def natural(name: str) -> list[tuple[int, str]]:
 
 
 def composed(text: str) -> str:
-    """One spelling for accents, which macOS stores as separate characters."""
+    """Compose accents, which macOS stores as separate characters, so names have one spelling."""
     return unicodedata.normalize("NFC", text)
 
 
 def visible(folder: str) -> list[str]:
-    """The names in a folder, without hidden files and without stores."""
+    """Return the names in a folder, without hidden files and without stores."""
     names = access.listing(folder)
     if PRIVATE in names:
         return []
@@ -86,7 +86,7 @@ class Pattern:
         return len(_TOKEN.sub("", self.text))
 
     def matches(self) -> Iterator[tuple[str, dict[str, str]]]:
-        """Each path that matches, with what its placeholders stand for."""
+        """Yield each path that matches, with what its placeholders stand for."""
         if self.is_literal:
             if access.exists(self.text) or is_zarr(self.text):
                 yield self.text, {}
@@ -103,7 +103,7 @@ class Pattern:
                 yield path, {key.replace("attr_", ATTR, 1): value for key, value in values}
 
     def _is_unpacked_too(self, path: str, matched: Collection[str]) -> bool:
-        """Whether a path is in an archive, and the same file is matched unpacked beside that."""
+        """Return whether a path is in an archive, and also matched unpacked beside it."""
         member = re.fullmatch(r"(.*)/([^/]*)\.zip/(.*)", path, re.IGNORECASE | re.DOTALL)
         if member is None:
             return False

@@ -18,7 +18,7 @@ _CASES_AHEAD = 16
 
 
 def small_files(sources: Sequence[Source]) -> list[Stamp]:
-    """A case's files at URLs that it needs most of."""
+    """Return a case's small files at URLs, if it needs most of their bytes."""
     stamps = dict.fromkeys(stamp for source in sources for stamp in source.origin.stamps)
     own = [s for s in stamps if is_url(s.path) and s.identity and ".zip/" not in s.path.lower()]
     limit = 2 * sum(source.nbytes for source in sources) + MIB // 16
@@ -28,7 +28,7 @@ def small_files(sources: Sequence[Source]) -> list[Stamp]:
 
 @contextlib.contextmanager
 def fetching(cases: Mapping[int, Sequence[Source]]) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call before each of these slots is read, in their order."""
+    """Yield a function to call before each of these slots is read, in their order."""
     waiting = collections.deque((slot, small_files(own)) for slot, own in cases.items())
     if not any(stamps for _, stamps in waiting):
         yield lambda slot: None
@@ -55,7 +55,7 @@ def _has_room(held: Mapping[int, list[tuple[int, Future[remote.Download | None]]
 
 
 def _download(stamp: Stamp) -> remote.Download | None:
-    """If that fails, the file is read by ranges, and its fault is reported there."""
+    """Download a file. On failure it is read by ranges later, which reports the fault."""
     with contextlib.suppress(FileNotFoundError, SourceError):
         return remote.download(stamp.path, stamp.entry)
     return None

@@ -31,7 +31,7 @@ def source_size(plans: Sequence[UnitPlan]) -> int:
 
 
 def expected_size(schema: Schema, plans: Sequence[UnitPlan], thorough: bool) -> int:
-    """The store's size, from compressing a few slabs. Only a thorough trial reads into streams."""
+    """Estimate the store's size by compressing a few slabs. Only `thorough` reads into streams."""
     cases = [(plan, case) for plan in plans for case in plan.cases]
     count = 9 if thorough else 3
     raw = stored = 0

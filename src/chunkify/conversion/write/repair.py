@@ -21,7 +21,7 @@ def repair(
     workers: int,
     console: Console,
 ) -> None:
-    """`records` are the cases that stay, and `cases` those whose sources are at hand."""
+    """Rewrite the damaged files of `records`, the cases that stay. `cases` have their sources."""
     groups = records_by_unit(records)
     with thread_pool(workers, "check") as pool:
         reports = dict(

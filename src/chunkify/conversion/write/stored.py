@@ -52,7 +52,7 @@ def stored_source(index: Index, case: int, field: int, channels: range | None = 
 
 
 def difference_from_sources(index: Index, case: int, plan: CasePlan | None = None) -> str | None:
-    """The first way in which a case differs from `plan`, by default its own files, if any."""
+    """Return how a case first differs from `plan`, by default its own files, or None."""
     try:
         found = _first_difference(index, case, plan or original_case(index, case))
     except ChunkifyError as error:

@@ -149,7 +149,7 @@ class _Cursor(contextlib.ExitStack):
 def _write_shard(
     cursor: _Cursor, shard: int, arrays: list[Array], last: bool, advance: Callable[[int], None]
 ) -> dict[int, str]:
-    """Returns why each slot of a stack that is left blank failed."""
+    """Write one shard, and return why each slot of a stack that is left blank failed."""
     task, failures = cursor.task, {}
     size = slab_size(task.unit.layout, task.sources)
     order = leading(task.sources).order if task.sources else ()
@@ -170,7 +170,7 @@ def _write_shard(
 def _slabs(
     cursor: _Cursor, slot: int, boxes: list[Box], last: bool, advance: Callable[[int], None]
 ) -> Iterator[tuple[Box, list[Values]]]:
-    """One case's part of a shard. It ends only once its sources have passed their checks."""
+    """Yield one case's slabs in a shard. It ends only once its sources pass their checks."""
     task, sources = cursor.task, cursor.task.members[slot]
     with _unchanged(sources):
         for box in boxes:

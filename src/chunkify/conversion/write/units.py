@@ -88,7 +88,7 @@ def make_tasks(
 
 
 def share(tasks: Sequence[Task], part: int, parts: int) -> list[Task]:
-    """Return one part's tasks. All parts deal alike: the largest to whoever has least."""
+    """Return one part's tasks. Every part assigns them alike: the largest to the least loaded."""
     loads, mine = np.zeros(parts, np.int64), []
     for task in sorted(tasks, key=lambda task: -task.nbytes):
         lightest = int(loads.argmin())

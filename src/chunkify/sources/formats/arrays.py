@@ -112,13 +112,13 @@ def array_source(header: ArrayHeader, rules: FieldRules) -> Source | MultiCase:
 
 
 def letters_of(dimensions: Iterable[object]) -> str:
-    """From the names that a file gives its axes."""
+    """Return the axis letters for the names that a file gives its axes."""
     names = (str(name).rpartition("/")[2].lower() for name in dimensions)
     return "".join(_LETTERS.get(name, UNKNOWN) for name in names)
 
 
 def chosen_names(path: str, names: list[str], rules: FieldRules) -> list[str]:
-    """The arrays that were asked for, of those that a file has."""
+    """Return the arrays that were asked for, of those that a file has."""
     whole_name = ",".join(rules.array)
     wanted = [whole_name] if whole_name in names else [name.strip("/") for name in rules.array]
     if rules.is_inherited and len(names) == len(wanted) == 1:
@@ -169,7 +169,7 @@ def _named(name: str, source: Source) -> Source:
 
 
 class _Cases(Mapping[str, Source]):
-    """Named by their index. Each is made when it is asked for."""
+    """An array's cases, named by their index. Each is made when it is asked for."""
 
     def __init__(self, first: Source, count: int, opener: Callable[..., Read]) -> None:
         self._first, self._count, self._opener = first, count, opener
@@ -201,7 +201,7 @@ class _Joined(Mapping[str, Source]):
 
 
 def axes_of(header: ArrayHeader, rules: FieldRules) -> Axes:
-    """Sort out a file's axes, by the user's word first. One that nobody names is in space."""
+    """Assign a file's axes, by the user's options first. An axis that nobody names is spatial."""
     path, shape, count = header.path, header.shape, len(header.shape)
     letters = header.letters or UNKNOWN * count
     case, channel = _named_axes(header, rules)
@@ -255,7 +255,7 @@ def _named_axes(header: ArrayHeader, rules: FieldRules) -> tuple[int | None, int
 
 
 def _is_spare(shape: Shape, rules: FieldRules) -> bool:
-    """Whether a label has the images' channel axis too, with a length of 1."""
+    """Return whether a label has the images' channel axis too, with a length of 1."""
     axis, others = rules.channel_axis, len(shape) - (rules.case_axis is not None)
     if axis is None or not -len(shape) <= axis < len(shape) or shape[axis] != 1:
         return False

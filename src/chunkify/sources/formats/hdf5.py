@@ -52,7 +52,7 @@ def inspect_hdf5(path: str, rules: FieldRules) -> Source | MultiCase:
 
 
 def inspect_netcdf(path: str, rules: FieldRules) -> Source | MultiCase:
-    """As a map, through GDAL, unless the options speak of other axes than a map's."""
+    """Inspect NetCDF as a map, through GDAL, unless the options name axes that a map lacks."""
     names_axes = rules.case_axis is not None or (
         rules.channel_axis is not None and not rules.is_label
     )
@@ -97,7 +97,7 @@ def _hdf5_file(path: str) -> Iterator[Any]:
 
 
 def band_of(attributes: Mapping[str, Any]) -> Band:
-    """By the CF conventions."""
+    """Read a band's nodata, scale and offset from its attributes, by the CF conventions."""
 
     def number(*names: str) -> float | None:
         values = (np.ravel(attributes[name]) for name in names if name in attributes)

@@ -34,7 +34,7 @@ _MOST_AXES = 10
 
 
 def read_information(path: str, image_io: str = "") -> Any:
-    """A SimpleITK reader that has read the header."""
+    """Return a SimpleITK reader that has read the header."""
     import SimpleITK
 
     SimpleITK.ProcessObject.SetGlobalWarningDisplay(False)
@@ -53,7 +53,7 @@ def pixel_dtype(reader: Any) -> np.dtype:
 
 
 def inspect_metaimage(path: str) -> Source:
-    """SimpleITK reads the header. It cannot stream compressed values, so `payload` does that."""
+    """Read the header with SimpleITK. `payload` streams compressed values, which it cannot."""
     fields, offset = _header(path)
     reader = _metaimage_information(path, offset)
     size, components = reader.GetSize(), reader.GetNumberOfComponents()
@@ -66,7 +66,7 @@ def inspect_metaimage(path: str) -> Source:
     grid = checked_grid(path, grid)
 
     def flag(*names: str) -> bool:
-        """The first of these that the header has decides, by its first letter, as in ITK."""
+        """Read the first of these flags that the header has, by its first letter, as ITK does."""
         return next((fields[n][:1].lower() in ("t", "1") for n in names if n in fields), False)
 
     name = fields["ElementDataFile"]
@@ -109,7 +109,7 @@ def _header(path: str) -> tuple[dict[str, str], int]:
 
 
 def _data_names(path: str) -> tuple[str, ...]:
-    """The files that a header lists, or numbers with a pattern such as `z%03d.raw 0 99 1`."""
+    """Return the files that a header lists, or numbers with a pattern like `z%03d.raw 0 99 1`."""
     with access.open_file(path) as file:
         text = os.fsdecode(file.read(1 << 22))
     found = re.search(r"(?im)^(?:data ?file:|ElementDataFile *[=:]) *(.*?)\s*$", text)
@@ -123,7 +123,7 @@ def _data_names(path: str) -> tuple[str, ...]:
 
 
 def inspect_whole(path: str, grid: Grid) -> Source:
-    """A file that only SimpleITK reads, and only at once: one with a file a slice, say."""
+    """Inspect a file that only SimpleITK reads, and only whole, such as one file per slice."""
     names = _data_names(path)
     with access.on_disk(path, names) as local:
         reader = read_information(local)

@@ -18,7 +18,7 @@ _HEADER_BYTES, _ANGSTROM_MM = 1024, 1e-7
 
 
 def inspect_mrc(path: str, rules: FieldRules) -> Source | MultiCase:
-    """The axes stay in the file's order, as in mrcfile."""
+    """Inspect an MRC file. The axes stay in the file's order, as in mrcfile."""
     from mrcfile import utils
     from mrcfile.mrcinterpreter import MrcInterpreter
 

@@ -62,7 +62,7 @@ def inspect_nifti(path: str) -> Source:
 
 
 def pair_of(path: str) -> tuple[str, str] | None:
-    """The header and the values, if they are in two files. `.img` is also ERDAS's and ENVI's."""
+    """Return the header and data paths of a pair, if any. ERDAS and ENVI also use `.img`."""
     found = re.fullmatch(r"(.*)\.(img|hdr|IMG|HDR)(\.gz|\.GZ)?", path)
     if not found:
         return None
@@ -78,7 +78,7 @@ def _version(path: str) -> int | None:
 
 
 def _check_extensions(path: str) -> None:
-    """nibabel reads as much as an extension claims to hold."""
+    """Check the header's extensions, since nibabel reads as much as one claims to hold."""
     import nibabel
     from nibabel.spatialimages import HeaderDataError
     from nibabel.wrapstruct import WrapStructError
@@ -101,7 +101,7 @@ def _check_extensions(path: str) -> None:
 
 
 def _from_stream(path: str) -> Any:
-    """What `nibabel.load` gives, which takes only paths."""
+    """Load an image from a stream as `nibabel.load` would, which takes only paths."""
     import nibabel
 
     header, values = pair_of(path) or (path, path)
@@ -121,7 +121,7 @@ def _grid(shape: Shape, form: np.ndarray, header: Any) -> Grid:
 
 
 def _with_forms(source: Source, header: Any) -> Source:
-    """nibabel prefers the sform, and ITK often the qform. They need not agree."""
+    """Record the sform and qform, which may differ: nibabel prefers sform, ITK often qform."""
     frame: dict[str, Any] = {name: int(header[name]) for name in _FRAME_FIELDS}
     other = None
     if header["qform_code"] and header["sform_code"]:
@@ -134,7 +134,7 @@ def _with_forms(source: Source, header: Any) -> Source:
 
 
 def _scaled_type(dtype: np.dtype, slope: float, intercept: float) -> np.dtype:
-    """nibabel's float64, or int32 where that holds the same values, as for CT stored with -1024."""
+    """Return nibabel's float64, or int32 if that is exact, as for CT stored with -1024."""
     if dtype.kind in "iu" and slope.is_integer() and intercept.is_integer():
         largest = 2 ** (8 * dtype.itemsize) * abs(slope) + abs(intercept)
         if largest < 2**31:

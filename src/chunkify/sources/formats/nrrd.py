@@ -90,14 +90,14 @@ def inspect_nrrd(path: str) -> Source:
 
 
 def _frame(header: dict[str, Any]) -> dict[str, Any]:
-    """ITK does not scale by the units, so an export overlays this file only in the same ones."""
+    """Return the unit that an export needs to overlay this file, as ITK does not scale by it."""
     units = set(header["space units"]) if header.get("space directions") is not None else set()
     is_scaled = len(units) == 1 and millimetres(min(units)) not in (None, 1)
     return {"nrrd_unit": min(units)} if is_scaled else {}
 
 
 def _read_header(path: str, file: BinaryIO) -> tuple[dict[str, Any], dict[str, str]]:
-    """The fields that matter here, parsed by pynrrd, and the key/value pairs.
+    """Return the fields that matter here, parsed by pynrrd, and the key/value pairs.
 
     pynrrd drops what is not ASCII and stops at repeated fields, so the lines are read here.
     """
@@ -135,7 +135,7 @@ def _read_header(path: str, file: BinaryIO) -> tuple[dict[str, Any], dict[str, s
 
 
 def _text(line: bytes) -> str:
-    """A lone byte for the µ of µm is Latin-1."""
+    """Decode a header line as UTF-8, but a lone byte for the µ of µm as Latin-1."""
     return re.sub(rb'(?<=")\xb5(?=m")', "µ".encode(), line).decode(errors="replace")
 
 
@@ -150,7 +150,7 @@ def _dtype(path: str, header: dict[str, Any], encoding: str) -> np.dtype:
 
 
 def _directions(header: dict[str, Any]) -> list[np.ndarray | None]:
-    """Each axis's direction, or None. pynrrd gives `none` as NaNs or as None, by its version."""
+    """Return each axis's direction, or None. pynrrd's versions give `none` as NaNs or None."""
     return [
         None if row is None or np.isnan(row).all() else np.asarray(row, float)
         for row in header.get("space directions", [])

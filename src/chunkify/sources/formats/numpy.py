@@ -55,7 +55,7 @@ def inspect_npz(path: str, rules: FieldRules) -> Source | MultiCase:
 
 
 def inspect_in_memory(name: str, array: Any, rules: FieldRules) -> Source | MultiCase:
-    """It has no time of change, so all its values are read, to tell whether it is the same."""
+    """Inspect an array. It has no modification time, so all its values are hashed instead."""
     shape = tuple(map(int, array.shape))
     if np.ma.is_masked(array):
         raise SourceError(f"{name} is a masked array. Give array.filled(N), with nodata=N.")

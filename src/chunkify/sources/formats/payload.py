@@ -93,27 +93,27 @@ def payload_source(path: str, grid: Grid, payload: Payload) -> Source:
 
 
 def encoding_of(path: str) -> str:
-    """Of a file that is compressed as a whole, or not at all."""
+    """Return the encoding of a file that is compressed as a whole, or not at all."""
     return {"gz": "gzip", "bz2": "bzip2"}.get(path.lower().rpartition(".")[2], "raw")
 
 
 @contextlib.contextmanager
 def inflating(path: str) -> Iterator[Any]:
-    """Such a file, for reading its header."""
+    """Open a file that may be compressed as a whole, for reading its header."""
     with access.open_file(path) as file:
         opener = {"gzip": gzip.open, "bzip2": bz2.open}.get(encoding_of(path))
         yield opener(file) if opener else file  # type: ignore[operator]
 
 
 def channel_layout(shape: Shape, channel_axis: int | None) -> tuple[Shape, Shape]:
-    """A payload's `shape` and `axes` for a C-ordered array, with or without a channel axis."""
+    """Return a payload's `shape` and `axes` for a C-ordered array, with or without channels."""
     if channel_axis is None:
         shape, channel_axis = (1, *shape), 0
     return shape, (channel_axis, *(axis for axis in range(len(shape)) if axis != channel_axis))
 
 
 def _order(axes: Shape) -> Shape:
-    """Their positions, from the slowest in the file to the fastest."""
+    """Return the axes' positions, from the slowest in the file to the fastest."""
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
@@ -135,7 +135,7 @@ def _open(path: str, payload: Payload, workspace: Workspace) -> Read:
 
 
 def open_values(path: str, payload: Payload, workspace: Workspace) -> Callable[[Box], np.ndarray]:
-    """A function from a box in the file's own axes to its values."""
+    """Return a function from a box in the file's own axes to its values."""
     values = _Bytes(path, payload, workspace)
 
     def read(box: Box) -> np.ndarray:
@@ -252,7 +252,7 @@ def _open_stream(payload: Payload, workspace: Workspace) -> Any:
 
 
 def _without_last_newline(file: BinaryIO, payload: Payload) -> Any:
-    """Some writers end the file with one, after the size that ends a gzip stream."""
+    """Drop the newline that some writers put after the size that ends a gzip stream."""
     end = file.seek(0, os.SEEK_END)
     file.seek(max(payload.offset, end - 6))
     tail, size = file.read(), ((payload.skip + payload.nbytes) % 2**32).to_bytes(4, "little")
@@ -292,7 +292,7 @@ def _inflate(file: BinaryIO) -> Iterator[bytes]:
 
 
 def _parse(file: BinaryIO, payload: Payload) -> Iterator[bytes]:
-    """Numbers written as text. A value that its type cannot hold is an error."""
+    """Parse numbers written as text. A value that its type cannot hold is an error."""
     number, rest = float if payload.dtype.kind == "f" else _whole_number, b""
     for block in itertools.chain(iter(lambda: file.read(MIB), b""), [b" "]):
         text = (rest + block).replace(b",", b" ")
@@ -304,5 +304,5 @@ def _parse(file: BinaryIO, payload: Payload) -> Iterator[bytes]:
 
 
 def _whole_number(word: bytes) -> int:
-    """Some tools write 0.0 for an integer."""
+    """Parse an integer, which some tools write as 0.0."""
     return int(re.sub(rb"\.0*$", b"", word))

@@ -30,7 +30,7 @@ _TURNS = {
 
 
 def orientation(path: str, driver: str) -> int:
-    """A picture's EXIF orientation, which is 1 if it is upright. An animation is refused."""
+    """Return a picture's EXIF orientation, which is 1 if it is upright. An animation is refused."""
     from PIL import Image
 
     if driver == "GTiff":
@@ -57,7 +57,7 @@ def orientation(path: str, driver: str) -> int:
 
 
 def upright(source: Source) -> Source:
-    """As a viewer shows it."""
+    """Turn a picture by its EXIF orientation, as a viewer shows it."""
     exchanged, *steps = _TURNS[source.origin.orientation]
     matrix, shape = np.diag([0, 0, 1]), source.grid.shape
     for axis, step in enumerate(steps):
@@ -100,7 +100,7 @@ def inspect_picture(path: str) -> Source:
 
 
 def _header(path: str, file: Any) -> Any:
-    """A format's own class opens a file without Pillow's limit on size."""
+    """Open a picture with its format's own class, which avoids Pillow's limit on size."""
     from PIL import Image
 
     Image.init()

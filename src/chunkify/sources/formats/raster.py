@@ -67,7 +67,7 @@ class _Raster:
 
 @contextlib.contextmanager
 def opened_raster(path: str, variable: str = "", **options: str) -> Iterator[Any]:
-    """`variable` is one of several rasters in a NetCDF file."""
+    """Open a raster with rasterio. `variable` chooses one of several in a NetCDF file."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(gdal_settings())
         stack.enter_context(raising_failures())
@@ -85,7 +85,7 @@ def opened_raster(path: str, variable: str = "", **options: str) -> Iterator[Any
 
 
 def _needs_copy(path: str, file: Any) -> list[str] | None:
-    """The names of the files to copy with it, if GDAL cannot read it through Python.
+    """Return the names of the files to copy with it, if GDAL cannot read it through Python.
 
     There it is told wrongly where a file ends, and so reads no world file and no `.prj`.
     """
@@ -98,7 +98,7 @@ def _needs_copy(path: str, file: Any) -> list[str] | None:
 
 
 def netcdf_variables(path: str) -> dict[str, str]:
-    """The variables that GDAL can read as rasters, each with what `opened_raster` needs for it."""
+    """Map the variables that GDAL can read as rasters to what `opened_raster` needs for each."""
     with opened_raster(path) as file:
         if file.count:
             return {file.tags(1).get("NETCDF_VARNAME", ""): ""}
@@ -181,7 +181,7 @@ def raster_source(path: str, file: Any, rules: FieldRules, variable: str = "") -
 
 
 def _needs_gdals_mask(flags: set[Any], tag: float | None, band: Band) -> bool:
-    """Whether neither alpha nor the band's nodata value tells which pixels GDAL calls valid."""
+    """Return whether neither alpha nor nodata tells which pixels GDAL calls valid."""
     from rasterio.enums import MaskFlags
 
     if flags == {MaskFlags.nodata}:  # GDAL cuts the fraction off an integer band's tag.
@@ -190,7 +190,7 @@ def _needs_gdals_mask(flags: set[Any], tag: float | None, band: Band) -> bool:
 
 
 def _check_single(path: str, file: Any) -> None:
-    """GDAL would give the first of several rasters or pages."""
+    """Refuse a file with several rasters or pages, of which GDAL would give the first."""
     if not file.count or (file.subdatasets and file.driver != "netCDF"):
         raise SourceError(
             f"{path} holds several rasters ({listing(file.subdatasets, 3)}). Save the one that "
@@ -203,7 +203,7 @@ def _compression(file: Any) -> str:
 
 
 def _opening(driver: str, has_sidecars: bool) -> dict[str, str]:
-    """Looking up a GeoTIFF's CRS takes most of opening it, and its pixels need none.
+    """Return options to skip a GeoTIFF's CRS, which is most of opening it. Pixels need none.
 
     The option also hides sidecars, whose nodata is what a sparse file's missing tiles hold.
     """
@@ -224,7 +224,7 @@ def _rgb(file: Any, colours: list[str]) -> list[int] | np.ndarray | None:
 
 
 def _files_under(file: Any, seen: set[str]) -> Iterator[str]:
-    """GDAL lists the files that a VRT names, but not those of a VRT among them."""
+    """Yield a VRT's files and those of nested VRTs, which GDAL does not list."""
     import rasterio
 
     for name in file.files:
@@ -240,7 +240,7 @@ def _files_under(file: Any, seen: set[str]) -> Iterator[str]:
 def _band(
     dtype: np.dtype, name: str | None, nodata: float | None, scale: float, offset: float
 ) -> Band:
-    """Nodata as the band's own type holds it. One that no pixel can have is none."""
+    """Make a band with nodata as its type holds it. A value that no pixel can have is dropped."""
     value = math.nan if nodata is None else nodata
     if not (dtype.kind == "f" and math.isinf(value)):
         value = as_held(value, dtype)
@@ -264,7 +264,7 @@ def _grid(path: str, file: Any) -> tuple[Grid, tuple[str, ...]]:
 
 
 def _category_names(files: tuple[str, ...]) -> dict[int, str]:
-    """Class names from GDAL's sidecar, which rasterio does not give."""
+    """Read class names from GDAL's sidecar, which rasterio does not give."""
     for name in files:
         if name.lower().endswith(".aux.xml"):
             with contextlib.suppress(OSError, ElementTree.ParseError):
@@ -338,14 +338,14 @@ def _read_window(raster: _Raster, file: Any, box: Box) -> Slab:
 
 
 def _nearly_holds(values: np.ndarray, nodata: float) -> bool:
-    """Whether a nodata tag may have been rounded. GDAL then says which pixels it stands for."""
+    """Return whether a nodata tag may be rounded. GDAL then says which pixels it stands for."""
     if not math.isfinite(nodata) or nodata == 0:
         return False
     return bool((_is_near(values, nodata) & (values != nodata)).any())
 
 
 def _is_near(values: np.ndarray, nodata: float) -> np.ndarray:
-    """GDAL's comparison overflows for the largest floats, and calls them all equal."""
+    """Mark values near nodata. GDAL's test overflows for the largest floats: all are equal."""
     low, high = sorted((nodata * (1 - _NEAR), nodata * (1 + _NEAR)))
     if abs(nodata) > _HUGE:
         low, high = (-np.inf, -_HUGE) if nodata < 0 else (_HUGE, np.inf)

@@ -27,7 +27,7 @@ def check_length(path: str, raster: Any) -> None:
 
 
 def _netcdf_length(file: BinaryIO) -> int:
-    """Where the last variable ends, from a header that GDAL has already accepted."""
+    """Return where the last variable ends, from a header that GDAL has already accepted."""
     version = file.read(1)[0]
     width = 8 if version == 5 else 4
 

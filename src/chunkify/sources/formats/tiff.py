@@ -48,7 +48,7 @@ def inspect_tiff(path: str, rules: FieldRules) -> Source | MultiCase:
 
 
 def _may_be_stack(file: Any) -> bool:
-    """ImageJ lists only the first page of a large file, and OME's may lie in other files."""
+    """Guess if it is a stack. Large ImageJ files list one page; OME pages may be elsewhere."""
     if file.subdatasets:
         return True
     text = file.get_tag_item("TIFFTAG_IMAGEDESCRIPTION") or ""
@@ -78,7 +78,7 @@ def _inspect_stack(path: str, rules: FieldRules) -> Source | MultiCase:
 
 @contextlib.contextmanager
 def _tiff_file(path: str, **options: Any) -> Iterator[Any]:
-    """tifffile finds the other files of an OME set only on a disk."""
+    """Open a TIFF. An OME set is put on disk, since only there tifffile finds its other files."""
     import tifffile
 
     with contextlib.ExitStack() as stack:
@@ -95,7 +95,7 @@ def _tiff_file(path: str, **options: Any) -> Iterator[Any]:
 
 
 def _path_of(page: Any, file: Any, path: str) -> str:
-    """Where a page's file really is, if `file` is a stream or a copy."""
+    """Return where a page's file really is, if `file` is a stream or a copy."""
     if page.parent is file:
         return path
     name = os.path.relpath(page.parent.filehandle.path, file.filehandle.dirname)
@@ -103,7 +103,7 @@ def _path_of(page: Any, file: Any, path: str) -> str:
 
 
 def _check_whole(path: str, file: Any) -> None:
-    """tifffile only logs a file that ends within its list of pages, and reads those before."""
+    """Refuse a file that ends within its page list. tifffile only logs it, and reads the start."""
     promised = (file.imagej_metadata or {}).get("images", 0)
     planes = sum(math.prod(own.shape) // math.prod(own.keyframe.shape) for own in file.series)
     is_short = promised > planes * file.pages[0].samplesperpixel
@@ -112,7 +112,7 @@ def _check_whole(path: str, file: Any) -> None:
 
 
 def _page_after(path: str, page: int | None) -> int:
-    """Where the page after the one at an offset, or after the first, is said to be. 0 for none."""
+    """Return the offset of the page after `page`, or after the first page. 0 for none."""
     with access.open_file(path) as file:
         order: Any = "little" if file.read(2) == b"II" else "big"
 
@@ -185,7 +185,7 @@ def _open_pages(
     dtype: np.dtype,
     workspace: Workspace,
 ) -> Callable[[Box], np.ndarray]:
-    """GDAL decodes them: it has every compression, and reads only the strips that it needs."""
+    """Open pages with GDAL, which has every compression and reads only the strips it needs."""
     import rasterio
 
     workspace.enter_context(gdal_settings())

@@ -22,7 +22,7 @@ VECTOR_SUFFIXES = (".geojson", ".gpkg", ".shp", ".fgb", ".json")
 
 
 def is_vectors(path: str, rules: FieldRules) -> bool:
-    """A GeoPackage may hold a raster instead, and a folder or an archive may hold one shapefile."""
+    """Detect vectors. A GeoPackage may be a raster; a folder or archive may hold one shapefile."""
     if access.is_folder(path):
         return rules.is_label and len(_shapefiles(path)) == 1
     if path.lower().endswith(".gpkg"):
@@ -61,7 +61,7 @@ def _is_raster(path: str) -> bool:
 
 
 def _distinct(path: str, column: str, values: np.ndarray) -> np.ndarray:
-    """Text or whole numbers. Text that is all digits counts as numbers."""
+    """Return the distinct values, as text or integers. Text of only digits counts as numbers."""
     if values.dtype.kind == "O":
         distinct = np.array(list(set(values.tolist())), object)
         bad = [own for own in distinct if not isinstance(own, str) or not own.strip()]

@@ -65,7 +65,7 @@ def inspect_zarr(path: str, rules: FieldRules) -> Source | MultiCase:
 
 
 def _keys(node: Any) -> Iterator[str]:
-    """Of all the files that an image may have."""
+    """Yield the keys of all the files that an image may have."""
     array = _full_resolution(node)
     documents = ["zarr.json"] if array.metadata.zarr_format == 3 else [".zarray", ".zattrs"]
     yield from (posixpath.join(owner.path, name) for owner in (node, array) for name in documents)
@@ -81,7 +81,7 @@ def _full_resolution(node: Any) -> Any:
 
 
 def _images(node: Any, name: str) -> Any:
-    """Each array or OME image by its path, but no coordinates and no lower resolutions."""
+    """Return each array or OME image by its path, but no coordinates and no lower resolutions."""
     import zarr
 
     if isinstance(node, zarr.Array):

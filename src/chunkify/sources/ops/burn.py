@@ -60,7 +60,7 @@ def _is_elsewhere(layer: Layer, grid: Grid) -> bool:
 
 
 def search_boxes(layer: Layer, grid: Grid) -> Iterator[Bounds]:
-    """Where a grid lies among the shapes. In degrees, that may be on both sides of the map."""
+    """Yield a grid's bounds among the shapes. In degrees, they may be on both sides of the map."""
     points, turns = grid.outline(), [0.0]
     if _is_elsewhere(layer, grid):
         points = reproject_points(points, str(grid.crs), _wkt(layer.crs))
@@ -121,7 +121,7 @@ def _open(
         return Slab(out)
 
     def read_map(box: Box) -> Slab:
-        """Each pixel's highest class, and its lowest, tell where two overlap."""
+        """Burn a box. Each pixel's highest and lowest class tell where two overlap."""
         part, signs = grid.crop(box), {"first": [-1], "last": [1]}.get(overlap, [1, -1])
         if not shapes.column:
             out = np.zeros(part.shape, dtype)
@@ -162,7 +162,7 @@ def _overlap_error(
 def _pages(
     shapes: Shapes, grid: Grid, box: Box, classes: Mapping[str, int] | None
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The shapes near a box, in the grid's coordinates, with their class numbers."""
+    """Yield the shapes near a box, in the grid's coordinates, with their class numbers."""
     import shapely
 
     for area in search_boxes(shapes.layer, grid.crop(box)):
@@ -202,7 +202,7 @@ def _moved(geometry: np.ndarray, layer: Layer, grid: Grid, area: Bounds) -> np.n
 
 
 def _burn(geometry: np.ndarray, numbers: np.ndarray, grid: Grid, out: np.ndarray) -> None:
-    """A pixel is in a polygon if its centre is. Later shapes cover earlier ones."""
+    """Burn shapes into the pixels whose centres they cover. Later shapes cover earlier ones."""
     import rasterio.features
 
     if len(geometry):

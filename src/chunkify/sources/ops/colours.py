@@ -18,7 +18,7 @@ _Rule = Callable[[Source, Slab, Box], np.ndarray]
 
 
 def by_colour(source: Source, colours: Mapping[int, int]) -> Source:
-    """`colours` has the class of each 0xRRGGBB. A lossy file's pixels take the nearest colour."""
+    """Map each 0xRRGGBB to its class in `colours`. A lossy file's pixels take the nearest."""
     if len(source.bands) == 3 and source.rgb is None:  # A TIFF or an array need not name them.
         source = replace(source, rgb=[0, 1, 2])
     if source.rgb is None or source.dtype != np.uint8:
@@ -31,7 +31,7 @@ def by_colour(source: Source, colours: Mapping[int, int]) -> Source:
 
 
 def thresholded(source: Source, threshold: float) -> Source:
-    """1 where a value, or the brightest of a colour's three, is above the threshold."""
+    """Return 1 where a value, or the brightest of a colour's three, is above the threshold."""
     source = (
         in_colour(source) if isinstance(source.rgb, np.ndarray) and source.categorical else source
     )
@@ -39,7 +39,7 @@ def thresholded(source: Source, threshold: float) -> Source:
 
 
 def as_grey(source: Source) -> Source:
-    """Any other source than a picture in red, green and blue stays as it is."""
+    """Read a picture in red, green and blue as grey. Any other source stays as it is."""
     if not isinstance(source.rgb, list) or len(source.bands) != 3:
         return source
     opener = functools.partial(_open, source, _grey, source.dtype, source.masked)
@@ -55,7 +55,7 @@ def palette_of(source: Source) -> tuple[int, ...]:
 
 
 def _classified(source: Source, rule: _Rule, dtype: np.dtype) -> Source:
-    """Many tools call a mask's background nodata, so 0 stays a value."""
+    """Apply a rule that gives classes. 0 stays a value, as many tools call background nodata."""
     bands = tuple(band if band.nodata else Band() for band in source.bands)
     source = replace(source, bands=bands)
     masked = source.masked or any(band.nodata_declared for band in bands)

@@ -15,7 +15,7 @@ RGB = ("red", "green", "blue")
 
 
 def common_dtype(dtypes: Sequence[np.dtype], what: str) -> np.dtype:
-    """The type that holds every value of these types."""
+    """Return the type that holds every value of these types."""
     common = np.result_type(*set(dtypes))
     if common.kind == "f" and any(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in dtypes):
         raise SourceError(
@@ -28,7 +28,7 @@ def common_dtype(dtypes: Sequence[np.dtype], what: str) -> np.dtype:
 def joined(
     sources: Sequence[Source], opener: Callable[[Workspace], Read], **changes: Any
 ) -> Source:
-    """A source that `opener` makes from several, which it reads side by side."""
+    """Return a source that `opener` makes from several, which it reads side by side."""
     return replace(
         leading(sources),
         open=opener,
@@ -81,7 +81,7 @@ def _open_picked(source: Source, channels: list[int], workspace: Workspace) -> R
 
 
 def in_colour(source: Source) -> Source:
-    """A picture as red, green and blue, also if it is grey or has a palette."""
+    """Return a picture as red, green and blue, also if it is grey or has a palette."""
     if source.rgb is None:
         return source
     if isinstance(source.rgb, list):

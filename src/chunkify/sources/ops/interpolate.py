@@ -23,7 +23,7 @@ def interpolate(
     scales: tuple[float, ...] | None,
     method: str = "linear",
 ) -> np.ndarray:
-    """NaN is left out of the weights, and stands for outside. Without `scales`, the nearest."""
+    """Interpolate, or without `scales` take the nearest. NaN has no weight, and marks outside."""
     if new.kind == "raster":
         return _warp(values, old, new, scales, method)
     if method == "area":
@@ -38,7 +38,7 @@ def interpolate(
 
 
 def _averaged(values: np.ndarray, old: Grid, new: Grid) -> np.ndarray:
-    """The mean of points spread over each new voxel, at least one for each old voxel in it."""
+    """Average points spread over each new voxel, at least one for each old voxel in it."""
     lengths = np.linalg.norm(index_map(old, new)[:-1, :-1], axis=0)
     counts = np.maximum(np.ceil(lengths - 1e-6), 1).astype(int)
     fine = interpolate(values, old, new.rescale(counts * new.shape, 1 / counts), (1.0,))

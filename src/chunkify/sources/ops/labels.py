@@ -17,7 +17,7 @@ _FLOAT_NODATA = -1  # Stands for a float label's nodata where that is no int32.
 
 
 def as_label(source: Source) -> Source:
-    """Integers stay as they are, booleans become uint8, and floats become int32."""
+    """Make a source a label: integers stay, booleans become uint8, and floats become int32."""
     if len(source.bands) > 1 and source.segments is None:
         raise SourceError(
             f"{source.path} has {len(source.bands)} channels, but a label has one, of class "
@@ -71,7 +71,7 @@ def _open_label(source: Source, dtype: np.dtype, nodata: float, workspace: Works
 
 
 def merge(sources: Sequence[Source], classes: dict[str, int], overlap: str) -> Source:
-    """One label from the sources' segments. Those not named in `classes` are left out.
+    """Merge the sources' segments into one label. Those not named in `classes` are left out.
 
     A voxel is nodata only where none of the sources has a value.
     """

@@ -16,7 +16,7 @@ _SPARE = 8
 
 
 def longitudes_of(grid: Grid, crs: str) -> tuple[float, float]:
-    """Its west and east end in a CRS of degrees, without a jump. Around a pole, a full turn."""
+    """Return a grid's west and east in degrees, without a jump. Around a pole, a full turn."""
     points = grid.outline()
     if same_crs(grid.crs, crs):
         return points[:, 0].min(), points[:, 0].max()
@@ -26,7 +26,7 @@ def longitudes_of(grid: Grid, crs: str) -> tuple[float, float]:
 
 
 def facing(source: Source, target: Grid) -> Source:
-    """The same pixels, with those that lie on `target` side by side, and at its longitudes."""
+    """Shift a raster so that its pixels on `target` are side by side, and at its longitudes."""
     grid = source.grid
     if grid is target or not (is_in_degrees(grid.crs) and target.crs):
         return source
@@ -46,7 +46,7 @@ def facing(source: Source, target: Grid) -> Source:
 
 
 def _rolled(source: Source, middle: float) -> Source:
-    """A full turn of columns around a longitude, and a few more for interpolating."""
+    """Return a full turn of columns around a longitude, and a few more for interpolating."""
     grid = source.grid
     step = abs(grid.affine[0, 1])
     period = round(FULL_TURN / step) if step else 0

@@ -14,7 +14,7 @@ from chunkify.sources.source import Band, Read, Slab, Source, Workspace
 
 
 def validity(mask: Source, invalid: Sequence[float]) -> Source:
-    """1 where there is data, and else 0, as there is around it.
+    """Return a source that is 1 where there is data, and 0 elsewhere, also beyond its edges.
 
     The mask's own nodata tells nothing; but many tools call a clear sky's 0 so, and that stays.
     """
@@ -24,7 +24,7 @@ def validity(mask: Source, invalid: Sequence[float]) -> Source:
 
 
 def masked_by(source: Source, valid: Source) -> Source:
-    """`valid` is a `validity` on the same grid."""
+    """Mask a source by `valid`, which is a `validity` on the same grid."""
     both = joined([source, valid], functools.partial(_open_masked, source, valid))
     return replace(source, open=both.open, memory=both.memory, masked=True)
 

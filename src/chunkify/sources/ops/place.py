@@ -12,13 +12,13 @@ from chunkify.sources.source import Read, Slab, Source, Workspace
 
 
 def mapped_box(matrix: np.ndarray, box: Box) -> Box:
-    """The box that an integer matrix takes a box to."""
+    """Return the box that an integer matrix takes a box to."""
     ends = (matrix @ corners(box))[:-1]
     return tuple(slice(int(axis.min()), int(axis.max()) + 1) for axis in ends)
 
 
 def needs_mask(source: Source) -> bool:
-    """Whether voxels outside the source can only be told by a mask.
+    """Return whether voxels outside the source can only be told by a mask.
 
     Around a volume's label there is background: Slicer crops labels to their extent.
     """
@@ -27,7 +27,7 @@ def needs_mask(source: Source) -> bool:
 
 
 def blank(source: Source, box: Box) -> Slab:
-    """A slab from outside the source."""
+    """Return a slab from outside the source."""
     data = np.empty((len(source.bands), *box_shape(box)), source.dtype)
     for channel, band in zip(data, source.bands, strict=True):
         nodata = 0 if math.isnan(band.nodata) else band.nodata
@@ -38,7 +38,7 @@ def blank(source: Source, box: Box) -> Slab:
 
 
 def place(source: Source, target: Grid, matrix: np.ndarray) -> Source:
-    """`matrix` is `placement(source.grid, target)`."""
+    """Put a source on `target` without loss. `matrix` is `placement(source.grid, target)`."""
     ndim = target.ndim
     if source.grid.shape == target.shape and np.array_equal(matrix, np.eye(ndim + 1)):
         return replace(source, grid=target)

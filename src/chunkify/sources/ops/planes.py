@@ -14,7 +14,7 @@ from chunkify.sources.source import Read, Slab, Source, Workspace, volume_grid
 
 
 def as_plane(source: Source) -> Source:
-    """Any other source stays as it is."""
+    """Turn a volume of one slice into a plane. Any other source stays as it is."""
     grid = source.grid
     if grid.ndim != 3 or grid.shape[0] != 1:
         return source
@@ -29,7 +29,7 @@ def as_plane(source: Source) -> Source:
 
 
 def as_volume(slices: Sequence[Source]) -> Source:
-    """It has no spacing, since nothing tells how far apart its slices are."""
+    """Stack slices into a volume. It has no spacing, as nothing tells how far apart they are."""
     if slices[0].origin.series:
         raise SourceError(
             f"{slices[0].path} is DICOM, whose slices have positions. Give their folder, without "
@@ -61,7 +61,7 @@ def as_volume(slices: Sequence[Source]) -> Source:
 
 
 def _meaning(source: Source) -> str:
-    """As text, since NaN equals nothing."""
+    """Return the bands' nodata, scale and offset as text to compare, as NaN equals nothing."""
     return repr([(band.nodata, band.scale, band.offset) for band in source.bands])
 
 

@@ -70,7 +70,7 @@ def _resample(source: Source, target: Grid, method: str | None, extend: bool) ->
 
 
 def source_indexes(source: Grid, target: Grid, box: Box) -> np.ndarray:
-    """Where a box's outline falls in the source, one point a column; NaN where nowhere."""
+    """Return a box's outline as source indexes, one point a column; NaN where it has none."""
     if same_crs(source.crs, target.crs):
         return (index_map(source, target) @ corners(box))[:-1]
     rows, columns = np.meshgrid(*(np.linspace(part.start, part.stop - 1, 17) for part in box))
@@ -82,14 +82,14 @@ def overlaps(source: Grid, target: Grid) -> bool:
 
 
 def covering(source: Grid, target: Grid) -> Grid | None:
-    """The part of `source` that lies on `target`, in whole voxels."""
+    """Return the part of `source` that lies on `target`, in whole voxels."""
     margins = [(scale - 1) / 2 - TOLERANCE for scale in scales_between(source, target)]
     box = _source_box(source, target, whole(target.shape), margins)
     return None if box is None else source.crop(box)
 
 
 def indexes_in(source: Grid, target: Grid, indexes: np.ndarray) -> np.ndarray:
-    """Where indexes of the target, one a column, fall in the source."""
+    """Convert indexes of the target, one a column, to indexes of the source."""
     if same_crs(source.crs, target.crs):
         return source.to_indexes(target.to_world(indexes.T)).T
     world = reproject_points(target.to_world(indexes.T), str(target.crs), str(source.crs))
@@ -97,7 +97,7 @@ def indexes_in(source: Grid, target: Grid, indexes: np.ndarray) -> np.ndarray:
 
 
 def scales_between(source: Grid, target: Grid) -> tuple[float, ...]:
-    """The source's voxels for one of the target's, along each of the source's axes."""
+    """Return how many source voxels a target voxel spans, along each of the source's axes."""
     if same_crs(source.crs, target.crs):
         steps = index_map(source, target)[:-1, :-1]
     else:
@@ -174,7 +174,7 @@ def _open(
 
 
 def _margin(method: str | None, target: Grid, scale: float) -> float:
-    """How many voxels beyond a tile may have weight in it."""
+    """Return how many voxels beyond a tile may have weight in it."""
     if target.kind == "raster":
         return 2 * scale + 4 if method == "cubic" else scale + 2
     return {"cubic": _SPLINE_REACH, "area": scale / 2 + 1}.get(method or "", 1.0)

@@ -37,7 +37,7 @@ def with_nodata(source: Source, nodata: float) -> Source:
 
 
 def with_exact_nodata(source: Source) -> Source:
-    """A store keeps nodata as a float, so a 64-bit integer beyond a float's digits needs a mask."""
+    """Use a mask for a 64-bit integer nodata beyond a float's digits, as stores keep a float."""
     is_wide = source.dtype.kind in "iu" and source.dtype.itemsize == 8
     if is_wide and any(abs(band.nodata) >= _EXACT_IN_FLOAT for band in source.bands):
         return _nodata_as_mask(source)
@@ -45,7 +45,7 @@ def with_exact_nodata(source: Source) -> Source:
 
 
 def with_dtype(source: Source, dtype: np.dtype) -> Source:
-    """Floats may be rounded to a narrower float. Any other change of a value is an error."""
+    """Cast a source. Floats may round to a narrower float; any other change is an error."""
     if dtype == source.dtype:
         return source
 
@@ -60,14 +60,14 @@ def with_dtype(source: Source, dtype: np.dtype) -> Source:
 
 
 def absent(path: str, grid: Grid, dtype: np.dtype, bands: tuple[Band, ...]) -> Source:
-    """A field that a case lacks: nodata everywhere."""
+    """Return a source for a field that a case lacks: nodata everywhere."""
     return Source(
         path, grid, dtype, bands, functools.partial(_open_absent, dtype, len(bands)), masked=True
     )
 
 
 def nonzero_extent(source: Source) -> Box | None:
-    """The box around the values that are neither 0 nor nodata, in any channel."""
+    """Return the box around the values that are neither 0 nor nodata, in any channel."""
     if max(source.grid.shape) >= 2**31 or math.prod(source.grid.shape) > _MOST_SEARCHED:
         raise SourceError(
             f"{source.path} has the shape {format_shape(source.grid.shape)}, and --crop nonzero "
@@ -84,7 +84,7 @@ def nonzero_extent(source: Source) -> Box | None:
 
 
 def classes_in(source: Source) -> set[int]:
-    """A label's class numbers. Of one with a channel for each class, those are from 1."""
+    """Return a label's class numbers. With a channel for each class, they count from 1."""
     found: set[int] = set()
     for _, slab in slabs_of(source):
         if len(slab.data) > 1:
@@ -100,13 +100,13 @@ def classes_in(source: Source) -> set[int]:
 
 
 def count_labelled(source: Source, box: Box) -> int:
-    """The voxels of a label in a box that are neither 0 nor nodata."""
+    """Count the voxels of a label in a box that are neither 0 nor nodata."""
     labelled = ((slab.data != 0) & is_valid(source, slab) for _, slab in slabs_of(source, box))
     return sum(int(np.count_nonzero(own.any(axis=0))) for own in labelled)
 
 
 def slabs_of(source: Source, within: Box | None = None) -> Iterator[tuple[Box, Slab]]:
-    """All of a source, in the order that is cheapest to read."""
+    """Yield a source's slabs, in the order that is cheapest to read."""
     shape = source.grid.shape
     size = slab_shape(
         shape, source.block or (1,) * len(shape), _SLAB_VALUES // len(source.bands), source.order
@@ -121,7 +121,7 @@ def slabs_of(source: Source, within: Box | None = None) -> Iterator[tuple[Box, S
 
 
 def as_held(value: float, dtype: np.dtype) -> float:
-    """NaN if the type has no such value."""
+    """Return a value as a type holds it, or NaN if the type has no such value."""
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
             held = float(dtype.type(value))

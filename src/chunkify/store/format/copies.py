@@ -36,7 +36,7 @@ class CacheUse(NamedTuple):
 
 
 class Copies:
-    """A copy is named by its unit's edition, so an update of other units leaves it of use."""
+    """Cached files, named by their unit's edition so that they outlast other units' updates."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Copies:
         return self.cache.through(self.name(unit, key), read, parse, is_wanted)
 
     def shard(self, unit: int, array: Array, shard: int) -> ShardFooter | None:
-        """The footer of a shard's copy, which is made if there is room. None if there is no copy.
+        """Return the footer of a shard's copy, made now if there is room. None without a copy.
 
         Damage in the store itself is a ValueError.
         """
@@ -105,7 +105,7 @@ class Copies:
 
     @contextlib.contextmanager
     def _reading(self, key: str) -> Iterator[None]:
-        """The cache would take the store's OSError for one of its own."""
+        """Convert the store's OSError, which the cache would take for one of its own."""
         try:
             yield
         except FileNotFoundError:

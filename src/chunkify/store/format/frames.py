@@ -46,7 +46,7 @@ def encode(chunk: np.ndarray, codec: str) -> bytes:
 
 
 def decode(data: bytes, dtype: np.dtype, count: int) -> np.ndarray:
-    """The `count` values of a stored chunk. Damage is a ValueError."""
+    """Decode the `count` values of a stored chunk. Raise ValueError if it is damaged."""
     from numcodecs import blosc
 
     frame = data[:-4]

@@ -118,7 +118,7 @@ class Index:
 
     @cached_property
     def shapes(self) -> np.ndarray:
-        """`(cases, axes)`."""
+        """Each case's spatial shape, as `(cases, axes)`."""
         return self.units["extent"][self.places["unit"], -self.ndim :]
 
     @property
@@ -140,30 +140,30 @@ class Index:
         return names.index(name)
 
     def dtypes(self, field: int) -> list[np.dtype]:
-        """The types that a field has in any case."""
+        """Return the types that a field has in any case."""
         return [DTYPES[code] for code in np.unique(self.encodings["type_code"][:, field])]
 
     def bands(self, field: FieldSpec) -> np.ndarray:
-        """A `BAND` for each case and channel."""
+        """Return a `BAND` for each case and channel."""
         return as_records(self._columns[f"{field.name}/bands"], BAND)
 
     def moments(self, image: FieldSpec) -> np.ndarray:
-        """`(cases, channels, moments)`, with the columns that `statistics` names."""
+        """Return `(cases, channels, moments)`, with the columns that `statistics` names."""
         return self._columns[f"{image.name}/moments"]
 
     def totals(self, field: FieldSpec, case: int) -> np.ndarray:
-        """One case's `(class, voxels)` rows if the field holds classes, and else its moments."""
+        """Return a case's `(class, voxels)` rows if the field has classes, else its moments."""
         if field.role.holds_classes:
             return self._columns.item(f"{field.name}/classes", case)
         return self.moments(field)[case]
 
     def classes(self, label: FieldSpec) -> dict[int, str]:
-        """A label's classes in all cases, by number. One without a name is called by its number."""
+        """Return a label's classes in all cases, by number. Unnamed ones take their number."""
         found = np.unique(self.class_counts(label)["number"]).tolist()
         return {n: label.class_names.get(n, str(n)) for n in sorted({*found, *label.class_names})}
 
     def class_counts(self, label: FieldSpec) -> np.ndarray:
-        """A `CLASS_COUNT` for each class of each case."""
+        """Return a `CLASS_COUNT` for each class of each case."""
         lengths = np.diff(self._columns[f"{label.name}/classes/bounds"])
         cases = np.repeat(np.arange(len(self)), lengths)
         rows = np.column_stack([cases, self._columns[f"{label.name}/classes"]])
@@ -173,7 +173,7 @@ class Index:
         return self.unit(int(self.places["unit"][case]))
 
     def units_ever(self) -> set[tuple[str, str]]:
-        """The path and token of each unit of this revision, and of those before it."""
+        """Return the path and token of each unit of this revision, and of those before it."""
         current = {(unit.path, unit.token) for unit in map(self.unit, range(len(self.units)))}
         return current | {(path, token) for path, token in self.history.retired}
 
@@ -185,7 +185,7 @@ class Index:
         return rows_by_value(self.places["unit"])
 
     def damaged(self, key: str, cause: object, what: str) -> DamagedStoreError:
-        """The error for a file that is not as this revision says, which may be gone itself."""
+        """Return the error for a file that differs from this revision, which may be gone too."""
         try:
             self.storage.size(index_key(self.revision))
         except FileNotFoundError:
@@ -202,7 +202,7 @@ class Index:
         return dict(self._json("attrs", case))
 
     def attr_values(self, cases: np.ndarray, key: str) -> list[Any]:
-        """One attr of each case; None where a case lacks it."""
+        """Return one attr of each case; None where a case lacks it."""
         attrs = [self.attrs(case) for case in cases.tolist()]
         if attrs and not any(key in own for own in attrs):
             hint = suggestion(key, {name for own in attrs for name in own})
@@ -242,7 +242,7 @@ class Index:
         return next(own for own in arrays if (own.field_number, own.is_mask) == (field, is_mask))
 
     def samples(self, case: int) -> Packed:
-        """A case's class positions, foreground values and validity map."""
+        """Return a case's class positions, foreground values and validity map."""
         unit, slot = self.places[case].tolist()
         return Packed(self._samples(unit).item("cases", slot).tobytes())
 

@@ -36,7 +36,7 @@ class Inputs:
         return replace(self, digests=np.union1d(self.digests, other.digests))
 
     def handed_on(self, source: Storage, derived: Storage) -> Inputs:
-        """The same files, as the inputs of a store that is derived from their own."""
+        """Return the same files as the inputs of a store that is derived from `source`."""
         if source.local and derived.local:
             origin = os.path.join(os.path.realpath(source.url), self.origin)
             with contextlib.suppress(ValueError):  # Windows has no path between two drives.
@@ -50,7 +50,7 @@ class Inputs:
 
 
 def _digester(storage: Storage, origin: str) -> Callable[[str], Iterator[int]]:
-    """A function that gives a file's digests. It resolves each folder once."""
+    """Return a function that gives a file's digests. It resolves each folder once."""
     start = os.path.join(os.path.realpath(storage.url), origin)
 
     @functools.cache

@@ -37,14 +37,14 @@ def root_document(revision: str, generation: int, format: int) -> bytes:
 
 
 def shared_documents() -> dict[str, bytes]:
-    """The groups above the units. The private folder is an empty array, which no tool lists."""
+    """Return the groups above the units. The private folder is an empty array: tools skip it."""
     documents = {f"{folder}/zarr.json": _group({}) for folder in DATA_FOLDERS}
     private = _array([0], [1], np.dtype("u1"), 0, [_BYTES], ["none"], {})
     return {**documents, f"{PRIVATE}/zarr.json": private}
 
 
 def unit_documents(schema: Schema, records: Sequence[CaseRecord]) -> dict[str, bytes]:
-    """The files, other than shards, of the unit that holds these cases."""
+    """Return the files, other than shards, of the unit that holds these cases."""
     record = records[0]
     unit, grid = record.unit, record.grid
     arrays = unit_arrays(schema, unit)
@@ -141,7 +141,7 @@ def _data_array(schema: Schema, array: Array, records: Sequence[CaseRecord], map
 
 
 def _fill_value(schema: Schema, array: Array, record: CaseRecord) -> object:
-    """No voxel reads as this, but GDAL takes it for nodata: so it avoids the real values."""
+    """Choose a fill value unlike the real ones. No voxel reads as it, but GDAL calls it nodata."""
     dtype, name = array.dtype, array.field.name
     if dtype.kind == "b":
         return False

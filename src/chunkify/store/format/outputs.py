@@ -60,7 +60,7 @@ class Output:
 
 
 def as_type(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """`astype`, also for `BFLOAT16`."""
+    """Convert values as `astype` does, also to `BFLOAT16`."""
     if dtype != BFLOAT16:
         return values.astype(dtype)
     bits = values.astype(np.float32).view(np.uint32).astype(np.int64)
@@ -68,19 +68,19 @@ def as_type(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def bits_of(value: float, dtype: np.dtype) -> int:
-    """A value's bytes in a type, as the kernels' tables hold them."""
+    """Return a value's bytes in a type, as the kernels' tables hold them."""
     return int.from_bytes(
         as_type(np.array(value), dtype).tobytes().ljust(8, b"\0"), "little", signed=True
     )
 
 
 def compute_type(source: np.dtype, target: np.dtype) -> np.dtype:
-    """The float type in which values are compared and normalised."""
+    """Return the float type in which values are compared and normalised."""
     return np.result_type(source, target if target.kind == "f" else np.float32, np.float32)
 
 
 def plain_parameters(nodata: np.ndarray) -> np.ndarray:
-    """Parameters that change no valid value, from `(cases, channels)` nodata values."""
+    """Return parameters that change no valid value, from `(cases, channels)` nodata values."""
     parameters = np.empty(nodata.shape, PARAMETERS)
     parameters["nodata"] = nodata
     parameters["low"], parameters["high"] = -np.inf, np.inf
@@ -89,6 +89,6 @@ def plain_parameters(nodata: np.ndarray) -> np.ndarray:
 
 
 def fits(values: Sequence[float], dtype: np.dtype) -> bool:
-    """Whether an integer type holds all these values."""
+    """Return whether an integer type holds all these values."""
     limits = np.iinfo(dtype)
     return all(limits.min <= value <= limits.max and value == int(value) for value in values)

@@ -54,25 +54,25 @@ class Packed(Mapping[str, np.ndarray]):
         return len(self._parts)
 
     def held_bytes(self) -> int:
-        """The memory that this takes once every array is inflated."""
+        """Return the memory that this takes once every array is inflated."""
         return sum(
             len(data) + np.dtype(dtype).itemsize * math.prod(shape)
             for dtype, shape, data, _ in self._parts.values()
         )
 
     def item(self, name: str, number: int) -> np.ndarray:
-        """One of the items that `ragged` joined."""
+        """Return one of the items that `ragged` joined."""
         bounds = self[f"{name}/bounds"]
         return self[name][bounds[number] : bounds[number + 1]]
 
     def items_of(self, name: str) -> list[bytes]:
-        """All the byte strings that `ragged` joined."""
+        """Return all the byte strings that `ragged` joined."""
         data, bounds = self[name].tobytes(), self[f"{name}/bounds"].tolist()
         return [data[a:b] for a, b in itertools.pairwise(bounds)]
 
 
 def ragged(name: str, items: Sequence[bytes] | Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-    """Items of different lengths as two arrays: all of them joined, and their bounds."""
+    """Pack items of different lengths as two arrays: all of them joined, and their bounds."""
     arrays = [np.frombuffer(item, np.uint8) if isinstance(item, bytes) else item for item in items]
     bounds = np.cumsum([0, *map(len, items)], dtype=np.int64)
     joined = np.concatenate(arrays) if arrays else np.empty(0, np.uint8)

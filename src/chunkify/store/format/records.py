@@ -27,12 +27,12 @@ CLASS_COUNT = np.dtype([("case", "<i8"), ("number", "<i8"), ("voxels", "<i8")])
 
 
 def as_records(plain: np.ndarray, record: np.dtype) -> np.ndarray:
-    """The same bytes, with the last axis as one record."""
+    """View the same bytes with the last axis as one record."""
     return np.ascontiguousarray(plain).view(record)[..., 0]
 
 
 def as_plain(records: np.ndarray, number: str) -> np.ndarray:
-    """The inverse of `as_records`, for records whose fields all have this type."""
+    """Undo `as_records`, for records whose fields all have this type."""
     return records.view(number).reshape(*records.shape, -1)
 
 

@@ -20,7 +20,7 @@ PENDING = f"{PRIVATE}/pending.json"
 
 
 def read_root(storage: Storage) -> dict[str, Any] | None:
-    """chunkify's attributes of the root group, if the store was ever committed."""
+    """Read chunkify's attributes of the root group, if the store was ever committed."""
     data = read_optional(storage, "zarr.json")
     try:
         root = None if data is None else json.loads(data).get("attributes", {}).get("chunkify")
@@ -43,7 +43,7 @@ def read_pending(storage: Storage) -> Pending | None:
 
 
 def readable_revisions(storage: Storage) -> list[Index]:
-    """Every revision whose index is whole, whatever the root says."""
+    """Return every revision whose index is whole, whatever the root says."""
     revisions = []
     for name in storage.names(REVISIONS):
         with contextlib.suppress(DamagedStoreError):
@@ -52,7 +52,7 @@ def readable_revisions(storage: Storage) -> list[Index]:
 
 
 def open_index(storage: Storage, cache: DiskCache | None = None) -> Index:
-    """The store's current revision."""
+    """Open the index of the store's current revision."""
     try:
         if root := read_root(storage):
             use = CacheUse.of(cache, storage) if cache else None

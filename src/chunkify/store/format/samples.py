@@ -12,7 +12,7 @@ from chunkify.store.storage.base import Storage
 
 
 def encode_samples(unit: Unit, cases: Sequence[bytes]) -> bytes:
-    """A unit's samples file, from the packed statistics of each of its slots."""
+    """Encode a unit's samples file from the packed statistics of each of its slots."""
     return pack({"token": np.frombuffer(unit.token.encode(), np.uint8), **ragged("cases", cases)})
 
 
@@ -21,7 +21,7 @@ def read_samples(storage: Storage, unit: Unit) -> Packed:
 
 
 def decode_samples(unit: Unit, data: bytes) -> Packed:
-    """Damage is a ValueError."""
+    """Decode a unit's samples file. Raise ValueError if it is damaged."""
     samples = Packed(data)
     if "token" not in samples or samples["token"].tobytes() != unit.token.encode():
         raise ValueError("it belongs to other cases")

@@ -30,7 +30,7 @@ ITEMSIZES = tuple(dtype.itemsize for dtype in DTYPES)
 
 
 def digest(*values: object) -> str:
-    """A stable 128-bit name for JSON values."""
+    """Return a stable 128-bit name for JSON values."""
     text = json.dumps(values, sort_keys=True, default=str)
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
@@ -50,7 +50,7 @@ class FieldSpec:
 
     @property
     def has_channel_axis(self) -> bool:
-        """OME-Zarr readers want a label map without one."""
+        """Whether the array has a channel axis. OME-Zarr readers want label maps without one."""
         return not self.role.holds_classes or len(self.channels) > 1
 
 
@@ -151,12 +151,12 @@ class Unit:
         return f"{SAMPLES}/{self.token}"
 
     def position(self, shard: int) -> tuple[int, Shape]:
-        """A shard's place along the stack, and in space."""
+        """Return a shard's place along the stack, and in space."""
         lead, within = divmod(shard, math.prod(self.layout.shard_grid))
         return lead, tuple(map(int, np.unravel_index(within, self.layout.shard_grid)))
 
     def slots(self, shard: int) -> range:
-        """The cases that have voxels in a shard."""
+        """Return the cases that have voxels in a shard."""
         first = self.position(shard)[0] * self.layout.depth
         return range(first, min(first + self.layout.depth, self.count))
 
@@ -181,7 +181,7 @@ class Array:
 
     @property
     def holds_statistics(self) -> bool:
-        """Only the shards of a unit's first array do."""
+        """Whether its shards hold statistics. Only those of a unit's first array do."""
         return self.field_number == 0 and not self.is_mask
 
     @property
@@ -201,7 +201,7 @@ class Array:
         return (layout.depth, *(n // edge for n, edge in zip(sizes, self.chunks, strict=True)))
 
     def axes(self, lead: Any, channel: Any, *spatial: Any) -> list[Any]:
-        """One value for each axis that the Zarr array really has."""
+        """Return one value for each axis that the Zarr array really has."""
         values = [lead] if self.unit.stacked else []
         if self.field.has_channel_axis:
             values.append(channel)
@@ -289,7 +289,7 @@ class CaseRecord(CaseHeader):
 
 
 def shared_nodata(bands: np.ndarray, dtype: np.dtype) -> float | None:
-    """The nodata value, as the type holds it, if all channels have the same."""
+    """Return the nodata value, as the type holds it, if all channels have the same."""
     value = float(bands["nodata"][0])
     if not (bands["nodata"] == value).all():
         return None

@@ -35,7 +35,7 @@ class ShardFooter:
 
 
 def damaged(storage: Storage, key: str, cause: object, what: str = "") -> DamagedStoreError:
-    """The error for a file of a store. `what` names the cases that the file holds."""
+    """Return the error for a damaged file of a store. `what` names the cases that it holds."""
     if isinstance(cause, FileNotFoundError):
         cause = "the file is missing"
     return DamagedStoreError(
@@ -45,7 +45,7 @@ def damaged(storage: Storage, key: str, cause: object, what: str = "") -> Damage
 
 
 def unreadable(storage: Storage, key: str, error: OSError, what: str = "") -> StoreError:
-    """The error for a file that the system does not let us read, though it may be sound."""
+    """Return the error for a file that the system does not let us read, though it may be sound."""
     advice = advice_for(error, "Check the file's permissions and the disk.")
     cases = f" ({what})" if what else ""
     return StoreError(

@@ -10,7 +10,7 @@ _DECODING_KEYS = (
 
 
 def is_sound(key: str, found: bytes, expected: bytes) -> bool:
-    """All that decoding depends on is as expected, and nothing else contradicts what is.
+    """Return whether all that decoding needs is as expected, and nothing else contradicts it.
 
     Attributes may be missing or added: a user's own, and those that a later release writes.
     """
@@ -23,7 +23,7 @@ def is_sound(key: str, found: bytes, expected: bytes) -> bool:
 
 
 def with_users_attributes(key: str, found: bytes | None, expected: bytes) -> bytes:
-    """What to write in place of a file, so that the attributes that it was given are kept."""
+    """Return what to write in place of a file, keeping the attributes that users added."""
     if found is None or not key.endswith(".json"):
         return expected
     theirs, ours = _parsed(found).get("attributes"), _parsed(expected)
@@ -41,13 +41,13 @@ def _parsed(data: bytes) -> dict[str, Any]:
 
 
 def _decoding(document: dict[str, Any], name: str) -> Any:
-    """One key, without the differences that zarr-python makes when it saves a file again."""
+    """Return one key's value, without the changes that zarr-python makes when it saves again."""
     value = document.get(name)
     return None if value == [] and name != "shape" else _without_byte_order(value, document)
 
 
 def _without_byte_order(value: Any, document: dict[str, Any]) -> Any:
-    """Little-endian is our only order, and zarr-python leaves it out for single bytes."""
+    """Drop the byte order of single bytes, as zarr-python does. Ours is always little-endian."""
     if isinstance(value, list):
         return [_without_byte_order(item, document) for item in value]
     if not isinstance(value, dict):
@@ -58,7 +58,7 @@ def _without_byte_order(value: Any, document: dict[str, Any]) -> Any:
 
 
 def _agree(found: Any, expected: Any) -> bool:
-    """Whether two values are equal in all that both have."""
+    """Return whether two values are equal in all that both have."""
     if isinstance(found, dict) and isinstance(expected, dict):
         # Another PROJ may know another code for a CRS.
         shared = (name for name in found.keys() & expected.keys() if not name.startswith("proj:"))

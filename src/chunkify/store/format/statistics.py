@@ -40,7 +40,7 @@ class Values:
 
 
 def gather(fields: Sequence[Values], box: Box, shape: Shape) -> dict[str, np.ndarray]:
-    """The statistics of one slab of a case."""
+    """Compute the statistics of one slab of a case."""
     found: dict[str, np.ndarray] = {}
     images = [field for field in fields if field.spec.role == IMAGE]
     labels = [field for field in fields if field.spec.role == LABEL]
@@ -94,7 +94,7 @@ def merge(parts: Sequence[Statistics], limit: int) -> Statistics:
 
 
 def class_positions(statistics: Statistics, label: str) -> dict[int, tuple[int, np.ndarray]]:
-    """For each class, its voxel count and a sample of its flat indexes in the case."""
+    """Return for each class, its voxel count and a sample of its flat indexes in the case."""
     table, positions = statistics[f"{label}/classes"], statistics[f"{label}/positions"]
     _, _, kept_counts = table.T
     ends = np.cumsum(kept_counts).tolist()
@@ -105,7 +105,7 @@ def class_positions(statistics: Statistics, label: str) -> dict[int, tuple[int, 
 
 
 def pool(count: np.ndarray, mean: np.ndarray, m2: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The count, mean and sum of squared deviations of groups along the first axis, together."""
+    """Pool the count, mean and sum of squared deviations of groups along the first axis."""
     total = count.sum(axis=0)
     # Measured from one of the means, so that equal means give exactly no deviation.
     base = np.take_along_axis(mean, count.argmax(axis=0)[None], axis=0)[0]
@@ -121,14 +121,14 @@ def merge_moments(moments: np.ndarray) -> np.ndarray:
 
 
 def with_zeros(moments: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The count, mean and sum of squared deviations over all valid voxels."""
+    """Return the count, mean and sum of squared deviations over all valid voxels."""
     columns = np.moveaxis(moments, -1, 0)
     nothing = np.zeros_like(columns[ZEROS])
     return pool(*np.stack([columns[:3], np.stack([columns[ZEROS], nothing, nothing])], axis=1))
 
 
 def physical(moments: np.ndarray, bands: np.ndarray) -> np.ndarray:
-    """The moments of values with their scale and offset applied. Zeros are no longer apart."""
+    """Apply scale and offset to moments. Zeros are no longer counted separately."""
     count, mean, m2 = with_zeros(moments)
     scale, offset = bands["scale"], bands["offset"]
     ends = np.stack([moments[..., MINIMUM], moments[..., MAXIMUM]]) * scale + offset
@@ -137,7 +137,7 @@ def physical(moments: np.ndarray, bands: np.ndarray) -> np.ndarray:
 
 
 def valid_values(data: np.ndarray, nodata: float) -> np.ndarray | None:
-    """Where values are finite and not nodata; None if the type and nodata rule nothing out."""
+    """Mark values that are finite and not nodata; None if type and nodata rule nothing out."""
     valid = np.isfinite(data) if data.dtype.kind == "f" else None
     if not math.isnan(nodata):
         other = data != (nodata if data.dtype.kind == "f" or data.itemsize == 8 else int(nodata))
@@ -173,7 +173,7 @@ def _channel_moments(field: Values, channel: int) -> tuple[list[float], np.ndarr
 
 
 def _runs(field: Values) -> np.ndarray:
-    """A label as `(start, length, class)` rows of valid voxels: labels are mostly long runs."""
+    """Encode a label's valid voxels as `(start, length, class)` rows: most runs are long."""
     found = []
     layers = len(field.data)
     maps = [*field.data] if layers == 1 else [field.data.any(axis=0), *field.data]
@@ -203,7 +203,7 @@ def _runs(field: Values) -> np.ndarray:
 
 
 def _spread(total: int, count: int) -> np.ndarray:
-    """`count` distinct numbers below `total`: one from each equal part, at an uneven place."""
+    """Pick `count` distinct numbers below `total`: one from each equal part, unevenly placed."""
     bounds = np.arange(count + 1) * total // max(count, 1)
     jitter = np.arange(1, count + 1) * 0.6180339887498949 % 1
     return bounds[:-1] + (np.diff(bounds) * jitter).astype(np.int64)
@@ -218,7 +218,7 @@ def _sample_runs(runs: np.ndarray, most: int) -> tuple[int, np.ndarray]:
 
 
 def _per_class(limit: int, classes: int) -> int:
-    """Beyond eight classes, they share the room."""
+    """Return how many samples a class keeps. More than eight classes share the room of eight."""
     return max(32, limit * 8 // max(classes, 8))
 
 
@@ -243,7 +243,7 @@ def _class_arrays(name: str, rows: list[tuple[int, int, np.ndarray]]) -> dict[st
 
 
 def _foreground(images: list[Values], runs: np.ndarray, voxels: int) -> dict[str, np.ndarray]:
-    """Image values at a sample of labelled voxels, as `(samples, channels)`; NaN if invalid."""
+    """Sample image values at labelled voxels, as `(samples, channels)`; NaN if invalid."""
     channels = max(1, sum(len(field.data) for field in images))
     most = min(max(voxels // (256 * channels), 32), SHARD_SAMPLES)
     total, places = _sample_runs(runs[runs[:, _CLASS] != 0], most)
@@ -259,7 +259,7 @@ def _foreground(images: list[Values], runs: np.ndarray, voxels: int) -> dict[str
 
 
 def _thin(counted: Sequence[tuple[int, np.ndarray]], limit: int) -> np.ndarray:
-    """One even sample from the samples of parts, each of which stands for `count` voxels."""
+    """Draw one even sample from the samples of parts, each of which stands for `count` voxels."""
     total = sum(count for count, _ in counted)
     rate = min([limit / max(total, 1)] + [len(kept) / count for count, kept in counted if count])
     bounds = np.ceil(np.cumsum([0] + [count for count, _ in counted]) * rate - 1e-9).astype(int)
@@ -272,7 +272,7 @@ def _thin(counted: Sequence[tuple[int, np.ndarray]], limit: int) -> np.ndarray:
 
 
 def _invalid_cells(invalid: np.ndarray | None, box: Box, shape: Shape) -> np.ndarray:
-    """`(flat cell, count of invalid voxels)` rows, for the cells that have any."""
+    """Return `(flat cell, count of invalid voxels)` rows, for the cells that have any."""
     if invalid is None:
         return np.empty((0, 2), np.int64)
     edge, counts = CELL_EDGE[len(shape)], invalid.view(np.uint8)

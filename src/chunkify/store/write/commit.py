@@ -13,12 +13,12 @@ from chunkify.store.storage.base import Storage, read_optional, write
 
 
 def encode_shard_statistics(slots: Sequence[Statistics | None]) -> bytes:
-    """What the first array's shard keeps: each slot's statistics, or None for a blank slot."""
+    """Encode each slot's statistics, or None for a blank slot, for the first array's shard."""
     return pack(ragged("slots", [b"" if found is None else pack(found) for found in slots]))
 
 
 def collect_unit(storage: Storage, schema: Schema, unit: Unit) -> tuple[list[bytes], int]:
-    """Each slot's packed statistics (empty if blank) from the shards, and the shards' size."""
+    """Read each slot's packed statistics (empty if blank) from the shards, and their size."""
     parts: list[list[bytes]] = [[] for _ in range(unit.count)]
     size = 0
     for array in unit_arrays(schema, unit):

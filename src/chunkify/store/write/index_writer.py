@@ -26,7 +26,7 @@ def encode_index(
     sizes: dict[str, int],
     inputs: Inputs,
 ) -> tuple[str, bytes]:
-    """An index's revision and bytes. `sizes` holds each unit's bytes on disk, by its path."""
+    """Return an index's revision and bytes. `sizes` has each unit's bytes on disk, by its path."""
     units = list({record.unit.path: record.unit for record in records}.values())
     numbers = {unit.path: number for number, unit in enumerate(units)}
     systems: dict[str | None, int] = {}

@@ -74,7 +74,7 @@ class LayoutRequest:
 
 @functools.lru_cache(maxsize=4096)
 def plan_layout(request: LayoutRequest, stack: int = 0) -> Layout:
-    """The layout of one case, or of a stack of `stack` cases."""
+    """Plan the layout of one case, or of a stack of `stack` cases."""
     shape = request.shape
     step: Shape = (1,) * len(shape)
     encodings = []
@@ -106,7 +106,7 @@ def plan_layout(request: LayoutRequest, stack: int = 0) -> Layout:
 
 
 def amplification(chunks: Shape, size: Shape, shape: Shape) -> float:
-    """The bytes decoded for each byte wanted, by a window at a random position."""
+    """Return the bytes decoded for each byte wanted, by a window at a random position."""
     return math.prod(
         _touched(edge, want, n) * edge / min(want, n)
         for edge, want, n in zip(chunks, size, shape, strict=True)
@@ -123,7 +123,7 @@ def _round_up(size: Shape, step: Shape) -> Shape:
 
 
 def _edges(want: int, extent: int, step: int) -> list[int]:
-    """The chunk edges worth trying on one axis, in step with the fields planned before."""
+    """Return the chunk edges worth trying on one axis, in step with the fields planned before."""
     divisors = {d for n in range(1, math.isqrt(want) + 1) if want % n == 0 for d in (n, want // n)}
     if want >= 32 and not any(8 <= d <= want // 3 for d in divisors):
         divisors |= {ceil_div(want, parts) for parts in range(2, 13)}
@@ -162,7 +162,7 @@ def _plan_chunks(request: LayoutRequest, itemsize: int, channels: int, step: Sha
 
 
 def _plan_shard(request: LayoutRequest, step: Shape, voxels: int) -> Shape:
-    """Slabs in the source's order; strips of a wide raster whose tile rows would not fit."""
+    """Shape shards as slabs in source order, or as strips if a raster's tile rows do not fit."""
     shape = list(request.shape)
     fastest = request.order[-1]
     tile_rows = math.prod(request.block) // request.block[fastest]

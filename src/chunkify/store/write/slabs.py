@@ -18,14 +18,14 @@ _SLAB_BYTES = 8 * MIB  # Small enough to stay in the processor's cache from read
 
 
 def slab_size_for(layout: Layout, voxel_bytes: int, order: Shape = ()) -> Shape:
-    """Whole cross-sections of a shard, at least one chunk thick. `order` is the slowest first."""
+    """Size slabs as whole shard cross-sections, at least a chunk thick. `order`: slowest first."""
     order = order or tuple(range(len(layout.shape)))
     section = math.prod(layout.shard) // layout.shard[order[0]] * layout.step[order[0]]
     return slab_shape(layout.shard, layout.step, max(section, _SLAB_BYTES // voxel_bytes), order)
 
 
 def slabs_in_order(box: Box, size: Shape, order: Shape = ()) -> Iterator[Box]:
-    """A box's slabs, counted from its own corner, with the axes of `order` slowest first."""
+    """Yield a box's slabs, counted from its corner, with the axes of `order` slowest first."""
     corner = box_start(box)
     parts = tiles(whole(box_shape(box)), size)
     for part in sorted(parts, key=lambda part: [part[axis].start for axis in order]):
@@ -55,7 +55,7 @@ class ShardFiles:
 def shard_files(
     storage: Storage, arrays: Sequence[Array], shard: int, codec: str
 ) -> Iterator[ShardFiles]:
-    """The files appear, whole, when the block ends without an error."""
+    """Open one shard of each array. The files appear, whole, if the block ends without error."""
     with contextlib.ExitStack() as stack:
         writers = [
             ShardWriter(stack.enter_context(storage.create(array.key(shard))), array, shard, codec)

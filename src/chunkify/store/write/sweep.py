@@ -21,7 +21,7 @@ _METADATA = "zarr.json"
 
 
 def units_on_disk(storage: Storage) -> dict[str, str | None]:
-    """The folders that are named like units. Each has its token if it has a samples file."""
+    """Map the folders named like units to their tokens, or to None without a samples file."""
     tokens = {token[:TOKEN_DIGITS]: token for token in storage.names(SAMPLES)}
     paths = (f"{folder}/{name}" for folder in DATA_FOLDERS for name in storage.names(folder))
     matches = filter(None, map(_UNIT_FOLDER.fullmatch, paths))
@@ -71,7 +71,7 @@ def _delete_if_only_shards(storage: Storage, path: str) -> None:
 
 
 def _delete_unit(storage: Storage, path: str) -> None:
-    """Files that a user added stay, with the Zarr metadata of the folders that hold them."""
+    """Delete a unit, except files that a user added and the Zarr metadata of their folders."""
     files = list(map(PurePosixPath, storage.files_below(path)))
     added = {file for file in files if file.name != _METADATA and not _SHARD.fullmatch(file.name)}
     if not added:

@@ -37,7 +37,7 @@ class Revision:
 
 @dataclass(frozen=True)
 class Transaction:
-    """Parts of a job only `begin`. The run that commits holds the lock."""
+    """A change to a store. Parts of a job only `begin`; the run that commits holds the lock."""
 
     storage: Storage
 

@@ -38,7 +38,7 @@ class UnitCases(NamedTuple):
 
 
 def group_into_units(members: Sequence[Member], may_stack: bool, salt: str) -> list[UnitCases]:
-    """Units are named by a digest of all that decides their bytes, so a rerun finds its own."""
+    """Group cases into units, named by a digest of what decides their bytes so reruns find them."""
     groups: dict[object, list[Member]] = {}
     for member in members:
         groups.setdefault((member.request.shape, member.request.fields), []).append(member)
@@ -89,7 +89,7 @@ def _unit(members: list[Member], request: LayoutRequest, salt: str, stacked: boo
 
 
 def _folder(name: str) -> str:
-    """A name that is safe on every file system. The digest after it keeps it unique."""
+    """Return a name that is safe on every file system. The digest after it keeps it unique."""
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
     return re.sub(r"[^A-Za-z0-9-]+", "_", plain).strip("_")[:60] or "case"
 

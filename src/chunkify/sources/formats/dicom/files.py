@@ -45,7 +45,7 @@ class DicomFile:
 
     @property
     def is_image(self) -> bool:
-        """One that was cut off before its pixels still is, so that it is not passed over."""
+        """Whether it is an image. One cut off before its pixels counts, so it is not skipped."""
         from pydicom.uid import UID
 
         names_image = "Image Storage" in UID(self.text("SOPClassUID")).name
@@ -71,7 +71,7 @@ class DicomFile:
         return " ".join(filter(None, words)) or os.path.basename(self.path)
 
     def matches(self, conditions: Sequence[Condition]) -> bool:
-        """Conditions on one tag are alternatives. Values may have `*`, and any letter case."""
+        """Test the tags. Conditions on one tag are alternatives; values take `*` and any case."""
         wanted: dict[str, list[str]] = {}
         for condition in conditions:
             pattern = condition.value.lower().replace("[", "[[]")
@@ -111,7 +111,7 @@ def read_file(path: str) -> DicomFile:
 
 
 class _Reopening:
-    """pydicom keeps its stream for deferred values. This one holds nothing until they are read."""
+    """A stream that pydicom keeps for deferred values. It holds nothing until they are read."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -139,7 +139,7 @@ def files_in(folder: str) -> list[DicomFile]:
 
 
 def files_below(folder: str) -> Iterator[DicomFile]:
-    """Those of its subfolders, at any depth."""
+    """Yield the DICOM files in a folder's subfolders, at any depth."""
     for name, is_folder in sorted(access.listing(folder).items()):
         path = join(folder, name)
         if is_folder and not name.startswith((".", "__MACOSX")) and not access.leads_back(path):

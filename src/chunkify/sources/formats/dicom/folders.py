@@ -15,7 +15,7 @@ from chunkify.spec.rules import FieldRules
 
 
 def inspect_dicom(path: str, rules: FieldRules) -> Content:
-    """A folder's subfolders count only if it has no images itself, or a label is looked for."""
+    """Inspect a file or folder. Subfolders count only for a label, or if it has no images."""
     is_folder = access.is_folder(path)
     files = files_in(path) if is_folder else [read_file(path)]
     if is_folder and (rules.is_label or not any(file.is_image for file in files)):
@@ -41,12 +41,12 @@ def inspect_dicom(path: str, rules: FieldRules) -> Content:
 
 
 def _stamped(series: Source) -> Source:
-    """Each series of a folder changes with its own files."""
+    """Stamp a series with its own files, so that it changes only when they do."""
     return series.noting(stamps=stamps_of(series.origin.files))
 
 
 def _groups(images: Sequence[DicomFile]) -> dict[str, list[DicomFile]]:
-    """Each series by its number. A picture without a position, as a radiograph is, stands alone."""
+    """Group files by series number. An image without a position (a radiograph) stands alone."""
     groups: dict[tuple[str, str], list[DicomFile]] = {}
     for file in images:
         is_placed = any(

@@ -53,7 +53,7 @@ class Frame:
 
     @property
     def dtype(self) -> np.dtype:
-        """As GDCM chooses: the smallest integer that holds every possible value, or float64."""
+        """The smallest integer type that holds every possible value, or float64, as in GDCM."""
         stored = self.pixels.dtype
         if self.table is not None:
             return self.table.dtype
@@ -70,7 +70,7 @@ class Frame:
         return np.dtype(np.float64)
 
     def values(self, decoded: np.ndarray) -> np.ndarray:
-        """`(samples, rows, columns)`, from what `pixels` gives for its number."""
+        """Return `(samples, rows, columns)` values from the frame as `pixels` decoded it."""
         values = np.moveaxis(decoded[self.tile or ...], -1, 0)
         if self.table is not None:
             return self.table.take(values.astype(np.int64) + int(self.intercept), mode="clip")
@@ -93,7 +93,7 @@ def frames_of(file: DicomFile) -> list[Frame]:
 
 
 def groups_of(file: DicomFile, number: int) -> list[Any]:
-    """The datasets that may hold a frame's tags, the most particular first."""
+    """Return the datasets that may hold a frame's tags, the most particular first."""
     tags = file.tags
     own = tags.get("PerFrameFunctionalGroupsSequence") or ()
     items = [*own[number : number + 1], *(tags.get("SharedFunctionalGroupsSequence") or ())]
@@ -122,7 +122,7 @@ def _dose(file: DicomFile, pixels: Pixels) -> Iterator[Frame]:
 
 
 def _mosaic(file: DicomFile, pixels: Pixels) -> Iterator[Frame]:
-    """Siemens tiles a volume's slices into one picture, and gives the position of that picture."""
+    """Yield the slices tiled in a Siemens mosaic. Its position tag is the whole picture's."""
     frame = _scaled(_placed(pixels, 0, [file.tags]), [file.tags])
     count, normal = _from_image_header(file) or _from_protocol(file)
     if not count or normal is None:
@@ -141,7 +141,7 @@ def _mosaic(file: DicomFile, pixels: Pixels) -> Iterator[Frame]:
 
 
 def _from_image_header(file: DicomFile) -> tuple[int, Any] | None:
-    """A mosaic's number of slices, and the way from each to the next."""
+    """Read a mosaic's number of slices, and their normal, from Siemens's image header."""
     warnings.filterwarnings("ignore", "The DICOM readers are highly experimental")
     from nibabel.nicom import csareader
 
@@ -150,7 +150,7 @@ def _from_image_header(file: DicomFile) -> tuple[int, Any] | None:
 
 
 def _from_protocol(file: DicomFile) -> tuple[int, Any]:
-    """The same from the scanner's settings, which anonymising often leaves. They omit zeros."""
+    """Read count and normal from the scanner settings (zeros omitted), often kept if anonymised."""
     text = bytes(file.tags[_PROTOCOL].value or b"") if _PROTOCOL in file.tags else b""
 
     def setting(name: str) -> float:
@@ -164,7 +164,7 @@ def _from_protocol(file: DicomFile) -> tuple[int, Any]:
 
 
 def _ordinary(file: DicomFile, stored: Pixels) -> Iterator[Frame]:
-    """GDCM knows where each kind of image keeps its geometry, and decodes most of them rightly."""
+    """Yield frames by GDCM, which knows each image kind's geometry and decodes most correctly."""
     from pydicom.uid import RLELossless
 
     with access.on_disk(file.path) as local:

@@ -107,7 +107,7 @@ def _contours(file: DicomFile) -> Drawing:
 
 
 def _points(contour: Any) -> np.ndarray:
-    """From the element's own text, since pydicom would make an object of every number."""
+    """Parse a contour's points from raw text, as pydicom would make an object of each number."""
     value = contour.get_item("ContourData").value
     numbers = value.strip(b" \0").split(b"\\") if isinstance(value, bytes) else contour.ContourData
     return np.array(list(map(float, numbers))).reshape(-1, 3)
@@ -153,7 +153,7 @@ def _choose(
 
 
 def _planes(image: Source, normal: np.ndarray) -> tuple[Grid, Series]:
-    """The image's grid with the axis along a normal first, and its slices."""
+    """Return the image's grid with the axis along a normal first, and its slices."""
     grid = image.grid
     cosines = np.abs(normal @ grid.affine[:3, :3]) / grid.spacing
     first = int(cosines.argmax())
@@ -166,7 +166,7 @@ def _planes(image: Source, normal: np.ndarray) -> tuple[Grid, Series]:
 
 
 def _slice_at(grid: Grid, series: Series, points: np.ndarray) -> int | None:
-    """The slice that all these points lie on, or None beyond the ends. Else a ValueError."""
+    """Return the slice that the points lie on, None beyond the ends, or raise ValueError."""
     across = np.linalg.inv(grid.affine)[0, :3]
     depths, own = series.positions @ across, points @ across
     nearest = int(np.abs(depths - own.mean()).argmin())
@@ -220,7 +220,7 @@ def _segment_sources(drawing: Drawing, image: Source) -> list[Source]:
 
 
 def _slice_of_frame(grid: Grid, series: Series, frame: Frame) -> int | None:
-    """A ValueError unless the frame covers a slice, pixel on pixel."""
+    """Return the slice that a frame covers. Raise ValueError unless their pixels coincide."""
     at = _slice_at(grid, series, frame.position[None])
     drift = np.abs(frame.steps - grid.affine[:3, :3])[:, 1:] @ frame.shape
     shift = 0 if at is None else np.abs(frame.position - series.positions[at]).max()
@@ -231,7 +231,7 @@ def _slice_of_frame(grid: Grid, series: Series, frame: Frame) -> int | None:
 
 
 def _own_planes(path: str, frames: Sequence[Frame], image: Grid) -> tuple[Grid, Series]:
-    """A file leaves out its empty slices, so their spacing cannot be told from the others alone."""
+    """Fit a grid to frames. Empty slices are omitted, so the gaps alone do not give the step."""
     steps = frames[0].steps.copy()
     normal = steps[:, 0] / np.linalg.norm(steps[:, 0])
     first = min(frames, key=lambda frame: frame.position @ normal).position
@@ -275,7 +275,7 @@ def _open_frames(planes: Mapping[int, Frame], values: tuple[int, int], _: Worksp
 
 
 def _open_contours(planes: Mapping[int, Sequence[np.ndarray]], _: Workspace) -> Read:
-    """A voxel is inside if its centre is within an odd number of contours, which makes holes."""
+    """Open contours as a mask: voxel centres within an odd number are inside, making holes."""
     from rasterio import Affine
     from rasterio.features import rasterize
 

@@ -76,7 +76,7 @@ class Pixels:
         return access.open_file(self.path)
 
     def _alone_by_gdcm(self, file: Any, frame: int) -> np.ndarray:
-        """pydicom has no decoder for most kinds of JPEG, and SimpleITK's wants a file."""
+        """Decode a frame via a file, which SimpleITK needs. pydicom lacks most JPEG decoders."""
         import pydicom
         from pydicom.encaps import encapsulate, get_frame
 
@@ -124,7 +124,7 @@ def stored_pixels(file: DicomFile) -> Pixels:
 
 
 def as_gdcm_gives(stored: Pixels, reader: Any) -> Pixels:
-    """`reader` has read the file's header."""
+    """Describe the pixels as GDCM decodes them. `reader` has read the file's header."""
     samples = reader.GetNumberOfComponents()
     return replace(stored, dtype=pixel_dtype(reader), samples=samples, by_gdcm=True)
 
@@ -138,7 +138,7 @@ def _by_gdcm(path: str, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _bits(file: Any, frame: int, count: int) -> np.ndarray:
-    """Frames follow one another without padding, so one may begin within a byte."""
+    """Unpack a 1-bit frame. Frames have no padding, so one may begin within a byte."""
     first, skipped = divmod(frame * count, 8)
     file.seek(first, os.SEEK_CUR)
     packed = np.frombuffer(file.read((skipped + count + 7) // 8), np.uint8)
@@ -146,7 +146,7 @@ def _bits(file: Any, frame: int, count: int) -> np.ndarray:
 
 
 def _is_deep_jpeg(syntax: str, options: dict[str, Any]) -> bool:
-    """Pillow offers to decode JPEG Extended, but only to 8 bits."""
+    """Return whether this is JPEG Extended above 8 bits, which Pillow accepts but cannot decode."""
     from pydicom.uid import JPEGExtended12Bit
 
     return bool(syntax == JPEGExtended12Bit and options["bits_stored"] > 8)
@@ -161,7 +161,7 @@ def _inflated(pixels: Pixels) -> bytes:
 
 
 def _plain(value: Any) -> Any:
-    """Without pydicom's own subclasses of int and str."""
+    """Convert pydicom's subclasses of int and str to the plain types."""
     if isinstance(value, str):
         return str(getattr(value, "value", value))
     return int(value) if isinstance(value, int) else value

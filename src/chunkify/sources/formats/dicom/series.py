@@ -118,7 +118,7 @@ def _is_even(positions: np.ndarray, step: np.ndarray) -> bool:
 def _evened(
     path: str, slices: Slices, positions: np.ndarray, rules: FieldRules
 ) -> tuple[np.ndarray, np.ndarray]:
-    """An even step, and where among the slices each of its planes lies."""
+    """Return an even step, and where among the slices each of its planes lies."""
     offsets = positions - positions[0]
     direction = offsets[-1] / np.linalg.norm(offsets[-1])
     depths = offsets @ direction
@@ -139,7 +139,7 @@ def _evened(
 
 
 def _is_reversed(slices: Slices) -> bool:
-    """By the instances' numbers, which come last in a frame's order, and then the frames'."""
+    """Return whether the slices descend by instance number (last in `order`), then by frame."""
     first, last = ((own.order[-1], own.number) for own in (slices[0][0], slices[-1][0]))
     return first > last
 
