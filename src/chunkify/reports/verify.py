@@ -23,7 +23,7 @@ def verify(index: Index, sources: bool, console: Console) -> list[str]:
     ):
         for records, found in zip(
             groups,
-            pool.map(lambda own: check_unit(index, own) or check_with_zarr(index, own), groups),
+            pool.map(lambda rows: check_unit(index, rows) or check_with_zarr(index, rows), groups),
             strict=True,
         ):
             damages += found

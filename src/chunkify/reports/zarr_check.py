@@ -39,14 +39,14 @@ def _disagreement(index: Index, record: CaseRecord, field: int, arrays: list[Arr
     source = stored_source(index, index.numbers[record.name], field)
     with Workspace() as workspace:
         read = source.open(workspace)
-        ours = [(box, read(box)) for box in _probes(record.unit.layout)]
+        expected = [(box, read(box)) for box in _probes(record.unit.layout)]
     try:
         opened = [_open(index, array) for array in arrays]
-        for box, slab in ours:
+        for box, slab in expected:
             key = tuple(arrays[0].axes(record.slot, slice(None), *box))
             values, *masks = (np.reshape(array[key], (-1, *box_shape(box))) for array in opened)
-            theirs = Slab(values, masks[0] != 0 if masks else None)
-            if values.dtype != source.dtype or differences(source, slab, theirs).any():
+            zarr_slab = Slab(values, masks[0] != 0 if masks else None)
+            if values.dtype != source.dtype or differences(source, slab, zarr_slab).any():
                 return "zarr-python reads other values from it than chunkify does"
     except (OSError, ChunkifyError):
         raise

@@ -107,10 +107,10 @@ class SplitBlocks:
                 held &= _within(*part, *lattice.boxes(places))
         window = np.clip(starts, 0, lattice.shape), np.clip(starts + size, 0, lattice.shape)
         for lender in self._lenders(case, size):
-            theirs = self._lattice(lender)
+            lent = self._lattice(lender)
             low, high = footprints(self._grids[case], self._grids[lender], *window)
-            inside = _within(low, high, 0, theirs.shape)
-            held |= inside & (theirs.count_under(~theirs.whole_on(side), low, high) == 0)
+            inside = _within(low, high, 0, lent.shape)
+            held |= inside & (lent.count_under(~lent.whole_on(side), low, high) == 0)
         return held
 
     def around(
@@ -125,15 +125,15 @@ class SplitBlocks:
             fits_window = (high - low >= np.minimum(size, lattice.shape)).all(axis=1)
             found &= fits_window & _within(points, points + 1, low, high)
         for lender in self._lenders(case, size):
-            theirs = self._lattice(lender)
-            numbers, (their_low, their_high) = self._borrowed(case, lender, side, size)
+            lent = self._lattice(lender)
+            numbers, (lent_low, lent_high) = self._borrowed(case, lender, side, size)
             if not len(numbers):
                 continue
             centres = footprints(self._grids[case], self._grids[lender], points + 0.5, points + 0.5)
-            wanted = np.ravel_multi_index(tuple(theirs.places(centres[0]).T), theirs.sides.shape)
+            wanted = np.ravel_multi_index(tuple(lent.places(centres[0]).T), lent.sides.shape)
             rows = np.minimum(np.searchsorted(numbers, wanted), len(numbers) - 1)
-            inside = _within(points, points + 1, their_low[rows], their_high[rows])
-            low[inside], high[inside] = their_low[rows[inside]], their_high[rows[inside]]
+            inside = _within(points, points + 1, lent_low[rows], lent_high[rows])
+            low[inside], high[inside] = lent_low[rows[inside]], lent_high[rows[inside]]
             found |= inside
         return (low, high), found
 
@@ -214,25 +214,25 @@ class SplitBlocks:
         lattice = self._lattice(case)
         boxes = lattice.boxes(np.argwhere(np.ones(lattice.sides.shape, bool)))
         for other in neighbours:
-            theirs = self._lattice(other)
+            adjacent = self._lattice(other)
             low, high = footprints(self._grids[case], self._grids[other], *boxes)
-            for side in set(np.unique(theirs.sides).tolist()) - {_UNUSED}:
-                yield side, theirs.count_under(theirs.sides == side, low, high) > 0
+            for side in set(np.unique(adjacent.sides).tolist()) - {_UNUSED}:
+                yield side, adjacent.count_under(adjacent.sides == side, low, high) > 0
 
     def _borrow(self, case: int, lender: int, side: int, size: Shape) -> tuple[np.ndarray, Boxes]:
         """The flat numbers of a lender's blocks, and the box of this case within each."""
-        ours, theirs = self._grids[case], self._grids[lender]
-        lattice, shape = self._lattice(lender), np.array(ours.shape)
+        grid, lender_grid = self._grids[case], self._grids[lender]
+        lattice, shape = self._lattice(lender), np.array(grid.shape)
         numbers = np.flatnonzero(lattice.sides == side)
         block_low, block_high = lattice.boxes(np.argwhere(lattice.sides == side))
-        low, high = footprints(theirs, ours, block_low, block_high)
+        low, high = footprints(lender_grid, grid, block_low, block_high)
         rows = np.flatnonzero(((low < shape) & (high > 0) & (low < high)).all(axis=1))
         numbers, block_low, block_high = numbers[rows], block_low[rows], block_high[rows]
         low, high = np.ceil(low[rows] - TOLERANCE), np.floor(high[rows] + TOLERANCE)
         # A turned block has corners outside its bounds' box, which shrinks until it fits.
         steps, todo = np.maximum(1, (high - low) // 100), np.arange(len(rows))
         while len(todo):
-            reach = footprints(ours, theirs, low[todo], high[todo])
+            reach = footprints(grid, lender_grid, low[todo], high[todo])
             todo = todo[~_within(*reach, block_low[todo], block_high[todo])]
             low[todo], high[todo] = low[todo] + steps[todo], high[todo] - steps[todo]
             todo = todo[(low[todo] < high[todo]).all(axis=1)]

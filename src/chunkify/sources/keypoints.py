@@ -122,7 +122,7 @@ def _from_slicer(path: str, points: list[Any], names: list[str], system: str) ->
 
 def _from_json(path: str, data: Any, ndim: int, array: str | None) -> Keypoints:
     if isinstance(data, Mapping) and "markups" in data:
-        markups = {own.get("name", str(n)): own for n, own in enumerate(data["markups"])}
+        markups = {entry.get("name", str(n)): entry for n, entry in enumerate(data["markups"])}
         markup = _chosen(path, markups, array)
         marks = markup.get("controlPoints", [])
         points = [
@@ -136,30 +136,30 @@ def _from_json(path: str, data: Any, ndim: int, array: str | None) -> Keypoints:
         columns = _numeric(path, [data[key] for key in _AXIS_KEYS["xyz"] if key in data])
         return Keypoints(path, np.atleast_2d(columns.T), None, "xyz")
     if isinstance(data, Mapping):
-        data = {key: own for key, own in data.items() if not isinstance(own, str)}
+        data = {key: value for key, value in data.items() if not isinstance(value, str)}
     if isinstance(data, Mapping) and not all(map(_is_point, data.values())):
-        lists = {key: own for key, own in data.items() if _holds_points(own)}
+        lists = {key: value for key, value in data.items() if _holds_points(value)}
         data = _chosen(path, lists, array)
     keys = tuple(data) if isinstance(data, Mapping) else None
-    items = [_folded(own) for own in (data.values() if keys else data)]
-    records = [own for own in items if isinstance(own, Mapping)]
+    items = [_folded(item) for item in (data.values() if keys else data)]
+    records = [item for item in items if isinstance(item, Mapping)]
     if not records:
-        rows = [[None] * ndim if own is None else own for own in items]
+        rows = [[None] * ndim if item is None else item for item in items]
         return Keypoints(path, _numeric(path, rows) if keys else _as_rows(path, rows, ndim), keys)
     order = "xyz" if "x" in records[0] else "index"
     axes = [key for key in _AXIS_KEYS[order] if key in records[0]]
     if not axes or any(
-        own and (not isinstance(own, Mapping) or set(axes) - set(own)) for own in items
+        item and (not isinstance(item, Mapping) or set(axes) - set(item)) for item in items
     ):
         raise SourceError(f"Some point of {path} lacks an axis. {_NAME_THEM}")
-    rows = [[own[axis] if own else None for axis in axes] for own in items]
-    name = next((key for key in _NAME_KEYS if all(own and key in own for own in items)), None)
-    named = tuple(str(own[name]) for own in items) if name else None
+    rows = [[item[axis] if item else None for axis in axes] for item in items]
+    name = next((key for key in _NAME_KEYS if all(item and key in item for item in items)), None)
+    named = tuple(str(item[name]) for item in items) if name else None
     return Keypoints(path, _numeric(path, rows), keys or named, order)
 
 
 def _folded(item: Any) -> Any:
-    return {key.lower(): own for key, own in item.items()} if isinstance(item, Mapping) else item
+    return {k.lower(): v for k, v in item.items()} if isinstance(item, Mapping) else item
 
 
 def _is_point(value: Any) -> bool:
@@ -185,7 +185,7 @@ def _from_mat(path: str, ndim: int, array: str | None) -> Keypoints:
         )
     except NotImplementedError:
         raise SourceError(f"{path} is of version 7.3. Save it with save(..., '-v7').") from None
-    fitting = {name: own for name, own in variables.items() if own.ndim <= 2 and ndim in own.shape}
+    fitting = {name: v for name, v in variables.items() if v.ndim <= 2 and ndim in v.shape}
     if variables and not fitting and not array:
         raise SourceError(
             f"{path} has {listing(variables)}, and none holds points of {ndim} numbers. Save them "

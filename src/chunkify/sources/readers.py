@@ -120,7 +120,7 @@ FORMATS = (
     Format((), _inspect_unknown, lambda path: True, ("alpha",)),
 )
 """A file's suffix chooses among them, and else the first that recognises it."""
-_SUFFIXES = (*(suffix for own in FORMATS for suffix in own.suffixes), ".img.gz")
+_SUFFIXES = (*(suffix for entry in FORMATS for suffix in entry.suffixes), ".img.gz")
 
 
 def inspect(path: str, rules: FieldRules) -> Content:
@@ -157,9 +157,9 @@ def _format_of(path: str, rules: FieldRules) -> Format:
     if is_vectors(path, rules):
         return _VECTORS
     if access.is_folder(path):  # Whatever its name.
-        return next(own for own in FORMATS if own.recognises(path))
-    by_suffix = (own for own in FORMATS if path.lower().endswith(own.suffixes))
-    return next(by_suffix, None) or next(own for own in FORMATS if own.recognises(path))
+        return next(entry for entry in FORMATS if entry.recognises(path))
+    by_suffix = (entry for entry in FORMATS if path.lower().endswith(entry.suffixes))
+    return next(by_suffix, None) or next(entry for entry in FORMATS if entry.recognises(path))
 
 
 def has_source_suffix(name: str) -> bool:

@@ -119,7 +119,7 @@ def _companions(path: str) -> tuple[str, ...]:
     start, suffix = os.path.splitext(path)
     if suffix.lower() != ".shp":
         return ()
-    parts = (start + (own.upper() if suffix.isupper() else own) for own in _SHAPEFILE_PARTS)
+    parts = (start + (part.upper() if suffix.isupper() else part) for part in _SHAPEFILE_PARTS)
     found = tuple(os.path.basename(part) for part in parts if access.may_exist(part))
     if not any(name.lower().endswith(".shx") for name in found):
         raise SourceError(f"{start}.shx is missing. Copy all the parts of the shapefile.")

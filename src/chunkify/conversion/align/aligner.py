@@ -163,13 +163,13 @@ class Aligner:
 
     def _is_on_other_form(self, source: Source) -> bool:
         """Whether a source and the reference match under either NIfTI transform."""
-        ours, theirs = (
+        targets, forms = (
             (self.reference.grid, self.reference.origin.other_grid),
             (source.grid, source.origin.other_grid),
         )
-        if not (ours[1] or theirs[1]) or same_grid(source.grid, self.reference.grid):
+        if not (targets[1] or forms[1]) or same_grid(source.grid, self.reference.grid):
             return False
-        return any(a and b and same_grid(a, b) for a in ours for b in theirs)
+        return any(a and b and same_grid(a, b) for a in targets for b in forms)
 
     def _mismatch(self, source: Source, fix: str) -> SourceError:
         if turned := next(

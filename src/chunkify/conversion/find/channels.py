@@ -31,5 +31,5 @@ def chosen_channels(name: str, rules: FieldRules, keys: Sequence[str]) -> tuple[
 
 def _are_alike(first: str, second: str) -> bool:
     """Return whether one name has all the words of the other, as `B02_path` has those of `b02`."""
-    ours, theirs = (set(re.findall(r"[^\W_]+", name.casefold())) for name in (first, second))
-    return bool(ours and theirs) and (ours <= theirs or theirs <= ours)
+    words, others = (set(re.findall(r"[^\W_]+", name.casefold())) for name in (first, second))
+    return bool(words and others) and (words <= others or others <= words)

@@ -109,11 +109,11 @@ def _listed_cases(described: dict[str, Any], folder: str) -> dict[str, tuple[lis
         return join(folder, os.path.expandvars(text.replace("\\", "/")))
 
     cases = {
-        case: (list(map(path, own["images"])), path(own["label"]))
-        for case, own in described.get("dataset", {}).items()
+        case: (list(map(path, entry["images"])), path(entry["label"]))
+        for case, entry in described.get("dataset", {}).items()
     }
-    for own in described.get("training", ()):
-        image = path(own["image"])
+    for entry in described.get("training", ()):
+        image = path(entry["image"])
         name = stem(os.path.basename(image))
         if name in cases:
             raise ValueError(f"it lists two images that are called {name}")
@@ -121,7 +121,7 @@ def _listed_cases(described: dict[str, Any], folder: str) -> dict[str, tuple[lis
         start = image.removesuffix(ending := os.path.basename(image).removeprefix(name))
         apart = [f"{start}_{n:04}{ending}" for n in range(len(_channel_names(described)))]
         is_apart = not access.may_exist(image) and access.may_exist(apart[0])
-        cases[name] = apart if is_apart else [image], path(own["label"])
+        cases[name] = apart if is_apart else [image], path(entry["label"])
     return cases
 
 
@@ -149,7 +149,7 @@ def _add_folds(search: Search, folder: str) -> None:
     beside = join(os.path.dirname(os.path.dirname(folder)), _PREPROCESSED)
     roots = filter(None, (os.environ.get(_PREPROCESSED), beside))
     places = [folder, *(join(root, name) for root in roots)]
-    path = next(filter(access.may_exist, (join(own, _SPLITS) for own in places)), None)
+    path = next(filter(access.may_exist, (join(place, _SPLITS) for place in places)), None)
     if path is None:
         return
     try:

@@ -19,7 +19,7 @@ from chunkify.spec.rules import StoreSpec
 
 def from_manifest(search: Search, request: Request, spec: StoreSpec, manifest: str) -> None:
     specs = {name: [*map(str.strip, text.split(","))] for name, text in request.patterns.items()}
-    columns = [column for own in specs.values() for column in own]
+    columns = [column for listed in specs.values() for column in listed]
     columns += [request.keypoints] if request.keypoints else []
     table = read_table(manifest, [*columns, *filter(None, [request.case_column])], search.note)
     paths = {column: [_cell_path(table, cell) for cell in table.text(column)] for column in columns}
@@ -38,9 +38,9 @@ def from_manifest(search: Search, request: Request, spec: StoreSpec, manifest: s
     lines_of: dict[str, list[int]] = {}
     for name, line in zip(names, table.lines, strict=True):
         lines_of.setdefault(name, []).append(line)
-    for name, own_lines in lines_of.items():
-        if len(own_lines) > 1 or not name:
-            lines = listing(own_lines)
+    for name, case_lines in lines_of.items():
+        if len(case_lines) > 1 or not name:
+            lines = listing(case_lines)
             what = f"all name the case {name!r}" if name else "the case has no name"
             search.refuse(
                 name,
@@ -50,8 +50,8 @@ def from_manifest(search: Search, request: Request, spec: StoreSpec, manifest: s
     for row, case in enumerate(names):
         search.attrs[case] = attrs[row]
         search.cases[case] = {
-            name: [(column if len(own) > 1 else "", paths[column][row]) for column in own]
-            for name, own in specs.items()
+            name: [(column if len(listed) > 1 else "", paths[column][row]) for column in listed]
+            for name, listed in specs.items()
         }
         if request.keypoints:
             search.keypoint_files[case] = paths[request.keypoints][row]
@@ -96,7 +96,7 @@ def _attrs(table: Table, used: list[str]) -> list[dict[str, Any]]:
     columns = {name: table.values(name) for name in table.columns if name not in taken}
     for values in columns.values():  # A column that is not used may hold signed URLs too.
         values[:] = (
-            without_secrets(str(own)) if "://" in str(own) else own for own in list(values)
+            without_secrets(str(value)) if "://" in str(value) else value for value in list(values)
         )
     return [
         {name: values[row] for name, values in columns.items()} for row in range(len(table.rows))

@@ -24,24 +24,24 @@ def cases_of_hits(
     if leader is None or not patterns[leader].attrs:
         return {
             (name, path): [values["case"]]
-            for name, own in hits.items()
-            for path, values in own.items()
+            for name, found in hits.items()
+            for path, values in found.items()
             if "case" in values
         }
     keys = ["case", *(ATTR + name for name in patterns[leader].attrs)]
     identities = {
         (name, path): _identity(patterns[name], path, values, keys)
-        for name, own in hits.items()
-        for path, values in own.items()
+        for name, found in hits.items()
+        for path, values in found.items()
     }
     variants: dict[str | None, set[tuple[str | None, ...]]] = defaultdict(set)
     for (name, _), identity in identities.items():
         if len(patterns[name].attrs) == len(keys) - 1 and None not in identity:
             variants[identity[0]].add(identity)
     names = {
-        identity: "/".join(map(str, (*identity[1:], case) if len(own) > 1 else [case]))
-        for case, own in variants.items()
-        for identity in own
+        identity: "/".join(map(str, (*identity[1:], case) if len(group) > 1 else [case]))
+        for case, group in variants.items()
+        for identity in group
     }
     for identity, case_name in names.items():
         search.attrs[case_name] = dict(zip(patterns[leader].attrs, identity[1:], strict=True))
@@ -49,8 +49,8 @@ def cases_of_hits(
     cases = {}
     for key, identity in identities.items():
         rivals = names if identity[0] is None else variants.get(identity[0], ())
-        fitting = (own for own in rivals if all(map(_agrees, identity, own)))
-        cases[key] = sorted(names[own] for own in fitting) or list(filter(None, identity[:1]))
+        fitting = (rival for rival in rivals if all(map(_agrees, identity, rival)))
+        cases[key] = sorted(names[rival] for rival in fitting) or list(filter(None, identity[:1]))
     return cases
 
 
@@ -65,13 +65,13 @@ def _identity(
     return tuple(map(values.get, keys))
 
 
-def _agrees(given: str | None, own: str | None) -> bool:
-    return given is None or given == own
+def _agrees(given: str | None, actual: str | None) -> bool:
+    return given is None or given == actual
 
 
 def _make_numbers(attrs: list[dict[str, object]]) -> None:
     """Make numeric attrs integers, as in a table: folders 0 to 9 give numbers, 007 stays text."""
     for name in attrs[0] if attrs else ():
-        if all(re.fullmatch(r"0|[1-9][0-9]{0,14}", str(own[name])) for own in attrs):
-            for own in attrs:
-                own[name] = int(str(own[name]))
+        if all(re.fullmatch(r"0|[1-9][0-9]{0,14}", str(case_attrs[name])) for case_attrs in attrs):
+            for case_attrs in attrs:
+                case_attrs[name] = int(str(case_attrs[name]))

@@ -58,7 +58,7 @@ class Pattern:
         if is_url(text) and not split(text)[1]:  # A whole bucket.
             folder, rest = text, ""
         pattern = cls(text, folder, rest)
-        unknown = pattern.placeholders - {*_PLACEHOLDERS, *(ATTR + own for own in pattern.attrs)}
+        unknown = pattern.placeholders - {*_PLACEHOLDERS, *(ATTR + attr for attr in pattern.attrs)}
         if unknown:
             name = min(unknown)
             raise UsageError(

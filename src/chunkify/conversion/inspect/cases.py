@@ -124,10 +124,10 @@ def _problems(case: FoundCase, spec: StoreSpec, headers: Headers) -> Iterator[st
 
 def _is_image(label: Key, case: FoundCase, spec: StoreSpec, headers: Headers) -> bool:
     """Whether a label's file gives one of the case's images again."""
-    if not spec.fields[label[0]].is_label or not (ours := _identities(headers[label])):
+    if not spec.fields[label[0]].is_label or not (identities := _identities(headers[label])):
         return False
     images = (key for key in case.paths if not spec.fields[key[0]].is_label)
-    return any(ours & _identities(headers[key]) for key in images)
+    return any(identities & _identities(headers[key]) for key in images)
 
 
 def _identities(header: Header) -> set[tuple[str, str]]:

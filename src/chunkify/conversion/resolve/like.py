@@ -39,19 +39,19 @@ def grid_of_file(path: str, first_field: FieldRules) -> Grid:
 def inherited_spec(location: str, request: Request) -> StoreSpec:
     """Return the spec that prepares the request's fields as those of another store were."""
     index = open_index(open_storage(address_of(location) if is_url(location) else location))
-    theirs = spec_for_others(index)
-    masks, their_masks = (_named(roles, MASK) for roles in (request.roles, theirs.roles))
+    model = spec_for_others(index)
+    masks, model_masks = (_named(roles, MASK) for roles in (request.roles, model.roles))
     is_masked = IMAGE in request.roles.values() and "no-mask" not in request.accept
-    if is_masked and len(masks) < len(their_masks):
+    if is_masked and len(masks) < len(model_masks):
         raise UsageError(
-            f"{location} was made with {counted(len(their_masks), 'mask')}. "
+            f"{location} was made with {counted(len(model_masks), 'mask')}. "
             "Give the new files theirs with --mask, or add --accept no-mask if they need none."
         )
     fields = {}
     for name, role in request.roles.items():
-        partner = _partner(name, request.roles, theirs.roles)
-        fields[name] = theirs.fields[partner] if partner else FieldRules(role)
-    return replace(theirs, fields=fields)
+        partner = _partner(name, request.roles, model.roles)
+        fields[name] = model.fields[partner] if partner else FieldRules(role)
+    return replace(model, fields=fields)
 
 
 def spec_for_others(index: Index) -> StoreSpec:
@@ -70,13 +70,13 @@ def _named(roles: dict[str, Role], role: Role) -> list[str]:
     return [name for name in roles if roles[name] is role]
 
 
-def _partner(name: str, ours: dict[str, Role], theirs: dict[str, Role]) -> str | None:
+def _partner(name: str, roles: dict[str, Role], model_roles: dict[str, Role]) -> str | None:
     """Return the other store's field of this name. Those left over pair up in their order."""
-    role = ours[name]
-    if theirs.get(name) is role:
+    role = roles[name]
+    if model_roles.get(name) is role:
         return name
-    unpaired = [field for field in _named(ours, role) if theirs.get(field) is not role]
-    free = [field for field in _named(theirs, role) if ours.get(field) is not role]
+    unpaired = [field for field in _named(roles, role) if model_roles.get(field) is not role]
+    free = [field for field in _named(model_roles, role) if roles.get(field) is not role]
     return dict(zip(unpaired, free, strict=False)).get(name)
 
 

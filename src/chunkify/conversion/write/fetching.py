@@ -20,28 +20,28 @@ _CASES_AHEAD = 16
 def small_files(sources: Sequence[Source]) -> list[Stamp]:
     """Return a case's small files at URLs, if it needs most of their bytes."""
     stamps = dict.fromkeys(stamp for source in sources for stamp in source.origin.stamps)
-    own = [s for s in stamps if is_url(s.path) and s.identity and ".zip/" not in s.path.lower()]
+    files = [s for s in stamps if is_url(s.path) and s.identity and ".zip/" not in s.path.lower()]
     limit = 2 * sum(source.nbytes for source in sources) + MIB // 16
-    own = [stamp for stamp in own if stamp.size <= limit]
-    return own if sum(stamp.size for stamp in own) <= AHEAD_BYTES // 2 else []
+    files = [stamp for stamp in files if stamp.size <= limit]
+    return files if sum(stamp.size for stamp in files) <= AHEAD_BYTES // 2 else []
 
 
 @contextlib.contextmanager
 def fetching(cases: Mapping[int, Sequence[Source]]) -> Iterator[Callable[[int], None]]:
     """Yield a function to call before each of these slots is read, in their order."""
-    waiting = collections.deque((slot, small_files(own)) for slot, own in cases.items())
+    waiting = collections.deque((slot, small_files(sources)) for slot, sources in cases.items())
     if not any(stamps for _, stamps in waiting):
         yield lambda slot: None
         return
     held: dict[int, list[tuple[int, Future[remote.Download | None]]]] = {}
 
     def wait_for(slot: int) -> None:
-        for earlier in [own for own in held if own < slot]:
+        for earlier in [number for number in held if number < slot]:
             del held[earlier]
         while waiting and (slot not in held or _has_room(held)):
             following, stamps = waiting.popleft()
             if following >= slot:
-                held[following] = [(own.size, pool.submit(_download, own)) for own in stamps]
+                held[following] = [(stamp.size, pool.submit(_download, stamp)) for stamp in stamps]
         for _, download in held.get(slot, ()):
             download.result()
 
@@ -50,7 +50,7 @@ def fetching(cases: Mapping[int, Sequence[Source]]) -> Iterator[Callable[[int], 
 
 
 def _has_room(held: Mapping[int, list[tuple[int, Future[remote.Download | None]]]]) -> bool:
-    size = sum(size for own in held.values() for size, _ in own)
+    size = sum(size for downloads in held.values() for size, _ in downloads)
     return len(held) < _CASES_AHEAD and size < AHEAD_BYTES // 2
 
 

@@ -25,7 +25,7 @@ def repair(
     groups = records_by_unit(records)
     with thread_pool(workers, "check") as pool:
         reports = dict(
-            zip(groups, pool.map(lambda own: check_unit(index, own), groups.values()), strict=True)
+            zip(groups, pool.map(lambda r: check_unit(index, r), groups.values()), strict=True)
         )
     tasks, problems = [], []
     for unit, damages in reports.items():

@@ -89,10 +89,10 @@ def make_tasks(
 
 def share(tasks: Sequence[Task], part: int, parts: int) -> list[Task]:
     """Return one part's tasks. Every part assigns them alike: the largest to the least loaded."""
-    loads, mine = np.zeros(parts, np.int64), []
+    loads, assigned = np.zeros(parts, np.int64), []
     for task in sorted(tasks, key=lambda task: -task.nbytes):
         lightest = int(loads.argmin())
         loads[lightest] += task.nbytes
         if lightest == part - 1:
-            mine.append(task)
-    return mine
+            assigned.append(task)
+    return assigned

@@ -83,7 +83,7 @@ def array_source(header: ArrayHeader, rules: FieldRules) -> Source | MultiCase:
     known = [header.spacing.get(letter) for letter in letters]
     grid, notes = Grid.plain(spatial), header.notes
     if all(known):
-        grid = spaced_grid(spatial, [float(own or 1) for own in known])
+        grid = spaced_grid(spatial, [float(step or 1) for step in known])
         if header.origin is not None:
             grid.affine[:-1, -1] = [header.origin.get(letter, 0) for letter in reversed(letters)]
             grid = replace(grid, located=True)
@@ -164,7 +164,7 @@ def _stacked(arrays: Mapping[str, Source]) -> Source:
 
 def _named(name: str, source: Source) -> Source:
     names = [name] if len(source.bands) == 1 else [f"{name}_{n}" for n in range(len(source.bands))]
-    bands = (replace(band, name=own) for band, own in zip(source.bands, names, strict=True))
+    bands = (replace(band, name=name) for band, name in zip(source.bands, names, strict=True))
     return replace(source, bands=tuple(bands))
 
 

@@ -23,11 +23,11 @@ from chunkify.sources.source import Band, MultiCase, Source, Workspace
 from chunkify.spec.rules import FieldRules
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_GDALS_OWN = (".bag", ".kea")
+_GDAL_SUFFIXES = (".bag", ".kea")
 
 
 def is_hdf5(path: str) -> bool:
-    if path.lower().endswith(_GDALS_OWN):
+    if path.lower().endswith(_GDAL_SUFFIXES):
         return False
     start = access.read_start(path, 512 + len(_SIGNATURE))
     return _SIGNATURE in (start[: len(_SIGNATURE)], start[512:])  # MATLAB puts its own text first.
@@ -102,7 +102,7 @@ def band_of(attributes: Mapping[str, Any]) -> Band:
     def number(*names: str) -> float | None:
         values = (np.ravel(attributes[name]) for name in names if name in attributes)
         found = next(
-            (own[0].item() for own in values if own.dtype.kind in "iuf" and own.size), None
+            (value[0].item() for value in values if value.dtype.kind in "iuf" and value.size), None
         )
         return found if found is None or found != float(found) else float(found)  # All its digits.
 
@@ -119,7 +119,7 @@ def _inspect_classic(path: str, rules: FieldRules) -> Source | MultiCase:
     headers = {}
     with _classic_file(path) as file:
         names = [
-            name for name, own in file.variables.items() if own.dimensions not in ((name,), ())
+            name for name, array in file.variables.items() if array.dimensions not in ((name,), ())
         ]
         for name in chosen_names(path, names, rules):
             headers[name] = _classic_header(path, name, file.variables[name])

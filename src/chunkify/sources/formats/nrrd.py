@@ -194,7 +194,7 @@ def _grid(header: dict[str, Any], shape: Shape, spatial: list[int]) -> Grid:
     columns = np.stack([directions[axis] for axis in spatial], axis=1)[:3]  # type: ignore[misc]
     origin = np.nan_to_num(header.get("space origin", np.zeros(len(columns))))[:3]
     space = re.sub("[^a-z]", "", header.get("space", "").lower())
-    signs = next((own for names, own in _SIGNS.items() if re.match(names, space)), (1, 1, 1))
+    signs = next((found for names, found in _SIGNS.items() if re.match(names, space)), (1, 1, 1))
     units = [*header.get("space units", []), "mm", "mm", "mm"]
     factors = np.array([s * (millimetres(u) or 1.0) for s, u in zip(signs, units, strict=False)])
     factors = factors[: len(columns)]

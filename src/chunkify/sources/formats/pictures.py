@@ -14,7 +14,7 @@ from chunkify.geometry.grids import Grid
 from chunkify.sources.ops.place import place
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace, blaming
 
-PILLOWS_OWN = (".bmp", ".pbm", ".pgm", ".ppm", ".pnm")
+PILLOW_SUFFIXES = (".bmp", ".pbm", ".pgm", ".ppm", ".pnm")
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "PPM")
 _ORIENTATION = 274
 _TURNS = {

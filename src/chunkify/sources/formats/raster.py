@@ -59,7 +59,7 @@ class _Raster:
     block_height: int
     has_mask: bool
     alpha: int | None
-    doubt_alpha: bool
+    alpha_may_be_data: bool
     nodata: tuple[float, ...]
     opening: dict[str, str]
     """The driver, and its options."""
@@ -92,7 +92,7 @@ def _needs_copy(path: str, file: Any) -> list[str] | None:
     if file.driver == "VRT" or (file.driver == "GTiff" and not file.transform.is_identity):
         return None
     _ = file.transform, file.crs, file.files  # It looks for sidecars only when it is asked.
-    others = sorted(os.path.basename(own) for own in files_found() - {path})
+    others = sorted(os.path.basename(name) for name in files_found() - {path})
     is_binary = all(name.lower().endswith((".aux.xml", ".msk", ".ovr")) for name in others)
     return None if file.driver in _BY_RANGES and is_binary else others
 
@@ -113,7 +113,7 @@ def inspect_raster(path: str, rules: FieldRules, variable: str = "") -> Source:
         with opened_raster(path, variable) as file:
             return raster_source(path, file, rules, variable)
     except RasterioIOError:
-        if not path.lower().endswith(pictures.PILLOWS_OWN):
+        if not path.lower().endswith(pictures.PILLOW_SUFFIXES):
             raise
     return pictures.inspect_picture(path)
 
@@ -128,7 +128,7 @@ def raster_source(path: str, file: Any, rules: FieldRules, variable: str = "") -
     tagged = [n for n in file.indexes[1:] if colours[n] == ColorInterp.alpha and alpha != "channel"]
     numbers = tuple(n for n in file.indexes if n not in tagged[:1])
     names = [file.dtypes[n - 1].replace("complex_int16", "complex64") for n in numbers]
-    dtypes = [stored_dtype(path, np.dtype(own)) for own in names]
+    dtypes = [stored_dtype(path, np.dtype(name)) for name in names]
     details = list(zip(file.descriptions, file.nodatavals, file.scales, file.offsets, strict=True))
     bands = tuple(_band(dtype, *details[n - 1]) for n, dtype in zip(numbers, dtypes, strict=True))
     flags = file.mask_flag_enums
@@ -138,11 +138,11 @@ def raster_source(path: str, file: Any, rules: FieldRules, variable: str = "") -
     )
     grid, notes = _grid(path, file)
     block: Shape = tuple(map(min, file.block_shapes[0], grid.shape))
-    doubt = alpha is None and file.driver not in ("PNG", "WEBP", "GIF")
+    may_be_data = alpha is None and file.driver not in ("PNG", "WEBP", "GIF")
     files = tuple(_files_under(file, {path}))
     if not access.is_plain(path) and file.driver != "VRT":  # They may be those of a copy.
-        files = tuple(join(os.path.dirname(path), os.path.basename(own)) for own in files)
-    files = tuple(own for own in files if own != path)
+        files = tuple(join(os.path.dirname(path), os.path.basename(name)) for name in files)
+    files = tuple(name for name in files if name != path)
     turn = (
         pictures.orientation(path, file.driver) if file.driver != "GTiff" or not grid.located else 1
     )
@@ -154,7 +154,7 @@ def raster_source(path: str, file: Any, rules: FieldRules, variable: str = "") -
         block[0],
         has_mask,
         (tagged or [None])[0],
-        doubt,
+        may_be_data,
         tuple(band.nodata for band in bands),
         _opening(file.driver, bool(files)),
     )
@@ -328,7 +328,7 @@ def _read_window(raster: _Raster, file: Any, box: Box) -> Slab:
         alpha = file.read(raster.alpha, window=window)
         visible = alpha != 0
         partial = visible & (alpha != 255) & (alpha != 65535)
-        if raster.doubt_alpha and partial.mean() > 0.5:
+        if raster.alpha_may_be_data and partial.mean() > 0.5:
             raise SourceError(
                 f"{raster.path}: band {raster.alpha} is tagged as alpha but looks like data, such "
                 "as near infrared. Say which it is with --alpha channel or --alpha mask."

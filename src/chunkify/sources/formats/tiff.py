@@ -66,7 +66,7 @@ def _inspect_stack(path: str, rules: FieldRules) -> Source | MultiCase:
         )
     with _tiff_file(path, is_shaped=False if is_appended else None) as file:
         _check_whole(path, file)
-        names = [own.name for own in file.series]
+        names = [item.name for item in file.series]
         if not all(names) or len(set(names)) < len(names):
             names = [str(number) for number in range(len(names))]
         headers = {
@@ -89,7 +89,7 @@ def _tiff_file(path: str, **options: Any) -> Iterator[Any]:
                 named = set(re.findall(r'FileName="([^"]+)"', file.ome_metadata or "")) - {name}
             given.seek(0)
             folder = os.path.dirname(path)
-            if others := sorted(own for own in named if access.may_exist(join(folder, own))):
+            if others := sorted(other for other in named if access.may_exist(join(folder, other))):
                 given = stack.enter_context(access.on_disk(path, others))
         yield stack.enter_context(tifffile.TiffFile(given, **options))
 
@@ -105,7 +105,7 @@ def _path_of(page: Any, file: Any, path: str) -> str:
 def _check_whole(path: str, file: Any) -> None:
     """Refuse a file that ends within its page list. tifffile only logs it, and reads the start."""
     promised = (file.imagej_metadata or {}).get("images", 0)
-    planes = sum(math.prod(own.shape) // math.prod(own.keyframe.shape) for own in file.series)
+    planes = sum(math.prod(item.shape) // math.prod(item.keyframe.shape) for item in file.series)
     is_short = promised > planes * file.pages[0].samplesperpixel
     if is_short or _page_after(path, file.pages[len(file.pages) - 1].offset):
         raise unreadable(path, _CUT)
@@ -174,7 +174,7 @@ def _ome_details(file: Any, number: int) -> tuple[dict[str, float], tuple[str, .
         size = pixels.get(f"PhysicalSize{letter}")
         if size and (mm := millimetres(pixels.get(f"PhysicalSize{letter}Unit", "um"))):
             spacing[letter.lower()] = float(size) * mm
-    return spacing, tuple(own.get("Name", "") for own in pixels.findall("{*}Channel"))
+    return spacing, tuple(channel.get("Name", "") for channel in pixels.findall("{*}Channel"))
 
 
 def _open_pages(

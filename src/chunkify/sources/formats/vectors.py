@@ -64,8 +64,8 @@ def _distinct(path: str, column: str, values: np.ndarray) -> np.ndarray:
     """Return the distinct values, as text or integers. Text of only digits counts as numbers."""
     if values.dtype.kind == "O":
         distinct = np.array(list(set(values.tolist())), object)
-        bad = [own for own in distinct if not isinstance(own, str) or not own.strip()]
-        if not bad and all(re.fullmatch(r"0|[1-9][0-9]{0,17}", own.strip()) for own in distinct):
+        bad = [text for text in distinct if not isinstance(text, str) or not text.strip()]
+        if not bad and all(re.fullmatch(r"0|[1-9][0-9]{0,17}", text.strip()) for text in distinct):
             return distinct.astype(np.int64)
     else:
         distinct = np.unique(values)

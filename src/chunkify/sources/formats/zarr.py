@@ -130,7 +130,7 @@ def _header(path: str, node: Any) -> ArrayHeader:
     units = [millimetres(axis.get("unit")) for axis in axes]
     spacing = {n: size * mm for n, size, mm in zip(letters, factors, units, strict=True) if mm}
     names = tuple(
-        str(own.get("label", "")) for own in _ome(node).get("omero", {}).get("channels", ())
+        str(channel.get("label", "")) for channel in _ome(node).get("omero", {}).get("channels", ())
     )
     origin = {n: at * mm for n, at, mm in zip(letters, offsets, units, strict=True) if mm}
     return replace(header, letters=letters, spacing=spacing, origin=origin, channel_names=names)

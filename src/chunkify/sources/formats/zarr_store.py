@@ -26,7 +26,7 @@ class FilesStore(Store):
         return None if data is None else prototype.buffer.from_bytes(data)
 
     async def get_partial_values(self, prototype: Any, key_ranges: Iterable[Any]) -> list[Any]:
-        return await asyncio.gather(*(self.get(key, prototype, own) for key, own in key_ranges))
+        return await asyncio.gather(*(self.get(key, prototype, span) for key, span in key_ranges))
 
     async def exists(self, key: str) -> bool:
         return await asyncio.to_thread(access.is_file, join(self._folder, key))

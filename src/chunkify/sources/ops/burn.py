@@ -116,8 +116,8 @@ def _open(
         out, part = np.zeros((len(classes or ()), *box_shape(box)), dtype), grid.crop(box)
         for geometry, numbers in pages(box):
             for number in np.unique(numbers).tolist():
-                own = geometry[numbers == number]
-                _burn(own, np.ones(len(own), int), part, out[number - 1])
+                of_class = geometry[numbers == number]
+                _burn(of_class, np.ones(len(of_class), int), part, out[number - 1])
         return Slab(out)
 
     def read_map(box: Box) -> Slab:
@@ -194,7 +194,7 @@ def _moved(geometry: np.ndarray, layer: Layer, grid: Grid, area: Bounds) -> np.n
         geometry = shapely.transform(geometry, lambda points: reproject_points(points, *crs))
         if not is_in_degrees(grid.crs):
             return geometry
-        return shapely.transform(geometry, lambda own: nearest_longitudes(own, grid.middle[0]))
+        return shapely.transform(geometry, lambda xy: nearest_longitudes(xy, grid.middle[0]))
     if not (is_in_degrees(grid.crs) and layer.crs):
         return geometry
     turn = FULL_TURN * round((grid.middle[0] - (low[0] + high[0]) / 2) / FULL_TURN)

@@ -30,7 +30,7 @@ def facing(source: Source, target: Grid) -> Source:
     grid = source.grid
     if grid is target or not (is_in_degrees(grid.crs) and target.crs):
         return source
-    (west, east), (left, right) = (longitudes_of(own, str(grid.crs)) for own in (grid, target))
+    (west, east), (left, right) = (longitudes_of(each, str(grid.crs)) for each in (grid, target))
     slack = TOLERANCE * min(grid.spacing)
     if west - slack <= left and right <= east + slack:
         return source

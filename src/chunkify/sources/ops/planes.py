@@ -35,19 +35,19 @@ def as_volume(slices: Sequence[Source]) -> Source:
             f"{slices[0].path} is DICOM, whose slices have positions. Give their folder, without "
             "{z}."
         )
-    slices = [as_plane(own) for own in slices]
+    slices = [as_plane(plane) for plane in slices]
     first = slices[0]
-    for own in slices:
-        if own.grid.ndim != 2:
-            raise SourceError(f"{own.path} has {own.grid}, and {{z}} stacks planes. Drop {{z}}.")
-        if own.grid.shape != first.grid.shape or _meaning(own) != _meaning(first):
+    for part in slices:
+        if part.grid.ndim != 2:
+            raise SourceError(f"{part.path} has {part.grid}, and {{z}} stacks planes. Drop {{z}}.")
+        if part.grid.shape != first.grid.shape or _meaning(part) != _meaning(first):
             raise SourceError(
-                f"{own.path} differs in size, channels or nodata from {first.path}, so they are "
+                f"{part.path} differs in size, channels or nodata from {first.path}, so they are "
                 "no slices of one volume. Save it as the others are, or narrow the pattern."
             )
-    dtype = common_dtype([own.dtype for own in slices], f"{first.path} with its other slices")
+    dtype = common_dtype([plane.dtype for plane in slices], f"{first.path} with its other slices")
     stamps = tuple(stamp for plane in slices for stamp in plane.origin.stamps)
-    masked = any(own.masked for own in slices)
+    masked = any(plane.masked for plane in slices)
     return replace(
         first,
         grid=Grid.plain((len(slices), *first.grid.shape)),
@@ -83,9 +83,9 @@ def _open_volume(
         mask = np.ones(data.shape, bool) if masked else None
         for at, source in enumerate(slices[box[0]]):
             workspace.check_running()
-            with Workspace(workspace.scratch) as own:  # One file is open at a time.
-                slab = source.open(own)(box[1:])
-                own.finish()
+            with Workspace(workspace.scratch) as inner:  # One file is open at a time.
+                slab = source.open(inner)(box[1:])
+                inner.finish()
             data[:, at] = slab.data
             if mask is not None:
                 mask[:, at] = slab.full_mask()

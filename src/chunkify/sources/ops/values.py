@@ -79,8 +79,8 @@ def nonzero_extent(source: Source) -> Box | None:
         for axis, part in enumerate(box):
             others = tuple(n for n in range(counted.ndim) if n != axis + 1)
             seen[axis][part] |= counted.any(axis=others)
-    ends = [np.flatnonzero(own) for own in seen]
-    return tuple(slice(int(own[0]), int(own[-1]) + 1) for own in ends) if len(ends[0]) else None
+    ends = [np.flatnonzero(flags) for flags in seen]
+    return tuple(slice(int(at[0]), int(at[-1]) + 1) for at in ends) if len(ends[0]) else None
 
 
 def classes_in(source: Source) -> set[int]:
@@ -102,7 +102,7 @@ def classes_in(source: Source) -> set[int]:
 def count_labelled(source: Source, box: Box) -> int:
     """Count the voxels of a label in a box that are neither 0 nor nodata."""
     labelled = ((slab.data != 0) & is_valid(source, slab) for _, slab in slabs_of(source, box))
-    return sum(int(np.count_nonzero(own.any(axis=0))) for own in labelled)
+    return sum(int(np.count_nonzero(flags.any(axis=0))) for flags in labelled)
 
 
 def slabs_of(source: Source, within: Box | None = None) -> Iterator[tuple[Box, Slab]]:

@@ -204,10 +204,10 @@ class Index:
     def attr_values(self, cases: np.ndarray, key: str) -> list[Any]:
         """Return one attr of each case; None where a case lacks it."""
         attrs = [self.attrs(case) for case in cases.tolist()]
-        if attrs and not any(key in own for own in attrs):
-            hint = suggestion(key, {name for own in attrs for name in own})
+        if attrs and not any(key in row for row in attrs):
+            hint = suggestion(key, {name for row in attrs for name in row})
             raise NotFoundError(f"The cases of {self.storage.url} have no attr {key!r}. {hint}")
-        return [own.get(key) for own in attrs]
+        return [row.get(key) for row in attrs]
 
     def provenance(self, case: int) -> Provenance:
         data = self._json("provenance", case)
@@ -239,7 +239,7 @@ class Index:
 
     def array(self, unit: Unit, field: int, is_mask: bool = False) -> Array:
         arrays = unit_arrays(self.schema, unit)
-        return next(own for own in arrays if (own.field_number, own.is_mask) == (field, is_mask))
+        return next(a for a in arrays if (a.field_number, a.is_mask) == (field, is_mask))
 
     def samples(self, case: int) -> Packed:
         """Return a case's class positions, foreground values and validity map."""
@@ -254,7 +254,7 @@ class Index:
         if (self.storage.local and not self.copies) or len(by_unit) < 2:
             return list(map(function, cases))
         with thread_pool(_SAMPLES_AT_ONCE, "samples") as pool:
-            parts = pool.map(lambda own: {case: function(case) for case in own}, by_unit.values())
+            parts = pool.map(lambda group: {n: function(n) for n in group}, by_unit.values())
             results = {case: result for part in parts for case, result in part.items()}
         return [results[case] for case in cases]
 
@@ -278,8 +278,8 @@ class Index:
 
     def _read_samples(self, unit: int) -> Packed:
         try:
-            own = self.unit(unit)
-            return self._read_file(unit, own.samples_key, functools.partial(decode_samples, own))
+            row = self.unit(unit)
+            return self._read_file(unit, row.samples_key, functools.partial(decode_samples, row))
         except (FileNotFoundError, ValueError) as error:
             what = self.describe(self.cases_of(unit))
             raise self.damaged(self.unit(unit).samples_key, error, what) from None
@@ -292,11 +292,11 @@ class Index:
 
         encodings = tuple(
             Encoding(
-                dtype=DTYPES[own["type_code"]],
-                chunks=(int(own["chunk"][0]), *spatial(own["chunk"])),
-                masked=bool(own["masked"]),
+                dtype=DTYPES[row["type_code"]],
+                chunks=(int(row["chunk"][0]), *spatial(row["chunk"])),
+                masked=bool(row["masked"]),
             )
-            for own in self.encodings[number]
+            for row in self.encodings[number]
         )
         row = self.units[number]
         layout = Layout(spatial(row["extent"]), spatial(row["shard"]), encodings, int(row["depth"]))

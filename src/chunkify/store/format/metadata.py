@@ -32,8 +32,8 @@ _SPATIAL = {"uuid": "689b58e2-cf7b-45e0-9fff-9cfc0883d6b4", "name": "spatial"}
 
 
 def root_document(revision: str, generation: int, format: int) -> bytes:
-    own = {"format": format, "revision": revision, "generation": generation}
-    return _group({"chunkify": own})
+    attributes = {"format": format, "revision": revision, "generation": generation}
+    return _group({"chunkify": attributes})
 
 
 def shared_documents() -> dict[str, bytes]:

@@ -16,20 +16,20 @@ def is_sound(key: str, found: bytes, expected: bytes) -> bool:
     """
     if found == expected or not key.endswith(".json"):
         return found == expected
-    theirs, ours = _parsed(found), _parsed(expected)
-    if any(_decoding(theirs, name) != _decoding(ours, name) for name in _DECODING_KEYS):
+    actual, wanted = _parsed(found), _parsed(expected)
+    if any(_decoding(actual, name) != _decoding(wanted, name) for name in _DECODING_KEYS):
         return False
-    return _agree(theirs, ours)
+    return _agree(actual, wanted)
 
 
 def with_users_attributes(key: str, found: bytes | None, expected: bytes) -> bytes:
     """Return what to write in place of a file, keeping the attributes that users added."""
     if found is None or not key.endswith(".json"):
         return expected
-    theirs, ours = _parsed(found).get("attributes"), _parsed(expected)
-    if not isinstance(theirs, dict) or theirs.keys() <= ours["attributes"].keys():
+    present, wanted = _parsed(found).get("attributes"), _parsed(expected)
+    if not isinstance(present, dict) or present.keys() <= wanted["attributes"].keys():
         return expected
-    return json.dumps(ours | {"attributes": theirs | ours["attributes"]}, indent=1).encode()
+    return json.dumps(wanted | {"attributes": present | wanted["attributes"]}, indent=1).encode()
 
 
 def _parsed(data: bytes) -> dict[str, Any]:

@@ -94,7 +94,7 @@ def merge(parts: Sequence[Statistics], limit: int) -> Statistics:
 
 
 def class_positions(statistics: Statistics, label: str) -> dict[int, tuple[int, np.ndarray]]:
-    """Return for each class, its voxel count and a sample of its flat indexes in the case."""
+    """Return each class's voxel count and a sample of its flat indexes in the case."""
     table, positions = statistics[f"{label}/classes"], statistics[f"{label}/positions"]
     _, _, kept_counts = table.T
     ends = np.cumsum(kept_counts).tolist()
@@ -227,12 +227,12 @@ def _classes(name: str, runs: np.ndarray, box: Box, shape: Shape) -> dict[str, n
     runs = runs[np.argsort(runs[:, _CLASS], kind="stable")]
     rows = []
     groups = np.split(runs, np.flatnonzero(np.diff(runs[:, _CLASS])) + 1) if len(runs) else []
-    for own in groups:
-        count, local = _sample_runs(own, _per_class(most, len(groups)))
+    for group in groups:
+        count, local = _sample_runs(group, _per_class(most, len(groups)))
         index = (
             np.array(np.unravel_index(local, box_shape(box))) + np.array(box_start(box))[:, None]
         )
-        rows.append((int(own[0, _CLASS]), count, np.ravel_multi_index(tuple(index), shape)))
+        rows.append((int(group[0, _CLASS]), count, np.ravel_multi_index(tuple(index), shape)))
     return _class_arrays(name, rows)
 
 

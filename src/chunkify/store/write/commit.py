@@ -33,7 +33,7 @@ def collect_unit(storage: Storage, schema: Schema, unit: Unit) -> tuple[list[byt
                         parts[slot].append(part)
             except (FileNotFoundError, ValueError) as error:
                 raise damaged(storage, array.key(shard), error) from None
-    return [_merged(own) for own in parts], size
+    return [_merged(slot_parts) for slot_parts in parts], size
 
 
 def _merged(parts: list[bytes]) -> bytes:

@@ -37,7 +37,7 @@ def encode_index(
 
     def provenance_json(provenance: Provenance) -> dict[str, Any]:
         grids = {name: grid_json(grid) for name, grid in provenance.grids.items()}
-        used = {key: own for key, own in vars(provenance).items() if own or key not in _SELDOM_USED}
+        used = {key: v for key, v in vars(provenance).items() if v or key not in _SELDOM_USED}
         return used | {"grids": grids}
 
     def texts(name: str, values: Sequence[object]) -> dict[str, np.ndarray]:
@@ -54,7 +54,7 @@ def encode_index(
         "unit sizes": np.array([sizes[unit.path] for unit in units], "<i8"),
         "units": _integers([_unit_row(unit) for unit in units], UNIT),
         "encodings": _integers(
-            [[_encoding_row(own) for own in unit.layout.encodings] for unit in units], ENCODING
+            [[_encoding_row(field) for field in unit.layout.encodings] for unit in units], ENCODING
         ),
     }
     for spec in schema.fields:

@@ -45,8 +45,8 @@ class ShardFiles:
         parts = []
         for box, fields in slabs:
             for array, writer in self._writers:
-                own = fields[array.field_number]
-                writer.add(slot, box_start(box), _full_mask(own) if array.is_mask else own.data)
+                field = fields[array.field_number]
+                writer.add(slot, box_start(box), _full_mask(field) if array.is_mask else field.data)
             parts.append(gather(fields, box, self._shape))
         self.statistics[slot] = merge(parts, SHARD_SAMPLES)
 

@@ -62,9 +62,9 @@ def finish_units(
     records: dict[str, CaseRecord] = {}
     sizes = {}
     with thread_pool(8, "finish") as pool:  # These mostly wait for the disk.
-        results = pool.map(lambda own: _finish_unit(storage, schema, own), units)
-        for (unit, _), (own, size) in zip(units, results, strict=True):
-            records |= {record.name: record for record in own}
+        results = pool.map(lambda cases: _finish_unit(storage, schema, cases), units)
+        for (unit, _), (finished, size) in zip(units, results, strict=True):
+            records |= {record.name: record for record in finished}
             sizes[unit.path] = size
     return records, sizes
 
@@ -82,7 +82,7 @@ def _unit(members: list[Member], request: LayoutRequest, salt: str, stacked: boo
             f"{MAX_CASE_SHARDS:,} shards. Check its header, or use --crop or larger --shards."
         )
     contents = [(header.name, header.provenance.fingerprints[0]) for header in headers]
-    encodings = [(own.dtype.str, own.chunks, own.masked) for own in layout.encodings]
+    encodings = [(field.dtype.str, field.chunks, field.masked) for field in layout.encodings]
     token = digest(salt, contents, layout.shape, layout.shard, layout.depth, encodings)
     prefix = "stacks/" if stacked else f"cases/{_folder(headers[0].name)}."
     return UnitCases(Unit(prefix + token[:TOKEN_DIGITS], token, layout, len(headers)), headers)
@@ -94,10 +94,10 @@ def _folder(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9-]+", "_", plain).strip("_")[:60] or "case"
 
 
-def _finish_unit(storage: Storage, schema: Schema, own: UnitCases) -> tuple[list[CaseRecord], int]:
-    statistics, size = collect_unit(storage, schema, own.unit)
+def _finish_unit(storage: Storage, schema: Schema, new: UnitCases) -> tuple[list[CaseRecord], int]:
+    statistics, size = collect_unit(storage, schema, new.unit)
     records = [
-        _record(schema, own, slot, Packed(packed))
+        _record(schema, new, slot, Packed(packed))
         for slot, packed in enumerate(statistics)
         if packed  # A case that was left out has none.
     ]
@@ -106,11 +106,11 @@ def _finish_unit(storage: Storage, schema: Schema, own: UnitCases) -> tuple[list
     return records, size
 
 
-def _record(schema: Schema, own: UnitCases, slot: int, statistics: Packed) -> CaseRecord:
+def _record(schema: Schema, new: UnitCases, slot: int, statistics: Packed) -> CaseRecord:
     totals = {
         spec.name: statistics[f"{spec.name}/classes"][:, :2]  # Without the positions kept.
         if spec.role.holds_classes
         else statistics[f"{spec.name}/moments"]
         for spec in schema.fields
     }
-    return CaseRecord(**vars(own.headers[slot]), unit=own.unit, slot=slot, totals=totals)
+    return CaseRecord(**vars(new.headers[slot]), unit=new.unit, slot=slot, totals=totals)

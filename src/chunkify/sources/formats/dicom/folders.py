@@ -32,7 +32,7 @@ def inspect_dicom(path: str, rules: FieldRules) -> Content:
     if not images:
         raise NoImageError(_why_none(path, files, rules))
     groups = _groups(images)
-    members = {name: _stamped(series_source(path, own, rules)) for name, own in groups.items()}
+    members = {name: _stamped(series_source(path, group, rules)) for name, group in groups.items()}
     first = next(iter(members.values()))
     kept = set(images)
     notes = _passed_over(path, [file for file in chosen if file not in kept])
@@ -53,13 +53,13 @@ def _groups(images: Sequence[DicomFile]) -> dict[str, list[DicomFile]]:
             n in file.tags for n in ("ImagePositionPatient", "PerFrameFunctionalGroupsSequence")
         )
         groups.setdefault((file.series, "" if is_placed else file.path), []).append(file)
-    numbers = Counter(own[0].text("SeriesNumber") for own in groups.values())
+    numbers = Counter(group[0].text("SeriesNumber") for group in groups.values())
     names: dict[str, list[DicomFile]] = {}
-    for (series, alone), own in groups.items():
-        number = own[0].text("SeriesNumber")
+    for (series, alone), group in groups.items():
+        number = group[0].text("SeriesNumber")
         stem = os.path.splitext(os.path.basename(alone))[0]
         name = number if number and numbers[number] == 1 else "_".join(filter(None, (series, stem)))
-        names[name if name not in names else f"{name}_{len(names)}"] = own
+        names[name if name not in names else f"{name}_{len(names)}"] = group
     return names
 
 

@@ -95,10 +95,10 @@ def frames_of(file: DicomFile) -> list[Frame]:
 def groups_of(file: DicomFile, number: int) -> list[Any]:
     """Return the datasets that may hold a frame's tags, the most particular first."""
     tags = file.tags
-    own = tags.get("PerFrameFunctionalGroupsSequence") or ()
-    items = [*own[number : number + 1], *(tags.get("SharedFunctionalGroupsSequence") or ())]
+    per_frame = tags.get("PerFrameFunctionalGroupsSequence") or ()
+    items = [*per_frame[number : number + 1], *(tags.get("SharedFunctionalGroupsSequence") or ())]
     groups = (element for item in items for element in item if not element.is_private)
-    return [*(own.value[0] for own in groups if own.VR == "SQ" and own.value), tags]
+    return [*(group.value[0] for group in groups if group.VR == "SQ" and group.value), tags]
 
 
 def first_tag(groups: list[Any], keyword: str) -> Any:

@@ -74,12 +74,14 @@ def _segments(file: DicomFile) -> Drawing:
     parts, values = [], []
     for segment in tags.SegmentSequence:
         number = int(segment.SegmentNumber)
-        own = [f for f, n in zip(frames, numbers, strict=True) if kind == "LABELMAP" or n == number]
+        part = [
+            f for f, n in zip(frames, numbers, strict=True) if kind == "LABELMAP" or n == number
+        ]
         if number:  # A label map lists its background too.
-            parts.append((str(segment.get("SegmentLabel") or f"Segment_{number}"), tuple(own)))
+            parts.append((str(segment.get("SegmentLabel") or f"Segment_{number}"), tuple(part)))
             values.append((number, number) if kind == "LABELMAP" else (half, 1 << 16))
     series = frozenset(
-        str(own.SeriesInstanceUID) for own in tags.get("ReferencedSeriesSequence", ())
+        str(item.SeriesInstanceUID) for item in tags.get("ReferencedSeriesSequence", ())
     )
     notes = (f"{file.path} holds fractions. A voxel is labelled where more than half of it is.",)
     return Drawing(file.path, series, tuple(parts), False, tuple(values), notes * (half > 1))
@@ -87,15 +89,15 @@ def _segments(file: DicomFile) -> Drawing:
 
 def _contours(file: DicomFile) -> Drawing:
     tags = file.tags
-    drawn = {int(own.ReferencedROINumber): own for own in tags.get("ROIContourSequence", ())}
+    drawn = {int(roi.ReferencedROINumber): roi for roi in tags.get("ROIContourSequence", ())}
     parts, open_ones = [], []
     for region in tags.get("StructureSetROISequence", ()):
         name = str(region.get("ROIName") or f"ROI_{region.ROINumber}")
         contours = drawn.get(int(region.ROINumber), {}).get("ContourSequence") or ()
-        closed = [own for own in contours if own.ContourGeometricType.startswith("CLOSED")]
+        closed = [item for item in contours if item.ContourGeometricType.startswith("CLOSED")]
         open_ones += [name] * (len(closed) < len(contours))
         if closed or not contours:
-            parts.append((name, tuple(_points(own) for own in closed)))
+            parts.append((name, tuple(_points(item) for item in closed)))
     series = frozenset(
         str(series.SeriesInstanceUID)
         for frame in tags.get("ReferencedFrameOfReferenceSequence", ())
@@ -140,13 +142,13 @@ def _choose(
         pairs += [(drawing, image) for image in (named or unknown)[:1]]
     if not pairs:
         raise SourceError(
-            f"{listing(own.path for own in drawings)} refers to another series than "
+            f"{listing(drawing.path for drawing in drawings)} refers to another series than "
             f"{images[0].path}. Give the one that it was drawn on, as with --series "
             f"SeriesInstanceUID={min(drawings[0].series)}."
         )
     if len(pairs) > 1:
         raise SourceError(
-            f"{listing(own.path for own, _ in pairs)} are all drawn on {images[0].path}. Name one "
+            f"{listing(d.path for d, _ in pairs)} are all drawn on {images[0].path}. Name one "
             "in the pattern, or choose by a tag, as in --series label:Modality=SEG."
         )
     return pairs[0]
@@ -168,24 +170,24 @@ def _planes(image: Source, normal: np.ndarray) -> tuple[Grid, Series]:
 def _slice_at(grid: Grid, series: Series, points: np.ndarray) -> int | None:
     """Return the slice that the points lie on, None beyond the ends, or raise ValueError."""
     across = np.linalg.inv(grid.affine)[0, :3]
-    depths, own = series.positions @ across, points @ across
-    nearest = int(np.abs(depths - own.mean()).argmin())
+    depths, point_depths = series.positions @ across, points @ across
+    nearest = int(np.abs(depths - point_depths.mean()).argmin())
     gap = np.abs(np.delete(depths, nearest) - depths[nearest]).min(initial=np.inf)
-    if np.abs(own - depths[nearest]).max() <= _OFF_PLANE * (gap if gap < np.inf else 1):
+    if np.abs(point_depths - depths[nearest]).max() <= _OFF_PLANE * (gap if gap < np.inf else 1):
         return nearest
-    if own.max() < depths.min() or own.min() > depths.max():
+    if point_depths.max() < depths.min() or point_depths.min() > depths.max():
         return None
     raise ValueError
 
 
 def _contour_sources(drawing: Drawing, image: Source) -> list[Source]:
-    contours = [points for _, own in drawing.parts for points in own]
-    areas = [np.cross(own - own[0], np.roll(own - own[0], 1, 0)).sum(axis=0) for own in contours]
+    contours = [points for _, part in drawing.parts for points in part]
+    areas = [np.cross(xyz - xyz[0], np.roll(xyz - xyz[0], 1, 0)).sum(axis=0) for xyz in contours]
     grid, series = _planes(image, max(areas, key=np.linalg.norm, default=image.grid.affine[:3, 0]))
     inverse, sources, beyond = np.linalg.inv(grid.affine), [], 0
-    for name, own in drawing.parts:
+    for name, part in drawing.parts:
         by_slice: dict[int | None, list[np.ndarray]] = {}
-        for points in own:
+        for points in part:
             try:
                 at = _slice_at(grid, series, points)
             except ValueError:
@@ -201,18 +203,18 @@ def _contour_sources(drawing: Drawing, image: Source) -> list[Source]:
 
 
 def _segment_sources(drawing: Drawing, image: Source) -> list[Source]:
-    frames = list({id(frame): frame for _, own in drawing.parts for frame in own}.values())
+    frames = list({id(frame): frame for _, part in drawing.parts for frame in part}.values())
     if not frames:
         return []
     grid, series = _planes(image, frames[0].steps[:, 0])
     try:
         slices = {id(frame): _slice_of_frame(grid, series, frame) for frame in frames}
     except ValueError:  # It is cropped, turned or finer, and is placed as any other label is.
-        grid, series = _own_planes(drawing.path, frames, grid)
+        grid, series = _planes_of_frames(drawing.path, frames, grid)
         slices = {id(frame): _slice_at(grid, series, frame.position[None]) for frame in frames}
     sources = []
-    for (name, own), values in zip(drawing.parts, drawing.values, strict=True):
-        by_slice = {slices[id(frame)]: frame for frame in own}
+    for (name, part), values in zip(drawing.parts, drawing.values, strict=True):
+        by_slice = {slices[id(frame)]: frame for frame in part}
         planes = {z: by_slice[at] for z, at in enumerate(series.nearest) if at in by_slice}
         sources.append(_mask(drawing, grid, name, functools.partial(_open_frames, planes, values)))
     beyond = sum(at is None for at in slices.values())
@@ -230,15 +232,15 @@ def _slice_of_frame(grid: Grid, series: Series, frame: Frame) -> int | None:
     return at
 
 
-def _own_planes(path: str, frames: Sequence[Frame], image: Grid) -> tuple[Grid, Series]:
+def _planes_of_frames(path: str, frames: Sequence[Frame], image: Grid) -> tuple[Grid, Series]:
     """Fit a grid to frames. Empty slices are omitted, so the gaps alone do not give the step."""
     steps = frames[0].steps.copy()
     normal = steps[:, 0] / np.linalg.norm(steps[:, 0])
     first = min(frames, key=lambda frame: frame.position @ normal).position
     offsets = np.array([frame.position for frame in frames]) - first
     gaps = np.diff(np.unique((offsets @ normal).round(2)))
-    theirs = image.affine[:3, 0] * np.sign(image.affine[:3, 0] @ normal)
-    for step in (theirs, steps[:, 0].copy(), normal * gaps.min(initial=np.inf)):
+    image_step = image.affine[:3, 0] * np.sign(image.affine[:3, 0] @ normal)
+    for step in (image_step, steps[:, 0].copy(), normal * gaps.min(initial=np.inf)):
         counts = np.rint(offsets @ normal / (step @ normal))
         if np.abs(offsets - np.outer(counts, step)).max() <= ROUNDING_MM:
             steps[:, 0], count = step, int(counts.max()) + 1
@@ -283,7 +285,7 @@ def _open_contours(planes: Mapping[int, Sequence[np.ndarray]], _: Workspace) -> 
         out = np.zeros((1, *box_shape(box)), _BYTE)
         corner = Affine.translation(box[2].start - 0.5, box[1].start - 0.5)
         for z in planes.keys() & range(box[0].start, box[0].stop):
-            rings = [[*own[:, ::-1].tolist(), own[0, ::-1].tolist()] for own in planes[z]]
+            rings = [[*points[:, ::-1].tolist(), points[0, ::-1].tolist()] for points in planes[z]]
             if rings := [ring for ring in rings if len(ring) > 3]:
                 with gdal_settings():
                     shape = {"type": "Polygon", "coordinates": rings}

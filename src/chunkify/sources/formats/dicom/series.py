@@ -38,7 +38,7 @@ def series_source(path: str, files: Sequence[DicomFile], rules: FieldRules) -> S
     frames = [frame for file in files for frame in frames_of(file)]
     _check_alike(path, files, frames)
     slices = _by_position(path, frames)
-    first, positions = slices[0][0], np.array([own[0].position for own in slices])
+    first, positions = slices[0][0], np.array([plane[0].position for plane in slices])
     steps, places = first.steps.copy(), np.arange(len(slices), dtype=float)
     notes: tuple[str, ...] = ()
     if len(slices) > 1:
@@ -99,10 +99,10 @@ def _by_position(path: str, frames: Sequence[Frame]) -> Slices:
             f"{len(fewest)} at that of {_name(fewest[0])}, so its volumes are uneven. Add the "
             "missing slices, or remove the repeated ones."
         )
-    for own in slices:
-        if np.ptp([frame.position for frame in own], axis=0).max() > ROUNDING_MM:
+    for tied in slices:
+        if np.ptp([frame.position for frame in tied], axis=0).max() > ROUNDING_MM:
             raise SourceError(
-                f"{_name(own[0])} and {_name(own[-1])} of {path} lie side by side in one plane. "
+                f"{_name(tied[0])} and {_name(tied[-1])} of {path} lie side by side in one plane. "
                 "Choose one stack with --series TAG=VALUE, or put each in a folder of its own."
             )
     return slices
@@ -140,7 +140,7 @@ def _evened(
 
 def _is_reversed(slices: Slices) -> bool:
     """Return whether the slices descend by instance number (last in `order`), then by frame."""
-    first, last = ((own.order[-1], own.number) for own in (slices[0][0], slices[-1][0]))
+    first, last = ((frame.order[-1], frame.number) for frame in (slices[0][0], slices[-1][0]))
     return first > last
 
 
@@ -159,7 +159,7 @@ def _open(
 
     @functools.lru_cache(maxsize=2)
     def original(at: int) -> np.ndarray:
-        return np.concatenate([own.values(decoded(own.pixels, own.number)) for own in slices[at]])
+        return np.concatenate([f.values(decoded(f.pixels, f.number)) for f in slices[at]])
 
     def plane(place: float) -> np.ndarray:
         before, share = int(place), place % 1
