@@ -69,10 +69,6 @@ def finish_units(
     return records, sizes
 
 
-def units_of(records: Sequence[CaseRecord]) -> set[tuple[str, str]]:
-    return {(record.unit.path, record.unit.token) for record in records}
-
-
 def _unit(members: list[Member], request: LayoutRequest, salt: str, stacked: bool) -> UnitCases:
     headers = tuple(member.header for member in members)
     layout = plan_layout(request, len(members) if stacked else 0)
