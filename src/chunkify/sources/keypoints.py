@@ -37,7 +37,7 @@ class Keypoints(NamedTuple):
 
 
 def read_keypoints(path: str, ndim: int, array: str | None, note: Note) -> Keypoints:
-    """`array` chooses among several in one file."""
+    """Read a file of keypoints. `array` chooses among several in one file."""
     suffix = os.path.splitext(path)[1].lower()
     with blaming(path):
         if suffix in (".csv", ".tsv", ".txt"):
@@ -59,7 +59,7 @@ def read_keypoints(path: str, ndim: int, array: str | None, note: Note) -> Keypo
 
 
 def keypoint_table(path: str, note: Note) -> Table:
-    """A table whose header names the axes, wherever it stands."""
+    """Read a table whose header names the axes, wherever it stands."""
     words = set(re.findall(r"\w+", read_text(path, lambda _: None).lower()))
     if "x" not in words and not {"row", "col"} <= words:
         raise SourceError(f"{path} does not say which columns are the axes. {_NAME_THEM}")
@@ -79,7 +79,7 @@ def from_table(table: Table) -> Keypoints:
 
 
 def _from_text(path: str, note: Note) -> Keypoints:
-    """With a header, or only numbers as `np.savetxt` and MATLAB write them."""
+    """Read keypoints from text with a header, or bare numbers as from `np.savetxt` or MATLAB."""
     lines = read_text(path, lambda _: None).splitlines()
     lines = [line.strip(" ") for line in lines if line.strip(" ") and not line.startswith("#")]
     between = r" *; *" if any(";" in line for line in lines) else r" *[,\t] *| +"
@@ -122,7 +122,7 @@ def _from_slicer(path: str, points: list[Any], names: list[str], system: str) ->
 
 def _from_json(path: str, data: Any, ndim: int, array: str | None) -> Keypoints:
     if isinstance(data, Mapping) and "markups" in data:
-        markups = {own.get("name", str(n)): own for n, own in enumerate(data["markups"])}
+        markups = {entry.get("name", str(n)): entry for n, entry in enumerate(data["markups"])}
         markup = _chosen(path, markups, array)
         marks = markup.get("controlPoints", [])
         points = [
@@ -136,30 +136,30 @@ def _from_json(path: str, data: Any, ndim: int, array: str | None) -> Keypoints:
         columns = _numeric(path, [data[key] for key in _AXIS_KEYS["xyz"] if key in data])
         return Keypoints(path, np.atleast_2d(columns.T), None, "xyz")
     if isinstance(data, Mapping):
-        data = {key: own for key, own in data.items() if not isinstance(own, str)}
+        data = {key: value for key, value in data.items() if not isinstance(value, str)}
     if isinstance(data, Mapping) and not all(map(_is_point, data.values())):
-        lists = {key: own for key, own in data.items() if _holds_points(own)}
+        lists = {key: value for key, value in data.items() if _holds_points(value)}
         data = _chosen(path, lists, array)
     keys = tuple(data) if isinstance(data, Mapping) else None
-    items = [_folded(own) for own in (data.values() if keys else data)]
-    records = [own for own in items if isinstance(own, Mapping)]
+    items = [_folded(item) for item in (data.values() if keys else data)]
+    records = [item for item in items if isinstance(item, Mapping)]
     if not records:
-        rows = [[None] * ndim if own is None else own for own in items]
+        rows = [[None] * ndim if item is None else item for item in items]
         return Keypoints(path, _numeric(path, rows) if keys else _as_rows(path, rows, ndim), keys)
     order = "xyz" if "x" in records[0] else "index"
     axes = [key for key in _AXIS_KEYS[order] if key in records[0]]
     if not axes or any(
-        own and (not isinstance(own, Mapping) or set(axes) - set(own)) for own in items
+        item and (not isinstance(item, Mapping) or set(axes) - set(item)) for item in items
     ):
         raise SourceError(f"Some point of {path} lacks an axis. {_NAME_THEM}")
-    rows = [[own[axis] if own else None for axis in axes] for own in items]
-    name = next((key for key in _NAME_KEYS if all(own and key in own for own in items)), None)
-    named = tuple(str(own[name]) for own in items) if name else None
+    rows = [[item[axis] if item else None for axis in axes] for item in items]
+    name = next((key for key in _NAME_KEYS if all(item and key in item for item in items)), None)
+    named = tuple(str(item[name]) for item in items) if name else None
     return Keypoints(path, _numeric(path, rows), keys or named, order)
 
 
 def _folded(item: Any) -> Any:
-    return {key.lower(): own for key, own in item.items()} if isinstance(item, Mapping) else item
+    return {k.lower(): v for k, v in item.items()} if isinstance(item, Mapping) else item
 
 
 def _is_point(value: Any) -> bool:
@@ -185,7 +185,7 @@ def _from_mat(path: str, ndim: int, array: str | None) -> Keypoints:
         )
     except NotImplementedError:
         raise SourceError(f"{path} is of version 7.3. Save it with save(..., '-v7').") from None
-    fitting = {name: own for name, own in variables.items() if own.ndim <= 2 and ndim in own.shape}
+    fitting = {name: v for name, v in variables.items() if v.ndim <= 2 and ndim in v.shape}
     if variables and not fitting and not array:
         raise SourceError(
             f"{path} has {listing(variables)}, and none holds points of {ndim} numbers. Save them "
@@ -201,7 +201,7 @@ def _from_mat(path: str, ndim: int, array: str | None) -> Keypoints:
 
 
 def _variables(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
-    """The numeric arrays, with a struct's as `struct.field`."""
+    """Yield the numeric arrays, with a struct's as `struct.field`."""
     for name, value in values.items():
         if isinstance(value, Mapping):
             yield from _variables(value, f"{prefix}{name}.")
@@ -232,7 +232,7 @@ def _numeric(path: str, rows: Any) -> np.ndarray:
 
 
 def _as_rows(path: str, points: Any, ndim: int) -> np.ndarray:
-    """An array may have a point in each column, or be a single point."""
+    """Return one point a row. An array may have a point in each column, or be a single point."""
     rows = np.atleast_2d(np.squeeze(_numeric(path, points)))
     if not rows.size:
         return np.empty((0, ndim))

@@ -78,7 +78,7 @@ def _read_json(path: str, note: Note) -> Any:
 
 
 def _channel_names(described: dict[str, Any]) -> list[str]:
-    """nnU-Net names a channel by how to normalise it, so names may repeat."""
+    """Return unique channel names. nnU-Net names channels by normalisation, so they may repeat."""
     given = (
         described.get("channel_names") or described.get("modality") or described["channel_names"]
     )
@@ -109,11 +109,11 @@ def _listed_cases(described: dict[str, Any], folder: str) -> dict[str, tuple[lis
         return join(folder, os.path.expandvars(text.replace("\\", "/")))
 
     cases = {
-        case: (list(map(path, own["images"])), path(own["label"]))
-        for case, own in described.get("dataset", {}).items()
+        case: (list(map(path, entry["images"])), path(entry["label"]))
+        for case, entry in described.get("dataset", {}).items()
     }
-    for own in described.get("training", ()):
-        image = path(own["image"])
+    for entry in described.get("training", ()):
+        image = path(entry["image"])
         name = stem(os.path.basename(image))
         if name in cases:
             raise ValueError(f"it lists two images that are called {name}")
@@ -121,12 +121,12 @@ def _listed_cases(described: dict[str, Any], folder: str) -> dict[str, tuple[lis
         start = image.removesuffix(ending := os.path.basename(image).removeprefix(name))
         apart = [f"{start}_{n:04}{ending}" for n in range(len(_channel_names(described)))]
         is_apart = not access.may_exist(image) and access.may_exist(apart[0])
-        cases[name] = apart if is_apart else [image], path(own["label"])
+        cases[name] = apart if is_apart else [image], path(entry["label"])
     return cases
 
 
 def _cases_by_name(described: dict[str, Any], folder: str) -> dict[str, tuple[list[str], str]]:
-    """A colour picture is one file with all the channels."""
+    """Find cases by their file names. A colour picture is one file with all the channels."""
     ending, images = str(described["file_ending"]), join(folder, "imagesTr")
     names = (re.fullmatch(rf"(.+)_(\d{{4}}){re.escape(ending)}", name) for name in visible(images))
     files = [(match[1], int(match[2])) for match in names if match]
@@ -144,12 +144,12 @@ def _cases_by_name(described: dict[str, Any], folder: str) -> dict[str, tuple[li
 
 
 def _add_folds(search: Search, folder: str) -> None:
-    """nnU-Net writes its splits among the preprocessed data."""
+    """Add each case's fold from nnU-Net's splits, which it writes among the preprocessed data."""
     name = os.path.basename(folder)
     beside = join(os.path.dirname(os.path.dirname(folder)), _PREPROCESSED)
     roots = filter(None, (os.environ.get(_PREPROCESSED), beside))
     places = [folder, *(join(root, name) for root in roots)]
-    path = next(filter(access.may_exist, (join(own, _SPLITS) for own in places)), None)
+    path = next(filter(access.may_exist, (join(place, _SPLITS) for place in places)), None)
     if path is None:
         return
     try:

@@ -21,11 +21,11 @@ def repair(
     workers: int,
     console: Console,
 ) -> None:
-    """`records` are the cases that stay, and `cases` those whose sources are at hand."""
+    """Rewrite the damaged files of `records`, the cases that stay. `cases` have their sources."""
     groups = records_by_unit(records)
     with thread_pool(workers, "check") as pool:
         reports = dict(
-            zip(groups, pool.map(lambda own: check_unit(index, own), groups.values()), strict=True)
+            zip(groups, pool.map(lambda r: check_unit(index, r), groups.values()), strict=True)
         )
     tasks, problems = [], []
     for unit, damages in reports.items():

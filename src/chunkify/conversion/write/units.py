@@ -88,11 +88,11 @@ def make_tasks(
 
 
 def share(tasks: Sequence[Task], part: int, parts: int) -> list[Task]:
-    """Return one part's tasks. All parts deal alike: the largest to whoever has least."""
-    loads, mine = np.zeros(parts, np.int64), []
+    """Return one part's tasks. Every part assigns them alike: the largest to the least loaded."""
+    loads, assigned = np.zeros(parts, np.int64), []
     for task in sorted(tasks, key=lambda task: -task.nbytes):
         lightest = int(loads.argmin())
         loads[lightest] += task.nbytes
         if lightest == part - 1:
-            mine.append(task)
-    return mine
+            assigned.append(task)
+    return assigned

@@ -59,7 +59,7 @@ class _Raster:
     block_height: int
     has_mask: bool
     alpha: int | None
-    doubt_alpha: bool
+    alpha_may_be_data: bool
     nodata: tuple[float, ...]
     opening: dict[str, str]
     """The driver, and its options."""
@@ -67,7 +67,7 @@ class _Raster:
 
 @contextlib.contextmanager
 def opened_raster(path: str, variable: str = "", **options: str) -> Iterator[Any]:
-    """`variable` is one of several rasters in a NetCDF file."""
+    """Open a raster with rasterio. `variable` chooses one of several in a NetCDF file."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(gdal_settings())
         stack.enter_context(raising_failures())
@@ -85,20 +85,20 @@ def opened_raster(path: str, variable: str = "", **options: str) -> Iterator[Any
 
 
 def _needs_copy(path: str, file: Any) -> list[str] | None:
-    """The names of the files to copy with it, if GDAL cannot read it through Python.
+    """Return the names of the files to copy with it, if GDAL cannot read it through Python.
 
     There it is told wrongly where a file ends, and so reads no world file and no `.prj`.
     """
     if file.driver == "VRT" or (file.driver == "GTiff" and not file.transform.is_identity):
         return None
     _ = file.transform, file.crs, file.files  # It looks for sidecars only when it is asked.
-    others = sorted(os.path.basename(own) for own in files_found() - {path})
+    others = sorted(os.path.basename(name) for name in files_found() - {path})
     is_binary = all(name.lower().endswith((".aux.xml", ".msk", ".ovr")) for name in others)
     return None if file.driver in _BY_RANGES and is_binary else others
 
 
 def netcdf_variables(path: str) -> dict[str, str]:
-    """The variables that GDAL can read as rasters, each with what `opened_raster` needs for it."""
+    """Map the variables that GDAL can read as rasters to what `opened_raster` needs for each."""
     with opened_raster(path) as file:
         if file.count:
             return {file.tags(1).get("NETCDF_VARNAME", ""): ""}
@@ -113,7 +113,7 @@ def inspect_raster(path: str, rules: FieldRules, variable: str = "") -> Source:
         with opened_raster(path, variable) as file:
             return raster_source(path, file, rules, variable)
     except RasterioIOError:
-        if not path.lower().endswith(pictures.PILLOWS_OWN):
+        if not path.lower().endswith(pictures.PILLOW_SUFFIXES):
             raise
     return pictures.inspect_picture(path)
 
@@ -128,7 +128,7 @@ def raster_source(path: str, file: Any, rules: FieldRules, variable: str = "") -
     tagged = [n for n in file.indexes[1:] if colours[n] == ColorInterp.alpha and alpha != "channel"]
     numbers = tuple(n for n in file.indexes if n not in tagged[:1])
     names = [file.dtypes[n - 1].replace("complex_int16", "complex64") for n in numbers]
-    dtypes = [stored_dtype(path, np.dtype(own)) for own in names]
+    dtypes = [stored_dtype(path, np.dtype(name)) for name in names]
     details = list(zip(file.descriptions, file.nodatavals, file.scales, file.offsets, strict=True))
     bands = tuple(_band(dtype, *details[n - 1]) for n, dtype in zip(numbers, dtypes, strict=True))
     flags = file.mask_flag_enums
@@ -138,11 +138,11 @@ def raster_source(path: str, file: Any, rules: FieldRules, variable: str = "") -
     )
     grid, notes = _grid(path, file)
     block: Shape = tuple(map(min, file.block_shapes[0], grid.shape))
-    doubt = alpha is None and file.driver not in ("PNG", "WEBP", "GIF")
+    may_be_data = alpha is None and file.driver not in ("PNG", "WEBP", "GIF")
     files = tuple(_files_under(file, {path}))
     if not access.is_plain(path) and file.driver != "VRT":  # They may be those of a copy.
-        files = tuple(join(os.path.dirname(path), os.path.basename(own)) for own in files)
-    files = tuple(own for own in files if own != path)
+        files = tuple(join(os.path.dirname(path), os.path.basename(name)) for name in files)
+    files = tuple(name for name in files if name != path)
     turn = (
         pictures.orientation(path, file.driver) if file.driver != "GTiff" or not grid.located else 1
     )
@@ -154,7 +154,7 @@ def raster_source(path: str, file: Any, rules: FieldRules, variable: str = "") -
         block[0],
         has_mask,
         (tagged or [None])[0],
-        doubt,
+        may_be_data,
         tuple(band.nodata for band in bands),
         _opening(file.driver, bool(files)),
     )
@@ -181,7 +181,7 @@ def raster_source(path: str, file: Any, rules: FieldRules, variable: str = "") -
 
 
 def _needs_gdals_mask(flags: set[Any], tag: float | None, band: Band) -> bool:
-    """Whether neither alpha nor the band's nodata value tells which pixels GDAL calls valid."""
+    """Return whether neither alpha nor nodata tells which pixels GDAL calls valid."""
     from rasterio.enums import MaskFlags
 
     if flags == {MaskFlags.nodata}:  # GDAL cuts the fraction off an integer band's tag.
@@ -190,7 +190,7 @@ def _needs_gdals_mask(flags: set[Any], tag: float | None, band: Band) -> bool:
 
 
 def _check_single(path: str, file: Any) -> None:
-    """GDAL would give the first of several rasters or pages."""
+    """Refuse a file with several rasters or pages, of which GDAL would give the first."""
     if not file.count or (file.subdatasets and file.driver != "netCDF"):
         raise SourceError(
             f"{path} holds several rasters ({listing(file.subdatasets, 3)}). Save the one that "
@@ -203,7 +203,7 @@ def _compression(file: Any) -> str:
 
 
 def _opening(driver: str, has_sidecars: bool) -> dict[str, str]:
-    """Looking up a GeoTIFF's CRS takes most of opening it, and its pixels need none.
+    """Return options to skip a GeoTIFF's CRS, which is most of opening it. Pixels need none.
 
     The option also hides sidecars, whose nodata is what a sparse file's missing tiles hold.
     """
@@ -224,7 +224,7 @@ def _rgb(file: Any, colours: list[str]) -> list[int] | np.ndarray | None:
 
 
 def _files_under(file: Any, seen: set[str]) -> Iterator[str]:
-    """GDAL lists the files that a VRT names, but not those of a VRT among them."""
+    """Yield a VRT's files and those of nested VRTs, which GDAL does not list."""
     import rasterio
 
     for name in file.files:
@@ -240,7 +240,7 @@ def _files_under(file: Any, seen: set[str]) -> Iterator[str]:
 def _band(
     dtype: np.dtype, name: str | None, nodata: float | None, scale: float, offset: float
 ) -> Band:
-    """Nodata as the band's own type holds it. One that no pixel can have is none."""
+    """Make a band with nodata as its type holds it. A value that no pixel can have is dropped."""
     value = math.nan if nodata is None else nodata
     if not (dtype.kind == "f" and math.isinf(value)):
         value = as_held(value, dtype)
@@ -264,7 +264,7 @@ def _grid(path: str, file: Any) -> tuple[Grid, tuple[str, ...]]:
 
 
 def _category_names(files: tuple[str, ...]) -> dict[int, str]:
-    """Class names from GDAL's sidecar, which rasterio does not give."""
+    """Read class names from GDAL's sidecar, which rasterio does not give."""
     for name in files:
         if name.lower().endswith(".aux.xml"):
             with contextlib.suppress(OSError, ElementTree.ParseError):
@@ -328,7 +328,7 @@ def _read_window(raster: _Raster, file: Any, box: Box) -> Slab:
         alpha = file.read(raster.alpha, window=window)
         visible = alpha != 0
         partial = visible & (alpha != 255) & (alpha != 65535)
-        if raster.doubt_alpha and partial.mean() > 0.5:
+        if raster.alpha_may_be_data and partial.mean() > 0.5:
             raise SourceError(
                 f"{raster.path}: band {raster.alpha} is tagged as alpha but looks like data, such "
                 "as near infrared. Say which it is with --alpha channel or --alpha mask."
@@ -338,14 +338,14 @@ def _read_window(raster: _Raster, file: Any, box: Box) -> Slab:
 
 
 def _nearly_holds(values: np.ndarray, nodata: float) -> bool:
-    """Whether a nodata tag may have been rounded. GDAL then says which pixels it stands for."""
+    """Return whether a nodata tag may be rounded. GDAL then says which pixels it stands for."""
     if not math.isfinite(nodata) or nodata == 0:
         return False
     return bool((_is_near(values, nodata) & (values != nodata)).any())
 
 
 def _is_near(values: np.ndarray, nodata: float) -> np.ndarray:
-    """GDAL's comparison overflows for the largest floats, and calls them all equal."""
+    """Mark values near nodata. GDAL's test overflows for the largest floats: all are equal."""
     low, high = sorted((nodata * (1 - _NEAR), nodata * (1 + _NEAR)))
     if abs(nodata) > _HUGE:
         low, high = (-np.inf, -_HUGE) if nodata < 0 else (_HUGE, np.inf)

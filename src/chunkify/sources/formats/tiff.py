@@ -48,7 +48,7 @@ def inspect_tiff(path: str, rules: FieldRules) -> Source | MultiCase:
 
 
 def _may_be_stack(file: Any) -> bool:
-    """ImageJ lists only the first page of a large file, and OME's may lie in other files."""
+    """Guess if it is a stack. Large ImageJ files list one page; OME pages may be elsewhere."""
     if file.subdatasets:
         return True
     text = file.get_tag_item("TIFFTAG_IMAGEDESCRIPTION") or ""
@@ -66,7 +66,7 @@ def _inspect_stack(path: str, rules: FieldRules) -> Source | MultiCase:
         )
     with _tiff_file(path, is_shaped=False if is_appended else None) as file:
         _check_whole(path, file)
-        names = [own.name for own in file.series]
+        names = [item.name for item in file.series]
         if not all(names) or len(set(names)) < len(names):
             names = [str(number) for number in range(len(names))]
         headers = {
@@ -78,7 +78,7 @@ def _inspect_stack(path: str, rules: FieldRules) -> Source | MultiCase:
 
 @contextlib.contextmanager
 def _tiff_file(path: str, **options: Any) -> Iterator[Any]:
-    """tifffile finds the other files of an OME set only on a disk."""
+    """Open a TIFF. An OME set is put on disk, since only there tifffile finds its other files."""
     import tifffile
 
     with contextlib.ExitStack() as stack:
@@ -89,13 +89,13 @@ def _tiff_file(path: str, **options: Any) -> Iterator[Any]:
                 named = set(re.findall(r'FileName="([^"]+)"', file.ome_metadata or "")) - {name}
             given.seek(0)
             folder = os.path.dirname(path)
-            if others := sorted(own for own in named if access.may_exist(join(folder, own))):
+            if others := sorted(other for other in named if access.may_exist(join(folder, other))):
                 given = stack.enter_context(access.on_disk(path, others))
         yield stack.enter_context(tifffile.TiffFile(given, **options))
 
 
 def _path_of(page: Any, file: Any, path: str) -> str:
-    """Where a page's file really is, if `file` is a stream or a copy."""
+    """Return where a page's file really is, if `file` is a stream or a copy."""
     if page.parent is file:
         return path
     name = os.path.relpath(page.parent.filehandle.path, file.filehandle.dirname)
@@ -103,16 +103,16 @@ def _path_of(page: Any, file: Any, path: str) -> str:
 
 
 def _check_whole(path: str, file: Any) -> None:
-    """tifffile only logs a file that ends within its list of pages, and reads those before."""
+    """Refuse a file that ends within its page list. tifffile only logs it, and reads the start."""
     promised = (file.imagej_metadata or {}).get("images", 0)
-    planes = sum(math.prod(own.shape) // math.prod(own.keyframe.shape) for own in file.series)
+    planes = sum(math.prod(item.shape) // math.prod(item.keyframe.shape) for item in file.series)
     is_short = promised > planes * file.pages[0].samplesperpixel
     if is_short or _page_after(path, file.pages[len(file.pages) - 1].offset):
         raise unreadable(path, _CUT)
 
 
 def _page_after(path: str, page: int | None) -> int:
-    """Where the page after the one at an offset, or after the first, is said to be. 0 for none."""
+    """Return the offset of the page after `page`, or after the first page. 0 for none."""
     with access.open_file(path) as file:
         order: Any = "little" if file.read(2) == b"II" else "big"
 
@@ -174,7 +174,7 @@ def _ome_details(file: Any, number: int) -> tuple[dict[str, float], tuple[str, .
         size = pixels.get(f"PhysicalSize{letter}")
         if size and (mm := millimetres(pixels.get(f"PhysicalSize{letter}Unit", "um"))):
             spacing[letter.lower()] = float(size) * mm
-    return spacing, tuple(own.get("Name", "") for own in pixels.findall("{*}Channel"))
+    return spacing, tuple(channel.get("Name", "") for channel in pixels.findall("{*}Channel"))
 
 
 def _open_pages(
@@ -185,7 +185,7 @@ def _open_pages(
     dtype: np.dtype,
     workspace: Workspace,
 ) -> Callable[[Box], np.ndarray]:
-    """GDAL decodes them: it has every compression, and reads only the strips that it needs."""
+    """Open pages with GDAL, which has every compression and reads only the strips it needs."""
     import rasterio
 
     workspace.enter_context(gdal_settings())

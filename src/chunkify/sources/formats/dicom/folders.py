@@ -15,7 +15,7 @@ from chunkify.spec.rules import FieldRules
 
 
 def inspect_dicom(path: str, rules: FieldRules) -> Content:
-    """A folder's subfolders count only if it has no images itself, or a label is looked for."""
+    """Inspect a file or folder. Subfolders count only for a label, or if it has no images."""
     is_folder = access.is_folder(path)
     files = files_in(path) if is_folder else [read_file(path)]
     if is_folder and (rules.is_label or not any(file.is_image for file in files)):
@@ -32,7 +32,7 @@ def inspect_dicom(path: str, rules: FieldRules) -> Content:
     if not images:
         raise NoImageError(_why_none(path, files, rules))
     groups = _groups(images)
-    members = {name: _stamped(series_source(path, own, rules)) for name, own in groups.items()}
+    members = {name: _stamped(series_source(path, group, rules)) for name, group in groups.items()}
     first = next(iter(members.values()))
     kept = set(images)
     notes = _passed_over(path, [file for file in chosen if file not in kept])
@@ -41,25 +41,25 @@ def inspect_dicom(path: str, rules: FieldRules) -> Content:
 
 
 def _stamped(series: Source) -> Source:
-    """Each series of a folder changes with its own files."""
+    """Stamp a series with its own files, so that it changes only when they do."""
     return series.noting(stamps=stamps_of(series.origin.files))
 
 
 def _groups(images: Sequence[DicomFile]) -> dict[str, list[DicomFile]]:
-    """Each series by its number. A picture without a position, as a radiograph is, stands alone."""
+    """Group files by series number. An image without a position (a radiograph) stands alone."""
     groups: dict[tuple[str, str], list[DicomFile]] = {}
     for file in images:
         is_placed = any(
             n in file.tags for n in ("ImagePositionPatient", "PerFrameFunctionalGroupsSequence")
         )
         groups.setdefault((file.series, "" if is_placed else file.path), []).append(file)
-    numbers = Counter(own[0].text("SeriesNumber") for own in groups.values())
+    numbers = Counter(group[0].text("SeriesNumber") for group in groups.values())
     names: dict[str, list[DicomFile]] = {}
-    for (series, alone), own in groups.items():
-        number = own[0].text("SeriesNumber")
+    for (series, alone), group in groups.items():
+        number = group[0].text("SeriesNumber")
         stem = os.path.splitext(os.path.basename(alone))[0]
         name = number if number and numbers[number] == 1 else "_".join(filter(None, (series, stem)))
-        names[name if name not in names else f"{name}_{len(names)}"] = own
+        names[name if name not in names else f"{name}_{len(names)}"] = group
     return names
 
 
