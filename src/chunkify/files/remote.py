@@ -19,6 +19,7 @@ from chunkify.network.server import Server
 from chunkify.runtime.sizes import MIB
 
 _BLOCK = 16 << 10  # Most headers fit in one.
+_LONGEST_HOP = 256 << 10
 _MOST_READ_AHEAD = 8 * MIB
 _VERSION_FIELDS = ("ETag", "etag", "Last-Modified", "mtime", "last_modified", "updated", "created")
 """The backends' names for metadata that changes when a file is written, the best first."""
@@ -136,7 +137,9 @@ class _RangeFile(SizedFile):
         return self._data[start - self._start :][:count]
 
     def _fetch(self, start: int, count: int) -> None:
-        follows = 0 <= start - (self._start + len(self._data)) < _BLOCK
+        # Short reads that hop forwards, as over a TIFF's pages, cost less to read through.
+        longest_gap = _LONGEST_HOP if count <= _BLOCK else _BLOCK
+        follows = 0 <= start - (self._start + len(self._data)) < longest_gap
         length = max(count, min(2 * len(self._data), _MOST_READ_AHEAD) if follows else 0)
         if length <= _BLOCK and not start % _BLOCK + length > _BLOCK:
             start -= start % _BLOCK

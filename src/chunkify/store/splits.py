@@ -33,7 +33,7 @@ class Blocks:
     seed: int
     low: float
     high: float
-    bounds: tuple[float, ...] = ()
+    bounds: tuple[float, ...]
     """The boundaries of all the split's sides, from 0 to 1."""
     members: bytes | None = None
     """The cases that were split, as compressed bits, unless they were the whole store."""

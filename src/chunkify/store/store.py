@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -253,8 +252,4 @@ def _check_seed(seed: object) -> None:
 
 def _unpickle(index: Index, steps: bytes, blocks: Blocks | None, depth: int) -> Store:
     cases = np.cumsum(np.frombuffer(zlib.decompress(steps), "<i4"), dtype=np.int64)
-    view = View(index, cases, blocks, depth)
-    if blocks and not blocks.bounds:  # Pickled by a release whose views knew only their own side.
-        bounds = tuple(sorted({0.0, blocks.low, blocks.high, 1.0}))
-        view.blocks = replace(blocks, bounds=bounds, members=view.member_bits())
-    return Store(view)
+    return Store(View(index, cases, blocks, depth))
