@@ -30,6 +30,8 @@ class Grid:
     crs: str | None = None
     located: bool = True
     """False when the file says nothing of its position, as with `.npy` and most PNG files."""
+    is_calibrated: bool = False
+    """Whether a picture without a position gives its pixels' size, which is in millimetres."""
 
     @classmethod
     def plain(cls, shape: Sequence[int], kind: Kind = "array") -> Grid:
@@ -55,7 +57,7 @@ class Grid:
 
     @property
     def has_spacing(self) -> bool:
-        return self.located or self.kind == "volume"
+        return self.located or self.is_calibrated or self.kind == "volume"
 
     @property
     def transform(self) -> tuple[float, ...]:
@@ -68,9 +70,15 @@ class Grid:
         """Where the x, y and z axes point, such as `LPS`; empty for anything but a 3D volume."""
         if self.kind != "volume" or self.ndim != 3:
             return ""
-        cosines = (self.affine[:3, :3] / self.spacing)[:, ::-1]
-        world = max(itertools.permutations(range(3)), key=lambda p: abs(cosines[p, range(3)]).sum())
-        return "".join(_DIRECTIONS[w][int(cosines[w, i] > 0)] for i, w in enumerate(world))
+        ends = (_DIRECTIONS[abs(way) - 1][way > 0] for way in self.directions)
+        return "".join(ends)[::-1]
+
+    @property
+    def directions(self) -> tuple[int, ...]:
+        """For each axis, the nearest world axis, counted from 1, and negative if it runs back."""
+        cosines, axes = (self.affine[:-1, :-1] / self.spacing)[:, ::-1], range(self.ndim)
+        world = max(itertools.permutations(axes), key=lambda p: abs(cosines[p, axes]).sum())
+        return tuple((w + 1) * (1 if cosines[w, i] > 0 else -1) for i, w in enumerate(world))[::-1]
 
     @property
     def middle(self) -> np.ndarray:
@@ -115,14 +123,24 @@ class Grid:
 
     def reorient(self, orientation: str) -> Grid:
         """The same voxels, with the axes flipped and transposed to point as asked."""
-        current = self.orientation[::-1]
-        matrix, shape = np.diag([0.0, 0, 0, 1]), []
-        for axis, letter in enumerate(orientation[::-1]):
-            ends = next(pair for pair in _DIRECTIONS if letter in pair)
-            old = next(i for i, found in enumerate(current) if found in ends)
-            flipped = current[old] != letter
+        ways = {
+            letter: (axis + 1) * sign
+            for axis, ends in enumerate(_DIRECTIONS)
+            for letter, sign in zip(ends, (-1, 1), strict=True)
+        }
+        return self.turned_to([ways[letter] for letter in reversed(orientation)])
+
+    def turned_to(self, directions: Sequence[int]) -> Grid:
+        """The same voxels, flipped and transposed to have these `directions`."""
+        current = self.directions
+        if current == tuple(directions):
+            return self
+        matrix, shape = np.diag([*[0.0] * self.ndim, 1]), []
+        for axis, way in enumerate(directions):
+            old = [abs(found) for found in current].index(abs(way))
+            flipped = current[old] != way
             matrix[old, axis] = -1 if flipped else 1
-            matrix[old, 3] = self.shape[old] - 1 if flipped else 0
+            matrix[old, -1] = self.shape[old] - 1 if flipped else 0
             shape.append(self.shape[old])
         return self.remap(shape, matrix)
 

@@ -1,5 +1,7 @@
 """Look up a table's rows by value or by box, without scanning it each time."""
 
+from collections.abc import Hashable, Iterable, Iterator
+
 import numpy as np
 
 _FAN = 64
@@ -13,6 +15,27 @@ def rows_by_value(values: np.ndarray) -> dict[int, np.ndarray]:
     ordered = values[order]
     firsts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))
     return dict(zip(ordered[firsts].tolist(), np.split(order, firsts[1:]), strict=True))
+
+
+def linked_groups(count: int, links: Iterable[tuple[int, int]]) -> np.ndarray:
+    """For each of `count` rows, the first row that a chain of links joins it to."""
+    parents = list(range(count))
+
+    def root(row: int) -> int:
+        while parents[row] != row:
+            parents[row] = row = parents[parents[row]]
+        return row
+
+    for pair in links:
+        first, second = sorted(map(root, pair))
+        parents[second] = first
+    return np.array(list(map(root, range(count))), np.int64)
+
+
+def links_by(keys: Iterable[Hashable]) -> Iterator[tuple[int, int]]:
+    """Link each row to the first that has its key. A key that is false links nothing."""
+    firsts: dict[Hashable, int] = {}
+    return ((firsts.setdefault(key, row), row) for row, key in enumerate(keys) if key)
 
 
 class BoxFinder:

@@ -48,6 +48,22 @@ class FieldRules:
     """What uneven slices may be resampled to; 0 for their usual gap."""
     is_inherited: bool = False
     """Whether the rules came from another store, whose files may have had more axes or arrays."""
+    has_early_defaults: bool = False
+    """Whether the store began in format 1 or 2, whose cases were prepared more literally.
+
+    Pictures stay unturned and keep their palette's numbers and their depth, shrinking may alias
+    and lose classes, and nothing is inferred from other cases. New cases must match the old.
+    """
+    band_order: tuple[str, ...] = ()
+    """The order that a file's bands are put in, if they have these names."""
+    follows_first_image: bool = False
+    """Whether only those bands are kept, since `--channels` chose them for the first image."""
+    white: int | None = None
+    """What white is in the field's pictures: 255 or 65,535."""
+    assumed_nodata: dict[str, float] = field(default_factory=dict)
+    """By channel, the nodata value that most files declare, for those that lack the tag."""
+    raw_units: tuple[tuple[float, float], ...] = ()
+    """The scale and offset of the values that another store gives without `normalize=`."""
     names_by_position: tuple[str, ...] = ()
     """What a data set calls all the channels of its files."""
     channel_names: tuple[str, ...] = ()
@@ -65,6 +81,10 @@ class FieldRules:
     def is_label(self) -> bool:
         """Whether the files hold classes, as a mask's do too."""
         return self.role.holds_classes
+
+    @property
+    def turns_pictures(self) -> bool:
+        return self.exif == "apply" or not (self.exif or self.has_early_defaults)
 
     @property
     def chosen_classes(self) -> dict[str, int | None]:
@@ -97,6 +117,8 @@ class GridRules:
     """The grid of the file that `--like` named."""
     found_spacing: tuple[float, ...] | None = None
     """What `median` or `finest` came to in the first run."""
+    directions: tuple[int, ...] | None = None
+    """The `Grid.directions` of most of the first cases, which the others are turned to."""
     unit: str | None = None
     """The unit of a raster spacing that was taken from another store."""
     follows_finest: bool = False
@@ -130,6 +152,8 @@ class StoreSpec:
     grid: GridRules = GridRules()
     layout: LayoutRules = LayoutRules()
     keypoint_array: tuple[str, ...] = ()
+    vocabularies: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """For an attr of text, the words that already have numbers. Others follow alphabetically."""
 
     @property
     def roles(self) -> dict[str, Role]:

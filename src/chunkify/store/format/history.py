@@ -126,6 +126,7 @@ class _Formats1And2:
         plain = {
             **{key: given.get(key) for key in ("channel_axis", "alpha", "exif", "voxel_size")},
             "role": role,
+            "has_early_defaults": True,
             "optional": name in given.get("optional", ()),
             "array": self._texts("array", name, True),
             "case_axis": next(iter(numbers("case_axis", True)), None),

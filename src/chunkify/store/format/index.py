@@ -36,6 +36,7 @@ from chunkify.store.format.schema import (
     unit_arrays,
 )
 from chunkify.store.format.shard import damaged, unreadable
+from chunkify.store.format.statistics import NONZERO, ZEROS
 from chunkify.store.storage.base import Storage
 
 T = TypeVar("T")
@@ -147,6 +148,20 @@ class Index:
         """Return a `BAND` for each case and channel."""
         return as_records(self._columns[f"{field.name}/bands"], BAND)
 
+    def raw_units(self, field: FieldSpec) -> tuple[tuple[float, float], ...]:
+        """Return each channel's scale and offset in a batch that is not normalised.
+
+        They are those of `--like`, or those that all the cases share, or else 1 and 0.
+        """
+        inherited = self.history.spec.fields[field.name].raw_units
+        if len(inherited) == len(field.channels):
+            return inherited
+        bands = self.bands(field)[["scale", "offset"]]
+        if not field.role.holds_classes:  # A case that lacks an optional field has no scale.
+            has_data = self.moments(field)[..., [NONZERO, ZEROS]].any(axis=(1, 2))
+            bands = bands[has_data] if has_data.any() else bands
+        return tuple(bands[0].tolist()) if (bands == bands[0]).all() else ((1, 0),) * len(bands[0])
+
     def moments(self, image: FieldSpec) -> np.ndarray:
         """Return `(cases, channels, moments)`, with the columns that `statistics` names."""
         return self._columns[f"{image.name}/moments"]
@@ -222,6 +237,7 @@ class Index:
             data.get("segments", {}),
             data.get("shared_size", 0),
             data.get("predicted_from", []),
+            data.get("patient", 0),
         )
 
     def record(self, case: int) -> CaseRecord:
@@ -304,9 +320,9 @@ class Index:
         return Unit(path, token, layout, int(row["cases"]))
 
     def _grid(self, data: list[Any]) -> Grid:
-        shape, rows, kind, crs, located = data
+        shape, rows, kind, crs, *flags = data
         affine = np.array([*rows, [0.0] * len(shape) + [1.0]])
-        return Grid(tuple(shape), affine, kind, self._systems[crs], located)
+        return Grid(tuple(shape), affine, kind, self._systems[crs], *flags)
 
     def _json(self, column: str, row: int) -> Any:
         return json.loads(self._columns.item(column, row).tobytes())

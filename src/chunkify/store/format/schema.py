@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,9 @@ DTYPES = tuple(
 )
 """The stored types. The index refers to them by position."""
 ITEMSIZES = tuple(dtype.itemsize for dtype in DTYPES)
+
+
+_HIDDEN = "digest://"
 
 
 def digest(*values: object) -> str:
@@ -254,6 +258,8 @@ class Provenance:
     """The part of `size` that an earlier case has too."""
     predicted_from: list[str] = field(default_factory=list)
     """In a prediction that has no `Inputs`: the source files of the case that was read."""
+    patient: int = 0
+    """A number from 1 that the cases of one DICOM patient share. It says nothing of who that is."""
 
     @property
     def unshared_size(self) -> int:
@@ -262,6 +268,21 @@ class Provenance:
     @property
     def paths(self) -> list[str]:
         return [path for pairs in self.files.values() for _, path in pairs]
+
+    @property
+    def is_hidden(self) -> bool:
+        """Whether digests stand for its paths, which might name a patient."""
+        return any(path.startswith(_HIDDEN) for path in self.paths)
+
+    def with_paths(self, change: Callable[[str], str]) -> Provenance:
+        files = {
+            name: [(key, change(path)) for key, path in pairs] for name, pairs in self.files.items()
+        }
+        return replace(self, files=files)
+
+
+def hidden_path(path: str) -> str:
+    return path if path.startswith(_HIDDEN) else _HIDDEN + digest(path)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from chunkify.store.format.packing import pack, ragged
 from chunkify.store.format.records import ENCODING, PLACE, UNIT, as_plain, in_3d
 from chunkify.store.format.schema import DTYPES, CaseRecord, Encoding, Provenance, Schema, Unit
 
-_SELDOM_USED = ("member", "frames", "segments", "shared_size", "predicted_from")
+_SELDOM_USED = ("member", "frames", "segments", "shared_size", "predicted_from", "patient")
 
 
 def encode_index(
@@ -33,7 +33,8 @@ def encode_index(
 
     def grid_json(grid: Grid) -> list[Any]:
         crs = systems.setdefault(grid.crs, len(systems))
-        return [grid.shape, grid.affine[:-1].tolist(), grid.kind, crs, grid.located]
+        row = [grid.shape, grid.affine[:-1].tolist(), grid.kind, crs, grid.located]
+        return [*row, True] if grid.is_calibrated else row
 
     def provenance_json(provenance: Provenance) -> dict[str, Any]:
         grids = {name: grid_json(grid) for name, grid in provenance.grids.items()}
