@@ -134,7 +134,7 @@ def inspect(path: str, rules: FieldRules) -> Content:
         stamps += content.origin.stamps
         stamped = {path, *(stamp.path for stamp in stamps)}
         stamps += stamps_of(file for file in content.origin.files if file not in stamped)
-    if isinstance(content, Source) and rules.exif == "apply" and content.origin.orientation != 1:
+    if isinstance(content, Source) and rules.turns_pictures and content.origin.orientation != 1:
         content = upright(content)
     ignored = given_options(rules, (name for name in READER_OPTIONS if name not in chosen.takes))
     return content.noting(stamps=stamps, ignored=content.origin.ignored + ignored)

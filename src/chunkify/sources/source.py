@@ -112,6 +112,10 @@ class Series:
     """The original slice at each plane of the grid."""
     is_reversed: bool = False
     """Whether the files are numbered against the order of their positions."""
+    gap: str = ""
+    """Where slices are missing, if interpolation fills in for them."""
+    patient: tuple[str, ...] = ()
+    """Digests of the patient's ID and name and of the study's UID, each '' if there is none."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +134,9 @@ class Origin:
     is_of_slices: bool = False
     """Whether `{z}` put it together."""
     orientation: int = 1
-    """A picture's EXIF orientation, if that was not applied."""
+    """A picture's EXIF orientation."""
+    is_turned: bool = False
+    """Whether that was applied."""
     is_lossy: bool = False
     rounding: float = 0.0
     """How far saving may have moved a value."""

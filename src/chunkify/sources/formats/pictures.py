@@ -9,9 +9,9 @@ import numpy as np
 
 from chunkify.errors import SourceError
 from chunkify.files import access
-from chunkify.geometry.boxes import whole
 from chunkify.geometry.grids import Grid
 from chunkify.sources.ops.place import place
+from chunkify.sources.ops.values import open_whole
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace, blaming
 
 PILLOW_SUFFIXES = (".bmp", ".pbm", ".pgm", ".ppm", ".pnm")
@@ -56,6 +56,10 @@ def orientation(path: str, driver: str) -> int:
     return int(found) if found in _TURNS else 1
 
 
+def exchanges_axes(tag: int) -> bool:
+    return tag in _TURNS and _TURNS[tag][0]
+
+
 def upright(source: Source) -> Source:
     """Turn a picture by its EXIF orientation, as a viewer shows it."""
     exchanged, *steps = _TURNS[source.origin.orientation]
@@ -63,14 +67,18 @@ def upright(source: Source) -> Source:
     for axis, step in enumerate(steps):
         matrix[axis, 1 - axis if exchanged else axis] = step
         matrix[axis, 2] = shape[axis] - 1 if step < 0 else 0
-    grid = picture_grid(shape[::-1] if exchanged else shape)
+    order = slice(None, None, -1 if exchanged else 1)
+    spacing = source.grid.spacing[order] if source.grid.is_calibrated else None
     # A stream cannot be read backwards, so a turned picture is read whole.
-    held = replace(source, open=functools.partial(_open_whole, source), block=shape)
-    return replace(place(held, grid, matrix), memory=2 * source.nbytes).noting(orientation=1)
+    held = replace(source, open=functools.partial(open_whole, source), block=shape)
+    turned = place(held, picture_grid(shape[order], spacing), matrix)
+    return replace(turned, memory=2 * source.nbytes).noting(is_turned=True, extent=None)
 
 
-def picture_grid(shape: tuple[int, ...]) -> Grid:
-    return replace(Grid.from_transform(shape, (1, 0, 0, 0, 1, 0), None), located=False)
+def picture_grid(shape: tuple[int, ...], spacing: tuple[float, ...] | None = None) -> Grid:
+    height, width = spacing or (1, 1)
+    grid = Grid.from_transform(shape, (width, 0, 0, 0, height, 0), None)
+    return replace(grid, located=False, is_calibrated=spacing is not None)
 
 
 def inspect_picture(path: str) -> Source:
@@ -118,8 +126,3 @@ def _open_picture(path: str, dtype: np.dtype, channels: int, _: Workspace) -> Re
     data = planes[:channels]
     mask = np.broadcast_to(planes[-1] != 0, data.shape) if len(planes) > channels else None
     return lambda box: Slab(data, mask)[:, *box]
-
-
-def _open_whole(source: Source, workspace: Workspace) -> Read:
-    slab = source.open(workspace)(whole(source.grid.shape))
-    return lambda box: slab[:, *box]

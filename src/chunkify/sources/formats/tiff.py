@@ -7,6 +7,7 @@ import os
 import re
 import xml.etree.ElementTree as ElementTree
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from chunkify.files.urls import join
 from chunkify.geometry.boxes import Box, Shape, box_shape
 from chunkify.sources.formats.arrays import ArrayHeader, array_source, as_channels, chosen_names
 from chunkify.sources.formats.payload import Payload, check_room, open_values
+from chunkify.sources.formats.pictures import picture_grid
 from chunkify.sources.formats.raster import opened_raster, raster_source
 from chunkify.sources.gdal import gdal_name, gdal_settings, reading
 from chunkify.sources.source import MultiCase, Source, Workspace, given_options, unreadable
@@ -36,15 +38,22 @@ def inspect_tiff(path: str, rules: FieldRules) -> Source | MultiCase:
             source = raster_source(path, file, rules)
             unused = given_options(rules, ("array", "case_axis"))
             text = file.get_tag_item("TIFFTAG_IMAGEDESCRIPTION") or ""
-            has_spacing = "PhysicalSizeX" in text or "\nunit=" in text
-            notes = (f"{path} is one page, whose spacing is kept only by --voxel-size.",)
-            return source.noting(ignored=unused, notes=source.origin.notes + notes * has_spacing)
+            may_have_spacing = "PhysicalSizeX" in text or "\nunit=" in text
+            if may_have_spacing and not source.grid.located and not rules.has_early_defaults:
+                source = replace(source, grid=picture_grid(file.shape, _page_spacing(path)))
+            return source.noting(ignored=unused)
         if file.crs:
             raise SourceError(
                 f"{path} holds {len(file.subdatasets)} pages with a position on a map. Save each "
                 "as a file, with gdal_translate -sds, and stack those with {channel}."
             )
     return _inspect_stack(path, rules)
+
+
+def _page_spacing(path: str) -> tuple[float, float] | None:
+    with _tiff_file(path) as file:
+        spacing = _ome_details(file, 0)[0] if file.is_ome else _imagej_spacing(file)
+    return (spacing["y"], spacing["x"]) if spacing.get("y") and spacing.get("x") else None
 
 
 def _may_be_stack(file: Any) -> bool:
@@ -156,11 +165,8 @@ def _header(path: str, file: Any, number: int) -> ArrayHeader:
 def _imagej_spacing(file: Any) -> dict[str, float]:
     details, page = file.imagej_metadata or {}, file.pages[0]
     unit = details.get("unit")
-    sizes = {
-        "x": 1 / page.resolution[0],
-        "y": 1 / page.resolution[1],
-        "z": abs(details.get("spacing", 1)),
-    }
+    sizes = {letter: 1 / n for letter, n in zip("xy", page.resolution, strict=True) if n}
+    sizes["z"] = abs(details.get("spacing", 1))
     units = {letter: millimetres(details.get(f"{letter}unit", unit)) for letter in sizes}
     return {letter: sizes[letter] * mm for letter, mm in units.items() if mm}
 

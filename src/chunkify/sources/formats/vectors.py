@@ -100,7 +100,8 @@ def placed_on(shapes: Shapes, images: Sequence[Source]) -> Shapes:
     elif layer.bounds and not grid.crs:
         units = "map units" if grid.located else "pixels from its top left corner"
         notes.append(f"{images[0].path} has no CRS, so {layer.path} is read as {units}.")
-    misses = bool(layer.bounds) and not any(search_boxes(layer, grid))
+    shapes = replace(shapes, pixel=grid.spacing) if grid.is_calibrated else shapes
+    misses = bool(layer.bounds) and not any(search_boxes(layer, shapes.frame(grid)))
     return replace(shapes, misses=misses).noting(notes=tuple(notes))
 
 

@@ -1,14 +1,14 @@
 """Burn shapes onto a grid, slab by slab."""
 
 import functools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from chunkify.errors import SourceError
-from chunkify.geometry.boxes import Box, box_shape, first_index
+from chunkify.geometry.boxes import Box, box_shape, first_index, whole
 from chunkify.geometry.crs import (
     FULL_TURN,
     is_in_degrees,
@@ -21,6 +21,7 @@ from chunkify.geometry.grids import Grid
 from chunkify.runtime.sizes import MIB
 from chunkify.sources.gdal import gdal_settings
 from chunkify.sources.ops.longitudes import longitudes_of
+from chunkify.sources.ops.rare_classes import keeping_classes
 from chunkify.sources.source import Band, Content, Read, Segment, Slab, Source, Workspace, blaming
 from chunkify.sources.vectors import Bounds, Layer, shapes_in
 
@@ -40,6 +41,13 @@ class Shapes(Content):
     segments: tuple[Segment, ...] | None = None
     misses: bool = False
     """Whether all of them lie outside their image."""
+    pixel: tuple[float, ...] = (1, 1)
+    """The size of their unit on the image's grid. On a picture they count pixels."""
+
+    def frame(self, grid: Grid) -> Grid:
+        """Return a grid in the shapes' own unit."""
+        height, width = self.pixel
+        return replace(grid, affine=np.diag([1 / width, 1 / height, 1]) @ grid.affine)
 
 
 def class_name(value: Any) -> str:
@@ -95,8 +103,39 @@ def burnt(shapes: Shapes, grid: Grid, classes: Mapping[str, int] | None, overlap
     dtype = (
         np.dtype(np.int64) if shapes.is_signed or highest >= 2**32 else np.min_scalar_type(highest)
     )
-    opener = functools.partial(_open, shapes, grid, classes, overlap, dtype)
+    opener = functools.partial(_open, shapes, shapes.frame(grid), classes, overlap, dtype)
     return Source(path, grid, dtype, bands, opener, categorical=True, memory=_MEMORY)
+
+
+def keeping_small_shapes(
+    label: Source, shapes: Shapes, classes: Mapping[str, int] | None
+) -> Source:
+    """Give a burnt label a pixel of each class whose shapes all lie between pixels' centres."""
+    places = functools.partial(_small_shapes, shapes, shapes.frame(label.grid), classes)
+    return keeping_classes(label, places)
+
+
+def _small_shapes(
+    shapes: Shapes, grid: Grid, classes: Mapping[str, int] | None, present: Collection[int]
+) -> dict[int, np.ndarray]:
+    import shapely
+
+    known = (classes or {}).values() if classes is not None or shapes.column else [1]
+    if known and all(number in present for number in known):
+        return {}
+    found: dict[int, list[np.ndarray]] = {}
+    with blaming(shapes.layer.path), gdal_settings():
+        for geometry, numbers in _pages(shapes, grid, whole(grid.shape), classes):
+            is_lost = ~np.isin(numbers, [0, *present])
+            geometry, numbers = geometry[is_lost], numbers[is_lost]
+            inside = shapely.get_coordinates(shapely.point_on_surface(geometry))
+            indexes = np.rint(grid.to_indexes(inside))
+            # One that covers its pixel's centre lost an overlap, as the user chose.
+            is_small = ~shapely.intersects_xy(geometry, grid.to_world(indexes))
+            is_small &= ((indexes >= 0) & (indexes < grid.shape)).all(axis=1)
+            for number in np.unique(numbers[is_small]).tolist():
+                found.setdefault(number, []).append(indexes[is_small & (numbers == number)])
+    return {number: np.concatenate(indexes) for number, indexes in found.items()}
 
 
 def _open(

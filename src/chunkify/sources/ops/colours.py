@@ -1,6 +1,7 @@
-"""Pictures as label maps: by a table of colours, by a threshold, or as the grey that they are."""
+"""What a picture's values mean: as colours, or as classes by a table or by a threshold."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import SourceError, listing
-from chunkify.geometry.boxes import Box, first_index
-from chunkify.sources.ops.combine import in_colour
-from chunkify.sources.ops.values import is_valid
+from chunkify.geometry.boxes import Box, first_index, whole
+from chunkify.sources.ops.combine import in_colour, pick
+from chunkify.sources.ops.values import is_valid, open_whole
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace
 
+_WIDENING = 257
+_RINGING = 48  # How far JPEG moves values, away from an edge.
 _Rule = Callable[[Source, Slab, Box], np.ndarray]
 """From a slab of a source to its class numbers."""
 
@@ -44,6 +47,65 @@ def as_grey(source: Source) -> Source:
         return source
     opener = functools.partial(_open, source, _grey, source.dtype, source.masked)
     return replace(source, bands=(replace(source.bands[0], name=None),), open=opener, rgb=[0, 0, 0])
+
+
+def as_shown(source: Source) -> Source:
+    """Give a picture with a palette, or of few bits, the 8-bit colours or greys that it shows."""
+    if not isinstance(source.rgb, np.ndarray):
+        return source
+    is_grey = (source.rgb == source.rgb[0]).all()
+    shown = pick(in_colour(source), [0] if is_grey else [0, 1, 2])
+    rgb = [0, 0, 0] if is_grey else [0, 1, 2]
+    return replace(shown, bands=(Band(),) * len(shown.bands), rgb=rgb)
+
+
+def white_of(source: Source) -> int | None:
+    """Return the value of white, if the source is a picture of 8 or 16 bits, and no map."""
+    is_picture = isinstance(source.rgb, list) and not source.grid.located
+    return {"uint8": 255, "uint16": 65535}.get(source.dtype.name) if is_picture else None
+
+
+def in_16_bits(source: Source) -> Source:
+    """Widen a picture of 8 bits, so that white stays white. Any other source stays as it is."""
+    if white_of(source) != 255:
+        return source
+    bands = tuple(replace(band, nodata=band.nodata * _WIDENING) for band in source.bands)
+    opener = functools.partial(_open_widened, source)
+    return replace(source, dtype=np.dtype(np.uint16), bands=bands, open=opener)
+
+
+def two_toned(source: Source) -> Source:
+    """Read a lossy mask of black and one bright colour as 0 and 1. Any other cannot be read."""
+    checked = replace(source, open=functools.partial(_open_two_tones, source))
+    return thresholded(checked, 127)
+
+
+def _open_widened(source: Source, workspace: Workspace) -> Read:
+    inner = source.open(workspace)
+
+    def read(box: Box) -> Slab:
+        slab = inner(box)
+        return Slab(slab.data.astype(np.uint16) * _WIDENING, slab.mask)
+
+    return read
+
+
+def _open_two_tones(source: Source, workspace: Workspace) -> Read:
+    read = open_whole(source, workspace)
+    data = read(whole(source.grid.shape)).data
+    levels = np.digitize(data, (_RINGING, 256 - _RINGING)).astype(np.uint8)  # Dark, mid or bright.
+    tones = np.tensordot(3 ** np.arange(len(levels), dtype=np.uint8), levels, 1)
+    is_flat = np.ones(data.shape[1:], bool)
+    for axis, shift in itertools.product(range(is_flat.ndim), (-2, -1, 1, 2)):
+        is_flat &= tones == np.roll(tones, shift, axis)
+    has_mid_tone = (levels[:, is_flat] == 1).any()
+    if has_mid_tone or 0 < data.max() < 128 or np.count_nonzero(np.unique(tones[is_flat])) > 1:
+        raise SourceError(
+            f"{source.path} is a JPEG with other tones than black and one bright colour, so its "
+            "classes cannot be told from its noise. Name its colours with --classes "
+            "NAME=#RRGGBB, or make it 0 and 1 with --threshold N."
+        )
+    return read
 
 
 def palette_of(source: Source) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -34,6 +35,12 @@ def with_nodata(source: Source, nodata: float) -> Source:
         source = _nodata_as_mask(source)
     bands = (replace(band, nodata=held, nodata_declared=True) for band in source.bands)
     return replace(source, bands=tuple(bands))
+
+
+def lacks_nodata(source: Source) -> bool:
+    """Return whether a source has no way at all to mark missing data."""
+    declares = any(band.nodata_declared or not math.isnan(band.nodata) for band in source.bands)
+    return not (declares or source.masked)
 
 
 def with_exact_nodata(source: Source) -> Source:
@@ -83,20 +90,18 @@ def nonzero_extent(source: Source) -> Box | None:
     return tuple(slice(int(at[0]), int(at[-1]) + 1) for at in ends) if len(ends[0]) else None
 
 
-def classes_in(source: Source) -> set[int]:
-    """Return a label's class numbers. With a channel for each class, they count from 1."""
-    found: set[int] = set()
-    for _, slab in slabs_of(source):
+def class_counts(label: Source) -> Counter[int]:
+    """Count the voxels of each class. With a channel for each class, they count from 1."""
+    counts: Counter[int] = Counter()
+    for _, slab in slabs_of(label):
         if len(slab.data) > 1:
-            found.update(
-                (np.flatnonzero(slab.data.reshape(len(slab.data), -1).any(axis=1)) + 1).tolist()
-            )
-        else:
-            values = slab.data[is_valid(source, slab)]
-            found.update(
-                np.unique(values[1:][values[1:] != values[:-1]]).tolist(), values[:1].tolist()
-            )
-    return found
+            counts.update(dict(enumerate(map(int, map(np.count_nonzero, slab.data)), 1)))
+        elif len(values := slab.data[is_valid(label, slab)]):
+            starts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
+            numbers, runs = np.unique(values[starts], return_inverse=True)
+            voxels = np.bincount(runs, np.diff(starts, append=len(values))).astype(int)
+            counts.update(dict(zip(numbers.tolist(), voxels.tolist(), strict=True)))
+    return +counts
 
 
 def count_labelled(source: Source, box: Box) -> int:
@@ -118,6 +123,12 @@ def slabs_of(source: Source, within: Box | None = None) -> Iterator[tuple[Box, S
             key=lambda box: [box[n].start for n in source.order],
         ):
             yield box, read(box)
+
+
+def open_whole(source: Source, workspace: Workspace) -> Read:
+    """Open a source by reading all of it into memory."""
+    slab = source.open(workspace)(whole(source.grid.shape))
+    return lambda box: slab[:, *box]
 
 
 def as_held(value: float, dtype: np.dtype) -> float:

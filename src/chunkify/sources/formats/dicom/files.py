@@ -1,4 +1,4 @@
-"""Find DICOM files, read their tags, and choose among their series. No patient tag is kept."""
+"""Find DICOM files, read their tags, and choose among their series. No patient tag is stored."""
 
 import fnmatch
 import functools

@@ -45,6 +45,16 @@ class Frame:
     table: np.ndarray | None = None
     """A modality LUT, for stored values from `-intercept` on."""
 
+    def with_white_highest(self) -> "Frame":
+        """Invert MONOCHROME1, as GDCM has already done for the frames that it decodes."""
+        options = self.pixels.options
+        if self.pixels.by_gdcm or options.get("photometric_interpretation") != "MONOCHROME1":
+            return self
+        if self.table is not None:
+            return replace(self, table=self.table.max() - self.table)
+        white = 2 ** options["bits_stored"] - 1 if self.pixels.dtype.kind == "u" else -1
+        return replace(self, slope=-self.slope, intercept=self.intercept + self.slope * white)
+
     @property
     def shape(self) -> tuple[int, ...]:
         return (

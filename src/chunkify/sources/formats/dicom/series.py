@@ -1,7 +1,9 @@
 """One series as a source: its slices in order, and its volumes as channels."""
 
 import functools
+import hashlib
 import os
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,6 +29,9 @@ from chunkify.spec.rules import FieldRules
 
 ROUNDING_MM = 0.1001  # Positions may be written to a tenth of a millimetre.
 _SAME_PLACE_MM, _SAME_STEP_MM = 0.01, 1e-3
+_GAP = 1.5  # Times the usual step: a slice would fit in between.
+_NOBODY = re.compile(r"[\W0_]*|(anon(ymous|ymi[sz]ed)?|unknown|none|null|n/?a)\W*", re.IGNORECASE)
+"""What anonymisers write in place of an ID or a name."""
 _IDENTITY = ("SOPInstanceUID", "ImagePositionPatient", "InstanceNumber")
 _ATTRS = {"modality": "Modality", "series_description": "SeriesDescription"}
 
@@ -36,16 +41,20 @@ Slices = tuple[tuple[Frame, ...], ...]
 
 def series_source(path: str, files: Sequence[DicomFile], rules: FieldRules) -> Source:
     frames = [frame for file in files for frame in frames_of(file)]
+    if not (rules.is_label or rules.has_early_defaults):
+        frames = [frame.with_white_highest() for frame in frames]
     _check_alike(path, files, frames)
     slices = _by_position(path, frames)
     first, positions = slices[0][0], np.array([plane[0].position for plane in slices])
     steps, places = first.steps.copy(), np.arange(len(slices), dtype=float)
     notes: tuple[str, ...] = ()
+    gap = ""
     if len(slices) > 1:
         steps[:, 0] = (positions[-1] - positions[0]) / (len(slices) - 1)
     if not _is_even(positions, steps[:, 0]):
         steps[:, 0], places = _evened(path, slices, positions, rules)
         notes = (f"{path} has uneven slices, which are resampled to an even spacing.",)
+        gap = _missing_slices(slices, positions)
     grid = volume_grid((len(places), *first.shape), steps, positions[0])
     dtype = np.result_type(*{frame.dtype for frame in frames})
     nearest = tuple(np.rint(places).astype(int).tolist())
@@ -62,9 +71,32 @@ def series_source(path: str, files: Sequence[DicomFile], rules: FieldRules) -> S
             files=tuple(file.path for file in files),
             notes=notes,
             attrs={name: text for name, tag in _ATTRS.items() if (text := files[0].text(tag))},
-            series=Series(files[0].series, positions, nearest, _is_reversed(slices)),
+            series=Series(
+                files[0].series, positions, nearest, _is_reversed(slices), gap, _patient(files[0])
+            ),
         ),
     )
+
+
+def _patient(file: DicomFile) -> tuple[str, ...]:
+    texts = (file.text(keyword) for keyword in ("PatientID", "PatientName", "StudyInstanceUID"))
+    return tuple(
+        "" if _NOBODY.fullmatch(text) else hashlib.sha256(text.encode()).hexdigest()
+        for text in texts
+    )
+
+
+def _missing_slices(slices: Slices, positions: np.ndarray) -> str:
+    """Describe the widest gap that is no mere change of the slices' thickness, if there is one."""
+    gaps = np.linalg.norm(np.diff(positions, axis=0), axis=1)
+    beside = np.pad(gaps, 1)
+    steps = np.abs(np.diff([plane[0].order[-1] for plane in slices]))
+    skips_numbers = (steps > steps.min()) & (gaps > _GAP * gaps.min())
+    is_missing = skips_numbers | (gaps > _GAP * np.maximum(beside[:-2], beside[2:]))
+    if not is_missing.any():
+        return ""
+    at = int((gaps * is_missing).argmax())
+    return f"{_name(slices[at][0])} and {_name(slices[at + 1][0])} are {gaps[at]:.4g} mm apart"
 
 
 def _check_alike(path: str, files: Sequence[DicomFile], frames: Sequence[Frame]) -> None:
@@ -134,6 +166,8 @@ def _evened(
             "slices, or resample them with --spacing."
         )
     step = rules.slice_spacing or float(np.median(gaps))
+    if step > 2 * np.median(gaps) and not rules.has_early_defaults:  # It would skip slices.
+        step = float(np.median(gaps))
     planes = np.arange(int(depths[-1] / step + 1e-6) + 1) * step
     return direction * step, np.interp(planes, depths, np.arange(len(depths))).round(6)
 
