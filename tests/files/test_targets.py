@@ -25,13 +25,9 @@ def test_so_is_one_among_whole_numbers(cells):
     "cells",
     [
         ("1", "2", "3a"),
-        ("2.5 m", "3 m"),
-        ("5 kg", "7 kg"),
         ("1.5", "2.5"),
         ("1", "2E5"),
         ("007", "8"),
-        ("1.5", "lost", "none", "unknown"),
-        ("#DIV/0!", "#REF!", "#VALUE!", "7"),
         ("1700000000000001", "1700000000000002"),
     ],
 )
@@ -48,8 +44,18 @@ def test_classes_are_numbered_in_silence(cells):
 
 
 @pytest.mark.parametrize("cells", [(1.7e9 + 0.5, 1.8e9), (2460000.1, 2460001.2)])
-def test_a_timestamp_is_not_rounded_unnoticed(cells):
-    with pytest.warns(ChunkifyWarning, match="float32 rounds to"):
+def test_a_timestamp_keeps_its_digits(cells):
+    assert targets(*cells).values.tolist() == list(cells)
+
+
+def test_amounts_in_one_unit_are_numbers():
+    assert targets("2.5 m", "10 m").values.tolist() == [2.5, 10]
+    assert targets("12kg", "7 kg").values.tolist() == [12, 7]
+
+
+@pytest.mark.parametrize("cells", [("2 kg", "300 g"), ("1.5", "lost", "none", "unknown")])
+def test_other_amounts_are_not_numbered_as_classes(cells):
+    with pytest.raises(SourceError, match="may be an amount or a class"):
         targets(*cells)
 
 

@@ -1,7 +1,7 @@
 """Turn a table's column into the numbers for a batch: measurements, or class numbers."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ Describe = Callable[[int], str]
 """Names a row's cell for a message, such as `plots.csv, line 4: the target`."""
 
 _MEASUREMENT = re.compile(rf"[<>~\u2248\u2264\u2265$\u20ac\u00a3=\s]*{NUMBER.pattern}\s*\D*")
+_AMOUNT = re.compile(r"(?P<number>[-+]?\d{1,15}(\.\d+)?)\s*(?P<unit>[^\d\s.,+-]\D*)")
 _CLASS_NAME = re.compile(r"\d*[^\W\d_]\d*|[^\W\d_][\w -]*")  # 3a, 2E5, T1, unknown.
 _TIMESTAMP_DIGITS = 16  # Microseconds since 1970.
 _MOST_CLASSES = 20  # More distinct whole numbers than this are taken for measurements.
@@ -22,22 +23,44 @@ _MOST_CLASSES = 20  # More distinct whole numbers than this are taken for measur
 
 class Targets(NamedTuple):
     values: np.ndarray
-    """int64 or float32."""
+    """int64 or float32; or float64, where float32 would lose digits."""
     vocabulary: list[str]
     """The text that each number stands for, if the column is text."""
     empty_rows: list[int]
 
 
-def as_targets(column: Iterable[object], describe: Describe) -> Targets:
+def as_targets(
+    column: Iterable[object], describe: Describe, known: Sequence[str] = (), is_attr: bool = False
+) -> Targets:
+    """Number a column. `known` words keep their numbers, and an attr keeps all its digits."""
     cells: list[Any] = column.tolist() if isinstance(column, np.ndarray) else list(column)
     empty = [row for row, cell in enumerate(cells) if is_empty(cell)]
-    if not any(isinstance(cell, str) for cell in cells):
-        return Targets(_as_numbers(cells, describe), [], empty)
+    cells = _without_unit(cells)
+    is_text = any(isinstance(cell, str) for cell in cells)
+    if not is_text and not (known and any(isinstance(c, str) for c in _without_unit([*known]))):
+        return Targets(_as_numbers(cells, describe, is_attr), [], empty)
     _check_is_text(cells, describe)
-    vocabulary = sorted({str(cell) for cell in cells if not is_empty(cell)})
+    vocabulary = vocabulary_of(cells, known)
     numbers = {word: number for number, word in enumerate(vocabulary)}
     values = np.array([numbers.get(str(cell), -1) for cell in cells], np.int64)
     return Targets(values, vocabulary, empty)
+
+
+def vocabulary_of(cells: Iterable[object], known: Sequence[str]) -> list[str]:
+    return [*known, *sorted({str(cell) for cell in cells if not is_empty(cell)} - set(known))]
+
+
+def _without_unit(cells: list[Any]) -> list[Any]:
+    """Read a column such as `12 kg`, `9 kg` as numbers, if all its cells have the same unit."""
+    words = {cell for cell in cells if isinstance(cell, str)}
+    found = {word: _AMOUNT.fullmatch(word) for word in words}
+    units = {match["unit"] if match else None for match in found.values()}
+    is_mixed = any(not isinstance(cell, str) and not is_empty(cell) for cell in cells)
+    if len(units) != 1 or None in units or is_mixed or all(map(_CLASS_NAME.fullmatch, words)):
+        return cells
+    amounts = {word: match["number"] for word, match in found.items() if match}
+    kind = float if any("." in number for number in amounts.values()) else int
+    return [kind(amounts[cell]) if isinstance(cell, str) else cell for cell in cells]
 
 
 def is_empty(cell: object) -> bool:
@@ -81,10 +104,13 @@ def _check_is_text(cells: list[Any], describe: Describe) -> None:
         suspects = _measurements(words)
         if suspects:
             row = next(row for row, cell in enumerate(cells) if str(cell) in suspects)
-            warn(
-                f"{describe(row)} is the text {shown(cells[row])}, so the column is numbered as "
-                "classes. If it holds measurements, write plain numbers without units."
-            )
+            text = f"{describe(row)} is the text {shown(cells[row])}"
+            if not all(map(NUMBER.fullmatch, words)):
+                raise SourceError(
+                    f"{text}, which may be an amount or a class. Write plain numbers in one unit; "
+                    "or, if they are classes, put a letter before each."
+                )
+            warn(f"{text}, as an ID is, so the column is numbered as classes.")
         return
     message = f"{describe(row)} is {shown(cells[row])}, and most of its column is numbers."
     fix = "Write a plain number there; or, if they are classes, put a letter before each."
@@ -99,7 +125,7 @@ def _check_is_text(cells: list[Any], describe: Describe) -> None:
     warn(f"{message} The whole column is numbered as classes. {fix}")
 
 
-def _as_numbers(cells: list[Any], describe: Describe) -> np.ndarray:
+def _as_numbers(cells: list[Any], describe: Describe, is_attr: bool) -> np.ndarray:
     cells = [0 if cell is None else cell for cell in cells]
     whole = all(isinstance(cell, Integral | np.bool_) for cell in cells)
     limit = 2**63 - 1 if whole else float(np.finfo(np.float32).max)
@@ -114,8 +140,9 @@ def _as_numbers(cells: list[Any], describe: Describe) -> np.ndarray:
     exact = np.array(cells)
     if exact.dtype.kind in "biu":  # Rows of whole numbers.
         return exact.astype(np.int64)
-    _check_rounding(exact.astype(np.float64), describe)
-    return exact.astype(np.float32)
+    exact = exact.astype(np.float64)
+    needs_double = _rounding_matters(exact) or (is_attr and _loses_typed_digits(exact))
+    return exact if needs_double else exact.astype(np.float32)
 
 
 def _fits(cell: Any, limit: float) -> bool:
@@ -125,17 +152,21 @@ def _fits(cell: Any, limit: float) -> bool:
     return is_number and (is_empty(cell) or -limit <= cell <= limit)
 
 
-def _check_rounding(exact: np.ndarray, describe: Describe) -> None:
-    """Warn if float32 would round a value by 0.5 or more, or by over 0.1% of the range."""
+def _rounding_matters(exact: np.ndarray) -> bool:
+    """Return whether float32 would round a value by 0.5 or more, or by over 0.1% of the range."""
     rounded = exact.astype(np.float32)
     errors = np.nan_to_num(np.abs(rounded - exact))
     worst = np.unravel_index(errors.argmax(), errors.shape)
-    if float(str(rounded[worst])) == exact[worst]:  # All the digits that were written are kept.
-        return
+    if not errors[worst] or float(str(rounded[worst])) == exact[worst]:  # Its digits are kept.
+        return False
     spread = np.nanmax(exact) - np.nanmin(exact)
-    if errors[worst] >= 0.5 or 0 < spread < 1000 * errors[worst]:
-        warn(
-            f"{describe(int(worst[0]))} is {float(exact[worst])!r}, which float32 rounds to "
-            f"{float(rounded[worst])!r}. Subtract an origin from the column, or write whole "
-            "numbers, which are kept as int64."
-        )
+    return bool(errors[worst] >= 0.5 or 0 < spread < 1000 * errors[worst])
+
+
+def _loses_typed_digits(exact: np.ndarray) -> bool:
+    """Return whether float32 changes a column that was not merely computed to full precision."""
+    values = np.unique(exact[np.isfinite(exact)]).tolist()
+    is_typed = all(float(f"{value:.14g}") == value for value in values)
+    return is_typed and any(
+        v != np.float32(v).item() and float(str(np.float32(v))) != v for v in values
+    )

@@ -54,7 +54,10 @@ def presence(index: Index) -> tuple[list[str], np.ndarray]:
 
 
 def _numbered(index: Index, name: str, cells: list[object]) -> Targets:
-    return as_targets(cells, lambda case: f"The attr {name!r} of {index.describe([case])}")
+    def describe(case: int) -> str:
+        return f"The attr {name!r} of {index.describe([case])}"
+
+    return as_targets(cells, describe, index.history.spec.vocabularies.get(name, ()), is_attr=True)
 
 
 def _numeric_columns(index: Index, cases: np.ndarray) -> dict[str, list[object]]:
