@@ -192,8 +192,7 @@ def test_a_crop_to_the_data_is_undone_on_export():
         np.testing.assert_allclose(itk_affine(back), itk_affine(sitk.ReadImage("a.nrrd")))
     assert only(convert("a.nrrd", "t.zarr", like="s.zarr")).shape == (7, 6, 8)
     volume("b.nrrd", label + 1)
-    with pytest.warns(ChunkifyWarning, match="cuts off labelled voxels"):
-        convert(**options)
+    assert only(convert(**options)).shape == label.shape
 
 
 def test_a_clipped_crop_is_told_of():
@@ -201,12 +200,10 @@ def test_a_clipped_crop_is_told_of():
         convert(npy("a.npy", noise(9, 9)), crop="2:20,:")
 
 
-def test_area_is_the_mean_of_each_block_and_linear_warns():
+def test_shrinking_takes_the_mean_of_each_block():
     values = noise(12, 12, 12, dtype="f4")
     volume("a.nrrd", values, spacing=(1, 1, 1))
-    with pytest.warns(ChunkifyWarning, match=r"shrinks 4 times.*--interpolation area"):
-        convert("a.nrrd", spacing="4,3,1")
-    found = only(convert("a.nrrd", "t.zarr", spacing="4,3,1", interpolation="area"))["image"][0]
+    found = only(convert("a.nrrd", "t.zarr", spacing="4,3,1"))["image"][0]
     np.testing.assert_allclose(found, values.reshape(3, 4, 4, 3, 12).mean(axis=(1, 3)), 1e-6)
 
 
@@ -233,8 +230,10 @@ def test_a_label_takes_the_class_of_most_weight():
     np.testing.assert_allclose(np.take_along_axis(weights, found[None], 0)[0], weights.max(axis=0))
 
 
-def test_a_class_that_resampling_loses_is_told_of():
+def test_a_class_that_resampling_would_lose_keeps_a_voxel():
     label = np.zeros((12, 12, 12), "u1")
     label[6:9, 6:9, 6:9], label[2:4, 2:4, 2:4] = 1, 2
-    with pytest.warns(ChunkifyWarning, match="no voxel of the class label 2 in 'a'"):
-        convert(label=volume("a.nrrd", label, spacing=(1, 1, 1)), spacing=3)
+    label[3, 2, 2] = 0
+    stored = only(convert(label=volume("a.nrrd", label, spacing=(1, 1, 1)), spacing=3))["label"][0]
+    assert (np.count_nonzero(stored == 2), stored[2, 2, 2]) == (1, 1)
+    assert np.argwhere(stored == 2).max() <= 1

@@ -39,9 +39,8 @@ def test_a_flipped_or_transposed_label_is_placed(code):
     assert "placed on the image's grid" in result.stderr
 
 
-def test_an_offset_label_is_placed_and_what_falls_outside_is_counted():
-    with pytest.warns(ChunkifyWarning, match="24 labelled voxels fall outside"):
-        case = with_label(itk_image(np.ones((3, 4, 5), "u1"), origin=(8, 22, 36)))
+def test_an_offset_label_is_placed_by_its_position():
+    case = with_label(itk_image(np.ones((3, 4, 5), "u1"), origin=(8, 22, 36)))
     expected = np.zeros((10, 12, 14))
     expected[2:5, 1:5, :3] = 1
     np.testing.assert_array_equal(case["label"][0], expected)
@@ -112,7 +111,7 @@ def test_mixed_grids_warn_once_and_median_and_like_mend_them():
             spacing=[spacing] * 3,
             direction=np.diag([1, 1, (-1) ** n]),
         )
-    with pytest.warns(ChunkifyWarning, match="--spacing median --orient") as caught:
+    with pytest.warns(ChunkifyWarning, match="--spacing median") as caught:
         convert("train", "mixed.zarr")
     assert len(caught) == 1
     store = convert("train", spacing="median", orient="LPS")

@@ -154,7 +154,7 @@ def test_one_table_serves_all_cases_and_names_line_points_up():
     picture("b")
     text("case,name,x,y\na.png,eye,1,2\na.png,ear,,\nb.png,ear,5,6\nb.png,tail,7,8\n")("k.csv")
     done = cli("convert", "p", "-o", "s.zarr", "--patch", 8, "--keypoints", "k.csv")
-    assert "a lacks tail" in done.output
+    assert "absent from a, b" in done.output
     found = batch_of(chunkify.open("s.zarr"), None, windows=CenteredWindows(None, size=(40, 50)))
     absent = [np.nan] * 2
     np.testing.assert_equal(
@@ -228,4 +228,5 @@ def test_a_missing_file_and_points_off_the_picture_are_pointed_out():
     npy("a.npy", XY)
     arguments = "convert p -o s.zarr --patch 8 --keypoints {case}.npy --keypoint-coords index"
     assert "b.npy is missing" in cli(*arguments.split()).output
-    assert "Most keypoints of a lie outside" in cli(*arguments.split(), "--skip-bad").output
+    assert "--accept stray-keypoints" in cli(*arguments.split(), "--skip-bad").output
+    assert cli(*arguments.split(), "--skip-bad", "--accept", "stray-keypoints").exit_code == 0

@@ -12,7 +12,7 @@ from helpers import UTM, batch_of, cli, convert, nearest_by_pyproj, noise, only,
 from rasterio import Affine
 
 import chunkify
-from chunkify import ChunkifyWarning, SourceError, UsageError
+from chunkify import SourceError, UsageError
 from chunkify import augment as A
 
 COARSE = Affine(30, 0, UTM.c, 0, -30, UTM.f)
@@ -125,7 +125,7 @@ def test_a_class_layer_is_never_blended_or_normalised(layers):
         np.testing.assert_array_equal(soil, fine)
     like = convert(image="{channel}.tif", output="like.zarr", like="s.zarr")
     np.testing.assert_array_equal(only(like)["image"][1], fine)
-    with pytest.warns(ChunkifyWarning, match="Add --categorical soil"):
+    with pytest.raises(SourceError, match="Add --categorical soil"):
         convert(image="{channel}.tif", output="t.zarr", align=True)
     with pytest.raises(UsageError, match="'soils', which is no .* Did you mean 'soil'"):
         convert(image="{channel}.tif", output="u.zarr", align=True, categorical="soils")

@@ -244,7 +244,7 @@ def test_every_image_can_be_given_its_channels():
         for value, band in enumerate(("B02", "B03", "B04")):
             save(f"{date}/{band}.npy", value)
     images = {date: f"{date}/{{channel}}.npy" for date in ("before", "after")}
-    with pytest.warns(chunkify.ChunkifyWarning, match="--channels after:B04,B02 and --overwrite"):
+    with pytest.raises(SourceError, match="--channels after:B04,B02"):
         convert(image=images, channels="B04,B02")
     flags = [word for item in images.items() for word in ("--image", "=".join(item))]
     flags += ["--channels", "after:B04,B02", "--channels", "B04,B02", "--overwrite"]

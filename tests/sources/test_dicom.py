@@ -366,7 +366,9 @@ def test_slices_beside_a_series_that_is_numbered_downwards_are_doubted():
     series("ct", noise(3, 6, 8), [4, 2, 0])
     for z in range(3):
         Image.fromarray(noise(6, 8, dtype="u1", high=3)).save(f"{z}.png")
-    with pytest.warns(chunkify.ChunkifyWarning, match="upside down"):
+    with pytest.raises(SourceError, match="may run either way.*--accept slice-order"):
         convert(image="ct", label="{z}.png")
+    label = only(convert(image="ct", label="{z}.png", accept="slice-order"))["label"]
+    np.testing.assert_array_equal(label[0, 0], Image.open("0.png"))
     with pytest.raises(SourceError, match="Give their folder"):
         convert(output="t.zarr", image="ct/_{z}.dcm")

@@ -10,7 +10,7 @@ from helpers import cli, convert, noise, only, picture
 from PIL import Image, ImageFilter, ImageOps
 
 import chunkify
-from chunkify import ChunkifyWarning, SourceError, UsageError
+from chunkify import SourceError, UsageError
 
 PHOTO = noise(24, 32, 3, dtype="u1", high=256)
 DISC = np.hypot(*(np.indices((24, 32)) - 12)) < 9
@@ -27,10 +27,8 @@ def test_exif_is_applied_as_viewers_do(orientation, suffix):
     exif = Image.Exif()
     exif[274] = orientation
     path = picture(f"a.{suffix}", PHOTO, exif=exif, lossless=True)
-    with pytest.warns(ChunkifyWarning, match="--exif apply"):
-        raw = only(convert(path))["image"][...]
+    raw = only(convert(path, "i.zarr", exif="ignore"))["image"][...]
     assert raw.shape == (3, 24, 32)
-    np.testing.assert_array_equal(only(convert(path, "i.zarr", exif="ignore"))["image"][...], raw)
     tagged = Image.fromarray(np.moveaxis(raw, 0, -1))
     tagged.getexif()[274] = orientation
     upright = np.asarray(ImageOps.exif_transpose(tagged))
@@ -38,24 +36,32 @@ def test_exif_is_applied_as_viewers_do(orientation, suffix):
     case = only(convert(output="u.zarr", image=path, label=mask, exif="apply", shards="8,8"))
     np.testing.assert_array_equal(np.moveaxis(case["image"][...], 0, -1), upright)
     np.testing.assert_array_equal(case["label"][0], upright[..., 0] // 128)
-    if orientation > 4:
-        with pytest.raises(SourceError, match="--exif apply"):
-            convert(output="x.zarr", image=path, label=mask)
+    np.testing.assert_array_equal(only(convert(path))["image"][...], case["image"][...])
+    for drawn in (mask, picture("as_saved.png", raw[0] // 128)):
+        if orientation > 4:  # The mask's shape tells.
+            label = only(convert(output="x.zarr", image=path, label=drawn, overwrite=True))["label"]
+            np.testing.assert_array_equal(label[...], case["label"][...])
+        else:
+            with pytest.raises(SourceError, match="--exif apply .* --exif ignore"):
+                convert(output="x.zarr", image=path, label=drawn)
 
 
 @pytest.mark.parametrize("mode", ["L", "RGB"])
-def test_a_jpeg_mask_warns_and_the_threshold_mends_it(mode):
+def test_a_jpeg_mask_of_two_tones_has_two_classes(mode):
     path = picture("m.jpg", DISC.astype("u1") * 255, mode)
-    with pytest.warns(ChunkifyWarning, match="JPEG is lossy.*--threshold 127"):
-        label_of(path)
-    np.testing.assert_array_equal(only(label_of(path, threshold=127))["label"][0], DISC)
+    np.testing.assert_array_equal(only(label_of(path))["label"][0], DISC)
+    tones = np.repeat([0, 128, 255], 8)[:, None].repeat(32, 1).astype("u1")
+    for other in (tones, tones // 100):
+        with pytest.raises(SourceError, match="other tones.*--threshold"):
+            label_of(picture("m.jpg", other, mode))
+    assert only(label_of(picture("m.jpg", tones, mode), threshold=64))["label"][0].sum() == 16 * 32
 
 
-def test_a_smoothed_mask_warns_but_many_real_classes_do_not():
+def test_a_smoothed_mask_is_refused_but_many_real_classes_are_not():
     smooth = np.asarray(
         Image.fromarray(DISC.astype("u1") * 255).filter(ImageFilter.GaussianBlur(0.6))
     )
-    with pytest.warns(ChunkifyWarning, match="smoothed edge.*--threshold 127"):
+    with pytest.raises(SourceError, match="smoothed edge.*--threshold 127"):
         label_of(picture("m.png", smooth))
     np.testing.assert_array_equal(only(label_of("m.png", threshold=127))["label"][0], smooth > 127)
     for classes in (noise(24, 32, dtype="u1", high=256), np.where(DISC, PHOTO[..., 0] % 21, 255)):
@@ -87,7 +93,7 @@ def test_a_grey_mask_in_rgb_and_a_coloured_one():
             label_of(path, classes=wrong)
 
 
-def test_palettes_that_disagree_warn_and_colours_mend_it():
+def test_palettes_that_disagree_are_refused_and_colours_mend_it():
     mask = DISC.astype("u1")
     picture("a.jpg", PHOTO)
     picture("b.jpg", PHOTO)
@@ -96,18 +102,22 @@ def test_palettes_that_disagree_warn_and_colours_mend_it():
     picture("b.png", mask, palette=[BLACK, RED, BLUE])
     convert(**options)  # One is only longer.
     picture("b.png", 1 - mask, palette=[RED, BLACK])
-    with pytest.warns(ChunkifyWarning, match="palettes of .* disagree.*--classes NAME=#RRGGBB"):
+    with pytest.raises(SourceError, match="palettes of .* disagree.*--classes NAME=#RRGGBB"):
         convert(**options)
     for case in convert(classes="ground=#000000,object=#ff0000", **options).values():
         np.testing.assert_array_equal(case["label"][0], mask)
 
 
-def test_pictures_of_8_and_16_bits_warn_and_normalising_each_mends_it():
+def test_white_is_one_value_in_pictures_of_8_and_16_bits():
     grey = PHOTO[..., 0]
-    with pytest.warns(ChunkifyWarning, match='8 bits .* 16.*normalize="case"'):
-        store = convert([picture("a.png", grey), picture("b.png", grey.astype("u2") * 257)])
-    [batch] = chunkify.Loader(store, chunkify.GridWindows(size="all"), 2, normalize="case")
-    np.testing.assert_allclose(*batch["image"], atol=1e-5)
+    both = [picture("a.png", grey), picture("b.png", grey.astype("u2") * 257)]
+    store = convert(both)
+    np.testing.assert_array_equal(store["a"]["image"][...], store["b"]["image"][...])
+    convert(both[0], "grown.zarr")
+    with pytest.raises(SourceError, match="other pictures have 8"):
+        convert(both, "grown.zarr")
+    with pytest.raises(SourceError, match="white is unknown"):
+        convert([both[0], picture("c.png", grey.astype("u2") * 16)], "t.zarr")
 
 
 def bmp(header_size, bits, body, palette=b""):
@@ -136,7 +146,8 @@ def bmp(header_size, bits, body, palette=b""):
 def test_netpbm_and_newer_bmp(write):
     path = write()
     case, reference = only(convert(path)), Image.open(path)
-    np.testing.assert_array_equal(np.moveaxis(case["image"][...], 0, -1), np.atleast_3d(reference))
+    shown = reference.convert({"P": "RGB", "1": "L"}.get(reference.mode, reference.mode))
+    np.testing.assert_array_equal(np.moveaxis(case["image"][...], 0, -1), np.atleast_3d(shown))
     assert case.transform == rasterio.Affine.identity()
     if reference.mode == "P":
         coloured = only(convert(path, "c.zarr", channels="red,green,blue"))["image"][...]

@@ -201,8 +201,9 @@ def test_pictures_of_every_mode_can_be_had_in_colour():
         picture.convert(mode).save(f"photos/{mode}.png")
     with pytest.raises(SourceError, match="red,green,blue"):
         convert("photos")
-    with pytest.warns(chunkify.ChunkifyWarning, match="P.png will be stored as a palette's"):
-        convert(["photos/L.png", "photos/P.png"], "mixed.zarr")
+    mixed = convert(["photos/RGB.png", "photos/P.png"], "mixed.zarr")
+    shown = np.asarray(Image.open("photos/P.png").convert("RGB"))
+    np.testing.assert_array_equal(mixed["P"]["image"][...].transpose(1, 2, 0), shown)
     for name, case in convert("photos", channels="red,green,blue").items():
         expected = np.asarray(Image.open(f"photos/{name}.png").convert("RGB"))
         np.testing.assert_array_equal(case["image"][...].transpose(1, 2, 0), expected)

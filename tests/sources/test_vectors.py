@@ -14,7 +14,7 @@ from pyogrio import raw
 from pyproj import Transformer
 
 import chunkify
-from chunkify import ChunkifyWarning, SourceError
+from chunkify import SourceError
 from chunkify.sources import vectors
 
 FORMATS = ["geojson", "gpkg", "shp"]
@@ -195,8 +195,9 @@ def test_mistakes_are_named():
     refused("cut.geojson cannot be read", "cut.geojson")
     with pytest.raises(SourceError, match="Give it with --label or --mask"):
         convert(image="v.gpkg")
-    with pytest.warns(ChunkifyWarning, match="No shape of .*far.shp lies on an image"):
+    with pytest.raises(SourceError, match="No shape of .*far.shp lies on an image"):
         convert(image="a.tif", label=write("far.shp", [disc(900, 900)]))
+    assert convert(image="a.tif", label="far.shp", accept="stray-shapes").classes == {0: "0"}
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
@@ -211,14 +212,14 @@ def test_points_in_each_format(suffix):
 
 
 @pytest.mark.parametrize(
-    ("kind", "second", "expected"),
+    ("kind", "second"),
     [
-        ("Polygonn", [9, 1], ChunkifyWarning),
-        ("Polygon", [9, None], ChunkifyWarning),
-        ("Polygon", [9, float("nan")], SourceError),
+        ("Polygonn", [9, 1]),
+        ("Polygon", [9, None]),
+        ("Polygon", [9, float("nan")]),
     ],
 )
-def test_a_shape_that_cannot_be_read_is_not_dropped_in_silence(kind, second, expected):
+def test_a_shape_that_cannot_be_read_is_not_dropped_in_silence(kind, second):
     picture("a.png", noise(12, 12, dtype="u1", high=200))
     shapes = [
         {"type": "Point", "coordinates": [3, 3]},
@@ -226,6 +227,5 @@ def test_a_shape_that_cannot_be_read_is_not_dropped_in_silence(kind, second, exp
     ]
     features = [{"type": "Feature", "properties": {}, "geometry": shape} for shape in shapes]
     Path("v.geojson").write_text(json.dumps({"type": "FeatureCollection", "features": features}))
-    expecting = pytest.raises if expected is SourceError else pytest.warns
-    with expecting(expected, match="no shape that|is no number"):
+    with pytest.raises(SourceError, match="no geometry that|is no number"):
         convert(image="a.png", label="v.geojson")

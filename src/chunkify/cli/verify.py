@@ -8,10 +8,15 @@ from chunkify.errors import DamagedStoreError, counted, without_secrets
 
 @click.command("verify", short_help="Check every byte of a store.")
 @store_argument
+@click.argument("recipe", required=False)
+@click.option("--config", metavar="RECIPE", help="The same as giving RECIPE, as for convert.")
 @click.option("--sources", is_flag=True, help="Also compare every voxel with the source files.")
 @verbosity
-def command(store: str, sources: bool) -> None:
+def command(store: str, recipe: str | None, config: str | None, sources: bool) -> None:
     """Find flipped bits, and truncated, missing or swapped files, in STORE.
+
+    With a RECIPE of convert, the sources are found by that. A store whose cases a table names
+    needs one, since it holds no paths.
 
     \b
     Example:
@@ -23,7 +28,9 @@ def command(store: str, sources: bool) -> None:
     from chunkify.store.storage.locations import open_storage
 
     index = open_index(open_storage(store))
-    problems = verify(index, sources, Console(is_quiet()))
+    recipe = recipe or config
+    sources = sources or bool(recipe)
+    problems = verify(index, sources, Console(is_quiet()), recipe)
     for problem in problems:
         click.echo(without_secrets(problem))
     if problems:

@@ -1,7 +1,7 @@
 """What a stage of a conversion has to tell the user."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from chunkify.errors import counted
@@ -11,6 +11,8 @@ from chunkify.runtime.progress import Console
 class Level(Enum):
     NOTE = auto()
     WARNING = auto()
+    AMBIGUITY = auto()
+    """The result may be wrong. It is an error in a case that is about to be converted."""
     ERROR = auto()
 
 
@@ -21,7 +23,7 @@ class Diagnostic:
     case: str | None = None
     """An error spoils this case, or without one the whole run."""
     kind: str = ""
-    """Of the warnings of one kind, only the first is shown."""
+    """Of the warnings of one kind, only the first is shown. `--accept` lifts ambiguities by it."""
 
 
 def note(text: str) -> Diagnostic:
@@ -34,6 +36,23 @@ def warning(text: str, kind: str = "") -> Diagnostic:
 
 def error(case: str | None, text: str) -> Diagnostic:
     return Diagnostic(Level.ERROR, text, case)
+
+
+def ambiguity(case: str | None, text: str, kind: str = "") -> Diagnostic:
+    """Make an ambiguity. It has a `kind` only if no option settles it."""
+    advice = f" If that is meant, add --accept {kind}." if kind else ""
+    return Diagnostic(Level.AMBIGUITY, text + advice, case, kind)
+
+
+def decided(
+    diagnostics: Iterable[Diagnostic], accepted: Collection[str], unchanged: Collection[str | None]
+) -> Iterator[Diagnostic]:
+    """Make each ambiguity an error, unless it is accepted or its case is stored already."""
+    for found in diagnostics:
+        if found.level is not Level.AMBIGUITY:
+            yield found
+        elif found.kind not in accepted and found.case not in unchanged:
+            yield replace(found, level=Level.ERROR)
 
 
 def errors(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:

@@ -9,15 +9,17 @@ from chunkify.conversion.align.schema import store_schema
 from chunkify.conversion.align.settling import settle
 from chunkify.conversion.checks.all import check
 from chunkify.conversion.checks.subject import Subject
-from chunkify.conversion.diagnostics import Diagnostic, Level, errors, spoiled
+from chunkify.conversion.diagnostics import Diagnostic, Level, decided, errors, spoiled
 from chunkify.conversion.find.datasets import read_dataset
 from chunkify.conversion.find.discovery import find
 from chunkify.conversion.inspect.cases import Inspection, inspect_cases
 from chunkify.conversion.options.request import Request
 from chunkify.conversion.resolve.resolution import resolve
+from chunkify.conversion.resolve.vocabularies import with_vocabularies
 from chunkify.errors import SourceError, UsageError, bullets
 from chunkify.runtime.progress import Console
 from chunkify.spec.rules import StoreSpec
+from chunkify.store.format.index import Index
 from chunkify.store.format.schema import Schema
 from chunkify.store.write.state import State
 
@@ -54,13 +56,20 @@ def make_plan(request: Request, state: State, console: Console) -> Plan:
     for name, channels in findings.channels.items():
         spec = spec.with_field(name, channels=channels)
     inspection = inspect_cases(findings, spec, request, console)
-    spec = settle(spec, inspection.parts.values(), is_new=not stored)
+    grids = [state.base.grid(case) for case in range(len(state.base))] if state.base else []
+    spec = settle(spec, inspection.parts.values(), grids)
     alignment = align_cases(inspection, spec, request, stored.keypoints if stored else ())
     if not alignment.cases:
         raise _refusal(list(alignment.diagnostics), 0)
     schema = store_schema(alignment, spec, stored or None)
-    subject = Subject(alignment.cases, schema, spec, request, is_new=not stored)
-    diagnostics = [*alignment.diagnostics, *check(subject)]
+    spec = with_vocabularies(spec, state.base, [case.attrs for case in alignment.cases])
+    unchanged = _unchanged(alignment.cases, state.base)
+    fresh = [case for case in alignment.cases if case.name not in unchanged]
+    subject = Subject(alignment.cases, fresh, schema, spec, request, is_new=not stored)
+    of_cases = (found for case in alignment.cases for found in case.diagnostics)
+    told = [*alignment.diagnostics, *(found for found in of_cases if found.level is not Level.NOTE)]
+    exempt = {*unchanged, *([] if fresh else [None])}
+    diagnostics = list(decided([*told, *check(subject)], request.accept, exempt))
 
     bad = spoiled(diagnostics)
     cases = [case for case in alignment.cases if not bad & {case.name, None}]
@@ -68,9 +77,6 @@ def make_plan(request: Request, state: State, console: Console) -> Plan:
         raise _refusal(diagnostics, len(cases))
     skipped = {found.case: found.text for found in errors(diagnostics) if found.case is not None}
     unread = {path for name in skipped for _, path in inspection.cases[name].paths}
-    diagnostics += (
-        found for case in cases for found in case.diagnostics if found.level is Level.WARNING
-    )
     return Plan(
         resolved,
         spec,
@@ -82,6 +88,13 @@ def make_plan(request: Request, state: State, console: Console) -> Plan:
         _inputs(inspection, cases, request),
         diagnostics,
     )
+
+
+def _unchanged(cases: list[CasePlan], index: Index | None) -> set[str]:
+    """Return the names of the cases whose files a store already holds."""
+    records = map(index.provenance, range(len(index))) if index else ()
+    stored = {fingerprint for record in records for fingerprint in record.fingerprints}
+    return {case.name for case in cases if not stored.isdisjoint(case.provenance.fingerprints)}
 
 
 def _refusal(diagnostics: list[Diagnostic], sound_cases: int) -> SourceError:

@@ -7,14 +7,23 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from chunkify.conversion.align.assembly import CasePlan
-from chunkify.conversion.checks.labels import lost_classes, placed_labels, smoothed_labels
+from chunkify.conversion.checks.label_values import check_stored_classes
 from chunkify.conversion.diagnostics import Level, show
 from chunkify.conversion.options.request import Request
 from chunkify.conversion.plan import Plan, make_plan
-from chunkify.conversion.update.diff import Displaced, diff, is_unchanged, with_stored_names
+from chunkify.conversion.update.diff import (
+    Displaced,
+    diff,
+    is_unchanged,
+    stored_records,
+    with_paths,
+    with_stored_names,
+)
 from chunkify.conversion.update.originals import displaced_files, inputs_of
+from chunkify.conversion.update.patients import with_patients
 from chunkify.conversion.write import forecast
 from chunkify.conversion.write.execution import check_memory, execute, memory_budget
+from chunkify.conversion.write.renames import renamed_cases
 from chunkify.conversion.write.repair import repair
 from chunkify.conversion.write.stored import difference_from_sources
 from chunkify.conversion.write.tasks import Task
@@ -26,7 +35,7 @@ from chunkify.runtime.threads import thread_pool
 from chunkify.store.format.history import History, Pending
 from chunkify.store.format.inputs import Inputs
 from chunkify.store.format.root import open_index
-from chunkify.store.format.schema import digest
+from chunkify.store.format.schema import CaseRecord, digest, hidden_path
 from chunkify.store.splits import View
 from chunkify.store.storage.base import Storage
 from chunkify.store.storage.locations import open_storage
@@ -110,9 +119,8 @@ class _Job:
         self.request, self.changes, self.storage = request, changes, changes.storage
         self.console = Console(request.quiet)
         self.state = read_state(self.storage, request.overwrite, request.repair)
-        base = self.state.base
-        self._stored = {base.names[n]: base.record(n) for n in range(len(base))} if base else {}
         plan = plan or make_plan(request, self.state, self.console)
+        self._stored = stored_records(self.state.base, plan)
         self.plan = plan = with_stored_names(plan, self._stored)
         show(plan.diagnostics, self.console)
         _check_outside(
@@ -121,7 +129,7 @@ class _Job:
         self.update = diff(self._stored, plan, request, self._displaced(), stale)
         new = self.update.new
         notes = [found for case in new for found in case.diagnostics if found.level is Level.NOTE]
-        show([*self.update.diagnostics, *notes, *placed_labels(new, plan.cases)], self.console)
+        show([*self.update.diagnostics, *notes], self.console)
         # A stale case's sizes and times would give its new unit the old name.
         salt = digest(plan.spec.to_json(), self.state.generation, stale and self.state.revision)
         layout = plan.spec.layout
@@ -180,16 +188,15 @@ class _Job:
         skipped = self.plan.skipped | failures
         done = [UnitCases(planned.unit, planned.headers) for planned in units]
         written, sizes = finish_units(storage, schema, done)
-        losses = lost_classes(new, written, request.threads)
-        show([*losses, *smoothed_labels(new, written, schema)], self.console)
         if request.repair and state.base:
             # Only now: a stack's shard is written without the cases that have been replaced.
             staying = [record for name, record in kept.items() if name not in written]
             sound = self.update.unchanged
             repair(state.base, staying, sound, self.execute, request.threads, self.console)
-        records = self.update.records(written)
+        records = self._records(written)
         if not records:
             raise SourceError(bullets(list(skipped.values())))
+        check_stored_classes(records, new, schema, self.plan.spec)
         current = {(record.unit.path, record.unit.token) for record in records}
         retired = [] if request.prune else sorted(state.units - current)
         history = History(self.plan.spec, self._like, False, state.generation, retired)
@@ -197,6 +204,21 @@ class _Job:
         replaces = state.revision if state.has_root else None
         index = self.changes.commit(revision, replaces, request.prune or request.overwrite)
         return Outcome(Store(View(index)), converted=len(written), skipped=skipped)
+
+    def _records(self, written: dict[str, CaseRecord]) -> list[CaseRecord]:
+        """Return the cases to commit, each only once, and with nothing that tells a patient."""
+        base, update, request = self.state.base, self.update, self.request
+        gone = update.gone.values()
+        renamed = renamed_cases(base, gone, update.new, written) if base else {}
+        for old, name in renamed.items():
+            self.console.notes([f"The case {old!r} is now {name!r}, which has the same voxels."])
+            if not (request.attrs or request.manifest):
+                attrs = update.gone[old].attrs | written[name].attrs
+                written = written | {name: replace(written[name], attrs=attrs)}
+        records = [record for record in update.records(written) if record.name not in renamed]
+        records = with_patients(records, self.plan.cases, base) if records else []
+        is_pseudonymous = request.manifest and self.plan.are_named
+        return [with_paths(r, hidden_path) for r in records] if is_pseudonymous else records
 
     @property
     def _like(self) -> str | None:
@@ -213,9 +235,15 @@ class _Job:
             for case in self.plan.cases
             if case.name in stored and not is_unchanged(case, stored)
         )
-        files = (
-            (case.name, displaced_files(base, base.numbers[case.name], case)) for case in changed
-        )
+
+        def displaced(case: CasePlan) -> list[str]:
+            number, before = base.numbers[case.name], stored[case.name].provenance
+            if not base.provenance(number).is_hidden:
+                return displaced_files(base, number, case)
+            differs = before.is_hidden and difference_from_sources(base, number, case)
+            return ["other files"] if differs else []
+
+        files = ((case.name, displaced(case)) for case in changed)
         most = None if self.request.prune else _SHOWN_CLASHES  # Telling may read whole files.
         return dict(itertools.islice(((name, paths) for name, paths in files if paths), most))
 

@@ -1,7 +1,12 @@
 """Check every byte of a store, and, on request, every voxel against the sources."""
 
+from chunkify.conversion.align.assembly import CasePlan
+from chunkify.conversion.options.declarations import ACCEPTABLE
+from chunkify.conversion.options.recipe import make_request
+from chunkify.conversion.plan import make_plan
+from chunkify.conversion.update.diff import stored_records, with_stored_names
 from chunkify.conversion.write.stored import difference_from_sources
-from chunkify.errors import listing
+from chunkify.errors import UsageError, listing
 from chunkify.files.runs import one_run
 from chunkify.files.urls import ARRAY_PREFIX
 from chunkify.reports.zarr_check import check_with_zarr
@@ -10,11 +15,25 @@ from chunkify.runtime.resources import usable_cores
 from chunkify.runtime.threads import thread_pool
 from chunkify.store.format.index import Index
 from chunkify.store.read.check import Damage, check_shared, check_unit, records_by_unit
+from chunkify.store.write.state import read_state
 
 
 @one_run()
-def verify(index: Index, sources: bool, console: Console) -> list[str]:
-    """One line for each problem."""
+def verify(index: Index, sources: bool, console: Console, recipe: str | None = None) -> list[str]:
+    """Return one line for each problem. A `recipe` finds the sources, in place of stored paths."""
+    plans = _planned(index, recipe, console) if recipe else {}
+    if sources and not recipe and any(index.provenance(n).is_hidden for n in range(len(index))):
+        raise UsageError(
+            f"A table names the cases of {index.storage.url}, so it holds no path of a source. "
+            "Give its recipe too, as in `chunkify verify STORE --sources recipe.toml`. The recipe "
+            'needs only the table and its columns: manifest = "cases.csv" and image = "scan".'
+        )
+
+    def difference(case: int) -> str | None:
+        if recipe and index.names[case] not in plans:
+            return f"{index.describe([case])}: {recipe} gives no readable source for it."
+        return difference_from_sources(index, case, plans.get(index.names[case]))
+
     groups = records_by_unit([index.record(case) for case in range(len(index))]).values()
     damages = check_shared(index)
     with (
@@ -40,10 +59,17 @@ def verify(index: Index, sources: bool, console: Console) -> list[str]:
             thread_pool(usable_cores(), "verify") as pool,
             console.progress("Comparing with sources", len(cases), "cases") as advance,
         ):
-            for problem in pool.map(lambda case: difference_from_sources(index, case), cases):
+            for problem in pool.map(difference, cases):
                 problems += [problem] if problem else []
                 advance(1)
     return problems
+
+
+def _planned(index: Index, recipe: str, console: Console) -> dict[str, CasePlan]:
+    arguments = {"output": index.storage.address(), "skip_bad": True, "dry_run": True}
+    request = make_request(arguments | {"accept": ACCEPTABLE}, recipe)
+    plan = make_plan(request, read_state(index.storage, False, False), console)
+    return {case.name: case for case in with_stored_names(plan, stored_records(index, plan)).cases}
 
 
 def _is_from_memory(index: Index, case: int) -> bool:

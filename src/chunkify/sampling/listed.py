@@ -12,9 +12,12 @@ from numpy.typing import ArrayLike
 
 from chunkify.errors import UsageError, bullets, listing
 from chunkify.geometry.boxes import format_shape
+from chunkify.geometry.grids import same_grid
+from chunkify.numeric.grouping import rows_by_value
 from chunkify.sampling.regions import in_view
 from chunkify.sampling.windows import BoundWindows, Size, WindowBatch, describe, window_size
 from chunkify.store.format.index import Index
+from chunkify.store.format.schema import hidden_path
 from chunkify.store.splits import View
 
 _START, _END, _PAD = 0, 1, slice(2, 4)
@@ -147,6 +150,10 @@ def _from_crops(
 ) -> tuple[WindowBatch, tuple[int, ...]]:
     pairs, which = np.unique(paths, axis=0, return_inverse=True)
     cases = np.array(_find_cases(index, pairs.tolist()), np.int64)[which.ravel()]
+    crops = crops.copy()
+    for case, rows in rows_by_value(cases).items():
+        if index.provenance(case).regridded:
+            crops[rows] = _turned(crops[rows], index, case)
     starts, margins = crops[..., _START], crops[..., _PAD]
     ends = np.minimum(crops[..., _END], index.shapes[cases])
     sizes = ends - starts + margins.sum(axis=2)
@@ -162,6 +169,31 @@ def _from_crops(
     return picks, tuple(sizes[0].tolist())
 
 
+def _turned(crops: np.ndarray, index: Index, case: int) -> np.ndarray:
+    """Take crops of a case's file to the stored case, which may be flipped and transposed."""
+    grid, file = index.grid(case), index.provenance(case).grids.get(index.schema.fields[0].name)
+    is_whole = file and not isinstance(index.history.spec.grid.crop, tuple)
+    if not (file and is_whole and same_grid(file.turned_to(grid.directions), grid)):
+        raise UsageError(
+            f"{index.describe([case])} was cropped or resampled, so its file's indexes no longer "
+            "apply. Convert it on its own grid."
+        )
+    turned = np.empty_like(crops)
+    for axis, way in enumerate(grid.directions):
+        old = [abs(found) for found in file.directions].index(abs(way))
+        start, end, before, after = crops[:, old].T
+        if file.directions[old] != way:
+            length = file.shape[old]
+            start, end, before, after = (
+                length - np.minimum(end, length),
+                length - start,
+                after,
+                before,
+            )
+        turned[:, axis] = np.column_stack([start, end, before, after])
+    return turned
+
+
 def _find_cases(index: Index, pairs: list[list[str]]) -> list[int]:
     """The case of each image path and annotation path."""
     by_name: dict[str, list[tuple[str, int]]] = {}
@@ -172,6 +204,9 @@ def _find_cases(index: Index, pairs: list[list[str]]) -> list[int]:
     def owners(given: str) -> set[int]:
         path = os.path.normpath(given.replace("\\", "/"))
         known = by_name.get(os.path.basename(path), [])
+        for spelling in (os.path.abspath(path), os.path.realpath(path)):
+            if hidden := by_name.get(os.path.basename(hidden_path(spelling))):
+                return {case for _, case in hidden}
         exact = {
             case for source, case in known if os.path.realpath(source) == os.path.realpath(path)
         }
@@ -189,11 +224,6 @@ def _find_cases(index: Index, pairs: list[list[str]]) -> list[int]:
         elif annotation and not found <= owners(annotation):
             problems.append(
                 f"{annotation} was not converted with {image}. Convert it as that case's label."
-            )
-        elif index.provenance(cases[-1]).regridded:
-            problems.append(
-                f"{image} was cropped or resampled, so its indexes no longer apply. Convert it on "
-                "its own grid."
             )
     if problems:
         raise UsageError(bullets(problems))

@@ -5,16 +5,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from chunkify.conversion.diagnostics import Diagnostic, note, warning
+from chunkify.conversion.diagnostics import Diagnostic, ambiguity, note
 from chunkify.errors import SourceError
-from chunkify.geometry.boxes import intersect, whole
-from chunkify.geometry.grids import Grid, placement, same_grid
+from chunkify.geometry.boxes import corners, whole
+from chunkify.geometry.grids import TOLERANCE, Grid, index_map, placement, same_grid
 from chunkify.sources.ops.longitudes import facing
-from chunkify.sources.ops.place import mapped_box
 from chunkify.sources.ops.resample import overlaps, regrid, scales_between
-from chunkify.sources.ops.values import count_labelled
 from chunkify.sources.source import Source, blaming
-from chunkify.spec.roles import IMAGE, MASK
+from chunkify.spec.roles import IMAGE, LABEL, MASK
 from chunkify.spec.rules import FieldRules
 
 _ALIASING_SCALE = 2.01  # Up to twice, each voxel still has some weight.
@@ -22,11 +20,10 @@ _ALIASING_SCALE = 2.01  # Up to twice, each voxel still has some weight.
 
 @dataclass(frozen=True)
 class PlacedLabel:
-    """A label that was put on its image's grid without loss."""
+    """A label that is on another grid than its image."""
 
     source: Source
-    matrix: np.ndarray
-    shape: tuple[int, ...]
+    image: Grid
 
 
 @dataclass
@@ -40,7 +37,7 @@ class Aligner:
     placed: list[PlacedLabel] = field(default_factory=list)
     diagnostics: list[Diagnostic] = field(default_factory=list)
     blended: list[Source] = field(default_factory=list)
-    """The rasters that are interpolated though nothing says that they may be."""
+    """The maps and volumes that are interpolated though nothing says that they may be."""
 
     def bring(self, source: Source, rules: FieldRules) -> Source:
         """Put a source on the target grid."""
@@ -60,8 +57,8 @@ class Aligner:
                     raise self._mismatch(
                         source, "The two do not overlap: check that they belong together."
                     )
-            if lossless and matrix is not None and role != MASK:
-                self.placed.append(PlacedLabel(source, matrix, reference.shape))
+            if role is LABEL:
+                self.placed.append(PlacedLabel(source, reference))
             finer = np.prod(grid.spacing) < np.prod(reference.spacing) / 2
             if (
                 finer
@@ -80,7 +77,7 @@ class Aligner:
         with blaming(source.path):
             source = facing(source, self.target)
             grid = source.grid
-            is_usual = role == IMAGE and grid.kind == "raster" and grid.located
+            is_usual = role == IMAGE and grid.located
             if is_usual and not (source.categorical or method):
                 self.blended += [source] if placement(grid, self.target) is None else []
             if source.path == self.reference.path and not overlaps(grid, self.target):
@@ -89,29 +86,31 @@ class Aligner:
                     "--like."
                 )
             may_alias = not (source.categorical or method or grid.kind == "raster")
-            if may_alias and (scale := max(scales_between(grid, self.target))) > _ALIASING_SCALE:
-                self.warn(
-                    "aliasing",
-                    f"{source.path} shrinks {scale:.3g} times, so linear interpolation skips "
-                    "voxels and aliases. Add --interpolation area; or linear, if that is meant.",
-                )
+            if may_alias and not rules.has_early_defaults:
+                shrinks = max(scales_between(grid, self.target)) > _ALIASING_SCALE
+                method = "area" if shrinks else None
             return regrid(source, self.target, method)
-
-    def warn(self, kind: str, text: str) -> None:
-        self.diagnostics.append(warning(text, kind))
 
     def _note(self, text: str) -> None:
         self.diagnostics.append(note(text))
 
     def _check_forms(self, source: Source) -> None:
-        for file in (self.reference, source):
-            if file.origin.other_grid:
-                self.warn(
-                    "forms",
-                    f"The qform and the sform of {file.path} disagree. chunkify follows the sform, "
-                    f"as nibabel does and ITK may not, and that moved {source.path} against its "
-                    "image. Check it with `chunkify preview`, or make the two forms alike.",
-                )
+        """Tell if the two NIfTI transforms would place a source differently on the reference."""
+        pair = source, self.reference
+        file = next((file for file in pair if file.origin.other_grid), None)
+        if file is None:
+            return
+        by_qform = index_map(*(file.origin.other_grid or file.grid for file in pair))
+        moves = (by_qform - index_map(source.grid, self.reference.grid)) @ corners(
+            whole(self.reference.grid.shape)
+        )
+        if np.abs(moves).max() > TOLERANCE:
+            text = (
+                f"The qform and the sform of {file.path} disagree, so the place of {source.path} "
+                "on its image depends on the tool. Make the two forms alike. chunkify would "
+                "follow the sform, as nibabel does."
+            )
+            self.diagnostics.append(ambiguity(None, text, "sform"))
 
     def in_reference_frame(self, source: Source) -> Source:
         """Place a source in the reference's world. One without a position goes by its shape."""
@@ -144,13 +143,13 @@ class Aligner:
         if any(file.origin.is_of_slices for file in pair) and any(
             file.origin.series and file.origin.series.is_reversed for file in pair
         ):
-            self.warn(
-                "slice order",
-                f"{self.reference.path} and {source.path} are matched from the lowest slice up, "
-                "and the DICOM files are numbered from the top down. If the other slices follow "
-                "those numbers, they are upside down: check with `chunkify preview`, and renumber "
-                "them.",
+            text = (
+                f"The slices of {self.reference.path} and {source.path} may run either way, since "
+                "the DICOM files are numbered from the top down. chunkify would match slice "
+                "numbers from the lowest slice up: renumber the pictures if they follow the DICOM "
+                "files' numbers."
             )
+            self.diagnostics.append(ambiguity(None, text, "slice-order"))
         if grid.located != reference.located:
             self._note(
                 f"Only one of {source.path} and {self.reference.path} has a position, so they are "
@@ -172,10 +171,9 @@ class Aligner:
         return any(a and b and same_grid(a, b) for a in targets for b in forms)
 
     def _mismatch(self, source: Source, fix: str) -> SourceError:
-        if turned := next(
-            (file for file in (self.reference, source) if file.origin.orientation > 1), None
-        ):
-            fix = f"Viewers turn {turned.path} by its EXIF tag: add --exif apply to do so. {fix}"
+        for file in (self.reference, source):
+            if file.origin.orientation > 1 and not file.origin.is_turned:
+                fix = f"Viewers turn {file.path} by its EXIF tag: add --exif apply to do so. {fix}"
         if forms := next(
             (file for file in (self.reference, source) if file.origin.other_grid), None
         ):
@@ -185,29 +183,3 @@ class Aligner:
             f"      {os.path.basename(source.path)}: {source.grid}\n"
             f"      {os.path.basename(self.reference.path)}: {self.reference.grid}\n      {fix}"
         )
-
-
-def describe_placement(label: PlacedLabel, is_shared: bool) -> tuple[str, int]:
-    """What was done to a label, and how many labelled voxels fall outside its image.
-
-    What lies outside one of the cases that share a label is no loss.
-    """
-    if is_shared:
-        return f"{label.source.path} is shared, and each case gets the part that it covers.", 0
-    linear, source = label.matrix[:-1, :-1], label.source
-    needed, everything = mapped_box(label.matrix, whole(label.shape)), whole(source.grid.shape)
-    ways = {
-        "flipped": (linear < 0).any(),
-        "transposed": not linear.diagonal().all(),
-        "offset or of another extent": needed != everything,
-    }
-    outside, inside = 0, intersect(needed, everything)
-    if inside != everything:
-        outside = count_labelled(source, everything)
-        outside -= count_labelled(source, inside) if inside else 0
-    how = " and ".join(way for way, applies in ways.items() if applies)
-    return (
-        f"{source.path} is {how} against its image, and was placed on the image's grid without "
-        f"resampling. {outside:,} labelled voxels fall outside.",
-        outside,
-    )

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,16 +13,18 @@ from chunkify.conversion.align import grids
 from chunkify.conversion.align.aligner import Aligner, PlacedLabel
 from chunkify.conversion.align.joining import joined_image, joined_label
 from chunkify.conversion.align.nonzero import data_grid
-from chunkify.conversion.diagnostics import Diagnostic, note
+from chunkify.conversion.diagnostics import Diagnostic, note, warning
 from chunkify.conversion.find.findings import FoundCase
 from chunkify.conversion.inspect.parts import Part, Parts, reference_of, sources_of
 from chunkify.errors import SourceError
+from chunkify.geometry.crs import same_crs
 from chunkify.geometry.grids import Grid, placement, same_grid
 from chunkify.sources.ops import values
 from chunkify.sources.ops.burn import Shapes, burnt
-from chunkify.sources.ops.colours import as_grey, thresholded
+from chunkify.sources.ops.colours import as_grey, in_16_bits, thresholded
 from chunkify.sources.ops.longitudes import facing
 from chunkify.sources.ops.masks import masked_by, validity
+from chunkify.sources.ops.rare_classes import keeping_classes, places_in
 from chunkify.sources.ops.resample import covering, scales_between
 from chunkify.sources.source import Band, Source, blaming
 from chunkify.sources.stamps import Stamp
@@ -30,6 +32,8 @@ from chunkify.spec.roles import IMAGE, MASK
 from chunkify.spec.rules import FieldRules, StoreSpec
 from chunkify.store.format.records import BAND
 from chunkify.store.format.schema import CaseHeader, Provenance, Schema, digest
+
+_Content = TypeVar("_Content", bound=Source | Shapes)
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,6 @@ class CasePlan:
     """What its files gave."""
     placed: tuple[PlacedLabel, ...]
     blended: tuple[Source, ...]
-    unshrunk: dict[str, Source]
-    """Each label that loses voxels to resampling, as it was before."""
     keypoints: np.ndarray | None = None
 
     def header(self, schema: Schema) -> CaseHeader:
@@ -79,12 +81,6 @@ class Assembler:
         fields = {name: self.field(name) for name in self._spec.stored_fields}
         before = {name: self._grid_of_files(name) for name in fields}
         moved = {name: old for name, old in before.items() if old and not same_grid(old, grid)}
-        unshrunk = {
-            name: self.field(name, Aligner(self._reference, finer, True, True))
-            for name, old in moved.items()
-            if self._parts[name] and self._spec.fields[name].is_label
-            if (finer := _finer_part(old, grid))
-        }
         origins = [part.content.origin for listed in self._parts.values() for part in listed]
         stamps = [stamp for origin in origins for stamp in origin.stamps]
         provenance = Provenance(
@@ -107,17 +103,16 @@ class Assembler:
             self._parts,
             tuple(aligner.placed),
             tuple(aligner.blended),
-            unshrunk,
         )
 
-    def field(self, name: str, aligner: Aligner | None = None) -> Source:
-        """Return a field on the case's grid, or on that of another aligner."""
-        rules, parts, aligner = self._spec.fields[name], self._parts[name], aligner or self._aligner
+    def field(self, name: str) -> Source:
+        """Return a field on the case's grid."""
+        rules, parts = self._spec.fields[name], self._parts[name]
         masks = self._masks if rules.role is IMAGE else []
         if not parts:
             source = self._absent(name, rules)
         elif rules.is_label:
-            source = _with_value_rules(joined_label(parts, rules, aligner), rules)
+            source = self._label(name)
         else:
             source = self._image(name, masks)
         read_from = [part for field in (name, *masks) for part in self._parts[field]]
@@ -128,11 +123,11 @@ class Assembler:
         rules, reference = self._spec.grid, self._reference
         aligner = Aligner(reference, reference.grid, rules.may_resample, bool(rules.resize))
         if grids.is_clipped(reference.grid, rules):
-            aligner.warn(
-                "crop",
+            text = (
                 f"--crop {grids.crop_text(rules)} reaches past {reference.path} "
-                f"({reference.grid}), and is clipped to it. Its axes are in z, y, x order.",
+                f"({reference.grid}), and is clipped to it. Its axes are in z, y, x order."
             )
+            aligner.diagnostics.append(warning(text, "crop"))
         start = reference.grid
         if rules.crop == "nonzero":
             start = data_grid(self._parts, self._spec, aligner)
@@ -154,6 +149,19 @@ class Assembler:
         bands = tuple(Band(channel, (*rules.nodata, math.nan)[0]) for channel in channels)
         return values.absent(self._reference.path, self._aligner.target, np.dtype(dtype), bands)
 
+    def _label(self, name: str) -> Source:
+        rules, grid = self._spec.fields[name], self._aligner.target
+        parts = [Part(key, _like_the_others(key, file, rules)) for key, file in self._parts[name]]
+        label = _with_value_rules(joined_label(parts, rules, self._aligner), rules)
+        if rules.has_early_defaults or not (self._spec.grid.may_resample and sources_of(parts)):
+            return label
+        before = self._grid_of_files(name)
+        if not (finer := before and _finer_part(before, grid)):
+            return label
+        unshrunk = joined_label(parts, rules, Aligner(self._reference, finer, True, True))
+        places = functools.partial(places_in, _with_value_rules(unshrunk, rules), grid)
+        return keeping_classes(label, places)
+
     def _image(self, name: str, masks: Sequence[str]) -> Source:
         rules, aligner = self._spec.fields[name], self._aligner
 
@@ -169,7 +177,7 @@ class Assembler:
             return aligner.bring(source, rules)
 
         parts = [
-            Part(key, _with_value_rules(content, rules))
+            Part(key, _with_value_rules(_like_the_others(key, content, rules), rules))
             for key, content in self._parts[name]
             if isinstance(content, Source)
         ]
@@ -212,6 +220,16 @@ class Assembler:
         }
 
 
+def _like_the_others(key: str, content: _Content, rules: FieldRules) -> _Content | Source:
+    """Give a file the depth and the nodata value that the field's other files have."""
+    if not isinstance(content, Source):
+        return content
+    source = in_16_bits(content) if rules.white == 65535 else content
+    if key in rules.assumed_nodata and values.lacks_nodata(source):
+        return values.with_nodata(source, rules.assumed_nodata[key])
+    return source
+
+
 def _with_value_rules(source: Source, rules: FieldRules) -> Source:
     """Apply `--nodata` and `--dtype`. Of several nodata values, the first is the stored one."""
     for nodata in reversed(rules.nodata):
@@ -222,7 +240,8 @@ def _with_value_rules(source: Source, rules: FieldRules) -> Source:
 
 def _finer_part(before: Grid, grid: Grid) -> Grid | None:
     """Return what a grid covers of an earlier one, if that was finer along some axis."""
-    is_finer = placement(before, grid) is None and max(scales_between(before, grid)) > 1.001
+    least_scale = 1.001 if same_crs(before.crs, grid.crs) else 0.7  # A turn skips voxels too.
+    is_finer = placement(before, grid) is None and max(scales_between(before, grid)) > least_scale
     return covering(before, grid) if is_finer else None
 
 

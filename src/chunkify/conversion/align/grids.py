@@ -55,6 +55,8 @@ def target_grid(reference: Grid, rules: GridRules) -> Grid:
         if not grid.orientation:
             raise SourceError("Only a 3D volume has an orientation. Drop --orient.")
         grid = grid.reorient(rules.orient)
+    elif rules.directions and grid.located and grid.ndim == len(rules.directions):
+        grid = grid.turned_to(rules.directions)
     if rules.resize:
         grid = grid.resize(_resized_shape(grid.shape, rules.resize))
     if rules.target_spacing:

@@ -7,8 +7,9 @@ from dataclasses import replace
 from chunkify.conversion.align.aligner import Aligner
 from chunkify.conversion.inspect.parts import Part, sources_of
 from chunkify.errors import SourceError, listing
+from chunkify.geometry.grids import Grid
 from chunkify.sources.ops import combine, labels
-from chunkify.sources.ops.burn import Shapes, burnt
+from chunkify.sources.ops.burn import Shapes, burnt, keeping_small_shapes
 from chunkify.sources.ops.channels import chosen, default_channel_name, named, renamed
 from chunkify.sources.source import Source
 from chunkify.spec.rules import FieldRules
@@ -28,6 +29,10 @@ def joined_image(
     is_named_alike = bool(rules.channel_names and channels) and set(channels) <= _names(sources)
     described = () if picks_files or is_named_alike else rules.names_by_position
     image = combine.stack([*map(bring, _with_class_layers(name, sources, rules, described))])
+    has_bands = rules.band_order and set(rules.band_order) <= _names([image])
+    is_all_wanted = len(rules.band_order) == len(image.bands) or rules.follows_first_image
+    if has_bands and is_all_wanted and not (described or channels):
+        image = chosen(image, rules.band_order)
     if described:
         image = _renamed(image, described, "dataset.json names")
     if picks_files and rules.channel_names and set(rules.channel_names) <= _names([image]):
@@ -78,11 +83,11 @@ def joined_label(parts: Sequence[Part], rules: FieldRules, aligner: Aligner) -> 
     for part in parts:
         key, content = part
         if isinstance(content, Shapes) and not key:
-            return burnt(content, aligner.target, classes, rules.overlap)
+            return _burnt(content, aligner.target, classes, rules)
         if isinstance(content, Shapes):
             if content.segments:
                 raise SourceError(f"{content.path} is all of the class {key!r}. Drop --burn.")
-            source = burnt(content, aligner.target, None, "last")
+            source = _burnt(content, aligner.target, None, replace(rules, overlap="last"))
             sources.append(replace(source, segments=part.segments))
             continue
         source = replace(labels.as_label(content), segments=part.segments)
@@ -93,3 +98,8 @@ def joined_label(parts: Sequence[Part], rules: FieldRules, aligner: Aligner) -> 
             )
         sources.append(aligner.bring(source, rules))
     return sources[0] if classes is None else labels.merge(sources, classes, rules.overlap)
+
+
+def _burnt(shapes: Shapes, grid: Grid, classes: dict[str, int] | None, rules: FieldRules) -> Source:
+    label = burnt(shapes, grid, classes, rules.overlap)
+    return label if rules.has_early_defaults else keeping_small_shapes(label, shapes, classes)

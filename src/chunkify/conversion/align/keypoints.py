@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from chunkify.conversion.align.assembly import CasePlan
-from chunkify.conversion.diagnostics import Diagnostic, error, note, warning
+from chunkify.conversion.diagnostics import Diagnostic, ambiguity, error, note
 from chunkify.conversion.find.findings import FoundCase
 from chunkify.conversion.find.manifests import cases_named
 from chunkify.conversion.inspect.parts import reference_of
@@ -22,7 +22,11 @@ from chunkify.sources.keypoints import Keypoints, from_table, keypoint_table, re
 from chunkify.spec.rules import StoreSpec
 
 MAX_KEYPOINTS = 10_000
-_FITTING = {"xyz": ("xy", "matlab", "index", "world"), "index": ("xy", "matlab", "index")}
+_FITTING = {
+    "xyz": ("xy", "matlab", "index", "world", "lps", "ras"),
+    "index": ("xy", "matlab", "index"),
+}
+_IN_THE_WORLD = ("world", "lps", "ras")
 
 
 class Placement(NamedTuple):
@@ -46,7 +50,7 @@ def place_keypoints(
 
     shared = _from_shared_table(found, request, tell)
     placed: dict[str, dict[str, np.ndarray]] = {}
-    outside = []
+    outside, unnamed = [], []
     for case in cases:
         path, grid = str(found[case.name].keypoints), reference_of(case.parts).grid
         try:
@@ -58,18 +62,37 @@ def place_keypoints(
         except SourceError as failure:
             diagnostics.append(error(case.name, str(failure)))
             continue
-        if request.keypoint_coords == "world" and grid.kind == "volume" and given.order != "LPS":
-            tell("The keypoints are read as LPS. If they are RAS, negate x and y.")
-        is_out = ((indexes < -1) | (indexes > grid.shape)).any(axis=1)
-        if 2 * is_out.sum() > np.isfinite(indexes).all(axis=1).sum():
+        is_nifti = "qform_code" in reference_of(case.parts).origin.frame
+        if request.keypoint_coords == "world" and is_nifti and given.order != "LPS":
+            text = (
+                f"{path} may be in RAS, as NIfTI is, or in LPS, as ITK gives points. Say which "
+                "with --keypoint-coords ras or lps."
+            )
+            diagnostics.append(ambiguity(case.name, text))
+        present = indexes[np.isfinite(indexes).all(axis=1)]
+        if 2 * (strays := _count_outside(present, grid)) > len(present):
             outside.append(case.name)
+            if strays == len(present) or not _count_outside(present[:, ::-1], grid):
+                diagnostics.append(_stray(case.name, path))
+        unnamed += [case.name] if len(indexes) and not given.names else []
+    if 2 * len(outside) > len(cases):
+        diagnostics += (_stray(case, str(found[case].keypoints)) for case in outside)
     names = tuple(dict.fromkeys([*known, *(name for points in placed.values() for name in points)]))
     completed = []
     for case in cases:
         absent = np.full(case.grid.ndim, np.nan)
         rows = [placed.get(case.name, {}).get(name, absent) for name in names]
         completed.append(replace(case, keypoints=np.reshape(rows, (-1, case.grid.ndim))))
-    return Placement(completed, names, [*diagnostics, *_check(names, placed, outside)])
+    return Placement(completed, names, [*diagnostics, *_check(names, placed, unnamed)])
+
+
+def _count_outside(indexes: np.ndarray, grid: Grid) -> int:
+    return int(((indexes < -1) | (indexes > grid.shape)).any(axis=1).sum())
+
+
+def _stray(case: str, path: str) -> Diagnostic:
+    text = f"Most keypoints of {case!r} in {path} lie outside the image. Check --keypoint-coords."
+    return ambiguity(case, text, "stray-keypoints")
 
 
 def _from_shared_table(
@@ -130,26 +153,33 @@ def _as_indexes(given: Keypoints, grid: Grid, coords: str | None) -> np.ndarray:
         )
     points = np.where(np.isnan(points).any(axis=1, keepdims=True), np.nan, points)
     coords = _checked_coords(given, grid, coords) if len(points) else "index"
-    if coords == "world":
+    if coords == "ras" and given.order != "LPS":  # Slicer's files say which they are in.
+        points = points * [-1, -1, 1][: grid.ndim]
+    if coords in _IN_THE_WORLD:
         return grid.to_indexes(points)
     in_array_order = points if coords == "index" and not given.order else points[:, ::-1]
     return in_array_order - 1 if coords == "matlab" else in_array_order
 
 
 def _checked_coords(given: Keypoints, grid: Grid, coords: str | None) -> str:
-    if given.order is not None and coords not in (None, *_FITTING.get(given.order, ("world",))):
+    if given.order is not None and coords not in (None, *_FITTING.get(given.order, _IN_THE_WORLD)):
         raise SourceError(
             f"{given.path} does not hold {coords} coordinates. Drop --keypoint-coords."
         )
-    is_plain = given.order == "index" or (given.order == "xyz" and not grid.has_spacing)
+    is_picture = not grid.located and grid.kind != "volume"
+    is_plain = given.order == "index" or (given.order == "xyz" and is_picture)
     coords = coords or ("world" if given.order == "LPS" else "xy" if is_plain else None)
     if coords is None:
         raise UsageError(
             f"{given.path} does not say how its coordinates count. Add --keypoint-coords: xy for "
-            "x first and from 0, matlab for x first and from 1, index for array order, or world. "
-            "For volumes that is LPS: negate x and y of RAS points, such as nibabel's."
+            "x first and from 0, matlab for x first and from 1, index for array order, world for "
+            "a map's units, or lps or ras for a patient's millimetres."
         )
-    if coords == "world" and not grid.has_spacing:
+    if coords in ("lps", "ras") and grid.kind == "raster":
+        raise SourceError(
+            f"The case of {given.path} is no volume. Drop --keypoint-coords {coords}."
+        )
+    if coords in _IN_THE_WORLD and not grid.has_spacing:
         raise SourceError(
             f"The case of {given.path} has no position in the world. Give its keypoints in pixels, "
             "with --keypoint-coords xy."
@@ -170,22 +200,19 @@ def _moved(indexes: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
 def _check(
     names: Sequence[str],
     placed: Mapping[str, Mapping[str, np.ndarray]],
-    outside: list[str],
+    unnamed: Sequence[str],
 ) -> Iterator[Diagnostic]:
     if placed and not 0 < len(names) <= MAX_KEYPOINTS:
         raise UsageError(
             f"The cases have {len(names):,} different keypoints, and need 1 to {MAX_KEYPOINTS:,}. "
             "Check --keypoints, and give a keypoint the same name in every case."
         )
+    for case in (case for case in unnamed if len(placed[case]) < len(names)):
+        text = (
+            f"{case!r} has {len(placed[case])} keypoints without names, and another case has "
+            f"{len(names)}. They would be matched by position, with NaN for the last. Name them, "
+            "or leave the cells of absent ones empty."
+        )
+        yield ambiguity(case, text, "uneven-keypoints")
     if short := [case for case, points in placed.items() if len(points) < len(names)]:
-        lacking = [name for name in names if name not in placed[short[0]]]
-        yield warning(
-            f"Some keypoints are absent from {listing(short, 3)}: {short[0]} lacks "
-            f"{listing(lacking, 4)}. They are matched by name, or else by position, and are NaN "
-            "where absent."
-        )
-    if outside:
-        yield warning(
-            f"Most keypoints of {listing(outside, 3)} lie outside the image. Check "
-            "--keypoint-coords."
-        )
+        yield note(f"Some keypoints are absent from {listing(short, 3)}, and are NaN there.")

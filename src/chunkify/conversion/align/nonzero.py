@@ -16,7 +16,7 @@ from chunkify.spec.rules import StoreSpec
 
 
 def data_grid(parts: Parts, spec: StoreSpec, frame: Aligner) -> Grid:
-    """Return the part of the reference where any image has data, or all of it if none has."""
+    """Return the part of the reference with any image's data or any label; or else all of it."""
     reference = frame.reference
 
     def boxes(role: Role) -> list[Box]:
@@ -29,14 +29,8 @@ def data_grid(parts: Parts, spec: StoreSpec, frame: Aligner) -> Grid:
     images, labels = boxes(IMAGE), boxes(LABEL)
     if not images:
         return reference.grid
-    box = _around(images)
-    if _around([box, *labels]) != box:
-        frame.warn(
-            "cropped label",
-            f"--crop nonzero cuts off labelled voxels where {reference.path} is 0. Drop it to "
-            "keep them.",
-        )
-    return reference.grid.crop(box)
+    is_early = next(iter(spec.fields.values())).has_early_defaults
+    return reference.grid.crop(_around(images if is_early else images + labels))
 
 
 def _extent_on(source: Source, grid: Grid) -> Box | None:

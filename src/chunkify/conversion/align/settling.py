@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from chunkify.conversion.align.assembly import Assembler
+from chunkify.conversion.align.conventions import with_conventions
 from chunkify.conversion.align.grids import target_grid
 from chunkify.conversion.find.patterns import natural
 from chunkify.conversion.inspect.parts import Parts, reference_of, sources_of
@@ -18,10 +19,18 @@ from chunkify.spec.roles import IMAGE, LABEL
 from chunkify.spec.rules import FieldRules, StoreSpec
 
 
-def settle(spec: StoreSpec, cases: Collection[Parts], is_new: bool) -> StoreSpec:
-    """Find the spacing, the numbers of named classes, and the form of optional fields."""
+def settle(spec: StoreSpec, cases: Collection[Parts], stored: Sequence[Grid]) -> StoreSpec:
+    """Find the orientation, the spacing, the classes' numbers, and the form of each field.
+
+    `stored` has the grids of the cases that the store already holds.
+    """
     if not cases:
         return spec
+    is_new = not stored
+    if not (spec.grid.directions or spec.grid.orient or spec.grid.frame or spec.grid.crs):
+        spec = spec.with_grid(directions=_directions(cases, stored))
+    if is_new:
+        spec = with_conventions(spec, cases)
     if isinstance(spec.grid.spacing, str) and not spec.grid.found_spacing:
         spec = spec.with_grid(found_spacing=_spacing(spec, cases))
     spec = _with_class_numbers(spec, cases, is_new)
@@ -29,6 +38,15 @@ def settle(spec: StoreSpec, cases: Collection[Parts], is_new: bool) -> StoreSpec
         if rules.optional and not rules.blank:
             spec = spec.with_field(name, blank=_blank(name, spec, cases))
     return spec
+
+
+def _directions(cases: Collection[Parts], stored: Sequence[Grid]) -> tuple[int, ...] | None:
+    """Return the way that most cases' axes run. A store that is mixed already stays so."""
+    grids = stored or [reference_of(parts).grid for parts in cases]
+    by_axes = {grid.affine[:-1, :-1].tobytes(): grid for grid in grids}
+    known = {axes: grid.directions for axes, grid in by_axes.items()}
+    counts = Counter(known[grid.affine[:-1, :-1].tobytes()] for grid in grids if grid.located)
+    return None if not counts or (stored and len(counts) > 1) else counts.most_common(1)[0][0]
 
 
 def _spacing(spec: StoreSpec, cases: Collection[Parts]) -> tuple[float, ...]:

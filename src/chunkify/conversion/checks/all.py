@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from chunkify.conversion.checks import cases, options, pictures
+from chunkify.conversion.checks import cases, label_values, layers, options, pictures, placement
 from chunkify.conversion.checks.subject import Subject
 from chunkify.conversion.diagnostics import Diagnostic, spoiled
 
@@ -11,21 +11,26 @@ _OF_FORM = cases.other_channels, cases.other_kinds
 _OF_MEANING = (
     options.unused_options,
     options.unknown_class_layers,
-    cases.mixed_grids,
+    cases.mixed_spacing,
     cases.mixed_windows,
-    cases.palettes_among_images,
     cases.unlike_images,
+    cases.untagged_nodata,
+    cases.slice_gaps,
     pictures.turned_pictures,
-    pictures.stray_shapes,
     pictures.lossy_labels,
     pictures.mixed_depths,
     pictures.mixed_palettes,
-    pictures.blended_classes,
+    placement.stray_shapes,
+    placement.moved_labels,
+    label_values.sampled_classes,
+    layers.blended_classes,
 )
 
 
 def check(subject: Subject) -> list[Diagnostic]:
     diagnostics = [found for run in _OF_FORM for found in run(subject)]
     bad = spoiled(diagnostics)
-    subject = replace(subject, cases=[case for case in subject.cases if case.name not in bad])
+    sound = [case for case in subject.cases if case.name not in bad]
+    fresh = [case for case in subject.fresh if case.name not in bad]
+    subject = replace(subject, cases=sound, fresh=fresh)
     return diagnostics + [found for run in _OF_MEANING if subject.cases for found in run(subject)]

@@ -1,16 +1,23 @@
 """Checks that the cases are alike enough to share a store and a batch."""
 
-from collections import Counter
+import contextlib
 from collections.abc import Iterator
 
 import numpy as np
 
+from chunkify.conversion.align.conventions import declared_nodata
 from chunkify.conversion.align.schema import channel_names, usual_channels
 from chunkify.conversion.checks.subject import Subject
-from chunkify.conversion.diagnostics import Diagnostic, error, warning
-from chunkify.errors import listing
+from chunkify.conversion.diagnostics import Diagnostic, ambiguity, error, warning
+from chunkify.conversion.inspect.parts import sources_of
+from chunkify.errors import SourceError, listing
 from chunkify.geometry.boxes import format_shape, resolve
 from chunkify.geometry.grids import mixed_spacings
+from chunkify.sources.ops.values import lacks_nodata, slabs_of
+from chunkify.sources.source import Source
+
+_SAMPLED_FILES = 32
+_AREA = 0.02  # A smaller share of a slab may have the nodata value by chance.
 
 
 def other_channels(subject: Subject) -> Iterator[Diagnostic]:
@@ -46,22 +53,13 @@ def other_kinds(subject: Subject) -> Iterator[Diagnostic]:
             )
 
 
-def mixed_grids(subject: Subject) -> Iterator[Diagnostic]:
-    located = [case.grid for case in subject.cases if case.grid.has_spacing]
-    spacings = np.array([grid.spacing for grid in located])
-    orientations = [code for code, _ in Counter(grid.orientation for grid in located).most_common()]
-    differences, options = [], []
+def mixed_spacing(subject: Subject) -> Iterator[Diagnostic]:
+    spacings = np.array([case.grid.spacing for case in subject.cases if case.grid.has_spacing])
     if not subject.spec.grid.resize and mixed_spacings(spacings):
-        ends = (format_shape(end.tolist()) for end in (spacings.min(axis=0), spacings.max(axis=0)))
-        differences.append("spacing (from {} to {})".format(*ends))
-        options.append("--spacing median")
-    if len(orientations) > 1:
-        differences.append(f"orientation ({listing(orientations)})")
-        options.append(f"--orient {orientations[0]}")
-    if differences:
+        low, high = (format_shape(end.tolist()) for end in (spacings.min(0), spacings.max(0)))
         where = f" in the recipe of {subject.request.like}" if subject.request.like else ""
         yield warning(
-            f"The cases differ in {' and '.join(differences)}. {' '.join(options)}{where} makes "
+            f"The cases differ in spacing (from {low} to {high}). --spacing median{where} makes "
             "them alike."
         )
 
@@ -77,17 +75,8 @@ def mixed_windows(subject: Subject) -> Iterator[Diagnostic]:
         )
 
 
-def palettes_among_images(subject: Subject) -> Iterator[Diagnostic]:
-    palettes = [case.sources[0].path for case in subject.cases if case.sources[0].categorical]
-    if 0 < len(palettes) < len(subject.cases):
-        yield warning(
-            f"{listing(palettes, 3)} will be stored as a palette's numbers, unlike the other "
-            "images. For its colours, give --channels red,green,blue."
-        )
-
-
 def unlike_images(subject: Subject) -> Iterator[Diagnostic]:
-    """Warn of a second image, such as a later date, that was not given the first one's channels."""
+    """Refuse a second image, such as a later date, that was not given the first one's channels."""
     rules = subject.spec.fields
     for other in subject.schema.images[1:]:
         first = subject.schema.images[0]
@@ -95,8 +84,44 @@ def unlike_images(subject: Subject) -> Iterator[Diagnostic]:
             continue
         is_meant = rules[first.name].channels or len(first.channels) == len(other.channels)
         if is_meant and set(first.channels) <= set(other.channels):
-            yield warning(
+            text = (
                 f"{first.name} has the channels {listing(first.channels)}, and {other.name} has "
-                f"{listing(other.channels)}. To make them alike, add --channels "
-                f"{other.name}:{','.join(first.channels)} and --overwrite."
+                f"{listing(other.channels)}. Say which {other.name} should have, as in --channels "
+                f"{other.name}:{','.join(first.channels)}."
             )
+            yield ambiguity(None, text)
+
+
+def untagged_nodata(subject: Subject) -> Iterator[Diagnostic]:
+    """Refuse files that declare nodata beside files that lack the tag, unless these follow them."""
+    for name, rules in subject.spec.stored_fields.items():
+        parts = [part for case in subject.cases for part in case.parts[name]]
+        for key, nodata in declared_nodata(parts, rules).items():
+            files = sources_of(part for part in parts if part.key == key)
+            if key in rules.assumed_nodata or rules.nodata or not subject.fresh:
+                continue
+            untagged = [file for file in files if lacks_nodata(file)]
+            sample = untagged[:: len(untagged) // _SAMPLED_FILES + 1]
+            if bare := [file.path for file in sample if _has_areas_of(file, nodata)]:
+                text = (
+                    f"{listing(bare, 3)} has no nodata tag, and the other files of {name} declare "
+                    f"{nodata:g}. Add --nodata {name}:{nodata:g} and --overwrite."
+                )
+                yield ambiguity(None, text, "untagged-nodata")
+
+
+def _has_areas_of(file: Source, value: float) -> bool:
+    with contextlib.suppress(SourceError):  # The conversion reports it.
+        return any((slab.data == value).mean() > _AREA for _, slab in slabs_of(file))
+    return False
+
+
+def slice_gaps(subject: Subject) -> Iterator[Diagnostic]:
+    for case in subject.fresh:
+        for file in (file for parts in case.parts.values() for file in sources_of(parts)):
+            if file.origin.series and file.origin.series.gap:
+                text = (
+                    f"{file.path} lacks slices: {file.origin.series.gap}, and interpolation would "
+                    "invent what lies between. Add the missing slices."
+                )
+                yield ambiguity(case.name, text, "slice-gaps")

@@ -1,77 +1,110 @@
-"""Checks of pictures, maps and vectors whose values may not mean what they seem to."""
+"""Checks of pictures whose values may not mean what they seem to."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from chunkify.conversion.checks.subject import Subject
-from chunkify.conversion.diagnostics import Diagnostic, warning
+from chunkify.conversion.diagnostics import Diagnostic, ambiguity
+from chunkify.conversion.inspect.parts import reference_of, sources_of
 from chunkify.errors import SourceError, listing
-from chunkify.sources.ops.burn import Shapes
-from chunkify.sources.ops.colours import palette_of
-from chunkify.sources.ops.values import is_valid
-from chunkify.sources.source import Source, Workspace
-from chunkify.store.format.schema import FieldSpec
+from chunkify.sources.formats.pictures import exchanges_axes
+from chunkify.sources.ops.colours import palette_of, white_of
+from chunkify.sources.ops.values import slabs_of
+from chunkify.sources.source import Content, Source
 
-_MOST_CLASSES = 40
-_SAMPLED_EDGE, _SAMPLED_CASES = 512, 3
+_SAMPLED = 8
+_FEW_BITS = 1 << 14  # A 16-bit picture that stays below this is from a sensor with fewer bits.
 
 
 def turned_pictures(subject: Subject) -> Iterator[Diagnostic]:
-    undecided = [name for name, rules in subject.spec.fields.items() if not rules.exif]
-    if turned := [file.path for file in subject.files(*undecided) if file.origin.orientation > 1]:
-        yield warning(
-            f"Viewers turn {listing(turned, 3)} by an EXIF orientation, and masks or points may "
-            "have been drawn either way. Add --exif apply to turn them, or --exif ignore."
-        )
+    """Refuse what was drawn on a turned picture, if it fits both as saved and as it is shown."""
+    rules = next(iter(subject.spec.fields.values()))
+    for case in () if rules.exif else subject.fresh:
+        picture = reference_of(case.parts)
+        if picture.origin.orientation == 1:
+            continue
+        cause = f"Viewers turn {picture.path} by its EXIF tag"
+        contents = (part.content for parts in case.parts.values() for part in parts)
+        drawn = [content.path for content in contents if _fits_both_ways(content, picture)]
+        drawn += ["its keypoints"] if subject.request.keypoints else []
+        if not picture.origin.is_turned:
+            text = (
+                f"{cause}, and this store's rules leave pictures as they were saved. To turn them, "
+                "add --exif apply, and --overwrite for an update."
+            )
+            yield ambiguity(case.name, text, "unturned")
+        elif drawn:
+            text = (
+                f"{cause}, and {listing(drawn)} may have been made either way. Add --exif apply if "
+                "on the upright picture, or --exif ignore if on the picture as it was saved."
+            )
+            yield ambiguity(case.name, text)
 
 
-def stray_shapes(subject: Subject) -> Iterator[Diagnostic]:
-    parts = (part for case in subject.cases for listed in case.parts.values() for part in listed)
-    files = [part.content for part in parts if isinstance(part.content, Shapes)]
-    reaching = {shapes.path for shapes in files if not shapes.misses}
-    if missed := dict.fromkeys(shapes.path for shapes in files if shapes.path not in reaching):
-        yield warning(
-            f"No shape of {listing(missed, 3)} lies on an image. Check the pairing and the CRS."
-        )
-    if holed := dict.fromkeys(shapes.path for shapes in files if shapes.layer.has_shapeless):
-        yield warning(
-            f"Some features of {listing(holed, 3)} have no shape that can be read, and are left "
-            "out. Check their geometry's type and coordinates."
-        )
+def _fits_both_ways(content: Content, picture: Source) -> bool:
+    shape = picture.grid.shape
+    shape_tells = exchanges_axes(picture.origin.orientation) and shape != shape[::-1]
+    is_told = shape_tells and isinstance(content, Source) and content.grid.shape == shape
+    return not (content.origin.is_turned or is_told)
 
 
 def lossy_labels(subject: Subject) -> Iterator[Diagnostic]:
-    files = subject.files(*(field.name for field in subject.schema.labels))
-    if lossy := [file.path for file in files if file.origin.is_lossy]:
-        yield warning(
-            f"JPEG is lossy, so the edges in {listing(lossy, 3)} become classes of their own. Add "
-            "--threshold 127, or name the colours with --classes NAME=#RRGGBB."
-        )
+    for case in subject.fresh:
+        parts = (part for field in subject.schema.labels for part in case.parts[field.name])
+        for file in (file for file in sources_of(parts) if file.origin.is_lossy):
+            text = (
+                f"JPEG is lossy, so the edges in {file.path} would become classes of their own. "
+                "Add --threshold 127, or name the colours with --classes NAME=#RRGGBB."
+            )
+            yield ambiguity(case.name, text)
 
 
 def mixed_depths(subject: Subject) -> Iterator[Diagnostic]:
-    for field in (field for field in subject.schema.fields if not field.role.holds_classes):
-        pictures = (file for file in subject.files(field.name) if file.rgb is not None)
-        by_type = {file.dtype.name: file.path for file in pictures if not file.grid.located}
-        if {"uint8", "uint16"} <= by_type.keys():
-            yield warning(
-                f"{by_type['uint8']} has 8 bits and {by_type['uint16']} has 16, so the same white "
-                'is 255 in one and 65,535 in the other. Load with normalize="case", or save them '
-                "alike."
+    """Refuse pictures of 8 and 16 bits, unless widening the former makes them alike."""
+    for name, rules in subject.spec.stored_fields.items():
+        files = [] if rules.is_label else list(subject.files(name))
+        shallow, deep = ([f for f in files if white_of(f) == white] for white in (255, 65535))
+        if deep and rules.white != 65535 and (shallow or rules.white):
+            text = (
+                f"{deep[0].path} has 16 bits, and the store's other pictures have 8, so white is "
+                "65,535 in one and 255 in the others. Save it with 8 bits, or convert all the "
+                "pictures together with --overwrite."
             )
+            yield ambiguity(None, text, "mixed-depths")
+        elif deep and shallow and subject.fresh and _are_dark(deep[:_SAMPLED]):
+            text = (
+                f"{shallow[0].path} has 8 bits. {deep[0].path} has 16 and uses only the lower "
+                "ones, so its white is unknown. Save them alike: no --dtype can. chunkify would "
+                "take 65,535 for white."
+            )
+            yield ambiguity(None, text, "mixed-depths")
+
+
+def _are_dark(pictures: Sequence[Source]) -> bool:
+    with contextlib.suppress(SourceError):  # The conversion reports it.
+        return all(slab.data.max() < _FEW_BITS for file in pictures for _, slab in slabs_of(file))
+    return False
 
 
 def mixed_palettes(subject: Subject) -> Iterator[Diagnostic]:
     for at, field in enumerate(subject.schema.fields):
-        yield from map(
-            warning, _mixed_palettes([case.sources[at] for case in subject.cases], field)
-        )
+        rules = subject.spec.fields[field.name]
+        if rules.classes or rules.categorical or (rules.class_names and not rules.palette):
+            continue  # The numbers were said to be what counts.
+        sources = [case.sources[at] for case in subject.cases]
+        fix = "--channels red,green,blue, or by number, --categorical " + field.name
+        fix = "--classes NAME=#RRGGBB, or by number, --classes NAME=N" if rules.is_label else fix
+        if clash := _palette_clash(sources):
+            text = f"The palettes of {listing(clash)} disagree. To go by colour, add {fix}."
+            yield ambiguity(None, text)
+        elif not rules.is_label and len({source.categorical for source in sources}) > 1:
+            path = next(source.path for source in sources if source.categorical)
+            text = f"{path} has a palette, unlike other images. To go by colour, add {fix}."
+            yield ambiguity(None, text)
 
 
-def _mixed_palettes(sources: Sequence[Source], spec: FieldSpec) -> Iterator[str]:
-    """Check that a number keeps its colour from file to file, and a colour its number."""
+def _palette_clash(sources: Sequence[Source]) -> tuple[str, ...]:
+    """Return two files in which a number has different colours, or a colour different numbers."""
     colours: dict[int, tuple[int, str]] = {}
     numbers: dict[int, tuple[int, str]] = {}
     for palette, path in {palette_of(source): source.path for source in sources}.items():
@@ -83,44 +116,5 @@ def _mixed_palettes(sources: Sequence[Source], spec: FieldSpec) -> Iterator[str]
             )
             for (known, other), here in zip(seen, (colour, first), strict=True):
                 if known != here:
-                    is_label = spec.role.holds_classes
-                    fix = "--classes NAME=#RRGGBB" if is_label else "--channels red,green,blue"
-                    yield (
-                        f"The palettes of {other} and {path} disagree, so a number stands for "
-                        f"different colours. To go by colour, add {fix}."
-                    )
-                    return
-
-
-def blended_classes(subject: Subject) -> Iterator[Diagnostic]:
-    found: dict[str, set[float]] = {}
-    for case in [case for case in subject.cases if case.blended][:_SAMPLED_CASES]:
-        for source in case.blended:
-            with contextlib.suppress(SourceError):  # The conversion reports it.
-                for name, values in _sampled_values(source):
-                    found.setdefault(name, set()).update(values)
-    suspects = [
-        name
-        for name, values in found.items()
-        if 1 < len(values) <= _MOST_CLASSES and all(value % 1 == 0 for value in values)
-    ]
-    if suspects:
-        yield warning(
-            f"{listing(suspects)} has few values, as classes do, and resampling blends them. Add "
-            f"--categorical {','.join(suspects)}; or --interpolation linear, if they are amounts."
-        )
-
-
-def _sampled_values(source: Source) -> Iterator[tuple[str, list[float]]]:
-    """Yield the values in each channel's middle. Few values among few pixels tell nothing."""
-    starts = [max(0, n - _SAMPLED_EDGE) // 2 for n in source.grid.shape]
-    box = tuple(
-        slice(at, min(at + _SAMPLED_EDGE, n))
-        for at, n in zip(starts, source.grid.shape, strict=True)
-    )
-    with Workspace() as workspace:
-        slab = source.open(workspace)(box)
-    for band, data, valid in zip(source.bands, slab.data, is_valid(source, slab), strict=True):
-        values = np.unique(data[valid])[: _MOST_CLASSES + 1].tolist()
-        if not band.holds_classes and 4 * len(values) <= valid.sum():
-            yield str(band.name), values
+                    return other, path
+    return ()

@@ -14,6 +14,8 @@ from chunkify.store.format.schema import Schema
 @dataclass(frozen=True)
 class Subject:
     cases: Sequence[CasePlan]
+    fresh: Sequence[CasePlan]
+    """Those that are about to be converted. Only their voxels may be read."""
     schema: Schema
     spec: StoreSpec
     request: Request

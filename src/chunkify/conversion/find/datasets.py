@@ -64,7 +64,11 @@ def from_dataset(search: Search, dataset: DataSet) -> None:
             search.add(case, "image", f"{number:04}" if len(images) > 1 else "", image)
         search.add(case, "label", "", label)
     if str(dataset.promised) != str(count):
-        search.warn(f"{dataset.path} counts {dataset.promised} cases, and {count:,} were found.")
+        text = (
+            f"numTraining is {dataset.promised} in {dataset.path}, and {count:,} cases were found. "
+            "Check that the data set is whole, and correct the number."
+        )
+        search.question(None, text, "case-count")
     if not is_http(folder) and (tests := visible(join(folder, "imagesTs"))):
         search.note(f"Passed over {counted(len(tests), 'file')} in imagesTs, which have no labels.")
     _add_folds(search, folder)

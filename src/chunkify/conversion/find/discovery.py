@@ -195,9 +195,13 @@ def _check_field(search: Search, name: str, pattern: Pattern | None, rules: Fiel
             )
             search.refuse(case, problem)
         elif missing_keys and rules.is_label:
-            search.warn(
-                f"Case {case!r} has no mask for {listing(missing_keys)}, so none is labelled there."
-            )
+            if wanted := [key for key in missing_keys if key in (rules.chosen_classes or keys)]:
+                problem = (
+                    f"Case {case!r} has no mask for {listing(wanted)}, which would be learnt as "
+                    "background. Add one, empty if the class is absent; or give --optional "
+                    f"{name}, and let the loss follow the batch's `present`."
+                )
+                search.question(case, problem)
         elif missing_keys and pattern:
             paths = listing(pattern.fill(case=case, channel=key) for key in missing_keys)
             problem = f"Case {case!r} lacks {paths}. Add it, or choose channels with --channels."

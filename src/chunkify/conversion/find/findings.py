@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from chunkify.conversion.diagnostics import Diagnostic, error, note, warning
+from chunkify.conversion.diagnostics import Diagnostic, ambiguity, error, note, warning
 
 Files = dict[str, list[tuple[str, str]]]
 """For each field, its paths, each with the channel or class that it stands for, or else ''.
@@ -74,6 +74,9 @@ class Search:
 
     def refuse(self, case: str | None, text: str) -> None:
         self._diagnostics.append(error(case, text))
+
+    def question(self, case: str | None, text: str, kind: str = "") -> None:
+        self._diagnostics.append(ambiguity(case, text, kind))
 
     def warn(self, text: str) -> None:
         self._diagnostics.append(warning(text))

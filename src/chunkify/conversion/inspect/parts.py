@@ -10,13 +10,14 @@ import numpy as np
 from chunkify.conversion.find.findings import FoundCase
 from chunkify.errors import SourceError, listing
 from chunkify.sources.formats.dicom.labels import Contours
+from chunkify.sources.formats.pictures import exchanges_axes, upright
 from chunkify.sources.formats.vectors import placed_on
 from chunkify.sources.ops import colours
 from chunkify.sources.ops.burn import Shapes
 from chunkify.sources.ops.channels import chosen, named
 from chunkify.sources.ops.planes import as_plane, as_volume
 from chunkify.sources.source import Content, MultiCase, Segment, Source, spaced_grid
-from chunkify.spec.roles import LABEL
+from chunkify.spec.roles import IMAGE, LABEL
 from chunkify.spec.rules import FieldRules, StoreSpec
 
 
@@ -53,12 +54,19 @@ def reference_of(parts: Parts) -> Source:
 def parts_of(case: FoundCase, spec: StoreSpec, header: Callable[[str, str], Content]) -> Parts:
     """Sort a case's headers into parts. `header` gives one from its field and its path."""
     contents = {
-        name: [(key, header(name, path)) for key, path in case.files[name]] for name in spec.fields
+        name: [(key, _as_shown(header(name, path), rules)) for key, path in case.files[name]]
+        for name, rules in spec.fields.items()
     }
     if not any(contents.values()):
         raise SourceError("A case has none of its fields. Remove it.")
     first = next(content for pairs in contents.values() for _, content in pairs)
-    contents = {name: _stacked(pairs, case.member, first) for name, pairs in contents.items()}
+    contents = {
+        name: [
+            (key, _turned_with(content, first))
+            for key, content in _stacked(pairs, case.member, first, spec.fields[name])
+        ]
+        for name, pairs in contents.items()
+    }
     images = [
         content
         for name, pairs in contents.items()
@@ -79,8 +87,29 @@ def parts_of(case: FoundCase, spec: StoreSpec, header: Callable[[str, str], Cont
     }
 
 
+def _as_shown(content: Content, rules: FieldRules) -> Content:
+    """Give an image its palette's colours. A map's palette stands for classes, and stays."""
+    if not isinstance(content, Source) or content.grid.located or rules.has_early_defaults:
+        return content
+    if rules.role is IMAGE and not rules.categorical:
+        return colours.as_shown(content)
+    is_undecided = rules.is_label and rules.threshold is None and not rules.colours
+    return colours.two_toned(content) if is_undecided and content.origin.is_lossy else content
+
+
+def _turned_with(content: Content, image: Content) -> Content:
+    """Turn a mask upright with its picture, if it has only the shape from before that turn."""
+    if not (isinstance(content, Source) and isinstance(image, Source) and image.origin.is_turned):
+        return content
+    shape, tag = image.grid.shape, image.origin.orientation
+    is_as_saved = exchanges_axes(tag) and content.grid.shape == shape[::-1] != shape
+    if is_as_saved and content.origin.orientation == 1:
+        return upright(content.noting(orientation=tag))
+    return content
+
+
 def _stacked(
-    pairs: list[tuple[str, Content]], member: str, first: Content
+    pairs: list[tuple[str, Content]], member: str, first: Content, rules: FieldRules
 ) -> list[tuple[str, Content]]:
     """Join the files that stand for the same channel or class, which are its slices."""
     stacked: list[tuple[str, Content]] = []
@@ -89,6 +118,9 @@ def _stacked(
         slices = [content for content in contents if isinstance(content, Source)]
         if len(slices) < len(contents) > 1:
             raise SourceError(f"{contents[0].path} has no pixels to stack as slices. Drop {{z}}.")
+        has_two_depths = {255, 65535} <= set(map(colours.white_of, slices))
+        if has_two_depths and not (rules.is_label or rules.has_early_defaults):
+            slices = list(map(colours.in_16_bits, slices))
         stacked.append((key, as_volume(slices) if len(slices) > 1 else contents[0]))
     return stacked
 

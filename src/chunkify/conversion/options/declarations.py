@@ -23,7 +23,20 @@ GROUPS = STORE, FINDING, READING, GRID, LAYOUT, RUNNING, UPDATING = (
 )
 """The sections of `--help`. An option without one gets its flag elsewhere."""
 
-ACCEPTABLE = ("no-mask",)
+ACCEPTABLE = (
+    "case-count",
+    "mixed-depths",
+    "no-mask",
+    "sform",
+    "shapeless-features",
+    "slice-gaps",
+    "slice-order",
+    "stray-keypoints",
+    "stray-shapes",
+    "uneven-keypoints",
+    "untagged-nodata",
+    "unturned",
+)
 """The kinds of refusal that `--accept` lifts."""
 
 
@@ -141,7 +154,9 @@ OPTIONS = {
         "The values of --mask that mean no data; by default 0.",
         [MASK],
     ),
-    "exif": _choice(READING, "apply|ignore", "Whether pictures are turned upright.", _ALL),
+    "exif": _choice(
+        READING, "apply|ignore", "Whether masks and points were drawn on the upright picture.", _ALL
+    ),
     "alpha": _choice(READING, "mask|channel", "What a band tagged as alpha is.", _ALL),
     "threshold": _field_rule(
         one_per_field(parsers.number),
@@ -169,8 +184,8 @@ OPTIONS = {
     ),
     "keypoint_coords": _choice(
         READING,
-        "xy|matlab|index|world",
-        "x first, from 0 or from 1; array order; or map units or LPS.",
+        "xy|matlab|index|world|lps|ras",
+        "x first, from 0 or from 1; array order; map units; or a patient's millimetres.",
     ),
     "crop": Option(
         GRID, parsers.crop, "A:B,...|nonzero", "Keep this part of each source: 1700:2300,:", "grid"

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from chunkify.conversion.options.request import Request
+from chunkify.conversion.resolve.vocabularies import vocabularies_of
 from chunkify.errors import SourceError, UsageError, counted
 from chunkify.files.urls import address_of, is_url
 from chunkify.geometry.crs import unit_of
@@ -61,9 +62,10 @@ def spec_for_others(index: Index) -> StoreSpec:
         name: replace(rules, is_inherited=True, blank=None) for name, rules in spec.fields.items()
     }
     for stored in index.schema.fields:
-        fields[stored.name] = _with_names(fields[stored.name], stored)
-    layout = LayoutRules(index.schema.patch)
-    return replace(spec, fields=fields, grid=_grid_rules(index), layout=layout)
+        rules = _with_names(fields[stored.name], stored)
+        fields[stored.name] = replace(rules, raw_units=index.raw_units(stored))
+    layout, grid = LayoutRules(index.schema.patch), _grid_rules(index)
+    return StoreSpec(fields, grid, layout, spec.keypoint_array, vocabularies_of(index))
 
 
 def _named(roles: dict[str, Role], role: Role) -> list[str]:

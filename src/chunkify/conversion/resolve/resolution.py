@@ -120,7 +120,9 @@ def _reading_rules(spec: StoreSpec, rules: FieldRules) -> dict[str, Any]:
     slice_spacing = rules.slice_spacing
     if slice_spacing is None and grid.spacing:
         # Straight to the spacing that is asked for where that is known, so that it takes one step.
-        is_known = isinstance(grid.spacing, tuple) and not grid.orient and not rules.is_inherited
+        # A series may yet be turned, so no axis must be meant to be finer.
+        is_known = isinstance(grid.spacing, tuple) and grid.spacing[0] == min(grid.spacing)
+        is_known &= not rules.is_inherited
         slice_spacing = float(grid.spacing[0]) if is_known else 0.0
     return {"spatial_axes": len(patch) if len(patch) > 1 else None, "slice_spacing": slice_spacing}
 

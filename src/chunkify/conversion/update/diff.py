@@ -1,7 +1,7 @@
 """What an update converts, keeps and drops. These functions read no file and change nothing."""
 
 import collections
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,8 @@ from chunkify.conversion.diagnostics import Diagnostic, note, warning
 from chunkify.conversion.options.request import Request
 from chunkify.conversion.plan import Plan
 from chunkify.errors import UsageError, listing
-from chunkify.store.format.schema import CaseRecord, Provenance, digest
+from chunkify.store.format.index import Index
+from chunkify.store.format.schema import CaseRecord, Provenance, digest, hidden_path
 
 Stored = Mapping[str, CaseRecord]
 Displaced = Mapping[str, Sequence[str]]
@@ -24,7 +25,8 @@ class UpdatePlan:
     kept: dict[str, CaseRecord]
     """The records that stay unless one of those replaces them, with today's attrs and paths."""
     unchanged: dict[str, CasePlan]
-    pruned: dict[str, CaseRecord]
+    gone: dict[str, CaseRecord]
+    """The records whose sources this run did not meet."""
     diagnostics: list[Diagnostic]
 
     def records(self, written: Stored) -> list[CaseRecord]:
@@ -33,11 +35,25 @@ class UpdatePlan:
         failed = {path for case in unwritten for path in case.provenance.paths}
         spared = {
             name: record
-            for name, record in self.pruned.items()
+            for name, record in self.gone.items()
             if not failed.isdisjoint(_first_paths(record.provenance))
         }
         converted = {case.name: written[case.name] for case in self.new if case.name in written}
         return list((self.kept | spared | converted).values())
+
+
+def stored_records(index: Index | None, plan: Plan) -> dict[str, CaseRecord]:
+    """Return a store's records, with this run's paths in place of their digests."""
+    records = list(map(index.record, range(len(index)))) if index else []
+    if any(record.provenance.is_hidden for record in records):
+        paths = {*plan.unread, *(path for case in plan.cases for path in case.provenance.paths)}
+        known = {hidden_path(path): path for path in paths}
+        records = [with_paths(record, lambda path: known.get(path, path)) for record in records]
+    return {record.name: record for record in records}
+
+
+def with_paths(record: CaseRecord, change: Callable[[str], str]) -> CaseRecord:
+    return replace(record, provenance=record.provenance.with_paths(change))
 
 
 def with_stored_names(plan: Plan, stored: Stored) -> Plan:
@@ -84,8 +100,7 @@ def diff(
         if is_unchanged(case, stored) and case.name not in stale
     }
     new = [replace(case, attrs=attrs_of(case)) for case in plan.cases if case.name not in unchanged]
-    pruned = gone if request.prune else {}
-    kept = {name: record for name, record in stored.items() if name not in pruned}
+    kept = {name: record for name, record in stored.items() if not (request.prune and name in gone)}
     for name, case in unchanged.items():
         today: dict[str, Any] = {"provenance": case.provenance, "keypoints": case.keypoints}
         kept[name] = replace(stored[name], attrs=attrs_of(case), **today)
@@ -96,7 +111,7 @@ def diff(
             diagnostics.append(
                 note(f"No source was found for {listing(gone, 4)}. They stay until --prune.")
             )
-    return UpdatePlan(new, kept, unchanged, pruned, diagnostics)
+    return UpdatePlan(new, kept, unchanged, gone, diagnostics)
 
 
 def _files_key(provenance: Provenance) -> str:

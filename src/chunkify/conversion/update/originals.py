@@ -32,6 +32,8 @@ def original_case(index: Index, case: int) -> CasePlan:
     before = index.provenance(case)
     if not before.files:
         raise SourceError(f"{index.storage.url} is a prediction, and has no source files.")
+    if before.is_hidden:
+        raise SourceError(f"{index.storage.url} does not hold the paths of its sources.")
     plans = []
     for files in _places(index, case):
         with contextlib.suppress(SourceError):

@@ -1,0 +1,89 @@
+"""Checks that a label's values are classes, and mean the same in all cases.
+
+A sample of the files is checked before the run, and every case before the commit.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from chunkify.conversion.align.assembly import CasePlan
+from chunkify.conversion.checks.subject import Subject
+from chunkify.conversion.diagnostics import Diagnostic, ambiguity
+from chunkify.conversion.inspect.parts import sources_of
+from chunkify.errors import SourceError, bullets
+from chunkify.files import access
+from chunkify.runtime.sizes import MIB
+from chunkify.sources.ops.values import class_counts
+from chunkify.spec.rules import StoreSpec
+from chunkify.store.format.schema import CaseRecord, Schema
+
+Counts = Mapping[int, int]
+"""The voxels of each class in one case."""
+
+_SAMPLED_CASES, _SAMPLED_BYTES = 64, 16 * MIB
+_WHITES = {255, 65535}
+
+
+def sampled_classes(subject: Subject) -> Iterator[Diagnostic]:
+    for name in _unnamed_labels(subject.schema, subject.spec):
+        rules, found = subject.spec.fields[name], {}
+        files = [file for case in subject.fresh for file in sources_of(case.parts[name])]
+        count = min(_SAMPLED_CASES, _SAMPLED_BYTES // max((f.nbytes for f in files), default=1))
+        for file in files[:: -(-len(files) // count)] if files and count else ():
+            if file.dtype.kind == "u" and len(file.bands) == 1 and access.is_plain(file.path):
+                try:
+                    counts = class_counts(file)
+                except SourceError:  # The conversion reports it, or skips the case.
+                    continue
+                found[file.path] = {n: counts[n] for n in counts if n not in rules.nodata}
+        pictures = {file.path for file in files if file.rgb is not None}
+        yield from (ambiguity(None, text) for text in (*_smoothed(found, pictures), *_mixed(found)))
+
+
+def check_stored_classes(
+    records: Sequence[CaseRecord], new: Sequence[CasePlan], schema: Schema, spec: StoreSpec
+) -> None:
+    """Refuse the commit if the new cases bring a problem that the sample did not show."""
+    fresh = {f"case {case.name!r}": case for case in new}
+    for name in _unnamed_labels(schema, spec) if new else ():
+        found = {f"case {record.name!r}": dict(record.totals[name].tolist()) for record in records}
+        before = {key: counts for key, counts in found.items() if key not in fresh}
+        pictures = {
+            key
+            for key, case in fresh.items()
+            if any(file.rgb is not None for file in sources_of(case.parts[name]))
+        }
+        problems = [*_smoothed(found, pictures), *([] if any(_mixed(before)) else _mixed(found))]
+        if problems:
+            raise SourceError(f"{bullets(problems)} Add --overwrite too: the store has been begun.")
+
+
+def _unnamed_labels(schema: Schema, spec: StoreSpec) -> list[str]:
+    unnamed = (label.name for label in schema.labels if not label.class_names)
+    return [name for name in unnamed if spec.fields[name].threshold is None]
+
+
+def _smoothed(found: Mapping[str, Counts], pictures: set[str]) -> Iterator[str]:
+    """Describe a mask with soft edges: much of its brightest value, and a little of many below."""
+    for name in sorted(pictures & found.keys()):
+        counts = found[name]
+        *between, top = sorted(counts.keys() - {0}) or [0]
+        is_spread = top >= 128 and len({number * 4 // top for number in between}) >= 3
+        if is_spread and max(counts[number] for number in between) < counts[top] / 4:
+            yield (
+                f"{name} has {len(counts)} classes, which look like the smoothed edge of one. Add "
+                f"--threshold {top // 2}; or name the classes, as in --classes NAME={top}."
+            )
+            return
+
+
+def _mixed(found: Mapping[str, Counts]) -> Iterator[str]:
+    """Describe masks that each have one class, which is 1 in some and white in others."""
+    classes = {name: counts.keys() - {0} for name, counts in found.items()}
+    examples = {min(numbers): name for name, numbers in classes.items() if numbers}
+    are_binary = all(len(numbers) <= 1 for numbers in classes.values())
+    if are_binary and len(examples) > 1 and examples.keys() <= {1, *_WHITES}:
+        (low, first), (high, second), *_ = sorted(examples.items())
+        yield (
+            f"{first} marks its object with {low}, and {second} with {high}. If that is one class, "
+            f"add --threshold 0. If they are two, name them, as in --classes a={low},b={high}."
+        )

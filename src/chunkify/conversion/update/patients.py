@@ -1,0 +1,54 @@
+"""Number the DICOM patients, so that a split can keep each on one side.
+
+The numbers follow only from the order of the cases. Every run compares the IDs anew, in memory.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from chunkify.conversion.align.assembly import CasePlan
+from chunkify.conversion.inspect.parts import reference_of
+from chunkify.conversion.update.originals import original_case
+from chunkify.errors import SourceError
+from chunkify.numeric.grouping import linked_groups, links_by
+from chunkify.store.format.index import Index
+from chunkify.store.format.schema import CaseRecord
+
+
+def with_patients(
+    records: Sequence[CaseRecord], cases: Sequence[CasePlan], base: Index | None
+) -> list[CaseRecord]:
+    """Give each record its patient's number. `cases` are those whose headers this run read."""
+    identities = {case.name: _identity(case) for case in cases}
+    if not any(identities.values()):
+        identities = {}
+    elif base and not identities.keys() <= base.numbers.keys():
+        for name in base.numbers.keys() - identities.keys():
+            with contextlib.suppress(SourceError):
+                identities[name] = _identity(original_case(base, base.numbers[name]))
+    rows = [identities.get(record.name) or ("", "", "") for record in records]
+    # A tag that is the same in all cases was overwritten by an anonymiser, and the next one tells.
+    columns = zip(*filter(any, rows), strict=True)
+    telling = [at for at, tags in enumerate(columns) if len(set(tags)) > 1]
+    keys = [next((row[at] for at in telling if row[at]), "") for row in rows]
+    numbers = base.numbers if base else {}
+    before = [
+        base.provenance(numbers[record.name]).patient if base and record.name in numbers else 0
+        for record in records
+    ]
+    groups = linked_groups(len(records), [*links_by(keys), *links_by(before)])
+    patients = np.where(np.bincount(groups)[groups] > 1, groups + 1, 0).tolist()
+    return [
+        replace(record, provenance=replace(record.provenance, patient=patient))
+        if patient != record.provenance.patient
+        else record
+        for record, patient in zip(records, patients, strict=True)
+    ]
+
+
+def _identity(case: CasePlan) -> tuple[str, ...]:
+    series = reference_of(case.parts).origin.series
+    return series.patient if series else ()
