@@ -242,7 +242,7 @@ def test_a_case_keeps_its_side_and_a_group_stays_together():
         for side in store.split(0.5, 0.5, group="patient")
     )
     assert first.isdisjoint(second)
-    with pytest.warns(chunkify.ChunkifyWarning, match="leaves a side empty"):
+    with pytest.raises(chunkify.UsageError, match="2 sides cannot be made of 1 case"):
         store.select("0").split(0.5, 0.5)
 
 
@@ -291,5 +291,5 @@ def test_a_wrong_argument_is_told_its_fix(call, fix):
 
 
 def test_too_few_blocks_are_pointed_out():
-    with pytest.warns(chunkify.ChunkifyWarning, match="only 1 blocks"):
+    with pytest.raises(chunkify.UsageError, match="too few blocks"):
         convert(npy("a.npy", noise(30, 30))).split(0.8, 0.2, blocks=20)

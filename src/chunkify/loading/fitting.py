@@ -7,11 +7,14 @@ import numpy as np
 from chunkify.errors import UsageError
 from chunkify.geometry.boxes import ceil_div
 from chunkify.geometry.grids import placement
+from chunkify.loading.labels import LabelEncoding
 from chunkify.sampling.lattice import Lattice
+from chunkify.sampling.regions import regions_of
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Input, Op, Output
 from chunkify.store.format.schema import FieldSpec
 from chunkify.store.format.statistics import ZEROS, physical, pool
+from chunkify.store.splits import View
 
 _CT_PERCENTILES = (0.005, 0.995)
 _PERCENTILES = (2, 98)
@@ -36,14 +39,45 @@ def case_moments(
     return tuple(np.moveaxis(scaled, -1, 0)[:3])
 
 
-def pooled(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool) -> np.ndarray:
+def pooled(view: View, spec: FieldSpec, nonzero: bool) -> np.ndarray:
     """Fit "zscore": rows of mean, std, low and high over all the cases, with no clipping."""
-    count, mean, m2 = pool(*case_moments(index, cases, spec, nonzero))
-    return np.stack(np.broadcast_arrays(mean, np.sqrt(m2 / np.maximum(count, 1)), -np.inf, np.inf))
+    if view.blocks:
+        channels = _sampled(view, spec, nonzero)
+        mean, std = np.transpose([(v.mean(), v.std()) if len(v) else (0, 0) for v in channels])
+    else:
+        count, mean, m2 = pool(*case_moments(view.index, view.cases, spec, nonzero))
+        std = np.sqrt(m2 / np.maximum(count, 1))
+    return np.stack(np.broadcast_arrays(mean, std, -np.inf, np.inf))
 
 
-def foreground(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool) -> np.ndarray:
-    """Fit "ct" from each case's sample of labelled voxels, weighted by the case's total."""
+def foreground(view: View, spec: FieldSpec, nonzero: bool) -> np.ndarray:
+    """Fit "ct" from a sample of the labelled voxels."""
+    index, channels = view.index, [(np.empty(0), np.empty(0))]
+    if index.schema.labels and view.blocks:
+        channels = [(v, np.ones(len(v))) for v in _sampled(view, spec, nonzero, is_labelled=True)]
+    elif index.schema.labels:
+        channels = _stored_foreground(view, spec, nonzero)
+    columns = []
+    for values, weights in channels:
+        order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
+        if not len(order):
+            raise UsageError(
+                f"'ct' needs labelled voxels, and these cases of {index.storage.url} have none. "
+                "Fit it on the training store and pass that Normalize, or use 'zscore'."
+            )
+        values, weights = values[order], weights[order]
+        mean = values[0] + np.average(values - values[0], weights=weights)
+        std = np.sqrt(np.average((values - mean) ** 2, weights=weights))
+        ranks = (np.cumsum(weights) - weights / 2) / weights.sum()
+        columns.append([mean, std, *np.interp(_CT_PERCENTILES, ranks, values)])
+    return np.transpose(columns)
+
+
+def _stored_foreground(
+    view: View, spec: FieldSpec, nonzero: bool
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Return each channel's values that conversion sampled, weighted by their case's total."""
+    index = view.index
 
     def sample_of(case: int) -> tuple[np.ndarray, np.ndarray]:
         samples, bands = index.samples(case), index.bands(spec)[case]
@@ -51,22 +85,20 @@ def foreground(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool) 
         values = np.where((raw == 0) & nonzero, np.nan, raw * bands["scale"] + bands["offset"])
         return values, np.full(len(raw), samples["foreground"][0] / max(len(raw), 1))
 
-    found = index.map_cases(sample_of, cases.tolist() if index.schema.labels else [])
-    parts, case_weights = [values for values, _ in found], [share for _, share in found]
-    columns = []
-    for values in np.concatenate(parts).T if parts else [np.empty(0)]:
-        order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
-        if not len(order):
-            raise UsageError(
-                f"'ct' needs labelled voxels, and these cases of {index.storage.url} have none. "
-                "Fit it on the training store and pass that Normalize, or use 'zscore'."
-            )
-        values, weights = values[order], np.concatenate(case_weights)[order]
-        mean = values[0] + np.average(values - values[0], weights=weights)
-        std = np.sqrt(np.average((values - mean) ** 2, weights=weights))
-        ranks = (np.cumsum(weights) - weights / 2) / weights.sum()
-        columns.append([mean, std, *np.interp(_CT_PERCENTILES, ranks, values)])
-    return np.transpose(columns)
+    found = index.map_cases(sample_of, view.cases.tolist())
+    values, weights = map(np.concatenate, zip(*found, strict=True))
+    return [(channel, weights) for channel in values.T]
+
+
+def in_raw_units(index: Index, field: int) -> np.ndarray:
+    """Return read parameters that leave values as stored, unless the cases' scales differ."""
+    spec, plain = index.schema.fields[field], index.plain_parameters(field)
+    bands, (scale, offset) = index.bands(spec), np.transpose(index.raw_units(spec))
+    parameters, layers = plain.copy(), list(spec.class_layers)
+    parameters["centre"] = (offset - bands["offset"]) / bands["scale"]
+    parameters["gain"] = bands["scale"] / scale
+    parameters[:, layers] = plain[:, layers]
+    return parameters
 
 
 def physical_parameters(index: Index, field: int) -> np.ndarray:
@@ -79,32 +111,50 @@ def physical_parameters(index: Index, field: int) -> np.ndarray:
     return parameters
 
 
-def percentiles(index: Index, cases: np.ndarray, spec: FieldSpec, nonzero: bool) -> np.ndarray:
+def percentiles(view: View, spec: FieldSpec, nonzero: bool) -> np.ndarray:
     """Fit "percentile": map each channel's 2nd percentile to 0, and its 98th to 1."""
-    from chunkify.store.read.reader import Reader
-
-    field, edge = index.field_number(spec.name), _TILE_EDGE[index.ndim]
-    parameters = physical_parameters(index, field)
-    source = Input(field, parameters, range(len(spec.channels)))
-    reader = Reader(index, [Output(Op.SCALE, (source,), np.dtype("f8"), np.nan)])
-    lattice = Lattice(ceil_div(index.shapes[cases], edge))
-    count = min(lattice.count, _TILES * _MOST_ROUNDS)
-    chosen, parts, found = np.random.default_rng(0).choice(lattice.count, count, False), [], 0
-    # More rounds are read only while nodata leaves too few values.
-    while len(chosen) and found < _TILES * edge**index.ndim / 2:
-        rows, places = lattice.locate(chosen[:_TILES])
-        tiles = np.empty((len(rows), len(spec.channels), *[edge] * index.ndim))
-        reader.read(cases[rows], places * edge, [tiles])
-        values = tiles.reshape(*tiles.shape[:2], -1)
-        zeros = (-parameters["centre"] * parameters["gain"])[cases[rows], :, None]
-        values[np.isclose(values, zeros, rtol=1e-14, atol=0) & nonzero] = np.nan
-        parts.append(values.swapaxes(0, 1).reshape(len(spec.channels), -1))
-        chosen, found = chosen[_TILES:], found + np.isfinite(parts[-1]).sum(axis=1).min()
-    channels = (row[np.isfinite(row)] for row in np.hstack(parts))
+    channels = _sampled(view, spec, nonzero)
     low, high = np.transpose(
         [np.percentile(channel if len(channel) else 0, _PERCENTILES) for channel in channels]
     )
     return np.stack([low, high - low, low, high])
+
+
+def _sampled(
+    view: View, spec: FieldSpec, nonzero: bool, is_labelled: bool = False
+) -> list[np.ndarray]:
+    """Return each channel's physical values in random tiles of a view's cases or blocks."""
+    from chunkify.store.read.reader import Reader
+
+    index, edge = view.index, _TILE_EDGE[view.index.ndim]
+    field, regions = index.field_number(spec.name), regions_of(view, (1,) * index.ndim)
+    parameters = physical_parameters(index, field)
+    source = Input(field, parameters, range(len(spec.channels)))
+    outputs = [Output(Op.SCALE, (source,), np.dtype("f8"), np.nan)]
+    if is_labelled:
+        outputs.append(LabelEncoding(index, index.schema.labels[0], fill=0).output())
+    reader = Reader(index, outputs)
+    lattice = Lattice(ceil_div(regions.high - regions.low, edge))
+    count = min(lattice.count, _TILES * _MOST_ROUNDS)
+    chosen, parts, found = np.random.default_rng(0).choice(lattice.count, count, False), [], 0
+    offsets = np.indices((edge,) * index.ndim).reshape(index.ndim, -1)
+    # More rounds are read only while too few values count.
+    while len(chosen) and found < _TILES * edge**index.ndim / 2:
+        rows, places = lattice.locate(chosen[:_TILES])
+        cases, starts = regions.cases[rows], regions.low[rows] + places * edge
+        tiles = [np.empty((len(rows), o.channels, *[edge] * index.ndim), o.dtype) for o in outputs]
+        reader.read(cases, starts, tiles)
+        values, *labels = (tile.reshape(*tile.shape[:2], -1) for tile in tiles)
+        zeros = (-parameters["centre"] * parameters["gain"])[cases, :, None]
+        counts = np.asarray((offsets < (regions.high[rows] - starts)[..., None]).all(axis=1))
+        for label in labels:
+            counts &= label.any(axis=1)
+        values[~counts[:, None] | (np.isclose(values, zeros, rtol=1e-14, atol=0) & nonzero)] = (
+            np.nan
+        )
+        parts.append([row[np.isfinite(row)] for row in values.swapaxes(0, 1)])
+        chosen, found = chosen[_TILES:], found + min(map(len, parts[-1]))
+    return list(map(np.concatenate, zip(*parts, strict=True)))
 
 
 def check_zeros_are_unblended(index: Index, cases: np.ndarray, spec: FieldSpec) -> None:

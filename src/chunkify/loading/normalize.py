@@ -19,6 +19,7 @@ from chunkify.loading.fitting import (
     case_moments,
     check_zeros_are_unblended,
     foreground,
+    in_raw_units,
     percentiles,
     pooled,
     usable,
@@ -149,7 +150,7 @@ class Normalize:
             fitted._per_case = {"center": center, "nonzero": nonzero}
         else:
             fit = {"ct": foreground, "zscore": pooled, "percentile": percentiles}[method]
-            parts = [fit(index, cases, spec, nonzero) for spec in images]
+            parts = [fit(view, spec, nonzero) for spec in images]
             for spec, part in zip(images, parts, strict=True):
                 part[:, list(spec.class_layers)] = _UNCHANGED
             mean, std, low, high = np.hstack(parts)
@@ -284,13 +285,13 @@ Method = Normalize | str | None
 Normalizing = Method | Mapping[str, Method]
 
 
-def as_normalize(normalize: Normalizing, index: Index) -> Normalize | None:
-    """Resolve `normalize=`. A method's name is fitted to the whole store, so all views agree."""
+def as_normalize(normalize: Normalizing, view: View) -> Normalize | None:
+    """Resolve `normalize=`. A method is fitted to a split's first side, or else the whole store."""
     if normalize is None or isinstance(normalize, Normalize):
         return normalize
     if str(normalize).endswith(".json"):
         raise UsageError(f"normalize takes no path. Give Normalize.load({str(normalize)!r}).")
-    return Normalize.fit(Store(View(index)), normalize)
+    return Normalize.fit(Store(view.training or View(view.index)), normalize)
 
 
 def kernel_parameters(
@@ -305,7 +306,7 @@ def kernel_parameters(
             )
         return kernel_parameters(normalize._parts[spec.name], index, field, [spec])
     if normalize is None:
-        return parameters
+        return in_raw_units(index, field)
     mean, std, low, high = normalize._columns(index, spec, loaded)
     if normalize._per_case:
         count, mean, m2 = case_moments(index, slice(None), spec, normalize._per_case["nonzero"])

@@ -13,11 +13,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from chunkify.errors import UsageError, warn
-from chunkify.geometry.boxes import Shape, box_sums, format_shape, resolve, running_sums
+from chunkify.geometry.boxes import Shape, box_sums, format_shape, running_sums
 from chunkify.geometry.grids import TOLERANCE, Grid
-from chunkify.numeric.counters import key_of, permute, uniform
-from chunkify.sampling.ground import Outlines, footprints
 from chunkify.store.format.index import Index
+from chunkify.store.ground import Outlines, footprints
 from chunkify.store.splits import Blocks
 
 Boxes = tuple[np.ndarray, np.ndarray]
@@ -258,13 +257,9 @@ class SplitBlocks:
 
     def _lattice(self, case: int) -> _Lattice:
         if case not in self._lattices:
-            shape, blocks = self._index.shapes[case], self._blocks
-            edge = np.array(resolve(blocks.size, shape.tolist()))
-            counts = np.maximum(shape // edge, 1)
-            key, total = key_of(blocks.seed, self._index.names[case]), int(counts.prod())
-            ranks = (permute(key, np.arange(total), total) + uniform(key, np.zeros(1))) / total
-            sides = np.searchsorted(blocks.bounds, ranks, side="right") - 1
-            self._lattices[case] = _Lattice(shape, edge, sides.astype(np.int32).reshape(counts))
+            shape = self._index.shapes[case]
+            edge, sides = self._blocks.sides(self._index.names[case], shape)
+            self._lattices[case] = _Lattice(shape, edge, sides)
         return self._lattices[case]
 
 

@@ -98,7 +98,8 @@ class RandomWindows:
         on_labels = float(self.foreground), weights, self.background, self.label
         anywhere = float(self.min_valid), self.weight, self.seed, bool(self.fixed)
         identity = digest("random", on_labels, anywhere, *filter(None, [self.balance]))
-        return BoundWindows(size, int(self.count), _Sampler(self, view, size).take, identity)
+        take = _Sampler(self, view, size).take
+        return BoundWindows(size, int(self.count), take, identity, changes_by_epoch=not self.fixed)
 
 
 class _WeightedChoice:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from chunkify.errors import UsageError
-from chunkify.geometry.boxes import Shape
+from chunkify.geometry.boxes import Shape, format_shape
 from chunkify.numeric.grouping import rows_by_value
 from chunkify.runtime.threads import cached_property
 from chunkify.sampling.blocks import Boxes, SplitBlocks
@@ -40,6 +40,13 @@ def regions_of(view: View, size: Shape) -> Regions:
     split, parts = _split_blocks(index, blocks), []
     for case in cases.tolist():
         low, high = split.boxes(case, blocks.side, size)
+        sides = range(len(blocks.bounds) - 1)
+        if not len(low) and not any(len(split.boxes(case, side, size)[0]) for side in sides):
+            raise UsageError(
+                f"{index.describe([case])} would get no window on any side: it overlaps other "
+                f"cases, whose blocks are too small for windows of {format_shape(size)} in it. "
+                "Split with larger blocks=."
+            )
         parts.append((np.full(len(low), case), low, high))
     regions = Regions(*map(np.concatenate, zip(*parts, strict=True)))
     if not len(regions.cases):

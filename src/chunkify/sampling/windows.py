@@ -56,6 +56,8 @@ class BoundWindows:
     """A digest of what decides them, besides the size and the view. Saved states hold it."""
     overlapping: bool = False
     """Whether neighbours in order share chunks."""
+    changes_by_epoch: bool = False
+    """Whether they are drawn anew, so that nothing is lost by leaving a few out."""
     has_target: bool = False
     target_label: str = ""
     """The label whose classes the targets are, if they were read from one."""

@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import itertools
 import math
-import warnings
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from chunkify.errors import (
-    ChunkifyWarning,
-    NotFoundError,
-    UsageError,
-    counted,
-    listing,
-    suggestion,
-    warn,
-)
-from chunkify.geometry.boxes import Patch, format_shape
+from chunkify.errors import NotFoundError, UsageError, counted, listing, suggestion, warn
+from chunkify.geometry.boxes import Patch, format_shape, resolve
+from chunkify.numeric.counters import key_of, permute, uniform
+from chunkify.numeric.grouping import linked_groups, links_by
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import digest
+from chunkify.store.kinship import same_ground, same_patient
+
+_EACH_CASE = "case"
+_MOST_DEALS = 1000
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,15 @@ class Blocks:
     def side(self) -> int:
         return self.bounds.index(self.low)
 
+    def sides(self, name: str, shape: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the edges of a case's blocks, and the side of each block."""
+        edge = np.array(resolve(self.size, shape.tolist()))
+        counts = np.maximum(shape // edge, 1)
+        key, total = key_of(self.seed, name), int(counts.prod())
+        ranks = (permute(key, np.arange(total), total) + uniform(key, np.zeros(1))) / total
+        sides = np.searchsorted(self.bounds, ranks, side="right") - 1
+        return edge, sides.astype(np.int32).reshape(counts)
+
     def cases(self, count: int) -> np.ndarray:
         """Return the numbers of the cases that were split, in a store of `count` cases."""
         if self.members is None:
@@ -58,8 +65,11 @@ class View:
         cases: np.ndarray | None = None,
         blocks: Blocks | None = None,
         depth: int = 0,
+        training: View | None = None,
     ) -> None:
         self.index, self.blocks = index, blocks
+        self.training = training
+        """The first side of the split that led here, whose statistics all its sides use."""
         self.cases = np.arange(len(index)) if cases is None else cases
         """The cases' numbers in the index, in the view's order."""
         self.depth = depth
@@ -84,7 +94,21 @@ class View:
         return number
 
     def with_cases(self, cases: np.ndarray) -> View:
-        return View(self.index, cases, self.blocks, self.depth)
+        return View(self.index, cases, self.blocks, self.depth, self.training)
+
+    def sides(self, parts: Sequence[tuple[np.ndarray, Blocks | None]], depth: int) -> list[View]:
+        """Make the views of a split. Those within a held-out view keep its training view."""
+        training = self.training
+        is_held_out = training is not None and not (
+            training.blocks == self.blocks and training.contains[self.cases].all()
+        )
+        training = training if is_held_out else View(self.index, *parts[0], depth)
+        return [View(self.index, cases, blocks, depth, training) for cases, blocks in parts]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        steps = np.diff(self.cases, prepend=0).astype("<i4")  # Mostly ones, which compress.
+        packed = zlib.compress(steps.tobytes())
+        return _unpickle, (self.index, packed, self.blocks, self.depth, self.training)
 
     def member_bits(self) -> bytes | None:
         """Return the cases as compressed bits for `Blocks.members`, or None if it has them all."""
@@ -102,6 +126,11 @@ class View:
         )
 
 
+def _unpickle(index: Index, steps: bytes, *others: Any) -> View:
+    cases = np.cumsum(np.frombuffer(zlib.decompress(steps), "<i4"), dtype=np.int64)
+    return View(index, cases, *others)
+
+
 def split_bounds(shares: Sequence[float]) -> tuple[float, ...]:
     """Check the shares, and return the boundaries between them, from 0 to 1."""
     positive = all(isinstance(share, float) and share > 0 for share in shares)
@@ -112,40 +141,47 @@ def split_bounds(shares: Sequence[float]) -> tuple[float, ...]:
 
 def split_cases(view: View, bounds: Sequence[float], seed: int, group: str | None) -> list[View]:
     """Split a view's cases into sides, by the hash of each one's name or group."""
-    keys = filled_attr(view, group) if group else view.names
-
-    def sides(seed: int) -> np.ndarray:
-        # 13 hexadecimal digits are the 52 bits of a float.
-        draws = [int(digest(seed, view.depth, str(key))[:13], 16) / 16**13 for key in keys]
-        return np.searchsorted(bounds, draws, side="right") - 1
-
-    found, count = sides(seed), len(bounds) - 1
-    if len(set(found)) < count:
-        better = next((other for other in range(200) if len(set(sides(other))) == count), None)
-        advice = "Use blocks= or select()." if better is None else f"Try seed={better}."
-        message = f"With only {len(set(keys))} to split, seed={seed} leaves a side empty."
-        warnings.warn(f"{message} {advice}", ChunkifyWarning, stacklevel=3)
-    return [
-        View(view.index, view.cases[found == side], view.blocks, view.depth + 1)
-        for side in range(count)
-    ]
+    keys, count = _keys(view, group), len(bounds) - 1
+    # 13 hexadecimal digits are the 52 bits of a float.
+    draws = np.array([int(digest(seed, view.depth, key)[:13], 16) / 16**13 for key in keys])
+    leaders = _leaders(view, keys, group, np.diff(bounds))
+    firsts = np.unique(leaders)
+    if len(firsts) < count:
+        what = counted(len(firsts), "group" if group else "case")
+        raise UsageError(f"{count} sides cannot be made of {what}. Split with blocks=.")
+    sides = np.searchsorted(bounds, draws, side="right") - 1
+    for empty in set(range(count)) - set(sides[firsts].tolist()):
+        spare = firsts[np.bincount(sides[firsts])[sides[firsts]] > 1]
+        middle = (bounds[empty] + bounds[empty + 1]) / 2
+        sides[spare[np.abs(draws[spare] - middle).argmin()]] = empty
+    parts = [(view.cases[sides[leaders] == side], view.blocks) for side in range(count)]
+    return view.sides(parts, view.depth + 1)
 
 
 def deal_folds(
     view: View, count: int, seed: int, group: str | None, stratify: str | None
 ) -> np.ndarray:
-    """Return each case's fold. Groups go, largest first, where their strata are rarest."""
-    keys = filled_attr(view, group) if group else view.names
+    """Return each case's fold. Cases that belong together are dealt as one only if need be."""
+    keys = _keys(view, group)
+    if len(set(keys)) < count:
+        what = counted(len(set(keys)), "group" if group else "case")
+        raise UsageError(f"{count} folds cannot be made of {what}. Use fewer.")
     kinds = filled_attr(view, stratify) if stratify else [""] * len(keys)
+    strata = np.unique(kinds, return_inverse=True)[1]
+    folds = _dealt(keys, strata, count, (seed, view.depth))
+    leaders = _leaders(view, keys, group, np.full(count, 1 / count))
+    if (folds == folds[leaders]).all():
+        return folds
+    return _dealt([keys[leader] for leader in leaders], strata, count, (seed, view.depth))
+
+
+def _dealt(keys: list[str], strata: np.ndarray, count: int, salt: tuple[int, int]) -> np.ndarray:
+    """Deal the groups of equal keys, largest first, to the fold where their strata are rarest."""
     members: dict[str, list[int]] = {}
     for at, key in enumerate(keys):
         members.setdefault(key, []).append(at)
-    if len(members) < count:
-        what = counted(len(members), "group" if group else "case")
-        raise UsageError(f"{count} folds cannot be made of {what}. Use fewer.")
-    _, strata = np.unique(kinds, return_inverse=True)
     folds, counts = np.empty(len(keys), int), np.zeros((count, strata.max() + 1), int)
-    for key in sorted(members, key=lambda key: (-len(members[key]), digest(seed, view.depth, key))):
+    for key in sorted(members, key=lambda key: (-len(members[key]), digest(*salt, key))):
         group_strata = strata[members[key]]
         fold = np.lexsort(
             (counts.sum(axis=1), counts[:, group_strata].sum(axis=1), counts.any(axis=1))
@@ -153,6 +189,40 @@ def deal_folds(
         folds[members[key]] = fold
         np.add.at(counts[fold], group_strata, 1)
     return folds
+
+
+def _keys(view: View, group: str | None) -> list[str]:
+    return filled_attr(view, group) if group and group != _EACH_CASE else view.names
+
+
+def _leaders(view: View, keys: list[str], group: str | None, shares: np.ndarray) -> np.ndarray:
+    """For each case, the place of the earliest that shares its key, its patient or its ground.
+
+    If that leaves too little to split, `group` decides alone. Without one it is refused.
+    """
+    order = np.argsort(view.cases)  # By age, so that new cases follow the old ones.
+
+    def linked(*links: Iterable[tuple[int, int]]) -> np.ndarray:
+        by_key = links_by((keys[at],) for at in order.tolist())
+        return order[linked_groups(len(keys), itertools.chain(by_key, *links))][np.argsort(order)]
+
+    alone = linked()
+    if group == _EACH_CASE:
+        return alone
+    ground = list(same_ground(view.index, view.cases[order]))
+    leaders = linked(same_patient(view.index, view.cases[order]), ground)
+    sizes = np.unique(leaders, return_counts=True)[1]
+    is_lopsided = bool(ground) and 1 - sizes.max() / len(keys) < (1 - shares.max()) / 2
+    if (leaders == alone).all() or not (len(sizes) < len(shares) or is_lopsided):
+        return leaders
+    if group:
+        return alone
+    cause = "overlap on the ground" if ground else "are of the same patients"
+    fix = "Split with blocks=, or" if ground else "Make fewer parts, or"
+    raise UsageError(
+        f"So many cases of {view!r} {cause} that they cannot be kept on separate sides. {fix} say "
+        f"what may be parted with group=, such as a date, or group={_EACH_CASE!r} for every case."
+    )
 
 
 def given_folds(view: View, attr: str) -> np.ndarray:
@@ -181,13 +251,21 @@ def filled_attr(view: View, attr: str) -> list[str]:
 
 def split_blocks(view: View, bounds: tuple[float, ...], seed: int, size: Patch) -> list[View]:
     """Split by spatial blocks. Each view has every case; `sampling.blocks` finds its blocks."""
-    edges = [edge or 1 << 62 for edge in size]  # An `all` axis is one block.
-    count = np.maximum(view.shapes // edges, 1).prod(axis=1).sum()
-    if count * np.diff(bounds).min() < 1 - 1e-9:
-        message = f"With only {count} blocks, a side may be empty. Use smaller blocks=."
-        warnings.warn(message, ChunkifyWarning, stacklevel=3)
-    members = view.member_bits()
-    return [
-        View(view.index, view.cases, Blocks(size, seed, low, high, bounds, members), view.depth)
-        for low, high in itertools.pairwise(bounds)
-    ]
+    members, wanted = view.member_bits(), len(bounds) - 1
+
+    def fills_all(blocks: Blocks) -> bool:
+        seen: set[int] = set()
+        for name, shape in zip(view.names, view.shapes, strict=True):
+            seen.update(np.unique(blocks.sides(name, shape)[1]).tolist())
+            if len(seen) == wanted:
+                return True
+        return False
+
+    seeds = (seed, *(int(seed) + (attempt << 40) for attempt in range(1, _MOST_DEALS)))
+    deals = (Blocks(size, other, 0, 1, bounds, members) for other in seeds)
+    blocks = next(filter(fills_all, deals), None)
+    if blocks is None:
+        raise UsageError(f"{view!r} has too few blocks for {wanted} sides. Use smaller blocks=.")
+    ends = itertools.pairwise(bounds)
+    parts = [(view.cases, replace(blocks, low=low, high=high)) for low, high in ends]
+    return view.sides(parts, view.depth)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -13,10 +12,8 @@ import numpy as np
 from chunkify.errors import NotFoundError, UsageError, shown, suggestion
 from chunkify.geometry.boxes import Patch, parse_extent
 from chunkify.store.case import Case
-from chunkify.store.format.index import Index
 from chunkify.store.format.root import open_index
 from chunkify.store.splits import (
-    Blocks,
     View,
     deal_folds,
     given_folds,
@@ -163,12 +160,13 @@ class Store(Mapping[str, Case]):
         """Return one view for each share.
 
         A case's side depends only on the seed and its name, so it stays there when cases are
-        added, and the shares are approximate.
+        added, and the shares are approximate. The cases of a DICOM patient, and maps that
+        overlap, stay together. All the views are normalised by the first one's statistics.
 
         Args:
             shares: Two or more, which add up to 1.
             seed: Another seed gives another split.
-            group: An attr, such as a patient's id, whose cases stay together.
+            group: An attr, such as a site, whose cases stay together. `"case"` lets any two part.
             blocks: Cut every case into blocks of this size, and share those instead. A view's
                 windows stay inside its own blocks. Georeferenced cases that overlap share their
                 blocks on the ground.
@@ -203,7 +201,7 @@ class Store(Mapping[str, Case]):
         Args:
             count: How many, by default 5.
             seed: Another seed gives other folds.
-            group: An attr, such as a patient's id, whose cases stay together.
+            group: An attr, such as a site, whose cases stay together. `"case"` lets any two part.
             stratify: An attr, such as a grade, whose values are spread evenly over the folds.
             by: In place of those, an attr that already says each case's fold.
 
@@ -220,15 +218,15 @@ class Store(Mapping[str, Case]):
         _check_seed(seed)
         found = given_folds(view, by) if by else deal_folds(view, count, int(seed), group, stratify)
 
-        def part(chosen: np.ndarray) -> Store:
-            return Store(View(view.index, view.cases[chosen], view.blocks, view.depth + 1))
+        def fold(held_out: np.ndarray) -> tuple[Store, Store]:
+            parts = [(view.cases[chosen], view.blocks) for chosen in (~held_out, held_out)]
+            train, val = view.sides(parts, view.depth + 1)
+            return Store(train), Store(val)
 
-        return [(part(found != fold), part(found == fold)) for fold in range(found.max() + 1)]
+        return [fold(found == number) for number in range(found.max() + 1)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        view = self._view
-        steps = np.diff(view.cases, prepend=0).astype("<i4")  # Mostly ones, which compress.
-        return _unpickle, (view.index, zlib.compress(steps.tobytes()), view.blocks, view.depth)
+        return Store, (self._view,)
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -248,8 +246,3 @@ class Store(Mapping[str, Case]):
 def _check_seed(seed: object) -> None:
     if not isinstance(seed, int | np.integer):
         raise UsageError(f"seed cannot be {seed!r}. Give a whole number.")
-
-
-def _unpickle(index: Index, steps: bytes, blocks: Blocks | None, depth: int) -> Store:
-    cases = np.cumsum(np.frombuffer(zlib.decompress(steps), "<i4"), dtype=np.int64)
-    return Store(View(index, cases, blocks, depth))
