@@ -74,24 +74,21 @@ def labelled(nodata=None, **labels):
     return convert(image=tiff("a.tif", noise(8, 8)), label=files)
 
 
-def test_nodata_is_not_merged_into_a_class_unnoticed():
+def test_nodata_is_not_merged_into_a_class():
     store, numbers = labelled(0, label=[0, 10, 20, 20]), {10: 0, 20: 1}
-    with pytest.warns(ChunkifyWarning, match="nodata, it becomes 0, as class 10 .*label_fill=255"):
-        first(store, label_map=numbers)
-    for options in ({"label_map": numbers, "label_fill": 255}, {"label_map": numbers | {0: 255}}):
+    for options in ({"label_map": numbers}, {"label_map": numbers | {0: 255}}):
         assert first(store, **options)["label"][0, 0, 0, :3].tolist() == [255, 0, 1]
 
 
 def test_nor_is_padding():
     store, numbers = labelled(label=[10, 20]), {10: 0, 20: 1}
-    first(store, label_map=numbers)
-    with pytest.warns(ChunkifyWarning, match="padding of label becomes 0, as class 10"):
-        first(store, GridWindows(size=12), label_map=numbers)
+    label = first(store, GridWindows(size=12), label_map=numbers)["label"]
+    assert np.count_nonzero(label == 255) == label.size - np.prod(next(iter(store.values())).shape)
 
 
 def test_each_label_takes_a_map_of_its_own():
     store = labelled(clouds=[2, 10], cover=[10, 20])
-    with pytest.warns(ChunkifyWarning, match="each of clouds, cover"):
+    with pytest.raises(UsageError, match="each of clouds, cover"):
         first(store, label_map={10: 0, 20: 1})
     batch = first(store, label_map={"cover": {10: 0, 20: 1}})
     assert [np.unique(batch[key]).tolist() for key in ("clouds", "cover")] == [[2, 10], [0, 1]]
@@ -101,7 +98,7 @@ def test_each_label_takes_a_map_of_its_own():
 
 def test_a_tuple_drops_no_image_unnoticed():
     store = convert(image={"before": npy("a.npy", noise(8, 8)), "after": "a.npy"})
-    with pytest.warns(ChunkifyWarning, match=r"as_tuple=\('before', 'after'\)"):
+    with pytest.raises(UsageError, match=r"as_tuple=\('before', 'after'\)"):
         first(store, as_tuple=True)
     assert len(first(store, as_tuple=("before", "after"))) == 2
 

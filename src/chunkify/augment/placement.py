@@ -1,6 +1,7 @@
 """Draw the spatial steps for many windows at once, and describe the samples to the kernel."""
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from chunkify.augment.kernel.tables import (
 )
 from chunkify.augment.pipeline import Pipeline
 from chunkify.augment.spatial import Elastic, Flip, Frame, ResizedCrop, Rotate, SpatialStep
+from chunkify.errors import UsageError
 from chunkify.geometry.boxes import Shape, ceil_div
 from chunkify.native.processor import LINE
 from chunkify.numeric.counters import scramble, uniform
@@ -24,6 +26,7 @@ from chunkify.store.format.statistics import NONZERO, ZEROS
 
 _SLACK = 1e-3  # Of a voxel: more than the kernel's float32 is off by.
 _LINE_FLOATS = LINE // 4
+_ORDERS = np.array([*itertools.permutations(range(3))])
 
 
 class Sites(NamedTuple):
@@ -56,6 +59,7 @@ class Placer:
             if isinstance(step, Elastic):
                 self.bend_scale[-len(size) :] = step._per_axis("scale", len(size))
         self._metric = functools.cache(self._case_metric)
+        self._body_steps = functools.cache(self._case_body_steps)
         counted = [NONZERO] if zeros_are_gaps else [NONZERO, ZEROS]
         fields = [spec for spec in index.schema.fields if spec.role.interpolated]
         valid = [index.moments(spec)[..., counted] for spec in fields]
@@ -146,6 +150,8 @@ class Placer:
             meets_depth = _times(np.abs(before).swapaxes(1, 2), extent[rows] > 1) > 0
             is_thin = (self._size == 1) | ~meets_depth
             frame = Frame(self._size, metric, to_middle[rows], extent[rows], is_thin)
+            if isinstance(step, Flip) and step._body_axes:
+                frame = frame._replace(body_axes=self._body_axes(sites.cases[rows], before))
             move = step._move(frame, draws[rows, 1:])
             if move.offset is not None:
                 centre[rows] += _times(before, move.offset)
@@ -158,6 +164,21 @@ class Placer:
             elif isinstance(step, Flip) and step._swaps and move.linear is not None:
                 drawn.mirrored[rows] ^= np.linalg.det(move.linear) < 0
         return drawn
+
+    def _body_axes(self, cases: np.ndarray, linear: np.ndarray) -> np.ndarray:
+        """For each window, the axis that runs most nearly along each of the world's."""
+        steps = np.array([*map(self._body_steps, cases.tolist())]) @ linear
+        cosines = np.abs(steps) / np.linalg.norm(steps, axis=1, keepdims=True)
+        return _ORDERS[cosines[:, range(3), _ORDERS].sum(axis=2).argmax(axis=1)]
+
+    def _case_body_steps(self, case: int) -> np.ndarray:
+        grid = self._index.grid(case)
+        if not (grid.orientation and grid.located):
+            raise UsageError(
+                f"{self._index.describe([case])} is no 3D volume with a position, so it has no "
+                "anatomical axes. Give Flip its axes by number."
+            )
+        return grid.affine[:3, :3]
 
     def _case_metric(self, case: int) -> np.ndarray:
         steps = self._index.grid(case).affine[:-1, :-1]

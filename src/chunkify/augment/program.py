@@ -128,7 +128,9 @@ class Augmentation:
         if label and self._pipeline.labels == "linear":
             gap = self._no_class(label, output)
             field["votes"], field["gap"] = True, -1 if gap is None else gap
-            into_box = output if gap is None else replace(output, fill=gap)
+            into_box = output if gap is None else replace(output, fill=gap, paddings=None)
+        if output.paddings is not None:  # `into_window` keeps it alive.
+            field["paddings"] = output.paddings.ctypes.data
         if label and key in self._swaps:
             field["swaps"], field["swap_count"] = (
                 self._swaps[key].ctypes.data,

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from chunkify.errors import UsageError
 
 MOST_ZOOM = 32
 Pairs = Sequence[tuple[int | str, int | str]]
+_BODY_AXES = ("LR", "AP", "IS")
 _MOST_VOXELS = 1e6
 _TRIES = 10  # For a crop that fits, as in torchvision.
 
@@ -29,6 +30,8 @@ class Frame(NamedTuple):
     """The shape of what may be read."""
     is_thin: np.ndarray
     """For each axis, whether the window or what may be read is one voxel thick."""
+    body_axes: np.ndarray | None = None
+    """For a step that asks: the window's axis that runs along each of LR, AP and SI."""
 
 
 class Move(NamedTuple):
@@ -71,7 +74,8 @@ class Flip(SpatialStep):
     """Mirror the window. This is exact.
 
     Args:
-        axes: The spatial axes that may be mirrored, in array order. By default, all.
+        axes: The spatial axes that may be mirrored, in array order; or the body's `"LR"`, `"AP"`
+            and `"SI"`, which are found through each case's affine. By default, all.
         p: The chance, for each of these axes.
         swap: Pairs of keypoints or classes, by name or stored number, that change places after
             an odd number of mirrors. Where numbers could mean either, give the pairs by key, as
@@ -82,9 +86,20 @@ class Flip(SpatialStep):
         Flip(axes=-1, swap=[('left kidney', 'right kidney')])
     """
 
-    axes: Axes = None
+    axes: Axes | str | Sequence[str] = None
     p: float = field(default=0.5, kw_only=True)
     swap: Pairs | Mapping[str, Pairs] | None = field(default=None, kw_only=True)
+
+    @property
+    def _body_axes(self) -> list[int]:
+        """The world axes that `axes` names. It is empty if they are given by number."""
+        given: list[Any] = list(self.axes) if isinstance(self.axes, list | tuple) else [self.axes]
+        if not any(isinstance(axis, str) for axis in given):
+            return []
+        names = ["".join(sorted(str(axis).upper())) for axis in given]
+        if not set(names) <= set(_BODY_AXES):
+            raise self._refuse("axes", "Give some of 'LR', 'AP' and 'SI', or else only numbers.")
+        return [_BODY_AXES.index(name) for name in names]
 
     @property
     def _swaps(self) -> bool:
@@ -98,8 +113,12 @@ class Flip(SpatialStep):
         return True
 
     def _move(self, frame: Frame, draws: np.ndarray) -> Move:
-        axes, signs = self._axes(len(frame.size)), np.ones((len(draws), len(frame.size)))
-        signs[:, axes] = np.where(draws[:, axes] < self.p, -1, 1)
+        rows, signs = np.arange(len(draws))[:, None], np.ones((len(draws), len(frame.size)))
+        if frame.body_axes is None:
+            axes = np.array(self._axes(len(frame.size)))
+        else:
+            axes = frame.body_axes[:, self._body_axes]
+        signs[rows, axes] = np.where(draws[rows, axes] < self.p, -1, 1)
         signs[frame.is_thin] = 1  # Such a mirror shows the same picture, so it must swap nothing.
         return Move(_diagonal(signs))
 

@@ -12,12 +12,13 @@ augment: Steps of `chunkify.augment`, as a list or a `Pipeline`; or `"nnunet"`.
 transform: A function from one sample's dict to another, which runs last. If it has a parameter
     `rng`, that gets a NumPy generator which is seeded for the sample.
 normalize: `"zscore"`, `"case"`, `"ct"`, `"percentile"` or a `Normalize`; or a mapping with one for
-    each image. By default, the stored values.
+    each image. By default, the stored values. A split's views all use its first side's statistics.
 fields: The fields to read. By default, all.
 dtype: The images' type. By default, float32.
 channels_last: Put the channel axis after the spatial ones.
 image_fill: What an image's padding and nodata become, after normalising.
-label_fill: The same for labels. By default the label's nodata, or else 0.
+label_fill: The same for labels. By default `ignore_index`, but padding around a fully labelled case
+    is background.
 label_map: New numbers for classes, as in `{4: 3}`, or for one label, `{"cover": {4: 3}}`.
 regions: Make the first label one 0/1 channel for each region, as in `{"whole": (1, 2, 4)}`.
 as_2d: For a 2D model on volumes: an image's slices become channels, and a label keeps its middle.
@@ -29,7 +30,8 @@ batch_size: The windows in a batch, on each rank.
 shuffle: Take the windows in another order in each epoch.
 seed: Makes the order, all augmenting, and windows without a seed of their own repeatable.
 drop_last: Leave out a last batch that is not full.
-exact: For evaluation on several ranks: leave out no window, even if a rank gets a batch more.
+exact: On several ranks, leave out no window, even if a rank then gets a batch more. It is the
+    default unless the windows are shuffled, or drawn anew in each epoch.
 threads: By default, one for each core that this process may use, up to 16.
 rank: This process's number, from 0.
 world_size: The number of ranks that share the windows.

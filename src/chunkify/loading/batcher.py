@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from chunkify.augment.reader import AugmentingReader
-from chunkify.errors import TransformError, UsageError, warn
+from chunkify.errors import TransformError, UsageError
 from chunkify.geometry.boxes import Shape, format_shape
 from chunkify.loading.pool import Pool
 from chunkify.loading.samples import SampleSpec
@@ -22,7 +22,6 @@ from chunkify.runtime.resources import usable_memory
 from chunkify.runtime.sizes import MIB, format_size
 from chunkify.sampling.windows import WindowBatch
 from chunkify.store.format.index import Index
-from chunkify.store.format.outputs import as_type
 from chunkify.store.read.reader import Reader
 
 _SURELY_FITS = 1024 * MIB
@@ -115,9 +114,6 @@ class Batcher:
 
     def start(self, windows: WindowBatch, indexes: np.ndarray, keys: np.ndarray) -> Job:
         self.check_memory(len(indexes))
-        if self._spec.padding_warnings and self._is_padded(windows):
-            while self._spec.padding_warnings:
-                warn(self._spec.padding_warnings.pop())
         arrays = []
         for pool, output in zip(self.pools, self._spec.outputs.values(), strict=True):
             shape = (
@@ -177,7 +173,7 @@ class Batcher:
             arrays = [np.moveaxis(array, -1, 1) for array in arrays]
         self.reader.read(windows.cases, windows.starts, arrays)
         if windows.margins is not None:
-            self._blank_margins(windows.margins, arrays)
+            self._blank_margins(windows.cases, windows.margins, arrays)
 
     def _collated(self, collate: Collate, job: Job) -> Any:
         samples = [after for _, after in job.transformed]
@@ -196,12 +192,6 @@ class Batcher:
                 "batch_size or size."
             )
 
-    def _is_padded(self, windows: WindowBatch) -> bool:
-        if windows.augmented is not None:
-            return bool(windows.augmented["has_gaps"].any())
-        past_end = windows.starts + self._size > self._index.shapes[windows.cases]
-        return windows.margins is not None or bool((windows.starts < 0).any() or past_end.any())
-
     def _is_view(self, value: Any, row: np.ndarray) -> bool:
         """Whether a value is still the batch's own row, so that stacking would only copy it."""
         return bool(
@@ -214,17 +204,18 @@ class Batcher:
         batch: Sample = {key: wrap(spec.reshaping.apply(key, array)) for key, array in named}
         batch["case"] = list(map(self._index.names.__getitem__, windows.cases.tolist()))
         columns = spec.columns(windows)
-        if "matrix" in columns:
-            columns["matrix"] = columns["matrix"].astype(self.library.widest_float, copy=False)
+        for key in (key for key, values in columns.items() if values.dtype == np.float64):
+            columns[key] = columns[key].astype(self.library.widest_float, copy=False)
         return batch | {key: wrap(values) for key, values in columns.items()}
 
-    def _blank_margins(self, margins: np.ndarray, views: list[np.ndarray]) -> None:
+    def _blank_margins(
+        self, cases: np.ndarray, margins: np.ndarray, views: list[np.ndarray]
+    ) -> None:
         for window, axis, end in np.argwhere(margins).tolist():
             width = int(margins[window, axis, end])
+            margin = slice(-width, None) if end else slice(width)
             for view, output in zip(views, self._spec.outputs.values(), strict=True):
-                view[window].swapaxes(0, axis + 1)[slice(-width, None) if end else slice(width)] = (
-                    as_type(np.array(output.fill), output.dtype)
-                )
+                view[window].swapaxes(0, axis + 1)[margin] = output.padding(cases[window])
 
     def _apply(self, transform: PerThread, job: Job, row: int, sample: Sample) -> Sample:
         seed = key_of(int(job.keys[row]), int(job.indexes[row]))

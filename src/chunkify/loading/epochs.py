@@ -24,15 +24,25 @@ class RankSchedule:
     exact: bool
 
     @property
+    def is_evened(self) -> bool:
+        """Whether the last full step is one window short, so that every rank has a last one."""
+        full, rest = divmod(self.count - self.position, self.batch_size * self.world_size)
+        return (
+            0 < rest < self.world_size and full > 0 and self.batch_size > 1 and not self.drop_last
+        )
+
+    @property
     def batches(self) -> int:
         full, rest = divmod(self.count - self.position, self.batch_size * self.world_size)
-        # A last step is taken only if every rank gets a window, or else they would wait forever.
+        # In training, ranks would wait forever for one that has no last batch.
         last = rest > self.rank if self.exact else rest >= self.world_size
-        return full + (last and not self.drop_last)
+        return full + ((last or self.is_evened) and not self.drop_last)
 
     def after(self, batches: int) -> int:
         """Return the position in the order after this many batches."""
-        return min(self.count, self.position + batches * self.batch_size * self.world_size)
+        is_short = self.is_evened and batches == self.batches - 1
+        dealt = (batches * self.batch_size - is_short) * self.world_size
+        return min(self.count, self.position + dealt)
 
     def positions(self, first: int, stop: int) -> np.ndarray:
         """Return this rank's positions in the order, for batches `first` up to `stop`."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.errors import UsageError, listing, shown, suggestion, warn
+from chunkify.errors import UsageError, listing, shown, suggestion
 from chunkify.loading.labels import ClassMap
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import FieldSpec
@@ -27,7 +27,7 @@ def maps_by_label(
     renumbered = {old for old, new in class_map.items() if old != new}
     changed = [spec.name for spec in labels if renumbered & index.classes(spec).keys()]
     if len(changed) > 1:
-        warn(
+        raise UsageError(
             f"label_map renumbers classes in each of {listing(changed)}. Give a map for each "
             f"label that is meant, as in label_map={{{changed[-1]!r}: {shown(dict(class_map))}}}."
         )

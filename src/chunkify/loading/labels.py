@@ -1,13 +1,16 @@
 """How a label's stored classes appear in a batch, and the way back from a model's numbers."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+import re
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from numbers import Integral
 
 import numpy as np
 
-from chunkify.errors import UsageError, listing, shown, suggestion
+from chunkify.errors import UsageError, shown, suggestion
 from chunkify.store.format.index import Index
-from chunkify.store.format.outputs import Input, Op, Output, fits
+from chunkify.store.format.outputs import Input, Op, Output, fits, plain_parameters
 from chunkify.store.format.schema import FieldSpec
 
 ClassMap = Mapping[int, int]
@@ -15,6 +18,9 @@ Regions = Mapping[str, int | str | Sequence[int | str]]
 """Each region's name, with its classes."""
 
 _BYTE, _LONG = np.dtype("u1"), np.dtype("i8")
+_BACKGROUND = re.compile(
+    r"0|bg|back.?ground.*|none|other|no[nt]?[ _-].*|ground|clear", re.IGNORECASE
+)
 
 
 class LabelEncoding:
@@ -31,7 +37,10 @@ class LabelEncoding:
         fill: int | None = None,
         regions: Regions | None = None,
     ) -> None:
-        self._index, self.label, self._map, self._given_fill = index, label, class_map, fill
+        if fill is not None and not fits([fill], _LONG):
+            raise UsageError(f"label_fill cannot be {shown(fill)}. Give a whole number.")
+        self._index, self.label, self._map = index, label, class_map
+        self._given_fill = None if fill is None else int(fill)
         self.has_channels = label is not None and len(label.channels) > 1
         """Whether each class is a channel of 0 and 1. Those classes count from 1."""
         self.names: dict[int, str] = {}
@@ -44,62 +53,108 @@ class LabelEncoding:
         """What each stored class is in a batch."""
         self.regions = {} if regions is None else self._numbered(regions)
         """The classes of each region, as a batch numbers them."""
+        self.ignore_index = shared_ignore_index([self], fill)
+        """What the voxels that nobody labelled become. Labels that are loaded together share it."""
 
     @property
     def fill(self) -> int:
-        """What padding and nodata become."""
+        """What nodata becomes: by default `ignore_index`, unless the user gave it a number."""
         if self._given_fill is not None:
-            if not fits([self._given_fill], _LONG):
-                raise UsageError(
-                    f"label_fill cannot be {shown(self._given_fill)}. Give a whole number."
-                )
-            return int(self._given_fill)
-        if len(nodata := self._nodata()) > 1 and self.label:
-            raise UsageError(
-                f"The cases' {self.label.name} has several nodata values ({listing(nodata)}). "
-                "Choose one with label_fill=."
-            )
-        return self.numbers.get(nodata[0], nodata[0]) if nodata else 0
+            return self._given_fill
+        mapped = {self.numbers[value] for value in self.nodata if value in (self._map or ())}
+        return min(mapped, default=self.ignore_index)
+
+    @cached_property
+    def nodata(self) -> list[int]:
+        """The stored values that mean no label."""
+        values = self._index.bands(self.label)["nodata"] if self.label else np.empty(0)
+        found = list(map(int, np.unique(values[~np.isnan(values)])))
+        return [value for value in found if value or not self._has_tagged_background]
+
+    @property
+    def classes(self) -> list[int]:
+        """The numbers that classes have in a batch."""
+        stored = [0, 1] if self.has_channels else [*self.names, *[0] * self._has_tagged_background]
+        return stored if self.has_channels else [self.numbers.get(n, n) for n in stored]
 
     @property
     def ignored_in_regions(self) -> int | None:
-        """The fill, if it is no class and so stays in every region's channel."""
-        is_meant = self._given_fill is not None or self._nodata()
-        return self.fill if is_meant and self.fill not in (0, 1, *self._classes()) else None
+        """The fill, if it occurs and is no class, and so stays in every region's channel."""
+        occurs = self._paddings.any() or self._given_fill is not None
+        return self.fill if occurs and self.fill not in (0, 1, *self.classes) else None
 
     def output(self) -> Output:
         """Return what the read path is asked for."""
         assert self.label is not None
         field = self._index.field_number(self.label.name)
-        source = Input(field, self._index.plain_parameters(field), range(len(self.label.channels)))
-        dtype = _BYTE if fits([*self._classes(), self.fill], _BYTE) else _LONG
-        table = [(number, self.numbers[number]) for number in self.names if self._map is not None]
-        return Output(
-            Op.CAST, (source,), dtype, self.fill, np.array(table, np.int64) if table else None
-        )
+        parameters, stored = self._index.plain_parameters(field), set(self.names)
+        if self._has_tagged_background:
+            parameters = plain_parameters(
+                np.where(parameters["nodata"], parameters["nodata"], np.nan)
+            )
+            stored.add(0)
+        source = Input(field, parameters, range(len(self.label.channels)))
+        paddings = self._paddings
+        fill = self.fill if paddings.any() or self._given_fill is not None else 0
+        dtype = _BYTE if fits([*self.classes, fill], _BYTE) else _LONG
+        table = [(n, self.numbers.get(n, n)) for n in sorted(stored) if self._map is not None]
+        classes = np.array(table, np.int64) if table else None
+        is_uniform = (paddings == fill).all()
+        return Output(Op.CAST, (source,), dtype, fill, classes, None if is_uniform else paddings)
 
-    def merged_with_fill(self) -> list[int]:
-        """Return the stored classes that a voxel without a label would pass for by default."""
-        is_settled = self._given_fill is not None or not set(self._nodata()).isdisjoint(
-            self._map or ()
-        )
-        if is_settled or self.has_channels:
-            return []
-        fill = self.fill
-        return [number for number in self.names if self.numbers[number] == fill]
+    @cached_property
+    def _has_tagged_background(self) -> bool:
+        """Whether 0 is tagged as nodata, as many tools do, though it is a mask's background."""
+        if not self.label or 0 in self._index.history.spec.fields[self.label.name].nodata:
+            return False
+        is_tagged = (self._index.bands(self.label)["nodata"] == 0).any()
+        return bool(is_tagged and (len(self.names) <= 1 or 0 in self.names))
+
+    @property
+    def _paddings(self) -> np.ndarray:
+        """For each case: 0 if it is labelled throughout and 0 is background, and else the fill."""
+        index, label = self._index, self.label
+        is_background = self._given_fill is None and not self.nodata and self._pads_with_zero()
+        if not label or not is_background:
+            return np.full(len(index), self.fill, np.int64)
+        return np.where(self._is_labelled_throughout(label), 0, self.fill).astype(np.int64)
+
+    def _is_labelled_throughout(self, label: FieldSpec) -> np.ndarray:
+        index = self._index
+        is_masked = index.encodings["masked"][index.places["unit"], index.field_number(label.name)]
+        if (
+            self.has_channels or self._has_tagged_background
+        ):  # Their counts do not add up to the case.
+            return np.asarray(is_masked == 0)
+        counts = index.class_counts(label)
+        labelled = np.bincount(counts["case"], counts["voxels"], len(index))
+        return np.asarray(labelled == index.shapes.prod(axis=1))
+
+    def _pads_with_zero(self) -> bool:
+        if self.has_channels or self._has_tagged_background:
+            return True
+        if 0 not in self.names:  # A map of the classes 10 and 20 has no background.
+            is_map = self._index.schema.kind == "raster" and len(self.names) > 1
+            return not is_map and 0 not in self.classes
+        is_map = self._index.schema.kind == "raster" and self._index.grid(0).crs is not None
+        is_named_otherwise = is_map and not _BACKGROUND.fullmatch(self.names[0])
+        return self.numbers[0] == 0 and not is_named_otherwise
 
     def swapped(self, pairs: np.ndarray) -> np.ndarray:
         """Return pairs of stored classes as pairs of channels, or of a batch's numbers."""
         if self.has_channels:
             return pairs - 1
-        others = [self.fill, *(self.numbers[n] for n in self.names if n not in pairs)]
+        others = [
+            *set(self._paddings.tolist()),
+            *(self.numbers[n] for n in self.names if n not in pairs),
+        ]
         mapped = np.array([sorted(map(self.numbers.__getitem__, pair)) for pair in pairs.tolist()])
         mapped = np.unique(mapped[mapped[:, 0] != mapped[:, 1]], axis=0)
         if self.label and (np.isin(mapped, others).any() or len(np.unique(mapped)) < mapped.size):
             raise UsageError(
                 f"In a batch, swap would exchange {mapped.tolist()} of {self.label.name}, whose "
-                f"padding is {self.fill}. Give label_fill= and label_map= that keep those classes "
-                "apart from it and from all others."
+                f"padding is {self._paddings.min()}. Give label_fill= and label_map= that keep "
+                "those classes apart from it and from all others."
             )
         return np.ascontiguousarray(mapped)
 
@@ -120,13 +175,6 @@ class LabelEncoding:
             smaller = {number for later in order[rank + 1 :] for number in regions[later]}
             classes.append(min(set(regions[at]) - smaller or regions[at]))
         return order, classes
-
-    def _classes(self) -> list[int]:
-        return [0, 1] if self.has_channels else [self.numbers[number] for number in self.names]
-
-    def _nodata(self) -> list[int]:
-        values = self._index.bands(self.label)["nodata"] if self.label else np.empty(0)
-        return list(map(int, np.unique(values[~np.isnan(values)])))
 
     def _numbered(self, regions: Regions) -> dict[str, list[int]]:
         by_name = {name: self.numbers[number] for number, name in self.names.items()}
@@ -152,3 +200,17 @@ class LabelEncoding:
             name: list(map(number, [members] if isinstance(members, Integral | str) else members))  # type: ignore[arg-type]
             for name, members in regions.items()
         }
+
+
+def shared_ignore_index(labels: Collection[LabelEncoding], fill: int | None) -> int:
+    """Return a number that is no class: `label_fill`, the labels' nodata, 255 or -100 if it can."""
+    taken = {number for label in labels for number in label.classes}
+    nodata = {value for label in labels for value in label.nodata}
+    if any(label.regions or label.has_channels or not label.nodata for label in labels):
+        taken |= {0, 1}
+    preferred = [] if fill is None else [int(fill)]
+    preferred += nodata if len(nodata) == 1 else ()
+    free = (
+        n for n in itertools.chain(preferred, [255], itertools.count(-100, -1)) if n not in taken
+    )
+    return next(free)

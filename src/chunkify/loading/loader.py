@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import os
 import secrets
 import time
@@ -11,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from chunkify.augment.pipeline import Augment
-from chunkify.errors import UsageError, check_count, listing, suggestion, warn
+from chunkify.errors import UsageError, check_count, listing, suggestion
 from chunkify.geometry.boxes import format_shape
 from chunkify.loading.arguments import with_shared_help
 from chunkify.loading.batcher import Arrays, Batcher, Collate, Job
@@ -58,7 +59,7 @@ class Loader:
         shuffle: bool = False,
         seed: int | None = None,
         drop_last: bool = False,
-        exact: bool = False,
+        exact: bool | None = None,
         threads: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -85,7 +86,7 @@ class Loader:
         if exact and drop_last:
             raise UsageError("exact=True drops nothing, so it cannot go with drop_last=True.")
         self.batch_size = int(batch_size)
-        self._shuffle, self._drop_last, self._exact = shuffle, drop_last, exact
+        self._shuffle, self._drop_last = shuffle, drop_last
         self._threads, self._rank, self._world_size = threads, rank, world_size
         self._collate, self._as_tuple = collate_fn, as_tuple
         if seed is None and augment is not None:
@@ -93,15 +94,22 @@ class Loader:
         self._seed, self._fallback_seed = None if seed is None else int(seed), secrets.randbits(63)
         options = SampleOptions.among(locals())
         self._pipeline = SamplePipeline(as_store(store), windows, options, transform)
+        is_training = shuffle or drop_last or self._pipeline.bound.changes_by_epoch
+        self._exact = not is_training if exact is None else exact
         self._bookmark = Bookmark()
         self._waited = self._elapsed = 0.0
         self._pools: list[Pool] = []
-        self._digest, self._warned_of_tuple = "", False
+        self._digest = ""
 
     @property
     def normalize(self) -> Normalize | None:
         """The fitted normalisation, to save beside the model."""
         return self._pipeline.spec.normalize
+
+    @property
+    def ignore_index(self) -> int:
+        """The value of a label where nobody labelled. It is no class: give it to the loss."""
+        return self._pipeline.spec.ignore_index
 
     @property
     def vocabulary(self) -> dict[str, list[str]]:
@@ -305,8 +313,11 @@ class Loader:
         """Yield a range of this rank's batches, as jobs of `length` windows."""
         jobs_per_block = max(1, min(_BLOCK_JOBS, _BLOCK_WINDOWS // length))
         block = jobs_per_block * (length // self.batch_size)
-        for at in batches[::block]:
-            positions = schedule.positions(at, min(at + block, batches.stop))
+        # A job ends at a short batch, since it is cut into batches by their size.
+        last = max(batches.start, min(batches.stop, schedule.batches - schedule.is_evened))
+        cuts = itertools.chain(range(batches.start, last, block), sorted({last, batches.stop}))
+        for first, stop in itertools.pairwise(cuts):
+            positions = schedule.positions(first, stop)
             indexes = window_indexes(positions, schedule.count, self._shuffle, seed, epoch)
             yield from self._pipeline.jobs(batcher, indexes, seed, epoch, length)
 
@@ -314,36 +325,31 @@ class Loader:
         return self._pair(batch) if self._as_tuple else batch
 
     def _pair(self, batch: Any) -> Any:
-        """Make the tuple: by default the first image, and a target, label, keypoints or attr."""
+        """Make the tuple: by default the image, and a target, label, keypoints or attr."""
         if not isinstance(batch, Mapping):
             return batch  # A collate_fn has given it a form of its own.
-        keys: Sequence[str]
-        if isinstance(self._as_tuple, bool):
-            labels = [
-                key
-                for key in self._pipeline.spec.outputs
-                if key not in (*self._pipeline.spec.images, "valid")
-            ]
-            target_keys = [
-                key
-                for key in ("target", *labels, "keypoints", *self._pipeline.spec.attrs)
-                if key in batch
-            ]
-            keys = [*self._pipeline.spec.images[:1], *target_keys[:1]]
-            others = [*self._pipeline.spec.images, *(labels if keys[-1:] == labels[:1] else ())]
-            self._warn_of_dropped([key for key in others if key in batch and key not in keys], keys)
-        else:
-            keys = self._as_tuple
+        keys = self._default_keys(batch) if isinstance(self._as_tuple, bool) else self._as_tuple
         for key in keys:
             if key not in batch:
                 hint = suggestion(key, batch)
                 raise UsageError(f"as_tuple names {key!r}, which a batch lacks. {hint}")
         return tuple(batch[key] for key in keys)
 
-    def _warn_of_dropped(self, dropped: list[str], keys: list[str]) -> None:
-        if dropped and not self._warned_of_tuple:
-            self._warned_of_tuple = True
-            warn(
-                f"The tuple holds {listing(keys)}, and leaves out {listing(dropped)}. Name its "
-                f"keys, as in as_tuple={(*keys, *dropped)}, or load fewer fields=."
+    def _default_keys(self, batch: Mapping[str, Any]) -> tuple[str, ...]:
+        """Return the image's key and the answer's. Refuse if there are several of either."""
+        spec = self._pipeline.spec
+        images = [key for key in spec.images if key in batch]
+        fields = [key for key in spec.outputs if key not in (*spec.images, "valid")]
+        ranked = (
+            ["target"] if self._pipeline.bound.has_target else [],
+            [*fields, "keypoints"],
+            ["target"],
+            [key for key in spec.attrs if key != "present"],
+        )
+        answers = next(filter(None, ([key for key in keys if key in batch] for keys in ranked)), [])
+        if len(images) > 1 or len(answers) > 1:
+            raise UsageError(
+                f"A tuple (x, y) cannot hold all of {listing([*images, *answers])}. Name its keys, "
+                f"as in as_tuple={(*images, *answers)}, or load fewer fields=."
             )
+        return (*(images or spec.images[:1]), *answers)

@@ -9,11 +9,11 @@ import numpy as np
 
 from chunkify.augment.pipeline import Augment, as_pipeline
 from chunkify.augment.program import Augmentation
-from chunkify.errors import UsageError, listing, shown, warn
+from chunkify.errors import UsageError, listing, shown
 from chunkify.loading.attrs import batch_attrs, presence
 from chunkify.loading.fitting import physical_parameters
 from chunkify.loading.label_maps import LabelMap, maps_by_label
-from chunkify.loading.labels import LabelEncoding, Regions
+from chunkify.loading.labels import LabelEncoding, Regions, shared_ignore_index
 from chunkify.loading.mirrors import Mirror
 from chunkify.loading.normalize import Normalizing, as_normalize, kernel_parameters
 from chunkify.loading.reshaping import Reshaping
@@ -58,7 +58,7 @@ class SampleSpec:
         index, cases, size, has_target = view.index, view.cases, windows.size, windows.has_target
         pipeline = as_pipeline(options.augment, size)
         self.channels_last = options.channels_last
-        self.normalize = as_normalize(options.normalize, index)
+        self.normalize = as_normalize(options.normalize, view)
         names = [options.fields] if isinstance(options.fields, str) else options.fields
         self._keypoints = index.keypoints if index.schema.keypoints else None
         always = () if self._keypoints is None else ("keypoints",)
@@ -74,10 +74,11 @@ class SampleSpec:
             ) from None
         self.images = [spec.name for spec in images]
         self.outputs: dict[str, Output] = {}
-        self.padding_warnings: list[str] = []
-        """What to say if a window turns out to reach past its case."""
         self.labels = _encodings(index, loaded, options, windows.target_label)
         """Those of the loaded labels, and of the one that the windows' targets are from."""
+        self.ignore_index = shared_ignore_index(self.labels.values(), options.label_fill)
+        for label in self.labels.values():
+            label.ignore_index = self.ignore_index
         self._target_label = self.labels.get(windows.target_label)
         for field, spec in zip(fields, loaded, strict=True):
             fill = options.image_fill
@@ -85,7 +86,6 @@ class SampleSpec:
                 self.outputs[spec.name] = _target_output(index, cases, field)
             elif spec.role.holds_classes:
                 self.outputs[spec.name] = self.labels[spec.name].output()
-                self._check_fill(index, cases, spec)
             else:
                 parameters = kernel_parameters(self.normalize, index, field, images)
                 if fill and _keeps_zero(index, field, parameters):
@@ -168,6 +168,12 @@ class SampleSpec:
         dtype = self.dtype
         if dtype == BFLOAT16 or (dtype.kind == "f" and dtype.itemsize <= 8):
             return Output(Op.SCALE, (source,), dtype, fill)
+        numbers = source.parameters
+        if not self.normalize and (numbers["centre"].any() or (numbers["gain"] != 1).any()):
+            raise UsageError(
+                f"The cases differ in scale or offset, which are applied, so dtype={dtype} cannot "
+                "hold their values. Use a float type, with or without normalize=."
+            )
         stored = index.dtypes(source.field)
         exact = dtype.kind in "iu" and all(np.can_cast(kind, dtype) for kind in stored)
         if self.normalize or not exact or not fits([fill], dtype):
@@ -177,25 +183,6 @@ class SampleSpec:
                 f"image_fill={fill}. Use a float type, or a wider one without normalize=."
             )
         return Output(Op.CAST, (source,), dtype, fill)
-
-    def _check_fill(self, index: Index, cases: np.ndarray, spec: FieldSpec) -> None:
-        """Warn where voxels without a label would pass for a class."""
-        merged, fill = self.labels[spec.name].merged_with_fill(), self.labels[spec.name].fill
-        if not merged:
-            return
-        advice = (
-            f"becomes {fill}, as class {listing(merged)} does. Give it a number of its own, such "
-            f"as label_fill=255, for the loss to ignore; or pass label_fill={fill} if that is "
-            "meant."
-        )
-        counts = index.class_counts(spec)
-        labelled = counts["voxels"][np.isin(counts["case"], cases)].sum()
-        if labelled < index.shapes[cases].prod(axis=1).sum():
-            warn(f"Where {spec.name} is nodata, it {advice}")
-        elif 0 not in merged and (
-            merged != [fill] or fill
-        ):  # Padding may well count as background.
-            self.padding_warnings.append(f"The padding of {spec.name} {advice}")
 
 
 def _keeps_zero(index: Index, field: int, parameters: np.ndarray) -> bool:

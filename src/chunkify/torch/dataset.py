@@ -78,6 +78,11 @@ class PatchDataset(Dataset[Sample]):
         return self._pipeline.spec.normalize
 
     @property
+    def ignore_index(self) -> int:
+        """The value of a label where nobody labelled. It is no class: give it to the loss."""
+        return self._pipeline.spec.ignore_index
+
+    @property
     def vocabulary(self) -> dict[str, list[str]]:
         """For each key that holds numbered text, the text of each number."""
         return self._pipeline.vocabulary

@@ -89,7 +89,7 @@ class PatchLoader(Loader):
         shuffle: bool = False,
         seed: int | None = None,
         drop_last: bool = False,
-        exact: bool = False,
+        exact: bool | None = None,
         threads: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,

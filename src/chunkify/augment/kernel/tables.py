@@ -37,6 +37,7 @@ FIELD = np.dtype(
         ("first_channel", "i8"),  # Its place among the channels of all fields.
         ("gap", "i8"),  # The bits of a gap in its box,
         ("fill", "i8"),  # and those that it becomes; a float64's if the field is interpolated.
+        ("paddings", "i8"),  # The address of each case's own fill, or 0.
         ("swaps", "i8"),  # The address of the pairs of classes that a mirror exchanges.
         ("swap_count", "i8"),
         ("work", "i8"),  # Where its work array is in `Scratch.work`, or -1 if the output is it.

@@ -11,7 +11,7 @@ from chunkify.augment.kernel.interpolate import interpolate
 from chunkify.augment.kernel.locate import STRETCH, bend_stretch, locate
 from chunkify.augment.kernel.tables import Program, Scratch
 from chunkify.native.jit import inner_jit, jit, lean_jit
-from chunkify.native.memory import address_of
+from chunkify.native.memory import address_of, peek64
 from chunkify.native.vectors import prefetch
 
 _AHEAD = 3  # Slices, or rows if there are none to cross.
@@ -137,6 +137,8 @@ def _resample_stretch(
                     out,
                 )
                 fill = field.gap if field.interpolated else field.fill  # Images are filled last.
+                if field.paddings:
+                    fill = peek64(field.paddings + 8 * sample.case)
                 if field.gap != fill or not is_inside:
                     fill_gaps(field, fill, places, count, out)
             box += field.itemsize * sample.strides[0]

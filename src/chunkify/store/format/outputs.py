@@ -53,6 +53,12 @@ class Output:
     fill: float = 0
     classes: np.ndarray | None = None
     """Sorted `(class, number)` rows that renumber a label. Other values become the fill."""
+    paddings: np.ndarray | None = None
+    """For each case, the int64 that a label's padding is, if that is not always the fill."""
+
+    def padding(self, case: int) -> np.ndarray:
+        value = self.fill if self.paddings is None else self.paddings[case]
+        return as_type(np.array(value), self.dtype)
 
     @property
     def channels(self) -> int:

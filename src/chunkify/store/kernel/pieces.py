@@ -52,7 +52,8 @@ def pad(tables: Tables, request: Request, targets: np.ndarray, scratch: np.ndarr
         for number in range(len(request.steps)):
             step = request.steps[number]
             if step.padder and (low != (0, 0, 0) or high != whole):
-                arguments.fill = step.fill
+                padding = step.paddings + 8 * request.cases[window]
+                arguments.fill = peek64(padding) if step.paddings else step.fill
                 _fill_box(step, targets[step.output], window, (0, 0, 0), whole, arguments)
             if step.padder and step.is_valid:
                 arguments.fill = 1

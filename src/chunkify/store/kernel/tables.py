@@ -45,6 +45,7 @@ STEP = np.dtype(
         ("converters", "i8"),  # The address of each stored type's converter's address.
         ("padder", "i8"),  # The converter that writes the fill, in an output's first step.
         ("fill", "i8"),
+        ("paddings", "i8"),  # The address of each case's padding, or 0 if that is the fill.
         ("parameters", "i8"),  # The address of `PARAMETERS` for each case and channel.
         ("classes", "i8"),  # The address of the pairs that renumber a label, or 0.
         ("class_count", "i8"),

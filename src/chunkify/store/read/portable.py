@@ -5,11 +5,14 @@ import numpy as np
 from chunkify.geometry.boxes import box_at
 from chunkify.store.format.outputs import Input, Op, Output, as_type, compute_type
 from chunkify.store.format.statistics import valid_values
+from chunkify.store.kernel.tables import Request
 
 
-def pad(output: Output, target: np.ndarray, starts: np.ndarray, shapes: np.ndarray) -> None:
+def pad(output: Output, target: np.ndarray, request: Request, shapes: np.ndarray) -> None:
     """Fill `(windows, channels, z, y, x)` with padding, before its pieces are written."""
-    target[...] = as_type(np.array(output.fill), output.dtype)
+    starts = request.starts
+    for window, case in zip(target, request.cases, strict=True):
+        window[...] = output.padding(case)
     if output.op is Op.VALID:
         for window, low, high in zip(target, -starts, shapes - starts, strict=True):
             window[(0, *map(slice, np.maximum(low, 0), np.maximum(high, 0)))] = True

@@ -98,7 +98,7 @@ class Reader(Supplier):
         fetched = fetch(shards, pieces)
         shapes = self.index.units["extent"][self.index.places["unit"][request.cases]]
         for output, view in zip(self.outputs, views, strict=True):
-            portable.pad(output, view, request.starts, shapes)
+            portable.pad(output, view, request, shapes)
         current, chunk = None, np.empty(0)
         for at, piece in zip(order, pieces[order], strict=True):
             key = piece["shard"], piece["case"], piece["chunk"]

@@ -99,6 +99,8 @@ class Steps:
         if contribution.source is output.inputs[0]:
             word = np.dtype(f"u{output.dtype.itemsize}")
             step["padder"] = converter(Op.FILL, word, word, False, False, rows)
+        if output.paddings is not None:
+            step["paddings"] = self._keep(output.paddings[np.arange(len(self._index))].astype("i8"))
         if output.classes is not None and len(output.classes):
             step["classes"] = self._keep(np.ascontiguousarray(output.classes, np.int64))
             step["class_count"] = len(output.classes)
