@@ -302,9 +302,8 @@ def test_scores_on_the_source_grid_equal_simpleitks(options, small_blocks):
 def test_classes_come_back_from_another_crs_and_from_a_crop(small_blocks):
     ramp = np.add.outer(np.arange(60.0), np.arange(50.0)).astype("f4") + 1
     store = convert(tiff("a.tif", ramp), crs=3035)
-    with pytest.warns(chunkify.ChunkifyWarning, match="grid='source'"):
-        run(lambda x: x, store, threshold=50.5)
-    found = run(lambda x: x, store, threshold=50.5, grid="source")[0]
+    assert run(lambda x: x, store, threshold=50.5, grid="store")[0].shape == only(store).shape
+    found = run(lambda x: x, store, threshold=50.5)[0]
     np.testing.assert_array_equal(found[2:-2, 2:-2], ramp[2:-2, 2:-2] > 50.5)
     assert only(chunkify.open("p.zarr")).transform == UTM
     padded = np.pad(noise(6, 9, 9), 5)

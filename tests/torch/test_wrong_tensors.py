@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from helpers import convert, noise, npy, tiff
 
-from chunkify import ChunkifyWarning, GridWindows, UsageError
+from chunkify import GridWindows, UsageError
 
 torch = pytest.importorskip("torch")
 from torch.utils.data import DataLoader, Subset  # noqa: E402
@@ -177,5 +177,5 @@ def test_a_map_is_undone_for_its_own_label():
     "sigmoid", ["sigmoid", torch.sigmoid, torch.nn.Sigmoid(), lambda x: x.sigmoid()]
 )
 def test_an_argmax_of_sigmoids_is_pointed_out(store, sigmoid):
-    with pytest.warns(ChunkifyWarning, match="Unless channel 0 is the background"):
+    with pytest.raises(UsageError, match="likeliest is no class"):
         predict(lambda x: x.repeat(1, 3, 1, 1), store, "p.zarr", activation=sigmoid, classes=True)

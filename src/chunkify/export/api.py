@@ -12,8 +12,10 @@ from chunkify.conversion.update.originals import check_no_input
 from chunkify.conversion.write.stored import stored_source
 from chunkify.errors import UsageError, check_choice, listing
 from chunkify.export.geotiff import sidecars, write_geotiff
+from chunkify.export.meaning import self_explaining
 from chunkify.export.writers import Channels, write_nifti, write_npy, write_nrrd
 from chunkify.files.outputs import output_path, replacing
+from chunkify.loading.labels import LabelEncoding
 from chunkify.sources.ops.resample import regrid
 from chunkify.sources.source import Band, Source
 from chunkify.store.format.index import Index
@@ -89,7 +91,9 @@ def export(
         )
     for case_number, path in zip(cases.tolist(), paths, strict=True):
         with replacing(path, outdated[path]) as draft:
-            writer(str(draft), functools.partial(_on_grid, index, case_number, field_number, grid))
+            declares = writer is write_geotiff
+            field_of = functools.partial(_on_grid, index, case_number, field_number, grid, declares)
+            writer(str(draft), field_of)
     return paths
 
 
@@ -98,11 +102,21 @@ def _file_name(case: str) -> str:
     return "/".join(part if part.strip(".") else "_" + part for part in re.split(r"[/\\]", case))
 
 
-def _on_grid(index: Index, case: int, field: int, grid: str, channels: range | None) -> Source:
-    source = stored_source(index, case, field, channels)
-    target = index.provenance(case).grids.get(index.schema.fields[field].name)
-    if grid == "store" or target is None:
-        return source
-    if source.categorical and source.grid.kind != "raster":  # Pad with 0, not with nodata.
-        source = replace(source, bands=tuple(Band(band.name) for band in source.bands))
-    return regrid(source, target, extend=True)
+def _on_grid(
+    index: Index, case: int, field: int, grid: str, declares: bool, channels: range | None
+) -> Source:
+    """Return a field to write. `declares` says that its format has tags for nodata and scales."""
+    source, spec = stored_source(index, case, field, channels), index.schema.fields[field]
+    target = None if grid == "store" else index.provenance(case).grids.get(spec.name)
+    is_prediction, is_map = index.history.is_prediction, source.grid.kind == "raster"
+    unlabelled = None
+    # A scan has nothing to find where it has no data, so its predicted mask has background there.
+    if spec.role.holds_classes and not (is_prediction and source.grid.kind == "volume"):
+        unlabelled = LabelEncoding(index, spec).ignore_index
+    if not (declares or is_prediction or is_map):  # First, since what a crop left out was 0.
+        source, declares = self_explaining(source, unlabelled), True
+    if target is not None:
+        if source.categorical and not is_map:  # Pad with 0, not with nodata.
+            source = replace(source, bands=tuple(Band(band.name) for band in source.bands))
+        source = regrid(source, target, extend=True)
+    return source if declares else self_explaining(source, unlabelled)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from chunkify.conversion.options.parsers import parse_part
-from chunkify.errors import UsageError, check_choice, shown, warn
+from chunkify.errors import UsageError, check_choice, shown
 from chunkify.geometry.grids import placement
 from chunkify.loading.label_maps import LabelMap
 from chunkify.loading.labels import Regions
@@ -94,6 +94,7 @@ def predict(
         as_2d: As in training: a window's slices are channels, and the middle one is predicted.
         transform: As in training, for each window before the model gets it.
         grid: `"source"` resamples the scores onto the source's grid first; `"store"` does not.
+            By default, classes are chosen on the source's grid, and scores stay on the store's.
         resume: Keep what an interrupted call with the same weights and settings finished. For a
             plain function, give a text that stands for its weights.
         part: Do only one share: `(i, n)` from 1, or `"auto"` for this rank or SLURM task. The
@@ -119,9 +120,9 @@ def predict(
         inference = Inference(ensemble, pipeline, inputs, place, overlap, step, mirror, batch_size)
         head = _head(index, ensemble, inference, activation, classes, threshold, label_map, regions)
         coverage = Coverage(view, inputs, inference.footprint.window)
-        plan = Plan(index, inputs[0], grid == "source", head, coverage)
         if grid is None and head.spec.role.holds_classes and any(inference.footprint.steps):
-            _warn_if_resampled(view, inputs[0])
+            grid = "source" if _was_resampled(view, inputs[0]) else "store"
+        plan = Plan(index, inputs[0], grid == "source", head, coverage)
 
         weights = resume if resume and isinstance(resume, str) else ensemble.weights_digest()
         if weights is None and (resume or share):
@@ -214,13 +215,22 @@ def _head(
             )
         is_sigmoid = activated.shape == trial.shape and activated.allclose(trial.sigmoid(), 0, 1e-3)
         if is_sigmoid if function else ensemble.ends_in_sigmoid:
-            warn(
-                f"classes=True takes the likeliest of the {scores.width} channels, however "
-                "unlikely all are after a sigmoid. Unless channel 0 is the background, give "
-                "regions=, or leave classes=True out and threshold each stored channel."
+            raise UsageError(
+                f"After a sigmoid, all {scores.width} channels may be unlikely, so the likeliest "
+                "is no class. Say what each stands for with regions=. If channel 0 is the "
+                "background, give activation='softmax'."
             )
+    elif threshold is None and function:
+        ends = activate(inference.device.send(np.full(trial.shape, -30, np.float32)))
+        is_chance = ends.min() >= 0 and activate(trial * 0 + 30).max() <= 1
+        if not is_chance or (ends > 0.5).any() or ensemble.ends_in_sigmoid:
+            raise UsageError(
+                "This activation does not turn the model's logits into probabilities, so 0.5 is no "
+                "threshold for it. Give threshold=, or leave the activation out."
+            )
+        threshold = 0.5
     elif threshold is None:
-        threshold = 0.5 if function else _plain_threshold(ensemble, inference.probe, regions)
+        threshold = _plain_threshold(ensemble, inference.probe, regions)
     return class_head(index, inference.device, scores, threshold, label_map, regions)
 
 
@@ -235,16 +245,13 @@ def _plain_threshold(ensemble: Ensemble, probe: torch.Tensor, regions: Regions |
         return 0.5
     if probe.min() < 0 or probe.max() > 1:
         return 0.0
-    warn("The model's first outputs look like probabilities, and are cut at 0.5. Give threshold=.")
-    return 0.5
+    raise UsageError(
+        "The model's first outputs lie between 0 and 1, so they may be probabilities or logits. "
+        "Give threshold=0.5 for probabilities, or threshold=0 for logits."
+    )
 
 
-def _warn_if_resampled(view: View, first_input: str) -> None:
+def _was_resampled(view: View, first_input: str) -> bool:
     index, cases = view.index, view.cases.tolist()
     grids = ((index.grid(n), index.provenance(n).grids.get(first_input)) for n in cases)
-    if any(source and placement(stored, source) is None for stored, source in grids):
-        warn(
-            f"{index.storage.url} was resampled, so an export would enlarge these classes in "
-            "blocks. grid='source' resamples the scores instead, which is more accurate. To stay "
-            "on the store's grid, pass grid='store'."
-        )
+    return any(source and placement(stored, source) is None for stored, source in grids)
