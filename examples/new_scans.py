@@ -10,6 +10,6 @@ scans = chunkify.convert("data/volumes/new", "data/new.zarr", like="data/volumes
 model = UNet(classes=2)
 model.load_state_dict(torch.load("data/unet.pt"))
 norm = chunkify.Normalize.load("data/unet.json")
-options = {"normalize": norm, "classes": True, "grid": "source", "overwrite": True}
+options = {"normalize": norm, "classes": True, "overwrite": True}
 found = predict(model, scans, "data/found.zarr", mirror=True, **options)
 print(chunkify.export(found, "data/predicted/{case}.nii.gz", overwrite=True))

@@ -2,7 +2,6 @@
 
 import torch
 from common import UNet, fit
-from torch.nn.functional import cross_entropy
 
 import chunkify
 from chunkify.torch import PatchLoader, predict
@@ -12,9 +11,10 @@ norm = chunkify.Normalize.fit(train, "zscore")
 windows = chunkify.RandomWindows(32, foreground=0.33)
 loader = PatchLoader(train, windows, 2, normalize=norm, augment="nnunet", seed=0)
 model = UNet(max(train.classes) + 1)
-fit(model, loader, lambda b: cross_entropy(model(b["image"]), b["label"][:, 0].long()))
+loss = torch.nn.CrossEntropyLoss(ignore_index=loader.ignore_index)
+fit(model, loader, lambda b: loss(model(b["image"]), b["label"][:, 0].long()))
 
-options = {"normalize": norm, "classes": True, "grid": "source", "overwrite": True}
+options = {"normalize": norm, "classes": True, "overwrite": True}
 print(predict(model, val, "data/val.zarr", **options))
 torch.save(model.state_dict(), "data/unet.pt")
 norm.save("data/unet.json")
