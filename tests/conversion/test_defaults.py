@@ -72,6 +72,8 @@ def test_masks_that_disagree_on_white_are_refused_also_in_an_update():
     with pytest.warns(chunkify.ChunkifyWarning, match="Left out"):
         convert(output="u.zarr", **PAIRS, skip_bad=True)
     os.rename("b.png", "masks/b.png")
+    with pytest.raises(SourceError, match="store of --like marks its object with 1"):
+        convert(image="images/b.png", label="masks/b.png", output="v.zarr", like="u.zarr")
     with pytest.raises(SourceError, match="--threshold 0.*--overwrite"):
         convert(output="u.zarr", **PAIRS)
     assert list(chunkify.open("u.zarr")) == ["a"]
@@ -256,7 +258,7 @@ def holds(text, folder="s.zarr"):
 
 def test_a_table_of_pseudonyms_hides_the_paths_and_its_recipe_finds_them():
     npy("SURNAME/ct.npy", noise(8, 8))
-    Path("m.csv").write_text("case,scan\ns1,SURNAME/ct.npy\n")
+    Path("m.csv").write_text("case,scan,unused\ns1,SURNAME/ct.npy,SURNAME/pet.npy\n")
     Path("r.toml").write_text('manifest = "m.csv"\nimage = "scan"\n')
     convert(image="SURNAME/ct.npy", output="plain.zarr")
     store = convert(config="r.toml")
@@ -266,6 +268,9 @@ def test_a_table_of_pseudonyms_hides_the_paths_and_its_recipe_finds_them():
     assert cli("verify", "s.zarr", "--sources", "r.toml").exit_code == 0
     record = {"image_path": "SURNAME/ct.npy", "y_start": 0, "y_end": 4, "x_start": 0, "x_end": 4}
     assert len(chunkify.Loader(store, chunkify.ListedWindows.from_records([record]))) == 1
+    Path("n.csv").write_text(f"case,scan\ns2,{shutil.copy('SURNAME/ct.npy', 'copy.npy')}\n")
+    with pytest.raises(UsageError, match="image of 's2' already"):
+        convert(manifest="n.csv", image="scan")
     npy("OTHER/ct.npy", noise(8, 8, seed=1))
     Path("m.csv").write_text("case,scan\ns1,OTHER/ct.npy\n")
     assert "differs" in cli("verify", "s.zarr", "--sources", "--config", "r.toml").output
@@ -282,3 +287,9 @@ def test_an_old_store_prepares_new_cases_as_it_did_the_old():
     assert only(convert("a.png", "new.zarr"))["image"][...].max() == 9
     assert only(convert("a.png", "like.zarr", **like))["image"][...].max() == 1
     refused("--accept unturned", picture("b.png", BOX, exif=exif), **like)
+
+
+def test_small_classes_in_spread_greys_are_no_smoothed_edge():
+    mask = np.zeros((64, 64), "u1")
+    mask[:32], mask[40:44, :20], mask[50:54, :20], mask[58:62, :20] = 255, 64, 128, 192
+    assert len(convert(label=picture("a.png", mask)).classes) == 5

@@ -41,6 +41,8 @@ def test_a_flipped_or_transposed_label_is_placed(code):
 
 def test_an_offset_label_is_placed_by_its_position():
     case = with_label(itk_image(np.ones((3, 4, 5), "u1"), origin=(8, 22, 36)))
+    with pytest.raises(SourceError, match="shifted off"):
+        with_label(itk_image(np.ones((3, 4, 5), "u1"), origin=(6, 22, 36)))
     expected = np.zeros((10, 12, 14))
     expected[2:5, 1:5, :3] = 1
     np.testing.assert_array_equal(case["label"][0], expected)

@@ -62,6 +62,9 @@ def test_a_patient_stays_on_one_side_even_if_all_have_one_id(tag):
     store = convert("in")
     shutil.move("in/0_0", "elsewhere")
     scan("in/0_later", 99, **{"PatientID": "X", tag: "1.1"})
+    with pytest.raises(UsageError, match="patients may be the same.*group="):
+        convert("in").split(0.5, 0.5)
+    shutil.move("elsewhere", "in/0_0")
     for stored in (store, convert("in")):
         for train, val in sides_of(stored):
             assert {name[0] for name in train}.isdisjoint(name[0] for name in val)

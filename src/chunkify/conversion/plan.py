@@ -19,8 +19,7 @@ from chunkify.conversion.resolve.vocabularies import with_vocabularies
 from chunkify.errors import SourceError, UsageError, bullets
 from chunkify.runtime.progress import Console
 from chunkify.spec.rules import StoreSpec
-from chunkify.store.format.index import Index
-from chunkify.store.format.schema import Schema
+from chunkify.store.format.schema import Provenance, Schema
 from chunkify.store.write.state import State
 
 
@@ -63,9 +62,11 @@ def make_plan(request: Request, state: State, console: Console) -> Plan:
         raise _refusal(list(alignment.diagnostics), 0)
     schema = store_schema(alignment, spec, stored or None)
     spec = with_vocabularies(spec, state.base, [case.attrs for case in alignment.cases])
-    unchanged = _unchanged(alignment.cases, state.base)
+    origins = list(map(state.base.provenance, range(len(state.base)))) if state.base else []
+    unchanged = _unchanged(alignment.cases, origins)
     fresh = [case for case in alignment.cases if case.name not in unchanged]
-    subject = Subject(alignment.cases, fresh, schema, spec, request, is_new=not stored)
+    paths = {path for origin in origins for path in origin.paths}
+    subject = Subject(alignment.cases, fresh, schema, spec, request, not stored, paths)
     of_cases = (found for case in alignment.cases for found in case.diagnostics)
     told = [*alignment.diagnostics, *(found for found in of_cases if found.level is not Level.NOTE)]
     exempt = {*unchanged, *([] if fresh else [None])}
@@ -90,10 +91,9 @@ def make_plan(request: Request, state: State, console: Console) -> Plan:
     )
 
 
-def _unchanged(cases: list[CasePlan], index: Index | None) -> set[str]:
+def _unchanged(cases: list[CasePlan], origins: list[Provenance]) -> set[str]:
     """Return the names of the cases whose files a store already holds."""
-    records = map(index.provenance, range(len(index))) if index else ()
-    stored = {fingerprint for record in records for fingerprint in record.fingerprints}
+    stored = {fingerprint for origin in origins for fingerprint in origin.fingerprints}
     return {case.name for case in cases if not stored.isdisjoint(case.provenance.fingerprints)}
 
 

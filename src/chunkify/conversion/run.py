@@ -211,7 +211,12 @@ class _Job:
         gone = update.gone.values()
         renamed = renamed_cases(base, gone, update.new, written) if base else {}
         for old, name in renamed.items():
-            self.console.notes([f"The case {old!r} is now {name!r}, which has the same voxels."])
+            if update.gone[old].provenance.is_hidden and not request.prune:
+                raise UsageError(
+                    f"{self.storage.url} has the image of {name!r} already, as the case {old!r}. "
+                    "List both in the table to keep both, or drop the old one with --prune."
+                )
+            self.console.notes([f"The case {old!r} is now {name!r}, which has the same image."])
             if not (request.attrs or request.manifest):
                 attrs = update.gone[old].attrs | written[name].attrs
                 written = written | {name: replace(written[name], attrs=attrs)}

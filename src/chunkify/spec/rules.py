@@ -72,6 +72,8 @@ class FieldRules:
     """The number of each class, if the label's files name their classes."""
     class_names: dict[int, str] = field(default_factory=dict)
     """What a data set or another store calls the label's numbers."""
+    inherited_classes: tuple[int, ...] = ()
+    """The classes of the other store, if it has at most two."""
     regions: dict[str, tuple[int, ...]] = field(default_factory=dict)
     palette: tuple[int, ...] = ()
     blank: tuple[str, tuple[str | None, ...]] | None = None

@@ -209,6 +209,13 @@ def _leaders(view: View, keys: list[str], group: str | None, shares: np.ndarray)
     alone = linked()
     if group == _EACH_CASE:
         return alone
+    unmatched = [case for case in view.cases.tolist() if view.index.provenance(case).is_unmatched]
+    if unmatched and not group:
+        raise UsageError(
+            f"{view.index.describe(unmatched)} came when earlier cases' files could not be read, "
+            "so their patients may be the same. Update the store once with all its sources, or "
+            f"name the patients' attr with group=; group={_EACH_CASE!r} lets any two cases part."
+        )
     ground = list(same_ground(view.index, view.cases[order]))
     leaders = linked(same_patient(view.index, view.cases[order]), ground)
     sizes = np.unique(leaders, return_counts=True)[1]

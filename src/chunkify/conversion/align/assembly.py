@@ -136,6 +136,10 @@ class Assembler:
                 target = grids.target_grid(start, rules)
         except SourceError as error:
             raise SourceError(f"{reference.path}: {error}") from error
+        if rules.directions and target is not start and target.directions != start.directions:
+            aligner.diagnostics.append(
+                note("Some cases are turned, without loss, like the others.")
+            )
         if rules.follows_finest:
             images = (self._parts[name] for name, role in self._spec.roles.items() if role is IMAGE)
             files = [source.grid for listed in images for source in sources_of(listed)]

@@ -42,7 +42,7 @@ def with_conventions(spec: StoreSpec, cases: Collection[Parts]) -> StoreSpec:
 
 
 def declared_nodata(parts: Iterable[Part], rules: FieldRules) -> dict[str, float]:
-    """Return the nodata value of each channel whose files declare only one, and have one type."""
+    """Return the nodata value of each channel whose files declare only one."""
     values: dict[str, set[float]] = {}
     types: dict[str, set[str]] = {}
     for key, source in parts:
@@ -50,9 +50,9 @@ def declared_nodata(parts: Iterable[Part], rules: FieldRules) -> dict[str, float
             declared = {band.nodata for band in source.bands if not math.isnan(band.nodata)}
             values.setdefault(key, set()).update(declared)
             types.setdefault(key, set()).add(source.dtype.name)
-    single = {
-        key: min(found) for key, found in values.items() if len(found) == len(types[key]) == 1
-    }
+    single = {key: min(found) for key, found in values.items() if len(found) == 1}
+    # 0 or 255 is nodata only among files of one type. -9999 is nothing else in any.
+    single = {key: value for key, value in single.items() if value < -1 or len(types[key]) == 1}
     # Many tools call a mask's background nodata.
     usable = (key for key, value in single.items() if value or not rules.is_label)
     return {key: single[key] for key in usable if math.isfinite(single[key])}

@@ -3,7 +3,10 @@
 A sample of the files is checked before the run, and every case before the commit.
 """
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
 
 from chunkify.conversion.align.assembly import CasePlan
 from chunkify.conversion.checks.subject import Subject
@@ -12,20 +15,23 @@ from chunkify.conversion.inspect.parts import sources_of
 from chunkify.errors import SourceError, bullets
 from chunkify.files import access
 from chunkify.runtime.sizes import MIB
-from chunkify.sources.ops.values import class_counts
-from chunkify.spec.rules import StoreSpec
+from chunkify.sources.ops.values import class_counts, slabs_of
+from chunkify.sources.source import Source
+from chunkify.spec.rules import FieldRules, StoreSpec
 from chunkify.store.format.schema import CaseRecord, Schema
 
 Counts = Mapping[int, int]
 """The voxels of each class in one case."""
 
 _SAMPLED_CASES, _SAMPLED_BYTES = 64, 16 * MIB
+_MANY_GREYS = 16  # Counts alone cannot tell fewer from small classes.
 _WHITES = {255, 65535}
 
 
 def sampled_classes(subject: Subject) -> Iterator[Diagnostic]:
     for name in _unnamed_labels(subject.schema, subject.spec):
-        rules, found = subject.spec.fields[name], {}
+        rules, pictures = subject.spec.fields[name], set()
+        found = _inherited(rules)
         files = [file for case in subject.fresh for file in sources_of(case.parts[name])]
         count = min(_SAMPLED_CASES, _SAMPLED_BYTES // max((f.nbytes for f in files), default=1))
         for file in files[:: -(-len(files) // count)] if files and count else ():
@@ -35,7 +41,8 @@ def sampled_classes(subject: Subject) -> Iterator[Diagnostic]:
                 except SourceError:  # The conversion reports it, or skips the case.
                     continue
                 found[file.path] = {n: counts[n] for n in counts if n not in rules.nodata}
-        pictures = {file.path for file in files if file.rgb is not None}
+                if file.rgb is not None and len(counts) > 4 and not _has_flat_greys(file):
+                    pictures.add(file.path)
         yield from (ambiguity(None, text) for text in (*_smoothed(found, pictures), *_mixed(found)))
 
 
@@ -45,11 +52,13 @@ def check_stored_classes(
     """Refuse the commit if the new cases bring a problem that the sample did not show."""
     fresh = {f"case {case.name!r}": case for case in new}
     for name in _unnamed_labels(schema, spec) if new else ():
-        found = {f"case {record.name!r}": dict(record.totals[name].tolist()) for record in records}
+        found = _inherited(spec.fields[name])
+        found |= {f"case {record.name!r}": dict(record.totals[name].tolist()) for record in records}
         before = {key: counts for key, counts in found.items() if key not in fresh}
         pictures = {
             key
             for key, case in fresh.items()
+            if len(found.get(key, ())) > _MANY_GREYS
             if any(file.rgb is not None for file in sources_of(case.parts[name]))
         }
         problems = [*_smoothed(found, pictures), *([] if any(_mixed(before)) else _mixed(found))]
@@ -60,6 +69,22 @@ def check_stored_classes(
 def _unnamed_labels(schema: Schema, spec: StoreSpec) -> list[str]:
     unnamed = (label.name for label in schema.labels if not label.class_names)
     return [name for name in unnamed if spec.fields[name].threshold is None]
+
+
+def _inherited(rules: FieldRules) -> dict[str, Counts]:
+    return {"the store of --like": dict.fromkeys(rules.inherited_classes, 1)}
+
+
+def _has_flat_greys(picture: Source) -> bool:
+    """Return whether a value below the brightest fills an area, as no smoothed edge does."""
+    for _, slab in slabs_of(picture):
+        values = slab.data[0]
+        is_flat = (values > 0) & (values < values.max())
+        for axis, shift in itertools.product((-2, -1), (-1, 1)):
+            is_flat &= values == np.roll(values, shift, axis)
+        if is_flat.sum() > 4:
+            return True
+    return False
 
 
 def _smoothed(found: Mapping[str, Counts], pictures: set[str]) -> Iterator[str]:

@@ -16,19 +16,22 @@ from chunkify.geometry.grids import placement
 from chunkify.sources.ops.burn import Shapes
 from chunkify.sources.ops.place import mapped_box
 from chunkify.sources.ops.values import count_labelled
+from chunkify.store.format.schema import hidden_path
 
 
 def stray_shapes(subject: Subject) -> Iterator[Diagnostic]:
     files = [
-        (case.name, part.content)
+        (case.name, name, part.content)
         for case in subject.cases
-        for parts in case.parts.values()
+        for name, parts in case.parts.items()
         for part in parts
         if isinstance(part.content, Shapes)
     ]
-    reaching = {shapes.path for _, shapes in files if not shapes.misses}
-    for case, shapes in files:
-        if shapes.path not in reaching:
+    reaching = {shapes.path for _, _, shapes in files if not shapes.misses}
+    for case, name, shapes in files:
+        is_known = any(p in subject.stored_paths for p in (shapes.path, hidden_path(shapes.path)))
+        is_shared = is_known and "{" not in subject.request.patterns.get(name, "")
+        if shapes.path not in reaching and not is_shared:
             text = f"No shape of {shapes.path} lies on an image. Check the pairing and the CRS."
             yield ambiguity(case, text, "stray-shapes")
         if shapes.layer.has_shapeless:
@@ -73,7 +76,7 @@ def _is_shifted(label: PlacedLabel) -> bool:
 
 
 def _placed_without_loss(label: PlacedLabel) -> tuple[list[str], bool]:
-    """Return what to say if a label fits its image's voxels, and whether it all falls outside."""
+    """Return what to say if a label fits its image's voxels, and whether it misses the image."""
     source, matrix = label.source, placement(label.source.grid, label.image)
     if matrix is None:
         return [], False
@@ -92,4 +95,5 @@ def _placed_without_loss(label: PlacedLabel) -> tuple[list[str], bool]:
         f"{source.path} is {how} against its image, and was placed on the image's grid without "
         f"resampling. {total - kept:,} labelled voxels fall outside."
     )
-    return [text], total > 0 and not kept
+    is_larger = np.prod(source.grid.shape) > np.prod(label.image.shape)  # The image may be a crop.
+    return [text], total > 0 and (not kept if is_larger else kept < total / 2)

@@ -1,6 +1,6 @@
 """What every check is given."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from chunkify.conversion.align.assembly import CasePlan
@@ -21,6 +21,8 @@ class Subject:
     request: Request
     is_new: bool
     """Whether the schema is that of these cases, and not of a store."""
+    stored_paths: Collection[str]
+    """The source files of the store's cases, or their digests."""
 
     def files(self, *fields: str) -> Iterator[Source]:
         """Yield what some fields' files gave in all cases, before it was aligned."""

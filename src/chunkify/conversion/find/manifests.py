@@ -13,7 +13,7 @@ from chunkify.conversion.options.request import Request
 from chunkify.errors import listing, without_secrets
 from chunkify.files.tables import Table, read_table
 from chunkify.files.urls import is_url, name_of
-from chunkify.sources.readers import stem
+from chunkify.sources.readers import has_source_suffix, stem
 from chunkify.spec.rules import StoreSpec
 
 
@@ -34,7 +34,10 @@ def from_manifest(search: Search, request: Request, spec: StoreSpec, manifest: s
     named_by = first_paths if is_optional else paths[columns[0]]
     names = table.text(case_column) if case_column else _names_from(named_by)
     names = [composed(without_secrets(name)) for name in names]
-    attrs = _attrs(table, [*columns, *filter(None, [case_column])])
+    unused = _columns_of_paths(table, columns) if case_column else []
+    if unused:
+        search.note(f"{listing(unused)} of {manifest} holds paths, and is kept as no attr.")
+    attrs = _attrs(table, [*columns, *unused, *filter(None, [case_column])])
     lines_of: dict[str, list[int]] = {}
     for name, line in zip(names, table.lines, strict=True):
         lines_of.setdefault(name, []).append(line)
@@ -67,6 +70,23 @@ def from_manifest(search: Search, request: Request, spec: StoreSpec, manifest: s
         for column in empty:
             where = f"{manifest}, line {table.lines[row]}"
             search.refuse(case, f"{where}: {column} is empty. Fill it in, or use --skip-bad.")
+
+
+def _columns_of_paths(table: Table, used: Sequence[str]) -> list[str]:
+    """Return the other columns that name files, which might tell a patient's name too."""
+
+    def folders(column: str) -> set[str]:
+        return {os.path.dirname(cell.replace("\\", "/")) for cell in table.text(column)} - {""}
+
+    known = set().union(*map(folders, used))
+    taken = set(map(table.find, used))
+    return [
+        column
+        for column in table.columns
+        if column not in taken
+        if any("/" in cell and has_source_suffix(cell) for cell in table.text(column))
+        or known & folders(column)
+    ]
 
 
 def _cell_path(table: Table, cell: str) -> str:

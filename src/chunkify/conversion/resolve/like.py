@@ -63,6 +63,8 @@ def spec_for_others(index: Index) -> StoreSpec:
     }
     for stored in index.schema.fields:
         rules = _with_names(fields[stored.name], stored)
+        classes = tuple(index.classes(stored)) if rules.is_label else ()
+        rules = replace(rules, inherited_classes=classes if len(classes) <= 2 else ())
         fields[stored.name] = replace(rules, raw_units=index.raw_units(stored))
     layout, grid = LayoutRules(index.schema.patch), _grid_rules(index)
     return StoreSpec(fields, grid, layout, spec.keypoint_array, vocabularies_of(index))

@@ -109,7 +109,10 @@ def diff(
         _refuse_displaced(new, stored, displaced, request.output)
         if gone:
             diagnostics.append(
-                note(f"No source was found for {listing(gone, 4)}. They stay until --prune.")
+                note(
+                    f"No source was found for {listing(gone, 4)}. They stay until --prune, unless "
+                    "renamed."
+                )
             )
     return UpdatePlan(new, kept, unchanged, gone, diagnostics)
 

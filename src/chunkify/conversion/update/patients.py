@@ -23,10 +23,10 @@ def with_patients(
 ) -> list[CaseRecord]:
     """Give each record its patient's number. `cases` are those whose headers this run read."""
     identities = {case.name: _identity(case) for case in cases}
-    if not any(identities.values()):
-        identities = {}
-    elif base and not identities.keys() <= base.numbers.keys():
-        for name in base.numbers.keys() - identities.keys():
+    numbers, names = base.numbers if base else {}, {record.name for record in records}
+    arrivals = {name for name, identity in identities.items() if identity and name not in numbers}
+    if base and arrivals:
+        for name in names - identities.keys():
             with contextlib.suppress(SourceError):
                 identities[name] = _identity(original_case(base, base.numbers[name]))
     rows = [identities.get(record.name) or ("", "", "") for record in records]
@@ -34,19 +34,22 @@ def with_patients(
     columns = zip(*filter(any, rows), strict=True)
     telling = [at for at, tags in enumerate(columns) if len(set(tags)) > 1]
     keys = [next((row[at] for at in telling if row[at]), "") for row in rows]
-    numbers = base.numbers if base else {}
-    before = [
-        base.provenance(numbers[record.name]).patient if base and record.name in numbers else 0
-        for record in records
-    ]
-    groups = linked_groups(len(records), [*links_by(keys), *links_by(before)])
+    before = {name: base.provenance(numbers[name]) for name in names & numbers.keys() if base}
+    earlier = [before[r.name].patient if r.name in before else 0 for r in records]
+    groups = linked_groups(len(records), [*links_by(keys), *links_by(earlier)])
     patients = np.where(np.bincount(groups)[groups] > 1, groups + 1, 0).tolist()
-    return [
-        replace(record, provenance=replace(record.provenance, patient=patient))
-        if patient != record.provenance.patient
-        else record
-        for record, patient in zip(records, patients, strict=True)
-    ]
+    unmatched = arrivals | {name for name, old in before.items() if old.is_unmatched}
+    unmatched = set() if names <= identities.keys() else unmatched
+
+    def numbered(record: CaseRecord, patient: int) -> CaseRecord:
+        known, is_unmatched = record.provenance, record.name in unmatched
+        if (known.patient, known.is_unmatched) == (patient, is_unmatched):
+            return record
+        return replace(
+            record, provenance=replace(known, patient=patient, is_unmatched=is_unmatched)
+        )
+
+    return list(map(numbered, records, patients))
 
 
 def _identity(case: CasePlan) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Find the stored cases that an update has just converted again, from renamed files."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from chunkify.conversion.align.assembly import CasePlan
 from chunkify.conversion.write.stored import difference_from_sources
@@ -8,6 +9,7 @@ from chunkify.files import access
 from chunkify.files.urls import ARRAY_PREFIX
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import CaseRecord, digest
+from chunkify.store.format.statistics import MAXIMUM, MINIMUM
 
 
 def renamed_cases(
@@ -16,31 +18,35 @@ def renamed_cases(
     new: Sequence[CasePlan],
     written: Mapping[str, CaseRecord],
 ) -> dict[str, str]:
-    """Map each case whose files have vanished to the new case that has all its voxels."""
+    """Map each case whose image's files have vanished to the case that now has that image."""
     successors: dict[str, list[CasePlan]] = {}
     for case in new:
-        if case.name in written and case.name not in index.numbers:
+        if case.name in written:
             successors.setdefault(_summary(written[case.name]), []).append(case)
     renamed = {}
     for record in gone if successors else ():
         alike = successors.get(_summary(record), [])
-        if not alike or not _has_vanished(record):
+        if not alike or not _may_have_vanished(record):
             continue
         number = index.numbers[record.name]
-        same = next((c for c in alike if not difference_from_sources(index, number, c)), None)
-        if same:
-            alike.remove(same)
+        images = (replace(case, sources=case.sources[:1]) for case in alike)
+        if same := next((c for c in images if not difference_from_sources(index, number, c)), None):
+            alike[:] = [case for case in alike if case.name != same.name]
             renamed[record.name] = same.name
     return renamed
 
 
 def _summary(record: CaseRecord) -> str:
-    totals = [values.tolist() for values in record.totals.values()]
+    totals = next(iter(record.totals.values())).tolist()
     return digest(record.grid.shape, record.grid.affine.round(3).tolist(), totals)
 
 
-def _has_vanished(record: CaseRecord) -> bool:
-    paths = record.provenance.paths
+def _may_have_vanished(record: CaseRecord) -> bool:
+    """Whether its first field's files are gone, or hidden. A blank case is like any other."""
+    totals = next(iter(record.totals.values()))
+    is_image = totals.dtype.kind == "f"
+    is_blank = (totals[:, MINIMUM] >= totals[:, MAXIMUM]).all() if is_image else len(totals) < 2
     if record.provenance.is_hidden:
-        return True
+        return not is_blank
+    paths = [path for _, path in next(iter(record.provenance.files.values()), [])]
     return any(not path.startswith(ARRAY_PREFIX) and not access.exists(path) for path in paths)

@@ -238,6 +238,7 @@ class Index:
             data.get("shared_size", 0),
             data.get("predicted_from", []),
             data.get("patient", 0),
+            data.get("is_unmatched", False),
         )
 
     def record(self, case: int) -> CaseRecord:

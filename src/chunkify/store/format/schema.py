@@ -260,6 +260,8 @@ class Provenance:
     """In a prediction that has no `Inputs`: the source files of the case that was read."""
     patient: int = 0
     """A number from 1 that the cases of one DICOM patient share. It says nothing of who that is."""
+    is_unmatched: bool = False
+    """Whether its patient could not be compared with an earlier case's, whose files were gone."""
 
     @property
     def unshared_size(self) -> int:

@@ -16,7 +16,15 @@ from chunkify.store.format.packing import pack, ragged
 from chunkify.store.format.records import ENCODING, PLACE, UNIT, as_plain, in_3d
 from chunkify.store.format.schema import DTYPES, CaseRecord, Encoding, Provenance, Schema, Unit
 
-_SELDOM_USED = ("member", "frames", "segments", "shared_size", "predicted_from", "patient")
+_SELDOM_USED = (
+    "member",
+    "frames",
+    "segments",
+    "shared_size",
+    "predicted_from",
+    "patient",
+    "is_unmatched",
+)
 
 
 def encode_index(
