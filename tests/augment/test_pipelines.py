@@ -92,7 +92,7 @@ def test_a_batch_is_one_native_call(store, monkeypatch):
     loader._threads = 1
     list(loader)
     assert len(calls) == 1
-    assert real.targetoptions["nogil"]
+    assert real.entry.targetoptions["nogil"]
 
 
 def test_the_transform_comes_last_and_sees_the_matrix(store):

@@ -14,7 +14,7 @@ print("ready", flush=True), sys.stdin.read()
 for dtype in sys.argv[1:]:
     values = np.array([-100, -101] if dtype[0] != "u" else [200, 201], dtype)
     print(moments.moments(values)[1])
-print(sum(moments._sums.stats.cache_misses.values()))
+print(sum(moments._sums.entry.stats.cache_misses.values()))
 """
 MEANS = [200.5 if dtype[0] == "u" else -100.5 for dtype in TYPES]
 

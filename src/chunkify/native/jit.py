@@ -1,6 +1,7 @@
 """The decorators that compile a function."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -8,7 +9,8 @@ import numba
 from numba.core import types
 
 from chunkify.native.cache import CheckedCache
-from chunkify.runtime.threads import first_use, hold_across_forks
+from chunkify.native.helpers import helper_options
+from chunkify.runtime.threads import cached_property, first_use, hold_across_forks
 
 _known_options: Collection[str] = ("nogil", "error_model", "fastmath")
 """The options that this numba accepts. Any others only save time, and are left out."""
@@ -23,12 +25,38 @@ with contextlib.suppress(ImportError):
     _known_options = dir(CPUTargetOptions)
 
 
+class _Compiled:
+    """A function that is an entry point when Python calls it, and else a helper of its caller."""
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        functools.update_wrapper(self, function)
+        self._function, self._options = function, options
+
+    @cached_property
+    def entry(self) -> Any:
+        compiled = _dispatcher(self._function, self._options | {"nogil": True})
+        compiled._cache = CheckedCache(self._function, self._options)
+        return compiled
+
+    @cached_property
+    def _helper(self) -> Any:
+        options = self._options | {"no_cpython_wrapper": True}
+        return _dispatcher(self._function, options, **helper_options())
+
+    @property
+    def _numba_type_(self) -> Any:
+        return numba.typeof(self._helper)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.entry(*arguments)
+
+    def __reduce__(self) -> str:
+        return self._function.__qualname__
+
+
 def jit(function: Callable[..., Any], **options: Any) -> Any:
     """Compile on first use, to run without the GIL, and keep the code on disk."""
-    options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    compiled = _dispatcher(function, options)
-    compiled._cache = CheckedCache(function, options)
-    return compiled
+    return _Compiled(function, options | {"error_model": "numpy", "no_cfunc_wrapper": True})
 
 
 def lean_jit(function: Callable[..., Any], **options: Any) -> Any:
@@ -44,20 +72,10 @@ def inlined_jit(function: Callable[..., Any], **options: Any) -> Any:
     return lean_jit(function, forceinline=True, **options)
 
 
-def inner_jit(function: Callable[..., Any], **options: Any) -> Any:
-    """`inlined_jit` for a helper that Python never calls, such as one that takes vectors.
-
-    It has no entry for Python and no file in the cache, which saves much of its compiling.
-    """
-    options |= {"error_model": "numpy", "_nrt": False, "forceinline": True}
-    options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return _dispatcher(function, options)
-
-
-def _dispatcher(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+def _dispatcher(function: Callable[..., Any], options: dict[str, Any], **others: Any) -> Any:
     """A numba dispatcher that does not recompile the function for each constant argument."""
     options = {name: value for name, value in options.items() if name in _known_options}
-    compiled: Any = numba.njit(function, **options)
+    compiled: Any = numba.njit(function, **options, **others)
     if template_for := getattr(compiled, "get_call_template", None):
         compiled.get_call_template = lambda kinds, keywords: template_for(
             tuple(map(_without_value, kinds)), keywords

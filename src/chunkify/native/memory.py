@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from chunkify.native.jit import inner_jit, lean_jit
+from chunkify.native.jit import inlined_jit, lean_jit
 
 _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 
@@ -123,17 +123,17 @@ def publish(address: int, value: int) -> None:
     swap(address, value)
 
 
-@inner_jit
+@inlined_jit
 def peek_float(address: int) -> Any:
     return np.uint32(peek32(address)).view(np.float32)
 
 
-@inner_jit
+@inlined_jit
 def poke_float(address: int, value: Any) -> None:
     poke32(address, np.float32(value).view(np.uint32))
 
 
-@inner_jit
+@inlined_jit
 def peek_bits(address: int, size: int) -> int:
     """Load a value of 1, 2, 4 or 8 bytes. Only one of 8 is signed."""
     if size <= 2:
@@ -141,7 +141,7 @@ def peek_bits(address: int, size: int) -> int:
     return peek32(address) if size == 4 else peek64(address)
 
 
-@inner_jit
+@inlined_jit
 def poke_bits(address: int, bits: int, size: int) -> None:
     if size == 1:
         poke8(address, bits)

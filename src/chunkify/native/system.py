@@ -4,7 +4,7 @@ import os
 import sys
 
 from chunkify.native.calls import Calls
-from chunkify.native.jit import inner_jit
+from chunkify.native.jit import inlined_jit
 from chunkify.native.memory import call_int, call_long, fill, peek32, poke64
 
 ROOM_WORDS = 5
@@ -17,11 +17,11 @@ if sys.platform == "win32":
     def file_name(path: str) -> bytes:
         return f"{path}\0".encode("utf-16-le", "surrogatepass")
 
-    @inner_jit
+    @inlined_jit
     def open_file(calls: Calls, name: int) -> int:
         return call_long(calls.open, name, _GENERIC_READ, _SHARE_ALL, 0, _OPEN_EXISTING, 0, 0)
 
-    @inner_jit
+    @inlined_jit
     def read_at(calls: Calls, file: int, target: int, length: int, offset: int, room: int) -> int:
         fill(room, 0, 8 * ROOM_WORDS)
         poke64(room + _OFFSET_AT, offset)
@@ -34,10 +34,10 @@ else:
     def file_name(path: str) -> bytes:
         return os.fsencode(path) + b"\0"
 
-    @inner_jit
+    @inlined_jit
     def open_file(calls: Calls, name: int) -> int:
         return call_int(calls.open, name, _OPEN_FLAGS)
 
-    @inner_jit
+    @inlined_jit
     def read_at(calls: Calls, file: int, target: int, length: int, offset: int, room: int) -> int:
         return call_long(calls.pread, file, target, length, offset)

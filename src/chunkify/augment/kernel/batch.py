@@ -7,7 +7,7 @@ import numpy as np
 from chunkify.augment.kernel.finish import finish, is_read_again, work_addresses
 from chunkify.augment.kernel.tables import INTO_BOX, Program, Scratch
 from chunkify.augment.kernel.warp import box_of
-from chunkify.native.jit import inner_jit, jit, lean_jit
+from chunkify.native.jit import inlined_jit, jit, lean_jit
 from chunkify.store.kernel.decode import Access, read
 from chunkify.store.kernel.tables import LIMIT, TARGET, Request, Supply
 
@@ -80,7 +80,7 @@ def _fill_limits(limits: np.ndarray, sample: Any, size: np.ndarray) -> None:
         limit.low, limit.high = middle - reach, middle + reach
 
 
-@inner_jit
+@inlined_jit
 def _along(limit: Any, sample: Any, axis: int) -> float:
     """How far one step on an axis of the window goes along a limit's normal."""
     distance = 0.0

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from chunkify.augment.kernel.chance import scramble, uniform
-from chunkify.native.jit import inlined_jit, inner_jit, jit, lean_jit
+from chunkify.native.jit import inlined_jit, jit, lean_jit
 from chunkify.native.processor import LANES
 
 _STREAM = -1  # The random stream. The others are numbered by the steps' positions.
@@ -17,12 +17,12 @@ _LATTICE = 1 << 20  # Keeps the numbers of control points apart.
 _SOLVED, _ROUNDS, _PATIENCE = 1e-6, 2000, 50
 
 
-@inner_jit
+@inlined_jit
 def is_bent(sample: Any) -> bool:
     return sample.bend[0] + sample.bend[1] + sample.bend[2] > 0
 
 
-@inner_jit
+@inlined_jit
 def taps_on(length: int) -> int:
     """The number of control points that a voxel depends on, along an axis of this length."""
     return 4 if length > 1 else 1
@@ -40,7 +40,7 @@ def spline(index: float, scale: float, length: int) -> tuple[int, tuple[float, .
     return first, (u * u * u / 6, middle[0], middle[1], t * t * t / 6)
 
 
-@inner_jit
+@inlined_jit
 def _control(sample: Any, z: int, y: int, x: int, axis: int) -> float:
     number = ((z * _LATTICE + y) * _LATTICE + x) * 3 + axis
     return sample.bend[axis] * (2 * uniform(scramble(sample.seed, _STREAM), number) - 1)

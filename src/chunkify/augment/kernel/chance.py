@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from chunkify.augment.kernel.maths import cosine_and_sine, log2
-from chunkify.native.jit import inlined_jit, inner_jit
+from chunkify.native.jit import inlined_jit
 from chunkify.native.vectors import bits_of, from_bits, ints, lane_numbers, sqrt, to_floats
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -29,14 +29,14 @@ def uniform(seed: Any, number: int) -> float:
     return (scramble(seed, number) >> np.uint64(11)) * 2.0**-53
 
 
-@inner_jit
+@inlined_jit
 def normal(seed: Any, number: int) -> float:
     """A standard normal number, from the draws `number` and `number + 1`."""
     radius = math.sqrt(-2 * math.log(1 - uniform(seed, number)))
     return radius * math.cos(2 * math.pi * uniform(seed, number + 1))
 
 
-@inner_jit
+@inlined_jit
 def normal_pairs(seed: Any, first: int) -> tuple[Any, Any]:
     """Two vectors of independent normal numbers, for the numbers from `first`, by Box and Muller.
 
@@ -53,7 +53,7 @@ def normal_pairs(seed: Any, first: int) -> tuple[Any, Any]:
     return radius * cosine, radius * sine
 
 
-@inner_jit
+@inlined_jit
 def _mix(bits: Any) -> Any:
     """The last step of MurmurHash3, in which every bit changes about half of the others."""
     bits = (bits ^ bits >> 16) * 0x85EBCA6B

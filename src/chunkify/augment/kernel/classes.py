@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from chunkify.augment.kernel.locate import shares_at
-from chunkify.native.jit import inner_jit, lean_jit
+from chunkify.native.jit import inlined_jit, lean_jit
 from chunkify.native.memory import address_of, copy, peek8, peek_bits, poke8, poke_bits
 from chunkify.native.processor import LANES
 from chunkify.native.vectors import (
@@ -51,7 +51,7 @@ def tile_class(box: int, sample: Any, corner: Any, size: np.ndarray) -> int:
     return value
 
 
-@inner_jit
+@inlined_jit
 def _reach(sample: Any, corner: Any, size: np.ndarray, axis: int) -> tuple[int, int]:
     """The first and last voxel, on an axis of the box, that can have weight in a tile."""
     middle, reach, last = sample.matrix[axis, 3], _SLACK, sample.size[axis] - 1.0
@@ -86,7 +86,7 @@ def take(
     copy(out, classes, count)
 
 
-@inner_jit
+@inlined_jit
 def _heaviest(box: int, field: Any, sample: Any, places: Any, at: int) -> None:
     """Resample one vector of bytes by vote, unless every voxel's neighbours agree."""
     plane, pitch, corners = sample.strides[1], sample.strides[2], address_of(places.corner) + 4 * at
@@ -101,7 +101,7 @@ def _heaviest(box: int, field: Any, sample: Any, places: Any, at: int) -> None:
     store_bytes(address_of(places.classes) + at, first)
 
 
-@inner_jit
+@inlined_jit
 def _vote_in_lanes(pairs: Any, shares: Any, gap: int) -> Any:
     """`_vote` for a vector of voxels. Each of `pairs` packs two neighbours along x."""
     z, y, x = shares
@@ -117,7 +117,7 @@ def _vote_in_lanes(pairs: Any, shares: Any, gap: int) -> Any:
     return best
 
 
-@inner_jit
+@inlined_jit
 def _weight_in_lanes(value: Any, pairs: Any, rows: Any, x: Any) -> Any:
     before = after = floats(0)
     for row in range(4):
@@ -148,7 +148,7 @@ def _vote(box: int, field: Any, sample: Any, places: Any, at: int) -> int:
     return best
 
 
-@inner_jit
+@inlined_jit
 def _weight_of(value: int, places: Any) -> Any:
     weight = np.float32(0)
     for number in range(8):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkify.native.jit import inner_jit, jit, lean_jit
+from chunkify.native.jit import inlined_jit, jit, lean_jit
 from chunkify.native.memory import address_of, copy, peek_float, poke_float
 from chunkify.native.processor import LANES
 from chunkify.native.vectors import floats, load, load_some, store, store_some, where
@@ -142,7 +142,7 @@ def _combine(target: int, source: int, stride: int, taps: Taps, index: int, coun
         store_some(target + _FLOAT * rest, count - rest, result)
 
 
-@inner_jit
+@inlined_jit
 def _along_row(target: int, row: int, taps: Taps) -> None:
     rows = len(taps.sources)
     middle, spare = rows // 2, taps.length - rows

@@ -7,7 +7,7 @@ import numpy as np
 from chunkify.augment.kernel import intensity
 from chunkify.augment.kernel.tables import INTO_BOX, Program, Scratch
 from chunkify.augment.kernel.warp import warp
-from chunkify.native.jit import inner_jit, jit, lean_jit
+from chunkify.native.jit import inlined_jit, jit, lean_jit
 from chunkify.native.memory import (
     address_of,
     copy,
@@ -49,7 +49,7 @@ def work_addresses(program: Program, outputs: np.ndarray, row: int, scratch: Scr
     return works
 
 
-@inner_jit
+@inlined_jit
 def _output(program: Program, outputs: np.ndarray, number: int, row: int) -> int:
     field, size = program.fields[number], program.size
     return (
@@ -134,7 +134,7 @@ def _swap(work: int, field: Any, voxels: int) -> None:
                 poke64(work + 8 * at, _swapped(peek64(work + 8 * at), a, b))
 
 
-@inner_jit
+@inlined_jit
 def _swapped(value: int, a: int, b: int) -> int:
     return b if value == a else a if value == b else value
 
@@ -161,7 +161,7 @@ def _write_output(work: int, field: Any, voxels: int, output: int, scratch: Scra
                     )
 
 
-@inner_jit
+@inlined_jit
 def _convert(source: int, count: int, field: Any, target: int) -> None:
     """Convert from float32. Gaps are filled here for float64, whose fill float32 may not hold."""
     if field.output_itemsize == 8:

@@ -17,7 +17,7 @@ from chunkify.augment.kernel.tables import (
     NOISE,
     OFFSET,
 )
-from chunkify.native.jit import inner_jit, jit, lean_jit
+from chunkify.native.jit import inlined_jit, jit, lean_jit
 from chunkify.native.processor import LANES
 from chunkify.native.vectors import (
     floats,
@@ -68,7 +68,7 @@ def draw(step: Any, sample_seed: Any, channel: int) -> Draw:
     return Draw(applies, amounts, scramble(channel_seed, 5))
 
 
-@inner_jit
+@inlined_jit
 def _between(low: float, high: float, seed: Any, number: int) -> float:
     return low + (high - low) * uniform(seed, number)
 
@@ -141,7 +141,7 @@ def _add_noise(values: int, count: int, sigma: float, seed: Any) -> None:
         _add(values + _FLOAT * (half + at), count - half - at, second * sigma)
 
 
-@inner_jit
+@inlined_jit
 def _add(address: int, count: int, amounts: Any) -> None:
     store_some(address, count, load_some(address, count) + amounts)
 
@@ -174,7 +174,7 @@ def _moments(values: int, count: int, with_mean: bool) -> _Moments:
     return _Moments(float(lowest(low)), float(highest(high)), mean, deviation)
 
 
-@inner_jit
+@inlined_jit
 def _block_moments(
     block: int, length: int, guess: float, count: float, span: float
 ) -> tuple[float, float]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from chunkify.augment.kernel.locate import shares_at
-from chunkify.native.jit import inner_jit, lean_jit
+from chunkify.native.jit import inlined_jit, lean_jit
 from chunkify.native.memory import address_of
 from chunkify.native.processor import LANES
 from chunkify.native.vectors import (
@@ -57,18 +57,18 @@ def _redo_near_gaps(box: int, plane: int, pitch: int, places: Any, count: int, o
             store_some(out + _FLOAT * at, count - at, value)
 
 
-@inner_jit
+@inlined_jit
 def _mix(before: Any, after: Any, share: Any) -> Any:
     return where(share > 0, before + (after - before) * share, before)
 
 
-@inner_jit
+@inlined_jit
 def _in_row(row: int, corners: int, share: Any) -> Any:
     before, after = gather_pairs(row, corners)
     return _mix(before, after, share)
 
 
-@inner_jit
+@inlined_jit
 def _around_gaps(box: int, plane: int, pitch: int, places: Any, at: int) -> Any:
     z, y, x = shares_at(places, at)
     sums = weights = nearest = floats(0)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chunkify.augment.kernel.bends import is_bent, spline, taps_on
-from chunkify.native.jit import inner_jit, lean_jit
+from chunkify.native.jit import inlined_jit, lean_jit
 from chunkify.native.memory import address_of
 from chunkify.native.processor import LANES
 from chunkify.native.vectors import (
@@ -83,14 +83,14 @@ def locate(sample: Any, index: Any, count: int, places: Any) -> bool:
     return not true_lanes(all_inside == 0)
 
 
-@inner_jit
+@inlined_jit
 def shares_at(places: Any, at: int) -> tuple[Any, Any, Any]:
     """The interpolation weights from `at` on, as one vector for each axis."""
     first = address_of(places.shares) + 4 * at
     return load(first), load(first + _AXIS_BYTES), load(first + 2 * _AXIS_BYTES)
 
 
-@inner_jit
+@inlined_jit
 def _axis(sample: Any, index: Any, axis: int) -> _Axis:
     matrix, last = sample.matrix, sample.size[axis] - 1
     start = matrix[axis, 3]
@@ -101,7 +101,7 @@ def _axis(sample: Any, index: Any, axis: int) -> _Axis:
     return _Axis(origin, floats(start - origin), floats(matrix[axis, 2]), floats(low), floats(high))
 
 
-@inner_jit
+@inlined_jit
 def _place(axis: _Axis, along: Any, bent: bool, bend: int) -> tuple[Any, Any, Any]:
     """The voxel before each place, the share of the next, and whether the nearest is inside."""
     place = axis.start + along * axis.step

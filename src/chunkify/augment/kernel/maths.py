@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from chunkify.native.jit import inner_jit
+from chunkify.native.jit import inlined_jit
 from chunkify.native.vectors import bits_of, floats, floor, from_bits, maximum, to_floats, to_ints
 
 _MANTISSA_BITS = 23
@@ -25,7 +25,7 @@ _COSINE = _fitted(lambda square: np.cos(np.sqrt(square)), 0, (math.pi / 2) ** 2,
 _SINE = _fitted(lambda square: np.sinc(np.sqrt(square) / math.pi), 0, (math.pi / 2) ** 2, 4)
 
 
-@inner_jit
+@inlined_jit
 def _polynomial(x: Any, coefficients: tuple[float, ...]) -> Any:
     result = floats(coefficients[0])
     for coefficient in coefficients[1:]:
@@ -33,7 +33,7 @@ def _polynomial(x: Any, coefficients: tuple[float, ...]) -> Any:
     return result
 
 
-@inner_jit
+@inlined_jit
 def log2(x: Any) -> Any:
     """The base-2 logarithm of positive, normal numbers."""
     # The exponent that leaves a factor between the square roots of a half and of two.
@@ -43,7 +43,7 @@ def log2(x: Any) -> Any:
     return _polynomial(rest, _LOG2) * rest + to_floats(exponent)
 
 
-@inner_jit
+@inlined_jit
 def exp2(x: Any) -> Any:
     """2 to the power of `x`, up to 127. Below -126, and for NaN, it gives about 1e-38."""
     x = maximum(x, -126)
@@ -53,7 +53,7 @@ def exp2(x: Any) -> Any:
     return from_bits(bits_of(scaled) + (to_ints(whole) << _MANTISSA_BITS))
 
 
-@inner_jit
+@inlined_jit
 def cosine_and_sine(angle: Any) -> tuple[Any, Any]:
     """The cosine and sine of angles within a quarter turn of 0."""
     square = angle * angle

@@ -10,7 +10,7 @@ from chunkify.augment.kernel.classes import TILE, fill_gaps, take, tile_class
 from chunkify.augment.kernel.interpolate import interpolate
 from chunkify.augment.kernel.locate import STRETCH, bend_stretch, locate
 from chunkify.augment.kernel.tables import Program, Scratch
-from chunkify.native.jit import inner_jit, jit, lean_jit
+from chunkify.native.jit import inlined_jit, jit, lean_jit
 from chunkify.native.memory import address_of, peek64
 from chunkify.native.vectors import prefetch
 
@@ -25,7 +25,7 @@ class _SweepState(NamedTuple):
     """For each channel, the classes of the tiles along the present stretch."""
 
 
-@inner_jit
+@inlined_jit
 def box_of(program: Program, sample: Any, number: int, scratch: Scratch) -> int:
     """The address of a field's box."""
     address = address_of(scratch.boxes)
@@ -104,7 +104,7 @@ def _classify_tiles(
             box += sample.strides[0]
 
 
-@inner_jit
+@inlined_jit
 def _resample_stretch(
     program: Program,
     sample: Any,
@@ -144,7 +144,7 @@ def _resample_stretch(
             box += field.itemsize * sample.strides[0]
 
 
-@inner_jit
+@inlined_jit
 def _keeps_slices(sample: Any) -> bool:
     """Whether every voxel of the window lies on a whole index of the box's first axis."""
     for column in range(4):
@@ -153,7 +153,7 @@ def _keeps_slices(sample: Any) -> bool:
     return True
 
 
-@inner_jit
+@inlined_jit
 def _look_ahead(sample: Any, crosses_slices: bool) -> int:
     """The offset in the box to prefetch at, or 0 where the processor predicts the reads."""
     if sample.matrix[0, 2] == 0 and sample.matrix[1, 2] == 0:
@@ -164,7 +164,7 @@ def _look_ahead(sample: Any, crosses_slices: bool) -> int:
     return offset
 
 
-@inner_jit
+@inlined_jit
 def _prefetch(box: int, ahead: int, places: Any, first: int, count: int) -> None:
     """Prefetch for every other voxel, which is enough since a cache line serves several."""
     for at in range(first, count if ahead else 0, 2):

@@ -1,6 +1,6 @@
 """An LZ4 block decoder, for systems where the library's, which is faster, cannot be called."""
 
-from chunkify.native.jit import inner_jit, lean_jit
+from chunkify.native.jit import inlined_jit, lean_jit
 from chunkify.native.memory import copy, fill, peek8, peek16
 
 _MORE = 15  # A count of this much goes on in further bytes.
@@ -36,7 +36,7 @@ def decompress(source: int, target: int, stored: int, size: int) -> int:
     return _MALFORMED
 
 
-@inner_jit
+@inlined_jit
 def _count(count: int, at: int, end: int) -> tuple[int, int]:
     """Read a token's count with its extra bytes. Returns it, and the address after them."""
     goes_on = count == _MORE
@@ -47,7 +47,7 @@ def _count(count: int, at: int, end: int) -> tuple[int, int]:
     return count, at
 
 
-@inner_jit
+@inlined_jit
 def _repeat(out: int, distance: int, length: int, limit: int) -> None:
     start, stop = out - distance, out + length
     if distance >= _STRIDE and limit - stop >= _STRIDE:
