@@ -270,7 +270,7 @@ def test_the_kernel_is_cached_when_no_usual_folder_can_be_written(tmp_path):
     (tmp_path / "tmp").mkdir()
     (tmp_path / "kernel.py").write_text(
         "from chunkify.native.jit import jit\n@jit\ndef f(x): return x + "
-        "1\nf(1)\nprint(sum(f.stats.cache_hits.values()))\n"
+        "1\nf(1)\nprint(sum(f.entry.stats.cache_hits.values()))\n"
     )
     blocked = dict.fromkeys(("HOME", "XDG_CACHE_HOME"), str(tmp_path / "blocked"))
     env = {**os.environ, **blocked, "TMPDIR": str(tmp_path / "tmp"), "NUMBA_CACHE_DIR": ""}

@@ -10,22 +10,22 @@ from typing import Any
 _NEEDED = ("finalize", "_get_module_for_linking", "get_pointer_to_function", "codegen")
 
 
-def helper_options() -> dict[str, Any]:
+def helper_options(stays_apart: bool) -> dict[str, Any]:
     """Return the options that make numba leave a function unfinished, if it can."""
     try:
-        return {"pipeline_class": _pipeline()}
+        return {"pipeline_class": _pipeline(stays_apart)}
     except (ImportError, AttributeError):
         return {}
 
 
 @functools.cache
-def _pipeline() -> type:
+def _pipeline(stays_apart: bool) -> type:
     from numba.core.codegen import JITCodeLibrary
     from numba.core.compiler import Compiler
 
     for name in _NEEDED:
         getattr(JITCodeLibrary, name)
-    library = type("Unfinished", (_Unfinished, JITCodeLibrary), {})
+    library = type("Unfinished", (_Unfinished, JITCodeLibrary), {"stays_apart": stays_apart})
 
     class Pipeline(Compiler):
         def compile_extra(self, function: Any) -> Any:
@@ -51,6 +51,8 @@ class _WithoutEngine:
 class _Unfinished:
     """A library that holds one function's code, and links its callees only for an entry point."""
 
+    stays_apart: bool
+    """Whether the function is never inlined."""
     _codegen: Any
     _final_module: Any
     _linking_libraries: list[Any]
@@ -61,6 +63,9 @@ class _Unfinished:
 
     def finalize(self) -> None:
         self._finalized = True
+        for function in self._final_module.functions if self.stays_apart else ():
+            if not function.is_declaration and function.linkage.name == "external":
+                function.add_function_attribute("noinline")
 
     def get_pointer_to_function(self, name: str) -> int:
         self.finalize()

@@ -41,7 +41,7 @@ class _Compiled:
     @cached_property
     def _helper(self) -> Any:
         options = self._options | {"no_cpython_wrapper": True}
-        return _dispatcher(self._function, options, **helper_options())
+        return _dispatcher(self._function, options, **helper_options("stays_apart" in options))
 
     @property
     def _numba_type_(self) -> Any:
@@ -56,7 +56,11 @@ class _Compiled:
 
 def jit(function: Callable[..., Any], **options: Any) -> Any:
     """Compile on first use, to run without the GIL, and keep the code on disk."""
-    return _Compiled(function, options | {"error_model": "numpy", "no_cfunc_wrapper": True})
+    # Unless it is told, numba inlines all that an inlined function calls.
+    return _Compiled(
+        function,
+        {"forceinline": False} | options | {"error_model": "numpy", "no_cfunc_wrapper": True},
+    )
 
 
 def lean_jit(function: Callable[..., Any], **options: Any) -> Any:
@@ -70,6 +74,11 @@ def lean_jit(function: Callable[..., Any], **options: Any) -> Any:
 def inlined_jit(function: Callable[..., Any], **options: Any) -> Any:
     """`lean_jit` for a helper in an inner loop, whose arguments would cost more than its work."""
     return lean_jit(function, forceinline=True, **options)
+
+
+def loop_jit(function: Callable[..., Any]) -> Any:
+    """`lean_jit` for a hot loop over a few numbers. It is never inlined, to keep its registers."""
+    return lean_jit(function, stays_apart=True)
 
 
 def _dispatcher(function: Callable[..., Any], options: dict[str, Any], **others: Any) -> Any:

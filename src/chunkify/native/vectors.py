@@ -193,14 +193,19 @@ def _emit_store_some(builder: Any, address: Any, count: Any, vector: Any) -> Non
 
 def _emit_gather_pairs(builder: Any, base: Any, places: Any) -> tuple[Any, Any]:
     """Gather pairs of floats by plain loads, which beat most processors' gather instructions."""
-    pair, halves = ir.DoubleType(), []
-    for first in (0, LANES // 2):
-        half = ir.VectorType(pair, LANES // 2)(ir.Undefined)
-        for lane in range(LANES // 2):
-            address = builder.add(base, builder.shl(_place(builder, places, first + lane), _I64(2)))
-            half = builder.insert_element(half, _load(builder, address, pair), _I32(lane))
-        halves.append(builder.bitcast(half, _FLOAT_LANES))
-    left, right = (_INT_LANES(list(range(first, 2 * LANES, 2))) for first in (0, 1))
+    pair, count = ir.DoubleType(), LANES // 2
+    halves = [ir.VectorType(pair, count)(ir.Undefined)] * 2
+    order = []
+    for lane in range(LANES):
+        # Lanes go to the two halves in twos, so that no later shuffle crosses 128 bits.
+        half, place = lane // 2 % 2, lane // 4 * 2 + lane % 2
+        address = builder.add(base, builder.shl(_place(builder, places, lane), _I64(2)))
+        halves[half] = builder.insert_element(
+            halves[half], _load(builder, address, pair), _I32(place)
+        )
+        order.append(half * LANES + 2 * place)
+    halves = [builder.bitcast(half, _FLOAT_LANES) for half in halves]
+    left, right = (_INT_LANES([at + side for at in order]) for side in (0, 1))
     return builder.shuffle_vector(*halves, left), builder.shuffle_vector(*halves, right)
 
 
@@ -264,6 +269,10 @@ lowest, highest = _reduction(_pick("<")), _reduction(_pick(">"))
 
 load = _fixed(_FLOATS(_ADDRESS), lambda b, address: _load(b, address, _FLOAT_LANES))
 load_ints = _fixed(_INTS(_ADDRESS), lambda b, address: _load(b, address, _INT_LANES))
+load_bytes = _fixed(
+    _INTS(_ADDRESS),
+    lambda b, address: b.zext(_load(b, address, ir.VectorType(_I8, LANES)), _INT_LANES),
+)
 store = _function(lambda address, vector: types.none(_ADDRESS, vector), _store)
 load_some = _fixed(_FLOATS(_ADDRESS, _COUNT), _emit_load_some)
 """Load at most `count` floats, with NaN in the other lanes."""
