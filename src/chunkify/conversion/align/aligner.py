@@ -89,7 +89,7 @@ class Aligner:
             if may_alias and not rules.has_early_defaults:
                 shrinks = max(scales_between(grid, self.target)) > _ALIASING_SCALE
                 method = "area" if shrinks else None
-            return regrid(source, self.target, method)
+            return regrid(source, self.target, method, by_itk=rules.has_early_defaults)
 
     def _note(self, text: str) -> None:
         self.diagnostics.append(note(text))

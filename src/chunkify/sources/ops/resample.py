@@ -26,28 +26,40 @@ from chunkify.geometry.crs import reproject_points, same_crs
 from chunkify.geometry.grids import TOLERANCE, Grid, index_map, placement
 from chunkify.sources.ops.interpolate import interpolate
 from chunkify.sources.ops.longitudes import facing
+from chunkify.sources.ops.parallel_tiles import parallel_axes, resample_tile
 from chunkify.sources.ops.place import blank, needs_mask, place
+from chunkify.sources.ops.separable import SPLINE_REACH
 from chunkify.sources.source import Read, Slab, Source, Workspace, blaming
 
 _TILES = {1: (1 << 20,), 2: (256, 2048), 3: (8, 512, 512)}
 _SOURCE_VALUES = 1 << 23  # About the most that one tile reads.
-_SPLINE_REACH = 12.0  # Beyond this, a voxel's weight in a cubic spline is below 1e-6.
 
 
-def regrid(source: Source, target: Grid, method: str | None = None, extend: bool = False) -> Source:
+def regrid(
+    source: Source,
+    target: Grid,
+    method: str | None = None,
+    extend: bool = False,
+    by_itk: bool = False,
+) -> Source:
     """Put a source on another grid: without loss where its voxels fit that, and else resampled.
 
     By default amounts are interpolated linearly, and classes take the nearest value. The method
-    never changes which voxels are valid. `extend` repeats the edge one voxel further.
+    never changes which voxels are valid. `extend` repeats the edge one voxel further. `by_itk`
+    gives SimpleITK's very roundings, also where a faster way would do.
     """
     source = facing(source, target)
     matrix = placement(source.grid, target)
     if matrix is None:
-        return _resample(source, target, method, extend)
+        may_separate = target.kind != "raster" and not by_itk
+        order = parallel_axes(source.grid, target) if may_separate else None
+        return _resample(source, target, method, extend, order)
     return place(source, target, matrix)
 
 
-def _resample(source: Source, target: Grid, method: str | None, extend: bool) -> Source:
+def _resample(
+    source: Source, target: Grid, method: str | None, extend: bool, order: list[int] | None
+) -> Source:
     outline = source_indexes(source.grid, target, whole(target.shape))
     limits = np.array(source.grid.shape)[:, None] - 0.5
     covered = bool(((outline > -0.5 + 1e-6) & (outline < limits - 1e-6)).all())
@@ -61,7 +73,7 @@ def _resample(source: Source, target: Grid, method: str | None, extend: bool) ->
     return replace(
         source,
         grid=target,
-        open=functools.partial(_open, source, target, tuple(tile), scales, method, extend),
+        open=functools.partial(_open, source, target, tuple(tile), scales, method, extend, order),
         masked=masked,
         order=(),
         block=tuple(tile),
@@ -126,6 +138,7 @@ def _open(
     scales: tuple[float, ...],
     method: str | None,
     extend: bool,
+    order: list[int] | None,
     workspace: Workspace,
 ) -> Read:
     inner = source.open(workspace)
@@ -143,10 +156,11 @@ def _open(
             mask = None if slab.mask is None else np.pad(slab.mask, reach, "edge")
             slab = Slab(np.pad(slab.data, reach, "edge"), mask)
             area = tuple(slice(part.start - 1, part.stop + 1) for part in area)
+        old, new = source.grid.crop(area), target.crop(box)
         with blaming(source.path):
-            return _resample_tile(
-                source, slab, source.grid.crop(area), target.crop(box), scales, method
-            )
+            if order is not None:
+                return resample_tile(source, slab, old, new, order, method)
+            return _resample_tile(source, slab, old, new, scales, method)
 
     def read(box: Box) -> Slab:
         out = blank(source, box)
@@ -177,7 +191,7 @@ def _margin(method: str | None, target: Grid, scale: float) -> float:
     """Return how many voxels beyond a tile may have weight in it."""
     if target.kind == "raster":
         return 2 * scale + 4 if method == "cubic" else scale + 2
-    return {"cubic": _SPLINE_REACH, "area": scale / 2 + 1}.get(method or "", 1.0)
+    return {"cubic": float(SPLINE_REACH), "area": scale / 2 + 1}.get(method or "", 1.0)
 
 
 def _resample_tile(
