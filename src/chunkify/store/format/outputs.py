@@ -53,6 +53,8 @@ class Output:
     fill: float = 0
     classes: np.ndarray | None = None
     """Sorted `(class, number)` rows that renumber a label. Other values become the fill."""
+    folds_slices: bool = False
+    """Whether, with channels last, each channel's slices lie side by side as further channels."""
     paddings: np.ndarray | None = None
     """For each case, the int64 that a label's padding is, if that is not always the fill."""
 

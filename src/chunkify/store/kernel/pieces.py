@@ -8,6 +8,7 @@ from chunkify.native.jit import inlined_jit, lean_jit
 from chunkify.native.memory import address_of, call_int, peek8, peek64, poke8, poke64
 from chunkify.store.format.outputs import PARAMETERS
 from chunkify.store.format.schema import DTYPES, ITEMSIZES
+from chunkify.store.kernel.reshape import translated
 from chunkify.store.kernel.tables import CONSTANT, Request, Tables
 
 _SIGNED = tuple(dtype.kind == "i" for dtype in DTYPES)
@@ -83,13 +84,18 @@ def _renumber(arguments: Any, step: Any, type_code: int) -> None:
         # Nodata is the first of a channel's parameters.
         nodata = np.int64(peek64(arguments.parameters + c * _PARAMETER_BYTES)).view(np.float64)
         previous, number, known = 0, 0, False
+        by_table = step.byte_table != 0 and -1 <= arguments.target_steps[3] <= 1
+        by_table &= itemsize > 1 or not spare_bits  # A signed byte may be negative.
+        if by_table and 0 <= nodata < 256:
+            by_table = peek8(step.byte_table + int(nodata)) == step.fill
         for z in range(arguments.counts[1]):
             for y in range(arguments.counts[2]):
                 source, target = 0, arguments.target
                 for axis, at in enumerate((c, z, y)):
                     source += at * arguments.source_steps[axis]
                     target += at * arguments.target_steps[axis]
-                for x in range(arguments.counts[3]):
+                done = _renumber_words(arguments, step, source, target, itemsize) if by_table else 0
+                for x in range(done, arguments.counts[3]):
                     bits = 0
                     for byte in range(itemsize):
                         bits |= peek8(arguments.planes[byte] + source + x) << 8 * byte
@@ -101,6 +107,23 @@ def _renumber(arguments: Any, step: Any, type_code: int) -> None:
                         poke8(target + x * arguments.target_steps[3], number)
                     else:
                         poke64(target + x * arguments.target_steps[3], number)
+
+
+@inlined_jit
+def _renumber_words(arguments: Any, step: Any, source: int, target: int, itemsize: int) -> int:
+    """Convert a row eight values at a time, while they are below 256. Return how many are done."""
+    backwards, table = arguments.target_steps[3] < 0, step.byte_table
+    previous, result = 0, peek8(table) * 0x0101010101010101
+    for x in range(0, arguments.counts[3] - 7, 8):
+        for byte in range(1, itemsize):
+            if peek64(arguments.planes[byte] + source + x):
+                return x
+        word = peek64(arguments.planes[0] + source + x)
+        if word != previous:
+            previous = word
+            result = translated(word, table, True) if backwards else translated(word, table, False)
+        poke64(target - x - 7 if backwards else target + x, result)
+    return arguments.counts[3] - arguments.counts[3] % 8
 
 
 @lean_jit

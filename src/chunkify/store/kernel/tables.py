@@ -49,6 +49,7 @@ STEP = np.dtype(
         ("parameters", "i8"),  # The address of `PARAMETERS` for each case and channel.
         ("classes", "i8"),  # The address of the pairs that renumber a label, or 0.
         ("class_count", "i8"),
+        ("byte_table", "i8"),  # The address of the new numbers of 0 to 255, if they are bytes.
         ("itemsize", "i8"),  # Of the output.
         ("is_valid", "i8"),  # Whether the output is `valid`.
         ("cache", "i8"),  # The address of the slots that keep decoded chunks, or 0.

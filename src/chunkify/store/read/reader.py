@@ -42,7 +42,9 @@ class Reader(Supplier):
     ) -> None:
         super().__init__(index, hold_files)
         self.outputs = outputs
-        self._strided = [channels_last and output.channels > 1 for output in outputs]
+        self._strided = [
+            channels_last and (out.channels > 1 or out.folds_slices) for out in outputs
+        ]
         rows = [Rows.STRIDED if strided else Rows.PACKED for strided in self._strided]
         self._steps = Steps(index, outputs, rows, self.native)
         if reuse and self.native and index.is_near:

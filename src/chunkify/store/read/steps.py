@@ -104,6 +104,10 @@ class Steps:
         if output.classes is not None and len(output.classes):
             step["classes"] = self._keep(np.ascontiguousarray(output.classes, np.int64))
             step["class_count"] = len(output.classes)
+            if output.dtype.itemsize == 1:
+                numbers = dict(output.classes.tolist())
+                table = np.array([numbers.get(n, output.fill) for n in range(256)], np.uint8)
+                step["byte_table"] = self._keep(table)
 
     def _converters(self, contribution: Contribution, output: Output, rows: Rows) -> np.ndarray:
         """The converter's address for each stored type that occurs."""
