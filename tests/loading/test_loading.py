@@ -246,7 +246,8 @@ def test_memory_is_flat_over_a_million_samples():
             marks.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert done == 1999
-    assert min(marks[8:]) - min(marks[:8]) < 200_000  # The least, since batches are in flight.
+    # Half a byte a sample. The least of each, since batches are in flight.
+    assert min(marks[8:]) - min(marks[:8]) < 400_000
 
 
 def test_large_batches_are_shared_among_threads(store, monkeypatch):

@@ -97,7 +97,9 @@ class Placer:
         along_rows = linear[:, -1, -1]
         way = np.where(along_rows < 0, INTO_MIRRORED_ROWS, INTO_TURNED_ROWS)
         samples["way"] = np.where(is_direct, np.where(along_rows > 0, INTO_WINDOW, way), INTO_BOX)
-        samples["has_gaps"] = is_cut | self._has_nodata[sites.cases]
+        samples["is_padded"] = is_padded = is_empty | (is_direct & is_cut)
+        samples["has_nodata"] = has_nodata = self._has_nodata[sites.cases] | is_padded
+        samples["has_gaps"] = is_cut | has_nodata
         samples["size"], samples["matrix"][:, :, :3] = 1, np.eye(3)
         samples["low"][:, axes], samples["size"][:, axes] = low, high - low
         samples["matrix"][:, axes, axes], samples["matrix"][:, axes, 3] = linear, corner - low

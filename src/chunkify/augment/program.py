@@ -102,7 +102,12 @@ class Augmentation:
         smoothed = boxed["strides"][(boxed["smoothing"] > 1).any(axis=1), 0].max(initial=0)
         filtered = max(int(smoothed), math.prod(self.size) if self._filters else 0)
         boxes = channel * self._voxel_bytes + 8 * (plane + pitch + LINE)
-        return boxes, self._work_bytes, SPARE_COPIES * filtered * _SINGLE.itemsize
+        cells = channel * int(self.fields["channels"] @ (self.fields["itemsize"] == 1))
+        return (
+            boxes,
+            self._work_bytes,
+            max(cells, SPARE_COPIES * filtered * _SINGLE.itemsize) + LINE,
+        )
 
     def _describe(
         self, field: np.void, key: str, output: Output, label: FieldSpec | None, channels_last: bool
@@ -131,15 +136,22 @@ class Augmentation:
             into_box = output if gap is None else replace(output, fill=gap, paddings=None)
         if output.paddings is not None:  # `into_window` keeps it alive.
             field["paddings"] = output.paddings.ctypes.data
+        if label:
+            counted = self.index.class_counts(label)["voxels"].sum()
+            field["may_have_gaps"] = (
+                output.channels > 1 or counted < self.index.shapes.prod(1).sum()
+            )
         if label and key in self._swaps:
             field["swaps"], field["swap_count"] = (
                 self._swaps[key].ctypes.data,
                 len(self._swaps[key]),
             )
-        field["channels"], field["channels_last"] = output.channels, channels_last
+        interleaved = output.channels * (self.size[0] if output.folds_slices else 1)
+        field["channels"] = output.channels
+        field["interleaved"] = interleaved if channels_last and interleaved > 1 else 0
         field["itemsize"], field["output_itemsize"] = into_box.dtype.itemsize, output.dtype.itemsize
         field["work"] = -1
-        if into_box.dtype != output.dtype or (channels_last and output.channels > 1):
+        if into_box.dtype != output.dtype or field["interleaved"]:
             field["work"] = self._work_bytes
             size = output.channels * math.prod(self.size) * into_box.dtype.itemsize
             self._work_bytes += round_up(size, LINE)

@@ -13,6 +13,7 @@ from chunkify.augment.program import Augmentation
 from chunkify.native.processor import aligned_bytes
 from chunkify.store.format.outputs import Rows
 from chunkify.store.format.records import in_3d
+from chunkify.store.kernel.reshape import reshape
 from chunkify.store.read.reader import STREAM_BYTES, Reader
 from chunkify.store.read.steps import Steps
 
@@ -35,6 +36,10 @@ class AugmentingReader(Reader):
             (augmentation.into_box, Rows.PACKED),
         ]
         self._ways = [Steps(index, to, [rows] * len(to), self.native) for to, rows in ways]
+        fields = augmentation.fields
+        is_copied = fields["interpolated"] == 0
+        has_wide_votes = (is_copied & (fields["votes"] != 0) & (fields["itemsize"] > 1)).any()
+        has_layers = augmentation.class_layers.any()
         self._program = Program(
             np.stack([steps.table for steps in self._ways]),
             augmentation.fields,
@@ -43,10 +48,16 @@ class AugmentingReader(Reader):
             augmentation.class_layers,
             np.array(in_3d(augmentation.size)),
             augmentation.placer.bend_scale,
+            may_separate=not (has_wide_votes or (has_layers and fields["votes"].any())),
+            takes_nearest=bool(
+                has_wide_votes or has_layers or (is_copied & (fields["votes"] == 0)).any()
+            ),
         )
 
-    def read_samples(self, samples: np.ndarray, arrays: Sequence[np.ndarray]) -> None:
-        """Fill contiguous arrays, one for each output, with a row for each `SAMPLE`."""
+    def read_samples(
+        self, samples: np.ndarray, arrays: Sequence[np.ndarray], reshapes: np.ndarray
+    ) -> None:
+        """Fill contiguous arrays, one for each output, with a row a `SAMPLE`; then reshape."""
         program = self._program
         row_bytes = program.fields["channels"] * program.fields["output_itemsize"]
         sizes = (len(samples) * int(program.size.prod()) * row_bytes).tolist()
@@ -54,11 +65,14 @@ class AugmentingReader(Reader):
             raise ValueError("an array does not fit its output")
         outputs = np.array([array.ctypes.data for array in arrays])
         if not self.native:
-            return self._read_portably(samples.copy(), outputs)
+            self._read_portably(samples.copy(), outputs)
+            reshape(reshapes, 0, len(samples))
+            return
+        is_large = max(sizes) >= STREAM_BYTES
         with self._scratch(samples) as scratch:
             self.supply(
                 lambda access, state: augment(
-                    access, program, samples, outputs, scratch, max(sizes) >= STREAM_BYTES, state
+                    access, program, samples, outputs, scratch, is_large, reshapes, state
                 ),
                 lambda: [request_for(program, samples, row) for row in range(len(samples))],
             )

@@ -23,7 +23,9 @@ label_map: New numbers for classes, as in `{4: 3}`, or for one label, `{"cover":
 regions: Make the first label one 0/1 channel for each region, as in `{"whole": (1, 2, 4)}`.
 as_2d: For a 2D model on volumes: an image's slices become channels, and a label keeps its middle.
 valid: Add the key `valid`, which is true where every image has data.
-attrs: The attrs to add, by name; or True for all numeric ones."""
+attrs: The attrs to add, by name; or True for all numeric ones.
+deep_supervision: Scales such as `[0.5, (1, 0.25, 0.25)]`. They add `label_levels`: the first label,
+    and then a smaller one for each scale."""
 
 _LOADER = """\
 batch_size: The windows in a batch, on each rank.

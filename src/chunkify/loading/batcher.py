@@ -14,6 +14,7 @@ from chunkify.augment.reader import AugmentingReader
 from chunkify.errors import TransformError, UsageError
 from chunkify.geometry.boxes import Shape, format_shape
 from chunkify.loading.pool import Pool
+from chunkify.loading.reshaping import LEVELS
 from chunkify.loading.samples import SampleSpec
 from chunkify.loading.transforms import PerThread, Sample, Transform
 from chunkify.native.processor import aligned_bytes
@@ -22,6 +23,7 @@ from chunkify.runtime.resources import usable_memory
 from chunkify.runtime.sizes import MIB, format_size
 from chunkify.sampling.windows import WindowBatch
 from chunkify.store.format.index import Index
+from chunkify.store.kernel.reshape import reshape
 from chunkify.store.read.reader import Reader
 
 _SURELY_FITS = 1024 * MIB
@@ -104,24 +106,20 @@ class Batcher:
         else:
             reuse_size = size if reuse else None
             self.reader = Reader(index, outputs, spec.channels_last, reuse_size, hold_files=True)
-        self.pools = [Pool(library.allocate, spare=4) for _ in outputs]
-        self.sample_bytes = sum(out.channels * out.dtype.itemsize for out in outputs) * math.prod(
-            size
-        )
+        self._layouts = [(spec.reshaping.shape_of(output), output.dtype) for output in outputs]
+        self._layouts += [(derived.shape, derived.dtype) for derived in spec.reshaping.derived]
+        self.pools = [Pool(library.allocate, spare=4) for _ in self._layouts]
+        self.sample_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._layouts)
         self.process = os.getpid()
         # Longer jobs would outrun the kept chunks, or hold more of a remote store in memory.
         self.may_group = transform is None and collate is None and not reuse and index.is_near
 
     def start(self, windows: WindowBatch, indexes: np.ndarray, keys: np.ndarray) -> Job:
         self.check_memory(len(indexes))
-        arrays = []
-        for pool, output in zip(self.pools, self._spec.outputs.values(), strict=True):
-            shape = (
-                (*self._size, output.channels)
-                if self._spec.channels_last
-                else (output.channels, *self._size)
-            )
-            arrays.append(pool.array((len(indexes), *shape), output.dtype))
+        arrays = [
+            pool.array((len(indexes), *shape), dtype)
+            for pool, (shape, dtype) in zip(self.pools, self._layouts, strict=True)
+        ]
         return Job(windows, indexes, keys, arrays, [None] * len(indexes) if self._transform else [])
 
     def fill(self, job: Job, rows: slice) -> None:
@@ -137,7 +135,7 @@ class Batcher:
             return self._collated(self._collate, job)
         if not self._transform:
             return self._as_dict(job.windows, job.arrays)
-        arrays = dict(zip(self._spec.outputs, job.arrays, strict=True))
+        arrays = self._spec.reshaping.named(job.arrays)
         batch = {}
         for key in dict.fromkeys(key for _, after in job.transformed for key in after):
             try:
@@ -148,9 +146,14 @@ class Batcher:
                         job.transformed, values, arrays[key], strict=True
                     )
                 )
-                batch[key] = (
-                    self.library.wrap(arrays[key]) if in_place else self.library.collate(values)
-                )
+                if key == LEVELS and self._spec.reshaping.scales is not None:
+                    batch[key] = [
+                        self.library.collate([*level]) for level in zip(*values, strict=True)
+                    ]
+                else:
+                    batch[key] = (
+                        self.library.wrap(arrays[key]) if in_place else self.library.collate(values)
+                    )
             except (KeyError, ValueError, TypeError, RuntimeError) as error:
                 raise TransformError(
                     f"The transform's {key!r} cannot be stacked into a batch: {error!r}. Return "
@@ -160,20 +163,25 @@ class Batcher:
 
     def split(self, batch: Sample) -> list[Sample]:
         """Split a batch into samples, which are views of it."""
-        columns = [
-            values if isinstance(values, list) else self.library.rows(values)
-            for values in batch.values()
-        ]
+        columns = [self._rows(key, values) for key, values in batch.items()]
         return [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
 
+    def _rows(self, key: str, values: Any) -> Sequence[Any]:
+        if key == LEVELS:
+            return list(map(list, zip(*map(self.library.rows, values), strict=True)))
+        return values if isinstance(values, list) else self.library.rows(values)
+
     def _read(self, windows: WindowBatch, arrays: list[np.ndarray]) -> None:
+        reshaping, outputs = self._spec.reshaping, self._spec.outputs.values()
+        reshapes = reshaping.table(arrays)
         if isinstance(self.reader, AugmentingReader) and windows.augmented is not None:
-            return self.reader.read_samples(windows.augmented, arrays)
-        if self._spec.channels_last:
-            arrays = [np.moveaxis(array, -1, 1) for array in arrays]
-        self.reader.read(windows.cases, windows.starts, arrays)
+            return self.reader.read_samples(windows.augmented, arrays[: len(outputs)], reshapes)
+        views = list(map(reshaping.channels_first, outputs, arrays))
+        self.reader.read(windows.cases, windows.starts, views)
         if windows.margins is not None:
-            self._blank_margins(windows.cases, windows.margins, arrays)
+            self._blank_margins(windows.cases, windows.margins, views)
+        if len(reshapes):
+            reshape(reshapes, 0, len(windows.cases))
 
     def _collated(self, collate: Collate, job: Job) -> Any:
         samples = [after for _, after in job.transformed]
@@ -200,8 +208,10 @@ class Batcher:
 
     def _as_dict(self, windows: WindowBatch, arrays: list[np.ndarray]) -> Sample:
         wrap, spec = self.library.wrap, self._spec
-        named = zip(spec.outputs, arrays, strict=True)
-        batch: Sample = {key: wrap(spec.reshaping.apply(key, array)) for key, array in named}
+        batch: Sample = {
+            key: list(map(wrap, array)) if key == LEVELS else wrap(array)
+            for key, array in spec.reshaping.named(arrays).items()
+        }
         batch["case"] = list(map(self._index.names.__getitem__, windows.cases.tolist()))
         columns = spec.columns(windows)
         for key in (key for key, values in columns.items() if values.dtype == np.float64):
@@ -226,6 +236,9 @@ class Batcher:
                 raise TypeError(
                     f"it returned {type(result).__name__}, and must return the sample's dict"
                 )
+            reshaping = self._spec.reshaping
+            if reshaping.scales is not None:
+                result = {**result, LEVELS: reshaping.levels_of(result[reshaping.label])}
         except Exception as error:
             raise TransformError(
                 "The transform failed on the window of "

@@ -100,7 +100,9 @@ class LabelEncoding:
         table = [(n, self.numbers.get(n, n)) for n in sorted(stored) if self._map is not None]
         classes = np.array(table, np.int64) if table else None
         is_uniform = (paddings == fill).all()
-        return Output(Op.CAST, (source,), dtype, fill, classes, None if is_uniform else paddings)
+        return Output(
+            Op.CAST, (source,), dtype, fill, classes, paddings=None if is_uniform else paddings
+        )
 
     @cached_property
     def _has_tagged_background(self) -> bool:

@@ -23,6 +23,7 @@ from chunkify.loading.normalize import Normalize, Normalizing
 from chunkify.loading.pipeline import SamplePipeline
 from chunkify.loading.pool import Pool
 from chunkify.loading.prefetch import PREFETCH_BYTES, cut, job_length, prefetch, threads_for
+from chunkify.loading.reshaping import LEVELS, Scales
 from chunkify.loading.samples import SampleOptions
 from chunkify.loading.transforms import Sample, Transform
 from chunkify.runtime.threads import MOST_THREADS
@@ -77,6 +78,7 @@ class Loader:
         as_2d: bool = False,
         valid: bool = False,
         attrs: bool | str | Sequence[str] = False,
+        deep_supervision: Scales | None = None,
         collate_fn: Collate | None = None,
     ) -> None:
         check_count("batch_size", batch_size, _MOST_WINDOWS)
@@ -352,4 +354,5 @@ class Loader:
                 f"A tuple (x, y) cannot hold all of {listing([*images, *answers])}. Name its keys, "
                 f"as in as_tuple={(*images, *answers)}, or load fewer fields=."
             )
+        answers = [LEVELS] if LEVELS in batch and answers == [spec.reshaping.label] else answers
         return (*(images or spec.images[:1]), *answers)

@@ -29,7 +29,7 @@ class SamplePipeline:
         self.bound = bind(windows, self.view)
         options = replace(options, augment=as_pipeline(options.augment, self.bound.size))
         self._arguments = store, windows, options, transform
-        self.spec = SampleSpec(self.view, options, self.bound)
+        self.spec = SampleSpec(self.view, options, self.bound, transform is not None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SamplePipeline, self._arguments  # All else is large, and is made again.

@@ -11,6 +11,7 @@ from typing import Any
 from chunkify.errors import UsageError
 from chunkify.geometry.boxes import ceil_div
 from chunkify.loading.batcher import Batcher, Job
+from chunkify.loading.reshaping import LEVELS
 from chunkify.loading.transforms import Sample
 from chunkify.runtime.resources import ranks_sharing_cores, usable_cores
 from chunkify.runtime.sizes import MIB
@@ -37,7 +38,11 @@ def cut(jobs: Iterator[Sample], size: int) -> Iterator[Sample]:
     """Cut finished jobs into batches, which are views."""
     for job in jobs:
         for at in range(0, len(job["case"]), size):
-            yield {key: values[at : at + size] for key, values in job.items()}
+            rows = slice(at, at + size)
+            yield {
+                key: [level[rows] for level in values] if key == LEVELS else values[rows]
+                for key, values in job.items()
+            }
 
 
 def cores_for_loading(ranks_here: int = 1) -> int:

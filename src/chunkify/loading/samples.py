@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from chunkify.loading.label_maps import LabelMap, maps_by_label
 from chunkify.loading.labels import LabelEncoding, Regions, shared_ignore_index
 from chunkify.loading.mirrors import Mirror
 from chunkify.loading.normalize import Normalizing, as_normalize, kernel_parameters
-from chunkify.loading.reshaping import Reshaping
+from chunkify.loading.reshaping import LEVELS, Reshaping, Scales
 from chunkify.sampling.validity import validity_output
 from chunkify.sampling.windows import BoundWindows, WindowBatch
 from chunkify.spec.roles import TARGET
@@ -45,6 +45,7 @@ class SampleOptions:
     augment: Augment = None
     regions: Regions | None = None
     as_2d: bool = False
+    deep_supervision: Scales | None = None
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "SampleOptions":
@@ -54,7 +55,9 @@ class SampleOptions:
 class SampleSpec:
     """The options, checked against a store and turned into outputs of the read path."""
 
-    def __init__(self, view: View, options: SampleOptions, windows: BoundWindows) -> None:
+    def __init__(
+        self, view: View, options: SampleOptions, windows: BoundWindows, has_transform: bool
+    ) -> None:
         index, cases, size, has_target = view.index, view.cases, windows.size, windows.has_target
         pipeline = as_pipeline(options.augment, size)
         self.channels_last = options.channels_last
@@ -99,12 +102,26 @@ class SampleSpec:
                     _check_class_layers(index, cases, spec, self.dtype)
         if options.valid:
             self.outputs["valid"] = validity_output(index, fields)
+        if options.as_2d and self.channels_last and size[0] > 1:
+            self.outputs |= {
+                key: replace(self.outputs[key], folds_slices=True) for key in self.images
+            }
+        self.reshaping = Reshaping(
+            self.outputs,
+            self.images,
+            self.labels,
+            size,
+            options.as_2d,
+            self.channels_last,
+            options.deep_supervision,
+            has_transform,
+        )
         if has_target and "target" in self.outputs:
             raise UsageError(
                 "The windows and a field both give 'target'. Leave the field out with fields=, or "
                 "convert it as --target NAME=PATTERN."
             )
-        taken = {*self.outputs, "case", "start", "center", *always} | (
+        taken = {*self.outputs, "case", "start", "center", LEVELS, *always} | (
             {"target"} if has_target else set()
         )
         if pipeline is not None:
@@ -135,9 +152,6 @@ class SampleSpec:
                 pipeline, index, size, self.outputs, self.channels_last, swaps
             )
             self.augmentation.try_out(cases)
-        self.reshaping = Reshaping(
-            self.images, self.labels, size, options.as_2d, self.channels_last
-        )
         self.vocabulary |= {
             key: list(label.regions) for key, label in self.labels.items() if label.regions
         }

@@ -22,6 +22,7 @@ from chunkify.loading.labels import Regions
 from chunkify.loading.normalize import Normalize, Normalizing
 from chunkify.loading.pipeline import SamplePipeline
 from chunkify.loading.prefetch import cores_for_loading, fill_now
+from chunkify.loading.reshaping import Scales
 from chunkify.loading.samples import SampleOptions
 from chunkify.loading.transforms import Sample, Transform, reseed_in_place
 from chunkify.sampling.windows import Windows
@@ -63,6 +64,7 @@ class PatchDataset(Dataset[Sample]):
         as_2d: bool = False,
         valid: bool = False,
         attrs: bool | str | Sequence[str] = False,
+        deep_supervision: Scales | None = None,
     ) -> None:
         dtype = numpy_dtype(dtype)
         options = SampleOptions.among(locals())

@@ -16,6 +16,7 @@ from chunkify.loading.label_maps import LabelMap
 from chunkify.loading.labels import Regions
 from chunkify.loading.loader import Loader
 from chunkify.loading.normalize import Normalizing
+from chunkify.loading.reshaping import Scales
 from chunkify.loading.transforms import Transform
 from chunkify.sampling.windows import Windows
 from chunkify.store.store import Store
@@ -106,6 +107,7 @@ class PatchLoader(Loader):
         as_2d: bool = False,
         valid: bool = False,
         attrs: bool | str | Sequence[str] = False,
+        deep_supervision: Scales | None = None,
         collate_fn: Collate | None = None,
     ) -> None:
         shared = {name: value for name, value in locals().items() if name in _LOADER_ARGUMENTS}

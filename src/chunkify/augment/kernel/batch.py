@@ -6,9 +6,10 @@ import numpy as np
 
 from chunkify.augment.kernel.finish import finish, is_read_again, work_addresses
 from chunkify.augment.kernel.tables import INTO_BOX, Program, Scratch
-from chunkify.augment.kernel.warp import box_of
+from chunkify.augment.kernel.warp import box_of, is_separable, is_smoothed
 from chunkify.native.jit import inlined_jit, jit, lean_jit
 from chunkify.store.kernel.decode import Access, read
+from chunkify.store.kernel.reshape import reshape
 from chunkify.store.kernel.tables import LIMIT, TARGET, Request, Supply
 
 _MARGIN = 1.01  # A voxel this near to a sampled position may contribute to it.
@@ -22,12 +23,13 @@ def augment(
     outputs: np.ndarray,
     scratch: Scratch,
     is_large: bool,
+    reshapes: np.ndarray,
     progress: np.ndarray,
 ) -> None:
     """Read and augment every sample of a batch.
 
     `outputs` has the address of each field's contiguous array, and `is_large` says that they are
-    too large to stay in the processor's cache. `progress` is as for `read`.
+    too large to stay in the processor's cache. `reshapes` is for `reshape`, `progress` for `read`.
     """
     calls, tables, (files, frames) = access
     for row in range(len(samples)):
@@ -38,6 +40,7 @@ def augment(
         if progress[0].status:
             return
         finish(program, samples, outputs, row, scratch)
+        reshape(reshapes, row, row + 1)
 
 
 @jit
@@ -47,8 +50,10 @@ def request_for(program: Program, samples: np.ndarray, row: int) -> Request:
     cases[0] = sample.case
     for axis in range(3):
         starts[0, axis], size[axis] = sample.low[axis], sample.size[axis]
-    is_smoothed = max(sample.smoothing[0], sample.smoothing[1], sample.smoothing[2]) > 1
-    limits = np.empty(12 if sample.way == INTO_BOX and not is_smoothed else 0, LIMIT)
+    is_turned = sample.way == INTO_BOX and not (
+        is_smoothed(sample) or is_separable(program, sample)
+    )
+    limits = np.empty(12 if is_turned else 0, LIMIT)
     _fill_limits(limits, sample, program.size)
     return Request(program.steps[sample.way], cases, starts, size, limits)
 

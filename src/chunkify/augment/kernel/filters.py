@@ -1,170 +1,147 @@
-"""Separable filters of one channel, in place. Gaps get no weight, and stay gaps."""
+"""Separable filters of one channel, in place. Gaps get no weight, and stay gaps.
+
+Each slice is filtered within itself into a ring of slices, which stays in the cache, and the ring
+is then filtered across the slices. Edges are mirrored.
+"""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
-from chunkify.native.jit import inlined_jit, jit, lean_jit
-from chunkify.native.memory import address_of, copy, peek_float, poke_float
+from chunkify.augment.kernel.runs import FLOAT, RUN, mirrored, sum_around_gaps, weighted_sum
+from chunkify.native.jit import jit, lean_jit
+from chunkify.native.memory import address_of, peek32, poke32
 from chunkify.native.processor import LANES
-from chunkify.native.vectors import floats, load, load_some, store, store_some, where
+from chunkify.native.vectors import floats, load, load_some, store_some, true_lanes, where
 
-SPARE_COPIES = (
-    5  # The values, two filtered arrays, and at most one more each for a slice and a row.
-)
-_FLOAT, _VECTOR = 4, 4 * LANES
-_NO_WEIGHT = 1e-20
+Kernels = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""For each axis, an odd number of weights that add up to 1."""
 
-
-class Taps(NamedTuple):
-    """For each index of an axis, the indexes that it is made of, and their weights.
-
-    With fewer rows than `length`, the middle row slides along all but the axis's ends.
-    """
-
-    length: int
-    sources: np.ndarray
-    weights: np.ndarray
+SPARE_COPIES = 2
+"""A filter needs up to so many times its channel, and one more vector."""
 
 
 @jit
-def gaussian(length: int, sigma: float) -> Taps:
-    """Gaussian taps, as many as the odd number nearest 6 sigma + 0.5, as in batchgeneratorsv2."""
+def gaussian(sigma: float) -> np.ndarray:
+    """Gaussian weights: the odd number nearest 6 sigma + 0.5, as in batchgeneratorsv2."""
     radius = int((6 * sigma + 0.5) / 2)
-    shape = np.empty(2 * radius + 1)
-    for tap in range(len(shape)):
-        shape[tap] = math.exp(-0.5 * ((tap - radius) / sigma) ** 2) if radius else 1
-    return _sliding(length, shape)
+    weights, total = np.empty(2 * radius + 1, np.float32), 0.0
+    for tap in range(len(weights)):
+        distance = (tap - radius) / sigma if radius else 0.0
+        weights[tap] = math.exp(-0.5 * distance * distance)
+        total += weights[tap]
+    return _divided(weights, total)
 
 
 @jit
-def tent(length: int, half_width: float) -> Taps:
-    """Triangular taps, which stop aliasing when an axis is then shrunk by `half_width`."""
-    half_width = max(half_width, 1.0)
+def tent(half_width: float) -> np.ndarray:
+    """Triangular weights, which stop aliasing when an axis is then shrunk by `half_width`."""
+    half_width = half_width if half_width > 1 else 1.0
     radius = math.ceil(half_width) - 1
-    shape = np.empty(2 * radius + 1)
-    for tap in range(len(shape)):
-        shape[tap] = half_width - abs(tap - radius)
-    return _sliding(length, shape)
+    weights, total = np.empty(2 * radius + 1, np.float32), 0.0
+    for tap in range(len(weights)):
+        weights[tap] = half_width - (tap - radius if tap > radius else radius - tap)
+        total += weights[tap]
+    return _divided(weights, total)
 
 
 @jit
-def _sliding(length: int, shape: np.ndarray) -> Taps:
-    """Taps that slide a kernel along an axis, mirrored about its first and last voxels."""
-    count, weight = len(shape) if length > 1 else 1, 0.0
-    rows = min(length, count)
-    period = max(2 * rows - 2, 1)
-    sources, weights = np.empty((rows, count), np.int32), np.empty((rows, count), np.float32)
-    for tap in range(count):
-        weight += shape[tap]
-    for at in range(rows):
-        for tap in range(count):
-            source = abs(at + tap - count // 2) % period
-            sources[at, tap], weights[at, tap] = min(source, period - source), shape[tap] / weight
-    return Taps(length, sources, weights)
+def _divided(weights: np.ndarray, total: float) -> np.ndarray:
+    for tap in range(len(weights)):
+        weights[tap] /= total
+    return weights
 
 
 @jit
-def coarsened(length: int, factor: float) -> Taps:
-    """Taps that shrink to `factor` times the length by nearest voxel, and enlarge linearly."""
-    coarse = max(1, round(length * factor))
-    if coarse == length:
-        return tent(length, 1.0)
-    sources, weights = np.empty((length, 2), np.int32), np.empty((length, 2), np.float32)
-    for at in range(length):
-        place = max((at + 0.5) * coarse / length - 0.5, 0.0)
-        before = int(place)
-        for tap in range(2):
-            cell = min(before + tap, coarse - 1)
-            sources[at, tap] = (2 * cell + 1) * length // (2 * coarse)
-        weights[at, 0], weights[at, 1] = 1 - (place - before), place - before
-    return Taps(length, sources, weights)
+def apply(
+    values: int, shape: tuple[int, int, int], kernels: Kernels, has_gaps: bool, spare: int
+) -> None:
+    """Filter the contiguous floats at an address."""
+    runs = np.empty(len(kernels[0]) + len(kernels[1]) + len(kernels[2]), RUN)
+    rows = np.empty(2 * (shape[2] + len(kernels[2])), np.float32)
+    _through_ring(values, shape, kernels, has_gaps, spare, runs, rows)
 
 
 @lean_jit
-def apply(values: int, taps: tuple[Taps, Taps, Taps], has_gaps: bool, spare: np.ndarray) -> None:
-    """Filter the contiguous floats at an address. Their shape is that of the taps."""
-    size = _FLOAT * taps[0].length * taps[1].length * taps[2].length
-    source = address_of(spare)
-    if not has_gaps:
-        copy(source, values, size)
-        _separable(source, values, taps, source + size)
-        return
-    sums, weights = source + size, source + 2 * size
-    for target in (sums, weights):
-        for at in range(0, size, _FLOAT * LANES):
-            left = (size - at) // _FLOAT
-            value = load_some(values + at, left)
-            counted = value if target == sums else floats(1)
-            store_some(source + at, left, where(value == value, counted, 0))
-        _separable(source, target, taps, source + 3 * size)
-    for at in range(0, size, _FLOAT * LANES):
-        left = (size - at) // _FLOAT
-        value, weight = load_some(values + at, left), load_some(weights + at, left)
-        changes = (value == value) & (weight > _NO_WEIGHT)
-        store_some(values + at, left, where(changes, load_some(sums + at, left) / weight, value))
+def _through_ring(
+    values: int,
+    shape: tuple[int, int, int],
+    kernels: Kernels,
+    has_gaps: bool,
+    ring: int,
+    runs: np.ndarray,
+    rows: np.ndarray,
+) -> None:
+    depth, area, along_z = shape[0], shape[1] * shape[2], kernels[0]
+    slots, radius = len(along_z) if len(along_z) < depth else depth, len(along_z) // 2
+    to_weights = FLOAT * slots * area if has_gaps else 0
+    done = 0
+    for z in range(depth):
+        while done < depth and done <= z + radius:
+            slot = ring + FLOAT * area * (done % slots)
+            _filter_slice(
+                slot, to_weights, values + FLOAT * area * done, shape, kernels, runs, rows
+            )
+            done += 1
+        for tap in range(len(along_z)):
+            runs[tap].address = ring + FLOAT * area * (mirrored(z + tap - radius, depth) % slots)
+            runs[tap].weight = along_z[tap]
+        if has_gaps:
+            _across_gaps(values + FLOAT * area * z, area, to_weights, runs, len(along_z))
+        else:
+            weighted_sum(values + FLOAT * area * z, runs, len(along_z), area)
 
 
 @lean_jit
-def _separable(source: int, target: int, taps: tuple[Taps, Taps, Taps], spare: int) -> None:
-    """Filter along z, y and x, a slice at a time, so that only the first pass leaves the cache."""
-    along_z, along_y, along_x = taps
-    height, width = along_y.length, along_x.length
-    row, plane = spare, spare + _FLOAT * width
-    for z in range(along_z.length):
-        _combine(plane, source, _FLOAT * height * width, along_z, z, height * width)
-        for y in range(height):
-            _combine(row, plane, _FLOAT * width, along_y, y, width)
-            _along_row(target + _FLOAT * (z * height + y) * width, row, along_x)
+def _filter_slice(
+    target: int,
+    to_weights: int,
+    source: int,
+    shape: tuple[int, int, int],
+    kernels: Kernels,
+    runs: np.ndarray,
+    rows: np.ndarray,
+) -> None:
+    """Filter along y and x. With `to_weights`, the weights go so many bytes after the sums."""
+    (_, height, width), (_, along_y, along_x) = shape, kernels
+    sums = address_of(rows) + FLOAT * (len(along_x) // 2)
+    weights = sums + FLOAT * (len(rows) // 2)
+    for y in range(height):
+        for tap in range(len(along_y)):
+            row = mirrored(y + tap - len(along_y) // 2, height)
+            runs[tap].address, runs[tap].weight = source + FLOAT * width * row, along_y[tap]
+        out = target + FLOAT * width * y
+        if to_weights:
+            sum_around_gaps(sums, weights, runs, len(along_y), 0, width)
+            _along_row(out + to_weights, weights, width, along_x, runs)
+        else:
+            weighted_sum(sums, runs, len(along_y), width)
+        _along_row(out, sums, width, along_x, runs)
 
 
 @lean_jit
-def _combine(target: int, source: int, stride: int, taps: Taps, index: int, count: int) -> None:
-    """Write the weighted sum of runs of `count` floats, which lie `stride` bytes apart."""
-    sources, weights = taps.sources, taps.weights
-    slid = min(max(index - len(sources) // 2, 0), taps.length - len(sources))
-    row, source, at = index - slid, source + slid * stride, 0
-    while at + 4 * LANES <= count:  # Four at once share each tap's address and weight.
-        a = b = c = d = floats(0)
-        for tap in range(sources.shape[1]):
-            run, weight = source + sources[row, tap] * stride + _FLOAT * at, weights[row, tap]
-            a, b = a + load(run) * weight, b + load(run + _VECTOR) * weight
-            c, d = c + load(run + 2 * _VECTOR) * weight, d + load(run + 3 * _VECTOR) * weight
-        for result in (a, b, c, d):
-            store(target + _FLOAT * at, result)
-            at += LANES
-    for rest in range(at, count, LANES):
-        result = floats(0)
-        for tap in range(sources.shape[1]):
-            run = source + sources[row, tap] * stride + _FLOAT * rest
-            result += load_some(run, count - rest) * weights[row, tap]
-        store_some(target + _FLOAT * rest, count - rest, result)
-
-
-@inlined_jit
-def _along_row(target: int, row: int, taps: Taps) -> None:
-    rows = len(taps.sources)
-    middle, spare = rows // 2, taps.length - rows
-    if not spare:
-        _one_by_one(target, row, taps, 0, rows)
-        return
-    _one_by_one(target, row, taps, 0, middle)
-    _combine(target + _FLOAT * middle, row, _FLOAT, taps, middle, spare + 1)
-    _one_by_one(target + _FLOAT * spare, row + _FLOAT * spare, taps, middle + 1, rows)
+def _along_row(target: int, row: int, width: int, kernel: np.ndarray, runs: np.ndarray) -> None:
+    """Filter a row that has room for margins."""
+    radius = len(kernel) // 2
+    for step in range(1, radius + 1):
+        after = width - 1 + step
+        poke32(row - FLOAT * step, peek32(row + FLOAT * mirrored(-step, width)))
+        poke32(row + FLOAT * after, peek32(row + FLOAT * mirrored(after, width)))
+    for tap in range(len(kernel)):
+        runs[tap].address, runs[tap].weight = row + FLOAT * (tap - radius), kernel[tap]
+    weighted_sum(target, runs, len(kernel), width)
 
 
 @lean_jit
-def _one_by_one(target: int, row: int, taps: Taps, start: int, stop: int) -> None:
-    sources, weights = taps.sources, taps.weights
-    if sources.shape[1] == 2:  # The fast path for `LowResolution`.
-        for at in range(start, stop):
-            before = peek_float(row + _FLOAT * sources[at, 0]) * weights[at, 0]
-            after = peek_float(row + _FLOAT * sources[at, 1]) * weights[at, 1]
-            poke_float(target + _FLOAT * at, before + after)
-        return
-    for at in range(start, stop):
-        result = np.float32(0)
-        for tap in range(sources.shape[1]):
-            result += peek_float(row + _FLOAT * sources[at, tap]) * weights[at, tap]
-        poke_float(target + _FLOAT * at, result)
+def _across_gaps(values: int, count: int, to_weights: int, runs: np.ndarray, taps: int) -> None:
+    for at in range(0, count, LANES):
+        value = load_some(values + FLOAT * at, count - at)
+        if true_lanes(value == value):
+            total = counted = floats(0)
+            for tap in range(taps):
+                run, weight = runs[tap].address + FLOAT * at, runs[tap].weight
+                total += load(run) * weight
+                counted += load(run + to_weights) * weight
+            store_some(
+                values + FLOAT * at, count - at, where(value == value, total / counted, value)
+            )

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from chunkify.augment.kernel import intensity
+from chunkify.augment.kernel.intensity import Scale
 from chunkify.augment.kernel.tables import INTO_BOX, Program, Scratch
 from chunkify.augment.kernel.warp import warp
 from chunkify.native.jit import inlined_jit, jit, lean_jit
@@ -12,9 +13,11 @@ from chunkify.native.memory import (
     address_of,
     copy,
     peek8,
+    peek32,
     peek64,
     peek_bits,
     peek_float,
+    poke32,
     poke64,
     poke_bits,
 )
@@ -25,7 +28,6 @@ from chunkify.native.vectors import (
     minimum,
     store_bfloat16,
     store_float16,
-    store_some,
     where,
 )
 
@@ -70,10 +72,13 @@ def finish(
         field, work = program.fields[number], works[number]
         for channel in range(field.channels if field.interpolated else 0):
             values = work + channel * voxels * field.itemsize
+            scale = Scale(0.0, 1.0, 0.0)
             if not program.class_layers[field.first_channel + channel]:
-                _apply_intensity_steps(program, sample, number, channel, values, scratch)
-            if sample.has_gaps and field.output_itemsize <= field.itemsize:
-                _fill_gaps(values, voxels, np.int64(field.fill).view(np.float64))
+                scale = _apply_intensity_steps(program, sample, number, channel, values, scratch)
+            fills = sample.has_gaps and field.output_itemsize <= field.itemsize
+            if fills or scale.origin or scale.gain != 1 or scale.base:
+                fill = np.int64(field.fill).view(np.float64) if fills else np.nan
+                intensity.settle(values, voxels, scale, fill)
         if sample.mirrored:
             _swap(work, field, voxels)
         if field.work >= 0:
@@ -95,19 +100,14 @@ def is_read_again(program: Program, sample: Any, number: int) -> bool:
 @jit
 def _apply_intensity_steps(
     program: Program, sample: Any, field: int, channel: int, values: int, scratch: Scratch
-) -> None:
+) -> Scale:
+    scale, has_gaps, spare = Scale(0.0, 1.0, 0.0), sample.has_gaps != 0, address_of(scratch.spare)
     for number in range(len(program.intensity_steps)):
         step = program.intensity_steps[number]
         drawn = intensity.draw(step, sample.seed, program.fields[field].first_channel + channel)
         if drawn.applies and program.step_applies[number, field]:
-            intensity.apply(step, drawn, values, program.size, sample.has_gaps != 0, scratch.spare)
-
-
-@lean_jit
-def _fill_gaps(values: int, count: int, fill: float) -> None:
-    for at in range(0, count, LANES):
-        value = load_some(values + 4 * at, count - at)
-        store_some(values + 4 * at, count - at, where(value == value, value, fill))
+            scale = intensity.apply(step, drawn, values, scale, program.size, has_gaps, spare)
+    return scale
 
 
 @lean_jit
@@ -143,10 +143,12 @@ def _swapped(value: int, a: int, b: int) -> int:
 def _write_output(work: int, field: Any, voxels: int, output: int, scratch: Scratch) -> None:
     """Copy a work array to the output, with its channels last or in another float type."""
     size, room = field.output_itemsize, address_of(scratch.places)
-    to_channel, to_voxel = (1, field.channels) if field.channels_last else (voxels, 1)
+    channels = field.interleaved if field.interleaved else field.channels
+    voxels = voxels * field.channels // channels  # Slices may count as channels.
+    to_channel, to_voxel = (1, channels) if field.interleaved else (voxels, 1)
     for start in range(0, voxels, _RUN):
         count = min(_RUN, voxels - start)
-        for channel in range(field.channels):
+        for channel in range(channels):
             source = work + (channel * voxels + start) * field.itemsize
             target = output + (channel * to_channel + start * to_voxel) * size
             if size != field.itemsize:
@@ -154,6 +156,9 @@ def _write_output(work: int, field: Any, voxels: int, output: int, scratch: Scra
                 source = room
             if to_voxel == 1:
                 copy(target, source, count * size)
+            elif size == 4:  # A separate loop, without a choice for each value.
+                for at in range(count):
+                    poke32(target + 4 * at * to_voxel, peek32(source + 4 * at))
             else:
                 for at in range(count):
                     poke_bits(

@@ -8,16 +8,10 @@ import numpy as np
 from chunkify.augment.kernel import filters
 from chunkify.augment.kernel.chance import normal, normal_pairs, scramble, uniform
 from chunkify.augment.kernel.maths import exp2, log2
-from chunkify.augment.kernel.tables import (
-    BLUR,
-    CONTRAST,
-    GAIN,
-    GAMMA,
-    LOW_RESOLUTION,
-    NOISE,
-    OFFSET,
-)
-from chunkify.native.jit import inlined_jit, jit, lean_jit
+from chunkify.augment.kernel.runs import FLOAT
+from chunkify.augment.kernel.tables import BLUR, CONTRAST, GAIN, GAMMA, NOISE, OFFSET
+from chunkify.augment.kernel.zoom import lower_resolution
+from chunkify.native.jit import inlined_jit, jit, lean_jit, loop_jit
 from chunkify.native.processor import LANES
 from chunkify.native.vectors import (
     floats,
@@ -28,10 +22,11 @@ from chunkify.native.vectors import (
     minimum,
     store_some,
     total,
+    true_lanes,
     where,
 )
 
-_FLOAT = 4
+_LEAST_EXPONENT = -100  # A smaller share counts as 0.
 _BLOCK = 2048  # So many floats stay in the first cache, and their float32 sums stay accurate.
 _TINY = 1e-37  # The least number whose inverse is taken in float32.
 _SHARED = -1  # The stream of the draws that all channels share.
@@ -47,11 +42,21 @@ class Draw(NamedTuple):
     """The seed of this channel's noise."""
 
 
-class _Moments(NamedTuple):
-    low: float
-    high: float
-    mean: float
-    deviation: float
+class Scale(NamedTuple):
+    """What a channel's numbers stand for: `(number - origin) * gain + base`, with `gain` from 0.
+
+    Most steps give the same on either side of it, so it is applied once, at the end.
+    """
+
+    origin: float
+    gain: float
+    base: float
+
+
+class _Sums(NamedTuple):
+    voxels: float
+    total: float
+    squares: float
 
 
 @lean_jit
@@ -75,119 +80,178 @@ def _between(low: float, high: float, seed: Any, number: int) -> float:
 
 @jit
 def apply(
-    step: Any, drawn: Draw, values: int, size: np.ndarray, has_gaps: bool, spare: np.ndarray
-) -> None:
-    count, amount = size[0] * size[1] * size[2], drawn.amounts[0]
+    step: Any, drawn: Draw, values: int, scale: Scale, size: np.ndarray, has_gaps: bool, spare: int
+) -> Scale:
+    """Apply a step to a channel and its scale, and return the new scale."""
+    count, amount, shape = (
+        size[0] * size[1] * size[2],
+        drawn.amounts[0],
+        (size[0], size[1], size[2]),
+    )
     if step.kind == GAIN:
-        _rescale(values, count, 0.0, amount, 0.0, -np.inf, np.inf)
-    elif step.kind == OFFSET:
-        _rescale(values, count, 0.0, 1.0, amount, -np.inf, np.inf)
-    elif step.kind == CONTRAST:
-        stats = _moments(values, count, True)
-        _rescale(values, count, stats.mean, amount, stats.mean, stats.low, stats.high)
-    elif step.kind == GAMMA:
-        _gamma(values, count, amount, step.invert, step.keep_stats)
-    elif step.kind == NOISE:
-        _add_noise(values, count, amount, drawn.seed)
+        return Scale(scale.origin, scale.gain * amount, scale.base * amount)
+    if step.kind == OFFSET:
+        return Scale(scale.origin, scale.gain, scale.base + amount)
+    if step.kind == GAMMA:
+        return _gamma(values, count, scale, amount, step.invert != 0, step.keep_stats != 0)
+    if step.kind == NOISE:
+        _add_noise(values, count, scale, amount, drawn.seed)
+        return Scale(0.0, 1.0, 0.0)
+    if step.kind == CONTRAST:
+        _contrast(values, count, amount)
+    elif step.kind == BLUR:
+        kernels = (
+            _gaussian(step, drawn, size, 0),
+            _gaussian(step, drawn, size, 1),
+            _gaussian(step, drawn, size, 2),
+        )
+        filters.apply(values, shape, kernels, has_gaps, spare)
     else:
-        taps = _taps(step, drawn, size, 0), _taps(step, drawn, size, 1), _taps(step, drawn, size, 2)
-        filters.apply(values, taps, has_gaps, spare)
+        axes = step.axes
+        factors = amount if axes[0] else 1.0, amount if axes[1] else 1.0, amount if axes[2] else 1.0
+        lower_resolution(values, shape, factors, has_gaps, spare)
+    return scale
+
+
+@loop_jit
+def settle(values: int, count: int, scale: Scale, fill: float) -> None:
+    """Apply a scale to a channel, and fill its gaps."""
+    origin, gain, base = floats(scale.origin), floats(scale.gain), floats(scale.base)
+    for at in range(0, count, LANES):
+        value = (load_some(values + FLOAT * at, count - at) - origin) * gain + base
+        store_some(values + FLOAT * at, count - at, where(value == value, value, fill))
 
 
 @jit
-def _taps(step: Any, drawn: Draw, size: np.ndarray, axis: int) -> filters.Taps:
-    if step.axes[axis] and step.kind == BLUR:
-        return filters.gaussian(size[axis], drawn.amounts[axis])
-    if step.axes[axis] and step.kind == LOW_RESOLUTION:
-        return filters.coarsened(size[axis], drawn.amounts[0])
-    return filters.tent(size[axis], 1.0)
+def _gaussian(step: Any, drawn: Draw, size: np.ndarray, axis: int) -> np.ndarray:
+    return filters.gaussian(drawn.amounts[axis] if step.axes[axis] and size[axis] > 1 else 0.0)
 
 
-@lean_jit
-def _rescale(
-    values: int, count: int, origin: float, gain: float, base: float, low: float, high: float
-) -> None:
+@loop_jit
+def _range(values: int, count: int) -> tuple[float, float]:
+    low, high = floats(np.inf), floats(-np.inf)
     for at in range(0, count, LANES):
-        value = (load_some(values + _FLOAT * at, count - at) - origin) * gain + base
-        store_some(values + _FLOAT * at, count - at, minimum(high, maximum(low, value)))
+        value = load_some(values + FLOAT * at, count - at)
+        low, high = minimum(value, low), maximum(value, high)
+    return np.float64(lowest(low)), np.float64(highest(high))
 
 
-@lean_jit
-def _gamma(values: int, count: int, power: float, invert: bool, keep_stats: bool) -> None:
-    """Raise each value's share of the range to a power. With `invert`, count from the top."""
-    before = _moments(values, count, keep_stats)
-    if not before.low < before.high:
+@loop_jit
+def _contrast(values: int, count: int, gain: float) -> None:
+    low, high = _range(values, count)
+    if not low < high:
         return
-    origin, span = before.low, before.high - before.low
-    if invert:
-        origin, span = before.high, -span
+    shares = voxels = 0.0
+    for start in range(0, count, _BLOCK):
+        sums = counts = floats(0)
+        for at in range(start, start + _BLOCK if start + _BLOCK < count else count, LANES):
+            share = (load_some(values + FLOAT * at, count - at) - low) * _inverse(high - low)
+            sums += maximum(share, 0)
+            counts += where(share == share, 1, 0)
+        shares, voxels = shares + total(sums), voxels + total(counts)
+    mean = floats(low + (high - low) * shares / voxels)
     for at in range(0, count, LANES):
-        share = (load_some(values + _FLOAT * at, count - at) - origin) * (1 / span)
-        curved = where(share > 1e-30, exp2(log2(share) * power), share)
-        store_some(values + _FLOAT * at, count - at, curved * span + origin)
-    if keep_stats:
-        after = _moments(values, count, True)
-        gain = before.deviation / max(after.deviation, _TINY)
-        _rescale(values, count, after.mean, gain, before.mean, -np.inf, np.inf)
+        value = (load_some(values + FLOAT * at, count - at) - mean) * gain + mean
+        store_some(values + FLOAT * at, count - at, minimum(high, maximum(low, value)))
 
 
 @lean_jit
-def _add_noise(values: int, count: int, sigma: float, seed: Any) -> None:
-    """Add Gaussian noise. Each pair of draws goes to one voxel in each half of the array."""
+def _gamma(
+    values: int, count: int, scale: Scale, power: float, invert: bool, keep_stats: bool
+) -> Scale:
+    """Raise each value's share of the range to a power. With `invert`, count from the top.
+
+    The channel is left as those shares, negated if inverted. Two short loops over a block keep the
+    processor busier than one long one.
+    """
+    low, high = _range(values, count)
+    if not low < high:
+        return scale
+    origin, sign, span = high if invert else low, -1.0 if invert else 1.0, high - low
+    before = after = _Sums(0.0, 0.0, 0.0)
+    for start in range(0, count, _BLOCK):
+        block, length = values + FLOAT * start, _BLOCK if start + _BLOCK < count else count - start
+        before = _to_exponents(block, length, origin, sign * _inverse(span), power, before)
+        after = _to_powers(block, length, sign, before.voxels, after)
+    centre, gain, base = 0.0, span, origin
+    if keep_stats:
+        centre, base = (
+            sign * after.total / after.voxels,
+            origin + sign * span * before.total / before.voxels,
+        )
+        gain = span * _deviation(before) * _inverse(_deviation(after))
+    return Scale(centre, gain * scale.gain, (base - scale.origin) * scale.gain + scale.base)
+
+
+@loop_jit
+def _to_exponents(
+    block: int, length: int, origin: float, factor: float, power: float, sums: _Sums
+) -> _Sums:
+    """Replace each value with the logarithm of its curved share, and add the shares to `sums`."""
+    centre = _mean(sums)
+    offsets = squares = counts = floats(0)
+    for at in range(0, length, LANES):
+        share = (load_some(block + FLOAT * at, length - at) - origin) * factor
+        is_known = share == share
+        if true_lanes(is_known):
+            offset = where(is_known, share - centre, 0)
+            offsets, squares = offsets + offset, squares + offset * offset
+            counts += where(is_known, 1, 0)
+            exponent = where(share > 1e-30, log2(share) * power, share + 2 * _LEAST_EXPONENT)
+            store_some(block + FLOAT * at, length - at, exponent)
+    return _added(sums, centre, total(offsets), total(squares), sums.voxels + total(counts))
+
+
+@loop_jit
+def _to_powers(block: int, length: int, sign: float, count: float, sums: _Sums) -> _Sums:
+    centre = _mean(sums)
+    offsets = squares = floats(0)
+    for at in range(0, length, LANES):
+        exponent = load_some(block + FLOAT * at, length - at)
+        is_known = exponent == exponent
+        if true_lanes(is_known):
+            share = where(exponent > _LEAST_EXPONENT, exp2(exponent), exponent * 0)
+            offset = where(is_known, share - centre, 0)
+            offsets, squares = offsets + offset, squares + offset * offset
+            store_some(block + FLOAT * at, length - at, share * sign)
+    return _added(sums, centre, total(offsets), total(squares), count)
+
+
+@inlined_jit
+def _mean(sums: _Sums) -> Any:
+    """The mean so far. Sums about it lose few digits in float32."""
+    return np.float32(sums.total / sums.voxels if sums.voxels else 0.5)
+
+
+@inlined_jit
+def _added(sums: _Sums, centre: Any, offsets: Any, squares: Any, count: float) -> _Sums:
+    centre, offsets, new = np.float64(centre), np.float64(offsets), count - sums.voxels
+    squares = sums.squares + squares + centre * (2 * offsets + new * centre)
+    return _Sums(count, sums.total + offsets + new * centre, squares)
+
+
+@inlined_jit
+def _deviation(sums: _Sums) -> float:
+    variance = (sums.squares - sums.total * sums.total / sums.voxels) / (sums.voxels - 1)
+    return math.sqrt(variance) if variance > 0 else 0.0
+
+
+@inlined_jit
+def _inverse(value: float) -> float:
+    return 1 / (value if value > _TINY else _TINY)
+
+
+@loop_jit
+def _add_noise(values: int, count: int, scale: Scale, sigma: float, seed: Any) -> None:
+    """Apply a scale, and add Gaussian noise. Each pair of draws goes to one voxel in each half."""
     half = (count + 1) // 2
     for at in range(0, half, LANES):
         first, second = normal_pairs(seed, at)
-        _add(values + _FLOAT * at, half - at, first * sigma)
-        _add(values + _FLOAT * (half + at), count - half - at, second * sigma)
+        _add(values + FLOAT * at, half - at, scale, first * sigma)
+        _add(values + FLOAT * (half + at), count - half - at, scale, second * sigma)
 
 
 @inlined_jit
-def _add(address: int, count: int, amounts: Any) -> None:
-    store_some(address, count, load_some(address, count) + amounts)
-
-
-@lean_jit
-def _moments(values: int, count: int, with_mean: bool) -> _Moments:
-    """The range, mean and deviation without the gaps. Blocks are merged by Chan's method."""
-    low, high = floats(np.inf), floats(-np.inf)
-    counted = mean = squares = 0.0
-    for start in range(0, count, _BLOCK):
-        block, length = values + _FLOAT * start, min(_BLOCK, count - start)
-        sums = counts = floats(0)
-        for at in range(0, length, LANES):
-            value = load_some(block + _FLOAT * at, length - at)
-            low, high = minimum(value, low), maximum(value, high)
-            if with_mean:
-                sums += where(value == value, value * (1 / _BLOCK), 0)  # It cannot overflow.
-                counts += where(value == value, 1, 0)
-        block_count = float(total(counts))
-        if block_count:
-            guess = np.float64(total(sums)) * _BLOCK / block_count
-            span = max(np.float64(highest(high)) - lowest(low), _TINY)
-            block_mean, block_squares = _block_moments(block, length, guess, block_count, span)
-            delta, counted = block_mean - mean, counted + block_count
-            mean += delta * block_count / counted
-            squares += (
-                block_squares + delta * delta * block_count * (counted - block_count) / counted
-            )
-    deviation = math.sqrt(max(squares, 0.0) / max(counted - 1, 1.0))
-    return _Moments(float(lowest(low)), float(highest(high)), mean, deviation)
-
-
-@inlined_jit
-def _block_moments(
-    block: int, length: int, guess: float, count: float, span: float
-) -> tuple[float, float]:
-    """A block's mean and its sum of squares about that, from a guess that is near the mean.
-
-    Offsets count in units of the values' span, so that their squares fit in float32.
-    """
-    centre = np.float32(guess)
-    sums = squares = floats(0)
-    for at in range(0, length, LANES):
-        value = load_some(block + _FLOAT * at, length - at)
-        offset = where(value == value, (value - centre) * (1 / span), 0)
-        sums += offset
-        squares += offset * offset
-    error = total(sums) / count
-    return centre + error * span, (total(squares) - error * error * count) * span * span
+def _add(address: int, count: int, scale: Scale, amounts: Any) -> None:
+    value = (load_some(address, count) - scale.origin) * scale.gain + scale.base
+    store_some(address, count, value + amounts)

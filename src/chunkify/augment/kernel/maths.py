@@ -7,7 +7,7 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from chunkify.native.jit import inlined_jit
-from chunkify.native.vectors import bits_of, floats, floor, from_bits, maximum, to_floats, to_ints
+from chunkify.native.vectors import bits_of, floor, from_bits, maximum, to_floats, to_ints
 
 _MANTISSA_BITS = 23
 _ROOT_HALF_BITS = int(np.float32(math.sqrt(0.5)).view(np.int32))
@@ -21,15 +21,16 @@ def _fitted(function: Any, low: float, high: float, degree: int) -> tuple[float,
 
 _LOG2 = _fitted(lambda x: np.log2(1 + x) / x, math.sqrt(0.5) - 1, math.sqrt(2) - 1, 7)
 _EXP2 = _fitted(lambda x: (np.exp2(x) - 1) / x, 0, 1, 5)
-_COSINE = _fitted(lambda square: np.cos(np.sqrt(square)), 0, (math.pi / 2) ** 2, 4)
-_SINE = _fitted(lambda square: np.sinc(np.sqrt(square) / math.pi), 0, (math.pi / 2) ** 2, 4)
+_COSINE = _fitted(lambda square: np.cos(np.sqrt(square)), 0, (math.pi / 2) ** 2, 5)
+_SINE = _fitted(lambda square: np.sinc(np.sqrt(square) / math.pi), 0, (math.pi / 2) ** 2, 5)
 
 
 @inlined_jit
 def _polynomial(x: Any, coefficients: tuple[float, ...]) -> Any:
-    result = floats(coefficients[0])
-    for coefficient in coefficients[1:]:
-        result = result * x + coefficient
+    """Evaluate an even number of coefficients in pairs, which halves the chain of waits."""
+    result, square = x * coefficients[0] + coefficients[1], x * x
+    for at in range(2, len(coefficients), 2):
+        result = result * square + (x * coefficients[at] + coefficients[at + 1])
     return result
 
 

@@ -19,6 +19,8 @@ SAMPLE = np.dtype(
         ("way", "i8"),
         ("mirrored", "i8"),  # Whether left and right are exchanged.
         ("has_gaps", "i8"),  # Whether it may have gaps.
+        ("has_nodata", "i8"),  # Whether its box may have gaps.
+        ("is_padded", "i8"),  # Whether its box reaches past the case.
         ("low", "i8", 3),  # The box's corner in the case,
         ("size", "i8", 3),  # its shape,
         ("strides", "i8", 3),  # and the values to the next channel, slice and row, if any.
@@ -34,6 +36,7 @@ FIELD = np.dtype(
         ("itemsize", "i8"),  # Of its box and its work array.
         ("interpolated", "i8"),  # Whether those are float32 with gaps. Else values are copied.
         ("votes", "i8"),  # Whether it takes the class of most weight.
+        ("may_have_gaps", "i8"),  # Whether a label has voxels that nobody labelled.
         ("first_channel", "i8"),  # Its place among the channels of all fields.
         ("gap", "i8"),  # The bits of a gap in its box,
         ("fill", "i8"),  # and those that it becomes; a float64's if the field is interpolated.
@@ -43,7 +46,7 @@ FIELD = np.dtype(
         ("work", "i8"),  # Where its work array is in `Scratch.work`, or -1 if the output is it.
         ("output_itemsize", "i8"),
         ("is_brain_float", "i8"),  # Whether an output of 16-bit floats is bfloat16.
-        ("channels_last", "i8"),
+        ("interleaved", "i8"),  # With channels last: how many values each voxel of the output has.
     ]
 )
 """One output of a batch."""
@@ -79,6 +82,10 @@ class Program(NamedTuple):
     size: np.ndarray
     bend_scale: np.ndarray
     """The voxels between the control points of an elastic displacement, on each axis."""
+    may_separate: bool
+    """Whether every field can be resampled by `zoom`, which votes only among bytes."""
+    takes_nearest: bool
+    """Whether any channel needs the nearest voxel."""
 
 
 class Scratch(NamedTuple):
@@ -88,6 +95,6 @@ class Scratch(NamedTuple):
     """Each field's channels in turn, and then room for one more slice and row of any type."""
     work: np.ndarray
     spare: np.ndarray
-    """Room for `filters.SPARE_COPIES` of the largest channel that is filtered."""
+    """Room for `filters.SPARE_COPIES` of the largest channel that is filtered, or for cells."""
     places: np.ndarray
     """One `locate.PLACES`, at the start of a line of the cache."""
