@@ -8,7 +8,7 @@ import numpy as np
 
 from chunkify.augment.intensity import Blur, IntensityStep, LowResolution
 from chunkify.augment.kernel.filters import SPARE_COPIES
-from chunkify.augment.kernel.tables import FIELD, INTENSITY_STEP, INTO_BOX, Scratch
+from chunkify.augment.kernel.tables import FIELD, INTENSITY_STEP, INTO_BOX, Program, Scratch
 from chunkify.augment.pipeline import Pipeline
 from chunkify.augment.placement import Placer, Sites
 from chunkify.augment.spatial import ResizedCrop, SpatialStep
@@ -18,8 +18,10 @@ from chunkify.native.processor import LINE
 from chunkify.numeric.counters import scramble
 from chunkify.runtime.sizes import MIB, format_size
 from chunkify.store.format.index import Index
-from chunkify.store.format.outputs import BFLOAT16, Op, Output, bits_of
+from chunkify.store.format.outputs import BFLOAT16, Op, Output, Rows, bits_of
+from chunkify.store.format.records import in_3d
 from chunkify.store.format.schema import FieldSpec
+from chunkify.store.read.steps import Steps
 
 BOX_BYTES, BOX_WINDOWS = 1024 * MIB, 24
 """A sample may decode so many bytes, or so many times its window if that is more."""
@@ -69,6 +71,34 @@ class Augmentation:
         self.scratches: list[Scratch] = []
         """The memory that no thread is using at present."""
         self._filters = any(isinstance(step, Blur | LowResolution) for step in pipeline)
+        self._programs: dict[bool, tuple[Program, list[Steps]]] = {}
+
+    def program(self, native: bool) -> Program:
+        """Return the kernel's tables, which all epochs share."""
+        if native not in self._programs:
+            self._programs.setdefault(native, self._make_program(native))
+        return self._programs[native][0]
+
+    def _make_program(self, native: bool) -> tuple[Program, list[Steps]]:
+        """Return the tables, and the steps that hold what they point to."""
+        ways = [(self.into_window, rows) for rows in (Rows.PACKED, Rows.REVERSED, Rows.STRIDED)]
+        ways.append((self.into_box, Rows.PACKED))
+        steps = [Steps(self.index, to, [rows] * len(to), native) for to, rows in ways]
+        is_copied, votes = self.fields["interpolated"] == 0, self.fields["votes"] != 0
+        has_wide_votes = (is_copied & votes & (self.fields["itemsize"] > 1)).any()
+        has_layers = self.class_layers.any()
+        program = Program(
+            np.stack([way.table for way in steps]),
+            self.fields,
+            self.intensity_steps,
+            self.step_applies,
+            self.class_layers,
+            np.array(in_3d(self.size)),
+            self.placer.bend_scale,
+            may_separate=not (has_wide_votes or (has_layers and votes.any())),
+            takes_nearest=bool(has_wide_votes or has_layers or (is_copied & ~votes).any()),
+        )
+        return program, steps
 
     def place(self, sites: Sites, seeds: np.ndarray) -> np.ndarray:
         """A `SAMPLE` for each window."""

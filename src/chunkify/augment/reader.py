@@ -8,14 +8,11 @@ import numpy as np
 from chunkify.augment.kernel.batch import augment, request_for
 from chunkify.augment.kernel.finish import finish
 from chunkify.augment.kernel.locate import PLACES
-from chunkify.augment.kernel.tables import INTO_BOX, Program, Scratch
+from chunkify.augment.kernel.tables import INTO_BOX, Scratch
 from chunkify.augment.program import Augmentation
 from chunkify.native.processor import aligned_bytes
-from chunkify.store.format.outputs import Rows
-from chunkify.store.format.records import in_3d
 from chunkify.store.kernel.reshape import reshape
 from chunkify.store.read.reader import STREAM_BYTES, Reader
-from chunkify.store.read.steps import Steps
 
 
 class AugmentingReader(Reader):
@@ -28,31 +25,7 @@ class AugmentingReader(Reader):
         index = augmentation.index
         super().__init__(index, augmentation.into_box, hold_files=True)
         self._augmentation, self._scratches = augmentation, augmentation.scratches
-        ways = [
-            *(
-                (augmentation.into_window, rows)
-                for rows in (Rows.PACKED, Rows.REVERSED, Rows.STRIDED)
-            ),
-            (augmentation.into_box, Rows.PACKED),
-        ]
-        self._ways = [Steps(index, to, [rows] * len(to), self.native) for to, rows in ways]
-        fields = augmentation.fields
-        is_copied = fields["interpolated"] == 0
-        has_wide_votes = (is_copied & (fields["votes"] != 0) & (fields["itemsize"] > 1)).any()
-        has_layers = augmentation.class_layers.any()
-        self._program = Program(
-            np.stack([steps.table for steps in self._ways]),
-            augmentation.fields,
-            augmentation.intensity_steps,
-            augmentation.step_applies,
-            augmentation.class_layers,
-            np.array(in_3d(augmentation.size)),
-            augmentation.placer.bend_scale,
-            may_separate=not (has_wide_votes or (has_layers and fields["votes"].any())),
-            takes_nearest=bool(
-                has_wide_votes or has_layers or (is_copied & (fields["votes"] == 0)).any()
-            ),
-        )
+        self._program = augmentation.program(self.native)
 
     def read_samples(
         self, samples: np.ndarray, arrays: Sequence[np.ndarray], reshapes: np.ndarray

@@ -4,7 +4,10 @@ Left alone, numba optimises and emits a helper again at every level of its calle
 of a first start. This relies on numba's private names. Without them, it compiles as it always does.
 """
 
+import contextlib
 import functools
+import gc
+from collections.abc import Iterator
 from typing import Any
 
 _NEEDED = ("finalize", "_get_module_for_linking", "get_pointer_to_function", "codegen")
@@ -30,9 +33,22 @@ def _pipeline(stays_apart: bool) -> type:
     class Pipeline(Compiler):
         def compile_extra(self, function: Any) -> Any:
             self.state.library = library(self.state.targetctx.codegen(), function.__qualname__)
-            return super().compile_extra(function)
+            with _without_collecting():
+                return super().compile_extra(function)
 
     return Pipeline
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Pause the garbage collector, which would go over all of torch's objects again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _WithoutEngine:

@@ -209,6 +209,32 @@ def _emit_gather_pairs(builder: Any, base: Any, places: Any) -> tuple[Any, Any]:
     return builder.shuffle_vector(*halves, left), builder.shuffle_vector(*halves, right)
 
 
+def _emit_gather_fours(builder: Any, base: Any, places: Any) -> tuple[Any, ...]:
+    """Load each lane's four floats at once, and transpose them within 128 bits."""
+    four, starts = ir.VectorType(ir.FloatType(), 4), range(0, LANES, 4)
+
+    def shuffled(a: Any, b: Any, order: list[int]) -> Any:
+        return builder.shuffle_vector(a, b, ir.VectorType(_I32, len(order))(order))
+
+    def row(first_lane: int) -> Any:
+        offsets = (builder.shl(_place(builder, places, first_lane + at), _I64(2)) for at in starts)
+        parts = [_load(builder, builder.add(base, offset), four) for offset in offsets]
+        while len(parts) > 1:
+            order = list(range(2 * parts[0].type.count))
+            parts = [shuffled(a, b, order) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
+
+    def mixed(a: Any, b: Any, *order: int) -> Any:
+        return shuffled(a, b, [start + at for start in starts for at in order])
+
+    a, b, c, d = map(row, range(4))
+    columns = []
+    for at in (0, 2):
+        woven = [mixed(*pair, at, LANES + at, at + 1, LANES + at + 1) for pair in ((a, b), (c, d))]
+        columns += [mixed(*woven, n, n + 1, LANES + n, LANES + n + 1) for n in (0, 2)]
+    return tuple(columns)
+
+
 def _emit_gather_shorts(builder: Any, base: Any, places: Any) -> Any:
     shorts = ir.VectorType(_I16, LANES)(ir.Undefined)
     for lane in range(LANES):
@@ -279,6 +305,8 @@ load_some = _fixed(_FLOATS(_ADDRESS, _COUNT), _emit_load_some)
 store_some = _fixed(types.none(_ADDRESS, _COUNT, _FLOATS), _emit_store_some)
 gather_pairs = _fixed(types.UniTuple(_FLOATS, 2)(_ADDRESS, _ADDRESS), _emit_gather_pairs)
 """From an array of floats and the address of int32 places in it: the values there, and after."""
+gather_fours = _fixed(types.UniTuple(_FLOATS, 4)(_ADDRESS, _ADDRESS), _emit_gather_fours)
+"""Likewise, with the three values after each."""
 gather_shorts = _fixed(_INTS(_ADDRESS, _ADDRESS), _emit_gather_shorts)
 """Likewise from an array of bytes, with each two as one number."""
 store_bytes = _fixed(

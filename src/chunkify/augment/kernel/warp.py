@@ -12,7 +12,7 @@ from chunkify.augment.kernel.locate import STRETCH, bend_stretch, locate, prefet
 from chunkify.augment.kernel.tables import Program, Scratch
 from chunkify.augment.kernel.tiles import TILE, tile_class
 from chunkify.augment.kernel.votes import find_cells
-from chunkify.augment.kernel.zoom import NO_GAPS, SOURCES_GAPS, Axis, axis_of, resample
+from chunkify.augment.kernel.zoom import NO_GAPS, SOURCES_GAPS, Axes, Axis, axis_of, resample
 from chunkify.augment.kernel.zoom_classes import zoom_classes
 from chunkify.native.jit import inlined_jit, jit, lean_jit
 from chunkify.native.memory import address_of, peek64
@@ -61,19 +61,7 @@ def is_separable(program: Program, sample: Any) -> bool:
 
 @jit
 def _zoom(program: Program, sample: Any, works: np.ndarray, scratch: Scratch) -> None:
-    size = program.size
-    plain = smoothed = (
-        _axis(program, sample, 0, 1.0),
-        _axis(program, sample, 1, 1.0),
-        _axis(program, sample, 2, 1.0),
-    )
-    if is_smoothed(sample):
-        widths = sample.smoothing
-        smoothed = (
-            _axis(program, sample, 0, widths[0]),
-            _axis(program, sample, 1, widths[1]),
-            _axis(program, sample, 2, widths[2]),
-        )
+    size, smoothed = program.size, _axes(program, sample, True)
     box, gaps = address_of(scratch.boxes), SOURCES_GAPS if sample.has_nodata else NO_GAPS
     for number in range(len(works)):
         field = program.fields[number]
@@ -85,15 +73,26 @@ def _zoom(program: Program, sample: Any, works: np.ndarray, scratch: Scratch) ->
                 cells = address_of(scratch.spare) if _has_cells(field) else 0
                 if cells:
                     find_cells(cells, box, sample.strides[0], sample.strides[1], sample.strides[2])
+                plain = _axes(program, sample, False) if is_smoothed(sample) else smoothed
                 fill, queue = _fill_of(field, sample), scratch.places[0].queue
                 zoom_classes(box, cells, field, sample, plain, fill, queue, out)
             box += field.itemsize * sample.strides[0]
 
 
 @jit
-def _axis(program: Program, sample: Any, axis: int, half_width: float) -> Axis:
+def _axes(program: Program, sample: Any, smooths: bool) -> Axes:
+    return (
+        _axis(program, sample, 0, smooths),
+        _axis(program, sample, 1, smooths),
+        _axis(program, sample, 2, smooths),
+    )
+
+
+@jit
+def _axis(program: Program, sample: Any, axis: int, smooths: bool) -> Axis:
     start, step = sample.matrix[axis, 3], sample.matrix[axis, axis]
-    return axis_of(program.size[axis], sample.size[axis], start, step, filters.tent(half_width))
+    kernel = filters.tent(sample.smoothing[axis] if smooths else 1.0)
+    return axis_of(program.size[axis], sample.size[axis], start, step, kernel)
 
 
 @inlined_jit

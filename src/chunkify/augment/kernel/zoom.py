@@ -21,6 +21,7 @@ from chunkify.native.jit import inlined_jit, jit, lean_jit, loop_jit
 from chunkify.native.memory import address_of, peek32, poke32
 from chunkify.native.processor import LANES
 from chunkify.native.vectors import (
+    gather_fours,
     gather_pairs,
     load,
     load_some,
@@ -188,7 +189,10 @@ def _gather_row(
             store(out + at, _gathered(row, places + at, weights + at, step, 2))
     elif taps == 4:
         for at in range(0, FLOAT * whole, FLOAT * LANES):
-            store(out + at, _gathered(row, places + at, weights + at, step, 4))
+            base, second, third, fourth = gather_fours(row, places + at)
+            value = base + (second - base) * load(weights + at + step)
+            value += (third - base) * load(weights + at + 2 * step)
+            store(out + at, value + (fourth - base) * load(weights + at + 3 * step))
     else:
         whole = 0
     for first in range(whole, count, LANES):
