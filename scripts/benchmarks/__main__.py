@@ -11,16 +11,22 @@ from benchmarks import (
     maps,
     predicting,
     race,
+    realistic,
     remote,
     report,
     sweep,
     training,
+    waiting,
 )
 from benchmarks.timing import isolated
 
 SECTIONS = {
     section.__name__: section
     for section in (
+        realistic.realistic,
+        realistic.options,
+        waiting.starting,
+        waiting.resampling,
         augmented.augmented,
         accuracy.accuracy,
         race.warm,

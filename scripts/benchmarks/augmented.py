@@ -1,22 +1,16 @@
 """Time per augmented sample, for chunkify and the peers, measured in many short turns."""
 
-import contextlib
 import functools
-import multiprocessing
-import os
-import time
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from unittest import mock
 
 import chunkify
-from benchmarks import data
+from benchmarks import data, turns
 from benchmarks.timing import isolated, warm_cache
+from benchmarks.turns import Times, Turn
 from chunkify import augment as A
 
 TURNS = 12
-OURS, AVX2, TWO_THREADS = "PatchLoader", "PatchLoader, AVX2", "PatchLoader, two threads"
 STEPS = {
     "A": "nnunet",
     "B": [
@@ -30,10 +24,6 @@ PEERS = {
     "B": ("SimpleITK",),
     "C": ("OpenCV", "OpenCV, a band at a time"),
 }
-_WITHOUT_PAGE_FAULTS = {
-    f"MALLOC_{name}_": str(1 << 30) for name in ("TOP_PAD", "MMAP_THRESHOLD", "TRIM_THRESHOLD")
-}
-_ONLY_AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
 
 
 @dataclass(frozen=True)
@@ -78,7 +68,7 @@ def _peers_folder(work: Path, race: Race) -> Path:
     return data.made(work / f"{race.job.name}-{race.steps}", write)
 
 
-def _peer(work: Path, race: Race, name: str) -> Callable[[], None]:
+def _peer(work: Path, race: Race, name: str) -> Turn:
     import blosc2
 
     from benchmarks import augment_peers as peers
@@ -94,79 +84,30 @@ def _peer(work: Path, race: Race, name: str) -> Callable[[], None]:
     build = builders.get(name) or functools.partial(peers.opencv, planar=name != "OpenCV")
     sample = build(cases, race.job.window[0])
 
-    def turn() -> None:
+    def turn() -> int:
         for _ in range(race.theirs):
             sample()
+        return race.theirs
 
     return turn
 
 
-def _ours(work: Path, race: Race, threads: int) -> Callable[[], None]:
+def _ours(work: Path, race: Race, threads: int) -> Turn:
     from chunkify.torch import PatchLoader
 
     path, windows = work / f"{race.job.name}.zarr", chunkify.RandomWindows(race.ours * threads)
     options = {"normalize": "zscore", "augment": STEPS[race.steps], "threads": threads, "seed": 0}
     loader = PatchLoader(path, windows, race.job.batch, **options)
     warm_cache(path)
-
-    def turn() -> None:
-        for _ in loader:
-            pass
-
-    return turn
+    return turns.epoch_of(loader)
 
 
-def _serve(pipe, work: Path, race: Race, name: str) -> None:
-    """Run a turn whenever asked, and reply with the CPU and wall-clock ms per sample."""
-    threads, is_peer = 2 if name == TWO_THREADS else 1, name in PEERS[race.steps]
-    turn = _peer(work, race, name) if is_peer else _ours(work, race, threads)
-    samples = race.theirs if is_peer else race.ours * threads
-    while pipe.recv():
-        processor, clock = time.process_time(), time.perf_counter()
-        turn()
-        seconds = time.process_time() - processor, time.perf_counter() - clock
-        pipe.send([1000 * elapsed / samples for elapsed in seconds])
-
-
-@contextlib.contextmanager
-def _contender(work: Path, race: Race, name: str) -> Iterator[Callable[[], list[float]]]:
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    variables = _WITHOUT_PAGE_FAULTS if name in PEERS[race.steps] else {}
-    process = context.Process(target=_serve, args=(theirs, work, race, name))
-    with mock.patch.dict(os.environ, _ONLY_AVX2 if name == AVX2 else variables):
-        process.start()
-    theirs.close()
-
-    def turn() -> list[float]:
-        ours.send(True)
-        return ours.recv()
-
-    turn(), turn()  # Compiling; and nnU-Net's blur times itself for each size of kernel.
-    yield turn
-    ours.send(False)
-    process.join()
-
-
-def run_race(work: Path, race: Race, turns: int = TURNS) -> dict[str, dict[str, float]]:
-    with contextlib.ExitStack() as stack:
-        names = *PEERS[race.steps], OURS, AVX2, TWO_THREADS
-        contenders = {name: stack.enter_context(_contender(work, race, name)) for name in names}
-        rounds = [{name: turn() for name, turn in contenders.items()} for _ in range(turns)]
-    return {
-        name: {
-            kind: sum(times[name][at] for times in rounds) / turns
-            for at, kind in enumerate(("processor", "clock"))
-        }
-        for name in names
-    }
-
-
-def augmented(work: Path) -> dict:
+def augmented(work: Path) -> dict[str, Times]:
     results = {}
     for title, race in RACES.items():
         isolated(_peers_folder, work, race)
         data.converted(work, race.job)
-        results[title] = run_race(work, race)
+        peers = {name: turns.peer(_peer, work, race, name) for name in PEERS[race.steps]}
+        results[title] = turns.race(peers | turns.ours(_ours, work, race), TURNS)
         print(title, results[title], flush=True)
     return results

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from benchmarks.augmented import AVX2, OURS, TWO_THREADS
 from benchmarks.peers import COMPRESSED
+from benchmarks.turns import AVX2, OURS, TWO_THREADS
 from chunkify.geometry.boxes import format_shape
 from chunkify.runtime.sizes import format_size
 
@@ -37,6 +37,29 @@ def _augmented(results: dict) -> str:
             rows.append([title, peer, f"{theirs:.3g}", *figures, f"{threads:.2f}"])
     header = ["Job", "Peer", "Its ms", "`PatchLoader`", "Ratio", "With AVX2", "Ratio"]
     return _table([*header, "Two threads ÷ one"], rows)
+
+
+def _options(results: dict) -> str:
+    plain = results["none"]["processor"]
+    rows = [
+        [name, f"{times['processor']:.3g}", f"{times['processor'] / plain:.2f}"]
+        for name, times in results.items()
+    ]
+    return _table(["Option", "ms a sample", "÷ none"], rows)
+
+
+def _starting(results: dict) -> str:
+    first, later = results["first"], results["later"]
+    row = [f"{first:.1f} s", f"{later:.1f} s", f"{first / later:.1f}"]
+    return _table(["The first time", "Later", "Ratio"], [row])
+
+
+def _resampling(results: dict) -> str:
+    rows = [
+        [method, f"{theirs:.2f} s", f"{ours:.2f} s", f"{ours / theirs:.2f}"]
+        for method, (theirs, ours) in ((key, own.values()) for key, own in results.items())
+    ]
+    return _table(["Method", "`SimpleITK.Resample`", "All of `convert`", "Ratio"], rows)
 
 
 def _accuracy(results: dict) -> str:
@@ -237,17 +260,23 @@ def _large(results: dict) -> str:
 def _chart(results: dict) -> None:
     import matplotlib.figure
 
-    titles = {"A": "nnU-Net's steps", "B": "Every sample warped", "C": "Chips, 4 x 256²"}
-    figure = matplotlib.figure.Figure((10, 2.2), layout="constrained")
-    for axes, (job, times) in zip(figure.subplots(1, len(results)), results.items(), strict=True):
-        rates: dict[str, float] = {}
-        for name in (*(name for name in times if not name.startswith(OURS)), OURS):
-            short = "chunkify" if name == OURS else name.partition(",")[0]  # A peer at its best.
-            rates[short] = max(rates.get(short, 0), 1000 / times[name]["processor"])
+    titles = {
+        "brats": "Four MRI channels, 128³",
+        "totalseg": "CT with many classes, 128³",
+        "aniso": "Thick CT, 28 x 256 x 256",
+        "slices": "CT slices, 512²",
+    }
+    figure = matplotlib.figure.Figure((10, 2.4), layout="constrained")
+    for axes, job in zip(figure.subplots(1, len(titles)), titles, strict=True):
+        rates = {
+            "chunkify" if name == OURS else name.replace(", ", ",\n"): 1000 / times["processor"]
+            for name, times in results[job].items()
+            if name not in (AVX2, TWO_THREADS)
+        }
         colours = ["#a3abb8"] * (len(rates) - 1) + ["#1f6fde"]
         drawn = axes.bar(list(rates), list(rates.values()), color=colours)
         axes.bar_label(drawn, list(map(_number, rates.values())), padding=2, fontsize=9)
-        axes.set_title(titles[job[0]] + job[1:].replace(" ", ", "), fontsize=9)
+        axes.set_title(titles[job], fontsize=9)
         axes.set(yticks=[], ylim=(0, max(rates.values()) * 1.2))
         axes.spines[["top", "right", "left"]].set_visible(False)
         axes.tick_params(length=0, labelsize=8)
@@ -257,6 +286,10 @@ def _chart(results: dict) -> None:
 
 def write(section: str, results: dict) -> None:
     writers = {
+        "realistic": _augmented,
+        "options": _options,
+        "starting": _starting,
+        "resampling": _resampling,
         "augmented": _augmented,
         "accuracy": _accuracy,
         "warm": _warm,
@@ -274,5 +307,5 @@ def write(section: str, results: dict) -> None:
     page.write_text(
         marked.sub(lambda found: f"{found[1]}{text}\n{found[2]}", page.read_text("utf-8")), "utf-8"
     )
-    if section == "augmented":
+    if section == "realistic":
         _chart(results)
