@@ -59,6 +59,15 @@ def test_any_options_equal_numpy_and_torch_on_the_plain_batch(seed, read_path):
         np.testing.assert_array_equal(np.moveaxis(own, -1 if last else 1, 1), right)
 
 
+@pytest.mark.parametrize("dtype", ["i1", "i2", "i4"])
+def test_negative_classes_are_renumbered(dtype, read_path):
+    label = np.array([-128, -1, 0, 1, 127], dtype)[noise(16, 64, high=6) - 1]
+    label[:4], label[4:8] = -1, 127
+    store = convert(image=npy("i.npy", noise(16, 64)), label=npy("l.npy", label), patch=(16, 64))
+    found = batch_of(store, None, 1, label_map={-1: 7, -128: 0})["label"][0, 0]
+    np.testing.assert_array_equal(found, np.select([label == -1, label == -128], [7, 0], label))
+
+
 def cropped(sample):
     return sample | {"label": sample["label"][:, :, 4:12]}
 

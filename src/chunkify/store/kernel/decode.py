@@ -53,9 +53,11 @@ def read(access: Access, request: Request, targets: np.ndarray, progress: np.nda
             return 0
         chunk_bytes = max(chunk_bytes, _chunk_bytes(planned.pieces, n))
         run_bytes = max(run_bytes, length)
-    memory = np.empty(chunk_bytes + run_bytes, np.uint8)
+    memory = np.empty(2 * chunk_bytes + run_bytes, np.uint8)
     scratch = _Scratch(progress, np.zeros(1, ARGUMENTS), memory)
-    progress[0].decoded, progress[0].run = address_of(memory), address_of(memory) + chunk_bytes
+    progress[0].decoded = address_of(memory)
+    progress[0].translated = address_of(memory) + chunk_bytes
+    progress[0].run = address_of(memory) + 2 * chunk_bytes
     pad(access.tables, request, targets, scratch.arguments)
     _decode(access, request.steps, planned, targets, scratch)
     return len(planned.pieces)

@@ -13,6 +13,7 @@ from chunkify.store.kernel.tables import CONSTANT, Request, Tables
 
 _SIGNED = tuple(dtype.kind == "i" for dtype in DTYPES)
 _PARAMETER_BYTES = PARAMETERS.itemsize
+_EACH_BYTE = 0x0101010101010101
 _PAIR_BYTES = 16  # A class and its new number.
 
 
@@ -34,7 +35,10 @@ def write_piece(piece: Any, step: Any, target: Any, progress: Any, arguments: An
     channel = piece.case * step.all_channels + step.first_channel + piece.at[0]
     arguments.parameters = step.parameters + channel * _PARAMETER_BYTES
     arguments.fill, arguments.stream = step.fill, target.stream
-    if step.classes:
+    if step.byte_table and _translate(arguments, step, piece.type_code, progress.translated):
+        arguments.planes[0] = progress.translated
+        call_int(step.byte_copier, address_of(arguments))
+    elif step.classes:
         _renumber(arguments, step, piece.type_code)
     else:
         call_int(peek64(step.converters + 8 * piece.type_code), address_of(arguments))
@@ -84,18 +88,13 @@ def _renumber(arguments: Any, step: Any, type_code: int) -> None:
         # Nodata is the first of a channel's parameters.
         nodata = np.int64(peek64(arguments.parameters + c * _PARAMETER_BYTES)).view(np.float64)
         previous, number, known = 0, 0, False
-        by_table = step.byte_table != 0 and -1 <= arguments.target_steps[3] <= 1
-        by_table &= itemsize > 1 or not spare_bits  # A signed byte may be negative.
-        if by_table and 0 <= nodata < 256:
-            by_table = peek8(step.byte_table + int(nodata)) == step.fill
         for z in range(arguments.counts[1]):
             for y in range(arguments.counts[2]):
                 source, target = 0, arguments.target
                 for axis, at in enumerate((c, z, y)):
                     source += at * arguments.source_steps[axis]
                     target += at * arguments.target_steps[axis]
-                done = _renumber_words(arguments, step, source, target, itemsize) if by_table else 0
-                for x in range(done, arguments.counts[3]):
+                for x in range(arguments.counts[3]):
                     bits = 0
                     for byte in range(itemsize):
                         bits |= peek8(arguments.planes[byte] + source + x) << 8 * byte
@@ -109,21 +108,30 @@ def _renumber(arguments: Any, step: Any, type_code: int) -> None:
                         poke64(target + x * arguments.target_steps[3], number)
 
 
-@inlined_jit
-def _renumber_words(arguments: Any, step: Any, source: int, target: int, itemsize: int) -> int:
-    """Convert a row eight values at a time, while they are below 256. Return how many are done."""
-    backwards, table = arguments.target_steps[3] < 0, step.byte_table
-    previous, result = 0, peek8(table) * 0x0101010101010101
-    for x in range(0, arguments.counts[3] - 7, 8):
+@lean_jit
+def _translate(arguments: Any, step: Any, type_code: int, target: int) -> bool:
+    """Apply `label_map` to all from a piece's first value to its last, if each fits a byte.
+
+    Labels come in runs, so eight values like the last eight are not looked up.
+    """
+    itemsize, span = ITEMSIZES[type_code], arguments.counts[3]
+    for axis in range(3):
+        span += (arguments.counts[axis] - 1) * arguments.source_steps[axis]
+    low_bytes, table = arguments.planes[0], step.byte_table
+    previous, previous_signs, result = 0, 0, peek8(table) * _EACH_BYTE
+    for place in range(0, span if span >= 8 else 0, 8):
+        at = min(place, span - 8)
+        word, signs = peek64(low_bytes + at), 0
+        if _SIGNED[type_code] and (itemsize == 1 or peek64(arguments.planes[1] + at)):
+            signs = (word >> 7 & _EACH_BYTE) * 255
         for byte in range(1, itemsize):
-            if peek64(arguments.planes[byte] + source + x):
-                return x
-        word = peek64(arguments.planes[0] + source + x)
-        if word != previous:
-            previous = word
-            result = translated(word, table, True) if backwards else translated(word, table, False)
-        poke64(target - x - 7 if backwards else target + x, result)
-    return arguments.counts[3] - arguments.counts[3] % 8
+            if peek64(arguments.planes[byte] + at) != signs:
+                return False
+        if word != previous or signs != previous_signs:
+            previous, previous_signs = word, signs
+            result = translated(word, table + (256 if signs else 0))
+        poke64(target + at, result)
+    return span >= 8
 
 
 @lean_jit

@@ -131,17 +131,17 @@ def look_up(target: int, source: int, count: int, table: int) -> None:
     for at in range(0, count - 7, 8):
         word = peek64(source + at)
         if word != previous:
-            previous, result = word, translated(word, table, False)
+            previous, result = word, translated(word, table)
         poke64(target + at, result)
     for at in range(count - count % 8, count):
         poke8(target + at, peek8(table + peek8(source + at)))
 
 
 @inlined_jit
-def translated(word: int, table: int, backwards: bool) -> int:
+def translated(word: int, table: int) -> int:
     result = 0
     for byte in range(8):
-        result |= peek8(table + (word >> 8 * byte & 255)) << 8 * (7 - byte if backwards else byte)
+        result |= peek8(table + (word >> 8 * byte & 255)) << 8 * byte
     return result
 
 

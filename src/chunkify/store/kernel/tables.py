@@ -49,7 +49,8 @@ STEP = np.dtype(
         ("parameters", "i8"),  # The address of `PARAMETERS` for each case and channel.
         ("classes", "i8"),  # The address of the pairs that renumber a label, or 0.
         ("class_count", "i8"),
-        ("byte_table", "i8"),  # The address of the new numbers of 0 to 255, if they are bytes.
+        ("byte_table", "i8"),  # The address of each uint8's and then int8's new byte, or 0.
+        ("byte_copier", "i8"),  # The converter that writes those.
         ("itemsize", "i8"),  # Of the output.
         ("is_valid", "i8"),  # Whether the output is `valid`.
         ("cache", "i8"),  # The address of the slots that keep decoded chunks, or 0.
@@ -108,6 +109,7 @@ PROGRESS = np.dtype(
         ("run_end", "i8"),
         ("call_room", "i8", ROOM_WORDS),  # For a system call's records.
         ("decoded", "i8"),  # The address of room for one chunk.
+        ("translated", "i8"),  # And for one more, after `label_map`.
         ("planes", "i8", 8),  # Where each byte plane of the current chunk is.
         ("zstd_context", "i8"),
     ]

@@ -105,9 +105,20 @@ class Steps:
             step["classes"] = self._keep(np.ascontiguousarray(output.classes, np.int64))
             step["class_count"] = len(output.classes)
             if output.dtype.itemsize == 1:
-                numbers = dict(output.classes.tolist())
-                table = np.array([numbers.get(n, output.fill) for n in range(256)], np.uint8)
-                step["byte_table"] = self._keep(table)
+                self._describe_byte_table(step, contribution, output, rows)
+
+    def _describe_byte_table(
+        self, step: np.void, contribution: Contribution, output: Output, rows: Rows
+    ) -> None:
+        assert output.classes is not None
+        numbers = dict(output.classes.tolist())
+        nodata = np.unique(contribution.source.parameters["nodata"]).tolist()
+        if any(numbers.get(value, output.fill) != output.fill for value in nodata):
+            return  # One case's nodata is another's class.
+        values = [*range(256), *range(128), *range(-128, 0)]  # Unsigned, and then signed.
+        table = np.array([numbers.get(value, output.fill) for value in values], np.uint8)
+        step["byte_table"] = self._keep(table)
+        step["byte_copier"] = converter(Op.COPY, table.dtype, table.dtype, False, False, rows)
 
     def _converters(self, contribution: Contribution, output: Output, rows: Rows) -> np.ndarray:
         """The converter's address for each stored type that occurs."""
