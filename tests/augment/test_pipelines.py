@@ -217,3 +217,27 @@ def test_a_window_of_one_slice_stays_in_it(size, steps):
     slice_index = batch["start"][:, size.index(1)].reshape(-1, 1, 1, 1, 1)
     for key in ("image", "label"):
         assert np.abs(batch[key] - slice_index)[batch["valid"]].max() < 1e-4
+
+
+@pytest.mark.parametrize("outside", [3, 1000])
+@pytest.mark.parametrize("warp", [A.Flip(), A.Rotate(30), A.Zoom(0.7, 1.4)], ids=repr)
+def test_a_mask_blanks_the_chosen_channels_after_all_other_steps(outside, warp, read_path):
+    label = np.array([0, 1, outside])[noise(9, 20, 21, high=4) - 1]
+    files = {"image": npy("i.npy", noise(3, 9, 20, 21)), "label": npy("l.npy", label)}
+    store, steps = convert(**files, channel_axis=0), [warp, A.Noise(5), A.Gain(2, 3)]
+    plain = batch_of(store, steps, size=(7, 13, 25), label_fill=outside)
+    mask = A.Mask(outside, channels=[0, 2], becomes=0)
+    masked = batch_of(store, [*steps, mask], size=(7, 13, 25), label_fill=outside)
+    is_outside = plain["label"] == outside
+    is_blanked = is_outside & np.reshape([True, False, True], (3, 1, 1, 1))
+    np.testing.assert_array_equal(masked["image"], np.where(is_blanked, 0, plain["image"]))
+    np.testing.assert_array_equal(masked["label"], np.where(is_outside, 0, plain["label"]))
+
+
+def test_padding_that_is_filled_first_is_like_stored_zeros():
+    values, steps = noise(5, 6, dtype="f4"), [A.Gamma(0.5, 2), A.Blur(1, 2), A.Offset(3)]
+    small = convert(npy("small/a.npy", values), "small.zarr")
+    padded = convert(npy("padded/a.npy", np.pad(values, [(0, 3), (0, 2)])), "padded.zarr")
+    windows = chunkify.ListedWindows(["a"], [(0, 0)])
+    filled = batch_of(small, A.Pipeline(steps, fill_first=True), windows=windows)["image"]
+    np.testing.assert_allclose(filled, batch_of(padded, steps, windows=windows)["image"], 1e-5)

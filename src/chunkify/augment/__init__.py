@@ -4,6 +4,7 @@ Give a loader or a dataset a list of them as `augment=`, or `augment="nnunet"`.
 """
 
 from chunkify.augment.intensity import Blur, Contrast, Gain, Gamma, LowResolution, Noise, Offset
+from chunkify.augment.mask import Mask
 from chunkify.augment.pipeline import Pipeline, nnunet
 from chunkify.augment.spatial import Elastic, Flip, ResizedCrop, Rot90, Rotate, Shift, Zoom
 
@@ -15,6 +16,7 @@ __all__ = [
     "Gain",
     "Gamma",
     "LowResolution",
+    "Mask",
     "Noise",
     "Offset",
     "Pipeline",

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from chunkify.augment.intensity import Blur, Contrast, Gain, Gamma, LowResolution, Noise
+from chunkify.augment.mask import Mask
 from chunkify.augment.spatial import Elastic, Flip, ResizedCrop, Rotate, Zoom
 from chunkify.augment.step import Step
 from chunkify.errors import UsageError, check_choice, shown
@@ -22,6 +23,8 @@ class Pipeline:
         steps: The steps. The spatial ones come first, as one resampling, and then the others.
         labels: `"nearest"` takes the nearest voxel's class, and `"linear"` the class of most
             weight among the neighbours.
+        fill_first: Fill padding and nodata before the intensity steps, which then count and change
+            them as they do real voxels. nnU-Net does so.
 
     Example:
         >>> from chunkify import augment as A
@@ -33,8 +36,12 @@ class Pipeline:
 
     steps: list[Step]
     labels: str
+    fill_first: bool = False
 
-    def __init__(self, steps: Iterable[Step], labels: str = "nearest") -> None:
+    def __init__(
+        self, steps: Iterable[Step], labels: str = "nearest", *, fill_first: bool = False
+    ) -> None:
+        self.fill_first = fill_first
         check_choice("labels", labels, ("nearest", "linear"))
         is_list = isinstance(steps, Iterable) and not isinstance(steps, str)
         self.steps, self.labels = list(steps) if is_list else [steps], labels  # type: ignore[list-item]
@@ -44,7 +51,7 @@ class Pipeline:
                     f"{shown(step)} is no step of chunkify.augment. Give steps such as Flip() or "
                     "Rotate(30), and pass a function or another library's transform as transform=."
                 )
-        for kind in (Elastic, ResizedCrop):
+        for kind in (Elastic, ResizedCrop, Mask):
             if sum(isinstance(step, kind) for step in self.steps) > 1:
                 raise UsageError(f"A pipeline can have one {kind.__name__}. Remove the others.")
 
@@ -61,7 +68,7 @@ def as_pipeline(augment: Augment, size: Shape) -> Pipeline | None:
         check_choice("augment", augment, PRESETS)
         return nnunet(size)
     if isinstance(augment, Pipeline):
-        return Pipeline(augment.steps, augment.labels)
+        return Pipeline(augment.steps, augment.labels, fill_first=augment.fill_first)
     return None if augment is None else Pipeline(augment)
 
 

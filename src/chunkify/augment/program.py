@@ -8,7 +8,15 @@ import numpy as np
 
 from chunkify.augment.intensity import Blur, IntensityStep, LowResolution
 from chunkify.augment.kernel.filters import SPARE_COPIES
-from chunkify.augment.kernel.tables import FIELD, INTENSITY_STEP, INTO_BOX, Program, Scratch
+from chunkify.augment.kernel.tables import (
+    FIELD,
+    INTENSITY_STEP,
+    INTO_BOX,
+    Masking,
+    Program,
+    Scratch,
+)
+from chunkify.augment.mask import Mask
 from chunkify.augment.pipeline import Pipeline
 from chunkify.augment.placement import Placer, Sites
 from chunkify.augment.spatial import ResizedCrop, SpatialStep
@@ -18,7 +26,7 @@ from chunkify.native.processor import LINE
 from chunkify.numeric.counters import scramble
 from chunkify.runtime.sizes import MIB, format_size
 from chunkify.store.format.index import Index
-from chunkify.store.format.outputs import BFLOAT16, Op, Output, Rows, bits_of
+from chunkify.store.format.outputs import BFLOAT16, Op, Output, Rows, bits_of, fits
 from chunkify.store.format.records import in_3d
 from chunkify.store.format.schema import FieldSpec
 from chunkify.store.read.steps import Steps
@@ -66,6 +74,10 @@ class Augmentation:
         for field, key in zip(self.fields, outputs, strict=True):
             layers = specs[key].class_layers if key in specs else ()
             self.class_layers[[field["first_channel"] + at for at in layers]] = True
+        self._masking, self._blanked = Masking(-1, 0, 0), np.zeros_like(self.class_layers)
+        for step in pipeline:
+            if isinstance(step, Mask):
+                self._describe_mask(step, outputs, next(iter(labels), None))
         self._voxel_bytes = int(self.fields["channels"] @ self.fields["itemsize"])
         self.intensity_steps, self.step_applies = self._intensity_tables(list(outputs))
         self.scratches: list[Scratch] = []
@@ -93,6 +105,9 @@ class Augmentation:
             self.intensity_steps,
             self.step_applies,
             self.class_layers,
+            self._blanked,
+            self._masking,
+            bool(self._pipeline.fill_first),
             np.array(in_3d(self.size)),
             self.placer.bend_scale,
             may_separate=not (has_wide_votes or (has_layers and votes.any())),
@@ -187,6 +202,24 @@ class Augmentation:
             self._work_bytes += round_up(size, LINE)
         self.into_window.append(into_window)
         self.into_box.append(into_box)
+
+    def _describe_mask(self, step: Mask, outputs: Mapping[str, Output], label: str | None) -> None:
+        if label is None or outputs[label].channels > 1:
+            raise UsageError(
+                f"{step!r} needs a label of class numbers. Load one, or drop the step."
+            )
+        numbers = int(step.outside), int(step.outside if step.becomes is None else step.becomes)
+        if not fits(numbers, outputs[label].dtype):
+            raise UsageError(
+                f"{step!r} names a number that {label} cannot have: it is {outputs[label].dtype} "
+                "in a batch. Give the numbers that label_map= and label_fill= make."
+            )
+        self._masking = Masking(list(outputs).index(label), *numbers)
+        images = [spec.name for spec in self.index.schema.images]
+        for field, key in zip(self.fields, outputs, strict=True):
+            if key in images:
+                first, count = field["first_channel"], field["channels"]
+                self._blanked[first : first + count] = step._blanks(count)
 
     def _no_class(self, label: FieldSpec, output: Output) -> int | None:
         """A number that can stand for a label's gaps, so that they get no weight."""

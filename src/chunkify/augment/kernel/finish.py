@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.augment.kernel import intensity
+from chunkify.augment.kernel import intensity, mask
 from chunkify.augment.kernel.intensity import Scale
 from chunkify.augment.kernel.tables import INTO_BOX, Program, Scratch
 from chunkify.augment.kernel.warp import warp
@@ -68,21 +68,22 @@ def finish(
     works, voxels = work_addresses(program, outputs, row, scratch), size[0] * size[1] * size[2]
     if sample.way == INTO_BOX:
         warp(program, sample, works, scratch)
+    for number in range(len(works) if sample.mirrored else 0):
+        _swap(works[number], program.fields[number], voxels)
+    masking = program.masking
     for number in range(len(works)):
         field, work = program.fields[number], works[number]
         for channel in range(field.channels if field.interpolated else 0):
             values = work + channel * voxels * field.itemsize
-            scale = Scale(0.0, 1.0, 0.0)
-            if not program.class_layers[field.first_channel + channel]:
-                scale = _apply_intensity_steps(program, sample, number, channel, values, scratch)
-            fills = sample.has_gaps and field.output_itemsize <= field.itemsize
-            if fills or scale.origin or scale.gain != 1 or scale.base:
-                fill = np.int64(field.fill).view(np.float64) if fills else np.nan
-                intensity.settle(values, voxels, scale, fill)
-        if sample.mirrored:
-            _swap(work, field, voxels)
+            _finish_channel(program, sample, number, channel, values, scratch)
+            if program.blanked[field.first_channel + channel]:
+                itemsize = program.fields[masking.label].itemsize
+                mask.blank(values, works[masking.label], itemsize, masking.outside, voxels)
         if field.work >= 0:
             _write_output(work, field, voxels, _output(program, outputs, number, row), scratch)
+    if masking.outside != masking.becomes:  # A label of one channel has no other work array.
+        itemsize = program.fields[masking.label].itemsize
+        mask.renumber(works[masking.label], itemsize, masking.outside, masking.becomes, voxels)
 
 
 @lean_jit
@@ -94,20 +95,30 @@ def is_read_again(program: Program, sample: Any, number: int) -> bool:
             drawn = intensity.draw(program.intensity_steps[step], sample.seed, channel)
             if program.step_applies[step, number] and drawn.applies:
                 return True
-    return sample.way == INTO_BOX or field.work >= 0 or sample.has_gaps != 0
+    is_masked = program.masking.label >= 0
+    return sample.way == INTO_BOX or field.work >= 0 or sample.has_gaps != 0 or is_masked
 
 
 @jit
-def _apply_intensity_steps(
-    program: Program, sample: Any, field: int, channel: int, values: int, scratch: Scratch
-) -> Scale:
-    scale, has_gaps, spare = Scale(0.0, 1.0, 0.0), sample.has_gaps != 0, address_of(scratch.spare)
-    for number in range(len(program.intensity_steps)):
-        step = program.intensity_steps[number]
-        drawn = intensity.draw(step, sample.seed, program.fields[field].first_channel + channel)
-        if drawn.applies and program.step_applies[number, field]:
-            scale = intensity.apply(step, drawn, values, scale, program.size, has_gaps, spare)
-    return scale
+def _finish_channel(
+    program: Program, sample: Any, number: int, channel: int, values: int, scratch: Scratch
+) -> None:
+    """Apply the intensity steps to one channel of a field, and fill its gaps."""
+    field, size, spare = program.fields[number], program.size, address_of(scratch.spare)
+    voxels, overall = size[0] * size[1] * size[2], field.first_channel + channel
+    scale, has_gaps = Scale(0.0, 1.0, 0.0), sample.has_gaps != 0
+    fill = np.int64(field.fill).view(np.float64)
+    for at in range(0 if program.class_layers[overall] else len(program.intensity_steps)):
+        step = program.intensity_steps[at]
+        drawn = intensity.draw(step, sample.seed, overall)
+        if drawn.applies and program.step_applies[at, number]:
+            if has_gaps and program.fills_first:
+                intensity.settle(values, voxels, scale, fill)
+                has_gaps = False
+            scale = intensity.apply(step, drawn, values, scale, size, has_gaps, spare)
+    fills = has_gaps and field.output_itemsize <= field.itemsize
+    if fills or scale.origin or scale.gain != 1 or scale.base:
+        intensity.settle(values, voxels, scale, fill if fills else np.nan)
 
 
 @lean_jit

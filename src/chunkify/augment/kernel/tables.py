@@ -68,6 +68,15 @@ INTENSITY_STEP = np.dtype(
 """One intensity step."""
 
 
+class Masking(NamedTuple):
+    """What a `Mask` does."""
+
+    label: int
+    """The number of that field, or -1 without such a step."""
+    outside: int
+    becomes: int
+
+
 class Program(NamedTuple):
     """The tables that describe a pipeline to the kernel. They are the same for every sample."""
 
@@ -79,6 +88,11 @@ class Program(NamedTuple):
     """Whether each intensity step applies to each field."""
     class_layers: np.ndarray
     """For the channels of all fields, whether each holds classes within an interpolated field."""
+    blanked: np.ndarray
+    """For the same channels, whether a `Mask` blanks each."""
+    masking: Masking
+    fills_first: bool
+    """Whether gaps are filled before the intensity steps."""
     size: np.ndarray
     bend_scale: np.ndarray
     """The voxels between the control points of an elastic displacement, on each axis."""
