@@ -1,8 +1,8 @@
 """Convert volumes, rasters and arrays into compressed Zarr, and read training windows from it.
 
-The names listed here, in `chunkify.augment` and in `chunkify.torch` are the public interface. Every
-other module is internal. Names load on first use, so that reading a store never imports what
-converting needs.
+The names listed here, in `chunkify.augment`, `chunkify.torch` and `chunkify.nnunet` are the public
+interface. Every other module is internal. Names load on first use, so that reading a store never
+imports what converting needs.
 """
 
 import importlib
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from chunkify.loading.loader import Loader
     from chunkify.loading.normalize import Normalize
     from chunkify.reports.preview import preview
+    from chunkify.sampling.drawn import DrawnWindows
     from chunkify.sampling.lattice import CenteredWindows, GridWindows
     from chunkify.sampling.listed import ListedWindows
     from chunkify.sampling.points import PointWindows
@@ -39,6 +40,7 @@ __all__ = [
     "ChunkifyError",
     "ChunkifyWarning",
     "DamagedStoreError",
+    "DrawnWindows",
     "Field",
     "GridWindows",
     "ListedWindows",
@@ -64,6 +66,7 @@ _HOMES = {
     "loading.normalize": ("Normalize",),
     "export.api": ("export",),
     "reports.preview": ("preview",),
+    "sampling.drawn": ("DrawnWindows",),
     "sampling.lattice": ("CenteredWindows", "GridWindows"),
     "sampling.listed": ("ListedWindows",),
     "sampling.points": ("PointWindows",),

@@ -293,3 +293,64 @@ def test_a_wrong_argument_is_told_its_fix(call, fix):
 def test_too_few_blocks_are_pointed_out():
     with pytest.raises(chunkify.UsageError, match="too few blocks"):
         convert(npy("a.npy", noise(30, 30))).split(0.8, 0.2, blocks=20)
+
+
+def with_rarities(*rarities):
+    rows = [f"c{number},{rarity}" for number, rarity in enumerate(rarities)]
+    Path("a.csv").write_text("\n".join(["case,rarity", *rows]))
+    return convert(**pairs(len(rarities))[1], attrs="a.csv")
+
+
+@pytest.mark.parametrize("options", [{}, {"foreground": 1}, {"min_valid": 0.5}], ids=str)
+def test_cases_are_drawn_by_the_weight_in_an_attr(options):
+    windows = RandomWindows(4000, size=2, weight="rarity", seed=0, **options)
+    counts = collections.Counter(everything(with_rarities(1.5, 0, 4.5), windows)["case"])
+    assert counts == pytest.approx({"c0": 1000, "c2": 3000}, abs=90)
+
+
+@pytest.mark.parametrize(
+    ("rarities", "attr", "message"),
+    [
+        ((1, 2), "rarty", "Did you mean 'rarity'"),
+        ((1, -2), "rarity", "c1.* is -2, which is no weight"),
+        ((1, ""), "rarity", "c1.* is empty"),
+        ((0, 0), "rarity", "every case"),
+    ],
+)
+def test_weights_that_are_none_are_refused(rarities, attr, message):
+    with pytest.raises(UsageError, match=message):
+        Loader(with_rarities(*rarities), RandomWindows(4, weight=attr))
+
+
+def anywhere(number, rng):
+    return f"c{number % 3}", rng.integers(-4, 12, 3)
+
+
+def test_drawn_windows_are_endless_seeded_and_resumed():
+    arrays, patterns = pairs()
+    store, windows = convert(**patterns), chunkify.DrawnWindows(anywhere)
+    loader = Loader(store, windows, 2, seed=0)
+    batches = iter(loader)
+    first = [next(batches) for _ in range(3)]
+    state, later = loader.state_dict(), [next(batches) for _ in range(2)]
+    for number, (name, start) in enumerate(windows_of(first)):
+        expected = window(arrays[f"c{number % 3}"][0][None], start, (8, 8, 8))
+        assert name == f"c{number % 3}"
+        np.testing.assert_array_equal(first[number // 2]["image"][number % 2], expected)
+    resumed = Loader(store, windows, 4, seed=0, threads=1)
+    resumed.load_state_dict(state)
+    assert windows_of([next(iter(resumed))]) == windows_of(later)
+
+
+def test_augmentation_reads_only_a_drawn_windows_context():
+    store = convert(npy("a.npy", np.ones((40, 40), "f4")))
+    windows = chunkify.DrawnWindows(lambda *_: ("a", (16, 16)), 1, context=8)
+    [batch] = Loader(store, windows, augment=[chunkify.augment.Zoom(0.5, 0.5)])
+    np.testing.assert_array_equal(batch["image"][0, 0], np.pad(np.ones((4, 4)), 2))
+
+
+@pytest.mark.parametrize("drawn", [None, ("c0", (0, 0)), ("c0", (0.5, 0, 0)), ("c9", (0, 0, 0))])
+def test_a_drawn_window_that_is_none_is_refused(drawn):
+    windows = chunkify.DrawnWindows(lambda *_: drawn, 1)
+    with pytest.raises(chunkify.ChunkifyError, match=r"draw returned|c9"):
+        list(Loader(convert(**pairs()[1]), windows))

@@ -13,7 +13,7 @@ from chunkify.loading.samples import SampleOptions, SampleSpec
 from chunkify.loading.transforms import Transform
 from chunkify.numeric.counters import key_of, scramble
 from chunkify.numeric.grouping import rows_by_value
-from chunkify.sampling.regions import readable_around
+from chunkify.sampling.regions import readable_around, within_context
 from chunkify.sampling.windows import WindowBatch, Windows, bind
 from chunkify.store.format.schema import digest
 from chunkify.store.store import Store, as_view
@@ -76,6 +76,8 @@ class SamplePipeline:
         windows = self.bound.take(indexes, seed, epoch)
         if self.spec.augmentation:
             bounds = readable_around(self.view, windows, self.bound.size)
+            if self.bound.context:
+                bounds = within_context(bounds, windows, self.bound.size, self.bound.context)
             sites = Sites(windows.cases, windows.starts, *bounds)
             seeds = scramble(key_of(seed, epoch, "augment"), indexes)
             windows = replace(windows, augmented=self.spec.augmentation.place(sites, seeds))

@@ -1,6 +1,7 @@
 """Windows at random positions."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
@@ -8,7 +9,7 @@ from numbers import Real
 
 import numpy as np
 
-from chunkify.errors import UsageError, check_choice, listing, shown, suggestion, warn
+from chunkify.errors import UsageError, listing, shown, suggestion, warn
 from chunkify.geometry.boxes import Shape
 from chunkify.numeric.counters import choose, key_of, uniform
 from chunkify.numeric.grouping import rows_by_value
@@ -27,6 +28,7 @@ from chunkify.store.format.schema import FieldSpec, digest
 from chunkify.store.splits import View, filled_attr
 
 _Draw = Callable[[str], np.ndarray]  # One uniform number for each window, by a stream's name.
+_WEIGHTS = ("equal", "size")
 _SAME_CASE, _GUIDED, _ATTEMPTS = 8, 24, 400
 """With `min_valid`: the attempts after which a window may change its case, aims at valid cells,
 and is given up."""
@@ -45,7 +47,8 @@ class RandomWindows:
         label: The label for `foreground`. By default, the first; and for a value of `balance`, the
             first that has foreground there.
         min_valid: The least share of a window that must be real data.
-        weight: `"equal"` makes the cases equally likely, and `"size"` their voxels.
+        weight: `"equal"` makes the cases equally likely, and `"size"` their voxels. Any other
+            name is an attr that has each case's weight, from 0.
         balance: An attr, such as a species, each of whose values is made equally likely.
         seed: With one, a window depends only on it, the epoch and the window's index.
         fixed: Give the same windows in every epoch.
@@ -86,7 +89,11 @@ class RandomWindows:
                 "class_weights takes classes to weights of 0 or more, as in {1: 3, 2: 1}, and "
                 "needs a share in foreground=."
             )
-        check_choice("weight", self.weight, ("equal", "size"))
+        if not isinstance(self.weight, str):
+            raise UsageError(
+                f"weight cannot be {shown(self.weight)}. Give 'equal', 'size', or the name of an "
+                "attr that has each case's weight."
+            )
 
     def __repr__(self) -> str:
         changed = {k: v for k, v in vars(self).items() if v != getattr(RandomWindows, k, None)}
@@ -97,8 +104,9 @@ class RandomWindows:
         weights = sorted((str(name), float(w)) for name, w in (self.class_weights or {}).items())
         on_labels = float(self.foreground), weights, self.background, self.label
         anywhere = float(self.min_valid), self.weight, self.seed, bool(self.fixed)
-        identity = digest("random", on_labels, anywhere, *filter(None, [self.balance]))
-        take = _Sampler(self, view, size).take
+        given = None if self.weight in _WEIGHTS else _attr_weights(view, self.weight)
+        identity = digest("random", on_labels, anywhere, *filter(None, [self.balance, given]))
+        take = _Sampler(self, view, size, given).take
         return BoundWindows(size, int(self.count), take, identity, changes_by_epoch=not self.fixed)
 
 
@@ -119,13 +127,20 @@ class _WeightedChoice:
 class _Sampler:
     """Draws the windows. Each one's group (its value of `balance`) is kept across retries."""
 
-    def __init__(self, windows: RandomWindows, view: View, size: Shape) -> None:
+    def __init__(
+        self, windows: RandomWindows, view: View, size: Shape, case_weights: list[float] | None
+    ) -> None:
         self._windows, self._view, self._size = windows, view, size
         self._index = index = view.index
+        by_case = np.ones(len(index))
+        if case_weights is not None:  # Cases of no weight are left out, so that none can be drawn.
+            by_case[view.cases] = np.divide(case_weights, max(case_weights))
+            self._view = view = view.with_cases(view.cases[by_case[view.cases] > 0])
         self._regions = regions = regions_of(view, size)
         weights = (regions.high - regions.low).prod(axis=1).astype(float)
-        if windows.weight == "equal":
+        if windows.weight != "size":
             weights /= np.bincount(regions.cases, weights)[regions.cases]
+            weights *= by_case[regions.cases]
         self._groups, self._group_names = np.zeros(len(index), int), np.zeros(1)
         if windows.balance:
             values = filled_attr(view, windows.balance)
@@ -274,6 +289,24 @@ class _Sampler:
         classes = self._index.map_cases(self._voxels[-1].classes_in, cases)
         present = dict(zip(cases, classes, strict=True))
         return pairs[np.array([number in present[case] for case, number in pairs.tolist()], bool)]
+
+
+def _attr_weights(view: View, attr: str) -> list[float]:
+    rows = list(map(view.index.attrs, view.cases.tolist()))
+    if not any(attr in row for row in rows):
+        hint = suggestion(attr, {*_WEIGHTS, *(name for row in rows for name in row)})
+        raise UsageError(f"weight takes 'equal', 'size' or an attr, and {attr!r} is none. {hint}")
+    weights = [row.get(attr) for row in rows]
+    for case, weight in zip(view.cases.tolist(), weights, strict=True):
+        if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
+            raise UsageError(
+                f"The {attr} of {view.index.describe([case])} is "
+                f"{'empty' if weight is None else shown(weight)}, which is no weight. Give it a "
+                "number from 0, and convert again."
+            )
+    if not any(weights):
+        raise UsageError(f"The {attr} of every case of {view!r} is 0. Give some a weight.")
+    return np.array(weights, float).tolist()
 
 
 def _is_foreground_window(key: int, indexes: np.ndarray, share: float, count: int) -> np.ndarray:

@@ -100,6 +100,12 @@ def readable_around(view: View, windows: WindowBatch, size: Shape) -> Boxes:
     return low, high
 
 
+def within_context(boxes: Boxes, windows: WindowBatch, size: Shape, context: Shape) -> Boxes:
+    """Cut each window's box down to the `context` around it."""
+    first = windows.starts + np.array(size) // 2 - np.array(context) // 2
+    return np.clip(first, *boxes), np.clip(first + context, *boxes)
+
+
 def _split_blocks(index: Index, blocks: Blocks) -> SplitBlocks:
     """The cached `SplitBlocks` that all sides of a split share, since finding overlaps is slow."""
     key = blocks.size, repr(blocks.seed), blocks.bounds, blocks.members

@@ -63,6 +63,8 @@ class BoundWindows:
     """The label whose classes the targets are, if they were read from one."""
     target_classes: Mapping[int, str] | None = None
     """The names of other targets that may be classes, by number."""
+    context: Shape | None = None
+    """The size of the box around each that augmentation may read, if it is limited."""
 
 
 class Windows(Protocol):
