@@ -69,6 +69,25 @@ def test_an_nnunet_data_set(nnunet):
         convert(f"{folder}/dataset.json", "u.zarr")
 
 
+@pytest.mark.parametrize(
+    "splits",
+    [
+        [("a_2", "a_0 a_1"), ("a_0", "a_2 a_3")],
+        [("a_0 a_1 a_2", "a_3")],
+        [("a_0 a_1", "a_2 a_3"), ("a_0 a_2", "a_1 a_3"), ("a_1 a_2 a_3", "a_0")],
+    ],
+    ids=["cases left out", "one split", "validated twice"],
+)
+def test_folds_are_exactly_nnunets_splits_also_after_they_change(nnunet, splits):
+    path = Path("nnUNet_preprocessed/Dataset001_A/splits_final.json")
+    regular = [("a_1 a_2", "a_0 a_3"), ("a_0 a_3", "a_1 a_2")]
+    for given in (regular, splits, regular):
+        listed = [{"train": train.split(), "val": val.split()} for train, val in given]
+        path.write_text(json.dumps(listed))
+        folds = convert(f"{nnunet[0]}/dataset.json").folds(by="fold")
+        assert [{"train": list(train), "val": list(val)} for train, val in folds] == listed
+
+
 def test_a_decathlon_data_set_in_parts():
     values, training = noise(5, 6, 7, 2), []
     for name in ("BRATS_001", "BRATS_002"):

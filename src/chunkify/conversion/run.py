@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from chunkify.conversion.align.assembly import CasePlan
 from chunkify.conversion.checks.label_values import check_stored_classes
 from chunkify.conversion.diagnostics import Level, show
+from chunkify.conversion.find.folds import overlaid
 from chunkify.conversion.options.request import Request
 from chunkify.conversion.plan import Plan, make_plan
 from chunkify.conversion.update.diff import (
@@ -218,7 +219,7 @@ class _Job:
                 )
             self.console.notes([f"The case {old!r} is now {name!r}, which has the same image."])
             if not (request.attrs or request.manifest):
-                attrs = update.gone[old].attrs | written[name].attrs
+                attrs = overlaid(update.gone[old].attrs, written[name].attrs)
                 written = written | {name: replace(written[name], attrs=attrs)}
         records = [record for record in update.records(written) if record.name not in renamed]
         records = with_patients(records, self.plan.cases, base) if records else []

@@ -1,9 +1,11 @@
 """Read text files in the encodings that editors and spreadsheets save."""
 
+import json
 import os
 import sys
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from chunkify.errors import SourceError, advice_for
 from chunkify.files import access
@@ -58,3 +60,10 @@ def _blocks(path: str) -> Iterator[bytes]:
                 raise UnicodeError
             yield block
             block = file.read(MIB)
+
+
+def read_json(path: str, note: Note) -> Any:
+    try:
+        return json.loads(read_text(path, note))
+    except (ValueError, RecursionError) as error:
+        raise SourceError(f"{path} is not valid JSON: {error}. Correct it there.") from None

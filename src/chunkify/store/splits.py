@@ -21,6 +21,11 @@ from chunkify.store.kinship import same_ground, same_patient
 
 _EACH_CASE = "case"
 _MOST_DEALS = 1000
+FOLD, SIDES = "fold", "fold_sides"
+"""The attrs for nnU-Net's splits. The second has one of these letters for each split:"""
+TRAINED, VALIDATED, BOTH, LEFT_OUT = "t", "v", "b", "-"
+Folds = list[tuple[np.ndarray, np.ndarray]]
+"""For each fold, which of a view's cases it trains on, and which it validates on."""
 
 
 @dataclass(frozen=True)
@@ -232,8 +237,19 @@ def _leaders(view: View, keys: list[str], group: str | None, shares: np.ndarray)
     )
 
 
-def given_folds(view: View, attr: str) -> np.ndarray:
-    """Return each case's fold, as the rank of its attr's value; -1 where it has none."""
+def holding_out(numbers: np.ndarray) -> Folds:
+    """Return the folds that each validate on the cases with their number, and train on the rest."""
+    return [(numbers != fold, numbers == fold) for fold in range(numbers.max() + 1)]
+
+
+def given_folds(view: View, attr: str) -> Folds:
+    """Return a fold for each of an attr's values, or nnU-Net's splits if they are listed."""
+    sides = [view.index.attrs(case).get(SIDES) for case in view.cases.tolist()]
+    if attr == FOLD and any(sides):
+        splits = itertools.zip_longest(
+            *(str(letters or "") for letters in sides), fillvalue=LEFT_OUT
+        )
+        return [(np.isin(s, [TRAINED, BOTH]), np.isin(s, [VALIDATED, BOTH])) for s in splits]
     values = view.index.attr_values(view.cases, attr)
     lacking = view.cases[[value is None for value in values]]
     if len(lacking):
@@ -245,7 +261,7 @@ def given_folds(view: View, attr: str) -> np.ndarray:
     if len(known) < 2:
         raise UsageError(f"{attr} has {counted(len(known), 'value')}, and folds need two or more.")
     numbers = {value: number for number, value in enumerate(known)}
-    return np.array([numbers.get(value, -1) for value in values])
+    return holding_out(np.array([numbers.get(value, -1) for value in values]))
 
 
 def filled_attr(view: View, attr: str) -> list[str]:

@@ -17,6 +17,7 @@ from chunkify.store.splits import (
     View,
     deal_folds,
     given_folds,
+    holding_out,
     split_blocks,
     split_bounds,
     split_cases,
@@ -203,7 +204,8 @@ class Store(Mapping[str, Case]):
             seed: Another seed gives other folds.
             group: An attr, such as a site, whose cases stay together. `"case"` lets any two part.
             stratify: An attr, such as a grade, whose values are spread evenly over the folds.
-            by: In place of those, an attr that already says each case's fold.
+            by: In place of those, an attr that already says each case's fold. For an nnU-Net data
+                set, `"fold"` gives exactly the splits of its `splits_final.json`.
 
         Example:
             >>> [(len(train), len(val)) for train, val in chunkify.open("ct.zarr").folds(2)]
@@ -216,14 +218,13 @@ class Store(Mapping[str, Case]):
         if not isinstance(count, int | np.integer) or count < 2:
             raise UsageError(f"count cannot be {count!r}. Give a whole number from 2.")
         _check_seed(seed)
-        found = given_folds(view, by) if by else deal_folds(view, count, int(seed), group, stratify)
-
-        def fold(held_out: np.ndarray) -> tuple[Store, Store]:
-            parts = [(view.cases[chosen], view.blocks) for chosen in (~held_out, held_out)]
-            train, val = view.sides(parts, view.depth + 1)
-            return Store(train), Store(val)
-
-        return [fold(found == number) for number in range(found.max() + 1)]
+        if by:
+            folds = given_folds(view, by)
+        else:
+            folds = holding_out(deal_folds(view, count, int(seed), group, stratify))
+        parts = ([(view.cases[chosen], view.blocks) for chosen in fold] for fold in folds)
+        sides = (view.sides(part, view.depth + 1) for part in parts)
+        return [(Store(train), Store(val)) for train, val in sides]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self._view,)

@@ -1,6 +1,5 @@
 """The cases of an nnU-Net or Medical Segmentation Decathlon data set, from its `dataset.json`."""
 
-import json
 import os
 import re
 from collections import Counter
@@ -8,14 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from chunkify.conversion.find.findings import Search
+from chunkify.conversion.find.folds import add_folds
 from chunkify.conversion.find.patterns import composed, natural, visible
-from chunkify.errors import SourceError, counted, listing
+from chunkify.errors import SourceError, counted
 from chunkify.files import access
-from chunkify.files.text import Note, read_text
+from chunkify.files.text import read_json
 from chunkify.files.urls import is_http, join
 from chunkify.sources.readers import stem
-
-_SPLITS, _PREPROCESSED = "splits_final.json", "nnUNet_preprocessed"
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class DataSet:
 
 def read_dataset(path: str) -> DataSet:
     notes: list[str] = []
-    described, folder = _read_json(path, notes.append), os.path.dirname(path)
+    described, folder = read_json(path, notes.append), os.path.dirname(path)
     try:
         channels, classes = tuple(_channel_names(described)), _classes(described["labels"])
         cases = _listed_cases(described, folder) or _cases_by_name(described, folder)
@@ -71,14 +69,7 @@ def from_dataset(search: Search, dataset: DataSet) -> None:
         search.question(None, text, "case-count")
     if not is_http(folder) and (tests := visible(join(folder, "imagesTs"))):
         search.note(f"Passed over {counted(len(tests), 'file')} in imagesTs, which have no labels.")
-    _add_folds(search, folder)
-
-
-def _read_json(path: str, note: Note) -> Any:
-    try:
-        return json.loads(read_text(path, note))
-    except (ValueError, RecursionError) as error:
-        raise SourceError(f"{path} is not valid JSON: {error}. Correct it there.") from None
+    add_folds(search, folder)
 
 
 def _channel_names(described: dict[str, Any]) -> list[str]:
@@ -145,31 +136,3 @@ def _cases_by_name(described: dict[str, Any], folder: str) -> dict[str, tuple[li
         for case in {*(case for case, _ in files), *labelled}
         if files
     }
-
-
-def _add_folds(search: Search, folder: str) -> None:
-    """Add each case's fold from nnU-Net's splits, which it writes among the preprocessed data."""
-    name = os.path.basename(folder)
-    beside = join(os.path.dirname(os.path.dirname(folder)), _PREPROCESSED)
-    roots = filter(None, (os.environ.get(_PREPROCESSED), beside))
-    places = [folder, *(join(root, name) for root in roots)]
-    path = next(filter(access.may_exist, (join(place, _SPLITS) for place in places)), None)
-    if path is None:
-        return
-    try:
-        folds = [
-            [composed(case) for case in split["val"]] for split in _read_json(path, search.note)
-        ]
-    except (KeyError, TypeError):
-        raise SourceError(f"{path} is no list of splits with a 'val' each. Correct it.") from None
-    uses = Counter(case for fold in folds for case in fold)
-    if repeated := [case for case, count in uses.items() if count > 1]:
-        search.warn(
-            f"{path} validates on {listing(repeated, 3)} more than once, so the cases get no attr "
-            "fold. Use store.select with its lists."
-        )
-        return
-    for number, fold in enumerate(folds):
-        for case in search.cases.keys() & set(fold):
-            search.attrs[case] = {"fold": number}
-    search.note(f"The attr fold is from {path}.")

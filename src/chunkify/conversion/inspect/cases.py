@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from chunkify.conversion.diagnostics import Diagnostic, error, note, spoiled
 from chunkify.conversion.find.findings import Findings, FoundCase
+from chunkify.conversion.find.folds import overlaid
 from chunkify.conversion.find.manifests import read_attrs
 from chunkify.conversion.inspect.headers import Header, HeaderReader, Key, Sharing
 from chunkify.conversion.inspect.parts import Parts, parts_of
@@ -52,7 +53,8 @@ def inspect_cases(
             diagnostics += (error(name, text) for text in _problems(cases[name], spec, headers))
     cases, clashes = _divided(cases, headers, spoiled(diagnostics))
     attrs, of_tables = read_attrs(request.attrs, cases, request.case_column)
-    cases |= {name: replace(cases[name], attrs=cases[name].attrs | attrs[name]) for name in attrs}
+    for name, given in attrs.items():
+        cases[name] = replace(cases[name], attrs=overlaid(cases[name].attrs, given))
     diagnostics += clashes + of_tables
 
     contents = {key: header for key, header in headers.items() if isinstance(header, Content)}

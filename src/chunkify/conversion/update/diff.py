@@ -7,6 +7,7 @@ from typing import Any
 
 from chunkify.conversion.align.assembly import CasePlan
 from chunkify.conversion.diagnostics import Diagnostic, note, warning
+from chunkify.conversion.find.folds import overlaid
 from chunkify.conversion.options.request import Request
 from chunkify.conversion.plan import Plan
 from chunkify.errors import UsageError, listing
@@ -89,7 +90,7 @@ def diff(
         if not old or not old.attrs or request.attrs or request.manifest:
             return case.attrs
         if set(_first_paths(old.provenance)).isdisjoint(displaced.get(old.name, ())):
-            return old.attrs | case.attrs
+            return overlaid(old.attrs, case.attrs)
         problem = f"{case.name!r} is now another case, and has no attrs. Give them with --attrs."
         diagnostics.append(warning(problem))
         return case.attrs

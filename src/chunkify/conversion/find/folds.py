@@ -1,0 +1,71 @@
+"""nnU-Net's `splits_final.json`, as attrs of the cases."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from chunkify.conversion.find.findings import Search
+from chunkify.conversion.find.patterns import composed
+from chunkify.errors import SourceError, listing
+from chunkify.files import access
+from chunkify.files.text import read_json
+from chunkify.files.urls import join
+from chunkify.store.splits import BOTH, FOLD, LEFT_OUT, SIDES, TRAINED, VALIDATED
+
+_SPLITS, _PREPROCESSED = "splits_final.json", "nnUNet_preprocessed"
+_LETTERS = {
+    (True, False): TRAINED,
+    (False, True): VALIDATED,
+    (True, True): BOTH,
+    (False, False): LEFT_OUT,
+}
+
+
+def add_folds(search: Search, folder: str) -> None:
+    """Give each case its fold, and also its sides where the folds alone do not tell the splits."""
+    path = _splits_file(folder)
+    splits = _read_splits(path, search) if path else []
+    if not splits:
+        return
+    sides = {
+        case: "".join(_LETTERS[case in train, case in val] for train, val in splits)
+        for case in search.cases
+    }
+    if leaked := [case for case, letters in sides.items() if BOTH in letters]:
+        search.warn(f"A split of {path} both trains and validates on {listing(leaked, 3)}.")
+    plain = {
+        TRAINED * number + VALIDATED + TRAINED * (len(splits) - number - 1)
+        for number in range(len(splits))
+    }
+    is_cross_validation = len(splits) > 1 and set(sides.values()) == plain
+    for case, letters in sides.items():
+        folds = [number for number, (_, val) in enumerate(splits) if case in val]
+        search.attrs[case] = {FOLD: folds[0]} if len(folds) == 1 else {}
+        if not is_cross_validation:
+            search.attrs[case][SIDES] = letters
+    search.note(f"The attr {FOLD} is from {path}.")
+
+
+def overlaid(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """Join a case's attrs. A new fold or new sides replace both of the old ones."""
+    outdated = (FOLD, SIDES) if FOLD in new or SIDES in new else ()
+    return {name: value for name, value in old.items() if name not in outdated} | dict(new)
+
+
+def _splits_file(folder: str) -> str | None:
+    """Find the file beside the data set, or among its preprocessed data, where nnU-Net puts it."""
+    beside = join(os.path.dirname(os.path.dirname(folder)), _PREPROCESSED)
+    roots = filter(None, (os.environ.get(_PREPROCESSED), beside))
+    places = [folder, *(join(root, os.path.basename(folder)) for root in roots)]
+    return next(filter(access.may_exist, (join(place, _SPLITS) for place in places)), None)
+
+
+def _read_splits(path: str, search: Search) -> list[tuple[set[str], set[str]]]:
+    splits = []
+    try:
+        for split in read_json(path, search.note):
+            val = set(map(composed, split["val"]))
+            splits.append((set(map(composed, split.get("train", search.cases.keys() - val))), val))
+    except (KeyError, TypeError):
+        raise SourceError(f"{path} is no list of splits with a 'val' each. Correct it.") from None
+    return splits
