@@ -361,3 +361,15 @@ def test_named_channels_are_no_slices():
     tifffile.imwrite("a.ome.tif", STACK[:2], metadata=details)
     with pytest.raises(chunkify.UsageError, match="--patch"):
         convert("a.ome.tif", patch=(2, 4, 4))
+
+
+def test_a_blosc2_array():
+    blosc2 = pytest.importorskip("blosc2")
+    values = noise(2, 9, 20, 30, dtype="f4")
+    blosc2.asarray(values, urlpath="a.b2nd", chunks=(1, 4, 20, 30))
+    case = only(convert("a.b2nd", channel_axis=0))
+    assert case.name == "a"
+    np.testing.assert_array_equal(case["image"][...], values)
+    Path("a.b2nd").write_bytes(Path("a.b2nd").read_bytes()[:150])
+    with pytest.raises(chunkify.SourceError, match=r"a\.b2nd"):
+        convert("a.b2nd", "t.zarr", channel_axis=0)

@@ -7,6 +7,7 @@ from typing import Any
 from chunkify.errors import SourceError
 from chunkify.files import access
 from chunkify.files.urls import is_http
+from chunkify.sources.formats.blosc import inspect_b2nd
 from chunkify.sources.formats.dicom.files import is_dicom
 from chunkify.sources.formats.dicom.folders import inspect_dicom
 from chunkify.sources.formats.hdf5 import inspect_hdf5, inspect_netcdf, is_hdf5
@@ -110,6 +111,7 @@ FORMATS = (
     _NIFTI,
     Format((".npy",), inspect_npy, takes=_AXES),
     Format((".npz",), inspect_npz, takes=("array", *_AXES)),
+    Format((".b2nd",), inspect_b2nd, takes=_AXES),
     Format((".mha", ".mhd"), lambda path, _: inspect_metaimage(path)),
     Format((), inspect_dicom, _is_dicom_source, ("series",)),
     Format(_TIFFS, inspect_tiff, _is_tiff, ("array", "alpha", *_AXES)),
