@@ -19,3 +19,10 @@ install() {
         touch "$stamp"
     fi
 }
+
+install_for_development() {
+    install -e '.[s3]' -r requirements/dev.txt
+    install --no-deps -r requirements/nnunet.txt
+    # nnU-Net's search for a trainer imports these, and they need torchvision.
+    rm -rf "$VENV"/lib/python*/site-packages/nnunetv2/training/nnUNetTrainer/{primus,pretraining}
+}

@@ -70,6 +70,9 @@ def main():
     Path("a.mat").write_bytes(b"MATLAB 5.0")
     check_advice("pip install '.[vectors]'", lambda: convert(image="map.tif", label="a.geojson"))
     check_advice("pip install '.[mat]'", lambda: convert("a.png", keypoints="{case}.mat"))
+    Path("a.b2nd").write_bytes(b"b2frame")
+    check_advice("pip install '.[b2nd]'", lambda: convert("a.b2nd"))
+    check_advice("pip install nnunetv2", lambda: importlib.import_module("chunkify.nnunet"))
     # Without the extra there is no client, so no request is made.
     check_advice("pip install '.[s3]'", lambda: chunkify.open("s3://bucket/a.zarr"))
     check_advice("pip install '.[s3]'", lambda: convert("http://127.0.0.1/a.tif"))

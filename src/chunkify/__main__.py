@@ -2,4 +2,5 @@
 
 from chunkify.cli.main import program
 
-program()
+if __name__ == "__main__":  # A spawned process imports this module again.
+    program()

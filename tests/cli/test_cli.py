@@ -33,6 +33,7 @@ def public_surface(module):
 
 
 def surface():
+    import chunkify.nnunet
     import chunkify.torch
 
     flags = [
@@ -40,13 +41,13 @@ def surface():
         for name, command in main.commands.items()
         for p in command.params
     ]
-    modules = chunkify, chunkify.augment, chunkify.torch
+    modules = chunkify, chunkify.augment, chunkify.torch, chunkify.nnunet
     return [*(line for module in modules for line in public_surface(module)), *flags]
 
 
 def test_the_public_names_and_flags_are_pinned():
     """Lines may be added to the file. Changing or removing one breaks users' programs."""
-    pytest.importorskip("torch")
+    pytest.importorskip("nnunetv2")
     assert sorted(surface()) == sorted((ROOT / "tests/public.txt").read_text().splitlines())
 
 

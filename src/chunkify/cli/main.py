@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from chunkify import __version__
-from chunkify.cli import bench, convert, demo, export, info, preview, verify
+from chunkify.cli import bench, convert, demo, export, info, nnunet, preview, verify
 from chunkify.cli.common import is_quiet, say, verbosity
 from chunkify.errors import (
     ChunkifyError,
@@ -83,7 +83,9 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[module.command for module in (convert, info, preview, verify, export, bench, demo)],
+    commands=[
+        module.command for module in (convert, info, preview, verify, export, nnunet, bench, demo)
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="chunkify", message="%(prog)s %(version)s")
