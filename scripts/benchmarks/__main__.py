@@ -15,6 +15,7 @@ from benchmarks import (
     remote,
     report,
     sweep,
+    trainers,
     training,
     waiting,
 )
@@ -25,6 +26,8 @@ SECTIONS = {
     for section in (
         realistic.realistic,
         realistic.options,
+        trainers.trainer,
+        trainers.trainer_accuracy,
         waiting.starting,
         waiting.resampling,
         augmented.augmented,

@@ -22,7 +22,7 @@ _CLASSES = {
 """The TotalSegmentator structures that make up each class."""
 
 
-def _halves() -> list[tuple[np.ndarray, np.ndarray]]:
+def halves() -> list[tuple[np.ndarray, np.ndarray]]:
     """Return the two sides of one patient, each as a normalised image and a label."""
     folder = data.samples_folder() / "volumes/totalsegmentator"
     ct, structures = (
@@ -98,7 +98,7 @@ def _trained(batches: Iterator[tuple]) -> nn.Module:
 
 
 def accuracy(work: Path) -> dict:
-    train, (image, label) = _halves()
+    train, (image, label) = halves()
     work.mkdir(parents=True, exist_ok=True)
     for name, array in zip(("image", "label"), train, strict=True):
         np.save(work / f"half-{name}.npy", array[0])

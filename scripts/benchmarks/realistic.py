@@ -11,7 +11,7 @@ from chunkify import augment as A
 
 TURNS = 15
 NNUNET, NEAREST = "nnU-Net", "nnU-Net, nearest labels"
-_SAMPLES = {"brats": (20, 5), "totalseg": (60, 10), "aniso": (80, 15), "slices": (480, 50)}
+SAMPLES = {"brats": (20, 5), "totalseg": (60, 10), "aniso": (80, 15), "slices": (480, 50)}
 """In one turn: ours, and nnU-Net's."""
 _OPTIONS = {
     "none": {},
@@ -27,14 +27,14 @@ _OPTIONS = {
 }
 
 
-def _volumes(work: Path, job: Job, options: dict, threads: int) -> Turn:
+def volumes(work: Path, job: Job, options: dict, threads: int) -> Turn:
     from chunkify.torch import PatchLoader
 
     path, normalize = work / f"{job.name}.zarr", "ct"
     if job.sources == "mri":
         normalize = chunkify.Normalize.fit(path, "case", nonzero=True, keep_zero=True)
         options = options | {"regions": REGIONS}
-    windows = chunkify.RandomWindows(_SAMPLES[job.name][0] * threads, foreground=0.33)
+    windows = chunkify.RandomWindows(SAMPLES[job.name][0] * threads, foreground=0.33)
     options = {"normalize": normalize, "augment": "nnunet", "as_2d": job.is_flat} | options
     warm_cache(path)
     batch = 12 if job.is_flat else 2
@@ -61,10 +61,10 @@ def realistic(work: Path) -> dict[str, Times]:
         if job.name == "totalseg":  # A pass for each of its classes takes over a second.
             del modes[NNUNET]
         peers = {
-            name: turns.peer(real_peers.nnunet, work, job, mode, _SAMPLES[job.name][1])
+            name: turns.peer(real_peers.nnunet, work, job, mode, SAMPLES[job.name][1])
             for name, mode in modes.items()
         }
-        ours = turns.ours(_volumes, work, job, {"deep_supervision": job.scales[1:]})
+        ours = turns.ours(volumes, work, job, {"deep_supervision": job.scales[1:]})
         results[job.name] = turns.race(peers | ours, TURNS)
         print(job.name, results[job.name], flush=True)
     pictures = f"{real_data.photos(work)}/{{case}}.jpg"
@@ -82,5 +82,5 @@ def options(work: Path) -> Times:
     """Every option gets the same windows and draws."""
     job = JOBS["totalseg"]
     real_data.converted(work, job)
-    contenders = {name: Contender(_volumes, (work, job, own, 1)) for name, own in _OPTIONS.items()}
+    contenders = {name: Contender(volumes, (work, job, own, 1)) for name, own in _OPTIONS.items()}
     return turns.race(contenders, 10)

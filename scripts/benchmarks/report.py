@@ -48,6 +48,16 @@ def _options(results: dict) -> str:
     return _table(["Option", "ms a sample", "÷ none"], rows)
 
 
+def _trainer(results: dict) -> str:
+    rows = []
+    for job, result in results.items():
+        alone, inside, files, store = result.values()
+        times = f"{alone:.3g}", f"{inside:.3g}", f"{inside / alone:.2f}"
+        rows.append([job, *times, format_size(files), format_size(store)])
+    header = ["Job", "`PatchLoader`, ms", "In the trainer, ms", "Ratio"]
+    return _table([*header, "nnU-Net's files", "Extra disk"], rows)
+
+
 def _starting(results: dict) -> str:
     first, later = results["first"], results["later"]
     row = [f"{first:.1f} s", f"{later:.1f} s", f"{first / later:.1f}"]
@@ -288,6 +298,8 @@ def write(section: str, results: dict) -> None:
     writers = {
         "realistic": _augmented,
         "options": _options,
+        "trainer": _trainer,
+        "trainer_accuracy": _accuracy,
         "starting": _starting,
         "resampling": _resampling,
         "augmented": _augmented,

@@ -47,6 +47,15 @@ def epoch_of(loader) -> Turn:
     return lambda: sum(len(batch["image"]) for batch in loader)
 
 
+def until_idle() -> None:
+    """Wait until this process's other threads have stopped working."""
+    while True:
+        before = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - before < 0.002:
+            return
+
+
 def race(contenders: Mapping[str, Contender], turns: int) -> Times:
     with contextlib.ExitStack() as stack:
         running = {name: stack.enter_context(_running(own)) for name, own in contenders.items()}
