@@ -13,7 +13,7 @@ extra_css: [wide.css]
 
 nav:
   - Start: index.md
-  - Recipes: [jobs.md, volumes.md, maps.md, frameworks.md]
+  - Recipes: [jobs.md, volumes.md, maps.md, nnunet.md, frameworks.md]
   - Guide: [sources.md, loading.md, augmentation.md, prediction.md, clusters.md]
   - Reference: [commands.md, python.md, reference.md, format.md, performance.md, CHANGELOG.md]
   - Inside: [architecture.md, CONTRIBUTING.md]
