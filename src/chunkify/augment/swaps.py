@@ -41,6 +41,11 @@ def swaps_by_key(
     return {key: _numbered(key, pairs, known[key]) for key, pairs in by_key.items()}
 
 
+def numbered_pairs(key: str, pairs: Any, names: Names) -> np.ndarray:
+    """Return pairs of names or numbers as numbers."""
+    return _numbered(key, _as_pairs(pairs), names)
+
+
 def exchanged(values: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     """A copy in which each number of a pair has become the other."""
     result = values.copy()

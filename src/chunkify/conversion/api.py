@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from chunkify.conversion.options.declarations import OPTIONS
 from chunkify.conversion.options.recipe import make_request
@@ -11,6 +11,9 @@ from chunkify.conversion.run import run
 from chunkify.errors import ChunkifyWarning, bullets
 from chunkify.files.runs import one_run
 from chunkify.store.store import Store
+
+if TYPE_CHECKING:
+    from chunkify.loading.setup import Setup
 
 _Path = str | os.PathLike[str]
 _Fields = _Path | Sequence[_Path] | Mapping[str, Any]
@@ -52,7 +55,7 @@ def convert(
     overlap: str | None = None,
     crop: str | None = None,
     align: bool | None = None,
-    like: _Path | None = None,
+    like: "_Path | Setup | None" = None,
     spacing: float | str | Sequence[float] | None = None,
     orient: str | None = None,
     crs: Any = None,

@@ -4,6 +4,7 @@ A store keeps it, an update follows it, and `--like` copies it. A rule that an o
 option's name. The others were settled by a data set, by another store or by the first cases.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -75,6 +76,8 @@ class FieldRules:
     inherited_classes: tuple[int, ...] = ()
     """The classes of the other store, if it has at most two."""
     regions: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    region_classes: dict[str, int] = field(default_factory=dict)
+    """The class that each region is painted with, in order, if a data set says."""
     palette: tuple[int, ...] = ()
     blank: tuple[str, tuple[str | None, ...]] | None = None
     """The type and the channels that an optional field has in the cases that lack it."""
@@ -148,6 +151,19 @@ class LayoutRules:
 
 
 @dataclass(frozen=True)
+class Legend:
+    """What the numbers of a label mean. A prediction needs that also where there is no label."""
+
+    classes: dict[int, str] = field(default_factory=dict)
+    """Those without a name are called by their number."""
+    palette: tuple[int, ...] = ()
+    regions: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    region_classes: dict[str, int] = field(default_factory=dict)
+    has_channels: bool = False
+    """Whether each class is a channel of 0 and 1, and so a region of its own."""
+
+
+@dataclass(frozen=True)
 class StoreSpec:
     fields: dict[str, FieldRules]
     """In the store's order, and then the masks."""
@@ -156,6 +172,10 @@ class StoreSpec:
     keypoint_array: tuple[str, ...] = ()
     vocabularies: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """For an attr of text, the words that already have numbers. Others follow alphabetically."""
+    legends: dict[str, Legend] = field(default_factory=dict)
+    """Those of the labels of the store that this one was prepared like."""
+    model_digest: str = ""
+    """A digest of that store's rules. Any rule here that differs was given as an option."""
 
     @property
     def roles(self) -> dict[str, Role]:
@@ -169,6 +189,15 @@ class StoreSpec:
     def regions(self) -> dict[str, tuple[int, ...]]:
         """The regions of the first label."""
         return next((rules.regions for rules in self.fields.values() if rules.role is LABEL), {})
+
+    def partner_of(self, name: str, roles: Mapping[str, Role]) -> str | None:
+        """Return the field here that stands for another store's. Those left over pair in order."""
+        role, own = roles[name], self.roles
+        if own.get(name) is role:
+            return name
+        unpaired = [key for key in roles if roles[key] is role and own.get(key) is not role]
+        free = [key for key in own if own[key] is role and roles.get(key) is not role]
+        return dict(zip(unpaired, free, strict=False)).get(name)
 
     def with_field(self, name: str, **changes: Any) -> Self:
         return replace(self, fields=self.fields | {name: replace(self.fields[name], **changes)})

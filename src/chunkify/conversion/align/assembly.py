@@ -73,6 +73,7 @@ class Assembler:
     def __init__(self, spec: StoreSpec, parts: Parts) -> None:
         self._spec, self._parts, self._reference = spec, parts, reference_of(parts)
         self._masks = [name for name in parts if spec.fields[name].role is MASK and parts[name]]
+        self._crop: Grid | None = None
         self._aligner = self._make_aligner()
 
     def plan(self, name: str, found: FoundCase, store: str) -> CasePlan:
@@ -91,6 +92,7 @@ class Assembler:
             member=found.member,
             frames={name: frame for name in fields if (frame := fields[name].origin.frame)},
             segments=self._optional_segments(),
+            crop=self._crop,
         )
         told = [*(note(text) for origin in origins for text in origin.notes), *aligner.diagnostics]
         return CasePlan(
@@ -130,7 +132,7 @@ class Assembler:
             aligner.diagnostics.append(warning(text, "crop"))
         start = reference.grid
         if rules.crop == "nonzero":
-            start = data_grid(self._parts, self._spec, aligner)
+            start = self._crop = data_grid(self._parts, self._spec, aligner)
         try:
             with blaming(reference.path):
                 target = grids.target_grid(start, rules)

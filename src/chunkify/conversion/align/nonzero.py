@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from chunkify.conversion.align.aligner import Aligner
 from chunkify.conversion.inspect.parts import Parts, sources_of
-from chunkify.geometry.boxes import Box, box_at
-from chunkify.geometry.grids import Grid, index_map, same_grid
+from chunkify.geometry.boxes import Box
+from chunkify.geometry.grids import Grid, same_grid
 from chunkify.sources.ops import values
-from chunkify.sources.ops.resample import covering
+from chunkify.sources.ops.resample import box_of
 from chunkify.sources.source import Source
 from chunkify.spec.roles import IMAGE, LABEL, Role
 from chunkify.spec.rules import StoreSpec
@@ -37,11 +35,7 @@ def _extent_on(source: Source, grid: Grid) -> Box | None:
     box = source.origin.extent or values.nonzero_extent(source)
     if box is None or same_grid(source.grid, grid):
         return box
-    part = covering(grid, source.grid.crop(box))
-    if part is None:
-        return None
-    corner = np.rint(index_map(grid, part)[:-1, -1]).astype(int).tolist()
-    return box_at(corner, part.shape)
+    return box_of(source.grid.crop(box), grid)
 
 
 def _around(boxes: Sequence[Box]) -> Box:

@@ -71,7 +71,7 @@ def mixed_windows(subject: Subject) -> Iterator[Diagnostic]:
         yield warning(
             f"A patch of {format_shape(patch)} is {format_shape(sizes[0])} in one case and "
             f"{format_shape(sizes[-1])} in another, so they cannot share a batch. Use --resize or "
-            "--crop, or give the windows a size=."
+            "--crop; or load them with a size=, or with batch_size=1."
         )
 
 

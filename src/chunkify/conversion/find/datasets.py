@@ -30,6 +30,8 @@ class DataSet:
     classes: dict[int, str]
     ignored: int | None = None
     regions: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    region_classes: dict[str, int] = field(default_factory=dict)
+    """The class that each region is painted with."""
 
 
 def read_dataset(path: str) -> DataSet:
@@ -37,6 +39,8 @@ def read_dataset(path: str) -> DataSet:
     described, folder = read_json(path, notes.append), os.path.dirname(path)
     try:
         channels, classes = tuple(_channel_names(described)), _classes(described["labels"])
+        painted = map(int, described.get("regions_class_order") or ())
+        classes["region_classes"] = dict(zip(classes.get("regions", ()), painted, strict=False))
         cases = _listed_cases(described, folder) or _cases_by_name(described, folder)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         lack = f"it has no {error}" if isinstance(error, KeyError) else str(error)

@@ -192,7 +192,10 @@ OPTIONS = {
     ),
     "align": _switch(GRID, "Resample every field onto the first image's grid.", "grid"),
     "like": Option(
-        GRID, parsers.source, "FILE|STORE", "Take a file's grid, or prepare as for a store."
+        GRID,
+        parsers.source,
+        "FILE|STORE|SETUP",
+        "Take a file's grid; or prepare as for a store, or for a model's setup.",
     ),
     "spacing": Option(
         GRID, parsers.spacing, "Z,Y,X|median|finest", "Resample to this spacing.", "grid"

@@ -9,7 +9,7 @@ from typing import Any
 from chunkify.conversion.options.declarations import OPTIONS, flag
 from chunkify.conversion.options.parsers import FIELD_NAME, Context, only_one
 from chunkify.conversion.options.per_field import Repeated
-from chunkify.conversion.options.request import Request
+from chunkify.conversion.options.request import SETUP_PREFIX, Request
 from chunkify.errors import UsageError, listing, shown, suggestion
 from chunkify.files import access
 from chunkify.files.tables import read_table
@@ -40,7 +40,8 @@ def make_request(arguments: Mapping[str, Any], config: str | os.PathLike[str] | 
         given = {key: (value, folder) for key, value in _read_config(config, note).items()}
     given |= {key: (value, os.getcwd()) for key, value in arguments.items() if value is not None}
     arrays = _take_arrays(given)
-    values = {key: _parsed(key, given, {}) for key in given if OPTIONS[key].sets is None}
+    setup = _take_setup(given)
+    values = setup | {key: _parsed(key, given, {}) for key in given if OPTIONS[key].sets is None}
     dataset = _take_dataset(values)
     _check_sources(values, dataset)
     roles = _roles(values, dataset)
@@ -70,6 +71,15 @@ def _take_arrays(given: Given) -> dict[str, Any]:
                     specs[name] = f"{ARRAY_PREFIX}{name}/{{case}}"
             given[role] = specs, folder
     return arrays
+
+
+def _take_setup(given: Given) -> dict[str, Any]:
+    """Remove a `Setup` that was given as `like`, and return the request's fields for it."""
+    spec = getattr(given.get("like", [None])[0], "_preparation", None)
+    if spec is None:
+        return {}
+    del given["like"]
+    return {"like": SETUP_PREFIX + spec.model_digest, "like_spec": spec}
 
 
 def _by_case(value: Any) -> Mapping[Any, Any]:

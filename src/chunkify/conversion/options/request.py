@@ -9,6 +9,9 @@ from chunkify.errors import without_secrets
 from chunkify.files.urls import is_whole
 from chunkify.runtime.resources import usable_cores
 from chunkify.spec.roles import Role
+from chunkify.spec.rules import StoreSpec
+
+SETUP_PREFIX = "setup://"
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Request:
     case_column: str | None = None
     attrs: tuple[str, ...] = ()
     like: str | None = None
+    like_spec: StoreSpec | None = None
+    """That of a `Setup` in memory, for which `like` is only a name."""
     accept: tuple[str, ...] = ()
     stack: str = "auto"
     workers: int | None = None

@@ -10,7 +10,7 @@ from chunkify.conversion.options.declarations import OPTIONS, flag
 from chunkify.conversion.options.parsers import as_text
 from chunkify.conversion.options.per_field import PerField
 from chunkify.conversion.options.request import Request
-from chunkify.conversion.resolve.like import grid_of_file, inherited_spec, is_store
+from chunkify.conversion.resolve.like import grid_of_file, has_spec, inherited_spec
 from chunkify.errors import SourceError, UsageError, listing
 from chunkify.spec.rules import FieldRules, StoreSpec
 from chunkify.store.format.history import History, Pending
@@ -61,7 +61,7 @@ def _earlier(request: Request, state: State) -> History | Pending | None:
 
 
 def _new_spec(request: Request, dataset: DataSet | None) -> StoreSpec:
-    if request.like and is_store(request.like):
+    if request.like and has_spec(request.like):
         inherited = inherited_spec(request.like, request)
         spec = _with_stored_names(_with_options(inherited, request), inherited)
     elif "patch" not in request.rules:
@@ -163,7 +163,10 @@ def _with_names(spec: StoreSpec, dataset: DataSet, other: str | None) -> StoreSp
     spec = spec.with_field("image", names_by_position=dataset.channels)
     names, regions_before = (label.class_names, label.regions) if other else ({}, {})
     return spec.with_field(
-        "label", class_names=names | dataset.classes, regions=regions_before | dataset.regions
+        "label",
+        class_names=names | dataset.classes,
+        regions=regions_before | dataset.regions,
+        region_classes=dataset.region_classes,
     )
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from chunkify.geometry.boxes import (
     Box,
     Shape,
+    box_at,
     box_start,
     ceil_div,
     corners,
@@ -57,6 +58,12 @@ def regrid(
     return place(source, target, matrix)
 
 
+def regrid_back(source: Source, original: Grid, crop: Grid | None) -> Source:
+    """Put a stored field on its file's grid. Rounding leaves no gap, and a crop stays empty."""
+    kept = (crop and covering(original, crop)) or original
+    return regrid(regrid(source, kept, extend=True), original)
+
+
 def _resample(
     source: Source, target: Grid, method: str | None, extend: bool, order: list[int] | None
 ) -> Source:
@@ -98,6 +105,14 @@ def covering(source: Grid, target: Grid) -> Grid | None:
     margins = [(scale - 1) / 2 - TOLERANCE for scale in scales_between(source, target)]
     box = _source_box(source, target, whole(target.shape), margins)
     return None if box is None else source.crop(box)
+
+
+def box_of(part: Grid, grid: Grid) -> Box | None:
+    """Return the box of a grid that another one covers, or None if it covers nothing."""
+    covered = covering(grid, part)
+    if covered is None:
+        return None
+    return box_at(np.rint(index_map(grid, covered)[:-1, -1]).astype(int).tolist(), covered.shape)
 
 
 def indexes_in(source: Grid, target: Grid, indexes: np.ndarray) -> np.ndarray:

@@ -14,6 +14,8 @@ from chunkify.store.format.schema import Schema
 
 FORMAT = 3
 """The format that is written."""
+Trial = list[list[float]]
+"""Some values that a prediction's transform, models and activation gave on a trial window."""
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,13 @@ class History:
     """How often the store was overwritten. It keeps new shards from passing for old ones."""
     retired: list[tuple[str, str]] = field(default_factory=list)
     """The path and token of each unit that only earlier revisions use."""
+    trial: Trial = field(default_factory=list)
 
     @classmethod
-    def of_prediction(cls, schema: Schema, generation: int) -> "History":
+    def of_prediction(cls, schema: Schema, generation: int, trial: Trial) -> "History":
         fields = {spec.name: FieldRules(spec.role) for spec in schema.fields}
         spec = StoreSpec(fields, layout=LayoutRules(schema.patch, schema.codec))
-        return cls(spec, is_prediction=True, generation=generation)
+        return cls(spec, is_prediction=True, generation=generation, trial=trial)
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"spec": self.spec.to_json()}
@@ -44,7 +47,7 @@ class History:
             return cls(**{**data, "spec": StoreSpec.from_json(data["spec"])})
         settings = data["settings"]
         if settings.get("derived"):
-            return cls.of_prediction(schema, data["generation"])
+            return cls.of_prediction(schema, data["generation"], [])
         spec = _Formats1And2(settings, data["resolved"], schema).spec()
         return cls(spec, settings["like"], False, data["generation"], data["retired"])
 
@@ -62,6 +65,7 @@ class Pending:
     """What tells a prediction's run from any other."""
     is_shared: bool = False
     """Whether that prediction is made in parts."""
+    trial: Trial = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"spec": self.spec and self.spec.to_json()}

@@ -208,7 +208,7 @@ class Index:
                 f"{self.storage.url} was pruned, overwritten or removed after it was opened, and "
                 f"the old data of {what} is gone. Open it again, and make a new loader."
             )
-        return damaged(self.storage, key, cause, what)
+        return damaged(self.storage, key, cause, what, self.history.is_prediction)
 
     def grid(self, case: int) -> Grid:
         return self._grid(self._json("grids", case))
@@ -239,7 +239,13 @@ class Index:
             data.get("predicted_from", []),
             data.get("patient", 0),
             data.get("is_unmatched", False),
+            self._grid(data["crop"]) if "crop" in data else None,
         )
+
+    def crop(self, case: int) -> Grid | None:
+        """Return what `--crop nonzero` kept of a case. Without a record, that is its own grid."""
+        is_cropped = self.history.spec.grid.crop == "nonzero"
+        return self.provenance(case).crop or (self.grid(case) if is_cropped else None)
 
     def record(self, case: int) -> CaseRecord:
         return CaseRecord(

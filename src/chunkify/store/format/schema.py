@@ -262,6 +262,8 @@ class Provenance:
     """A number from 1 that the cases of one DICOM patient share. It says nothing of who that is."""
     is_unmatched: bool = False
     """Whether its patient could not be compared with an earlier case's, whose files were gone."""
+    crop: Grid | None = None
+    """The part of the first image's grid that `--crop nonzero` kept."""
 
     @property
     def unshared_size(self) -> int:

@@ -34,13 +34,16 @@ class ShardFooter:
     """The offset and value of eight bytes of the identity, for a quick check on later reads."""
 
 
-def damaged(storage: Storage, key: str, cause: object, what: str = "") -> DamagedStoreError:
+def damaged(
+    storage: Storage, key: str, cause: object, what: str = "", is_prediction: bool = False
+) -> DamagedStoreError:
     """Return the error for a damaged file of a store. `what` names the cases that it holds."""
     if isinstance(cause, FileNotFoundError):
         cause = "the file is missing"
+    cure = "Run the convert command that made the store with --repair."
     return DamagedStoreError(
-        f"{storage.url}/{key}{f' ({what})' if what else ''} is damaged: {cause}. Run the convert "
-        "command that made the store with --repair."
+        f"{storage.url}/{key}{f' ({what})' if what else ''} is damaged: {cause}. "
+        f"{'Predict again with overwrite=True, and without resume=.' if is_prediction else cure}"
     )
 
 

@@ -24,6 +24,7 @@ _SELDOM_USED = (
     "predicted_from",
     "patient",
     "is_unmatched",
+    "crop",
 )
 
 
@@ -47,7 +48,8 @@ def encode_index(
     def provenance_json(provenance: Provenance) -> dict[str, Any]:
         grids = {name: grid_json(grid) for name, grid in provenance.grids.items()}
         used = {key: v for key, v in vars(provenance).items() if v or key not in _SELDOM_USED}
-        return used | {"grids": grids}
+        crop = {"crop": grid_json(provenance.crop)} if provenance.crop else {}
+        return used | {"grids": grids} | crop
 
     def texts(name: str, values: Sequence[object]) -> dict[str, np.ndarray]:
         return ragged(name, [json.dumps(value).encode() for value in values])
