@@ -1,9 +1,10 @@
-"""The help text for the arguments that the loaders and the dataset share."""
+"""The help text for the arguments that several public functions and classes share."""
 
+import re
 import textwrap
 from typing import TypeVar
 
-_Class = TypeVar("_Class", bound=type)
+_Documented = TypeVar("_Documented")
 
 _SAMPLE = """\
 store: A store, a view of one, or a path.
@@ -12,7 +13,8 @@ augment: Steps of `chunkify.augment`, as a list or a `Pipeline`; or `"nnunet"`.
 transform: A function from one sample's dict to another, which runs last. If it has a parameter
     `rng`, that gets a NumPy generator which is seeded for the sample.
 normalize: `"zscore"`, `"case"`, `"ct"`, `"percentile"` or a `Normalize`; or a mapping with one for
-    each image. By default, the stored values. A split's views all use its first side's statistics.
+    each image or channel. By default, the stored values. A split's views use its first side's
+    statistics.
 fields: The fields to read. By default, all.
 dtype: The images' type. By default, float32.
 channels_last: Put the channel axis after the spatial ones.
@@ -40,13 +42,53 @@ world_size: The number of ranks that share the windows.
 as_tuple: Give `(x, y)` in place of a dict; or a tuple of the keys named.
 collate_fn: Makes a batch from a list of samples, where stacking will not do."""
 
+_MODEL = """\
+model: Takes `(batch, channels, *size)`. If it returns a map of that window, overlapping windows are
+    blended. If it returns one answer a window, each voxel takes the nearest answer. A list is an
+    ensemble, whose outputs are averaged.
+store: A store, a view of its cases or blocks, or a path.
+setup: The training loader's `setup`, or its file. It gives each argument below that is "as in
+    training" and is left at None. A store that was prepared otherwise is refused.
+normalize: As in training: the fitted `Normalize`, or `"case"`.
+size: The window, as in training. Without a setup, the store's patch.
+fields: The images that are joined as the model's channels, as in training. Without a setup, all.
+image_fill: What padding and nodata become, as in training.
+channels_last: The model takes and returns its channels last, as in training.
+as_2d: A window's slices are channels, as in training, and the middle one is predicted.
+label_map: The map of classes, as in training.
+regions: The regions, as in training. `{}` says that there were none.
+swap: The pairs of classes that a mirror exchanges, as in training's `Flip`.
+transform: The loader's transform, if the model needs it. No setup holds one.
+overlap: The share of a window that it has in common with the next, or one for each axis.
+step: For one answer a window: a window is centred on every so many voxels.
+covers: What a smaller output stands for: the whole `"window"`, coarser, or its `"middle"`.
+mirror: Average over the mirror images along all axes, or along those given. With `swap`, True
+    takes only the axes that the training flipped; or without a setup, that from left to right.
+batch_size: By default 4, or 1,024 for one answer a window; fewer if they are large.
+activation: `"softmax"`, `"sigmoid"` or a function, applied after blending.
+classes: Give the likeliest class, and not the scores.
+threshold: Give 1 where the only channel, or a region's, is above this."""
 
-def with_shared_help(cls: _Class) -> _Class:
-    """Fill in `{sample arguments}` and `{loader arguments}` in a class's docstring."""
-    text = cls.__doc__ or ""
-    for marker, shared in (("{sample arguments}", _SAMPLE), ("{loader arguments}", _LOADER)):
-        for line in text.splitlines():
-            if marker in line:
-                text = text.replace(line, textwrap.indent(shared, line.removesuffix(marker)))
-    cls.__doc__ = text
-    return cls
+_OUTPUT = """\
+output: Where the new store goes. Its classes have the numbers of the stored label.
+overwrite: Replace a store that is at `output`.
+quiet: Show no progress.
+grid: `"source"` resamples the scores onto the source's grid first; `"store"` does not. By default,
+    classes are chosen on the source's grid, and scores stay on the store's.
+resume: Keep what an interrupted call with the same model and settings finished. For a plain
+    function, give a text that stands for its weights.
+part: Do only one share: `(i, n)` from 1, or `"auto"` for this rank or SLURM task. The same call
+    without it then finishes the store."""
+
+_TEXTS = {"sample": _SAMPLE, "loader": _LOADER, "model": _MODEL, "output": _OUTPUT}
+
+
+def with_shared_help(item: _Documented) -> _Documented:
+    """Fill in each line of a docstring such as `{sample arguments}`."""
+    item.__doc__ = re.sub(
+        r"^( *)\{(\w+) arguments\}$",
+        lambda found: textwrap.indent(_TEXTS[found[2]], found[1]),
+        item.__doc__ or "",
+        flags=re.MULTILINE,
+    )
+    return item

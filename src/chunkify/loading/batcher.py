@@ -1,6 +1,7 @@
 """Make batches from windows: read, transform and collate."""
 
 import contextlib
+import copy
 import math
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 
 from chunkify.augment.reader import AugmentingReader
 from chunkify.errors import TransformError, UsageError
-from chunkify.geometry.boxes import Shape, format_shape
+from chunkify.geometry.boxes import Patch, Shape, format_shape, resolve
 from chunkify.loading.pool import Pool
 from chunkify.loading.reshaping import LEVELS
 from chunkify.loading.samples import SampleSpec
@@ -106,8 +107,7 @@ class Batcher:
         else:
             reuse_size = size if reuse else None
             self.reader = Reader(index, outputs, spec.channels_last, reuse_size, hold_files=True)
-        self._layouts = [(spec.reshaping.shape_of(output), output.dtype) for output in outputs]
-        self._layouts += [(derived.shape, derived.dtype) for derived in spec.reshaping.derived]
+        self._layouts = _layouts_of(spec)
         self.pools = [Pool(library.allocate, spare=4) for _ in self._layouts]
         self.sample_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._layouts)
         self.process = os.getpid()
@@ -246,3 +246,45 @@ class Batcher:
                 f"{tuple(job.windows.starts[row].tolist())}: {error!r}"
             ) from error
         return result
+
+
+class WholeCaseBatcher(Batcher):
+    """Makes batches whose size follows their case's shape. Its own `size` is the largest."""
+
+    def __init__(self, patch: Patch, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._patch, self.may_group = patch, False
+
+    def start(self, windows: WindowBatch, indexes: np.ndarray, keys: np.ndarray) -> Job:
+        return Batcher.start(self._sized_for(windows), windows, indexes, keys)
+
+    def fill(self, job: Job, rows: slice) -> None:
+        Batcher.fill(self._sized_for(job.windows), job, rows)
+
+    def finish(self, job: Job) -> Any:
+        return Batcher.finish(self._sized_for(job.windows), job)
+
+    def _sized_for(self, windows: WindowBatch) -> Batcher:
+        sizes = {
+            resolve(self._patch, shape) for shape in self._index.shapes[windows.cases].tolist()
+        }
+        if len(sizes) > 1:
+            raise unlike_shapes(self._patch)
+        sized = copy.copy(self)
+        [sized._size] = sizes
+        sized._spec = self._spec.resized(sized._size)
+        sized._layouts = _layouts_of(sized._spec)
+        return sized
+
+
+def unlike_shapes(patch: Patch) -> UsageError:
+    return UsageError(
+        f"The cases differ in shape, so windows of {format_shape(patch)} cannot share a batch. Use "
+        "batch_size=1, give the windows a size=, or convert with --resize."
+    )
+
+
+def _layouts_of(spec: SampleSpec) -> list[tuple[Shape, np.dtype]]:
+    """Return the shape and type of one sample, for each array of a job."""
+    layouts = [(spec.reshaping.shape_of(output), output.dtype) for output in spec.outputs.values()]
+    return layouts + [(derived.shape, derived.dtype) for derived in spec.reshaping.derived]

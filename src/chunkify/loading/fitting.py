@@ -44,10 +44,13 @@ def pooled(view: View, spec: FieldSpec, nonzero: bool) -> np.ndarray:
     if view.blocks:
         channels = _sampled(view, spec, nonzero)
         mean, std = np.transpose([(v.mean(), v.std()) if len(v) else (0, 0) for v in channels])
+        count = case_moments(view.index, view.cases, spec, nonzero)[0].sum(axis=0)
     else:
         count, mean, m2 = pool(*case_moments(view.index, view.cases, spec, nonzero))
         std = np.sqrt(m2 / np.maximum(count, 1))
-    return np.stack(np.broadcast_arrays(mean, std, -np.inf, np.inf))
+    # A model has seen only zeros in a channel without data, so later data must not reach it.
+    limit = np.where(count > 0, np.inf, 0)
+    return np.stack([mean, std, -limit, limit])
 
 
 def foreground(view: View, spec: FieldSpec, nonzero: bool) -> np.ndarray:

@@ -22,7 +22,7 @@ def maps_by_label(
         return {}
     if names_fields(label_map):
         return _named_maps(label_map, index)
-    class_map = _checked(label_map)
+    class_map = checked_map(label_map)
     labels = [spec for spec in loaded if spec.role.holds_classes and len(spec.channels) == 1]
     renumbered = {old for old, new in class_map.items() if old != new}
     changed = [spec.name for spec in labels if renumbered & index.classes(spec).keys()]
@@ -34,38 +34,12 @@ def maps_by_label(
     return {spec.name: class_map for spec in labels}
 
 
-def predicted_label(label_map: LabelMap | None, index: Index) -> tuple[FieldSpec | None, ClassMap]:
-    """Return the label that a model was trained on, and the map that it was given."""
-    labels = index.schema.labels
-    class_map: ClassMap = {}
-    if label_map and names_fields(label_map):
-        if len(label_map) > 1:
-            raise UsageError(
-                f"label_map has maps for {listing(label_map)}. Give only that of the label which "
-                "the model predicts."
-            )
-        if not labels:  # New scans have none.
-            return None, _checked(*label_map.values())
-        [(name, class_map)] = _named_maps(label_map, index).items()
-        labels = [spec for spec in labels if spec.name == name]
-    elif label_map:
-        class_map = _checked(label_map)
-        shared = [len(class_map.keys() & index.classes(spec).keys()) for spec in labels]
-        labels = [spec for spec, count in zip(labels, shared, strict=True) if count == max(shared)]
-        if any(index.classes(spec) != index.classes(labels[0]) for spec in labels):
-            raise UsageError(
-                f"label_map fits each of {listing(spec.name for spec in labels)}. Name the label "
-                f"that the model predicts, as in label_map={{{labels[0].name!r}: {{...}}}}."
-            )
-    return labels[0] if labels else None, class_map
-
-
 def names_fields(label_map: object) -> bool:
     return isinstance(label_map, Mapping) and any(isinstance(key, str) for key in label_map)
 
 
 def _named_maps(label_map: Mapping[Any, Any], index: Index) -> dict[str, ClassMap]:
-    maps = {name: _checked(class_map) for name, class_map in label_map.items()}
+    maps = {name: checked_map(class_map) for name, class_map in label_map.items()}
     labels = [spec.name for spec in index.schema.labels if len(spec.channels) == 1]
     for name in maps:
         if name not in labels:
@@ -74,7 +48,7 @@ def _named_maps(label_map: Mapping[Any, Any], index: Index) -> dict[str, ClassMa
     return maps
 
 
-def _checked(class_map: Any) -> ClassMap:
+def checked_map(class_map: Any) -> ClassMap:
     if not isinstance(class_map, Mapping) or not all(
         isinstance(n, int | np.integer) and abs(int(n)) < 2**63
         for pair in class_map.items()

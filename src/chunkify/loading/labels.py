@@ -1,4 +1,4 @@
-"""How a label's stored classes appear in a batch, and the way back from a model's numbers."""
+"""How a label's stored classes appear in a batch."""
 
 import itertools
 import re
@@ -24,34 +24,30 @@ _BACKGROUND = re.compile(
 
 
 class LabelEncoding:
-    """The map, the fill and the regions of one label.
-
-    `label` is None for a store without one, as when new scans are predicted.
-    """
+    """The map, the fill and the regions of one label."""
 
     def __init__(
         self,
         index: Index,
-        label: FieldSpec | None,
+        label: FieldSpec,
         class_map: ClassMap | None = None,
         fill: int | None = None,
         regions: Regions | None = None,
     ) -> None:
         if fill is not None and not fits([fill], _LONG):
             raise UsageError(f"label_fill cannot be {shown(fill)}. Give a whole number.")
-        self._index, self.label, self._map = index, label, class_map
+        self._index, self.label, self.class_map = index, label, class_map
         self._given_fill = None if fill is None else int(fill)
-        self.has_channels = label is not None and len(label.channels) > 1
+        self.has_channels = len(label.channels) > 1
         """Whether each class is a channel of 0 and 1. Those classes count from 1."""
-        self.names: dict[int, str] = {}
+        self.names = (
+            dict(enumerate(label.channels, 1)) if self.has_channels else index.classes(label)
+        )
         """The name of each stored class."""
-        if label:
-            self.names = (
-                dict(enumerate(label.channels, 1)) if self.has_channels else index.classes(label)
-            )
         self.numbers = {number: number for number in self.names} | dict(class_map or {})
         """What each stored class is in a batch."""
-        self.regions = {} if regions is None else self._numbered(regions)
+        by_name = {name: self.numbers[number] for number, name in self.names.items()}
+        self.regions = {} if regions is None else numbered_regions(regions, by_name)
         """The classes of each region, as a batch numbers them."""
         self.ignore_index = shared_ignore_index([self], fill)
         """What the voxels that nobody labelled become. Labels that are loaded together share it."""
@@ -61,13 +57,17 @@ class LabelEncoding:
         """What nodata becomes: by default `ignore_index`, unless the user gave it a number."""
         if self._given_fill is not None:
             return self._given_fill
-        mapped = {self.numbers[value] for value in self.nodata if value in (self._map or ())}
+        mapped = {self.numbers[value] for value in self.nodata if value in (self.class_map or ())}
         return min(mapped, default=self.ignore_index)
+
+    @property
+    def is_renumbered(self) -> bool:
+        return any(self.numbers[number] != number for number in self.names)
 
     @cached_property
     def nodata(self) -> list[int]:
         """The stored values that mean no label."""
-        values = self._index.bands(self.label)["nodata"] if self.label else np.empty(0)
+        values = self._index.bands(self.label)["nodata"]
         found = list(map(int, np.unique(values[~np.isnan(values)])))
         return [value for value in found if value or not self._has_tagged_background]
 
@@ -85,7 +85,6 @@ class LabelEncoding:
 
     def output(self) -> Output:
         """Return what the read path is asked for."""
-        assert self.label is not None
         field = self._index.field_number(self.label.name)
         parameters, stored = self._index.plain_parameters(field), set(self.names)
         if self._has_tagged_background:
@@ -97,7 +96,7 @@ class LabelEncoding:
         paddings = self._paddings
         fill = self.fill if paddings.any() or self._given_fill is not None else 0
         dtype = _BYTE if fits([*self.classes, fill], _BYTE) else _LONG
-        table = [(n, self.numbers.get(n, n)) for n in sorted(stored) if self._map is not None]
+        table = [(n, self.numbers.get(n, n)) for n in sorted(stored) if self.class_map is not None]
         classes = np.array(table, np.int64) if table else None
         is_uniform = (paddings == fill).all()
         return Output(
@@ -107,7 +106,7 @@ class LabelEncoding:
     @cached_property
     def _has_tagged_background(self) -> bool:
         """Whether 0 is tagged as nodata, as many tools do, though it is a mask's background."""
-        if not self.label or 0 in self._index.history.spec.fields[self.label.name].nodata:
+        if 0 in self._index.history.spec.fields[self.label.name].nodata:
             return False
         is_tagged = (self._index.bands(self.label)["nodata"] == 0).any()
         return bool(is_tagged and (len(self.names) <= 1 or 0 in self.names))
@@ -117,7 +116,7 @@ class LabelEncoding:
         """For each case: 0 if it is labelled throughout and 0 is background, and else the fill."""
         index, label = self._index, self.label
         is_background = self._given_fill is None and not self.nodata and self._pads_with_zero()
-        if not label or not is_background:
+        if not is_background:
             return np.full(len(index), self.fill, np.int64)
         return np.where(self._is_labelled_throughout(label), 0, self.fill).astype(np.int64)
 
@@ -152,7 +151,7 @@ class LabelEncoding:
         ]
         mapped = np.array([sorted(map(self.numbers.__getitem__, pair)) for pair in pairs.tolist()])
         mapped = np.unique(mapped[mapped[:, 0] != mapped[:, 1]], axis=0)
-        if self.label and (np.isin(mapped, others).any() or len(np.unique(mapped)) < mapped.size):
+        if np.isin(mapped, others).any() or len(np.unique(mapped)) < mapped.size:
             raise UsageError(
                 f"In a batch, swap would exchange {mapped.tolist()} of {self.label.name}, whose "
                 f"padding is {self._paddings.min()}. Give label_fill= and label_map= that keep "
@@ -160,48 +159,27 @@ class LabelEncoding:
             )
         return np.ascontiguousarray(mapped)
 
-    def stored(self, numbers: Sequence[int]) -> list[int]:
-        """Undo the map. Of classes that were merged, the lowest is taken."""
-        back = {new: old for old, new in sorted(self.numbers.items(), reverse=True)}
-        return [back.get(number, number) for number in numbers]
 
-    def painting_order(self) -> tuple[list[int], list[int]]:
-        """Return the regions' channels, largest first, and the background and the class of each.
+def numbered_regions(regions: Regions, by_name: Mapping[str, int]) -> dict[str, list[int]]:
+    """Return each region's classes as numbers."""
 
-        A region shows where no smaller one does, so it stands for the lowest class that they lack.
-        """
-        regions = list(self.regions.values())
-        order = sorted(range(len(regions)), key=lambda at: -len(set(regions[at])))
-        classes = [0]
-        for rank, at in enumerate(order):
-            smaller = {number for later in order[rank + 1 :] for number in regions[later]}
-            classes.append(min(set(regions[at]) - smaller or regions[at]))
-        return order, classes
+    def number(member: object) -> int:
+        if isinstance(member, Integral):
+            return int(member)
+        if member not in by_name:
+            hint = suggestion(member, by_name)
+            raise UsageError(f"regions names the class {shown(member)}. {hint}")
+        return by_name[str(member)]
 
-    def _numbered(self, regions: Regions) -> dict[str, list[int]]:
-        by_name = {name: self.numbers[number] for number, name in self.names.items()}
-
-        def number(member: object) -> int:
-            if isinstance(member, Integral):
-                return int(member)
-            if member not in by_name:
-                hint = suggestion(member, by_name)
-                raise UsageError(f"regions names the class {shown(member)}. {hint}")
-            return by_name[str(member)]
-
-        if (
-            not isinstance(regions, Mapping)
-            or not regions
-            or not all(map(np.size, regions.values()))
-        ):
-            raise UsageError(
-                f"regions cannot be {shown(regions)}. Give each a name and its classes, as in "
-                "{'whole': (1, 2, 4), 'core': (1, 4)}."
-            )
-        return {
-            name: list(map(number, [members] if isinstance(members, Integral | str) else members))  # type: ignore[arg-type]
-            for name, members in regions.items()
-        }
+    if not isinstance(regions, Mapping) or not regions or not all(map(np.size, regions.values())):
+        raise UsageError(
+            f"regions cannot be {shown(regions)}. Give each a name and its classes, as in "
+            "{'whole': (1, 2, 4), 'core': (1, 4)}."
+        )
+    return {
+        name: list(map(number, [members] if isinstance(members, Integral | str) else members))  # type: ignore[arg-type]
+        for name, members in regions.items()
+    }
 
 
 def shared_ignore_index(labels: Collection[LabelEncoding], fill: int | None) -> int:

@@ -15,7 +15,7 @@ from chunkify.augment.pipeline import Augment
 from chunkify.errors import UsageError, check_count, listing, suggestion
 from chunkify.geometry.boxes import format_shape
 from chunkify.loading.arguments import with_shared_help
-from chunkify.loading.batcher import Arrays, Batcher, Collate, Job
+from chunkify.loading.batcher import Arrays, Batcher, Collate, Job, unlike_shapes
 from chunkify.loading.epochs import Bookmark, RankSchedule, window_indexes
 from chunkify.loading.label_maps import LabelMap
 from chunkify.loading.labels import Regions
@@ -25,6 +25,7 @@ from chunkify.loading.pool import Pool
 from chunkify.loading.prefetch import PREFETCH_BYTES, cut, job_length, prefetch, threads_for
 from chunkify.loading.reshaping import LEVELS, Scales
 from chunkify.loading.samples import SampleOptions
+from chunkify.loading.setup import Setup, setup_of
 from chunkify.loading.transforms import Sample, Transform
 from chunkify.runtime.threads import MOST_THREADS
 from chunkify.sampling.windows import Windows
@@ -96,6 +97,8 @@ class Loader:
         self._seed, self._fallback_seed = None if seed is None else int(seed), secrets.randbits(63)
         options = SampleOptions.among(locals())
         self._pipeline = SamplePipeline(as_store(store), windows, options, transform)
+        if self._pipeline.bound.whole_axes and self.batch_size > 1:
+            raise unlike_shapes(self._pipeline.bound.patch)
         is_training = shuffle or drop_last or self._pipeline.bound.changes_by_epoch
         self._exact = not is_training if exact is None else exact
         self._bookmark = Bookmark()
@@ -105,8 +108,13 @@ class Loader:
 
     @property
     def normalize(self) -> Normalize | None:
-        """The fitted normalisation, to save beside the model."""
+        """The fitted normalisation."""
         return self._pipeline.spec.normalize
+
+    @property
+    def setup(self) -> Setup:
+        """How the store was prepared and the samples are made, to save beside the model."""
+        return setup_of(self._pipeline)
 
     @property
     def ignore_index(self) -> int:

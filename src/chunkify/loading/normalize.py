@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -53,7 +55,7 @@ class Normalize:
     # Objects that were pickled without these get them from here.
     _keep_zero = False
     _parts: dict[str, Normalize | None] | None = None
-    """Each image's separate normaliser. If set, the other attributes are not used."""
+    """The normaliser of each image, or of each `IMAGE:CHANNEL`. It replaces all the rest."""
 
     def __init__(
         self,
@@ -104,8 +106,8 @@ class Normalize:
             method: `"zscore"` pools the cases. `"case"` scales each case, also a later one, by its
                 own statistics. `"ct"` clips to the 0.5 and 99.5 percentiles of the labelled voxels,
                 and takes their mean and deviation. `"percentile"` clips to the 2nd and 98th
-                percentiles, and takes those to 0 and 1. A mapping gives each image its own method,
-                its own `Normalize`, or None.
+                percentiles, and takes those to 0 and 1. A mapping gives each image or channel its
+                own method, its own `Normalize`, or None.
             center: False only divides.
             nonzero: Leave zeros uncounted.
             keep_zero: Stored zeros stay 0.
@@ -120,15 +122,13 @@ class Normalize:
             raise UsageError(f"{store!r} has no image to normalise. Leave normalize= out.")
         if not isinstance(method, Mapping):
             return cls._fit(view, list(images.values()), method, *options)
+        fit = functools.cache(lambda name, way: cls._fit(view, [images[name]], way, *options))
         fitted = cls()
-        parts: dict[str, Any] = {}
-        for name, choice in method.items():
-            if name not in images:
-                hint = suggestion(name, images)
-                raise UsageError(f"normalize names {name!r}, which is no image. {hint}")
-            is_ready = choice is None or isinstance(choice, Normalize)
-            parts[name] = choice if is_ready else cls._fit(view, [images[name]], choice, *options)
-        fitted._parts = parts
+        fitted._parts = {
+            key: fit(key.partition(":")[0], choice) if isinstance(choice, str) else choice
+            for name, choice in method.items()
+            for key in _keys_for(name, choice, images)
+        }
         return fitted
 
     @classmethod
@@ -240,6 +240,20 @@ class Normalize:
         loaded._keep_zero = bool(data.get("keep_zero"))
         return loaded
 
+    def _renamed(self, names: Mapping[str, str]) -> Normalize:
+        """Return a copy for images that have other names."""
+
+        def new(key: str) -> str:
+            field, colon, channel = key.partition(":")
+            return names.get(field, field) + colon + channel
+
+        renamed = copy.copy(self)
+        renamed._fields = tuple((new(name), width) for name, width in self._fields)
+        if self._parts is not None:
+            parts = self._parts.items()
+            renamed._parts = {new(key): part and part._renamed(names) for key, part in parts}
+        return renamed
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Normalize) and self._to_json() == other._to_json()
 
@@ -285,6 +299,34 @@ Method = Normalize | str | None
 Normalizing = Method | Mapping[str, Method]
 
 
+def _keys_for(name: str, choice: object, images: Mapping[str, FieldSpec]) -> list[str]:
+    """Return the image of this name, or else `IMAGE:CHANNEL` for each such channel."""
+    if not isinstance(choice, Normalize | None):
+        check_choice("normalize", choice, _METHODS)
+    channels = {f"{key}:{channel}": channel for key in images for channel in images[key].channels}
+    keys = [key for key, channel in channels.items() if name in (key, channel)]
+    if name not in images and not keys:
+        hint = suggestion(name, [*images, *channels.values()])
+        raise UsageError(f"normalize names {name!r}, which is no image or channel. {hint}")
+    return [name] if name in images else keys
+
+
+def _by_parts(parts: Mapping[str, Normalize | None], index: Index, field: int) -> np.ndarray:
+    """Return the read parameters of a field whose channels may each have a normaliser."""
+    spec, parameters = index.schema.fields[field], index.plain_parameters(field).copy()
+    of_field = functools.cache(lambda part: kernel_parameters(part, index, field, [spec]))
+    for at, channel in enumerate(spec.channels):
+        keys = [key for key in (f"{spec.name}:{channel}", spec.name) if key in parts]
+        if not keys:
+            is_by_channel = any(key.startswith(f"{spec.name}:") for key in parts)
+            raise UsageError(
+                f"normalize has no entry for {channel if is_by_channel else spec.name!r}. Add one, "
+                "or None to leave it as it is."
+            )
+        parameters[:, at] = of_field(parts[keys[0]])[:, at]
+    return parameters
+
+
 def as_normalize(normalize: Normalizing, view: View) -> Normalize | None:
     """Resolve `normalize=`. A method is fitted to a split's first side, or else the whole store."""
     if normalize is None or isinstance(normalize, Normalize):
@@ -300,11 +342,7 @@ def kernel_parameters(
     """Return the read parameters that normalise a field, given each case's scale and offset."""
     parameters, spec = index.plain_parameters(field), index.schema.fields[field]
     if normalize is not None and normalize._parts is not None:
-        if spec.name not in normalize._parts:
-            raise UsageError(
-                f"normalize has no entry for {spec.name!r}. Add one, or None to leave it as it is."
-            )
-        return kernel_parameters(normalize._parts[spec.name], index, field, [spec])
+        return _by_parts(normalize._parts, index, field)
     if normalize is None:
         return in_raw_units(index, field)
     mean, std, low, high = normalize._columns(index, spec, loaded)

@@ -8,7 +8,7 @@ import numpy as np
 
 from chunkify.augment.pipeline import as_pipeline
 from chunkify.augment.placement import Sites
-from chunkify.loading.batcher import Arrays, Batcher, Collate, Job
+from chunkify.loading.batcher import Arrays, Batcher, Collate, Job, WholeCaseBatcher
 from chunkify.loading.samples import SampleOptions, SampleSpec
 from chunkify.loading.transforms import Transform
 from chunkify.numeric.counters import key_of, scramble
@@ -28,7 +28,7 @@ class SamplePipeline:
         self.view, self.windows, self.transform = as_view(store), windows, transform
         self.bound = bind(windows, self.view)
         options = replace(options, augment=as_pipeline(options.augment, self.bound.size))
-        self._arguments = store, windows, options, transform
+        self.options, self._arguments = options, (store, windows, options, transform)
         self.spec = SampleSpec(self.view, options, self.bound, transform is not None)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -48,8 +48,10 @@ class SamplePipeline:
     ) -> Batcher:
         """Make a batcher. With `in_order`, windows that overlap share their decoded chunks."""
         reuse = in_order and self.bound.overlapping and not self.spec.augmentation
-        index, size = self.view.index, self.bound.size
-        return Batcher(index, self.spec, size, self.transform, library, reuse, collate, threaded)
+        shared = self.view.index, self.spec, self.bound.size, self.transform, library
+        if self.bound.whole_axes:
+            return WholeCaseBatcher(self.bound.patch, *shared, False, collate, threaded)
+        return Batcher(*shared, reuse, collate, threaded)
 
     def jobs(
         self, batcher: Batcher, indexes: np.ndarray, seed: int, epoch: int, length: int

@@ -1,6 +1,8 @@
 """What a sample holds: its keys, their types and their fill values."""
 
+import copy
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +12,7 @@ import numpy as np
 from chunkify.augment.pipeline import Augment, as_pipeline
 from chunkify.augment.program import Augmentation
 from chunkify.errors import UsageError, listing, shown
+from chunkify.geometry.boxes import Shape
 from chunkify.loading.attrs import batch_attrs, presence
 from chunkify.loading.fitting import physical_parameters
 from chunkify.loading.label_maps import LabelMap, maps_by_label
@@ -106,16 +109,17 @@ class SampleSpec:
             self.outputs |= {
                 key: replace(self.outputs[key], folds_slices=True) for key in self.images
             }
-        self.reshaping = Reshaping(
+        self._reshaping_for = functools.partial(
+            Reshaping,
             self.outputs,
             self.images,
             self.labels,
-            size,
-            options.as_2d,
-            self.channels_last,
-            options.deep_supervision,
-            has_transform,
+            as_2d=bool(options.as_2d),
+            channels_last=self.channels_last,
+            scales=options.deep_supervision,
+            has_transform=has_transform,
         )
+        self.reshaping = self._reshaping_for(size)
         if has_target and "target" in self.outputs:
             raise UsageError(
                 "The windows and a field both give 'target'. Leave the field out with fields=, or "
@@ -141,11 +145,19 @@ class SampleSpec:
         if has_optional:
             self.vocabulary["present"], self.attrs["present"] = presence(index)
         self.augmentation = None
+        self.swaps: dict[str, np.ndarray] = {}
+        """For each key, the pairs of stored numbers that a mirror exchanges."""
         if pipeline is not None:
+            if windows.whole_axes:
+                raise UsageError(
+                    "augment= needs windows of one size, and these cases differ in shape. Give the "
+                    "windows a size=."
+                )
             self._mirror = Mirror(pipeline, index, self.labels, windows, self.vocabulary)
+            self.swaps = self._mirror.swaps
             swaps = {
                 key: self.labels[key].swapped(pairs)
-                for key, pairs in self._mirror.swaps.items()
+                for key, pairs in self.swaps.items()
                 if key in self.labels and key in self.outputs
             }
             self.augmentation = Augmentation(
@@ -155,6 +167,12 @@ class SampleSpec:
         self.vocabulary |= {
             key: list(label.regions) for key, label in self.labels.items() if label.regions
         }
+
+    def resized(self, size: Shape) -> "SampleSpec":
+        """Return a copy for windows of another size, which are not augmented."""
+        resized = copy.copy(self)
+        resized.reshaping = self._reshaping_for(size)
+        return resized
 
     def columns(self, windows: WindowBatch) -> dict[str, np.ndarray]:
         """Return a batch's small keys as new arrays: the windows' places, attrs and targets."""

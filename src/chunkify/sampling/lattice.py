@@ -17,6 +17,7 @@ from chunkify.sampling.windows import (
     WindowBatch,
     centred_on,
     shifted_inside,
+    size_range,
     window_size,
 )
 from chunkify.store.format.schema import digest
@@ -59,7 +60,8 @@ class GridWindows:
 
     Args:
         overlap: The share of a window that it has in common with the next, or one for each axis.
-        size: The window. By default, the store's patch.
+        size: The window. By default, the store's patch. `"all"` gives whole cases: of any shape,
+            if a batch holds one.
         min_valid: Leave out the windows of which a smaller share is real data.
 
     Example:
@@ -78,19 +80,22 @@ class GridWindows:
             raise UsageError(f"overlap cannot be {self.overlap}. Give a share from 0 to below 1.")
 
     def _bind(self, view: View) -> BoundWindows:
-        size = window_size(view, self.size)
+        least, size = size_range(view, self.size)
+        if view.blocks or self.min_valid:
+            size = window_size(view, self.size)
+        varies = np.not_equal(least, size)
         regions, steps = regions_of(view, size), grid_steps(size, self.overlap)
         lattice = Lattice(grid_counts(regions.high - regions.low, size, steps))
 
         def take(indexes: np.ndarray, seed: int, epoch: int) -> WindowBatch:
             region, places = lattice.locate(indexes)
             low, high = regions.low[region], regions.high[region]
-            return WindowBatch(
-                regions.cases[region], shifted_inside(low + places * steps, size, low, high)
-            )
+            starts = shifted_inside(low + places * steps, size, low, high)
+            return WindowBatch(regions.cases[region], np.where(varies, 0, starts))
 
         overlapping = bool((steps < size).any()) or size != view.index.schema.patch
         bound = BoundWindows(size, lattice.count, take, digest("grid", steps.tolist()), overlapping)
+        bound = replace(bound, whole_axes=tuple(np.flatnonzero(varies).tolist()))
         return _with_enough_data(bound, view, self.min_valid) if self.min_valid else bound
 
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from chunkify.errors import UsageError
-from chunkify.geometry.boxes import Shape, format_shape, parse_extent, resolve
+from chunkify.geometry.boxes import Patch, Shape, format_shape, parse_extent, resolve
 from chunkify.store.splits import View
 
 Size = int | str | Sequence[int | None] | None
@@ -65,6 +65,12 @@ class BoundWindows:
     """The names of other targets that may be classes, by number."""
     context: Shape | None = None
     """The size of the box around each that augmentation may read, if it is limited."""
+    whole_axes: tuple[int, ...] = ()
+    """The axes on which each window is as long as its case, if that varies. `size` is the most."""
+
+    @property
+    def patch(self) -> Patch:
+        return tuple(None if axis in self.whole_axes else n for axis, n in enumerate(self.size))
 
 
 class Windows(Protocol):
@@ -82,12 +88,20 @@ def bind(windows: Windows, view: View) -> BoundWindows:
     return bound
 
 
+def window_edges(view: View, size: Size) -> Patch:
+    """The size asked for, or the patch."""
+    return view.index.schema.patch if size is None else parse_extent(size, "size", view.index.ndim)
+
+
+def size_range(view: View, size: Size) -> tuple[Shape, Shape]:
+    """The smallest and the largest that a window is in any case."""
+    edges, shapes = window_edges(view, size), view.shapes
+    return resolve(edges, shapes.min(axis=0)), resolve(edges, shapes.max(axis=0))
+
+
 def window_size(view: View, size: Size) -> Shape:
-    """The size asked for, or the patch. An `all` axis must be the same in every case."""
-    index, cases = view.index, view.cases
-    edges = view.index.schema.patch if size is None else parse_extent(size, "size", index.ndim)
-    shapes = index.shapes[cases]
-    low, high = resolve(edges, shapes.min(axis=0)), resolve(edges, shapes.max(axis=0))
+    """The window's size, which must be the same in every case."""
+    edges, (low, high) = window_edges(view, size), size_range(view, size)
     if low != high:
         raise UsageError(
             f"A window of {format_shape(edges)} is {format_shape(low)} in one case and "

@@ -24,6 +24,7 @@ from chunkify.loading.pipeline import SamplePipeline
 from chunkify.loading.prefetch import cores_for_loading, fill_now
 from chunkify.loading.reshaping import Scales
 from chunkify.loading.samples import SampleOptions
+from chunkify.loading.setup import Setup, setup_of
 from chunkify.loading.transforms import Sample, Transform, reseed_in_place
 from chunkify.sampling.windows import Windows
 from chunkify.store.store import Store, as_store
@@ -76,8 +77,13 @@ class PatchDataset(Dataset[Sample]):
 
     @property
     def normalize(self) -> Normalize | None:
-        """The fitted normalisation, to save beside the model."""
+        """The fitted normalisation."""
         return self._pipeline.spec.normalize
+
+    @property
+    def setup(self) -> Setup:
+        """How the store was prepared and the samples are made, to save beside the model."""
+        return setup_of(self._pipeline)
 
     @property
     def ignore_index(self) -> int:
