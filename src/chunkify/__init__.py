@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from chunkify.export.api import export
     from chunkify.loading.loader import Loader
     from chunkify.loading.normalize import Normalize
+    from chunkify.loading.setup import Setup
+    from chunkify.prediction.api import predict, predictions
     from chunkify.reports.preview import preview
     from chunkify.sampling.drawn import DrawnWindows
     from chunkify.sampling.lattice import CenteredWindows, GridWindows
@@ -48,6 +50,7 @@ __all__ = [
     "Normalize",
     "PointWindows",
     "RandomWindows",
+    "Setup",
     "SourceError",
     "Store",
     "StoreError",
@@ -57,6 +60,8 @@ __all__ = [
     "convert",
     "export",
     "open",
+    "predict",
+    "predictions",
     "preview",
 ]
 
@@ -64,6 +69,8 @@ _HOMES = {
     "conversion.api": ("convert",),
     "loading.loader": ("Loader",),
     "loading.normalize": ("Normalize",),
+    "loading.setup": ("Setup",),
+    "prediction.api": ("predict", "predictions"),
     "export.api": ("export",),
     "reports.preview": ("preview",),
     "sampling.drawn": ("DrawnWindows",),

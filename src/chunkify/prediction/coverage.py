@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +22,7 @@ from chunkify.geometry.grids import Grid
 from chunkify.numeric.grouping import rows_by_value
 from chunkify.sampling.regions import regions_of
 from chunkify.sampling.validity import Validity
-from chunkify.sources.ops.resample import regrid
+from chunkify.sources.ops.resample import regrid_back
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace
 from chunkify.store.format.outputs import Input, Op, Output
 from chunkify.store.format.statistics import NONZERO, ZEROS
@@ -83,8 +83,29 @@ class Coverage:
         index, opener = self._index, functools.partial(self._open, case)
         source = Source(index.storage.url, index.grid(case), np.dtype(bool), (Band(),), opener)
         source = replace(source, categorical=True)
-        source = source if target is None else regrid(source, target, extend=True)
+        source = source if target is None else regrid_back(source, target, index.crop(case))
         return source if self._has_gaps[case] or self._regions or source.masked else None
+
+    def has_data(self, case: int) -> Callable[[Box], np.ndarray] | None:
+        """Return a function that finds the voxels with data in a box. None if all have some."""
+        return functools.partial(self._data_in, case) if self._has_gaps[case] else None
+
+    def in_blocks(self, case: int, box: Box) -> np.ndarray:
+        """Return which voxels of a box belong to the view."""
+        covered = np.full(box_shape(box), not self._regions)
+        for low, high in zip(*self._boxes(case), strict=True) if self._regions else ():
+            if shared := intersect(tuple(map(slice, low, high)), box):
+                covered[relative(shared, box)] = True
+        return covered
+
+    def _data_in(self, case: int, box: Box) -> np.ndarray:
+        found = np.ones(box_shape(box), bool)
+        size = slab_shape(box_shape(box), (1,) * len(box), _READ_VALUES // self._channels)
+        for part in tiles(box, size) if self._has_gaps[case] else ():
+            found[relative(part, box)] = self._has_data([case], [box_start(part)], box_shape(part))[
+                0
+            ]
+        return found
 
     def _boxes(self, case: int) -> tuple[np.ndarray, np.ndarray]:
         assert self._regions is not None
@@ -100,15 +121,4 @@ class Coverage:
         return ~np.all([np.isnan(array).all(axis=1) for array in arrays], axis=0)
 
     def _open(self, case: int, _: Workspace) -> Read:
-        def read(box: Box) -> Slab:
-            covered = np.full(box_shape(box), not self._regions)
-            for low, high in zip(*self._boxes(case), strict=True) if self._regions else ():
-                if shared := intersect(tuple(map(slice, low, high)), box):
-                    covered[relative(shared, box)] = True
-            size = slab_shape(box_shape(box), (1,) * len(box), _READ_VALUES // self._channels)
-            for part in tiles(box, size) if self._has_gaps[case] else ():
-                found = self._has_data([case], [box_start(part)], box_shape(part))
-                covered[relative(part, box)] &= found[0]
-            return Slab(covered[None])
-
-        return read
+        return lambda box: Slab((self.in_blocks(case, box) & self._data_in(case, box))[None])

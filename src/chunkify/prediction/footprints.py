@@ -1,6 +1,7 @@
 """Which voxels of its window a model predicts, and so where the windows must lie."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -31,6 +32,12 @@ class Footprint:
     steps: Patch
     """The stride between windows. None means one window, in the middle of the axis."""
     is_one_answer: bool
+    coarser: Shape | None = None
+    """The shape that the model returns, if that is enlarged to the `output`."""
+
+    @property
+    def returned(self) -> Shape:
+        return self.coarser or self.output
 
     @property
     def margins(self) -> np.ndarray:
@@ -39,6 +46,9 @@ class Footprint:
 
     def axes(self, shape: Shape) -> tuple[Axis, ...]:
         return _axes(self, shape)
+
+    def count(self, shape: Shape) -> int:
+        return math.prod(len(axis.starts) for axis in self.axes(shape))
 
     def stays_in_window(self, shape: Shape) -> bool:
         """Whether each window holds all the voxels that take its output."""
@@ -54,8 +64,12 @@ def footprint_of(
     shapes: np.ndarray,
     overlap: float | Sequence[float],
     step: object,
+    as_2d: bool,
+    covers: str | None,
 ) -> Footprint:
     """Infer the footprint from the shape that a model returns for one window."""
+    if as_2d and len(returned) > 1 and np.prod(returned[1:]) > 1:  # Its channels are no slices.
+        returned = (*(returned[:-2] or (1,)), 1, *returned[-2:])
     spans_case = (shapes == window).all(axis=0)
     is_row = (
         len(window) > 1 and returned == window[1:] and spans_case[1:].all() and not spans_case[0]
@@ -76,6 +90,10 @@ def footprint_of(
     )
     if is_one_layer:  # The middle row or slice. A much shorter axis is a list, as of landmarks.
         output = (1, *output)
+    if covers == "window" and len(output) == len(window) and np.less_equal(output, window).all():
+        whole = (1, *window[1:]) if as_2d else window
+        steps = tuple(grid_steps(whole, overlap).tolist())
+        return Footprint(window, whole, channels, steps, False, coarser=output)
     fits = len(output) == len(window) and all(
         n == 1 or (0 < n <= size and (size - n) % 2 == 0)
         for n, size in zip(output, window, strict=True)
@@ -84,8 +102,9 @@ def footprint_of(
         raise UsageError(
             f"For a window of {format_shape(window)} the model returns {format_shape(returned)}. "
             "It must return (batch, channels, *size); or less, with equal margins at both ends of "
-            "an axis; or (batch, channels) for one answer a window. Run a model of landmarks "
-            "on a loader's batches instead."
+            "an axis; or (batch, channels) for one answer a window. For the whole window at a "
+            "coarser resolution, give covers='window'. Run a model of landmarks on a loader's "
+            "batches instead."
         )
     return Footprint(window, output, channels, tuple(grid_steps(output, overlap).tolist()), False)
 

@@ -66,6 +66,7 @@ class Plan:
             size=0,
             regridded=before.regridded and not other,
             frames={FIELD: before.frames[name]} if name in before.frames else {},
+            crop=None if other else index.crop(case),
         )
         bands = {FIELD: np.array([(np.nan, 1, 0)] * self.head.width, BAND)}
         grid = other or index.grid(case)

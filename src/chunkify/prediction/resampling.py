@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -38,8 +38,14 @@ class Piece(NamedTuple):
 class Resampler:
     """Resamples one case's blocks. They must come in order: each needs the faces before it."""
 
-    def __init__(self, store: Grid, target: Grid, device: Device) -> None:
-        self._store, self._target, self._device = store, target, device
+    def __init__(
+        self,
+        store: Grid,
+        target: Grid,
+        device: Device,
+        has_data: Callable[[Box], np.ndarray] | None,
+    ) -> None:
+        self._store, self._target, self._device, self._has_data = store, target, device, has_data
         self._faces: dict[tuple[int, ...], Array] = {}
         self._matrix = aligned_map(store, target)
 
@@ -57,10 +63,20 @@ class Resampler:
     def pieces(self, box: Box, scores: Array) -> Iterator[Piece]:
         if self._target is self._store:
             yield Piece(box, scores)
-        elif self._matrix is None:
-            yield from self._scattered(box, self._with_faces(box, scores))
-        else:
-            yield from self._separable(box, self._with_faces(box, scores), self._matrix)
+        elif self._has_data is None:
+            yield from self._resampled(box, scores)
+        else:  # Voxels without data get no weight. A last channel gathers that of the others.
+            is_real = self._has_data(box)
+            scores[:, self._device.send(~is_real)] = 0
+            weights = self._device.send(is_real[None].astype(np.float32))
+            for piece in self._resampled(box, self._device.join([scores, weights], 0)):
+                total = piece.scores[-1:]
+                yield piece._replace(scores=piece.scores[:-1] / (total + (total == 0)))
+
+    def _resampled(self, box: Box, scores: Array) -> Iterator[Piece]:
+        if self._matrix is None:
+            return self._scattered(box, self._with_faces(box, scores))
+        return self._separable(box, self._with_faces(box, scores), self._matrix)
 
     def _with_faces(self, box: Box, scores: Array) -> Array:
         """Prepend one voxel on each axis, taken from the neighbouring block's last face."""
@@ -70,7 +86,7 @@ class Resampler:
             scores = self._device.join([face, scores], axis + 1)
             corner[axis] = box[axis].stop
             if corner[axis] < self._store.shape[axis]:
-                self._faces[axis, *corner] = self._device.join([scores[*lead, -1:]], 0)
+                self._faces[axis, *corner] = self._device.copy(scores[*lead, -1:])
         return scores
 
     def _locate(self, places: np.ndarray, part: slice, axis: int) -> tuple[np.ndarray, ...]:

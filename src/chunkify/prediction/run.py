@@ -8,13 +8,16 @@ from typing import Any
 
 from chunkify.conversion.update.originals import inputs_of
 from chunkify.errors import DamagedStoreError, UsageError
+from chunkify.prediction.identity import Identity
+from chunkify.prediction.inference import Inference
 from chunkify.prediction.plan import Plan
-from chunkify.prediction.tasks import Model, run_tasks
+from chunkify.prediction.tasks import run_tasks
 from chunkify.prediction.writing import is_done, share, tasks_of
 from chunkify.runtime.progress import Console
 from chunkify.store.format.history import History, Pending
 from chunkify.store.format.index import Index
 from chunkify.store.format.root import read_pending, read_root
+from chunkify.store.format.schema import digest
 from chunkify.store.splits import View
 from chunkify.store.storage.base import Storage
 from chunkify.store.storage.locations import open_storage
@@ -27,8 +30,8 @@ from chunkify.store.write.units import finish_units
 @dataclass(frozen=True)
 class Run:
     output: str | os.PathLike[str]
-    identity: str | None
-    """A digest of the models and the settings, if they can be told from others."""
+    identity: Identity | None
+    """None if the models cannot be told from others."""
     resume: bool
     part: tuple[int, int] | None
     overwrite: bool
@@ -37,7 +40,7 @@ class Run:
     """Whether other ranks may be making the same call."""
 
 
-def write_prediction(run: Run, plan: Plan, model: Model) -> Store | None:
+def write_prediction(run: Run, plan: Plan, model: Inference) -> Store | None:
     """An earlier store at the output stays readable until the new one is whole."""
     storage = open_storage(run.output)
     if os.path.realpath(storage.url) == os.path.realpath(plan.index.storage.url):
@@ -50,23 +53,29 @@ def write_prediction(run: Run, plan: Plan, model: Model) -> Store | None:
 
 
 def _write(
-    changes: Transaction, run: Run, plan: Plan, model: Model, has_waited: bool
+    changes: Transaction, run: Run, plan: Plan, model: Inference, has_waited: bool
 ) -> Store | None:
     """Write the shards that are missing. Unless this is only a part, commit them."""
     storage, schema = changes.storage, plan.schema
     root, pending = read_root(storage), read_pending(storage)
-    identity = run.identity or uuid.uuid4().hex
+    stored = _stored_prediction(storage, root)
+    identity, trial = uuid.uuid4().hex, []
+    if run.identity:
+        earlier = [pending.trial if pending else [], stored.history.trial if stored else []]
+        may_go_on = run.resume or run.part or has_waited or (pending and pending.is_shared)
+        trial = run.identity.settled_trial(earlier if may_go_on else [])
+        identity = digest(run.identity.digest, trial)
     is_begun = pending is not None and pending.prediction == identity
     is_shared = bool(run.part or (pending and is_begun and pending.is_shared))
     resume = run.resume or is_shared or has_waited
-    if root and resume and _identity_of(storage, root) == identity:
+    is_committed = resume and stored and stored.provenance(0).fingerprints[0] == identity
+    if stored and is_committed and _is_whole(stored, plan, identity, model):
         if run.part:
             return None
-        index = Index(storage, root["revision"])
         if is_begun:  # It was killed after its commit.
-            changes.sweep(index, prune=True)
-        return Store(View(index))
-    replaces = bool(root) or _holds_other_work(storage, pending)
+            changes.sweep(stored, prune=True)
+        return Store(View(stored))
+    replaces = not is_committed and (bool(root) or _holds_other_work(storage, pending))
     if replaces and not run.overwrite:
         raise UsageError(
             f"{storage.url} already exists{', from another model or other settings' * resume}. "
@@ -78,8 +87,12 @@ def _write(
             "choose another output, or pass overwrite=True to start anew."
         )
     generation = max(1, next_generation(storage, root, pending)) if replaces else 0
+    if stored and is_committed:  # Only the shards that it has lost are written.
+        generation = stored.history.generation
     command = "the same call of predict, without part="
-    changes.begin(Pending(command, generation, prediction=identity, is_shared=is_shared))
+    changes.begin(
+        Pending(command, generation, prediction=identity, is_shared=is_shared, trial=trial)
+    )
 
     units = plan.units(identity, generation, model.footprint.window, not storage.local)
     tasks = list(tasks_of(plan, units))
@@ -91,7 +104,9 @@ def _write(
     records, sizes = finish_units(storage, schema, units)
     ordered = [records[plan.index.names[case]] for case in plan.coverage.cases.tolist()]
     inputs = inputs_of(plan.index).handed_on(plan.index.storage, storage)
-    revision = Revision(schema, History.of_prediction(schema, generation), ordered, sizes, inputs)
+    revision = Revision(
+        schema, History.of_prediction(schema, generation, trial), ordered, sizes, inputs
+    )
     return Store(View(changes.commit(revision, replaces=None, prune=True)))
 
 
@@ -102,7 +117,13 @@ def _holds_other_work(storage: Storage, pending: Pending | None) -> bool:
     return not (pending.prediction and pending.generation == 0)
 
 
-def _identity_of(storage: Storage, root: dict[str, Any]) -> str | None:
+def _stored_prediction(storage: Storage, root: dict[str, Any] | None) -> Index | None:
     with contextlib.suppress(DamagedStoreError):
-        return Index(storage, root["revision"]).provenance(0).fingerprints[0]
+        return Index(storage, root["revision"]) if root else None
     return None
+
+
+def _is_whole(stored: Index, plan: Plan, identity: str, model: Inference) -> bool:
+    storage, generation = stored.storage, stored.history.generation
+    units = plan.units(identity, generation, model.footprint.window, not storage.local)
+    return all(is_done(storage, plan.schema, task) for task in tasks_of(plan, units))

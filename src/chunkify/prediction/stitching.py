@@ -164,6 +164,10 @@ class Spreader:
         return (rows, *whole(self._shape[1:])), scores
 
 
+def stitcher_for(footprint: Footprint, shape: Shape, device: Device, spool: Spool) -> Stitcher:
+    return (Spreader if footprint.is_one_answer else Blender)(footprint, shape, device, spool)
+
+
 def _block_shape(axes: tuple[Axis, ...], footprint: Footprint) -> list[int]:
     """Choose blocks of whole steps, thin on the first axis, since a layer waits in memory."""
     halves = (

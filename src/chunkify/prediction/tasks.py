@@ -5,39 +5,28 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from chunkify.geometry.boxes import Box, Shape, box_shape, intersect, relative, round_up
-from chunkify.prediction.device import Array, Device, Spool, spool
-from chunkify.prediction.footprints import Footprint
+from chunkify.prediction.batches import Batch, batch_of
+from chunkify.prediction.device import Array, Spool, spool
+from chunkify.prediction.inference import Inference
 from chunkify.prediction.plan import Plan
 from chunkify.prediction.resampling import Resampler
-from chunkify.prediction.stitching import Blender, Spreader, Stitcher
+from chunkify.prediction.stitching import Stitcher, stitcher_for
 from chunkify.prediction.writing import Fragment, Task, write_shard
 from chunkify.runtime.progress import Console
 from chunkify.runtime.threads import thread_pool
-from chunkify.sampling.windows import WindowBatch
+from chunkify.sources.ops.resample import box_of
 from chunkify.store.storage.base import Storage
 from chunkify.store.storage.local import LocalStorage
 
 _WRITES_AHEAD = 2
 _LAST = (math.inf,)
-
-
-class Model(Protocol):
-    device: Device
-    footprint: Footprint
-    batch_size: int
-
-    def outputs(
-        self, batches: Iterator[tuple[WindowBatch, np.ndarray]]
-    ) -> Generator[Array, None, None]:
-        """Yield `(windows, channels, *output)` for each batch of windows and their ids."""
 
 
 @dataclass
@@ -54,22 +43,19 @@ class _CaseSpan:
     voxels: int
     waiting: dict[Task, int]
     """The unfinished shards, each with the row up to which it needs the case."""
+    kept: dict[Task, Box]
+    """The part of each shard that lies within the case's crop."""
 
     def voxels_by(self, window: int) -> int:
         """Estimate how many voxels are done before a window, for the progress bar."""
         return (window - self.windows.start) * self.voxels // len(self.windows)
 
 
-class _Batch(NamedTuple):
-    parts: list[tuple[_CaseSpan, range]]
-    places: np.ndarray
-    """Each window's row in the model's output, or -1 if it is skipped."""
-    windows: WindowBatch
-    ids: np.ndarray
+_Parts = list[tuple[_CaseSpan, range]]
 
 
 def run_tasks(
-    storage: Storage, plan: Plan, model: Model, tasks: Sequence[Task], console: Console
+    storage: Storage, plan: Plan, model: Inference, tasks: Sequence[Task], console: Console
 ) -> None:
     """Run the model and stitch in this thread, while other threads read ahead and write."""
     scratch = str(storage.scratch()) if isinstance(storage, LocalStorage) else None
@@ -86,7 +72,7 @@ class _Worker:
         self,
         storage: Storage,
         plan: Plan,
-        model: Model,
+        model: Inference,
         held: Spool,
         writer: Executor,
         advance: Callable[[int], None],
@@ -100,18 +86,18 @@ class _Worker:
 
     def run(self, tasks: Sequence[Task]) -> None:
         to_stitch, to_load = itertools.tee(self._batches(tasks))
-        wanted = ((batch.windows, batch.ids) for batch in to_load if len(batch.ids))
+        wanted = ((batch.windows, batch.ids) for _, batch in to_load if len(batch.ids))
         with contextlib.closing(self._model.outputs(wanted)) as outputs:
-            for batch in to_stitch:
-                self._stitch(batch, next(outputs) if len(batch.ids) else None)
+            for parts, batch in to_stitch:
+                self._stitch(parts, batch.places, next(outputs) if len(batch.ids) else None)
         for write in self._writes:
             write.result()
 
-    def _batches(self, tasks: Sequence[Task]) -> Iterator[_Batch]:
+    def _batches(self, tasks: Sequence[Task]) -> Iterator[tuple[_Parts, Batch]]:
         """Yield batches that are the same in every run: a result can depend on its whole batch."""
         size = self._model.batch_size
         for group in _groups(tasks):
-            parts: list[tuple[_CaseSpan, range]] = []
+            parts: _Parts = []
             room = size
             for span in (self._case_span(group, slot) for slot in group[0].slots):
                 rest = span.windows
@@ -128,43 +114,30 @@ class _Worker:
         index, size = self._plan.index, self._model.batch_size
         case = index.numbers[group[0].headers[slot].name]
         grid = index.grid(case)
-        resampler = Resampler(grid, self._plan.other_grid(case) or grid, self._model.device)
+        target, has_data = self._plan.other_grid(case) or grid, self._plan.coverage.has_data(case)
+        resampler = Resampler(grid, target, self._model.device, has_data)
         needs = {task: resampler.rows_for(task.box) for task in group}
         rows = slice(min(n.start for n in needs.values()), max(n.stop for n in needs.values()))
         stitcher = self._stitcher(grid.shape)
         needed = stitcher.windows_for(rows)
-        count = math.prod(len(axis.starts) for axis in self._footprint.axes(grid.shape))
+        count = self._footprint.count(grid.shape)
         windows = range(needed.start // size * size, min(round_up(needed.stop, size), count))
         waiting = {task: need.stop for task, need in needs.items()}
         voxels = sum(math.prod(box_shape(task.box)) for task in group)
-        return _CaseSpan(case, slot, rows, windows, stitcher, resampler, voxels, waiting)
+        crop, nothing = index.crop(case), (slice(0, 0),) * grid.ndim
+        inside = (crop and box_of(crop, target)) if target is not grid else None
+        kept = {task: intersect(task.box, inside or task.box) or nothing for task in group}
+        return _CaseSpan(case, slot, rows, windows, stitcher, resampler, voxels, waiting, kept)
 
     def _make_stitcher(self, shape: Shape) -> Stitcher:
-        kind = Spreader if self._footprint.is_one_answer else Blender
-        return kind(self._footprint, shape, self._model.device, self._spool)
+        return stitcher_for(self._footprint, shape, self._model.device, self._spool)
 
-    def _batch(self, parts: list[tuple[_CaseSpan, range]]) -> _Batch:
-        footprint, columns = self._footprint, []
+    def _batch(self, parts: _Parts) -> tuple[_Parts, Batch]:
+        ranges = ((span.case, numbers) for span, numbers in parts)
+        return parts, batch_of(ranges, self._plan.index, self._footprint, self._plan.coverage)
+
+    def _stitch(self, parts: _Parts, places: np.ndarray, outputs: Array) -> None:
         for span, numbers in parts:
-            shape = tuple(self._plan.index.shapes[span.case].tolist())
-            axes, flat = footprint.axes(shape), np.arange(numbers.start, numbers.stop)
-            places = np.unravel_index(flat, [len(axis.starts) for axis in axes])
-            starts = np.transpose([axis.starts[at] for axis, at in zip(axes, places, strict=True)])
-            may_skip = np.full(len(flat), footprint.stays_in_window(shape))
-            columns.append(
-                (np.full(len(flat), span.case), starts - footprint.margins, flat, may_skip)
-            )
-        cases, starts, flat, may_skip = map(np.concatenate, zip(*columns, strict=True))
-        keep = ~may_skip | self._plan.coverage.wanted(cases, starts)
-        windows = WindowBatch(
-            cases, starts, np.zeros_like(starts) + np.array(footprint.window) // 2
-        )
-        ids = cases << 40 | flat
-        return _Batch(parts, np.where(keep, keep.cumsum() - 1, -1), windows[keep], ids[keep])
-
-    def _stitch(self, batch: _Batch, outputs: Array) -> None:
-        places = batch.places
-        for span, numbers in batch.parts:
             span_places, places = np.split(places, [len(numbers)])
             for box, scores in span.stitcher.add(span.rows, numbers, outputs, span_places):
                 self._keep(span, box, scores)
@@ -175,13 +148,10 @@ class _Worker:
         for piece in span.resampler.pieces(box, scores):
             values = self._plan.head.apply(piece.scores)
             for task in span.waiting:
-                if shared := intersect(piece.box, task.box):
+                if shared := intersect(piece.box, span.kept[task]):
                     in_piece, key = relative(shared, piece.box), ("fragment", next(self._keys))
-                    part = (
-                        values
-                        if shared == piece.box
-                        else self._model.device.join([values[:, *in_piece]], 0)
-                    )
+                    is_whole = shared == piece.box
+                    part = values if is_whole else self._model.device.copy(values[:, *in_piece])
                     self._spool.put(key, part, _LAST)
                     where = None if piece.where is None else piece.where[in_piece]
                     self._fragments[task].append((key, Fragment(span.slot, shared, where)))

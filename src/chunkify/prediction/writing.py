@@ -99,7 +99,9 @@ def write_shard(
                 if read_mask:
                     found = read_mask(box)
                     mask = np.broadcast_to(found.data & found.full_mask(), values.shape)
-                    values = np.where(mask, values, 0) if plan.coverage.is_partial else values
+                    if plan.coverage.is_partial or head.spec.role.holds_classes:
+                        values = np.where(mask, values, 0)
+                head.check(values, plan.index.describe([case]))
                 yield box, [Values(head.spec, values, mask, np.full(head.width, np.nan))]
 
     with shard_files(storage, unit_arrays(schema, task.unit), task.shard, schema.codec) as files:

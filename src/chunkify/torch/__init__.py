@@ -11,6 +11,6 @@ except ImportError as error:
 
 from chunkify.torch.dataset import PatchDataset
 from chunkify.torch.loader import PatchLoader
-from chunkify.torch.prediction import predict
+from chunkify.torch.prediction import predict, predictions
 
-__all__ = ["PatchDataset", "PatchLoader", "predict"]
+__all__ = ["PatchDataset", "PatchLoader", "predict", "predictions"]

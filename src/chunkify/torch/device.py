@@ -6,19 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from chunkify.prediction.argmax import argmax
-from chunkify.runtime.resources import usable_memory
-from chunkify.runtime.sizes import MIB
+from chunkify.prediction.device import Device
 from chunkify.torch.cuda import on_stream
 
-_MOST_ROOM = 2048 * MIB
 
-
-class TorchDevice:
+class TorchDevice(Device):
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.room = min(_MOST_ROOM, usable_memory() // 8)
-        self._stream = None
+        super().__init__()
+        self.device, self._stream = device, None
         if device.type == "cuda":
             self._stream = torch.cuda.current_stream(device)
             self.room = torch.cuda.mem_get_info(device)[0] // 4
@@ -36,6 +31,11 @@ class TorchDevice:
         with on_stream(self._stream) if self._stream else contextlib.nullcontext():
             return array.cpu().numpy()
 
+    def as_float(self, values: object) -> torch.Tensor | None:
+        if not isinstance(values, torch.Tensor):
+            return None
+        return values.as_subclass(torch.Tensor).detach().to(self.device, torch.float32)
+
     def add_product(self, total: torch.Tensor, values: torch.Tensor, weights: torch.Tensor) -> None:
         total.addcmul_(values, weights)
 
@@ -45,6 +45,12 @@ class TorchDevice:
     def take(self, array: torch.Tensor, indexes: np.ndarray, axis: int) -> torch.Tensor:
         return array.index_select(axis, self.send(indexes))
 
+    def flip(self, array: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
+        return array.flip(tuple(axes))
+
+    def contiguous(self, array: torch.Tensor) -> torch.Tensor:
+        return array.contiguous()
+
     def turn(self, array: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
         return array.permute(*axes)
 
@@ -52,7 +58,13 @@ class TorchDevice:
         return array.to(like.dtype)
 
     def argmax(self, scores: torch.Tensor) -> torch.Tensor:
-        if self.device.type != "cpu":
-            return scores.argmax(dim=0)
-        flat = scores.contiguous().reshape(len(scores), -1).numpy()
-        return torch.from_numpy(argmax(flat)).reshape(scores.shape[1:])
+        if self.device.type == "cpu":
+            return torch.from_numpy(super().argmax(scores.numpy()))
+        best, channels = scores.max(dim=0)
+        return channels.masked_fill_(best.isnan(), -1)
+
+    def softmax(self, scores: torch.Tensor) -> torch.Tensor:
+        return scores.softmax(1)
+
+    def sigmoid(self, scores: torch.Tensor) -> torch.Tensor:
+        return scores.sigmoid()

@@ -1,133 +1,143 @@
-"""One or several models, with mirroring, as one function from a batch to its mean output."""
+"""Torch models as an ensemble: modules, exported programs and TorchScript."""
 
 import contextlib
-import hashlib
-import itertools
-import re
-import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
-from chunkify.errors import UsageError, shown
-from chunkify.geometry.boxes import format_shape
-from chunkify.prediction.footprints import Footprint
+from chunkify.errors import UsageError
+from chunkify.prediction.identity import described
+from chunkify.prediction.models import Ensemble, Models, main_output
+from chunkify.torch.device import TorchDevice
+from chunkify.torch.loader import tensors_for
+from chunkify.torch.tensors import checked_device, distributed_ranks, ranks_on_node
 
-_PLAIN = (int, float, str)
-
-Function = Callable[[torch.Tensor], Any]
+_TRAINING_FLAGS = ("train", "training")  # The arguments of dropout and of batch normalisation.
 
 
-class Ensemble:
-    def __init__(self, given: Function | Sequence[Function], channels_last: bool) -> None:
+class TorchEnsemble(Ensemble):
+    def __init__(
+        self, given: Models, channels_last: bool, device: str | torch.device | None
+    ) -> None:
         is_several = isinstance(given, list | tuple | torch.nn.ModuleList)
-        self.models: list[Any] = list(given) if is_several else [given]  # type: ignore[arg-type]
-        if not self.models or not all(map(callable, self.models)):
-            raise UsageError(f"model cannot be {shown(given)}. Give a model, or a list of them.")
+        models: Any = given if is_several else [given]
+        super().__init__(list(map(_runnable, models)), channels_last)
         self._modules = [model for model in self.models if isinstance(model, torch.nn.Module)]
-        self._channels_last = channels_last
-
-    @property
-    def device(self) -> torch.device | None:
-        return next(
-            (weight.device for model in self._modules for weight in model.parameters()), None
-        )
+        weights = {id(model): _first_weight(model) for model in self._modules}
+        self._dtypes = {key: weight.dtype for key, weight in weights.items() if weight is not None}
+        found = next((weight.device for weight in weights.values() if weight is not None), None)
+        place = checked_device(found if device is None else device)
+        self.device, self.arrays = TorchDevice(place), tensors_for(place)
+        self.ranks, self.ranks_here = distributed_ranks(), ranks_on_node()
+        self._batch_sizes = {id(model): _fixed_batch_size(model) for model in self._modules}
+        self.batch_size = next(filter(None, self._batch_sizes.values()), None)
+        if any(map(_is_fixed_in_training, self._modules)):
+            raise UsageError(
+                "The model was exported or traced in training mode, so its dropout or batch "
+                "normalisation would spoil the result. Call model.eval(), and export it again."
+            )
 
     @property
     def ends_in_sigmoid(self) -> bool:
-        last = [list(model.modules())[-1] for model in self._modules]
-        return bool(last) and all(isinstance(layer, torch.nn.Sigmoid) for layer in last)
+        return bool(self._modules) and all(map(_ends_in_sigmoid, self._modules))
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        modes = {layer: layer.training for model in self._modules for layer in model.modules()}
+        layers = (layer for model in self._modules for layer in model.modules())
+        modes = {layer: layer.training for layer in layers if hasattr(layer, "training")}
         try:
             for model in self._modules:
-                model.eval()
+                with contextlib.suppress(NotImplementedError):  # An exported one has no modes.
+                    model.eval()
             with torch.no_grad():
                 yield
         finally:
             for module, training in modes.items():
                 module.training = training
 
-    def probe(self, inputs: torch.Tensor) -> torch.Tensor:
-        """Return the first model's output, after checking that all models return its shape."""
-        first, *others = (self._call(model, inputs.clone()) for model in self.models)
-        for other in (output for output in others if output.shape != first.shape):
-            raise UsageError(
-                f"One model returns {format_shape(first.shape[1:])}, and another "
-                f"{format_shape(other.shape[1:])}. Give only models that agree."
-            )
-        return first
+    def _has_weights(self, model: Any) -> bool:
+        return isinstance(model, torch.nn.Module)
 
-    def mean(self, inputs: torch.Tensor, footprint: Footprint, axes: Sequence[int]) -> torch.Tensor:
-        """Average the output over the models and all mirrors of `axes`, counted from the end."""
-        mirrors = [
-            subset for n in range(len(axes) + 1) for subset in itertools.combinations(axes, n)
+    def _weights(self, model: Any) -> Iterator[bytes]:
+        yield described(model).encode()
+        for name, value in (*model.state_dict().items(), *enumerate(_constants(model))):
+            yield str(name).encode() + _bytes_of(value)
+
+    def _run(self, model: Any, inputs: torch.Tensor) -> Any:
+        inputs = inputs.to(self._dtypes.get(id(model), inputs.dtype))
+        size = self._batch_sizes.get(id(model))
+        if size in (None, len(inputs)):
+            return model(inputs)
+        rows = torch.arange(len(inputs) + -len(inputs) % size, device=inputs.device) % len(inputs)
+        return torch.cat([main_output(model(part)) for part in inputs[rows].split(size)])[
+            : len(inputs)
         ]
-        count, shape = len(mirrors) * len(self.models), (-1, footprint.channels, *footprint.output)
-        if count == 1:
-            return self._call(self.models[0], inputs).reshape(shape)
-        total = None
-        for model, mirror in itertools.product(self.models, mirrors):
-            # `flip` always copies, so a model that changes its input spoils no other's.
-            result = self._call(model, inputs.flip(mirror)).reshape(shape).flip(mirror)
-            total = result if total is None else total.add_(result)
-        assert total is not None
-        return total.div_(count)
-
-    def check_is_cropped(self, inputs: torch.Tensor, footprint: Footprint) -> None:
-        """Refuse a smaller output that is the whole window downsampled, and not its middle."""
-        ratio, rest = divmod(footprint.window[-1], footprint.output[-1])
-        if rest or ratio == 1 or footprint.output[-1] <= ratio:
-            return
-        values = np.random.default_rng(0).standard_normal(inputs.shape, np.float32)
-        noise = torch.from_numpy(values).to(inputs.device)
-        before, after = (self.mean(noise.roll(n, -1), footprint, ()) for n in (0, ratio))
-        coarser, cropped = ((after[..., n:] - before[..., :-n]).abs().mean() for n in (1, ratio))
-        if coarser < cropped / 2:
-            raise UsageError(
-                f"The model returns its window {ratio} times coarser. Enlarge its output, as with "
-                "torch.nn.functional.interpolate."
-            )
-
-    def weights_digest(self) -> str | None:
-        """A digest of the models and their weights, or None if one is a plain function."""
-        if len(self._modules) < len(self.models):
-            return None
-        content = hashlib.blake2b(digest_size=16)
-        for model in self._modules:
-            content.update(described(model).encode())
-            for name, value in model.state_dict().items():
-                content.update(name.encode() + _bytes_of(value))
-        return content.hexdigest()
-
-    def _call(self, model: Function, inputs: torch.Tensor) -> torch.Tensor:
-        result = model(inputs.movedim(1, -1).contiguous() if self._channels_last else inputs)
-        result = result[0] if isinstance(result, list | tuple) and result else result
-        if not isinstance(result, torch.Tensor) or result.shape[:1] != inputs.shape[:1]:
-            raise UsageError(
-                "The model must return a tensor with a row for each window, or a list that begins "
-                "with one. Wrap it in a function that does."
-            )
-        if self._channels_last and result.ndim == inputs.ndim:
-            result = result.movedim(-1, 1)
-        return result.as_subclass(torch.Tensor).detach().to(inputs.device, torch.float32)
 
 
-def described(value: Any) -> str:
-    """Describe a value alike in every process. For a function, this covers its code and closure."""
-    if isinstance(value, types.CodeType):
-        return repr([value.co_code.hex(), value.co_names, *map(described, value.co_consts)])
-    if isinstance(value, types.FunctionType):
-        held = [cell.cell_contents for cell in value.__closure__ or ()]
-        plain = [item for item in (*held, *(value.__defaults__ or ())) if isinstance(item, _PLAIN)]
-        return described(value.__code__) + repr(plain)
-    if isinstance(value, frozenset):
-        return repr(sorted(map(repr, value)))
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+def _runnable(model: Any) -> Any:
+    if isinstance(model, DistributedDataParallel):  # It would wait for the other ranks' calls.
+        return model.module
+    return model.module() if isinstance(model, torch.export.ExportedProgram) else model
+
+
+def _graph_nodes(model: Any) -> list[Any]:
+    """Return the steps of an exported model."""
+    return list(model.graph.nodes) if isinstance(model, torch.fx.GraphModule) else []
+
+
+def _script_nodes(model: Any) -> list[Any]:
+    """Return the unconditional steps of a TorchScript model."""
+    is_script = isinstance(model, torch.jit.ScriptModule)
+    return list(model.inlined_graph.nodes()) if is_script else []
+
+
+def _constants(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Return the tensors that freezing has moved into a model's code."""
+    nodes = (node for node in _script_nodes(model) if node.kind() == "prim::Constant")
+    values = (node.output().toIValue() for node in nodes)
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _first_weight(model: torch.nn.Module) -> torch.Tensor | None:
+    weights: list[Any] = [*model.parameters()] or [
+        value for value in _constants(model) if value.ndim > 1
+    ]
+    return next((weight for weight in weights if weight.is_floating_point()), None)
+
+
+def _fixed_batch_size(model: torch.nn.Module) -> int | None:
+    examples = (node.meta.get("val") for node in _graph_nodes(model) if node.op == "placeholder")
+    size = getattr(next(examples, None), "shape", [None])[0]
+    return size if isinstance(size, int) else None
+
+
+def _is_fixed_in_training(model: torch.nn.Module) -> bool:
+    def is_set(schema: Any, values: list[Any]) -> bool:
+        given = dict(zip((argument.name for argument in schema.arguments), values, strict=False))
+        if "running_mean" in given and given["running_mean"] is None:
+            return False  # Such a layer behaves alike in both modes.
+        return given.get("p") != 0 and any(given.get(name) is True for name in _TRAINING_FLAGS)
+
+    exported = (node for node in _graph_nodes(model) if hasattr(node.target, "_schema"))
+    calls = [(node.target._schema, list(node.args)) for node in exported]
+    for node in _script_nodes(model):
+        if "dropout" in node.kind() or node.kind() == "aten::batch_norm":
+            constants = (value.node().kind() == "prim::Constant" for value in node.inputs())
+            values = [
+                v.toIValue() if c else v for v, c in zip(node.inputs(), constants, strict=True)
+            ]
+            calls += [(torch._C.parse_schema(node.schema()), values)] * ("::" in node.schema())
+    return any(is_set(*call) for call in calls)
+
+
+def _ends_in_sigmoid(model: torch.nn.Module) -> bool:
+    if steps := [node for node in _graph_nodes(model) if node.op == "call_function"]:
+        return "sigmoid" in str(steps[-1].target)
+    if steps := _script_nodes(model):
+        return "sigmoid" in steps[-1].kind()
+    return isinstance(list(model.modules())[-1], torch.nn.Sigmoid)
 
 
 def _bytes_of(value: Any) -> bytes:

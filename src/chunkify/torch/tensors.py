@@ -49,6 +49,10 @@ def checked_device(device: str | torch.device | None) -> torch.device:
     return found
 
 
+def best_device(device: str | None) -> torch.device:
+    return checked_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
 class Tensors(Arrays):
     def __init__(self, device: torch.device | None = None) -> None:
         self._device = device or torch.device("cpu")

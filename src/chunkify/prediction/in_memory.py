@@ -1,0 +1,118 @@
+"""Whole cases with their predictions and labels, for validation. Nothing is stored."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from chunkify.errors import UsageError
+from chunkify.geometry.boxes import whole
+from chunkify.loading.batcher import Arrays
+from chunkify.loading.pipeline import SamplePipeline
+from chunkify.loading.samples import SampleOptions
+from chunkify.prediction.batches import batch_of
+from chunkify.prediction.device import spool
+from chunkify.prediction.heads import FIELD
+from chunkify.prediction.models import Ensemble
+from chunkify.prediction.options import Options
+from chunkify.prediction.predictor import Predictor
+from chunkify.prediction.stitching import stitcher_for
+from chunkify.sampling.lattice import GridWindows
+from chunkify.sampling.windows import size_range
+from chunkify.spec.roles import IMAGE
+from chunkify.store.splits import View
+from chunkify.store.store import Store
+
+
+def predicted_cases(
+    ensemble: Ensemble, view: View, options: Options, rank: int | None, world_size: int | None
+) -> Iterator[dict[str, Any]]:
+    """Check the call now, and return an iterator over this rank's cases."""
+    found_rank, found_size = ensemble.ranks or (0, 1)
+    rank, world_size = found_rank if rank is None else rank, world_size or found_size
+    if not 0 <= rank < world_size:
+        raise UsageError(
+            f"rank={rank} does not fit world_size={world_size}. Give both, with rank from 0."
+        )
+    least, most = size_range(view, options.size)
+
+    def predictor_for(cases: np.ndarray) -> Predictor:
+        with ensemble.evaluating():
+            return Predictor(ensemble, view.with_cases(cases), options, as_learnt=True)
+
+    first = predictor_for(view.cases if least == most else view.cases[:1])
+    answers = _Answers(view, options, first)
+    cases = first.coverage.cases if least == most else view.cases
+
+    def results() -> Iterator[dict[str, Any]]:
+        for case in cases[rank::world_size].tolist():
+            predictor = first if least == most else predictor_for(np.array([case]))
+            with ensemble.evaluating():  # The caller's own modes hold between two cases.
+                arrays = {FIELD: _predicted(predictor, view, case)} | answers.of(case, predictor)
+            if options.channels_last:
+                arrays = {key: np.moveaxis(array, 0, -1) for key, array in arrays.items()}
+            wrapped = {key: ensemble.arrays.wrap(array) for key, array in arrays.items()}
+            yield {"case": view.index.names[case], **wrapped}
+
+    return results()
+
+
+def _predicted(predictor: Predictor, view: View, case: int) -> np.ndarray:
+    model, head, coverage = predictor.inference, predictor.head, predictor.coverage
+    shape, size = tuple(view.index.shapes[case].tolist()), model.batch_size
+    numbers = range(model.footprint.count(shape))
+    parts = [numbers[at : at + size] for at in numbers[::size]]
+    batches = (batch_of([(case, part)], view.index, model.footprint, coverage) for part in parts)
+    to_stitch, to_load = itertools.tee(batches)
+    wanted = ((batch.windows, batch.ids) for batch in to_load if len(batch.ids))
+    values, has_data = np.zeros((head.width, *shape), head.dtype), coverage.has_data(case)
+    with spool(model.device, None) as held, contextlib.closing(model.outputs(wanted)) as outputs:
+        stitcher = stitcher_for(model.footprint, shape, model.device, held)
+        for part, batch in zip(parts, to_stitch, strict=True):
+            scores = next(outputs) if len(batch.ids) else None
+            for box, block in stitcher.add(slice(0, shape[0]), part, scores, batch.places):
+                is_covered = coverage.in_blocks(case, box) & (has_data(box) if has_data else True)
+                np.copyto(values[:, *box], model.device.fetch(head.apply(block)), where=is_covered)
+    head.check(values, view.index.describe([case]))
+    return values
+
+
+class _Answers:
+    """Reads a case's labels and targets, as the training's loader gave them."""
+
+    def __init__(self, view: View, options: Options, predictor: Predictor) -> None:
+        answer, fields, setup = predictor.answer, view.index.schema.fields, options.setup
+        names = [spec.name for spec in fields if spec.role is not IMAGE]
+        names = [name for name in names if name in setup._samples.fields] if setup else names
+        names.sort(key=lambda name: name != answer.name)  # Regions are of the first label.
+        maps = dict(setup._samples.label_map if setup else {}, **{answer.name: answer.class_map})
+        samples = SampleOptions(
+            fields=names,
+            label_fill=setup._samples.label_fill if setup else None,
+            label_map={name: maps[name] for name in names if maps.get(name)} or None,
+        )
+        if answer.regions and answer.name in names and not answer.legend.has_channels:
+            samples = replace(samples, regions=answer.regions)
+        cases, windows = Store(View(view.index, view.cases)), GridWindows(size="all")
+        self._pipeline = SamplePipeline(cases, windows, samples, None) if names else None
+        self._numbers = {case: number for number, case in enumerate(view.cases.tolist())}
+
+    def of(self, case: int, predictor: Predictor) -> dict[str, np.ndarray]:
+        if (pipeline := self._pipeline) is None:
+            return {}
+        batcher = pipeline.batcher(Arrays())
+        with contextlib.closing(batcher.reader):
+            job = next(pipeline.jobs(batcher, np.array([self._numbers[case]]), 0, 0, 1))
+            batcher.fill(job, slice(0, 1))
+        batch = batcher.finish(job)
+        arrays = {name: batch[name][0] for name in pipeline.spec.outputs}
+        if predictor.coverage.is_partial:  # Another side's blocks must not count in a score.
+            for name, array in arrays.items():
+                is_inside = predictor.coverage.in_blocks(case, whole(array.shape[1:]))
+                fill = pipeline.spec.ignore_index if name in pipeline.spec.labels else np.nan
+                wide = np.result_type(array.dtype, np.min_scalar_type(fill))
+                arrays[name] = np.where(is_inside, array, np.array(fill, wide))
+        return arrays
