@@ -5,7 +5,7 @@ import click
 from chunkify.cli.common import is_quiet, store_argument, verbosity
 
 
-@click.command("export", short_help="Write cases as NRRD, NIfTI, GeoTIFF or .npy.")
+@click.command("export", short_help="Write cases as NIfTI, NRRD, MetaImage, TIFF or .npy.")
 @store_argument
 @click.argument("case", required=False)
 @click.option(

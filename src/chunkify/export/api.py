@@ -12,17 +12,27 @@ from chunkify.conversion.update.originals import check_no_input
 from chunkify.conversion.write.stored import stored_source
 from chunkify.errors import UsageError, check_choice, listing
 from chunkify.export.geotiff import sidecars, write_geotiff
-from chunkify.export.meaning import self_explaining
-from chunkify.export.writers import Channels, write_nifti, write_npy, write_nrrd
+from chunkify.export.meaning import self_explaining, with_nodata_class
+from chunkify.export.writers import (
+    Channels,
+    write_metaimage,
+    write_nifti,
+    write_npy,
+    write_nrrd,
+    write_stack,
+)
 from chunkify.files.outputs import output_path, replacing
 from chunkify.loading.labels import LabelEncoding
-from chunkify.sources.ops.resample import regrid
+from chunkify.sources.ops.resample import regrid_back
 from chunkify.sources.source import Band, Source
 from chunkify.store.format.index import Index
+from chunkify.store.splits import View
 from chunkify.store.store import Store, as_store, as_view
 
-WRITERS: dict[str, Callable[[str, Channels], None]] = {
+Writer = Callable[[str, Channels], None]
+WRITERS: dict[str, Writer] = {
     ".nrrd": write_nrrd,
+    ".mha": write_metaimage,
     ".nii": write_nifti,
     ".nii.gz": functools.partial(write_nifti, compress=True),
     ".tif": write_geotiff,
@@ -44,8 +54,8 @@ def export(
 
     Args:
         store: A store, a view of one, or a path.
-        output: A file's name, whose suffix chooses the format: `.nrrd`, `.nii`, `.nii.gz`, `.tif`
-            or `.npy`. `{case}` in it stands for the case's name.
+        output: A file's name, whose suffix chooses the format: `.nrrd`, `.mha`, `.nii`, `.nii.gz`,
+            `.tif` or `.npy`. `{case}` in it stands for the case's name.
         case: By default, every case.
         field: By default, the first.
         grid: `"source"` puts the voxels back on the source's own grid; `"store"` leaves them.
@@ -60,17 +70,30 @@ def export(
         'ct_0.nii.gz'
     """
     check_choice("grid", grid, ("source", "store"))
-    store, pattern = as_store(store), output_path(output)
+    store = as_store(store)
     view = as_view(store if case is None else store.select(case))
-    index, cases = view.index, view.cases
-    field_number = 0 if field is None else index.field_number(field)
-    writer = next(
-        (write for suffix, write in WRITERS.items() if pattern.lower().endswith(suffix)), None
-    )
-    if writer is None:
+    index, field_number = view.index, 0 if field is None else view.index.field_number(field)
+    writer, outdated = planned_files(view, output, overwrite)
+    for case_number, path in zip(view.cases.tolist(), outdated, strict=True):
+        with replacing(path, outdated[path]) as draft:
+            declares = writer is write_geotiff
+            field_of = functools.partial(_on_grid, index, case_number, field_number, grid, declares)
+            writer(str(draft), field_of)
+    return list(outdated)
+
+
+def planned_files(
+    view: View, output: str | os.PathLike[str], overwrite: bool
+) -> tuple[Writer, dict[Path, list[Path]]]:
+    """Return the writer and each case's file with its outdated sidecars, or refuse the output."""
+    index, cases, pattern = view.index, view.cases, output_path(output)
+    writers = (write for suffix, write in WRITERS.items() if pattern.lower().endswith(suffix))
+    if (writer := next(writers, None)) is None:
         raise UsageError(
             f"Cannot tell a format from {pattern}. End it with one of {listing(WRITERS)}."
         )
+    if writer is write_geotiff and index.ndim == 3:
+        writer = write_stack
     if unknown := re.search(r"\{(?!case\})\w+\}", os.path.basename(pattern)):
         raise UsageError(f"{pattern} has {unknown[0]}. The only placeholder here is {{case}}.")
     paths = [
@@ -89,12 +112,7 @@ def export(
             f"{listing(existing, 3)} already exists. Choose another output, or use --overwrite or "
             "overwrite=True."
         )
-    for case_number, path in zip(cases.tolist(), paths, strict=True):
-        with replacing(path, outdated[path]) as draft:
-            declares = writer is write_geotiff
-            field_of = functools.partial(_on_grid, index, case_number, field_number, grid, declares)
-            writer(str(draft), field_of)
-    return paths
+    return writer, outdated
 
 
 def _file_name(case: str) -> str:
@@ -109,14 +127,16 @@ def _on_grid(
     source, spec = stored_source(index, case, field, channels), index.schema.fields[field]
     target = None if grid == "store" else index.provenance(case).grids.get(spec.name)
     is_prediction, is_map = index.history.is_prediction, source.grid.kind == "raster"
-    unlabelled = None
-    # A scan has nothing to find where it has no data, so its predicted mask has background there.
-    if spec.role.holds_classes and not (is_prediction and source.grid.kind == "volume"):
-        unlabelled = LabelEncoding(index, spec).ignore_index
+    unlabelled = LabelEncoding(index, spec).ignore_index if spec.role.holds_classes else None
+    is_predicted_label = is_prediction and unlabelled is not None
+    if is_predicted_label and source.grid.kind == "volume":
+        unlabelled = 0  # A scan has nothing to find where it has no data.
     if not (declares or is_prediction or is_map):  # First, since what a crop left out was 0.
         source, declares = self_explaining(source, unlabelled), True
     if target is not None:
         if source.categorical and not is_map:  # Pad with 0, not with nodata.
             source = replace(source, bands=tuple(Band(band.name) for band in source.bands))
-        source = regrid(source, target, extend=True)
+        source = regrid_back(source, target, index.crop(case))
+    if declares and is_predicted_label and unlabelled:
+        return with_nodata_class(source, unlabelled)
     return source if declares else self_explaining(source, unlabelled)

@@ -45,8 +45,7 @@ def write_geotiff(path: str, channels: Channels) -> None:
     source, plain = channels(None), f"{path}.plain"
     if source.grid.ndim != 2:
         raise UsageError(
-            f"{source.path} has {source.grid.ndim} axes, and a GeoTIFF has 2. Export it as .nrrd, "
-            ".nii.gz or .npy."
+            f"{source.path} has one axis, and a TIFF has two or three. Export it as .npy."
         )
     holds_classes = source.categorical or any(band.holds_classes for band in source.bands)
     options = {"compress": "deflate", "bigtiff": "if_safer"}

@@ -30,6 +30,13 @@ def self_explaining(source: Source, unlabelled: int | None) -> Source:
     return _rewritten(source, dtype, math.nan, source.bands)
 
 
+def with_nodata_class(label: Source, nodata: int) -> Source:
+    """Return a label that declares a nodata value, and has that where it was masked."""
+    dtype = np.result_type(label.dtype, np.min_scalar_type(nodata))
+    filled = _rewritten(label, dtype, nodata, label.bands)
+    return replace(filled, bands=tuple(replace(band, nodata=nodata) for band in filled.bands))
+
+
 def _rewritten(source: Source, dtype: np.dtype, fill: float, bands: tuple[Band, ...]) -> Source:
     opener = functools.partial(_open, replace(source, bands=bands), dtype, fill)
     plain = tuple(Band(band.name, holds_classes=band.holds_classes) for band in bands)

@@ -1,6 +1,7 @@
-"""Write a source as NRRD, NIfTI or `.npy`, a slab at a time."""
+"""Write a source as NRRD, MetaImage, NIfTI, a TIFF stack or `.npy`, a slab at a time."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +18,9 @@ Channels = Callable[[range | None], Source]
 _SLAB_VALUES = 1 << 23
 _NIFTI_MM, _SCANNER = 2, 1
 _NRRD_TYPES = {"float32": "float", "float64": "double"}
+_META_INTEGERS = {1: "CHAR", 2: "SHORT", 4: "INT", 8: "LONG_LONG"}
+_IMAGEJ_TYPES = ("uint8", "uint16", "float32")
+_PLAIN_TIFF_BYTES = 2**31  # A larger stack is a BigTIFF, with room for what does not compress.
 
 
 def slabs_to_write(source: Source) -> Iterator[tuple[Box, Slab]]:
@@ -93,6 +97,72 @@ def write_nrrd(path: str, channels: Channels) -> None:
         with _gzip(file) as stream:
             for _, slab in slabs_to_write(source):
                 stream.write(np.moveaxis(slab.data, 0, -1).astype(dtype).tobytes())
+
+
+def write_metaimage(path: str, channels: Channels) -> None:
+    from isal import isal_zlib
+
+    source = channels(None)
+    grid, dtype = source.grid, common_type(source.dtype)
+    spacing = np.array(grid.spacing[::-1])
+    kind = _NRRD_TYPES.get(dtype.name) or "U" * (dtype.kind == "u") + _META_INTEGERS[dtype.itemsize]
+
+    def header(size: int) -> bytes:
+        fields = {
+            "ObjectType": "Image",
+            "NDims": grid.ndim,
+            "BinaryData": True,
+            "BinaryDataByteOrderMSB": False,
+            "CompressedData": True,
+            "CompressedDataSize": f"{size:<20}",  # It is filled in afterwards.
+            "TransformMatrix": (grid.affine[:-1, -2::-1] / spacing).T,
+            "Offset": grid.affine[:-1, -1],
+            "ElementSpacing": spacing,
+            "DimSize": grid.shape[::-1],
+            "ElementNumberOfChannels": len(source.bands),
+            "ElementType": f"MET_{kind.upper()}",
+            "ElementDataFile": "LOCAL",
+        }
+        texts = {key: " ".join(map(str, np.ravel(value).tolist())) for key, value in fields.items()}
+        return "".join(f"{key} = {text}\n" for key, text in texts.items()).encode()
+
+    with open(path, "wb") as file:
+        start, stream = file.write(header(0)), isal_zlib.compressobj()
+        for _, slab in slabs_to_write(source):
+            file.write(stream.compress(np.moveaxis(slab.data, 0, -1).astype(dtype).tobytes()))
+        file.write(stream.flush())
+        size = file.tell() - start
+        file.seek(0)
+        file.write(header(size))
+
+
+def write_stack(path: str, channels: Channels) -> None:
+    """Write a volume as ImageJ's TIFF; or as OME-TIFF, if its type or size needs that."""
+    import tifffile
+
+    source = channels(None)
+    grid, dtype = source.grid, common_type(source.dtype)
+    is_large = source.nbytes > _PLAIN_TIFF_BYTES
+    is_imagej = dtype.name in _IMAGEJ_TYPES and not is_large
+    details: dict[str, Any] = {"metadata": {"axes": "ZCYX"}}
+    z, y, x = (1000 * length for length in grid.spacing)  # In micrometres.
+    if grid.has_spacing and is_imagej:
+        details["metadata"] |= {"spacing": z, "unit": "um"}
+        details["resolution"] = 1 / x, 1 / y
+    elif grid.has_spacing:
+        details["metadata"] |= {"PhysicalSizeZ": z, "PhysicalSizeY": y, "PhysicalSizeX": x}
+
+    def pages() -> Iterator[np.ndarray]:
+        depth = max(1, _SLAB_VALUES // (len(source.bands) * math.prod(grid.shape[1:])))
+        with Workspace() as workspace:
+            read = source.open(workspace)
+            for box in tiles(whole(grid.shape), (depth, *grid.shape[1:])):
+                yield from read(box).data.astype(dtype).swapaxes(0, 1).reshape(-1, *grid.shape[1:])
+
+    shape = grid.shape[0], len(source.bands), *grid.shape[1:]
+    with tifffile.TiffWriter(path, bigtiff=is_large, imagej=is_imagej, ome=not is_imagej) as file:
+        details |= {"photometric": "minisblack", "compression": "zlib"}
+        file.write(pages(), shape=shape, dtype=dtype, **details)
 
 
 def write_nifti(path: str, channels: Channels, compress: bool = False) -> None:
