@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from chunkify import __version__
-from chunkify.cli import bench, convert, demo, export, info, nnunet, preview, verify
+from chunkify.cli import bench, convert, demo, export, info, nnunet, predict, preview, verify
 from chunkify.cli.common import is_quiet, say, verbosity
 from chunkify.errors import (
     ChunkifyError,
@@ -70,7 +70,7 @@ class _Commands(click.Group):
             say("Error", "Out of memory. Use fewer --workers, or a smaller size.", "red")
             sys.exit(1)
         except KeyboardInterrupt as stop:
-            resumes = ctx.invoked_subcommand == "convert"
+            resumes = ctx.invoked_subcommand in ("convert", "predict")
             say(
                 "Stopped",
                 "Run the same command to go on." if resumes else "Not finished.",
@@ -84,7 +84,8 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        module.command for module in (convert, info, preview, verify, export, nnunet, bench, demo)
+        module.command
+        for module in (convert, info, preview, verify, predict, export, nnunet, bench, demo)
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
