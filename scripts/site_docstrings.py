@@ -6,7 +6,7 @@ import re
 
 import griffe
 
-MADE_BY_CHUNKIFY = "Store", "Case", "Field"
+MADE_BY_CHUNKIFY = "Store", "Case", "Field", "Setup"
 
 
 class AsInHelp(griffe.Extension):

@@ -26,7 +26,7 @@ def public_surface(module):
 
     for name in module.__all__:
         item, full = getattr(module, name), f"{module.__name__}.{name}"
-        yield full if name in ("Store", "Case", "Field") else line(full, item)
+        yield full if name in ("Store", "Case", "Field", "Setup") else line(full, item)
         for member in vars(item) if inspect.isclass(item) else ():
             if not member.startswith("_"):
                 yield line(f"{full}.{member}", getattr(item, member))

@@ -14,7 +14,7 @@ from chunkify.cli.phantoms import write_phantoms
 pytest.importorskip("torch")
 import chunkify.torch
 
-MADE_BY_CHUNKIFY = (chunkify.Store, chunkify.Case, chunkify.Field)
+MADE_BY_CHUNKIFY = (chunkify.Store, chunkify.Case, chunkify.Field, chunkify.Setup)
 
 
 def public_items():

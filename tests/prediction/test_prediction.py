@@ -142,7 +142,7 @@ def small_blocks(monkeypatch):
     """Many blocks, of which most must wait in files."""
     monkeypatch.setattr("chunkify.prediction.stitching._BLOCK_VALUES", 1)
     monkeypatch.setattr("chunkify.prediction.resampling._PIECE_VALUES", 500)
-    monkeypatch.setattr("chunkify.torch.device._MOST_ROOM", 20_000)
+    monkeypatch.setattr("chunkify.prediction.device._MOST_ROOM", 20_000)
 
 
 def test_an_ensemble_with_mirrors_equals_monai_in_3d_whatever_the_room(request):
@@ -248,7 +248,8 @@ def test_nodata_skips_the_model_and_is_masked_in_the_export(kind):
     assert all(seen[1:]) and len(seen) > 100  # The first is a trial.
     with rasterio.open("out.tif") as file:
         np.testing.assert_array_equal(file.read_masks(1) != 0, array[0] != -1)
-        np.testing.assert_array_equal(file.read(1), array[0] > 500)
+        assert file.nodata == 255
+        np.testing.assert_array_equal(file.read(1), np.where(array[0] == -1, 255, array[0] > 500))
 
 
 def test_a_view_of_blocks_is_predicted_and_the_rest_is_masked():
@@ -330,7 +331,8 @@ def test_the_argmax_equals_numpys():
     from chunkify.prediction.argmax import argmax
 
     scores = np.random.default_rng(0).choice([-np.inf, 0, 1, 2, np.inf, np.nan], (3, 5000))
-    np.testing.assert_array_equal(argmax(scores.astype("f4")), scores.argmax(axis=0))
+    expected = np.where(np.isnan(scores).any(axis=0), -1, scores.argmax(axis=0))
+    np.testing.assert_array_equal(argmax(scores.astype("f4")), expected)
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
