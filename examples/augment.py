@@ -1,6 +1,10 @@
 """Find landmarks in photographs of many sizes. Convert configs/augment.toml first."""
 
-from common import fit
+import subprocess
+import sys
+from pathlib import Path
+
+from common import fit, save
 from torch import nn
 
 import chunkify
@@ -27,3 +31,5 @@ def loss_of(batch):
 
 
 fit(model, loader, loss_of, epochs=12)
+save(model, loader, "models/photos")
+subprocess.run([sys.executable, Path(__file__).with_name("new_photos.py")], check=True)

@@ -1,5 +1,9 @@
 """Segment chips in Keras, from NumPy batches. Convert configs/chips.toml first."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import keras
 
 import chunkify
@@ -14,3 +18,7 @@ model.compile(keras.optimizers.Adam(0.02), loss)
 history = model.fit(train.keras(), validation_data=val.keras(), epochs=4, verbose=0).history
 for epoch, loss in enumerate(history["val_loss"]):
     print(f"epoch {epoch}: loss {loss:.4f}")
+
+train.setup.save("models/chips/setup.json")
+model.save("models/chips/model.keras")
+subprocess.run([sys.executable, Path(__file__).with_name("new_chips.py")], check=True)

@@ -1,4 +1,7 @@
-"""The small U-Net and the plain training loop that the examples share."""
+"""What the examples share: a small U-Net, a plain training loop, and saving a model."""
+
+import subprocess
+import sys
 
 import torch
 from torch import nn
@@ -35,3 +38,15 @@ def fit(model, loader, loss_of, epochs=4):
             optimizer.step()
             total += loss.item()
         print(f"epoch {epoch}: loss {total / len(loader):.4f} ({loader.wait_share:.0%} waiting)")
+
+
+def save(model, loader, folder):
+    """Write the two files that a prediction on new data needs."""
+    loader.setup.save(f"{folder}/setup.json")
+    batch, any_count = next(iter(loader))["image"], {0: torch.export.Dim("windows", max=4096)}
+    exported = torch.export.export(model.eval(), (batch,), dynamic_shapes=[any_count])
+    torch.export.save(exported, f"{folder}/model.pt2")
+
+
+def run_chunkify(arguments):
+    subprocess.run([sys.executable, "-m", "chunkify", *arguments.split()], check=True)

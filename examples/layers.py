@@ -1,11 +1,11 @@
-"""Classify 7 x 7 windows around plots, and map the area. Convert configs/layers.toml first."""
+"""Classify 7 x 7 windows around plots, and map a new area. Convert configs/layers.toml first."""
 
-from common import fit
+from common import fit, run_chunkify, save
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 import chunkify
-from chunkify.torch import PatchLoader, predict
+from chunkify.torch import PatchLoader
 
 store = chunkify.open("data/layers.zarr")
 train, val = store.split(0.8, 0.2, blocks=40)
@@ -14,7 +14,8 @@ loader = PatchLoader(train, plots, 64, shuffle=True, normalize="zscore", seed=0)
 model = nn.Sequential(nn.Flatten(), nn.LazyLinear(len(plots.vocabulary)))
 fit(model, loader, lambda b: cross_entropy(model(b["image"]), b["target"]))
 
-species = predict(
-    model, store, "data/map.zarr", normalize=loader.normalize, classes=True, overwrite=True
+save(model, loader, "models/layers")
+run_chunkify(
+    "predict models/layers/model.pt2 --image data/new_layers/{channel}.tif "
+    "--setup models/layers/setup.json --classes -o data/species.tif --overwrite"
 )
-print(chunkify.export(species, "data/species.tif", overwrite=True), plots.vocabulary)

@@ -46,7 +46,11 @@ def volumes():
 def layers():
     wet = np.sin(np.arange(120) / 9)[:, None] * np.cos(np.arange(120) / 7)
     for n in range(6):
-        geotiff(f"layers/layer{n}.tif", (wet * n + rng.normal(size=wet.shape)).astype(np.float32))
+        layer = (wet * n + rng.normal(size=wet.shape)).astype(np.float32)
+        geotiff(f"layers/layer{n}.tif", layer)
+        geotiff(
+            f"new_layers/layer{n}.tif", layer.T[:80], PLACE * rasterio.Affine.translation(500, 0)
+        )
     rows, columns = rng.integers(0, 120, (2, 600))
     x, y = rasterio.transform.xy(PLACE, rows, columns)
     lon, lat = rasterio.warp.transform("EPSG:32633", "EPSG:4326", x, y)
@@ -56,9 +60,10 @@ def layers():
 
 
 def rows():
-    for n in range(3):
+    for n in range(4):
         signal = rng.normal(size=200) + rng.normal(0, 0.3, (60, 200))
-        np.save(path(f"recordings/day{n}.npy"), (signal * (n + 1)).astype(np.float32))
+        folder = "recordings" if n < 3 else "new_recordings"
+        np.save(path(f"{folder}/day{n}.npy"), (signal * (n + 1)).astype(np.float32))
 
 
 def chips():
@@ -75,11 +80,17 @@ def chips():
         files = ",".join(f"{n:03}/{name}.tif" for name in (*bands, "label"))
         lines.append(f"{n:03},{files},{'train' if n % 5 else 'val'}")
     path("chips/train.csv").write_text("\n".join(lines))
+    cloud = np.tri(70, 90, dtype=np.uint16)
+    for band in bands:
+        geotiff(
+            f"new_chips/coast/{band}.tif",
+            cloud * 3000 + rng.integers(1, 999, cloud.shape, np.uint16),
+        )
 
 
 def photos():
     """Faces of many sizes, each with its eyes and mouth in a .mat file, counted from 1."""
-    for n in range(64):
+    for n in range(68):
         width, height = rng.integers(80, 140, 2)
         middle = np.array([width, height]) / 2 + rng.uniform(-10, 10, 2)
         points = middle + rng.uniform(0.8, 1.3) * np.array([(-12, -8), (12, -8), (0, 14)])
@@ -88,8 +99,9 @@ def photos():
         draw.circle(middle.tolist(), 30, "wheat")
         for point, colour in zip(points.tolist(), ("navy", "navy", "crimson"), strict=True):
             draw.circle(point, 5, colour)
-        picture.save(path(f"photos/{n}.jpg"))
-        savemat(path(f"photos/{n}.mat"), {"landmarks": points.T + 1})
+        folder = "photos" if n < 64 else "new_photos"
+        picture.save(path(f"{folder}/{n}.jpg"))
+        savemat(path(f"{folder}/{n}.mat"), {"landmarks": points.T + 1})
 
 
 def ball(shape, radius):

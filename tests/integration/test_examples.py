@@ -9,8 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import rasterio
 import SimpleITK as sitk
 from helpers import ROOT, cli, itk_affine, python
+from scipy.io import loadmat
 
 pytest.importorskip("torch")
 
@@ -29,24 +31,47 @@ def checkout(in_tmp_path, toy_data):
         shutil.copytree(ROOT / name, name)
 
 
+def check_volumes():
+    scan, found = map(sitk.ReadImage, ("data/volumes/new/scan.nrrd", "data/predicted/scan.nii.gz"))
+    np.testing.assert_allclose(itk_affine(found), itk_affine(scan), atol=1e-4)
+    bright, organ = sitk.GetArrayFromImage(scan) > 100, sitk.GetArrayFromImage(found) > 0
+    assert (bright & organ).sum() / (bright | organ).sum() > 0.6
+
+
+def check_layers():
+    with (
+        rasterio.open("data/new_layers/layer5.tif") as wet,
+        rasterio.open("data/species.tif") as map_,
+    ):
+        assert (map_.transform, map_.tags(1)["CLASS_1"]) == (wet.transform, "oak")
+        assert (map_.read(1) == (wet.read(1) < 0)).mean() > 0.75
+
+
+def check_rows():
+    recording, rebuilt = (
+        np.load(f"data/{name}/day3.npy") for name in ("new_recordings", "rebuilt")
+    )
+    assert np.corrcoef(rebuilt.ravel(), recording.ravel())[0, 1] > 0.5
+
+
+def check_chips():
+    with rasterio.open("data/clouds/coast.tif") as clouds:
+        assert (clouds.read(1) == np.tri(70, 90)).mean() > 0.95
+
+
+def check_augment():
+    files = [f"data/new_photos/{number}" for number in range(64, 68)]
+    found = [np.loadtxt(f"{file}.csv", delimiter=",", skiprows=1) for file in files]
+    truth = [loadmat(f"{file}.mat")["landmarks"].T - 1 for file in files]
+    assert np.abs(np.subtract(found, truth)).mean() < 6
+
+
 @pytest.mark.parametrize("job", ["volumes", "layers", "rows", "chips", "augment"])
-def test_each_job_converts_and_its_loss_falls(job):
+def test_each_job_converts_and_learns_and_predicts_on_new_data(job):
     assert cli("convert", "--config", f"configs/{job}.toml").exit_code == 0
     losses = [float(n) for n in re.findall(r"loss (\S+)", python(f"examples/{job}.py").stdout)]
     assert losses[-1] < 0.8 * losses[0], losses
-    if job == "rows":
-        for path in Path("data/recordings").glob("*.npy"):
-            rebuilt = np.load(f"data/rebuilt/{path.name}")
-            assert np.corrcoef(rebuilt.ravel(), np.load(path).ravel())[0, 1] > 0.5
-    if job == "volumes":
-        python("examples/new_scans.py")
-        scan, found = (
-            sitk.ReadImage("data/volumes/new/scan.nrrd"),
-            sitk.ReadImage("data/predicted/scan.nii.gz"),
-        )
-        np.testing.assert_allclose(itk_affine(found), itk_affine(scan), atol=1e-4)
-        bright, organ = sitk.GetArrayFromImage(scan) > 100, sitk.GetArrayFromImage(found) > 0
-        assert (bright & organ).sum() / (bright | organ).sum() > 0.6
+    globals()[f"check_{job}"]()
 
 
 PAGES = [
