@@ -13,6 +13,7 @@ import numpy as np
 import rasterio
 import SimpleITK
 import tifffile
+import xarray
 import zarr
 from PIL import Image
 
@@ -34,6 +35,11 @@ def write_files():
     zarr.create_array("a.zarr", data=VOLUME)
     with h5py.File("a.h5", "w") as file:
         file["raw"] = VOLUME
+    labelled = xarray.DataArray(VOLUME, dims=("z", "y", "x"), name="raw")
+    labelled.to_netcdf("a.nc")
+    labelled.to_netcdf("classic.nc", format="NETCDF3_CLASSIC")
+    labelled.to_zarr("labelled.zarr", consolidated=False)
+    volumes += ["a.nc", "classic.nc", "labelled.zarr"]
     volumes += ["a.npy", "a.npz", "stack.tif", "a.mrc", "a.zarr", "a.h5"]
 
     for name in ("a.png", "a.jpg", "a.bmp"):

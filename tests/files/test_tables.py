@@ -72,3 +72,21 @@ def test_wide_tables_are_read_up_to_a_stated_limit():
         wide(100_001)
     with pytest.raises(SourceError, match="line 2: a cell has more than 131,072"):
         table("a,b\n1," + "x" * 200_000)
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("weight;days\n71,5;34\n80,5;1.200\n", [34, 1200]),
+        ("weight;days\n71,5;3,125\n80,5;1,200\n", [3.125, 1.2]),
+        ("weight;days\n71;1.200,5\n80;2.000\n", [1200.5, 2000]),
+        ('weight,days\n71.5,34\n80.5,"1,200"\n', [34, 1200]),
+        ("weight;days\n71;34\n80;1.200\n", [34, 1.2]),
+        ("case;days\na;71,5\nb;80,25\n", [71.5, 80.25]),
+        ("Results, final\ncase;days;n\na;1,5;2\nb;3;4\nc;5;6\n", [1.5, 3, 5]),
+        ("case,days\na,1\nb,2\nTotal:,3\n", [1, 2]),
+        ('note,days\n"moved\nrescan",1\nfine,2\n', [1, 2]),
+    ],
+)
+def test_numbers_are_read_as_the_whole_table_writes_them(text, values):
+    assert table(text).values("days") == values

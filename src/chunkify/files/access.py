@@ -23,6 +23,7 @@ from chunkify.runtime.threads import thread_pool
 
 REQUESTS_AT_ONCE = 32
 _ZIP = re.compile(r"\.zip(?=[/\\]|$)", re.IGNORECASE)
+_OTHER_ARCHIVE = re.compile(r"\.(tar(\.\w{2,3})?|tgz|7z|rar)(?=[/\\]|$)", re.IGNORECASE)
 _MEMBER_START = MIB
 
 
@@ -69,6 +70,15 @@ def is_special(path: str) -> bool:
 def check_not_special(path: str) -> None:
     if is_special(path):
         raise SourceError(f"{path} is a named pipe or a device. Save its data in an ordinary file.")
+
+
+def check_not_in_other_archive(path: str) -> None:
+    for found in _OTHER_ARCHIVE.finditer(path):
+        if is_file(archive := path[: found.end()]):
+            raise SourceError(
+                f"{archive} is an archive that cannot be read in parts. Unpack it, or pack its "
+                "files into a zip archive."
+            )
 
 
 def is_folder(path: str) -> bool:

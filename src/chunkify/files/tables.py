@@ -22,6 +22,12 @@ NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
 _CODE = re.compile(r"[+-]?(0\d.*|\d{16,})")  # Identifiers, which a number would change.
 _BARE_EXPONENT = re.compile(r"\d+E\d+")  # Spreadsheets write 2.00E+05, and people 2e5.
+_IN_THOUSANDS = {
+    decimal: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{group}]\d{{3}})+([{decimal}]\d+)?")
+    for decimal, group in (",.", ".,")
+}
+"""By the decimal mark, a number that has the other mark between its thousands."""
+_TOTAL = re.compile(r"(grand )?totals?|totale|totaal|summe?|gesamt(summe|ergebnis)?|ergebnis")
 _SEPARATORS = ",;\t|"
 _HEADER_ROWS = 30  # How far down a header may stand.
 
@@ -63,7 +69,7 @@ class Table:
 
     def numbers(self, column: str, may_be_empty: bool = False) -> list[float]:
         """Parse a column in which every cell is a number. With `may_be_empty`, gaps become NaN."""
-        cells = self.text(column)
+        cells = self._ungrouped(column)
         if may_be_empty:
             cells = ["nan" if cell.lower() in MISSING else cell for cell in cells]
         problems = [
@@ -77,23 +83,54 @@ class Table:
 
     def values(self, column: str) -> list[Value]:
         """Return a column as numbers if every cell is one, else as text. Empty cells are None."""
-        cells = self.text(column)
+        cells = self._ungrouped(column)
         given = [cell for cell in cells if cell.lower() not in MISSING]
         if not given or not all(map(is_plain_number, given)) or _are_identifiers(given):
-            return [cell or None for cell in cells]
+            return [cell or None for cell in self.text(column)]
         whole = all(cell.lstrip("+-").isdigit() for cell in given)
         numbers = iter(map(int, given) if whole else self._decimals(column, given))
         return [None if cell.lower() in MISSING else next(numbers) for cell in cells]
 
+    @functools.cached_property
+    def _decimal_marks(self) -> set[str]:
+        """The marks that stand in some column of numbers where they cannot part thousands."""
+        marks = set()
+        for cells in zip(*self.rows, strict=True):
+            given = {cell for cell in cells if cell.lower() not in MISSING}
+            found = [_decimal_mark(cell) for cell in given]
+            marks |= set() if None in found else set(filter(None, found))
+        return marks
+
+    def _ungrouped(self, column: str) -> list[str]:
+        """Return a column without separators of thousands, if the table tells which they are."""
+        cells = self.text(column)
+        for mark, other in (",.", ".,"):
+            is_grouped = _IN_THOUSANDS[mark].fullmatch
+            marked = [cell for cell in cells if other in cell]
+            if marked and all(map(is_grouped, marked)) and self._decimal_marks == {mark}:
+                return [cell.replace(other, "") for cell in cells]
+        return cells
+
     def _decimals(self, column: str, cells: list[str]) -> list[float]:
         commas = [cell for cell in cells if "," in cell]
-        grouped = all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell) for cell in commas)
-        if commas and (grouped or any("." in cell for cell in cells)):
+        grouped = all(map(_IN_THOUSANDS["."].fullmatch, commas))
+        if commas and (
+            (grouped and self._decimal_marks != {","}) or any("." in cell for cell in cells)
+        ):
             raise SourceError(
                 f"{self.path}: {commas[0]!r} in column {column!r} may hold a decimal comma or a "
                 "thousands separator. Save the column with decimal points and no separators."
             )
         return [float(cell.replace(",", ".")) for cell in cells]
+
+
+def _decimal_mark(cell: str) -> str | None:
+    """Return a number's decimal mark; '' if it has none or is ambiguous; None for no number."""
+    plain = {mark for mark in ",." if mark in cell} if NUMBER.fullmatch(cell) else None
+    grouped = {mark for mark in ",." if _IN_THOUSANDS[mark].fullmatch(cell)}
+    if plain is None:
+        return next((mark if mark in cell else "" for mark in grouped), None)
+    return "" if grouped else "".join(plain)
 
 
 def is_plain_number(cell: str) -> bool:
@@ -120,7 +157,7 @@ def read_table(
     lines = io.StringIO(read_text(path, note), newline="").readlines()
     keys = {_fold(name) for name in wanted}
     guesses = [_likeliest_header(lines, separator, keys) for separator in _SEPARATORS]
-    guess = max(guesses, key=lambda guess: (guess.wanted_columns, guess.width))
+    guess = max(guesses, key=lambda guess: guess.rank)
     if guess.width > MAX_COLUMNS:
         raise SourceError(
             f"{path} has {guess.width:,} columns, and the limit is {MAX_COLUMNS:,}. Remove those "
@@ -138,6 +175,8 @@ def read_table(
         every_row = _rows(path, lines, guess.separator, keep_empty=True)
         within = range(rows[guess.row].line + 1, body[-1].line + 1)
         body = [row for row in every_row if row.line in within and row.cells != header]
+    if len(body) > 1 and _is_total(body[-1]):
+        note(f"{path}, line {body.pop().line} is a total, and is left out.")
     named = [at for at, name in enumerate(header) if name]
     columns = [header[at] for at in named]
     problems = [
@@ -161,6 +200,12 @@ def read_table(
     return table
 
 
+def _is_total(row: _Row) -> bool:
+    first, *others = list(filter(None, row.cells)) or [""]
+    is_called_so = _TOTAL.fullmatch(first.casefold().rstrip(": "))
+    return bool(is_called_so) and None not in map(_decimal_mark, others)
+
+
 class _Header(NamedTuple):
     """A guess at the header: which row it is under a separator, and how well it fits."""
 
@@ -170,18 +215,34 @@ class _Header(NamedTuple):
     width: int
     spaced: bool = False
     """Whether a space follows its separators."""
+    fits: bool = False
+    """Whether it has several cells, and most of the rows below it have as many."""
+    is_worded: bool = False
+    """Whether none of its cells is a number."""
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        return self.wanted_columns, self.fits, self.fits and self.is_worded, self.width, -self.row
 
 
 def _likeliest_header(lines: list[str], separator: str, keys: set[str]) -> _Header:
     best = _Header(separator, 0, -1, 0)
+    rows: list[_Row] = []
     # Under a wrong separator a wide row is one overlong cell, which is no fault of the file.
     with contextlib.suppress(SourceError):
-        for at, row in enumerate(itertools.islice(_rows("", lines, separator), _HEADER_ROWS)):
-            found = len(keys & set(map(_fold, row.cells)))
-            width = sum(map(bool, row.cells))
-            follows_title = found == best.wanted_columns and best.width < min(2, width)
-            if found > best.wanted_columns or follows_title:
-                best = _Header(separator, at, found, width, f"{separator} " in row.text[0])
+        rows.extend(itertools.islice(_rows("", lines, separator), _HEADER_ROWS))
+    for at, row in enumerate(rows):
+        found = len(keys & set(map(_fold, row.cells)))
+        width = sum(map(bool, row.cells))
+        follows_title = found == best.wanted_columns and best.width < min(2, width)
+        if found > best.wanted_columns or follows_title:
+            alike = sum(len(below.cells) == len(row.cells) for below in rows[at + 1 :])
+            fits = width > 1 and 2 * alike > len(rows) - at - 1
+            spaced, is_worded = (
+                f"{separator} " in row.text[0],
+                not any(map(NUMBER.fullmatch, row.cells)),
+            )
+            best = _Header(separator, at, found, width, spaced, fits, is_worded)
     return best
 
 
@@ -214,15 +275,17 @@ def _check_quotes(path: object, row: _Row, header: _Header) -> None:
     separator = header.separator
     unspaced = [re.sub(rf'" +(?=[{separator}\r\n]|$)', '"', line) for line in row.text]
     try:
-        list(csv.reader(unspaced, delimiter=separator, skipinitialspace=True, strict=True))
+        cells = next(csv.reader(unspaced, delimiter=separator, skipinitialspace=True, strict=True))
     except csv.Error as error:
         if len(row.text) > 1 or "end of data" in str(error):
             raise _unclosed_quote(path, row.line) from error
+        return
     # A second stray quote, as in 5", closes the first, and the lines after it are whole rows.
     # Prose is told from a row by the space after its commas, unless the header has those too.
     between_cells = re.escape(separator) + ("" if header.spaced else "(?! )")
     counts = [len(re.findall(between_cells, line)) for line in row.text[1:]]
-    if header.width > 1 and max(counts, default=0) >= header.width - 1:
+    within = [len(re.findall(between_cells, c)) for c in cells if re.search("[\r\n]", c)]
+    if header.width > 1 and min(max(counts, default=0), max(within, default=0)) >= header.width - 1:
         raise _unclosed_quote(path, row.line)
 
 

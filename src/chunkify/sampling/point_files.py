@@ -1,5 +1,6 @@
 """Columns of points from a CSV file, a vector file, or a mapping of arrays."""
 
+import functools
 import json
 import os
 from dataclasses import dataclass
@@ -28,8 +29,11 @@ class PointTable:
 
 
 @one_run()
-def read_points(points: Any, roles: dict[str, Any]) -> PointTable:
-    """Read a table of points. `roles` maps `x`, `target` and so on to a column name or values."""
+def read_points(points: Any, roles: dict[str, Any], may_be_blank: bool) -> PointTable:
+    """Read a table of points. `roles` maps `x`, `target` and so on to a column name or values.
+
+    With `may_be_blank`, an empty coordinate in a CSV file is NaN, and so lies in no case.
+    """
     if not isinstance(points, str | os.PathLike):
         columns = {role: _column(points, given) for role, given in roles.items()}
         if len({len(values) for values in columns.values()}) > 1:
@@ -47,7 +51,8 @@ def read_points(points: Any, roles: dict[str, Any]) -> PointTable:
         return _vectors(path if is_url(path) else name_of(path, os.getcwd()), roles)
     table = read_table(path, list(roles.values()))
     readers = {"case": table.text, "target": table.values}
-    columns = {role: readers.get(role, table.numbers)(name) for role, name in roles.items()}
+    numbers = functools.partial(table.numbers, may_be_empty=may_be_blank)
+    columns = {role: readers.get(role, numbers)(name) for role, name in roles.items()}
     return PointTable(path, columns, np.array(table.lines), "line")
 
 

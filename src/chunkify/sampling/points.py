@@ -84,9 +84,8 @@ class PointWindows:
                 strict=True,
             )
         )
-        table = read_points(
-            points, {role: value for role, value in given.items() if value is not None}
-        )
+        roles = {role: value for role, value in given.items() if value is not None}
+        table = read_points(points, roles, may_be_blank=outside == "drop")
         self._table, self._crs = table, crs or table.crs
         self._size, self._edge, self._outside = size, edge, outside
         self._label: tuple[str, int | None] | None = None

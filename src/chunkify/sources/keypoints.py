@@ -20,6 +20,9 @@ _NAME_KEYS = ("name", "label", "keypoint", "landmark")
 _AXIS_KEYS = {"xyz": ("x", "y", "z"), "index": ("col", "row", "slice")}
 """The keys that may hold a point, each from the last axis of the array to the first."""
 _NAME_THEM = "Give each point a row or a record, with its axes named x, y and z, or row and col."
+_FLAG_KEYS = ("v", "vis", "visible", "visibility")
+_ABSENT = ("0", "0.0", "0,0", "false", "no")
+_FCSV_STATUS, _DEFINED = 14, "2"
 _FCSV_COLUMNS = "id,x,y,z,ow,ox,oy,oz,vis,sel,lock,label"
 
 
@@ -41,7 +44,7 @@ def read_keypoints(path: str, ndim: int, array: str | None, note: Note) -> Keypo
     suffix = os.path.splitext(path)[1].lower()
     with blaming(path):
         if suffix in (".csv", ".tsv", ".txt"):
-            return _from_text(path, note)
+            return _from_text(path, ndim, note)
         if suffix == ".fcsv":
             return _from_fcsv(path, read_text(path, note))
         if suffix == ".json":
@@ -60,25 +63,58 @@ def read_keypoints(path: str, ndim: int, array: str | None, note: Note) -> Keypo
 
 def keypoint_table(path: str, note: Note) -> Table:
     """Read a table whose header names the axes, wherever it stands."""
-    words = set(re.findall(r"\w+", read_text(path, lambda _: None).lower()))
+    text = read_text(path, lambda _: None)
+    if is_from_deeplabcut(text):
+        return _deeplabcut_table(path, text)
+    words = set(re.findall(r"\w+", text.lower()))
     if "x" not in words and not {"row", "col"} <= words:
         raise SourceError(f"{path} does not say which columns are the axes. {_NAME_THEM}")
     keys = _AXIS_KEYS["xyz" if "x" in words else "index"]
     is_named = bool(words & {*_NAME_KEYS, "case"})  # Or else an empty row holds a point's place.
-    table = read_table(path, [key for key in keys[:2] if key in words], note, not is_named)
-    if unused := next(filter(None, map(table.find, ("visible", "visibility"))), None):
-        note(f"The column {unused!r} is not used. To mark a keypoint as absent, leave x empty.")
-    return table
+    return read_table(path, [key for key in keys[:2] if key in words], note, not is_named)
+
+
+def is_from_deeplabcut(text: str) -> bool:
+    return bool(re.match(r'"?scorer"?[,;\t]', text))
+
+
+def _deeplabcut_table(path: str, text: str) -> Table:
+    """Turn DeepLabCut's table, with a row for each picture, into one with a row for each point."""
+    separator = re.findall(r"[,;\t]", text)[0]
+    rows = list(csv.reader(io.StringIO(text, newline=""), delimiter=separator))
+    depth = next((at for at, row in enumerate(rows) if row[:1] == ["coords"]), None)
+    if depth is None:
+        raise SourceError(f"{path} lacks DeepLabCut's row of coords. Save it again from there.")
+    axes = rows[depth]
+    xs = [at for at, axis in enumerate(axes) if axes[at : at + 2] == ["x", "y"]]
+    names = {at: "_".join(row[at] for row in rows[1:depth]) for at in xs}
+    cells, lines = [], []
+    for line, row in enumerate(rows[depth + 1 :], depth + 2):
+        row = [cell.strip() for cell in row] + [""] * len(axes)
+        for at in xs if any(row) else ():
+            cells.append(["/".join(row[: xs[0]]), names[at], row[at], row[at + 1]])
+            lines.append(line)
+    return Table(path, ["case", "name", "x", "y"], cells, lines)
 
 
 def from_table(table: Table) -> Keypoints:
     order = "xyz" if table.find("x") else "index"
-    points = [table.numbers(key, may_be_empty=True) for key in _AXIS_KEYS[order] if table.find(key)]
+    axes = [table.numbers(key, may_be_empty=True) for key in _AXIS_KEYS[order] if table.find(key)]
     names = next((tuple(table.text(key)) for key in _NAME_KEYS if table.find(key)), None)
-    return Keypoints(str(table.path), np.transpose(points), names, order)
+    points = np.transpose(axes)
+    for key in filter(table.find, _FLAG_KEYS):
+        points[[flag.lower() in _ABSENT for flag in table.text(key)]] = np.nan
+    return Keypoints(str(table.path), points, names, order)
 
 
-def _from_text(path: str, note: Note) -> Keypoints:
+def _without_flags(rows: np.ndarray, ndim: int) -> np.ndarray:
+    """Apply and drop a last column of COCO's flags, in which 0 marks a point as absent."""
+    if rows.ndim != 2 or rows.shape[1] != ndim + 1 or not np.isin(rows[:, -1], (0, 1, 2)).all():
+        return rows
+    return np.where(rows[:, -1:] == 0, np.nan, rows[:, :-1])
+
+
+def _from_text(path: str, ndim: int, note: Note) -> Keypoints:
     """Read keypoints from text with a header, or bare numbers as from `np.savetxt` or MATLAB."""
     lines = read_text(path, lambda _: None).splitlines()
     lines = [line.strip(" ") for line in lines if line.strip(" ") and not line.startswith("#")]
@@ -91,7 +127,7 @@ def _from_text(path: str, note: Note) -> Keypoints:
         )
     if all(NUMBER.fullmatch(cell) or cell.lower() in MISSING for row in rows for cell in row):
         numbers = [[_number(cell.replace(",", ".")) for cell in row] for row in rows]
-        return Keypoints(path, _numeric(path, numbers))
+        return Keypoints(path, _without_flags(_numeric(path, numbers), ndim))
     table = keypoint_table(path, note)
     if table.find("case") and len(set(table.text("case"))) > 1:
         raise SourceError(f"{path} has several cases. Name it in --keypoints without {{case}}.")
@@ -105,9 +141,17 @@ def _number(cell: str) -> float:
 def _from_fcsv(path: str, text: str) -> Keypoints:
     comments = dict(re.findall(r"^#\s*(\w+)\s*=\s*(.*?)\s*$", text, re.MULTILINE))
     columns = comments.get("columns", _FCSV_COLUMNS).split(",")
+    text = re.sub(
+        r"\s*[\r\n],(\d,\d)\s*$", r",\1", text, flags=re.MULTILINE
+    )  # Slicer breaks lines.
     lines = [line for line in text.splitlines() if line.strip() and not line.startswith("#")]
-    rows = list(csv.DictReader(lines, columns))
-    points = [[_number(row[axis]) for axis in "xyz"] for row in rows]
+    rows, points = [], []
+    for cells in csv.reader(lines):
+        rows.append(row := dict(zip(columns, cells, strict=False)))
+        if not row.keys() >= set("xyz"):
+            raise SourceError(f"{path} has a line without a point: {shown(cells)}. Remove it.")
+        is_placed = cells[_FCSV_STATUS : _FCSV_STATUS + 1] in ([], [""], [_DEFINED])
+        points.append([_number(row[axis]) if is_placed else np.nan for axis in "xyz"])
     system = comments.get("CoordinateSystem", "RAS")  # Older versions wrote only that.
     return _from_slicer(path, points, [row.get("label") or "" for row in rows], system)
 
@@ -134,7 +178,10 @@ def _from_json(path: str, data: Any, ndim: int, array: str | None) -> Keypoints:
     if isinstance(data, Mapping) and {"x", "y"} <= _folded(data).keys():
         data = _folded(data)
         columns = _numeric(path, [data[key] for key in _AXIS_KEYS["xyz"] if key in data])
-        return Keypoints(path, np.atleast_2d(columns.T), None, "xyz")
+        rows = np.atleast_2d(columns.T)
+        for key in data.keys() & set(_FLAG_KEYS):
+            rows[[str(flag).lower() in _ABSENT for flag in np.ravel(data[key])]] = np.nan
+        return Keypoints(path, rows, None, "xyz")
     if isinstance(data, Mapping):
         data = {key: value for key, value in data.items() if not isinstance(value, str)}
     if isinstance(data, Mapping) and not all(map(_is_point, data.values())):
@@ -144,18 +191,24 @@ def _from_json(path: str, data: Any, ndim: int, array: str | None) -> Keypoints:
     items = [_folded(item) for item in (data.values() if keys else data)]
     records = [item for item in items if isinstance(item, Mapping)]
     if not records:
-        rows = [[None] * ndim if item is None else item for item in items]
-        return Keypoints(path, _numeric(path, rows) if keys else _as_rows(path, rows, ndim), keys)
+        listed = [[None] * ndim if item is None else item for item in items]
+        if not keys:
+            return Keypoints(path, _as_rows(path, listed, ndim))
+        return Keypoints(path, _without_flags(_numeric(path, listed), ndim), keys)
     order = "xyz" if "x" in records[0] else "index"
     axes = [key for key in _AXIS_KEYS[order] if key in records[0]]
     if not axes or any(
         item and (not isinstance(item, Mapping) or set(axes) - set(item)) for item in items
     ):
         raise SourceError(f"Some point of {path} lacks an axis. {_NAME_THEM}")
-    rows = [[item[axis] if item else None for axis in axes] for item in items]
+    listed = [[item[axis] if _is_present(item) else None for axis in axes] for item in items]
     name = next((key for key in _NAME_KEYS if all(item and key in item for item in items)), None)
     named = tuple(str(item[name]) for item in items) if name else None
-    return Keypoints(path, _numeric(path, rows), keys or named, order)
+    return Keypoints(path, _numeric(path, listed), keys or named, order)
+
+
+def _is_present(record: Any) -> bool:
+    return bool(record) and not any(str(record.get(key)).lower() in _ABSENT for key in _FLAG_KEYS)
 
 
 def _folded(item: Any) -> Any:
@@ -233,7 +286,7 @@ def _numeric(path: str, rows: Any) -> np.ndarray:
 
 def _as_rows(path: str, points: Any, ndim: int) -> np.ndarray:
     """Return one point a row. An array may have a point in each column, or be a single point."""
-    rows = np.atleast_2d(np.squeeze(_numeric(path, points)))
+    rows = _without_flags(np.atleast_2d(np.squeeze(_numeric(path, points))), ndim)
     if not rows.size:
         return np.empty((0, ndim))
     return rows.T if rows.shape[-1] != ndim and len(rows) == ndim else rows

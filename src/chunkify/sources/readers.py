@@ -10,14 +10,15 @@ from chunkify.files.urls import is_http
 from chunkify.sources.formats.blosc import inspect_b2nd
 from chunkify.sources.formats.dicom.files import is_dicom
 from chunkify.sources.formats.dicom.folders import inspect_dicom
-from chunkify.sources.formats.hdf5 import inspect_hdf5, inspect_netcdf, is_hdf5
+from chunkify.sources.formats.hdf5 import inspect_hdf5, is_hdf5
 from chunkify.sources.formats.itk import inspect_metaimage
 from chunkify.sources.formats.mrc import inspect_mrc
+from chunkify.sources.formats.netcdf import inspect_netcdf, is_classic_netcdf
 from chunkify.sources.formats.nifti import inspect_nifti, pair_of
 from chunkify.sources.formats.nrrd import inspect_nrrd
 from chunkify.sources.formats.numpy import inspect_in_memory, inspect_npy, inspect_npz
 from chunkify.sources.formats.pictures import upright
-from chunkify.sources.formats.raster import NETCDF, inspect_raster
+from chunkify.sources.formats.raster import inspect_raster
 from chunkify.sources.formats.tiff import inspect_tiff
 from chunkify.sources.formats.vectors import VECTOR_SUFFIXES, inspect_vectors, is_vectors
 from chunkify.sources.formats.zarr import inspect_zarr, is_zarr
@@ -25,7 +26,7 @@ from chunkify.sources.source import Content, Source, blaming, given_options
 from chunkify.sources.stamps import stamps_of
 from chunkify.spec.rules import FieldRules
 
-_TIFFS = (".tif", ".tiff", ".btf", ".gtiff", ".cog")
+_TIFFS = (".tif", ".tiff", ".btf", ".gtiff", ".cog", ".lsm")
 _RASTERS = (
     *(".vrt", ".jp2", ".j2k", ".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".img", ".asc"),
     *(".hgt", ".bil", ".bsq", ".bip", ".pgm", ".ppm", ".pbm", ".pnm"),
@@ -107,7 +108,7 @@ _NIFTI = Format((".nii.gz", ".nii.bz2", ".nii"), lambda path, _: inspect_nifti(p
 _VECTORS = Format(VECTOR_SUFFIXES, inspect_vectors, takes=("array", "burn"))
 FORMATS = (
     Format((".ome.zarr", ".zarr"), inspect_zarr, is_zarr, ("array", *_AXES)),
-    Format((".seg.nrrd", ".nrrd", ".nhdr"), lambda path, _: inspect_nrrd(path)),
+    Format((".seg.nrrd", ".nrrd", ".nhdr"), inspect_nrrd),
     _NIFTI,
     Format((".npy",), inspect_npy, takes=_AXES),
     Format((".npz",), inspect_npz, takes=("array", *_AXES)),
@@ -115,7 +116,7 @@ FORMATS = (
     Format((".mha", ".mhd"), lambda path, _: inspect_metaimage(path)),
     Format((), inspect_dicom, _is_dicom_source, ("series",)),
     Format(_TIFFS, inspect_tiff, _is_tiff, ("array", "alpha", *_AXES)),
-    Format(NETCDF, inspect_netcdf, takes=("array", *_AXES)),
+    Format((".nc", ".nc4"), inspect_netcdf, is_classic_netcdf, ("array", *_AXES)),
     Format((".h5", ".hdf5", ".he5"), inspect_hdf5, is_hdf5, ("array", *_AXES)),
     Format(_MRC, inspect_mrc, _is_mrc, _AXES),
     Format(_RASTERS, inspect_raster, takes=("alpha",)),
@@ -128,6 +129,7 @@ _SUFFIXES = (*(suffix for entry in FORMATS for suffix in entry.suffixes), ".img.
 def inspect(path: str, rules: FieldRules) -> Content:
     """Read and check a file's header. No voxel is read."""
     access.check_not_special(path)
+    access.check_not_in_other_archive(path)
     with blaming(path):
         # First, so that a change while the header is read shows. A web server knows no folders.
         stamps = () if _is_zarr_on_the_web(path) else stamps_of([path])

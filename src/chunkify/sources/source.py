@@ -112,10 +112,16 @@ class Series:
     """The original slice at each plane of the grid."""
     is_reversed: bool = False
     """Whether the files are numbered against the order of their positions."""
-    gap: str = ""
-    """Where slices are missing, if interpolation fills in for them."""
     patient: tuple[str, ...] = ()
     """Digests of the patient's ID and name and of the study's UID, each '' if there is none."""
+
+
+@dataclass(frozen=True)
+class Question:
+    """Why a file is ambiguous. It is refused, unless `--accept` names the kind."""
+
+    kind: str
+    text: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +133,7 @@ class Origin:
     stamps: tuple[Stamp, ...] = ()
     """The state of all the files when the header was read."""
     notes: tuple[str, ...] = ()
+    questions: tuple[Question, ...] = ()
     attrs: dict[str, str] = field(default_factory=dict)
     arrays: tuple[str, ...] = ()
     """The arrays that were chosen, in a file of named arrays."""
@@ -137,6 +144,10 @@ class Origin:
     """A picture's EXIF orientation."""
     is_turned: bool = False
     """Whether that was applied."""
+    has_coordinates: bool = False
+    """Whether coordinates, as xarray has them, tell which way its axes run."""
+    is_flipped: bool = False
+    """Whether an axis is therefore read from its end."""
     is_lossy: bool = False
     rounding: float = 0.0
     """How far saving may have moved a value."""

@@ -2,7 +2,10 @@
 
 import contextlib
 import os
+import re
+import shutil
 import warnings
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +24,7 @@ Bounds = tuple[float, float, float, float]
 _SHAPEFILE_PARTS = (".shx", ".dbf", ".prj", ".cpg")
 _SCANNED_BYTES = MIB  # A larger file gets a spatial index first.
 _PAGE = 10_000
-_indexed: Memo[LocalCopy] = Memo(16)
+_copies: Memo[LocalCopy] = Memo(16)
 
 
 @dataclass(frozen=True)
@@ -134,8 +137,26 @@ def _opened(path: str, companions: Sequence[str]) -> Iterator[tuple[Any, str]]:
     except ImportError:
         raise missing_extra(f"{path} holds vectors, which need pyogrio", "vectors") from None
     warnings.filterwarnings("ignore", module="pyogrio", message="Measured|Non closed|Several feat")
+    if path.lower().endswith("json") and re.match(
+        rb"(\xef\xbb\xbf)?\s*\[", access.read_start(path, 64)
+    ):
+        copy = _copies.get((path, access.entry(path)), lambda: _as_collection(path))
+        yield pyogrio, copy.path
+        return
     with access.on_disk(path, companions) as local:
         yield pyogrio, local
+
+
+@needing_room()
+def _as_collection(path: str) -> LocalCopy:
+    """Wrap a bare list of features, as QuPath saves it, so that GDAL reads it."""
+    copy = LocalCopy("features.geojson")
+    with access.open_file(path) as features, open(copy.path, "wb") as file:
+        file.write(b'{"type": "FeatureCollection", "features": ')
+        file.write(features.read(len(BOM_UTF8)).removeprefix(BOM_UTF8))
+        shutil.copyfileobj(features, file)
+        file.write(b"}")
+    return copy
 
 
 @contextlib.contextmanager
@@ -162,5 +183,5 @@ def _searchable(layer: Layer, columns: list[str]) -> Iterator[tuple[Any, tuple[s
         if layer.is_indexed or access.size(layer.path) <= _SCANNED_BYTES:
             yield pyogrio, (local, layer.name)
         else:
-            copy = _indexed.get((layer, access.entry(layer.path), *columns), index)
+            copy = _copies.get((layer, access.entry(layer.path), *columns), index)
             yield pyogrio, (copy.path, "shapes")

@@ -36,7 +36,8 @@ class FieldRules:
 
     dtype: str | None = None
     nodata: tuple[int | float, ...] = ()
-    invalid: tuple[int | float, ...] = (0,)
+    invalid: tuple[int | float | str, ...] = (0,)
+    """Values, or bits as in `bit3`."""
     threshold: int | float | None = None
     classes: tuple[ClassChoice, ...] = ()
     overlap: str = "refuse"

@@ -150,6 +150,15 @@ class Aligner:
                 "files' numbers."
             )
             self.diagnostics.append(ambiguity(None, text, "slice-order"))
+        flipped = next((file for file in pair if file.origin.is_flipped), None)
+        if flipped and not all(file.origin.has_coordinates for file in pair):
+            [bare] = (file for file in pair if file is not flipped)
+            text = (
+                f"{flipped.path} is flipped to follow its coordinates, and {bare.path} has none, "
+                "so it may run either way. Save it with coordinates. chunkify would take it as it "
+                "is, for a map with north at the top."
+            )
+            self.diagnostics.append(ambiguity(None, text, "row-order"))
         if grid.located != reference.located:
             self._note(
                 f"Only one of {source.path} and {self.reference.path} has a position, so they are "

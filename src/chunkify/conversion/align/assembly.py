@@ -15,7 +15,7 @@ from chunkify.conversion.align.joining import joined_image, joined_label
 from chunkify.conversion.align.nonzero import data_grid
 from chunkify.conversion.diagnostics import Diagnostic, note, warning
 from chunkify.conversion.find.findings import FoundCase
-from chunkify.conversion.inspect.parts import Part, Parts, reference_of, sources_of
+from chunkify.conversion.inspect.parts import Part, Parts, reference_of, respelt, sources_of
 from chunkify.errors import SourceError
 from chunkify.geometry.crs import same_crs
 from chunkify.geometry.grids import Grid, placement, same_grid
@@ -71,7 +71,11 @@ class Assembler:
     """Makes the fields of one case."""
 
     def __init__(self, spec: StoreSpec, parts: Parts) -> None:
-        self._spec, self._parts, self._reference = spec, parts, reference_of(parts)
+        self._spec, self._reference = spec, reference_of(parts)
+        self._parts = {
+            name: respelt(listed, rules) if (rules := spec.fields[name]).class_numbers else listed
+            for name, listed in parts.items()
+        }
         self._masks = [name for name in parts if spec.fields[name].role is MASK and parts[name]]
         self._crop: Grid | None = None
         self._aligner = self._make_aligner()

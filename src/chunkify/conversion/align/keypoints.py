@@ -18,7 +18,13 @@ from chunkify.files.text import Note, read_text
 from chunkify.geometry.boxes import format_shape
 from chunkify.geometry.crs import reproject_points, same_crs
 from chunkify.geometry.grids import Grid
-from chunkify.sources.keypoints import Keypoints, from_table, keypoint_table, read_keypoints
+from chunkify.sources.keypoints import (
+    Keypoints,
+    from_table,
+    is_from_deeplabcut,
+    keypoint_table,
+    read_keypoints,
+)
 from chunkify.spec.rules import StoreSpec
 
 MAX_KEYPOINTS = 10_000
@@ -104,7 +110,8 @@ def _from_shared_table(
         return None
     [path], is_alone = paths, len(found) == 1
     is_table = path.lower().endswith((".csv", ".tsv", ".txt"))
-    if is_alone and not (is_table and re.search(r"(?i)\bcase\b", read_text(path, lambda _: None))):
+    text = read_text(path, lambda _: None) if is_table else ""
+    if is_alone and not (re.search(r"(?i)\bcase\b", text) or is_from_deeplabcut(text)):
         return None
     if not is_table:
         raise UsageError(

@@ -64,7 +64,9 @@ def _class_names(before: FieldSpec, sources: Sequence[Source], rules: FieldRules
             names |= source.class_names
         names |= rules.class_names
         names |= {
-            number: name for name, number in rules.chosen_classes.items() if number is not None
+            number: name
+            for name, number in reversed(rules.chosen_classes.items())
+            if number is not None
         }
     return {number: name for number, name in names.items() if number not in rules.nodata}
 

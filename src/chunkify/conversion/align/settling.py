@@ -1,8 +1,10 @@
 """Complete a spec with what only the cases can tell. A later run keeps what the first one found."""
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,9 +12,10 @@ from chunkify.conversion.align.assembly import Assembler
 from chunkify.conversion.align.conventions import with_conventions
 from chunkify.conversion.align.grids import target_grid
 from chunkify.conversion.find.patterns import natural
-from chunkify.conversion.inspect.parts import Parts, reference_of, sources_of
+from chunkify.conversion.inspect.parts import Part, Parts, reference_of, sources_of
 from chunkify.errors import SourceError, UsageError, suggestion
 from chunkify.geometry.grids import Grid
+from chunkify.sources.ops.class_names import folded, spellings
 from chunkify.sources.ops.resample import scales_between
 from chunkify.sources.source import Segment
 from chunkify.spec.roles import IMAGE, LABEL
@@ -87,15 +90,33 @@ def _with_class_numbers(spec: StoreSpec, cases: Collection[Parts], is_new: bool)
         names |= {segment.name for segment in segments}
         was_named = rules.class_numbers is not None and not (is_new and by_file)
         is_named = was_named or any(listed is not None for listed in by_file)
-        spec = spec.with_field(name, class_numbers=_numbers(rules, segments) if is_named else None)
+        distinct = _one_spelling([parts[name] for parts in cases], rules)
+        spec = spec.with_field(name, class_numbers=_numbers(rules, distinct) if is_named else None)
         # On a label of plain numbers, NAME=N only gives a name.
         chosen = {} if rules.is_inherited else rules.chosen_classes
         wanted += [key for key, number in chosen.items() if number is None or (number and is_named)]
     for name in wanted if is_new else ():
-        if name not in names:
+        if folded(name) not in set(map(folded, names)):
             hint = suggestion(name, names) if names else "To name a number, write NAME=N."
             raise SourceError(f"--classes names {name!r}, but no label has it. {hint}")
     return spec
+
+
+def _one_spelling(labels: Sequence[Sequence[Part]], rules: FieldRules) -> list[Segment]:
+    """Return all the cases' segments, each under the known or else the commonest spelling."""
+    by_case = [[found for part in parts for found in part.segments or ()] for parts in labels]
+    counts = Counter(segment.name for segments in by_case for segment in segments)
+    known = rules.class_numbers or {name: n for n, name in rules.class_names.items()}
+    usual = {folded(name): name for name, _ in reversed(counts.most_common())}
+    for name in known:
+        usual.pop(folded(name), None)
+    lenient = replace(rules, class_numbers=known | dict.fromkeys(usual.values(), -1))
+    meant = functools.cache(lambda names: spellings(names, lenient))
+    distinct = []
+    for segments in by_case:
+        names = meant(frozenset(segment.name for segment in segments))
+        distinct += [replace(found, name=names.get(found.name, found.name)) for found in segments]
+    return distinct
 
 
 def _numbers(rules: FieldRules, segments: Sequence[Segment]) -> dict[str, int]:
@@ -104,6 +125,8 @@ def _numbers(rules: FieldRules, segments: Sequence[Segment]) -> dict[str, int]:
     if rules.classes:
         chosen = enumerate(rules.chosen_classes.items(), 1)
         given = {name: number or at for at, (name, number) in chosen if number != 0}
+        first_names = {number: name for name, number in reversed(given.items())}
+        given = {name: number for name, number in given.items() if first_names[number] == name}
         if is_by_position and list(given.values()) != list(range(1, len(given) + 1)):
             raise UsageError(
                 "With --overlap channels, classes count from 1 in order. Drop the numbers."

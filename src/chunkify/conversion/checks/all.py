@@ -2,7 +2,15 @@
 
 from dataclasses import replace
 
-from chunkify.conversion.checks import cases, label_values, layers, options, pictures, placement
+from chunkify.conversion.checks import (
+    cases,
+    classes,
+    label_values,
+    layers,
+    options,
+    pictures,
+    placement,
+)
 from chunkify.conversion.checks.subject import Subject
 from chunkify.conversion.diagnostics import Diagnostic, spoiled
 
@@ -15,7 +23,9 @@ _OF_MEANING = (
     cases.mixed_windows,
     cases.unlike_images,
     cases.untagged_nodata,
-    cases.slice_gaps,
+    cases.ambiguous_files,
+    classes.missing_classes,
+    classes.unmatched_masks,
     pictures.turned_pictures,
     pictures.lossy_labels,
     pictures.mixed_depths,

@@ -116,12 +116,8 @@ def _has_areas_of(file: Source, value: float) -> bool:
     return False
 
 
-def slice_gaps(subject: Subject) -> Iterator[Diagnostic]:
+def ambiguous_files(subject: Subject) -> Iterator[Diagnostic]:
     for case in subject.fresh:
-        for file in (file for parts in case.parts.values() for file in sources_of(parts)):
-            if file.origin.series and file.origin.series.gap:
-                text = (
-                    f"{file.path} lacks slices: {file.origin.series.gap}, and interpolation would "
-                    "invent what lies between. Add the missing slices."
-                )
-                yield ambiguity(case.name, text, "slice-gaps")
+        for part in (part for parts in case.parts.values() for part in parts):
+            for question in part.content.origin.questions:
+                yield ambiguity(case.name, question.text, question.kind)

@@ -1,4 +1,4 @@
-"""The cases of an nnU-Net or Medical Segmentation Decathlon data set, from its `dataset.json`."""
+"""The cases of a `dataset.json`: nnU-Net's, the Decathlon's, or one of MONAI's data lists."""
 
 import os
 import re
@@ -8,8 +8,9 @@ from typing import Any
 
 from chunkify.conversion.find.findings import Search
 from chunkify.conversion.find.folds import add_folds
+from chunkify.conversion.find.manifests import names_from
 from chunkify.conversion.find.patterns import composed, natural, visible
-from chunkify.errors import SourceError, counted
+from chunkify.errors import SourceError, counted, shown
 from chunkify.files import access
 from chunkify.files.text import read_json
 from chunkify.files.urls import is_http, join
@@ -32,32 +33,47 @@ class DataSet:
     regions: dict[str, tuple[int, ...]] = field(default_factory=dict)
     region_classes: dict[str, int] = field(default_factory=dict)
     """The class that each region is painted with."""
+    folds: dict[str, object] = field(default_factory=dict)
+    """Those that a data list gives its training cases."""
+    validation: frozenset[str] = frozenset()
 
 
 def read_dataset(path: str) -> DataSet:
     notes: list[str] = []
     described, folder = read_json(path, notes.append), os.path.dirname(path)
     try:
-        channels, classes = tuple(_channel_names(described)), _classes(described["labels"])
+        is_list = "training" in described  # MONAI's need name neither channels nor classes.
+        has_channels = not is_list or described.keys() & {"channel_names", "modality"}
+        channels = tuple(_channel_names(described)) if has_channels else ()
+        classes = _classes(described.get("labels", {}) if is_list else described["labels"])
         painted = map(int, described.get("regions_class_order") or ())
         classes["region_classes"] = dict(zip(classes.get("regions", ()), painted, strict=False))
-        cases = _listed_cases(described, folder) or _cases_by_name(described, folder)
+        listed = _data_list(described, folder)
+        cases = {name: _files(entry, folder, len(channels)) for name, entry in listed.items()}
+        for case, entry in described.get("dataset", {}).items():
+            cases[case] = [_path(folder, p) for p in entry["images"]], _path(folder, entry["label"])
+        cases = cases or _cases_by_name(described, folder)
+        folds = {name: entry["fold"] for name, entry in listed.items() if "fold" in entry}
+        validation = frozenset(list(listed)[len(described.get("training", ())) :])
+        if not all(isinstance(fold, int | str) for fold in folds.values()):
+            raise ValueError("a fold must be a whole number")
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         lack = f"it has no {error}" if isinstance(error, KeyError) else str(error)
         raise SourceError(
-            f"{path} is no dataset.json of nnU-Net or the Decathlon: {lack}. Correct it, or give "
-            "the files with --image and --label."
+            f"{path} is no dataset.json of nnU-Net, the Decathlon or MONAI: {lack}. Correct it, "
+            "or give the files with --image and --label."
         ) from None
     if not cases:
         raise SourceError(f"{path} has no cases in {folder}/imagesTr. Check its file_ending.")
     cases = {composed(case): cases[case] for case in sorted(cases, key=natural)}
+    promised = described.get("numTraining", len(cases) - len(validation))
     return DataSet(
-        path, cases, described.get("numTraining", len(cases)), notes, channels, **classes
+        path, cases, promised, notes, channels, folds=folds, validation=validation, **classes
     )
 
 
 def from_dataset(search: Search, dataset: DataSet) -> None:
-    folder, count = os.path.dirname(dataset.path), len(dataset.cases)
+    folder, count = os.path.dirname(dataset.path), len(dataset.cases) - len(dataset.validation)
     search.are_named = True
     for text in dataset.notes:
         search.note(text)
@@ -65,7 +81,7 @@ def from_dataset(search: Search, dataset: DataSet) -> None:
         for number, image in enumerate(images):
             search.add(case, "image", f"{number:04}" if len(images) > 1 else "", image)
         search.add(case, "label", "", label)
-    if str(dataset.promised) != str(count):
+    if str(dataset.promised) not in (str(count), str(len(dataset.cases))):
         text = (
             f"numTraining is {dataset.promised} in {dataset.path}, and {count:,} cases were found. "
             "Check that the data set is whole, and correct the number."
@@ -73,7 +89,7 @@ def from_dataset(search: Search, dataset: DataSet) -> None:
         search.question(None, text, "case-count")
     if not is_http(folder) and (tests := visible(join(folder, "imagesTs"))):
         search.note(f"Passed over {counted(len(tests), 'file')} in imagesTs, which have no labels.")
-    add_folds(search, folder)
+    add_folds(search, dataset.path, dataset.folds, dataset.validation)
 
 
 def _channel_names(described: dict[str, Any]) -> list[str]:
@@ -103,25 +119,42 @@ def _classes(labels: dict[str, Any]) -> dict[str, Any]:
     return {"classes": classes, "ignored": ignored, "regions": regions if has_regions else {}}
 
 
-def _listed_cases(described: dict[str, Any], folder: str) -> dict[str, tuple[list[str], str]]:
-    def path(text: str) -> str:
-        return join(folder, os.path.expandvars(text.replace("\\", "/")))
+def _path(folder: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise ValueError(f"it has {shown(text)} in place of a file's path")
+    return join(folder, os.path.expandvars(text.replace("\\", "/")))
 
-    cases = {
-        case: (list(map(path, entry["images"])), path(entry["label"]))
-        for case, entry in described.get("dataset", {}).items()
-    }
-    for entry in described.get("training", ()):
-        image = path(entry["image"])
-        name = stem(os.path.basename(image))
-        if name in cases:
-            raise ValueError(f"it lists two images that are called {name}")
-        # nnU-Net's first version lists one file for all the channels that it keeps apart.
-        start = image.removesuffix(ending := os.path.basename(image).removeprefix(name))
-        apart = [f"{start}_{n:04}{ending}" for n in range(len(_channel_names(described)))]
-        is_apart = not access.may_exist(image) and access.may_exist(apart[0])
-        cases[name] = apart if is_apart else [image], path(entry["label"])
-    return cases
+
+def _data_list(described: dict[str, Any], folder: str) -> dict[str, dict[str, Any]]:
+    """Return the entries for training and then for validation, by the names of their cases."""
+    entries = [*described.get("training", ()), *described.get("validation", ())]
+    if not all(isinstance(entry, dict) for entry in entries):
+        raise ValueError("each of its cases needs an image and a label")
+    paths = []
+    for entry in entries:
+        images = [_path(folder, text) for text in _listed(entry["image"])]
+        shared = os.path.commonprefix(images)  # noqa: RUF071 (As in `case_t1`, `case_t2`.)
+        paths.append(
+            images[0] if len(images) == 1 else re.sub(r"[_.-][^_./-]*$|/[^_./-]*$", "", shared)
+        )
+    names = list(map(composed, names_from(paths)))
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"it lists two images that are called {repeated[0]}")
+    return dict(zip(names, entries, strict=True))
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _files(entry: dict[str, Any], folder: str, channels: int) -> tuple[list[str], str]:
+    images = [_path(folder, text) for text in _listed(entry["image"])]
+    # nnU-Net's first version lists one file for all the channels that it keeps apart.
+    name = os.path.basename(images[0])
+    ending = name.removeprefix(stem(name))
+    apart = [f"{images[0].removesuffix(ending)}_{n:04}{ending}" for n in range(channels)]
+    is_apart = apart and not access.may_exist(images[0]) and access.may_exist(apart[0])
+    return apart if is_apart else images, _path(folder, entry["label"])
 
 
 def _cases_by_name(described: dict[str, Any], folder: str) -> dict[str, tuple[list[str], str]]:

@@ -1,11 +1,11 @@
-"""nnU-Net's `splits_final.json`, as attrs of the cases."""
+"""nnU-Net's `splits_final.json`, or the splits of MONAI's data list, as attrs of the cases."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 from chunkify.conversion.find.findings import Search
-from chunkify.conversion.find.patterns import composed
+from chunkify.conversion.find.patterns import composed, natural
 from chunkify.errors import SourceError, listing
 from chunkify.files import access
 from chunkify.files.text import read_json
@@ -21,10 +21,20 @@ _LETTERS = {
 }
 
 
-def add_folds(search: Search, folder: str) -> None:
-    """Give each case its fold, and also its sides where the folds alone do not tell the splits."""
-    path = _splits_file(folder)
-    splits = _read_splits(path, search) if path else []
+def add_folds(
+    search: Search, dataset: str, listed_folds: Mapping[str, object], validation: Set[str]
+) -> None:
+    """Give each case its fold, and also its sides where the folds alone do not tell the splits.
+
+    A data list's `validation` cases are one split, or lie outside all of its folds.
+    """
+    training = search.cases.keys() - validation
+    values = sorted(set(listed_folds.values()), key=lambda value: natural(str(value)))
+    held_out = [{case for case in training if listed_folds.get(case) == value} for value in values]
+    splits = [(training - val, val) for val in held_out or [set(validation)] if val]
+    path = dataset if splits else _splits_file(os.path.dirname(dataset))
+    if path and not splits:
+        splits = _read_splits(path, search)
     if not splits:
         return
     sides = {
@@ -43,6 +53,8 @@ def add_folds(search: Search, folder: str) -> None:
         search.attrs[case] = {FOLD: folds[0]} if len(folds) == 1 else {}
         if not is_cross_validation:
             search.attrs[case][SIDES] = letters
+        if validation:
+            search.attrs[case]["split"] = "validation" if case in validation else "training"
     search.note(f"The attr {FOLD} is from {path}.")
 
 

@@ -32,7 +32,7 @@ def from_manifest(search: Search, request: Request, spec: StoreSpec, manifest: s
         if channels != spec.fields[name].channels:
             search.channels[name] = channels
     named_by = first_paths if is_optional else paths[columns[0]]
-    names = table.text(case_column) if case_column else _names_from(named_by)
+    names = table.text(case_column) if case_column else names_from(named_by)
     names = [composed(without_secrets(name)) for name in names]
     unused = _columns_of_paths(table, columns) if case_column else []
     if unused:
@@ -100,7 +100,7 @@ def _cell_path(table: Table, cell: str) -> str:
     return os.path.normpath(path) if cell else ""
 
 
-def _names_from(paths: list[str]) -> list[str]:
+def names_from(paths: list[str]) -> list[str]:
     """Name cases by their files; or, where those repeat, by their folders; or else by both."""
     stems = [stem(os.path.basename(path)) for path in paths]
     folders = [os.path.basename(os.path.dirname(path)) for path in paths]

@@ -87,6 +87,7 @@ class Pattern:
 
     def matches(self) -> Iterator[tuple[str, dict[str, str]]]:
         """Yield each path that matches, with what its placeholders stand for."""
+        access.check_not_in_other_archive(self.text)
         if self.is_literal:
             if access.exists(self.text) or is_zarr(self.text):
                 yield self.text, {}

@@ -15,6 +15,7 @@ from chunkify.sources.formats.vectors import placed_on
 from chunkify.sources.ops import colours
 from chunkify.sources.ops.burn import Shapes
 from chunkify.sources.ops.channels import chosen, named
+from chunkify.sources.ops.class_names import spellings
 from chunkify.sources.ops.planes import as_plane, as_volume
 from chunkify.sources.source import Content, MultiCase, Segment, Source, spaced_grid
 from chunkify.spec.roles import IMAGE, LABEL
@@ -44,6 +45,24 @@ Parts = dict[str, list[Part]]
 def sources_of(parts: Iterable[Part]) -> list[Source]:
     """Return the parts that have pixels."""
     return [part.content for part in parts if isinstance(part.content, Source)]
+
+
+def respelt(parts: Sequence[Part], rules: FieldRules) -> list[Part]:
+    """Call the segments of a case's label as the store calls their classes."""
+    names = [segment.name for part in parts for segment in part.segments or ()]
+    meant = spellings(names, rules) if names else {}
+
+    def renamed(part: Part) -> Part:
+        key, content = part
+        if key or not content.segments:
+            return Part(meant.get(key, key), content)
+        segments = (replace(s, name=meant.get(s.name, s.name)) for s in content.segments)
+        content = replace(content, segments=tuple(segments))
+        return Part(
+            key, replace(content, spellings=meant) if isinstance(content, Shapes) else content
+        )
+
+    return [renamed(part) if meant else part for part in parts]
 
 
 def reference_of(parts: Parts) -> Source:

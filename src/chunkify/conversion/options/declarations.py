@@ -25,8 +25,11 @@ GROUPS = STORE, FINDING, READING, GRID, LAYOUT, RUNNING, UPDATING = (
 
 ACCEPTABLE = (
     "case-count",
+    "frame-order",
+    "missing-classes",
     "mixed-depths",
     "no-mask",
+    "row-order",
     "sform",
     "shapeless-features",
     "slice-gaps",
@@ -34,6 +37,7 @@ ACCEPTABLE = (
     "stray-keypoints",
     "stray-shapes",
     "uneven-keypoints",
+    "unmatched-mask",
     "untagged-nodata",
     "unturned",
 )
@@ -149,9 +153,9 @@ OPTIONS = {
         [IMAGE],
     ),
     "invalid": _field_rule(
-        list_per_field(parsers.number),
-        "N,N,...",
-        "The values of --mask that mean no data; by default 0.",
+        list_per_field(parsers.number_or_bit),
+        "N,bitN,...",
+        "The values or bits of --mask that mean no data; by default 0.",
         [MASK],
     ),
     "exif": _choice(

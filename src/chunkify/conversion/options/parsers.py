@@ -134,6 +134,11 @@ def number(text: str) -> float | int:
     )
 
 
+def number_or_bit(text: str) -> float | int | str:
+    bit = re.fullmatch(r"bit\s*(\d{1,2})", text.lower())
+    return f"bit{int(bit[1])}" if bit else number(text)
+
+
 def axis(text: str) -> int:
     _require(-64 <= int(text) <= 64)
     return int(text)
@@ -200,7 +205,7 @@ def _class_choices(texts: list[str]) -> tuple[ClassChoice, ...]:
         return len(values - {None, ""}) == len(choices)
 
     is_by_name = colours == {None} and are_distinct(names)
-    _require(are_distinct(colours) or (is_by_name and (numbers == {None} or are_distinct(numbers))))
+    _require(are_distinct(colours) or (is_by_name and (numbers == {None} or None not in numbers)))
     return choices
 
 

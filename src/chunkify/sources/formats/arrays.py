@@ -10,7 +10,7 @@ import numpy as np
 
 from chunkify.errors import SourceError, listing, suggestion
 from chunkify.geometry.boxes import Box, Shape, format_shape, round_up
-from chunkify.geometry.grids import Grid
+from chunkify.geometry.grids import Grid, same_grid
 from chunkify.runtime.sizes import MIB
 from chunkify.sources.ops.combine import stack
 from chunkify.sources.source import (
@@ -32,7 +32,7 @@ from chunkify.sources.source import (
 from chunkify.spec.rules import FieldRules
 
 _HELD_BYTES = 256 * MIB
-SPACE, UNKNOWN = "zyx", "?"
+SPACE, CASES, UNKNOWN = "zyx", "#", "?"
 _LETTERS = {
     **dict.fromkeys(("c", "channel", "channels", "band", "bands", "variable"), "c"),
     **dict.fromkeys(("t", "time"), "t"),
@@ -52,7 +52,7 @@ class ArrayHeader:
     open: Callable[[Workspace], Callable[[Box], Any]]
     """Gives a function from a box with all the file's axes to its values."""
     letters: str = ""
-    """For each axis: z, y or x; `s` for a pixel's samples; `?` if unknown; or any other letter."""
+    """For each axis: z, y or x; `s` for samples; `#` for cases; `?` if unknown; or another."""
     spacing: Mapping[str, float] = field(default_factory=dict)
     """In millimetres, by letter."""
     origin: Mapping[str, float] | None = field(default=None, kw_only=True)
@@ -64,6 +64,11 @@ class ArrayHeader:
     files: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     is_stream: bool = False
+    grid: Grid | None = None
+    """That of its axes y and x, or z, y and x, if a spacing and an origin do not tell it."""
+    backwards: tuple[int, ...] = ()
+    """The axes that are read from their end, if they lie in space."""
+    has_coordinates: bool = False
 
 
 class Axes(NamedTuple):
@@ -82,7 +87,9 @@ def array_source(header: ArrayHeader, rules: FieldRules) -> Source | MultiCase:
     letters = [header.letters[axis] if header.letters else UNKNOWN for axis in axes.space]
     known = [header.spacing.get(letter) for letter in letters]
     grid, notes = Grid.plain(spatial), header.notes
-    if all(known):
+    if header.grid and "".join(letters) == SPACE[-header.grid.ndim :]:
+        grid = header.grid
+    elif all(known):
         grid = spaced_grid(spatial, [float(step or 1) for step in known])
         if header.origin is not None:
             grid.affine[:-1, -1] = [header.origin.get(letter, 0) for letter in reversed(letters)]
@@ -103,7 +110,12 @@ def array_source(header: ArrayHeader, rules: FieldRules) -> Source | MultiCase:
         functools.partial(_open, header, axes, held, 0),
         sequential=header.is_stream and axes.case is None,
         memory=(held * row if held > 1 else 0) + 2 * math.prod(chunks) * dtype.itemsize,
-        origin=Origin(files=header.files, notes=notes),
+        origin=Origin(
+            files=header.files,
+            notes=notes,
+            has_coordinates=header.has_coordinates,
+            is_flipped=header.has_coordinates and not set(axes.space).isdisjoint(header.backwards),
+        ),
     )
     if axes.case is None:
         return source
@@ -144,6 +156,14 @@ def as_channels(arrays: Mapping[str, Source | MultiCase]) -> Source | MultiCase:
             raise SourceError(
                 f"The arrays {next(iter(arrays))!r} and {name!r} of {first.path} differ in shape, "
                 "so they cannot be channels. Make each a field, as in --array FIELD:NAME."
+            )
+        grids = [
+            one.first.grid if isinstance(one, MultiCase) else one.grid for one in (first, content)
+        ]
+        if all(grid.located for grid in grids) and not same_grid(*grids):
+            raise SourceError(
+                f"The arrays {next(iter(arrays))!r} and {name!r} of {first.path} lie on different "
+                "grids. Make each a field, as in --array FIELD:NAME, and add --align."
             )
     multiple = {name: cases for name, cases in arrays.items() if isinstance(cases, MultiCase)}
     single = {name: source for name, source in arrays.items() if isinstance(source, Source)}
@@ -222,8 +242,9 @@ def axes_of(header: ArrayHeader, rules: FieldRules) -> Axes:
             f"{path} has the shape {format_shape(header.shape)}, with more axes than the patch. "
             "Name an axis of channels with --channel-axis N, or one of cases with --case-axis N."
         )
-    if all(letters[axis] in SPACE for axis in space):
-        space.sort(key=lambda axis: SPACE.index(letters[axis]))
+    named = {letters[axis] for axis in space}
+    if named <= set(SPACE) or ({"y", "x"} <= named and not rules.has_early_defaults):
+        space.sort(key=lambda axis: SPACE.find(letters[axis]))
     channels = tuple(axis for axis in range(count) if axis != case and axis not in space)
     checked_shape(path, tuple(shape[axis] for axis in space))
     if not math.prod(shape):
@@ -243,6 +264,8 @@ def _named_axes(header: ArrayHeader, rules: FieldRules) -> tuple[int | None, int
         spare = count - rules.spatial_axes
         case = case if spare > (channel is not None) else None
         channel = channel if spare > 0 else None
+    if case is None and CASES in header.letters and channel != header.letters.index(CASES):
+        case = header.letters.index(CASES)
     for flag, axis in (("--channel-axis", channel), ("--case-axis", case)):
         if axis is not None and not -count <= axis < count:
             raise SourceError(f"{path} has no axis {axis}. Correct {flag}.")
@@ -269,7 +292,9 @@ def _open(header: ArrayHeader, axes: Axes, held: int, case: int, workspace: Work
     """Read whole chunks along the first axis, and keep the rest for the next slab."""
     with blaming(header.path):
         values = header.open(workspace)
-    dtype, length = stored_dtype(header.path, header.dtype), header.shape[axes.space[0]]
+    dtype = stored_dtype(header.path, header.dtype)
+    sizes = [header.shape[axis] for axis in axes.space]
+    steps = [-1 if axis in header.backwards else 1 for axis in axes.space]
     lead = () if axes.case is None else (axes.case,)
     kept: dict[tuple[int, ...], np.ndarray] = {}
 
@@ -284,13 +309,21 @@ def _open(header: ArrayHeader, axes: Axes, held: int, case: int, workspace: Work
         key = start, *(end for part in box[1:] for end in (part.start, part.stop))
         if key not in kept:
             kept.clear()
-            kept[key] = load((slice(start, min(start + held, length)), *box[1:]))
+            kept[key] = load((slice(start, min(start + held, sizes[0])), *box[1:]))
         return kept[key][:, max(box[0].start - start, 0) : box[0].stop - start].copy()
 
-    def read(box: Box) -> Slab:
+    def in_file_order(box: Box) -> np.ndarray:
         if held <= box[0].stop - box[0].start:
-            return Slab(load(box))
+            return load(box)
         starts = range(box[0].start // held * held, round_up(box[0].stop, held), held)
-        return Slab(np.concatenate([block(start, box) for start in starts], axis=1))
+        blocks = [block(start, box) for start in starts[:: steps[0]]]
+        return np.concatenate(blocks[:: steps[0]], axis=1)
+
+    def read(box: Box) -> Slab:
+        mirrored = tuple(
+            part if step > 0 else slice(size - part.stop, size - part.start)
+            for part, step, size in zip(box, steps, sizes, strict=True)
+        )
+        return Slab(in_file_order(mirrored)[:, *(slice(None, None, step) for step in steps)])
 
     return read

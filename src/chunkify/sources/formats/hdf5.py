@@ -1,9 +1,11 @@
-"""HDF5 and NetCDF: named arrays, with the nodata and scale that their attributes give."""
+"""HDF5: named arrays, with the axes, spacing and missing values that their attributes give."""
 
 import contextlib
 import functools
-import math
-from collections.abc import Callable, Iterator, Mapping
+import json
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,18 +14,22 @@ from chunkify.errors import SourceError, missing_extra
 from chunkify.files import access
 from chunkify.geometry.boxes import Box
 from chunkify.sources.formats.arrays import (
+    SPACE,
+    UNKNOWN,
     ArrayHeader,
     array_source,
     as_channels,
     chosen_names,
     letters_of,
 )
-from chunkify.sources.formats.raster import inspect_raster, netcdf_variables
-from chunkify.sources.source import Band, MultiCase, Source, Workspace
+from chunkify.sources.formats.cf import with_attributes
+from chunkify.sources.formats.netcdf import inspect_netcdf
+from chunkify.sources.source import MultiCase, Source, Workspace
 from chunkify.spec.rules import FieldRules
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _GDAL_SUFFIXES = (".bag", ".kea")
+_MICROMETRE_MM = 1e-3
 
 
 def is_hdf5(path: str) -> bool:
@@ -37,6 +43,8 @@ def inspect_hdf5(path: str, rules: FieldRules) -> Source | MultiCase:
     import h5py
 
     with _hdf5_file(path) as file:
+        if "_NCProperties" in file.attrs and not rules.has_early_defaults:
+            return inspect_netcdf(path, rules)
         names: list[str] = []
 
         def note(name: str) -> None:
@@ -46,105 +54,111 @@ def inspect_hdf5(path: str, rules: FieldRules) -> Source | MultiCase:
 
         file.visit_links(note)
         headers = {
-            name: _header(path, name, file[name]) for name in chosen_names(path, names, rules)
+            name: _header(path, name, file[name], rules)
+            for name in chosen_names(path, names, rules)
         }
     return as_channels({name: array_source(header, rules) for name, header in headers.items()})
 
 
-def inspect_netcdf(path: str, rules: FieldRules) -> Source | MultiCase:
-    """Inspect NetCDF as a map, through GDAL, unless the options name axes that a map lacks."""
-    names_axes = rules.case_axis is not None or (
-        rules.channel_axis is not None and not rules.is_label
-    )
-    if not names_axes and rules.spatial_axes in (None, 2):
-        variables = netcdf_variables(path)
-        names = chosen_names(path, list(variables), rules)
-        sources = {name: inspect_raster(path, rules, variables[name]) for name in names}
-        if len(variables) == 1 or all(source.grid.located for source in sources.values()):
-            return as_channels(sources)
-    return inspect_hdf5(path, rules) if is_hdf5(path) else _inspect_classic(path, rules)
-
-
-def _header(path: str, name: str, array: Any) -> ArrayHeader:
+def _header(path: str, name: str, array: Any, rules: FieldRules) -> ArrayHeader:
+    _check_filters(path, array)
     dimensions = [axis.label or (axis[0].name if len(axis) else "") for axis in array.dims]
-    return ArrayHeader(
+    header = ArrayHeader(
         path,
         array.shape,
         array.dtype,
-        functools.partial(_open_hdf5, path, name),
+        functools.partial(_open, path, name),
         letters_of(dimensions),
         chunks=array.chunks or (),
-        band=band_of(array.attrs),
-        files=_linked_files(path, name, array),
+        files=tuple(dict.fromkeys(_linked_files(path, name, array))),
     )
+    if not rules.has_early_defaults:
+        header = _with_element_size(_with_axis_tags(header, array.attrs), array.attrs, rules)
+    return with_attributes(header, array.attrs)
 
 
-def _linked_files(path: str, name: str, array: Any) -> tuple[str, ...]:
-    if access.is_plain(path):
-        return tuple({array.file.filename} - {path})
-    if array.is_virtual or array.external:  # HDF5 would give its fill value for what it misses.
-        raise SourceError(f"{name} in {path} lies in other files. Copy them all to a disk.")
-    return ()
+def _with_axis_tags(header: ArrayHeader, attributes: Any) -> ArrayHeader:
+    """Name the axes as ilastik does."""
+    axes = json.loads(attributes.get("axistags", "{}")).get("axes", ())
+    letters = letters_of(axis["key"] for axis in axes)
+    return replace(header, letters=letters) if len(letters) == len(header.shape) else header
+
+
+def _with_element_size(header: ArrayHeader, attributes: Any, rules: FieldRules) -> ArrayHeader:
+    """Add the spacing of Fiji's HDF5 plugin, which is for z, y and x after any channels."""
+    sizes = np.ravel(attributes.get("element_size_um", ())).astype(float)[-3:]
+    if not len(sizes) or not (sizes > 0).all():
+        return header
+    spacing = dict(zip(SPACE[-len(sizes) :], (sizes * _MICROMETRE_MM).tolist(), strict=True))
+    letters = list(header.letters)
+    if set(letters) == {UNKNOWN}:
+        given = {n % len(letters) for n in (rules.case_axis, rules.channel_axis) if n is not None}
+        is_bare_label = rules.is_label and len(letters) <= len(sizes) and rules.case_axis is None
+        free = [axis for axis in range(len(letters)) if is_bare_label or axis not in given]
+        for axis, letter in zip(free[::-1], [*spacing][::-1] + ["c"] * len(free), strict=False):
+            letters[axis] = letter
+    return replace(header, letters="".join(letters), spacing=spacing)
+
+
+def _check_filters(path: str, array: Any) -> None:
+    import h5py
+
+    settings = array.id.get_create_plist()
+    for number, *_ in map(settings.get_filter, range(settings.get_nfilters())):
+        if h5py.h5z.filter_avail(number):
+            continue
+        need = f"{path} is compressed with HDF5's filter {number}"
+        if not _has_plugins():
+            raise missing_extra(f"{need}, which needs hdf5plugin", "hdf5")
+        raise SourceError(f"{need}, which hdf5plugin lacks. Set HDF5_PLUGIN_PATH to its folder.")
+
+
+def _linked_files(path: str, name: str, array: Any) -> Iterator[str]:
+    """Yield the other files that hold an array. HDF5 gives a fill value for those it misses."""
+    import h5py
+
+    if not access.is_plain(path):
+        if array.is_virtual or array.external:
+            raise SourceError(f"{name} in {path} lies in other files. Copy them all to a disk.")
+        return
+    own = array.file.filename
+    yield from {own} - {path}
+    for part in array.virtual_sources() if array.is_virtual else ():
+        folder = os.path.dirname(own)
+        places = [
+            os.path.join(folder, n) for n in (part.file_name, os.path.basename(part.file_name))
+        ]
+        file = own if part.file_name == "." else next(filter(os.path.exists, places), None)
+        with h5py.File(file, "r") if file else contextlib.nullcontext({}) as parts:
+            if part.dset_name not in parts:
+                raise SourceError(
+                    f"{name} in {path} is virtual, and its part {part.dset_name} in "
+                    f"{part.file_name} is missing. Put that file beside it."
+                )
+            _check_filters(str(file), parts[part.dset_name])
+            yield from _linked_files(path, name, parts[part.dset_name])
+
+
+@functools.cache
+def _has_plugins() -> bool:
+    """Register the compression filters of hdf5plugin, if it is installed."""
+    try:
+        import hdf5plugin
+    except ImportError:
+        return False
+    hdf5plugin.register(force=True)  # Or else those of netCDF4, built for another HDF5, would win.
+    return True
 
 
 @contextlib.contextmanager
 def _hdf5_file(path: str) -> Iterator[Any]:
     import h5py
 
+    _has_plugins()
     with contextlib.ExitStack() as stack:
         given = path if access.is_plain(path) else stack.enter_context(access.open_file(path))
         yield stack.enter_context(h5py.File(given, "r"))
 
 
-def band_of(attributes: Mapping[str, Any]) -> Band:
-    """Read a band's nodata, scale and offset from its attributes, by the CF conventions."""
-
-    def number(*names: str) -> float | None:
-        values = (np.ravel(attributes[name]) for name in names if name in attributes)
-        found = next(
-            (value[0].item() for value in values if value.dtype.kind in "iuf" and value.size), None
-        )
-        return found if found is None or found != float(found) else float(found)  # All its digits.
-
-    nodata = number("_FillValue", "missing_value")
-    scale, offset = number("scale_factor") or 1.0, number("add_offset") or 0.0
-    return Band(None, math.nan if nodata is None else nodata, scale, offset, nodata is not None)
-
-
-def _open_hdf5(path: str, name: str, workspace: Workspace) -> Callable[[Box], Any]:
+def _open(path: str, name: str, workspace: Workspace) -> Callable[[Box], Any]:
     return workspace.enter_context(_hdf5_file(path))[name].__getitem__
-
-
-def _inspect_classic(path: str, rules: FieldRules) -> Source | MultiCase:
-    headers = {}
-    with _classic_file(path) as file:
-        names = [
-            name for name, array in file.variables.items() if array.dimensions not in ((name,), ())
-        ]
-        for name in chosen_names(path, names, rules):
-            headers[name] = _classic_header(path, name, file.variables[name])
-    return as_channels({name: array_source(header, rules) for name, header in headers.items()})
-
-
-def _classic_header(path: str, name: str, variable: Any) -> ArrayHeader:
-    opener = functools.partial(_open_classic, path, name)
-    letters, band = letters_of(variable.dimensions), band_of(variable._attributes)
-    return ArrayHeader(path, variable.shape, variable.data.dtype, opener, letters, band=band)
-
-
-def _open_classic(path: str, name: str, _: Workspace) -> Callable[[Box], Any]:
-    def read(box: Box) -> np.ndarray:
-        with _classic_file(path) as file:  # Mapped for one read, so that its pages are let go.
-            return np.array(file.variables[name][box])
-
-    return read
-
-
-@contextlib.contextmanager
-def _classic_file(path: str) -> Iterator[Any]:
-    try:
-        from scipy.io import netcdf_file
-    except ImportError:
-        raise missing_extra(f"{path} is classic NetCDF, which needs SciPy here", "mat") from None
-    with access.on_disk(path) as local, netcdf_file(local, mmap=True) as file:
-        yield file

@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+import numpy as np
+
 from chunkify.sources.formats.arrays import ArrayHeader, array_source
 from chunkify.sources.formats.payload import (
     Payload,
@@ -11,7 +13,7 @@ from chunkify.sources.formats.payload import (
     inflating,
     open_values,
 )
-from chunkify.sources.source import MultiCase, Source
+from chunkify.sources.source import MultiCase, Source, checked_grid, volume_grid
 from chunkify.spec.rules import FieldRules
 
 _HEADER_BYTES, _ANGSTROM_MM = 1024, 1e-7
@@ -50,4 +52,17 @@ def inspect_mrc(path: str, rules: FieldRules) -> Source | MultiCase:
     }
     letters = "tzyx"[-len(shape) :]
     details: dict[str, Any] = {"origin": origin, "is_stream": encoding != "raw"}
+    angles = header.cellb.item()
+    is_usual = along == [3, 2, 1] and all(angle in (0, 90) for angle in angles)
+    if len(spacing) == 3 and len(shape) > 2 and not (is_usual or rules.has_early_defaults):
+        steps = _cell_axes(angles)[:, np.subtract(along, 1)] * list(spacing.values())
+        first = np.multiply(corner, _ANGSTROM_MM) if any(corner) else steps @ starts
+        details["grid"] = checked_grid(path, volume_grid(shape[-3:], steps, first))
     return array_source(ArrayHeader(path, shape, dtype, opener, letters, spacing, **details), rules)
+
+
+def _cell_axes(angles: tuple[float, ...]) -> np.ndarray:
+    """Return the directions of a cell's X, Y and Z as columns. X is along x, and Y in its plane."""
+    alpha, beta, gamma = np.cos(np.radians([angle or 90 for angle in angles])).round(12)
+    products = [[1, gamma, beta], [gamma, 1, alpha], [beta, alpha, 1]]
+    return np.linalg.cholesky(products).T

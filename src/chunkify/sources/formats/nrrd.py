@@ -15,6 +15,7 @@ from chunkify.geometry.boxes import Shape
 from chunkify.geometry.grids import Grid
 from chunkify.sources.formats.itk import inspect_whole
 from chunkify.sources.formats.payload import Payload, channel_layout, payload_source
+from chunkify.sources.ops.class_names import told_apart
 from chunkify.sources.source import (
     Segment,
     Source,
@@ -24,6 +25,7 @@ from chunkify.sources.source import (
     volume_grid,
 )
 from chunkify.sources.units import millimetres
+from chunkify.spec.rules import FieldRules
 
 _ENCODINGS = {"raw": "raw", "gzip": "gzip", "gz": "gzip", "bzip2": "bzip2", "bz2": "bzip2"}
 _ENCODINGS |= dict.fromkeys(("ascii", "text", "txt"), "text")
@@ -49,7 +51,7 @@ _SIGNS = {"ras|rightanteriorsuperior": (-1, -1, 1), "las|leftanteriorsuperior": 
 """What takes a space to LPS."""
 
 
-def inspect_nrrd(path: str) -> Source:
+def inspect_nrrd(path: str, rules: FieldRules) -> Source:
     with access.open_file(path) as file:
         header, pairs = _read_header(path, file)
         offset = file.tell()
@@ -84,9 +86,12 @@ def inspect_nrrd(path: str) -> Source:
         offset, skip = offset + skip, 0
     payload = Payload(name, offset, encoding, _dtype(path, header, encoding), shape, axes, skip)
     source = payload_source(path, grid, payload)
-    return replace(source, segments=_segments(path, pairs, len(source.bands))).noting(
-        frame=_frame(header)
-    )
+    segments, notes = _segments(path, pairs, len(source.bands)), source.origin.notes
+    if segments:
+        names, told = told_apart(path, [s.name for s in segments], [""] * len(segments), rules)
+        segments = tuple(replace(s, name=name) for s, name in zip(segments, names, strict=True))
+        notes += told
+    return replace(source, segments=segments).noting(frame=_frame(header), notes=notes)
 
 
 def _frame(header: dict[str, Any]) -> dict[str, Any]:

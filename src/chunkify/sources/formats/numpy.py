@@ -24,6 +24,8 @@ from chunkify.sources.formats.arrays import (
     chosen_names,
     letters_of,
 )
+from chunkify.sources.formats.cf import with_attributes
+from chunkify.sources.formats.labelled import with_labels
 from chunkify.sources.formats.payload import (
     Payload,
     channel_layout,
@@ -61,16 +63,27 @@ def inspect_in_memory(name: str, array: Any, rules: FieldRules) -> Source | Mult
         raise SourceError(f"{name} is a masked array. Give array.filled(N), with nodata=N.")
     dtype = np.asarray(array[tuple(slice(0, 1) for _ in shape)]).dtype
     letters = letters_of(getattr(array, "dims", ()))
-    source = array_source(
-        ArrayHeader(name, shape, dtype, functools.partial(_held, array), letters), rules
-    )
-    content = hashlib.blake2b(repr((shape, dtype.str)).encode(), digest_size=16)
+    header = ArrayHeader(name, shape, dtype, functools.partial(_held, array), letters)
+    facts: list[object] = [shape, dtype.str]
+    if hasattr(array, "coords") and not rules.has_early_defaults:
+        header = with_labels(with_attributes(header, _attributes(array)), array, rules)
+        grid = header.grid and (header.grid.affine.tolist(), header.grid.crs)
+        facts += [grid, header.spacing, header.origin, header.backwards, header.band]
+    source = array_source(header, rules)
+    content = hashlib.blake2b(repr(tuple(facts)).encode(), digest_size=16)
     for box in tiles(
         whole(shape), slab_shape(shape, (1,) * len(shape), 64 * MIB // dtype.itemsize)
     ):
         content.update(np.ascontiguousarray(array[box]).view(np.uint8).data)
     size = math.prod(shape) * dtype.itemsize
     return source.noting(stamps=(Stamp(name, size, int.from_bytes(content.digest()), "", None),))
+
+
+def _attributes(array: Any) -> dict[str, Any]:
+    """Return a `DataArray`'s attributes. xarray leaves the valid range packed when it unpacks."""
+    was_packed = not array.encoding.keys().isdisjoint(("scale_factor", "add_offset", "_Unsigned"))
+    is_unpacked = was_packed and "scale_factor" not in array.attrs
+    return {k: v for k, v in array.attrs.items() if not (is_unpacked and k.startswith("valid_"))}
 
 
 def _held(array: Any, _: Workspace) -> Callable[[Box], Any]:

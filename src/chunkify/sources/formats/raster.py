@@ -17,7 +17,8 @@ from chunkify.files.urls import join
 from chunkify.geometry.boxes import Box, Shape, relative, round_up
 from chunkify.geometry.grids import Grid
 from chunkify.sources.formats import pictures
-from chunkify.sources.formats.raster_lengths import check_length
+from chunkify.sources.formats.lengths import check_envi_length
+from chunkify.sources.formats.sentinel import with_product_metadata
 from chunkify.sources.gdal import (
     dataset,
     files_found,
@@ -41,7 +42,6 @@ from chunkify.sources.source import (
 )
 from chunkify.spec.rules import FieldRules
 
-NETCDF = (".nc", ".nc4")
 _CATEGORIES = "PAMRasterBand[1]/CategoryNames/Category"
 _HUGE = 1e30
 _BY_RANGES = ("GTiff", "JP2OpenJPEG", "PNG", "JPEG", "WEBP")
@@ -53,7 +53,6 @@ class _Raster:
     """What is read from a file. Bands count from 1, as in GDAL."""
 
     path: str
-    variable: str
     bands: tuple[int, ...]
     dtype: np.dtype
     block_height: int
@@ -66,21 +65,18 @@ class _Raster:
 
 
 @contextlib.contextmanager
-def opened_raster(path: str, variable: str = "", **options: str) -> Iterator[Any]:
-    """Open a raster with rasterio. `variable` chooses one of several in a NetCDF file."""
+def opened_raster(path: str, **options: str) -> Iterator[Any]:
+    """Open a raster with rasterio."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(gdal_settings())
         stack.enter_context(raising_failures())
         if access.is_plain(path):  # The system's errors are clearer than GDAL's.
             access.read_start(path, 0)
-        companions: list[str] | None = []
-        if not path.lower().endswith(NETCDF):  # Its library opens the file itself.
-            file = stack.enter_context(dataset(gdal_name(path), **options))
-            companions = None if options or access.is_plain(path) else _needs_copy(path, file)
+        file = stack.enter_context(dataset(gdal_name(path), **options))
+        companions = None if options or access.is_plain(path) else _needs_copy(path, file)
         if companions is not None:
             local = stack.enter_context(access.on_disk(path, companions))
-            name = f'NETCDF:"{local}":{variable}' if variable else local
-            file = stack.enter_context(dataset(name, **options))
+            file = stack.enter_context(dataset(local, **options))
         yield file
 
 
@@ -97,33 +93,25 @@ def _needs_copy(path: str, file: Any) -> list[str] | None:
     return None if file.driver in _BY_RANGES and is_binary else others
 
 
-def netcdf_variables(path: str) -> dict[str, str]:
-    """Map the variables that GDAL can read as rasters to what `opened_raster` needs for each."""
-    with opened_raster(path) as file:
-        if file.count:
-            return {file.tags(1).get("NETCDF_VARNAME", ""): ""}
-        names = (name.rpartition(":")[2].lstrip("/") for name in file.subdatasets)
-        return {name: name for name in names}
-
-
-def inspect_raster(path: str, rules: FieldRules, variable: str = "") -> Source:
+def inspect_raster(path: str, rules: FieldRules) -> Source:
     from rasterio.errors import RasterioIOError
 
     try:
-        with opened_raster(path, variable) as file:
-            return raster_source(path, file, rules, variable)
+        with opened_raster(path) as file:
+            source = raster_source(path, file, rules)
     except RasterioIOError:
         if not path.lower().endswith(pictures.PILLOW_SUFFIXES):
             raise
-    return pictures.inspect_picture(path)
+        return pictures.inspect_picture(path)
+    return source if rules.has_early_defaults else with_product_metadata(source)
 
 
-def raster_source(path: str, file: Any, rules: FieldRules, variable: str = "") -> Source:
+def raster_source(path: str, file: Any, rules: FieldRules) -> Source:
     from rasterio.enums import ColorInterp
 
     alpha = rules.alpha
     _check_single(path, file)
-    check_length(path, file)
+    check_envi_length(path, file)
     colours = dict(zip(file.indexes, file.colorinterp, strict=True))
     tagged = [n for n in file.indexes[1:] if colours[n] == ColorInterp.alpha and alpha != "channel"]
     numbers = tuple(n for n in file.indexes if n not in tagged[:1])
@@ -148,7 +136,6 @@ def raster_source(path: str, file: Any, rules: FieldRules, variable: str = "") -
     )
     raster = _Raster(
         path,
-        variable,
         numbers,
         common_dtype(dtypes, path),
         block[0],
@@ -191,7 +178,7 @@ def _needs_gdals_mask(flags: set[Any], tag: float | None, band: Band) -> bool:
 
 def _check_single(path: str, file: Any) -> None:
     """Refuse a file with several rasters or pages, of which GDAL would give the first."""
-    if not file.count or (file.subdatasets and file.driver != "netCDF"):
+    if not file.count or file.subdatasets:
         raise SourceError(
             f"{path} holds several rasters ({listing(file.subdatasets, 3)}). Save the one that "
             "you need with gdal_translate, as a GeoTIFF or a VRT."
@@ -276,9 +263,7 @@ def _category_names(files: tuple[str, ...]) -> dict[int, str]:
 def _open(raster: _Raster, workspace: Workspace) -> Read:
     """Read whole rows of blocks, and keep the rest for the next slab, so each is decoded once."""
     with reading(raster.path):
-        file = workspace.enter_context(
-            opened_raster(raster.path, raster.variable, **raster.opening)
-        )
+        file = workspace.enter_context(opened_raster(raster.path, **raster.opening))
     held: list[tuple[Box, Slab]] = []
 
     def read(box: Box) -> Slab:

@@ -5,7 +5,6 @@ import functools
 import math
 import os
 import re
-import xml.etree.ElementTree as ElementTree
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -20,14 +19,15 @@ from chunkify.sources.formats.arrays import ArrayHeader, array_source, as_channe
 from chunkify.sources.formats.payload import Payload, check_room, open_values
 from chunkify.sources.formats.pictures import picture_grid
 from chunkify.sources.formats.raster import opened_raster, raster_source
+from chunkify.sources.formats.tiff_metadata import axis_letters, spacing_and_names, spacing_beside
 from chunkify.sources.gdal import gdal_name, gdal_settings, reading
 from chunkify.sources.source import MultiCase, Source, Workspace, given_options, unreadable
-from chunkify.sources.units import millimetres
 from chunkify.spec.rules import FieldRules
 
 _BIG_TIFF = 43
 _CUT = "it is truncated: some of its pages are missing"
-_UNNAMED = "IQ"  # What tifffile calls an axis that the file does not.
+_UNDESCRIBED = ("generic", "shaped", "uniform")
+"""The kinds of series in which only a page's own mark tells an overview."""
 
 
 def inspect_tiff(path: str, rules: FieldRules) -> Source | MultiCase:
@@ -39,8 +39,9 @@ def inspect_tiff(path: str, rules: FieldRules) -> Source | MultiCase:
             unused = given_options(rules, ("array", "case_axis"))
             text = file.get_tag_item("TIFFTAG_IMAGEDESCRIPTION") or ""
             may_have_spacing = "PhysicalSizeX" in text or "\nunit=" in text
+            may_have_spacing |= path.lower().endswith(".lsm")
             if may_have_spacing and not source.grid.located and not rules.has_early_defaults:
-                source = replace(source, grid=picture_grid(file.shape, _page_spacing(path)))
+                source = replace(source, grid=picture_grid(file.shape, _page_spacing(path, rules)))
             return source.noting(ignored=unused)
         if file.crs:
             raise SourceError(
@@ -50,9 +51,9 @@ def inspect_tiff(path: str, rules: FieldRules) -> Source | MultiCase:
     return _inspect_stack(path, rules)
 
 
-def _page_spacing(path: str) -> tuple[float, float] | None:
+def _page_spacing(path: str, rules: FieldRules) -> tuple[float, float] | None:
     with _tiff_file(path) as file:
-        spacing = _ome_details(file, 0)[0] if file.is_ome else _imagej_spacing(file)
+        spacing, _ = spacing_and_names(file, 0, rules)
     return (spacing["y"], spacing["x"]) if spacing.get("y") and spacing.get("x") else None
 
 
@@ -75,14 +76,40 @@ def _inspect_stack(path: str, rules: FieldRules) -> Source | MultiCase:
         )
     with _tiff_file(path, is_shaped=False if is_appended else None) as file:
         _check_whole(path, file)
-        names = [item.name for item in file.series]
+        found = _all_series(path, file, rules)
+        names = [series.name for _, series in found]
         if not all(names) or len(set(names)) < len(names):
             names = [str(number) for number in range(len(names))]
         headers = {
-            name: _header(path, file, names.index(name))
+            name: _header(path, file, *found[names.index(name)], rules)
             for name in chosen_names(path, names, rules)
         }
     return as_channels({name: array_source(header, rules) for name, header in headers.items()})
+
+
+def _all_series(path: str, file: Any, rules: FieldRules) -> list[tuple[int, Any]]:
+    """Return each image with the number of its series. Thumbnails and overviews are no images.
+
+    tifffile takes any page of half the size for an overview, and passes over undescribed pages.
+    """
+    if rules.has_early_defaults:
+        return list(enumerate(file.series))
+    levels = [(n, level) for n, series in enumerate(file.series) for level in series.levels]
+    planes = sum(math.prod(n.shape) // math.prod(n.keyframe.shape) for _, n in levels)
+    if file.series[0].kind in ("imagej", "ome"):
+        others = (file.pages[at].aspage() for at in range(planes, len(file.pages)))
+        if not all(page.is_reduced for page in others):
+            raise SourceError(
+                f"{path} has {len(file.pages):,} pages, and its description only {planes:,}. Save "
+                "it again, with all its pages described or with no description."
+            )
+    images = [
+        (n, level)
+        for n, level in levels
+        if not level.keyframe.is_reduced
+        if level is file.series[n] or (level.kind in _UNDESCRIBED and not level.keyframe.is_subifd)
+    ]
+    return images or levels[:1]
 
 
 @contextlib.contextmanager
@@ -135,22 +162,26 @@ def _page_after(path: str, page: int | None) -> int:
         return number(width)
 
 
-def _header(path: str, file: Any, number: int) -> ArrayHeader:
-    series = file.series[number]
+def _header(path: str, file: Any, number: int, series: Any, rules: FieldRules) -> ArrayHeader:
     shape, dtype, key = series.shape, series.dtype, series.keyframe
-    letters = "".join("?" if n in _UNNAMED else n.lower() for n in series.axes)
-    spacing, names = _ome_details(file, number) if file.is_ome else (_imagej_spacing(file), ())
+    letters = axis_letters(series, rules)
+    sidecars: tuple[str, ...] = ()
+    spacing, names = spacing_and_names(file, number, rules)
+    is_volume = len(shape) == 3 and letters[1:] == "yx" and not rules.has_early_defaults
+    if is_volume and (beside := spacing_beside(path)):
+        letters, sidecars, spacing = "zyx", beside[:1], beside[1]
     details: dict[str, Any] = {"letters": letters, "spacing": spacing, "channel_names": names}
     if series.dataoffset is not None and not series.is_multifile:
         payload = Payload(
             path, series.dataoffset, "raw", dtype.newbyteorder(file.byteorder), shape, ()
         )
         check_room(path, payload)
-        return ArrayHeader(
-            path, shape, dtype, functools.partial(open_values, path, payload), **details
-        )
+        opener = functools.partial(open_values, path, payload)
+        return ArrayHeader(path, shape, dtype, opener, files=sidecars, **details)
     pages = list(series)
-    if any(page is None for page in pages) or len(pages) * math.prod(key.shape) != math.prod(shape):
+    if not all(page and page.offset for page in pages) or len(pages) * math.prod(
+        key.shape
+    ) != math.prod(shape):
         raise SourceError(f"Some planes of {path} are missing. Put all its files in one folder.")
     if key.imagedepth > 1:
         raise SourceError(
@@ -159,28 +190,7 @@ def _header(path: str, file: Any, number: int) -> ArrayHeader:
     places = tuple((_path_of(page, file, path), page.offset) for page in pages)
     opener = functools.partial(_open_pages, places, shape, key.shape, key.axes, dtype)
     files = tuple(dict.fromkeys(name for name, _ in places if name != path))
-    return ArrayHeader(path, shape, dtype, opener, files=files, **details)
-
-
-def _imagej_spacing(file: Any) -> dict[str, float]:
-    details, page = file.imagej_metadata or {}, file.pages[0]
-    unit = details.get("unit")
-    sizes = {letter: 1 / n for letter, n in zip("xy", page.resolution, strict=True) if n}
-    sizes["z"] = abs(details.get("spacing", 1))
-    units = {letter: millimetres(details.get(f"{letter}unit", unit)) for letter in sizes}
-    return {letter: sizes[letter] * mm for letter, mm in units.items() if mm}
-
-
-def _ome_details(file: Any, number: int) -> tuple[dict[str, float], tuple[str, ...]]:
-    images = ElementTree.fromstring(file.ome_metadata).findall("{*}Image/{*}Pixels")
-    if len(images) != len(file.series):
-        return {}, ()
-    pixels, spacing = images[number], {}
-    for letter in "ZYX":
-        size = pixels.get(f"PhysicalSize{letter}")
-        if size and (mm := millimetres(pixels.get(f"PhysicalSize{letter}Unit", "um"))):
-            spacing[letter.lower()] = float(size) * mm
-    return spacing, tuple(channel.get("Name", "") for channel in pixels.findall("{*}Channel"))
+    return ArrayHeader(path, shape, dtype, opener, files=files + sidecars, **details)
 
 
 def _open_pages(

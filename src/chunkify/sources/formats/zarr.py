@@ -1,9 +1,8 @@
 """Zarr arrays and groups, and the full resolution of an OME-Zarr image."""
 
-import base64
 import functools
+import itertools
 import posixpath
-import struct
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,13 +14,15 @@ from chunkify.files import access
 from chunkify.files.urls import join
 from chunkify.geometry.boxes import Box
 from chunkify.sources.formats.arrays import (
+    SPACE,
     ArrayHeader,
     array_source,
     as_channels,
     chosen_names,
     letters_of,
 )
-from chunkify.sources.formats.hdf5 import band_of
+from chunkify.sources.formats.cf import with_attributes
+from chunkify.sources.formats.labelled import with_coordinates, with_labels
 from chunkify.sources.source import MultiCase, Source, Workspace
 from chunkify.sources.stamps import Stamp
 from chunkify.sources.units import millimetres
@@ -51,6 +52,8 @@ def inspect_zarr(path: str, rules: FieldRules) -> Source | MultiCase:
     if "chunkify" in root.attrs:
         raise SourceError(f"{path} is a chunkify store. Convert its sources, or export it first.")
     nodes = dict(_images(root, ""))
+    if not rules.array:
+        nodes = _without_coordinates(nodes)
     labels = [name for name in nodes if name.startswith("labels/")]
     notes: tuple[str, ...] = ()
     if "" in nodes and not rules.array:  # One image, which OME's labels do not make ambiguous.
@@ -58,7 +61,8 @@ def inspect_zarr(path: str, rules: FieldRules) -> Source | MultiCase:
         notes = (f"{path} also holds {listing(labels)}, which --label can take.",)
     names = list(nodes) if list(nodes) == [""] and not rules.array else None
     names = names or chosen_names(path, list(nodes), rules)
-    source = as_channels({name: array_source(_header(path, nodes[name]), rules) for name in names})
+    headers = {name: _header(path, root, nodes[name], rules) for name in names}
+    source = as_channels({name: array_source(header, rules) for name, header in headers.items()})
     notes = notes if labels and not rules.is_label else ()
     stamp = Stamp.of_folder(path, (key for name in names for key in _keys(nodes[name])))
     return source.noting(stamps=(stamp,), notes=source.origin.notes + notes)
@@ -90,9 +94,28 @@ def _images(node: Any, name: str) -> Any:
         return
     if _multiscale(node):
         yield name, node
-    for key, member in sorted(node.members()):
-        if not _multiscale(node) or (isinstance(member, zarr.Group) and key == "labels"):
-            yield from _images(member, f"{name}/{key}".lstrip("/"))
+        members = [("labels", node["labels"])] if "labels" in node else []
+    elif listed := _ome(node).get("labels"):  # A web server may not list its folders.
+        members = [(key, node[key]) for key in listed if key in node]
+    else:
+        members = list(node.members())
+    for key, member in sorted(members):
+        yield from _images(member, f"{name}/{key}".lstrip("/"))
+
+
+def _without_coordinates(nodes: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the arrays that others name as their coordinates."""
+    named = {
+        posixpath.join(posixpath.dirname(name), word)
+        for name, node in nodes.items()
+        for word in str(node.attrs.get("coordinates", "")).split()
+    }
+    bounds = ("_bnds", "_bounds")
+    return {
+        name: node
+        for name, node in nodes.items()
+        if name not in named and not name.endswith(bounds)
+    }
 
 
 def _ome(node: Any) -> Any:
@@ -108,25 +131,54 @@ def _dimensions(array: Any) -> list[str]:
     return [name or "" for name in names or ()]
 
 
-def _header(path: str, node: Any) -> ArrayHeader:
-    scales, array = _multiscale(node), _full_resolution(node)
-    attributes = dict(array.attrs)
-    if "_ARRAY_DIMENSIONS" in attributes and array.metadata.fill_value is not None:
-        attributes["_FillValue"] = array.metadata.fill_value  # Where xarray keeps it in Zarr 2.
-    if isinstance(fill := attributes.get("_FillValue"), str) and array.dtype.kind == "f":
-        [attributes["_FillValue"]] = struct.unpack("<d", base64.b64decode(fill))  # And in Zarr 3.
+def _header(path: str, root: Any, node: Any, rules: FieldRules) -> ArrayHeader:
+    array = _full_resolution(node)
     opener = functools.partial(_open, path, array.path)
-    letters, band = letters_of(_dimensions(array)), band_of(attributes)
-    header = ArrayHeader(path, array.shape, array.dtype, opener, letters, {}, array.chunks, band)
-    if not scales:
+    letters = letters_of(_dimensions(array))
+    header = ArrayHeader(path, array.shape, array.dtype, opener, letters, chunks=array.chunks)
+    if _multiscale(node):
+        return _with_ome_axes(with_attributes(header, array.attrs), node)
+    raw = _as_dataset(path, root, array)
+    if raw is None:
+        return with_attributes(header, array.attrs)
+    header = with_attributes(header, raw[array.basename].attrs)
+    if rules.has_early_defaults:
         return header
+    return with_labels(header, with_coordinates(raw)[array.basename], rules)
+
+
+def _as_dataset(path: str, root: Any, array: Any) -> Any:
+    """Open an array with its coordinates in xarray. Return None if its group is not xarray's."""
+    if not array.path or not _dimensions(array):
+        return None
+    group = posixpath.dirname(array.path)
+    siblings = dict((root[group] if group else root).arrays())
+    if not all(all(_dimensions(other) or [not other.shape]) for other in siblings.values()):
+        return None
+    import xarray
+
+    needed = {array.basename, *_dimensions(array)}
+    return xarray.open_dataset(
+        _store(path),
+        engine="zarr",
+        group=group or None,
+        decode_cf=False,
+        consolidated=root.metadata.consolidated_metadata is not None,
+        drop_variables=[
+            name for name, other in siblings.items() if other.shape and name not in needed
+        ],
+    )
+
+
+def _with_ome_axes(header: ArrayHeader, node: Any) -> ArrayHeader:
+    scales = _multiscale(node)
     axes = [{"name": n} if isinstance(n, str) else n for n in scales.get("axes", list("tczyx"))]
     factors, offsets = np.ones(len(axes)), np.zeros(len(axes))
     for owner in (scales["datasets"][0], scales):
         for step in owner.get("coordinateTransformations", ()):
             factors = factors * step.get("scale", 1)
             offsets = offsets * step.get("scale", 1) + step.get("translation", 0)
-    letters = "".join(axis["name"][0].lower() for axis in axes)
+    letters = _ome_letters(axes)
     units = [millimetres(axis.get("unit")) for axis in axes]
     spacing = {n: size * mm for n, size, mm in zip(letters, factors, units, strict=True) if mm}
     names = tuple(
@@ -134,6 +186,23 @@ def _header(path: str, node: Any) -> ArrayHeader:
     )
     origin = {n: at * mm for n, at, mm in zip(letters, offsets, units, strict=True) if mm}
     return replace(header, letters=letters, spacing=spacing, origin=origin, channel_names=names)
+
+
+def _ome_letters(axes: list[dict[str, str]]) -> str:
+    """Tell the axes by their types. Those in space are z, y and x in order, unless named so."""
+    by_name = letters_of(axis["name"] for axis in axes)
+    is_space = [
+        axis.get("type", "space" if letter in SPACE else None) == "space"
+        for axis, letter in zip(axes, by_name, strict=True)
+    ]
+    in_space = "".join(itertools.compress(by_name, is_space))
+    usual = SPACE[-len(in_space) :]
+    is_named = set(in_space) <= set(SPACE) and len(set(in_space)) == len(in_space)
+    spatial = iter(in_space if is_named else usual)
+    return "".join(
+        next(spatial) if flag else "t" if axis.get("type") == "time" or letter == "t" else "c"
+        for axis, letter, flag in zip(axes, by_name, is_space, strict=True)
+    )
 
 
 def _open(path: str, name: str, _: Workspace) -> Callable[[Box], Any]:

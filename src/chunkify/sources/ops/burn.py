@@ -1,8 +1,10 @@
 """Burn shapes onto a grid, slab by slab."""
 
+import contextlib
 import functools
+import json
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -39,6 +41,8 @@ class Shapes(Content):
     """The highest of the column's numbers. None if it holds names."""
     is_signed: bool = False
     segments: tuple[Segment, ...] | None = None
+    spellings: dict[str, str] = field(default_factory=dict)
+    """The class that a name stands for, where that is called otherwise."""
     misses: bool = False
     """Whether all of them lie outside their image."""
     pixel: tuple[float, ...] = (1, 1)
@@ -51,7 +55,14 @@ class Shapes(Content):
 
 
 def class_name(value: Any) -> str:
-    return value.strip() if isinstance(value, str) else str(int(value))
+    """Return the name in a column's value. QuPath's is JSON, with a colour beside the name."""
+    if not isinstance(value, str):
+        return str(int(value))
+    if value.startswith("{"):
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            described = json.loads(value)
+            return str(described.get("name") or ": ".join(described["names"]))
+    return value.strip()
 
 
 def in_degrees(layer: Layer) -> bool:
@@ -209,7 +220,8 @@ def _pages(
             if classes is None:
                 numbers, wanted = values.astype(np.int64), True
             else:
-                numbers = np.array([classes.get(class_name(value), 0) for value in values.tolist()])
+                names = map(class_name, values.tolist())
+                numbers = np.array([classes.get(shapes.spellings.get(n, n), 0) for n in names])
                 wanted = numbers != 0
             moved = _moved(geometry, shapes.layer, grid.crop(box), area)
             keep = wanted & ~shapely.is_missing(moved) & ~shapely.is_empty(moved)

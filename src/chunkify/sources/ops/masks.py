@@ -7,18 +7,25 @@ from typing import Any
 
 import numpy as np
 
+from chunkify.errors import SourceError
 from chunkify.geometry.boxes import Box
 from chunkify.sources.ops.combine import joined
 from chunkify.sources.ops.values import is_valid
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace
 
 
-def validity(mask: Source, invalid: Sequence[float]) -> Source:
+def validity(mask: Source, invalid: Sequence[float | str]) -> Source:
     """Return a source that is 1 where there is data, and 0 elsewhere, also beyond its edges.
 
     The mask's own nodata tells nothing; but many tools call a clear sky's 0 so, and that stays.
     """
-    opener = functools.partial(_open_validity, mask, tuple(invalid))
+    bits = sum({1 << int(n.removeprefix("bit")) for n in invalid if isinstance(n, str)})
+    if bits and (mask.dtype.kind not in "iu" or bits >> 8 * mask.dtype.itemsize):
+        raise SourceError(
+            f"{mask.path} holds {mask.dtype}, which lacks such bits. Correct --invalid."
+        )
+    values = tuple(n for n in invalid if not isinstance(n, str))
+    opener = functools.partial(_open_validity, mask, values, bits)
     changes: dict[str, Any] = {"dtype": np.dtype(np.uint8), "masked": False, "categorical": True}
     return replace(mask, bands=(Band(nodata=0),), open=opener, **changes)
 
@@ -29,12 +36,16 @@ def masked_by(source: Source, valid: Source) -> Source:
     return replace(source, open=both.open, memory=both.memory, masked=True)
 
 
-def _open_validity(mask: Source, invalid: tuple[float, ...], workspace: Workspace) -> Read:
+def _open_validity(
+    mask: Source, invalid: tuple[float, ...], bits: int, workspace: Workspace
+) -> Read:
     inner = mask.open(workspace)
 
     def read(box: Box) -> Slab:
         slab = inner(box)
         known = is_valid(mask, slab) | ((slab.data == 0) & slab.full_mask())
+        if bits:
+            known &= slab.data.astype(f"u{slab.data.itemsize}", copy=False) & bits == 0
         return Slab((known & ~np.isin(slab.data, invalid)).view(np.uint8))
 
     return read

@@ -18,6 +18,7 @@ PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _DEFERRED_BYTES = 64  # Longer values, such as the pixels, are read only when they are used.
 _SEGMENTS = ("1.2.840.10008.5.1.4.1.1.66.4", "1.2.840.10008.5.1.4.1.1.66.7")
 _CONTOURS = "1.2.840.10008.5.1.4.1.1.481.3"
+_UIH_TILES = 0x0065, 0x51, "Image Private Header"
 _NEVER_IMAGES = ("DICOMDIR", "DIRFILE")
 
 
@@ -56,6 +57,18 @@ class DicomFile:
     @property
     def is_localiser(self) -> bool:
         return "LOCALIZER" in self.text("ImageType").upper()
+
+    @functools.cached_property
+    def tiles(self) -> Sequence[Any]:
+        """The tags of each slice, if it is a mosaic from United Imaging."""
+        from pydicom.values import convert_SQ
+
+        try:
+            value = self.tags.get_private_item(*_UIH_TILES).value
+        except KeyError:
+            return ()
+        items = convert_SQ(value, True, True) if isinstance(value, bytes) else value or ()
+        return items if all("ImagePositionPatient" in item for item in items) else ()
 
     def text(self, keyword: str) -> str:
         value = self.tags.get(keyword)

@@ -27,7 +27,7 @@ def inspect_dicom(path: str, rules: FieldRules) -> Content:
         )
     chosen = [file for file in files if file.matches(rules.series)]
     if rules.is_label and (labels := [file for file in chosen if file.is_label]):
-        return read_contours(path, labels)
+        return read_contours(path, labels, rules)
     images = [file for file in chosen if file.is_image and not (is_folder and file.is_localiser)]
     if not images:
         raise NoImageError(_why_none(path, files, rules))
@@ -49,7 +49,7 @@ def _groups(images: Sequence[DicomFile]) -> dict[str, list[DicomFile]]:
     """Group files by series number. An image without a position (a radiograph) stands alone."""
     groups: dict[tuple[str, str], list[DicomFile]] = {}
     for file in images:
-        is_placed = any(
+        is_placed = file.tiles or any(
             n in file.tags for n in ("ImagePositionPatient", "PerFrameFunctionalGroupsSequence")
         )
         groups.setdefault((file.series, "" if is_placed else file.path), []).append(file)
@@ -72,6 +72,8 @@ def _why_none(path: str, files: Sequence[DicomFile], rules: FieldRules) -> str:
         return f"No series of {path} has {listing(rules.series)}. It holds {_listed(files)}."
     if any(file.is_label for file in files):
         return f"{path} holds a label ({_listed(files)}) and no image. Give it with --label."
+    if localisers := [file.path for file in files if file.is_image and file.is_localiser]:
+        return f"{path} holds only localisers. To convert one, name its file: {localisers[0]}"
     return f"{path} holds no image, but only {_listed(files)}. Choose another source."
 
 

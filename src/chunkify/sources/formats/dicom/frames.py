@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -25,6 +26,13 @@ _ORDER = (
     "InstanceNumber",
 )
 """What tells apart the slices at one position, the most significant first."""
+_IDENTITY = (
+    *("ImageType", "FrameType", "ComplexImageComponent", "InversionTime", "InversionTimes"),
+    *("FlipAngle", "DiffusionBValue", "DiffusionGradientOrientation", "EchoNumbers", "EchoTime"),
+    *("EffectiveEchoTime", "TemporalPositionIndex", "TemporalPositionIdentifier"),
+)
+"""What may be the same in all slices of one volume, and differ between a series' volumes."""
+_WHOLE_SLIDE = "1.2.840.10008.5.1.4.1.1.77.1.6"
 _PROTOCOL, _SIEMENS_AXES = (0x0029, 0x1020), ("Sag", "Cor", "Tra")
 
 
@@ -37,7 +45,9 @@ class Frame:
     steps: np.ndarray
     """As columns: to the next slice (a guess), to the next row, and to the next value."""
     order: tuple[float, ...]
-    is_placed: bool = True
+    dimensions: tuple[int, ...]
+    """Its index along each dimension of an enhanced file."""
+    identity: tuple[str, ...]
     tile: tuple[slice, slice] | None = None
     """Its part of a mosaic."""
     slope: float = 1.0
@@ -91,12 +101,19 @@ class Frame:
 
 def frames_of(file: DicomFile) -> list[Frame]:
     with blaming(file.path):
+        if file.text("SOPClassUID") == _WHOLE_SLIDE or "TotalPixelMatrixRows" in file.tags:
+            raise SourceError(
+                f"{file.path} is a whole-slide image, whose frames are tiles and not slices. Save "
+                "the level that you need as a tiled TIFF, as with `vips tiffsave`."
+            )
         tags, pixels = file.tags, stored_pixels(file)
         has_groups = "PerFrameFunctionalGroupsSequence" in tags
         if has_groups and first_tag(groups_of(file, 0), "ImagePositionPatient"):
             return [_enhanced(file, pixels, number) for number in range(pixels.frames)]
         if "DoseGridScaling" in tags:
             return list(_dose(file, pixels))
+        if file.tiles:
+            return list(_listed_tiles(file, pixels))
         if "MOSAIC" in file.text("ImageType").upper():
             return list(_mosaic(file, pixels))
         return list(_ordinary(file, pixels))
@@ -145,9 +162,22 @@ def _mosaic(file: DicomFile, pixels: Pixels) -> Iterator[Frame]:
     corner = frame.position + frame.steps[:, 1:] @ ((pixels.shape - size) / 2)
     step = frame.steps[:, 0] * np.sign(frame.steps[:, 0] @ normal)
     for number in range(count):
-        top, left = (size * divmod(number, across)).tolist()
-        tile = slice(top, top + int(size[0])), slice(left, left + int(size[1]))
-        yield replace(frame, position=corner + number * step, tile=tile)
+        yield replace(frame, position=corner + number * step, tile=_tile(size, number, across))
+
+
+def _listed_tiles(file: DicomFile, pixels: Pixels) -> Iterator[Frame]:
+    """Yield the slices of United Imaging's mosaic, which has as few rows as it can."""
+    across = math.ceil(math.sqrt(len(file.tiles)))
+    size = np.array(pixels.shape) // (math.ceil(len(file.tiles) / across), across)
+    for number, item in enumerate(file.tiles):
+        groups = [item, file.tags]
+        frame = _scaled(_placed(pixels, 0, groups), groups)
+        yield replace(frame, tile=_tile(size, number, across))
+
+
+def _tile(size: np.ndarray, number: int, across: int) -> tuple[slice, slice]:
+    top, left = (size * divmod(number, across)).tolist()
+    return slice(top, top + int(size[0])), slice(left, left + int(size[1]))
 
 
 def _from_image_header(file: DicomFile) -> tuple[int, Any] | None:
@@ -177,13 +207,16 @@ def _ordinary(file: DicomFile, stored: Pixels) -> Iterator[Frame]:
     """Yield frames by GDCM, which knows each image kind's geometry and decodes most correctly."""
     from pydicom.uid import RLELossless
 
+    if not stored.suits_gdcm and "ImagePositionPatient" in file.tags and stored.frames == 1:
+        yield _scaled(_placed(stored, 0, [file.tags]), [file.tags])
+        return
     with access.on_disk(file.path) as local:
         tags, reader = file.tags, read_information(local, "GDCMImageIO")
     steps = (np.reshape(reader.GetDirection(), (3, 3)) * reader.GetSpacing())[:, ::-1]
-    is_placed = "ImagePositionPatient" in tags or stored.frames > 1
-    frame = Frame(stored, 0, np.array(reader.GetOrigin()), steps, _order([tags]), is_placed)
+    frame = Frame(stored, 0, np.array(reader.GetOrigin()), steps, *_marks([tags]))
     is_deep_colour = stored.samples > 1 and stored.dtype.itemsize > 1
-    if "ModalityLUTSequence" in tags or (is_deep_colour and stored.syntax == RLELossless):
+    is_scrambled = is_deep_colour and stored.syntax == RLELossless
+    if "ModalityLUTSequence" in tags or is_scrambled or not stored.suits_gdcm:
         frame = _scaled(frame, [tags])
     else:
         frame = replace(frame, pixels=as_gdcm_gives(stored, reader))
@@ -205,7 +238,7 @@ def _placed(pixels: Pixels, number: int, groups: list[Any]) -> Frame:
         * [thickness, *map(float, tag("PixelSpacing"))]
     )
     position = np.array(tag("ImagePositionPatient"), float)
-    return Frame(pixels, number, position, steps, _order(groups))
+    return Frame(pixels, number, position, steps, *_marks(groups))
 
 
 def _scaled(frame: Frame, groups: list[Any]) -> Frame:
@@ -220,11 +253,15 @@ def _scaled(frame: Frame, groups: list[Any]) -> Frame:
     return replace(frame, slope=float(slope or 1), intercept=float(intercept or 0))
 
 
-def _order(groups: list[Any]) -> tuple[float, ...]:
+def _marks(groups: list[Any]) -> tuple[tuple[float, ...], tuple[int, ...], tuple[str, ...]]:
+    """Return a frame's `order`, `dimensions` and `identity`."""
+
     def number(keyword: str) -> float:
         try:
             return float(first_tag(groups, keyword))
         except (TypeError, ValueError):
             return 0.0
 
-    return tuple(map(number, _ORDER))
+    dimensions = tuple(np.ravel(first_tag(groups, "DimensionIndexValues") or ()).tolist())
+    identity = tuple(sys.intern(str(first_tag(groups, keyword))) for keyword in _IDENTITY)
+    return tuple(map(number, _ORDER)), dimensions, identity

@@ -3,48 +3,35 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from chunkify.errors import SourceError, listing
-from chunkify.geometry.boxes import Box, box_shape
 from chunkify.geometry.grids import TOLERANCE, Grid
+from chunkify.sources.formats.dicom.drawings import Drawing, read_drawing
 from chunkify.sources.formats.dicom.files import DicomFile
-from chunkify.sources.formats.dicom.frames import Frame, first_tag, frames_of, groups_of
+from chunkify.sources.formats.dicom.frames import Frame
+from chunkify.sources.formats.dicom.painting import open_contours, open_frames
 from chunkify.sources.formats.dicom.series import ROUNDING_MM
-from chunkify.sources.formats.raster import gdal_settings
 from chunkify.sources.source import (
     Band,
     Content,
     Origin,
-    Read,
     Segment,
     Series,
-    Slab,
     Source,
-    Workspace,
     blaming,
     checked_grid,
     volume_grid,
 )
+from chunkify.spec.rules import FieldRules
 
-_BYTE = np.dtype(np.uint8)
 _OFF_PLANE = 0.3  # Of the gap between slices.
+_THICK = 1.5  # Times that gap.
+_ON_CENTRE = 0.02  # Of a pixel.
 
-
-@dataclass(frozen=True, eq=False)
-class Drawing:
-    """What one file holds. Each part has a name, and either frames or closed contours."""
-
-    path: str
-    series: frozenset[str]
-    """Those that it says it was drawn on."""
-    parts: tuple[tuple[str, tuple[Any, ...]], ...]
-    has_contours: bool
-    values: tuple[tuple[int, int], ...] = ()
-    """For each part with frames, the lowest and highest value that belong to it."""
-    notes: tuple[str, ...] = ()
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,60 +46,9 @@ class Contours(Content):
         return [first.noting(stamps=self.origin.stamps), *others]
 
 
-def read_contours(path: str, files: Sequence[DicomFile]) -> Contours:
-    drawings = []
-    for file in files:
-        with blaming(file.path):
-            drawings.append(_contours(file) if file.has_contours else _segments(file))
+def read_contours(path: str, files: Sequence[DicomFile], rules: FieldRules) -> Contours:
+    drawings = [read_drawing(file, rules) for file in files]
     return Contours(path, tuple(drawings), origin=Origin(files=tuple(file.path for file in files)))
-
-
-def _segments(file: DicomFile) -> Drawing:
-    tags, frames, kind = file.tags, frames_of(file), file.text("SegmentationType")
-    numbers = [first_tag(groups_of(file, n), "ReferencedSegmentNumber") for n in range(len(frames))]
-    half = int(tags.get("MaximumFractionalValue", 255)) // 2 + 1 if kind == "FRACTIONAL" else 1
-    parts, values = [], []
-    for segment in tags.SegmentSequence:
-        number = int(segment.SegmentNumber)
-        part = [
-            f for f, n in zip(frames, numbers, strict=True) if kind == "LABELMAP" or n == number
-        ]
-        if number:  # A label map lists its background too.
-            parts.append((str(segment.get("SegmentLabel") or f"Segment_{number}"), tuple(part)))
-            values.append((number, number) if kind == "LABELMAP" else (half, 1 << 16))
-    series = frozenset(
-        str(item.SeriesInstanceUID) for item in tags.get("ReferencedSeriesSequence", ())
-    )
-    notes = (f"{file.path} holds fractions. A voxel is labelled where more than half of it is.",)
-    return Drawing(file.path, series, tuple(parts), False, tuple(values), notes * (half > 1))
-
-
-def _contours(file: DicomFile) -> Drawing:
-    tags = file.tags
-    drawn = {int(roi.ReferencedROINumber): roi for roi in tags.get("ROIContourSequence", ())}
-    parts, open_ones = [], []
-    for region in tags.get("StructureSetROISequence", ()):
-        name = str(region.get("ROIName") or f"ROI_{region.ROINumber}")
-        contours = drawn.get(int(region.ROINumber), {}).get("ContourSequence") or ()
-        closed = [item for item in contours if item.ContourGeometricType.startswith("CLOSED")]
-        open_ones += [name] * (len(closed) < len(contours))
-        if closed or not contours:
-            parts.append((name, tuple(_points(item) for item in closed)))
-    series = frozenset(
-        str(series.SeriesInstanceUID)
-        for frame in tags.get("ReferencedFrameOfReferenceSequence", ())
-        for study in frame.get("RTReferencedStudySequence", ())
-        for series in study.get("RTReferencedSeriesSequence", ())
-    )
-    notes = (f"The points and lines of {listing(open_ones)} in {file.path} enclose no voxels.",)
-    return Drawing(file.path, series, tuple(parts), True, notes=notes * bool(open_ones))
-
-
-def _points(contour: Any) -> np.ndarray:
-    """Parse a contour's points from raw text, as pydicom would make an object of each number."""
-    value = contour.get_item("ContourData").value
-    numbers = value.strip(b" \0").split(b"\\") if isinstance(value, bytes) else contour.ContourData
-    return np.array(list(map(float, numbers))).reshape(-1, 3)
 
 
 def _on_images(path: str, drawings: Sequence[Drawing], images: Sequence[Source]) -> list[Source]:
@@ -124,7 +60,7 @@ def _on_images(path: str, drawings: Sequence[Drawing], images: Sequence[Source])
         )
     with blaming(drawing.path):
         sources = (_contour_sources if drawing.has_contours else _segment_sources)(drawing, image)
-    empty = _mask(drawing, image.grid, None, functools.partial(_open_contours, {}))
+    empty = _mask(drawing, image.grid, None, functools.partial(open_contours, {}, False))
     first, *others = sources or [empty]
     return [first.noting(notes=(*drawing.notes, *first.origin.notes)), *others]
 
@@ -167,38 +103,83 @@ def _planes(image: Source, normal: np.ndarray) -> tuple[Grid, Series]:
     return grid, Series("", positions, tuple(range(grid.shape[0])))
 
 
-def _slice_at(grid: Grid, series: Series, points: np.ndarray) -> int | None:
-    """Return the slice that the points lie on, None beyond the ends, or raise ValueError."""
+def _depths(grid: Grid, points: np.ndarray) -> np.ndarray:
+    """Return how far points lie along a grid's first axis, in millimetres."""
     across = np.linalg.inv(grid.affine)[0, :3]
-    depths, point_depths = series.positions @ across, points @ across
-    nearest = int(np.abs(depths - point_depths.mean()).argmin())
-    gap = np.abs(np.delete(depths, nearest) - depths[nearest]).min(initial=np.inf)
-    if np.abs(point_depths - depths[nearest]).max() <= _OFF_PLANE * (gap if gap < np.inf else 1):
-        return nearest
-    if point_depths.max() < depths.min() or point_depths.min() > depths.max():
-        return None
-    raise ValueError
+    return np.asarray(points @ (across / np.linalg.norm(across)))
+
+
+def _usual_gap(slices: np.ndarray, grid: Grid) -> float:
+    return float(np.median(np.abs(np.diff(slices)))) if len(slices) > 1 else grid.spacing[0]
+
+
+def _on_slices(
+    planes: Mapping[float, list[_Item]], slices: np.ndarray, gap: float, thickness: float
+) -> tuple[dict[int, list[_Item]], int]:
+    """Give each slice what was drawn at its depth, and count what lies beyond all slices.
+
+    A plane with a `thickness` fills the slices within it. Raise ValueError if one without lies
+    between two slices.
+    """
+    by_slice: dict[int, list[_Item]] = {}
+    beyond, low, high = 0, slices.min(), slices.max()
+    for depth in sorted(planes, key=lambda depth: max(low - depth, depth - high)):
+        offsets = slices - depth
+        nearest = int(np.abs(offsets).argmin())
+        near_gap = np.abs(np.delete(slices, nearest) - slices[nearest]).min(initial=np.inf)
+        share = abs(offsets[nearest]) / (near_gap if len(slices) > 1 else gap)
+        if thickness:
+            taken = np.flatnonzero(np.abs(offsets + gap * 1e-3) < thickness / 2).tolist()
+        elif share <= _OFF_PLANE:
+            taken = [nearest]
+        elif low < depth < high:
+            raise ValueError
+        else:  # An end slice reaches half a gap outward.
+            taken = [nearest] * bool(share <= 0.5 and nearest not in by_slice)
+        for at in taken:
+            by_slice.setdefault(at, []).extend(planes[depth])
+        beyond += 0 if taken else len(planes[depth])
+    return by_slice, beyond
+
+
+def _stride(depths: Sequence[float], gap: float) -> float:
+    """Return how far apart contours are, if that is mostly the same and they skip slices."""
+    steps = np.diff(sorted(depths))
+    steps = steps[steps > _OFF_PLANE * gap]
+    if len(steps) < 2 or steps.min() < _THICK * gap:
+        return 0.0
+    usual = steps[steps < steps.min() + _OFF_PLANE * gap]
+    return float(usual.mean()) if 2 * len(usual) > len(steps) else 0.0
 
 
 def _contour_sources(drawing: Drawing, image: Source) -> list[Source]:
     contours = [points for _, part in drawing.parts for points in part]
     areas = [np.cross(xyz - xyz[0], np.roll(xyz - xyz[0], 1, 0)).sum(axis=0) for xyz in contours]
     grid, series = _planes(image, max(areas, key=np.linalg.norm, default=image.grid.affine[:3, 0]))
-    inverse, sources, beyond = np.linalg.inv(grid.affine), [], 0
+    slices = _depths(grid, series.positions)
+    gap = _usual_gap(slices, grid)
+    stride = _stride([_depths(grid, points).mean() for points in contours], gap)
+    in_plane = grid.to_indexes(np.vstack([np.empty((0, 3)), *contours]))[:, 1:]
+    has_rims = bool((np.abs(in_plane - np.rint(in_plane)) < _ON_CENTRE).all())
+    sources, beyond = [], 0
     for name, part in drawing.parts:
-        by_slice: dict[int | None, list[np.ndarray]] = {}
-        for points in part:
-            try:
-                at = _slice_at(grid, series, points)
-            except ValueError:
-                raise SourceError(
-                    f"The contours of {name!r} in {drawing.path} lie between or across the slices "
-                    f"of {image.path}. Give the image that they were drawn on."
-                ) from None
-            by_slice.setdefault(at, []).append(points @ inverse[1:3, :3].T + inverse[1:3, 3])
-        beyond += len(by_slice.pop(None, ()))
-        planes = {z: by_slice[at] for z, at in enumerate(series.nearest) if at in by_slice}
-        sources.append(_mask(drawing, grid, name, functools.partial(_open_contours, planes)))
+        planes: dict[float, list[np.ndarray]] = {}
+        try:
+            for points in part:
+                depths = _depths(grid, points)
+                if np.ptp(depths) > 2 * _OFF_PLANE * gap:
+                    raise ValueError
+                planes.setdefault(depths.mean().round(2), []).append(grid.to_indexes(points)[:, 1:])
+            by_slice, lost = _on_slices(planes, slices, gap, stride or _stride([*planes], gap))
+        except ValueError:
+            raise SourceError(
+                f"The contours of {name!r} in {drawing.path} lie between or across the slices "
+                f"of {image.path}. Give the image that they were drawn on."
+            ) from None
+        beyond += lost
+        by_plane = {z: by_slice[at] for z, at in enumerate(series.nearest) if at in by_slice}
+        opener = functools.partial(open_contours, by_plane, has_rims)
+        sources.append(_mask(drawing, grid, name, opener))
     return _with_losses(sources, drawing, image, beyond, len(contours), "contours")
 
 
@@ -207,32 +188,45 @@ def _segment_sources(drawing: Drawing, image: Source) -> list[Source]:
     if not frames:
         return []
     grid, series = _planes(image, frames[0].steps[:, 0])
+    steps = np.diff(np.unique(_depths(grid, np.array([f.position for f in frames])).round(2)))
+    is_thick = drawing.thickness > _THICK * _usual_gap(_depths(grid, series.positions), grid)
+    is_thick &= steps.min(initial=np.inf) > drawing.thickness - ROUNDING_MM
     try:
-        slices = {id(frame): _slice_of_frame(grid, series, frame) for frame in frames}
+        if not all(_covers_slices(grid, frame) for frame in frames):
+            raise ValueError
+        return _masks_of_frames(drawing, image, grid, series, drawing.thickness * is_thick)
     except ValueError:  # It is cropped, turned or finer, and is placed as any other label is.
-        grid, series = _planes_of_frames(drawing.path, frames, grid)
-        slices = {id(frame): _slice_at(grid, series, frame.position[None]) for frame in frames}
-    sources = []
+        grid, series = _planes_of_frames(drawing.path, frames, grid, is_thick)
+        return _masks_of_frames(drawing, image, grid, series, 0.0)
+
+
+def _masks_of_frames(
+    drawing: Drawing, image: Source, grid: Grid, series: Series, thickness: float
+) -> list[Source]:
+    slices = _depths(grid, series.positions)
+    sources, beyond = [], 0
     for (name, part), values in zip(drawing.parts, drawing.values, strict=True):
-        by_slice = {slices[id(frame)]: frame for frame in part}
-        planes = {z: by_slice[at] for z, at in enumerate(series.nearest) if at in by_slice}
-        sources.append(_mask(drawing, grid, name, functools.partial(_open_frames, planes, values)))
-    beyond = sum(at is None for at in slices.values())
-    return _with_losses(sources, drawing, image, beyond, len(frames), "frames")
+        planes = {float(_depths(grid, frame.position)): [frame] for frame in part}
+        by_slice, lost = _on_slices(planes, slices, _usual_gap(slices, grid), thickness)
+        beyond += lost
+        by_plane = {z: by_slice[at][-1] for z, at in enumerate(series.nearest) if at in by_slice}
+        sources.append(_mask(drawing, grid, name, functools.partial(open_frames, by_plane, values)))
+    total = sum(len(part) for _, part in drawing.parts)
+    return _with_losses(sources, drawing, image, beyond, total, "frames")
 
 
-def _slice_of_frame(grid: Grid, series: Series, frame: Frame) -> int | None:
-    """Return the slice that a frame covers. Raise ValueError unless their pixels coincide."""
-    at = _slice_at(grid, series, frame.position[None])
+def _covers_slices(grid: Grid, frame: Frame) -> bool:
+    """Return whether a frame's pixels coincide with a grid's, at whatever depth."""
     drift = np.abs(frame.steps - grid.affine[:3, :3])[:, 1:] @ frame.shape
-    shift = 0 if at is None else np.abs(frame.position - series.positions[at]).max()
+    shift = np.abs(grid.to_indexes(frame.position)[1:] * grid.spacing[1:]).max()
     limit = TOLERANCE * min(grid.spacing[1:])
-    if frame.shape != grid.shape[1:] or drift.max() > limit or shift > max(limit, ROUNDING_MM):
-        raise ValueError
-    return at
+    is_alike = frame.shape == grid.shape[1:] and drift.max() <= limit
+    return is_alike and shift <= max(limit, ROUNDING_MM)
 
 
-def _planes_of_frames(path: str, frames: Sequence[Frame], image: Grid) -> tuple[Grid, Series]:
+def _planes_of_frames(
+    path: str, frames: Sequence[Frame], image: Grid, is_thick: bool
+) -> tuple[Grid, Series]:
     """Fit a grid to frames. Empty slices are omitted, so the gaps alone do not give the step."""
     steps = frames[0].steps.copy()
     normal = steps[:, 0] / np.linalg.norm(steps[:, 0])
@@ -240,7 +234,8 @@ def _planes_of_frames(path: str, frames: Sequence[Frame], image: Grid) -> tuple[
     offsets = np.array([frame.position for frame in frames]) - first
     gaps = np.diff(np.unique((offsets @ normal).round(2)))
     image_step = image.affine[:3, 0] * np.sign(image.affine[:3, 0] @ normal)
-    for step in (image_step, steps[:, 0].copy(), normal * gaps.min(initial=np.inf)):
+    choices = [steps[:, 0].copy(), normal * gaps.min(initial=np.inf)]
+    for step in choices if is_thick else [image_step, *choices]:
         counts = np.rint(offsets @ normal / (step @ normal))
         if np.abs(offsets - np.outer(counts, step)).max() <= ROUNDING_MM:
             steps[:, 0], count = step, int(counts.max()) + 1
@@ -262,34 +257,4 @@ def _with_losses(
 
 def _mask(drawing: Drawing, grid: Grid, name: str | None, opener: Any) -> Source:
     segments = () if name is None else (Segment(name),)
-    return Source(drawing.path, grid, _BYTE, (Band(),), opener, segments=segments)
-
-
-def _open_frames(planes: Mapping[int, Frame], values: tuple[int, int], _: Workspace) -> Read:
-    def read(box: Box) -> Slab:
-        out = np.zeros((1, *box_shape(box)), _BYTE)
-        for z in planes.keys() & range(box[0].start, box[0].stop):
-            stored = planes[z].pixels.open()(planes[z].number)[box[1], box[2], 0]
-            out[0, z - box[0].start] = (stored >= values[0]) & (stored <= values[1])
-        return Slab(out)
-
-    return read
-
-
-def _open_contours(planes: Mapping[int, Sequence[np.ndarray]], _: Workspace) -> Read:
-    """Open contours as a mask: voxel centres within an odd number are inside, making holes."""
-    from rasterio import Affine
-    from rasterio.features import rasterize
-
-    def read(box: Box) -> Slab:
-        out = np.zeros((1, *box_shape(box)), _BYTE)
-        corner = Affine.translation(box[2].start - 0.5, box[1].start - 0.5)
-        for z in planes.keys() & range(box[0].start, box[0].stop):
-            rings = [[*points[:, ::-1].tolist(), points[0, ::-1].tolist()] for points in planes[z]]
-            if rings := [ring for ring in rings if len(ring) > 3]:
-                with gdal_settings():
-                    shape = {"type": "Polygon", "coordinates": rings}
-                    rasterize([shape], out=out[0, z - box[0].start], transform=corner)
-        return Slab(out)
-
-    return read
+    return Source(drawing.path, grid, np.dtype(np.uint8), (Band(),), opener, segments=segments)

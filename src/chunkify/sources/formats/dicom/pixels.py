@@ -5,12 +5,14 @@ import io
 import math
 import os
 import tempfile
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from chunkify.errors import missing_extra
 from chunkify.files import access
 from chunkify.files.temporary import needing_room
 from chunkify.sources.formats.dicom.files import PIXEL_KEYWORDS, DicomFile
@@ -19,6 +21,10 @@ from chunkify.sources.source import blaming, unreadable
 
 Decode = Callable[[int], np.ndarray]
 """From a frame's number to its `(rows, columns, samples)`."""
+
+_RLE, _DEFLATED_FRAMES = "1.2.840.10008.1.2.5", "1.2.840.10008.1.2.8.1"
+_JPEG_LS = ("1.2.840.10008.1.2.4.80", "1.2.840.10008.1.2.4.81")
+_PACKBITS, _RLE_HEADER_BYTES = 32773, 64  # A segment of DICOM's RLE is in TIFF's PackBits.
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +53,12 @@ class Pixels:
         frames = self.frames if self.by_gdcm else 1
         return 2 * frames * math.prod(self.shape) * self.samples * self.dtype.itemsize
 
+    @property
+    def suits_gdcm(self) -> bool:
+        """Whether GDCM can decode it. It lacks deflated frames, and JPEG-LS of few bits."""
+        is_shallow = self.syntax in _JPEG_LS and self.options["bits_stored"] < 8
+        return not is_shallow and self.syntax != _DEFLATED_FRAMES
+
     def open(self) -> Decode:
         if self.by_gdcm:
             with blaming(self.path):
@@ -54,19 +66,40 @@ class Pixels:
         return self._decode
 
     def _decode(self, frame: int) -> np.ndarray:
+        from pydicom.encaps import get_frame
         from pydicom.pixels import get_decoder
         from pydicom.uid import UID
 
         with blaming(self.path), self._file() as file:
-            decoder, options = get_decoder(UID(self.syntax)), self.options
             file.seek(self.offset)
-            if decoder.is_native and options["bits_allocated"] == 1:
+            options, is_bits = self.options, self.options["bits_allocated"] == 1
+            if self.syntax == _DEFLATED_FRAMES or (is_bits and self.syntax == _RLE):
+                return self._unpacked(get_frame(file, frame, number_of_frames=self.frames))
+            decoder = get_decoder(UID(self.syntax))
+            if decoder.is_native and is_bits:
                 values = _bits(file, frame, math.prod(self.shape))
             elif decoder.is_available and not _is_deep_jpeg(self.syntax, options):
                 values = decoder.as_array(file, index=frame, **options)[0]
-            else:
+            elif self.suits_gdcm:
                 values = self._alone_by_gdcm(file, frame)
+            else:
+                need = f"{self.path} is JPEG-LS of fewer than 8 bits, which needs pyjpegls"
+                raise missing_extra(need, "jpegls")
             return values.reshape(*self.shape, self.samples)
+
+    def _unpacked(self, frame: bytes) -> np.ndarray:
+        """Decode a deflated frame, or single bits in RLE. pydicom has neither."""
+        if self.syntax == _RLE:
+            import tifffile
+
+            data = tifffile.TIFF.DECOMPRESSORS[_PACKBITS](frame[_RLE_HEADER_BYTES:])
+        else:
+            data = zlib.decompress(frame, -zlib.MAX_WBITS)
+        count = math.prod(self.shape) * self.samples
+        values = np.frombuffer(data, self.dtype.newbyteorder("<"))
+        if self.options["bits_allocated"] == 1 and len(values) < count:
+            values = np.unpackbits(values, bitorder="little")
+        return values[:count].reshape(*self.shape, self.samples)
 
     def _file(self) -> Any:
         from pydicom.uid import DeflatedExplicitVRLittleEndian
@@ -98,8 +131,7 @@ class Pixels:
 
 def stored_pixels(file: DicomFile) -> Pixels:
     from pydicom.pixels import as_pixel_options
-    from pydicom.pixels.utils import pixel_dtype as stored_dtype
-    from pydicom.uid import ImplicitVRLittleEndian
+    from pydicom.uid import DeflatedExplicitVRLittleEndian, ImplicitVRLittleEndian
 
     tags = file.tags
     keyword = next((keyword for keyword in PIXEL_KEYWORDS if keyword in tags), None)
@@ -110,12 +142,12 @@ def stored_pixels(file: DicomFile) -> Pixels:
     offset = getattr(element, "value_tell", None) or element.file_tell
     options = {name: _plain(value) for name, value in as_pixel_options(tags).items()}
     options |= {"pixel_keyword": keyword, "pixel_vr": _plain(element.VR)}
-    dtype = stored_dtype(tags, as_float=keyword != "PixelData").newbyteorder("=")
+    kind = "f" if keyword != "PixelData" else "ui"[tags.PixelRepresentation]
+    dtype = np.dtype(f"{kind}{max(1, options['bits_allocated'] // 8)}")
     samples = int(tags.get("SamplesPerPixel", 1))
-    pixels = Pixels(
-        file.path, 0 if syntax.is_deflated else offset, str(syntax), options, dtype, samples
-    )
-    if not syntax.is_compressed and not syntax.is_deflated:
+    is_deflated = syntax == DeflatedExplicitVRLittleEndian
+    pixels = Pixels(file.path, 0 if is_deflated else offset, str(syntax), options, dtype, samples)
+    if syntax != _DEFLATED_FRAMES and not syntax.is_compressed and not is_deflated:
         share = 2 / 3 if options.get("photometric_interpretation") == "YBR_FULL_422" else 1
         bits = pixels.frames * math.prod(pixels.shape) * samples * options["bits_allocated"]
         if offset + int(bits * share) // 8 > access.size(file.path):

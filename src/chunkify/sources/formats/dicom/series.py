@@ -14,9 +14,11 @@ from chunkify.geometry.grids import TOLERANCE
 from chunkify.sources.formats.dicom.files import DicomFile
 from chunkify.sources.formats.dicom.frames import Frame, frames_of
 from chunkify.sources.formats.dicom.pixels import Pixels
+from chunkify.sources.formats.dicom.volumes import Slices, by_volume
 from chunkify.sources.source import (
     Band,
     Origin,
+    Question,
     Read,
     Series,
     Slab,
@@ -35,26 +37,32 @@ _NOBODY = re.compile(r"[\W0_]*|(anon(ymous|ymi[sz]ed)?|unknown|none|null|n/?a)\W
 _IDENTITY = ("SOPInstanceUID", "ImagePositionPatient", "InstanceNumber")
 _ATTRS = {"modality": "Modality", "series_description": "SeriesDescription"}
 
-Slices = tuple[tuple[Frame, ...], ...]
-"""For each position, one frame of each volume."""
-
 
 def series_source(path: str, files: Sequence[DicomFile], rules: FieldRules) -> Source:
     frames = [frame for file in files for frame in frames_of(file)]
     if not (rules.is_label or rules.has_early_defaults):
         frames = [frame.with_white_highest() for frame in frames]
     _check_alike(path, files, frames)
-    slices = _by_position(path, frames)
+    slices, is_settled = by_volume(_by_position(path, frames))
+    text = (
+        f"{path} has {len(slices[0])} volumes, and no tag tells which frames belong together. "
+        "Export it again with all its tags. chunkify would follow the order of the frames."
+    )
+    questions = [] if is_settled else [Question("frame-order", text)]
     first, positions = slices[0][0], np.array([plane[0].position for plane in slices])
     steps, places = first.steps.copy(), np.arange(len(slices), dtype=float)
     notes: tuple[str, ...] = ()
-    gap = ""
     if len(slices) > 1:
         steps[:, 0] = (positions[-1] - positions[0]) / (len(slices) - 1)
     if not _is_even(positions, steps[:, 0]):
         steps[:, 0], places = _evened(path, slices, positions, rules)
         notes = (f"{path} has uneven slices, which are resampled to an even spacing.",)
-        gap = _missing_slices(slices, positions)
+        if gap := _missing_slices(slices, positions):
+            text = (
+                f"{path} lacks slices: {gap}, and interpolation would invent what lies between. "
+                "Add the missing slices."
+            )
+            questions.append(Question("slice-gaps", text))
     grid = volume_grid((len(places), *first.shape), steps, positions[0])
     dtype = np.result_type(*{frame.dtype for frame in frames})
     nearest = tuple(np.rint(places).astype(int).tolist())
@@ -70,9 +78,10 @@ def series_source(path: str, files: Sequence[DicomFile], rules: FieldRules) -> S
         origin=Origin(
             files=tuple(file.path for file in files),
             notes=notes,
+            questions=tuple(questions),
             attrs={name: text for name, tag in _ATTRS.items() if (text := files[0].text(tag))},
             series=Series(
-                files[0].series, positions, nearest, _is_reversed(slices), gap, _patient(files[0])
+                files[0].series, positions, nearest, _is_reversed(slices), _patient(files[0])
             ),
         ),
     )
@@ -120,10 +129,7 @@ def _by_position(path: str, frames: Sequence[Frame]) -> Slices:
     depths = np.array([frame.position for frame in frames]) @ (normal / np.linalg.norm(normal))
     order = np.argsort(depths, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(depths[order]) > _SAME_PLACE_MM) + 1)
-    slices = tuple(
-        tuple(sorted((frames[at] for at in sorted(group)), key=lambda frame: frame.order))
-        for group in groups
-    )
+    slices = tuple(tuple(frames[at] for at in sorted(group)) for group in groups)
     fewest, most = min(slices, key=len), max(slices, key=len)
     if len(fewest) != len(most):
         raise SourceError(

@@ -1,4 +1,4 @@
-"""How long a raster's file must be, for the formats whose missing end GDAL reads as zeros."""
+"""How long a file must be, for the formats whose library reads a missing end as zeros."""
 
 import math
 import os
@@ -13,21 +13,26 @@ from chunkify.sources.source import unreadable
 _NETCDF_ITEMSIZES = (0, 1, 1, 2, 4, 4, 8, 1, 2, 4, 8, 8)  # By the type's number.
 
 
-def check_length(path: str, raster: Any) -> None:
-    """Refuse a truncated ENVI or classic netCDF file. `raster` is its open rasterio dataset."""
-    needed = 0
+def check_envi_length(path: str, raster: Any) -> None:
+    """Refuse a truncated ENVI file. `raster` is any open rasterio dataset."""
     if raster.driver == "ENVI" and (tags := raster.tags(ns="ENVI")).get("file_compression") != "1":
-        values = raster.count * math.prod(raster.shape)
-        needed = int(tags.get("header_offset", 0)) + values * np.dtype(raster.dtypes[0]).itemsize
-    elif raster.driver == "netCDF":
-        with access.open_file(path) as file:
-            needed = _netcdf_length(file) if file.read(3) == b"CDF" else 0
+        size = raster.count * math.prod(raster.shape) * np.dtype(raster.dtypes[0]).itemsize
+        _check_length(path, int(tags.get("header_offset", 0)) + size)
+
+
+def check_netcdf_length(path: str) -> None:
+    """Refuse a truncated NetCDF file of the classic kind."""
+    with access.open_file(path) as file:
+        _check_length(path, _netcdf_length(file) if file.read(3) == b"CDF" else 0)
+
+
+def _check_length(path: str, needed: int) -> None:
     if (missing := needed - access.size(path)) > 0:
         raise unreadable(path, f"it is truncated, {format_size(missing)} short of its header")
 
 
 def _netcdf_length(file: BinaryIO) -> int:
-    """Return where the last variable ends, from a header that GDAL has already accepted."""
+    """Return where the last variable ends, from a header that the library has already accepted."""
     version = file.read(1)[0]
     width = 8 if version == 5 else 4
 
