@@ -127,3 +127,8 @@ def test_a_tar_archive_is_named_as_the_cause(source):
         archive.add(volume("a.nrrd", noise(4, 4, 4)))
     with pytest.raises(SourceError, match="in.tar.gz is an archive.*Unpack"):
         convert(source)
+
+
+def test_a_row_of_units_leaves_attrs_numbers():
+    save("a.csv", "case,weight\n-,kg\na,71.5\n")
+    assert only(convert(tiff("a.tif", noise(16, 16)), attrs="a.csv")).attrs == {"weight": 71.5}

@@ -205,7 +205,7 @@ def test_an_update_takes_changed_points():
         ("mat", lambda path: savemat(path, {"a": XY, "b": XY[0]}), "with --array"),
         ("csv", text("name,x,y\neye,1,2\neye,3,4\n"), "repeats or lacks a name"),
         ("json", text("[[1, 2], [3]]"), "equally many numbers"),
-        ("json", text("[[1, 2],"), "cannot be read"),
+        ("json", text("[[1, 2],"), "is not valid JSON"),
         (
             "mat",
             lambda path: savemat(path, {"a": XY, "b": XY}),

@@ -84,6 +84,7 @@ def test_wide_tables_are_read_up_to_a_stated_limit():
         ("weight;days\n71;34\n80;1.200\n", [34, 1.2]),
         ("case;days\na;71,5\nb;80,25\n", [71.5, 80.25]),
         ("Results, final\ncase;days;n\na;1,5;2\nb;3;4\nc;5;6\n", [1.5, 3, 5]),
+        ("```csv\ncase;days\na;1\xa0200,5\nb;\uff17\n```\n", [1200.5, 7]),
         ("case,days\na,1\nb,2\nTotal:,3\n", [1, 2]),
         ('note,days\n"moved\nrescan",1\nfine,2\n', [1, 2]),
     ],

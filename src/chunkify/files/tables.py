@@ -7,6 +7,7 @@ import io
 import itertools
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ _IN_THOUSANDS = {
     for decimal, group in (",.", ".,")
 }
 """By the decimal mark, a number that has the other mark between its thousands."""
+_SPACED_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}( \d{3})+([.,]\d+)?")
 _TOTAL = re.compile(r"(grand )?totals?|totale|totaal|summe?|gesamt(summe|ergebnis)?|ergebnis")
 _SEPARATORS = ",;\t|"
 _HEADER_ROWS = 30  # How far down a header may stand.
@@ -67,6 +69,10 @@ class Table:
         at = self._positions[found]
         return [row[at] for row in self.rows]
 
+    def some(self, rows: Sequence[int]) -> "Table":
+        cells, lines = [self.rows[row] for row in rows], [self.lines[row] for row in rows]
+        return Table(self.path, self.columns, cells, lines)
+
     def numbers(self, column: str, may_be_empty: bool = False) -> list[float]:
         """Parse a column in which every cell is a number. With `may_be_empty`, gaps become NaN."""
         cells = self._ungrouped(column)
@@ -96,14 +102,14 @@ class Table:
         """The marks that stand in some column of numbers where they cannot part thousands."""
         marks = set()
         for cells in zip(*self.rows, strict=True):
-            given = {cell for cell in cells if cell.lower() not in MISSING}
+            given = {_in_plain_digits(cell) for cell in cells if cell.lower() not in MISSING}
             found = [_decimal_mark(cell) for cell in given]
             marks |= set() if None in found else set(filter(None, found))
         return marks
 
     def _ungrouped(self, column: str) -> list[str]:
         """Return a column without separators of thousands, if the table tells which they are."""
-        cells = self.text(column)
+        cells = list(map(_in_plain_digits, self.text(column)))
         for mark, other in (",.", ".,"):
             is_grouped = _IN_THOUSANDS[mark].fullmatch
             marked = [cell for cell in cells if other in cell]
@@ -122,6 +128,12 @@ class Table:
                 "thousands separator. Save the column with decimal points and no separators."
             )
         return [float(cell.replace(",", ".")) for cell in cells]
+
+
+def _in_plain_digits(cell: str) -> str:
+    """Return a number without full-width digits, and without spaces between its thousands."""
+    text = cell if cell.isascii() else unicodedata.normalize("NFKC", cell)
+    return text.replace(" ", "") if _SPACED_THOUSANDS.fullmatch(text) else text
 
 
 def _decimal_mark(cell: str) -> str | None:
@@ -155,6 +167,7 @@ def read_table(
     With `keep_empty`, a row of empty cells between two others counts as a row.
     """
     lines = io.StringIO(read_text(path, note), newline="").readlines()
+    lines = ["\n" if line.startswith("```") else line for line in lines]  # As pasted from Markdown.
     keys = {_fold(name) for name in wanted}
     guesses = [_likeliest_header(lines, separator, keys) for separator in _SEPARATORS]
     guess = max(guesses, key=lambda guess: guess.rank)

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -13,7 +12,7 @@ import numpy as np
 from chunkify.errors import SourceError, listing, missing_extra, shown, suggestion
 from chunkify.files import access
 from chunkify.files.tables import MISSING, NUMBER, Table, read_table
-from chunkify.files.text import Note, read_text
+from chunkify.files.text import Note, read_json, read_text
 from chunkify.sources.source import blaming
 
 _NAME_KEYS = ("name", "label", "keypoint", "landmark")
@@ -48,7 +47,7 @@ def read_keypoints(path: str, ndim: int, array: str | None, note: Note) -> Keypo
         if suffix == ".fcsv":
             return _from_fcsv(path, read_text(path, note))
         if suffix == ".json":
-            return _from_json(path, json.loads(read_text(path, note)), ndim, array)
+            return _from_json(path, read_json(path, note), ndim, array)
         if suffix == ".npy":
             return Keypoints(
                 path, _as_rows(path, np.load(io.BytesIO(access.read_start(path))), ndim)
@@ -203,7 +202,11 @@ def _from_json(path: str, data: Any, ndim: int, array: str | None) -> Keypoints:
         raise SourceError(f"Some point of {path} lacks an axis. {_NAME_THEM}")
     listed = [[item[axis] if _is_present(item) else None for axis in axes] for item in items]
     name = next((key for key in _NAME_KEYS if all(item and key in item for item in items)), None)
-    named = tuple(str(item[name]) for item in items) if name else None
+    named = (
+        tuple("" if item[name] is None else str(item[name]).strip() for item in items)
+        if name
+        else None
+    )
     return Keypoints(path, _numeric(path, listed), keys or named, order)
 
 

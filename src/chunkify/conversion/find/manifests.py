@@ -167,8 +167,11 @@ def _rows_by_case(
     table = read_table(path, wanted, lambda text: diagnostics.append(note(text)))
     column = case_column or table.find("case") or table.columns[0]
     rows: dict[str, dict[str, Any]] = {}
-    cases = cases_named(names, table.text(column))
-    for case, line, attrs in zip(cases, table.lines, _attrs(table, [column]), strict=True):
+    cases = list(cases_named(names, table.text(column))) or [None]
+    # A first row that names no case may hold units, which would make text of all the numbers.
+    body = table.some(range(cases[0] is None, len(cases)))
+    cases = cases[len(cases) - len(body.rows) :]
+    for case, line, attrs in zip(cases, body.lines, _attrs(body, [column]), strict=True):
         if case is not None and rows.setdefault(case, attrs) != attrs:
             problem = f"{path}, line {line}: a second row for case {case!r}. Remove one."
             diagnostics.append(error(case, problem))
