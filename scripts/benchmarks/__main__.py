@@ -9,6 +9,7 @@ from benchmarks import (
     converting,
     large,
     maps,
+    photographs,
     predicting,
     race,
     realistic,
@@ -26,6 +27,8 @@ SECTIONS = {
     for section in (
         realistic.realistic,
         realistic.options,
+        photographs.jpeg_speed,
+        photographs.jpeg_room,
         trainers.trainer,
         trainers.trainer_accuracy,
         waiting.starting,

@@ -41,10 +41,10 @@ def volumes(work: Path, job: Job, options: dict, threads: int) -> Turn:
     return turns.epoch_of(PatchLoader(path, windows, batch, threads=threads, seed=0, **options))
 
 
-def _photos(work: Path, threads: int) -> Turn:
+def photo_samples(path: Path, threads: int) -> Turn:
     from chunkify.torch import PatchLoader
 
-    path, windows = work / "photos.zarr", chunkify.CenteredWindows(None)
+    windows = chunkify.CenteredWindows(None)
     options = {"normalize": "zscore", "augment": [A.ResizedCrop(), A.Flip(-1)], "shuffle": True}
     warm_cache(path)
     return turns.epoch_of(PatchLoader(path, windows, 100, threads=threads, seed=0, **options))
@@ -75,7 +75,9 @@ def realistic(work: Path) -> dict[str, Times]:
         "OpenCV, from JPEGs": turns.peer(real_peers.opencv, work, False),
         "OpenCV, from decoded pictures": turns.peer(real_peers.opencv, work, True),
     }
-    return results | {"photos": turns.race(peers | turns.ours(_photos, work), 2 * TURNS)}
+    return results | {
+        "photos": turns.race(peers | turns.ours(photo_samples, work / "photos.zarr"), 2 * TURNS)
+    }
 
 
 def options(work: Path) -> Times:

@@ -48,6 +48,22 @@ def _options(results: dict) -> str:
     return _table(["Option", "ms a sample", "÷ none"], rows)
 
 
+def _jpeg_room(results: dict) -> str:
+    rows = [
+        [
+            f"{count:,}",
+            f"`{codec}`",
+            f"{result['size'] / result['sources']:.2f}",
+            result["entries"],
+            f"{result['seconds']:.1f} s, {format_size(result['peak'])}",
+            format_size(result["loading"]),
+        ]
+        for (count, codec), result in results.items()
+    ]
+    header = ["Pictures", "Codec", "Store ÷ JPEGs", "Files and folders", "Converting"]
+    return _table([*header, "Memory while loading"], rows)
+
+
 def _trainer(results: dict) -> str:
     rows = []
     for job, result in results.items():
@@ -298,6 +314,8 @@ def write(section: str, results: dict) -> None:
     writers = {
         "realistic": _augmented,
         "options": _options,
+        "jpeg_speed": _augmented,
+        "jpeg_room": _jpeg_room,
         "trainer": _trainer,
         "trainer_accuracy": _accuracy,
         "starting": _starting,

@@ -10,8 +10,10 @@ from chunkify.augment.kernel.finish import finish
 from chunkify.augment.kernel.locate import PLACES
 from chunkify.augment.kernel.tables import INTO_BOX, Scratch
 from chunkify.augment.program import Augmentation
+from chunkify.augment.scales import at_smaller_scales
 from chunkify.native.processor import aligned_bytes
 from chunkify.store.kernel.reshape import reshape
+from chunkify.store.read.jpegs import Group
 from chunkify.store.read.reader import STREAM_BYTES, Reader
 
 
@@ -26,6 +28,7 @@ class AugmentingReader(Reader):
         super().__init__(index, augmentation.into_box, hold_files=True)
         self._augmentation, self._scratches = augmentation, augmentation.scratches
         self._program = augmentation.program(self.native)
+        self._shrinks_jpegs = bool(self._steps.table["is_picture"].all())  # All share one box.
 
     def read_samples(
         self, samples: np.ndarray, arrays: Sequence[np.ndarray], reshapes: np.ndarray
@@ -37,20 +40,40 @@ class AugmentingReader(Reader):
         if [array.nbytes if array.flags.carray else -1 for array in arrays] != sizes:
             raise ValueError("an array does not fit its output")
         outputs = np.array([array.ctypes.data for array in arrays])
+        shrinks = None
+        if self._shrinks_jpegs:
+            samples, shrinks = at_smaller_scales(samples, self.index, program.size)
         if not self.native:
-            self._read_portably(samples.copy(), outputs)
+            self._read_portably(samples.copy(), outputs, shrinks)
             reshape(reshapes, 0, len(samples))
             return
-        is_large = max(sizes) >= STREAM_BYTES
         with self._scratch(samples) as scratch:
-            self.supply(
-                lambda access, state: augment(
-                    access, program, samples, outputs, scratch, is_large, reshapes, state
-                ),
-                lambda: [request_for(program, samples, row) for row in range(len(samples))],
-            )
+            for group in self._pictures.groups(samples["case"], shrinks):
+                self._augment(
+                    samples, group, outputs, scratch, max(sizes) >= STREAM_BYTES, reshapes
+                )
 
-    def _read_portably(self, samples: np.ndarray, outputs: np.ndarray) -> None:
+    def _augment(
+        self,
+        samples: np.ndarray,
+        group: Group,
+        outputs: np.ndarray,
+        scratch: Scratch,
+        is_large: bool,
+        reshapes: np.ndarray,
+    ) -> None:
+        program, first, stop = self._program, group.rows.start, group.rows.stop
+        self.supply(
+            lambda access, state: augment(
+                access, program, samples[:stop], first, outputs, scratch, is_large, reshapes, state
+            ),
+            lambda: [request_for(program, samples, row) for row in range(first, stop)],
+            group,
+        )
+
+    def _read_portably(
+        self, samples: np.ndarray, outputs: np.ndarray, shrinks: np.ndarray | None
+    ) -> None:
         samples["way"], axes = INTO_BOX, slice(3 - self.index.ndim, None)
         with self._scratch(samples) as scratch:
             for row, sample in enumerate(samples):
@@ -61,7 +84,8 @@ class AugmentingReader(Reader):
                     strides = np.multiply((0, channel, *(*spatial, 1)[axes]), output.dtype.itemsize)
                     boxes.append(np.ndarray(shape, output.dtype, scratch.boxes, at, tuple(strides)))
                     at += output.channels * channel * output.dtype.itemsize
-                self.read([sample["case"]], [sample["low"][axes]], boxes)
+                shrink = None if shrinks is None else shrinks[row : row + 1]
+                self.read([sample["case"]], [sample["low"][axes]], boxes, shrink)
                 finish(self._program, samples, outputs, row, scratch)
 
     @contextlib.contextmanager

@@ -31,7 +31,12 @@ class Plan:
 
     @property
     def schema(self) -> Schema:
-        return replace(self.index.schema, fields=(self.head.spec,), keypoints=())
+        return replace(
+            self.index.schema,
+            codec=self.index.schema.chunk_codec,
+            fields=(self.head.spec,),
+            keypoints=(),
+        )
 
     def other_grid(self, case: int) -> Grid | None:
         """Return the source grid that a case is written on, or None for the store's grid."""
@@ -85,7 +90,7 @@ class Plan:
             fields=((self.head.dtype, self.head.width, is_masked),),
             order=self.order(case),
             block=(1,) * grid.ndim,
-            codec=self.index.schema.codec,
+            codec=self.index.schema.chunk_codec,
             slow=slow,
             most_voxels=max(min(share, _TASK_VOXELS), math.ceil(thinnest)),
         )

@@ -116,17 +116,19 @@ class _Worker:
         grid = index.grid(case)
         target, has_data = self._plan.other_grid(case) or grid, self._plan.coverage.has_data(case)
         resampler = Resampler(grid, target, self._model.device, has_data)
-        needs = {task: resampler.rows_for(task.box) for task in group}
+        needs = {task: resampler.rows_for(task.box(slot)) for task in group}
         rows = slice(min(n.start for n in needs.values()), max(n.stop for n in needs.values()))
         stitcher = self._stitcher(grid.shape)
         needed = stitcher.windows_for(rows)
         count = self._footprint.count(grid.shape)
         windows = range(needed.start // size * size, min(round_up(needed.stop, size), count))
         waiting = {task: need.stop for task, need in needs.items()}
-        voxels = sum(math.prod(box_shape(task.box)) for task in group)
+        voxels = sum(math.prod(box_shape(task.box(slot))) for task in group)
         crop, nothing = index.crop(case), (slice(0, 0),) * grid.ndim
         inside = (crop and box_of(crop, target)) if target is not grid else None
-        kept = {task: intersect(task.box, inside or task.box) or nothing for task in group}
+        kept = {
+            task: intersect(task.box(slot), inside or task.box(slot)) or nothing for task in group
+        }
         return _CaseSpan(case, slot, rows, windows, stitcher, resampler, voxels, waiting, kept)
 
     def _make_stitcher(self, shape: Shape) -> Stitcher:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -28,9 +27,8 @@ class Task:
     rank: int
     """Its place among the unit's shards, in the order of the windows."""
 
-    @functools.cached_property
-    def box(self) -> Box:
-        return self.unit.box(self.shard)
+    def box(self, slot: int) -> Box:
+        return self.unit.box(self.shard, slot)
 
     @functools.cached_property
     def slots(self) -> range:
@@ -38,7 +36,7 @@ class Task:
 
     @property
     def voxels(self) -> int:
-        return math.prod(box_shape(self.box)) * len(self.slots)
+        return self.unit.voxels(self.shard)
 
 
 class Fragment(NamedTuple):
@@ -86,16 +84,17 @@ def write_shard(
     }
 
     def slabs(slot: int) -> Iterator[tuple[Box, list[Values]]]:
-        data = np.zeros((head.width, *box_shape(task.box)), head.dtype)
+        held = task.box(slot)
+        data = np.zeros((head.width, *box_shape(held)), head.dtype)
         for fragment, fetch in by_slot.pop(slot, ()):
             where = True if fragment.where is None else fragment.where
-            np.copyto(data[:, *relative(fragment.box, task.box)], fetch(), where=where)
+            np.copyto(data[:, *relative(fragment.box, held)], fetch(), where=where)
         case = plan.index.numbers[task.headers[slot].name]
         source = plan.coverage.mask(case, plan.other_grid(case))
         with Workspace() as workspace:
             read_mask = source.open(workspace) if source else None
-            for box in slabs_in_order(task.box, size):
-                values, mask = np.ascontiguousarray(data[:, *relative(box, task.box)]), None
+            for box in slabs_in_order(held, size):
+                values, mask = np.ascontiguousarray(data[:, *relative(box, held)]), None
                 if read_mask:
                     found = read_mask(box)
                     mask = np.broadcast_to(found.data & found.full_mask(), values.shape)

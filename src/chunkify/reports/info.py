@@ -55,7 +55,8 @@ def summary(index: Index) -> dict[str, Any]:
     layout = index.unit(int(unit_voxels.argmax())).layout
     fields = {}
     for at, spec in enumerate(index.schema.fields):
-        chunks = layout.encodings[at].chunks
+        whole = (len(spec.channels), *layout.shape)
+        chunks = whole if index.schema.holds_jpegs(at) else layout.encodings[at].chunks
         fields[spec.name] = {
             "role": spec.role.name,
             "dtypes": [dtype.name for dtype in index.dtypes(at)],

@@ -9,13 +9,16 @@ import zarr
 
 from chunkify.conversion.write.stored import differences, stored_source
 from chunkify.errors import ChunkifyError
-from chunkify.geometry.boxes import Box, box_shape
+from chunkify.geometry.boxes import Box, Shape, box_shape
 from chunkify.sources.formats.zarr_store import FilesStore
 from chunkify.sources.source import Slab, Workspace
 from chunkify.store.format.index import Index
-from chunkify.store.format.schema import Array, CaseRecord, Layout, unit_arrays
+from chunkify.store.format.schema import Array, CaseRecord, unit_arrays
 from chunkify.store.read.check import Damage
+from chunkify.store.read.jpegs import stored_jpegs
 from chunkify.store.storage.base import Storage
+
+_OTHER_VALUES = "zarr-python reads other values from it than chunkify does"
 
 
 def check_with_zarr(index: Index, records: Sequence[CaseRecord]) -> list[Damage]:
@@ -39,15 +42,19 @@ def _disagreement(index: Index, record: CaseRecord, field: int, arrays: list[Arr
     source = stored_source(index, index.numbers[record.name], field)
     with Workspace() as workspace:
         read = source.open(workspace)
-        expected = [(box, read(box)) for box in _probes(record.unit.layout)]
+        expected = [(box, read(box)) for box in _probes(record.grid.shape, record.unit.layout.step)]
     try:
         opened = [_open(index, array) for array in arrays]
+        if arrays[0].jpeg:
+            [jpeg] = stored_jpegs(index, field, np.array([index.numbers[record.name]]))
+            is_same = opened[0][record.slot, : len(jpeg.data)].tobytes() == jpeg.data
+            return None if is_same else _OTHER_VALUES
         for box, slab in expected:
             key = tuple(arrays[0].axes(record.slot, slice(None), *box))
             values, *masks = (np.reshape(array[key], (-1, *box_shape(box))) for array in opened)
             zarr_slab = Slab(values, masks[0] != 0 if masks else None)
             if values.dtype != source.dtype or differences(source, slab, zarr_slab).any():
-                return "zarr-python reads other values from it than chunkify does"
+                return _OTHER_VALUES
     except (OSError, ChunkifyError):
         raise
     except Exception as error:  # zarr and its codecs raise many kinds.
@@ -79,11 +86,11 @@ class _RemoteStore(FilesStore):
         return bytes(data)
 
 
-def _probes(layout: Layout) -> Iterator[Box]:
+def _probes(shape: Shape, step: Shape) -> Iterator[Box]:
     """Yield the boxes of the chunks in a case's middle and at its far corner."""
-    middle, corner = [n // 2 for n in layout.shape], [n - 1 for n in layout.shape]
+    middle, corner = [n // 2 for n in shape], [n - 1 for n in shape]
     for voxel in (middle, corner):
         yield tuple(
             slice(at - at % edge, min(at - at % edge + edge, n))
-            for at, edge, n in zip(voxel, layout.step, layout.shape, strict=True)
+            for at, edge, n in zip(voxel, step, shape, strict=True)
         )

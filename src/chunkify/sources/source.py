@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 
 from chunkify.errors import ChunkifyError, SourceError
+from chunkify.files.jpeg import Jpeg
 from chunkify.geometry.boxes import Box, Shape
 from chunkify.geometry.grids import Grid
 from chunkify.sources.stamps import Stamp
@@ -68,6 +69,8 @@ class Slab:
 
     data: np.ndarray
     mask: np.ndarray | None = None
+    jpeg: Jpeg | None = None
+    """What a whole picture was decoded from, if that is to be stored."""
 
     def __getitem__(self, key: tuple[slice | list[int], ...]) -> Slab:
         return Slab(self.data[key], None if self.mask is None else self.mask[key])
@@ -199,6 +202,16 @@ class Source(Content):
     """A picture's channels that are red, green and blue; or its palette, as `(3, values)`."""
     segments: tuple[Segment, ...] | None = None
     class_names: dict[int, str] = field(default_factory=dict)
+    jpeg_opener: object = None
+    """For a JPEG file, the `open` that gives its pixels. Whatever changes them replaces `open`."""
+
+    @property
+    def is_intact_jpeg(self) -> bool:
+        return self.jpeg_opener is self.open
+
+    def as_intact_as(self, before: Source) -> Source:
+        """Vouch that a step from `before` left a JPEG's pixels as a viewer may show them."""
+        return replace(self, jpeg_opener=self.open) if before.is_intact_jpeg else self
 
     @property
     def nodata(self) -> np.ndarray:

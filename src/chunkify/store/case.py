@@ -12,6 +12,7 @@ import numpy as np
 from chunkify.errors import IndexingError, UsageError, listing
 from chunkify.geometry.boxes import Shape, box_at, box_shape, format_shape, parse_extent, resolve
 from chunkify.geometry.crs import parse_crs
+from chunkify.runtime.threads import first_use
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import shared_nodata
 from chunkify.store.format.statistics import MAXIMUM, MINIMUM, with_zeros
@@ -63,7 +64,7 @@ class Field:
     @property
     def shape(self) -> Shape:
         """The number of channels, and then the case's shape."""
-        return (len(self.channels), *self._array.unit.layout.shape)
+        return (len(self.channels), *self._index.shapes[self._case].tolist())
 
     @property
     def dtype(self) -> np.dtype:
@@ -78,7 +79,7 @@ class Field:
     @property
     def chunks(self) -> Shape:
         """The shape of what is decoded at once, with the channels first."""
-        return self._array.chunks
+        return self.shape if self._array.jpeg else self._array.chunks
 
     @property
     def path(self) -> str:
@@ -89,6 +90,15 @@ class Field:
     def stack_index(self) -> int | None:
         """The case's place on the first axis of the Zarr array, if it shares that with others."""
         return int(self._slot) if self._array.unit.stacked else None
+
+    @property
+    def jpeg(self) -> bytes | None:
+        """The JPEG file that is stored, with `--codec jpeg`; or else None."""
+        if not self._array.jpeg:
+            return None
+        with first_use:
+            from chunkify.store.read.jpegs import stored_jpegs  # It imports numba.
+        return stored_jpegs(self._index, self._field, np.array([self._case]))[0].data
 
     @property
     def nodata(self) -> tuple[float | None, ...]:

@@ -20,22 +20,25 @@ def augment(
     access: Access,
     program: Program,
     samples: np.ndarray,
+    first: int,
     outputs: np.ndarray,
     scratch: Scratch,
     is_large: bool,
     reshapes: np.ndarray,
     progress: np.ndarray,
 ) -> None:
-    """Read and augment every sample of a batch.
+    """Read and augment the samples of a batch, from the `first` on.
 
     `outputs` has the address of each field's contiguous array, and `is_large` says that they are
     too large to stay in the processor's cache. `reshapes` is for `reshape`, `progress` for `read`.
     """
-    calls, tables, (files, frames) = access
-    for row in range(len(samples)):
+    calls, tables, (files, frames, pictures) = access
+    for row in range(first, len(samples)):
         works = work_addresses(program, outputs, row, scratch)
         targets = _targets(program, samples[row], works, scratch, is_large)
-        remaining = Access(calls, tables, Supply(files, frames))
+        remaining = Access(
+            calls, tables, Supply(files, frames, pictures[row - first : row - first + 1])
+        )
         frames = frames[read(remaining, request_for(program, samples, row), targets, progress) :]
         if progress[0].status:
             return

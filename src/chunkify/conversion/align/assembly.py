@@ -22,6 +22,7 @@ from chunkify.geometry.grids import Grid, placement, same_grid
 from chunkify.sources.ops import values
 from chunkify.sources.ops.burn import Shapes, burnt
 from chunkify.sources.ops.colours import as_grey, in_16_bits, thresholded
+from chunkify.sources.ops.jpeg import as_jpeg
 from chunkify.sources.ops.longitudes import facing
 from chunkify.sources.ops.masks import masked_by, validity
 from chunkify.sources.ops.rare_classes import keeping_classes, places_in
@@ -31,7 +32,7 @@ from chunkify.sources.stamps import Stamp
 from chunkify.spec.roles import IMAGE, MASK
 from chunkify.spec.rules import FieldRules, StoreSpec
 from chunkify.store.format.records import BAND
-from chunkify.store.format.schema import CaseHeader, Provenance, Schema, digest
+from chunkify.store.format.schema import JPEG, CaseHeader, Provenance, Schema, digest
 
 _Content = TypeVar("_Content", bound=Source | Shapes)
 
@@ -121,6 +122,8 @@ class Assembler:
             source = self._label(name)
         else:
             source = self._image(name, masks)
+        if rules.role is IMAGE and self._spec.layout.codec == JPEG:
+            source = as_jpeg(source)
         read_from = [part for field in (name, *masks) for part in self._parts[field]]
         stamps = (stamp for part in read_from for stamp in part.content.origin.stamps)
         return source.noting(stamps=tuple(stamps))

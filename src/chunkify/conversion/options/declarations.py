@@ -222,7 +222,12 @@ OPTIONS = {
         [IMAGE],
         GRID,
     ),
-    "codec": _choice(LAYOUT, "fast|small", "LZ4 (the default) or zstd.", "layout"),
+    "codec": _choice(
+        LAYOUT,
+        "fast|small|jpeg",
+        "LZ4 (the default), zstd, or photographs as their JPEGs.",
+        "layout",
+    ),
     "chunks": Option(LAYOUT, parsers.size, "SIZE", "Override the planner's chunks.", "layout"),
     "shards": Option(LAYOUT, parsers.size, "SIZE", "Override the planner's shards.", "layout"),
     "slow_storage": _switch(LAYOUT, "Plan larger chunks, as for a network drive.", "layout"),

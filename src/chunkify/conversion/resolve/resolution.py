@@ -12,8 +12,10 @@ from chunkify.conversion.options.per_field import PerField
 from chunkify.conversion.options.request import Request
 from chunkify.conversion.resolve.like import grid_of_file, has_spec, inherited_spec
 from chunkify.errors import SourceError, UsageError, listing
+from chunkify.spec.roles import IMAGE
 from chunkify.spec.rules import FieldRules, StoreSpec
 from chunkify.store.format.history import History, Pending
+from chunkify.store.format.schema import JPEG
 from chunkify.store.write.state import State
 
 
@@ -73,6 +75,10 @@ def _new_spec(request: Request, dataset: DataSet | None) -> StoreSpec:
             spec = spec.with_grid(
                 frame=grid_of_file(request.like, next(iter(spec.fields.values())))
             )
+    if spec.layout.codec == JPEG and (spec.layout.shards or IMAGE not in spec.roles.values()):
+        raise UsageError(
+            "--codec jpeg needs an --image, and plans its own --shards. Drop one of them."
+        )
     for name, rules in spec.fields.items():
         _check_field(name, rules)
         spec = spec.with_field(name, **_reading_rules(spec, rules))

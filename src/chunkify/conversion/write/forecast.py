@@ -12,7 +12,7 @@ from chunkify.geometry.boxes import box_shape, ceil_div, format_shape, resolve, 
 from chunkify.runtime.progress import Console
 from chunkify.runtime.sizes import MIB, format_size
 from chunkify.sources.source import Workspace, leading
-from chunkify.store.format.schema import Schema, unit_arrays
+from chunkify.store.format.schema import JPEG, Schema, unit_arrays
 from chunkify.store.storage.base import Storage
 from chunkify.store.storage.local import LocalStorage
 from chunkify.store.write.layout import amplification
@@ -38,8 +38,11 @@ def expected_size(schema: Schema, plans: Sequence[UnitPlan], thorough: bool) -> 
     for n in range(count):
         plan, case = cases[(2 * n + 1) * len(cases) // (2 * count)]
         lead, layout = leading(case.sources), plan.unit.layout
-        size = slab_shape(
-            layout.shard, layout.step, _TRIAL_BYTES // voxel_bytes(case.sources), lead.order
+        voxels, shape = _TRIAL_BYTES // voxel_bytes(case.sources), case.grid.shape
+        size = (
+            layout.shard
+            if schema.codec == JPEG
+            else slab_shape(layout.shard, layout.step, voxels, lead.order)
         )
         streamed = lead.sequential and not thorough
         if streamed and n and cases[(2 * n - 1) * len(cases) // (2 * count)][1] is case:
@@ -47,14 +50,16 @@ def expected_size(schema: Schema, plans: Sequence[UnitPlan], thorough: bool) -> 
         place = 0 if streamed else (n + 0.5) / count
         starts = [
             int(place * ceil_div(extent, edge)) * edge
-            for extent, edge in zip(layout.shape, size, strict=True)
+            for extent, edge in zip(shape, size, strict=True)
         ]
         box = tuple(
             slice(at, min(at + edge, extent))
-            for at, edge, extent in zip(starts, size, layout.shape, strict=True)
+            for at, edge, extent in zip(starts, size, shape, strict=True)
         )
         trial = replace(
-            plan.unit, layout=replace(layout, shape=box_shape(box), shard=size, depth=1)
+            plan.unit,
+            layout=replace(layout, shape=box_shape(box), shard=size, depth=1),
+            shapes=None,
         )
         try:
             with Workspace() as workspace:
@@ -63,8 +68,11 @@ def expected_size(schema: Schema, plans: Sequence[UnitPlan], thorough: bool) -> 
             continue  # The conversion reports it, or skips the case.
         for array in unit_arrays(schema, trial):
             file, slab = io.BytesIO(), slabs[array.field_number]
-            writer = ShardWriter(file, array, 0, schema.codec)
-            writer.add(0, (0,) * len(box), slab.full_mask() if array.is_mask else slab.data)
+            writer = ShardWriter(file, array, 0, schema.chunk_codec)
+            if array.jpeg and slab.jpeg:
+                writer.add_bytes(0, slab.jpeg.data)
+            else:
+                writer.add(0, (0,) * len(box), slab.full_mask() if array.is_mask else slab.data)
             writer.finish(b"", 0)
             stored += file.tell()
         raw += math.prod(box_shape(box)) * voxel_bytes(case.sources)
@@ -87,16 +95,22 @@ def check_size(
         )
         raise StoreError(
             f"{storage.url} needs about {format_size(expected - written)} more, and its disk has "
-            f"{format_size(free)} free. Free some space, choose another disk, or try --codec small."
-            + (both if replacing else "")
+            f"{format_size(free)} free. Free some space, choose another disk, or try "
+            f"{_smaller_codec(plans)}." + (both if replacing else "")
         )
     if sources and expected > _MUCH_LARGER * sources and expected > MIB:
         console.warnings(
             [
                 f"The store will take about {format_size(expected)}, {expected / sources:.0f} "
-                "times its sources. --codec small, --resize or a larger --patch make it smaller."
+                f"times its sources. {_smaller_codec(plans)}, --resize or a larger --patch make it "
+                "smaller."
             ]
         )
+
+
+def _smaller_codec(plans: Sequence[UnitPlan]) -> str:
+    are_photographs = any(case.sources[0].origin.is_lossy for case in plans[0].cases)
+    return "--codec jpeg (which keeps the JPEGs' own bytes)" if are_photographs else "--codec small"
 
 
 def _written(storage: Storage, schema: Schema, plans: Sequence[UnitPlan]) -> int:
@@ -140,6 +154,9 @@ def describe_plan(
         f"{format_shape(layout.shard)}{stacked}"
     )
     for spec, encoding in zip(schema.fields, layout.encodings, strict=True):
+        if encoding.jpeg:
+            lines.append(f"  {spec.name}: JPEGs, each decoded whole")
+            continue
         ratio = amplification(encoding.chunks[1:], patch, layout.shape)
         lines.append(
             f"  {spec.name}: {encoding.dtype}, chunks {format_shape(encoding.chunks)}, "

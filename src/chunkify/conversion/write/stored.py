@@ -71,7 +71,7 @@ def _first_difference(index: Index, case: int, plan: CasePlan) -> str | None:
     size, order = slab_size(layout, plan.sources), leading(plan.sources).order
     with Workspace() as workspace:
         readers = [(old.open(workspace), new.open(workspace)) for old, new in pairs]
-        for box in slabs_in_order(whole(layout.shape), size, order):
+        for box in slabs_in_order(whole(plan.grid.shape), size, order):
             for at, (read_old, read_new) in enumerate(readers):
                 source = plan.sources[at]
                 different = differences(source, read_old(box), read_new(box))

@@ -16,7 +16,7 @@ from chunkify.geometry.boxes import Box, Shape, box_shape
 from chunkify.runtime.sizes import MIB
 from chunkify.sources.source import Read, Slab, Source, Workspace, leading
 from chunkify.sources.stamps import check_unchanged
-from chunkify.store.format.schema import Array, Layout, Schema, Unit, unit_arrays
+from chunkify.store.format.schema import JPEG, Array, Layout, Schema, Unit, unit_arrays
 from chunkify.store.format.shard import read_footer
 from chunkify.store.format.statistics import Values
 from chunkify.store.storage.base import Storage
@@ -24,6 +24,7 @@ from chunkify.store.storage.local import LocalStorage
 from chunkify.store.write.slabs import shard_files, slab_size_for, slabs_in_order
 
 _BASE_MEMORY = 64 * MIB
+_JPEG_RATIO = 6
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,7 @@ class Task:
         return next(iter(self.members.values()), ())
 
     def shard_bytes(self, shard: int) -> int:
-        voxels = math.prod(box_shape(self.unit.box(shard))) * len(self.unit.slots(shard))
-        return voxels * voxel_bytes(self.sources)
+        return self.unit.voxels(shard) * voxel_bytes(self.sources)
 
     @property
     def nbytes(self) -> int:
@@ -62,7 +62,10 @@ class Task:
             for source in sources
             if source.block
         )
-        buffered = 0 if self.storage.local else 2 * self.shard_bytes(self.shards[0])
+        stored = self.shard_bytes(self.shards[0]) // (
+            _JPEG_RATIO if self.schema.codec == JPEG else 1
+        )
+        buffered = 0 if self.storage.local else 2 * stored
         buffered += AHEAD_BYTES if any(is_url(source.path) for source in sources) else 0
         return (
             _BASE_MEMORY + 4 * slab + carried + buffered + sum(source.memory for source in sources)
@@ -153,11 +156,11 @@ def _write_shard(
     task, failures = cursor.task, {}
     size = slab_size(task.unit.layout, task.sources)
     order = leading(task.sources).order if task.sources else ()
-    boxes = list(slabs_in_order(task.unit.box(shard), size, order))
-    with shard_files(task.storage, arrays, shard, task.schema.codec) as files:
+    with shard_files(task.storage, arrays, shard, task.schema.chunk_codec) as files:
         for slot in task.unit.slots(shard):
             if slot not in task.members:
                 continue
+            boxes = list(slabs_in_order(task.unit.box(shard, slot), size, order))
             try:
                 files.add_case(slot, _slabs(cursor, slot, boxes, last, advance))
             except SourceError as error:
@@ -176,7 +179,7 @@ def _slabs(
         for box in boxes:
             fields = zip(task.schema.fields, cursor.read(slot, box), sources, strict=True)
             values = [
-                Values(spec, np.ascontiguousarray(slab.data), slab.mask, source.nodata)
+                Values(spec, np.ascontiguousarray(slab.data), slab.mask, source.nodata, slab.jpeg)
                 for spec, slab, source in fields
             ]
             yield box, values

@@ -9,11 +9,12 @@ from chunkify.conversion.align.assembly import CasePlan
 from chunkify.conversion.write.tasks import Task
 from chunkify.geometry.boxes import ceil_div, parse_extent
 from chunkify.runtime.sizes import MIB
+from chunkify.sources.ops.jpeg import jpeg_bytes
 from chunkify.sources.source import leading
 from chunkify.spec.rules import LayoutRules
 from chunkify.store.format.schema import CaseHeader, Schema, Unit
 from chunkify.store.storage.base import Storage
-from chunkify.store.write.layout import LayoutRequest
+from chunkify.store.write.layout import JpegSize, LayoutRequest
 from chunkify.store.write.units import Member, group_into_units
 
 _TASK_BYTES = 1024 * MIB
@@ -30,16 +31,21 @@ class UnitPlan:
 def layout_request(case: CasePlan, schema: Schema, rules: LayoutRules, slow: bool) -> LayoutRequest:
     lead, ndim = leading(case.sources), case.grid.ndim
     blocks = [source.block or (1,) * ndim for source in case.sources]
+    jpegs = tuple(
+        JpegSize(*jpeg_bytes(source)) if schema.holds_jpegs(at) else None
+        for at, source in enumerate(case.sources)
+    )
     return LayoutRequest(
         case.grid.shape,
         schema.patch,
         tuple((source.dtype, len(source.bands), source.masked) for source in case.sources),
         lead.order or tuple(range(ndim)),
         tuple(map(max, zip(*blocks, strict=True))),
-        schema.codec,
+        schema.chunk_codec,
         slow,
         rules.chunks and parse_extent(rules.chunks, "--chunks", ndim),
         rules.shards and parse_extent(rules.shards, "--shards", ndim),
+        jpegs=jpegs if any(jpegs) else (),
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from chunkify.errors import SourceError
 from chunkify.files import access
+from chunkify.files.jpeg import TURNS
 from chunkify.geometry.grids import Grid
 from chunkify.sources.ops.place import place
 from chunkify.sources.ops.values import open_whole
@@ -17,16 +18,6 @@ from chunkify.sources.source import Band, Read, Slab, Source, Workspace, blaming
 PILLOW_SUFFIXES = (".bmp", ".pbm", ".pgm", ".ppm", ".pnm")
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "PPM")
 _ORIENTATION = 274
-_TURNS = {
-    2: (False, 1, -1),
-    3: (False, -1, -1),
-    4: (False, -1, 1),
-    5: (True, 1, 1),
-    6: (True, -1, 1),
-    7: (True, -1, -1),
-    8: (True, 1, -1),
-}
-"""By EXIF's number: whether the axes are exchanged, and how the file's rows and columns run."""
 
 
 def orientation(path: str, driver: str) -> int:
@@ -53,16 +44,16 @@ def orientation(path: str, driver: str) -> int:
             found = None
     else:
         found = None
-    return int(found) if found in _TURNS else 1
+    return int(found) if found in TURNS else 1
 
 
 def exchanges_axes(tag: int) -> bool:
-    return tag in _TURNS and _TURNS[tag][0]
+    return tag in TURNS and TURNS[tag][0]
 
 
 def upright(source: Source) -> Source:
     """Turn a picture by its EXIF orientation, as a viewer shows it."""
-    exchanged, *steps = _TURNS[source.origin.orientation]
+    exchanged, *steps = TURNS[source.origin.orientation]
     matrix, shape = np.diag([0, 0, 1]), source.grid.shape
     for axis, step in enumerate(steps):
         matrix[axis, 1 - axis if exchanged else axis] = step
@@ -72,7 +63,8 @@ def upright(source: Source) -> Source:
     # A stream cannot be read backwards, so a turned picture is read whole.
     held = replace(source, open=functools.partial(open_whole, source), block=shape)
     turned = place(held, picture_grid(shape[order], spacing), matrix)
-    return replace(turned, memory=2 * source.nbytes).noting(is_turned=True, extent=None)
+    turned = replace(turned, memory=2 * source.nbytes).noting(is_turned=True, extent=None)
+    return turned.as_intact_as(source)
 
 
 def picture_grid(shape: tuple[int, ...], spacing: tuple[float, ...] | None = None) -> Grid:

@@ -145,12 +145,13 @@ def raster_source(path: str, file: Any, rules: FieldRules) -> Source:
         tuple(band.nodata for band in bands),
         _opening(file.driver, bool(files)),
     )
+    opener = functools.partial(_open, raster)
     return Source(
         path,
         grid,
         raster.dtype,
         bands,
-        functools.partial(_open, raster),
+        opener,
         masked=has_mask or bool(tagged),
         block=block,
         sequential=file.driver in ("PNG", "JPEG") or block == grid.shape,
@@ -158,6 +159,7 @@ def raster_source(path: str, file: Any, rules: FieldRules) -> Source:
         categorical=ColorInterp.palette in colours.values(),
         rgb=_rgb(file, [colours[n].name for n in numbers]),
         class_names=_category_names(files),
+        jpeg_opener=opener if file.driver == "JPEG" else None,
         origin=Origin(
             files=files,
             notes=notes,

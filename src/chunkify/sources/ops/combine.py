@@ -85,7 +85,7 @@ def in_colour(source: Source) -> Source:
     if source.rgb is None:
         return source
     if isinstance(source.rgb, list):
-        source = pick(source, source.rgb)
+        source = pick(source, source.rgb).as_intact_as(source)
     else:
         source = replace(
             source,

@@ -33,7 +33,7 @@ def validity(mask: Source, invalid: Sequence[float | str]) -> Source:
 def masked_by(source: Source, valid: Source) -> Source:
     """Mask a source by `valid`, which is a `validity` on the same grid."""
     both = joined([source, valid], functools.partial(_open_masked, source, valid))
-    return replace(source, open=both.open, memory=both.memory, masked=True)
+    return replace(source, open=both.open, memory=both.memory, masked=True).as_intact_as(source)
 
 
 def _open_validity(

@@ -32,7 +32,7 @@ def with_nodata(source: Source, nodata: float) -> Source:
     if math.isnan(held):  # No voxel can have it.
         return source
     if any(not math.isnan(band.nodata) and band.nodata != held for band in source.bands):
-        source = _nodata_as_mask(source)
+        source = nodata_as_mask(source)
     bands = (replace(band, nodata=held, nodata_declared=True) for band in source.bands)
     return replace(source, bands=tuple(bands))
 
@@ -47,7 +47,7 @@ def with_exact_nodata(source: Source) -> Source:
     """Use a mask for a 64-bit integer nodata beyond a float's digits, as stores keep a float."""
     is_wide = source.dtype.kind in "iu" and source.dtype.itemsize == 8
     if is_wide and any(abs(band.nodata) >= _EXACT_IN_FLOAT for band in source.bands):
-        return _nodata_as_mask(source)
+        return nodata_as_mask(source)
     return source
 
 
@@ -62,7 +62,7 @@ def with_dtype(source: Source, dtype: np.dtype) -> Source:
         return as_held(band.nodata, dtype) != band.nodata
 
     if any(map(is_lost, source.bands)):
-        source = _nodata_as_mask(source)
+        source = nodata_as_mask(source)
     return replace(source, dtype=dtype, open=functools.partial(_open_cast, source, dtype))
 
 
@@ -155,7 +155,7 @@ def is_valid(source: Source, slab: Slab) -> np.ndarray:
     return valid
 
 
-def _nodata_as_mask(source: Source) -> Source:
+def nodata_as_mask(source: Source) -> Source:
     bands = tuple(replace(band, nodata=math.nan, nodata_declared=False) for band in source.bands)
     return replace(source, bands=bands, masked=True, open=functools.partial(_open_masked, source))
 

@@ -24,6 +24,7 @@ from chunkify.store.format.records import BAND, CLASS_COUNT, ENCODING, PLACE, UN
 from chunkify.store.format.samples import decode_samples
 from chunkify.store.format.schema import (
     DTYPES,
+    JPEG,
     PRIVATE,
     Array,
     CaseRecord,
@@ -120,7 +121,28 @@ class Index:
     @cached_property
     def shapes(self) -> np.ndarray:
         """Each case's spatial shape, as `(cases, axes)`."""
-        return self.units["extent"][self.places["unit"], -self.ndim :]
+        return self.extents[:, -self.ndim :]
+
+    @cached_property
+    def extents(self) -> np.ndarray:
+        """The same with three axes, of which the leading ones may be 1."""
+        units, slots = self.places["unit"], self.places["slot"]
+        extents = self.units["extent"][units]
+        if "slot shapes" in self._columns:
+            bounds = self._columns["slot shapes/bounds"]
+            differ = np.diff(bounds)[units] > 0
+            rows = (bounds[units] + slots)[differ]
+            extents[differ, -self.ndim :] = self._columns["slot shapes"][rows]
+        return extents
+
+    @property
+    def jpeg_rows(self) -> np.ndarray:
+        """For each unit and field of JPEGs, the bytes in a chunk and in a case's row."""
+        return self._columns["jpeg rows"]
+
+    def jpegs(self, field: FieldSpec) -> np.ndarray:
+        """Return each case's bytes of JPEG, and the EXIF orientation that it is turned by."""
+        return self._columns[f"{field.name}/jpeg"]
 
     @property
     def keypoints(self) -> np.ndarray:
@@ -248,6 +270,8 @@ class Index:
         return self.provenance(case).crop or (self.grid(case) if is_cropped else None)
 
     def record(self, case: int) -> CaseRecord:
+        images = self.schema.images if self.schema.codec == JPEG else ()
+        jpegs = {f"{spec.name}/jpeg": self.jpegs(spec)[case] for spec in images}
         return CaseRecord(
             name=self.names[case],
             grid=self.grid(case),
@@ -257,7 +281,7 @@ class Index:
             keypoints=self.keypoints[case],
             unit=self.unit_of(case),
             slot=int(self.places["slot"][case]),
-            totals={spec.name: self.totals(spec, case) for spec in self.schema.fields},
+            totals={spec.name: self.totals(spec, case) for spec in self.schema.fields} | jpegs,
         )
 
     def array(self, unit: Unit, field: int, is_mask: bool = False) -> Array:
@@ -313,18 +337,24 @@ class Index:
         def spatial(edges: np.ndarray) -> Shape:
             return tuple(edges[-self.ndim :].tolist())
 
+        rows = self.encodings[number]
+        jpegs = self.jpeg_rows[number] if self.schema.codec == JPEG else [(0, 0)] * len(rows)
         encodings = tuple(
             Encoding(
                 dtype=DTYPES[row["type_code"]],
                 chunks=(int(row["chunk"][0]), *spatial(row["chunk"])),
                 masked=bool(row["masked"]),
+                jpeg=(int(chunk), int(length)) if chunk else None,
             )
-            for row in self.encodings[number]
+            for row, (chunk, length) in zip(rows, jpegs, strict=True)
         )
         row = self.units[number]
         layout = Layout(spatial(row["extent"]), spatial(row["shard"]), encodings, int(row["depth"]))
         path, token = self._json("unit names", number)
-        return Unit(path, token, layout, int(row["cases"]))
+        shapes = self._columns.item("slot shapes", number) if "slot shapes" in self._columns else ()
+        return Unit(
+            path, token, layout, int(row["cases"]), np.array(shapes) if len(shapes) else None
+        )
 
     def _grid(self, data: list[Any]) -> Grid:
         shape, rows, kind, crs, *flags = data

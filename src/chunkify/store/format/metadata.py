@@ -57,6 +57,8 @@ def unit_documents(schema: Schema, records: Sequence[CaseRecord]) -> dict[str, b
         attributes["chunkify"] = {"case": record.name, "affine": grid.affine.tolist()}
     if mapped:
         documents |= _coordinates(unit.path, grid)
+    if unit.shapes is not None:
+        documents |= _plain_array(f"{unit.path}/case.shape", unit.shapes, ["case", "axis"], {})
     if is_ome(schema, unit):
         values = [array for array in arrays if not array.is_mask]
         images = [array for array in values if array.field.role == IMAGE]
@@ -108,11 +110,12 @@ def _array(
 def _axis_names(schema: Schema, array: Array) -> list[str]:
     # xarray needs one size for each name, and fields differ in their channels.
     channel = "c" if array.field_number == 0 else f"c_{array.field.name}"
+    channel = f"byte_{array.field.name}" if array.jpeg else channel
     return array.axes("case", channel, *"zyx"[-len(schema.patch) :])
 
 
 def _data_array(schema: Schema, array: Array, records: Sequence[CaseRecord], mapped: bool) -> bytes:
-    layout, channels = array.unit.layout, len(array.field.channels)
+    layout, channels = array.unit.layout, array.jpeg[1] if array.jpeg else len(array.field.channels)
     blosc = {
         "cname": "zstd" if schema.codec == "small" else "lz4",
         "clevel": 5,
@@ -210,14 +213,15 @@ def _coordinates(path: str, grid: Grid) -> dict[str, bytes]:
     if b == 0 and d == 0:
         for name, count, corner, step in (("y", grid.shape[0], f, e), ("x", grid.shape[1], c, a)):
             centres = corner + step * (np.arange(count, dtype="<f8") + 0.5)
-            documents[f"{path}/{name}/c.0"] = centres.tobytes() + frames.checksum(centres.tobytes())
-            documents[f"{path}/{name}/zarr.json"] = _array(
-                [count],
-                [count],
-                centres.dtype,
-                "NaN",
-                [_BYTES, _CRC],
-                [name],
-                {"axis": name.upper()},
-            )
+            documents |= _plain_array(f"{path}/{name}", centres, [name], {"axis": name.upper()})
     return documents
+
+
+def _plain_array(
+    path: str, values: np.ndarray, names: list[str], attributes: Json
+) -> dict[str, bytes]:
+    """Return the files of a small array of one chunk."""
+    shape, fill = list(values.shape), "NaN" if values.dtype.kind == "f" else 0
+    document = _array(shape, shape, values.dtype, fill, [_BYTES, _CRC], names, attributes)
+    chunk = values.tobytes() + frames.checksum(values.tobytes())
+    return {f"{path}/c{'.0' * values.ndim}": chunk, f"{path}/zarr.json": document}

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.geometry.boxes import Box, Patch, Shape, ceil_div
+from chunkify.geometry.boxes import Box, Patch, Shape, box_shape, ceil_div
 from chunkify.geometry.grids import Grid, Kind
 from chunkify.runtime.threads import cached_property
 from chunkify.spec.roles import IMAGE, LABEL, Role
@@ -20,6 +20,7 @@ PRIVATE = "_chunkify"
 """The folder of the files that only chunkify reads."""
 SAMPLES = f"{PRIVATE}/samples"
 DATA_FOLDERS = ("cases", "stacks")
+JPEG = "jpeg"
 TOKEN_DIGITS = 16
 """A unit's folder ends with this much of its token."""
 
@@ -70,6 +71,14 @@ class Schema:
     """Their names. Those that have none are called by their position."""
 
     @property
+    def chunk_codec(self) -> str:
+        """What compresses the chunks. Beside JPEGs, all else is as in the default codec."""
+        return "fast" if self.codec == JPEG else self.codec
+
+    def holds_jpegs(self, field: int) -> bool:
+        return self.codec == JPEG and self.fields[field].role is IMAGE
+
+    @property
     def images(self) -> list[FieldSpec]:
         return [spec for spec in self.fields if spec.role == IMAGE]
 
@@ -110,6 +119,8 @@ class Encoding:
     dtype: np.dtype
     chunks: Shape
     masked: bool
+    jpeg: tuple[int, int] | None = None
+    """If its values are JPEG files: the bytes in a chunk, and in the row that each case has."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +128,7 @@ class Layout:
     """How the cases of a unit are cut up. All fields share the shards' spatial shape."""
 
     shape: Shape
+    """In a stack, the largest of its cases along each axis."""
     shard: Shape
     encodings: tuple[Encoding, ...]
     depth: int = 1
@@ -141,6 +153,8 @@ class Unit:
     """A digest of the sources and settings, which every shard repeats."""
     layout: Layout
     count: int = 1
+    shapes: np.ndarray | None = field(default=None, compare=False)
+    """That of each case in a stack, if they differ."""
 
     @property
     def stacked(self) -> bool:
@@ -164,12 +178,20 @@ class Unit:
         first = self.position(shard)[0] * self.layout.depth
         return range(first, min(first + self.layout.depth, self.count))
 
-    def box(self, shard: int) -> Box:
-        layout = self.layout
-        return tuple(
-            slice(at * edge, min((at + 1) * edge, n))
-            for at, edge, n in zip(self.position(shard)[1], layout.shard, layout.shape, strict=True)
-        )
+    def shape(self, slot: int) -> Shape:
+        return self.layout.shape if self.shapes is None else tuple(self.shapes[slot].tolist())
+
+    def box(self, shard: int, slot: int = 0) -> Box:
+        """Return the part of a case that a shard holds."""
+        axes = zip(self.position(shard)[1], self.layout.shard, self.shape(slot), strict=True)
+        return tuple(slice(at * edge, min((at + 1) * edge, n)) for at, edge, n in axes)
+
+    def voxels(self, shard: int) -> int:
+        """Count a shard's voxels, in all its cases."""
+        slots = self.slots(shard)
+        if self.shapes is not None:
+            return int(self.shapes[slots.start : slots.stop].prod(axis=1).sum())
+        return math.prod(box_shape(self.box(shard))) * len(slots)
 
 
 @dataclass(frozen=True)
@@ -194,14 +216,19 @@ class Array:
         return np.dtype(np.uint8) if self.is_mask else encoding.dtype
 
     @property
+    def jpeg(self) -> tuple[int, int] | None:
+        """The bytes in a chunk and in a row, if it has a row of a JPEG's bytes for each case."""
+        return None if self.is_mask else self.unit.layout.encodings[self.field_number].jpeg
+
+    @property
     def chunks(self) -> Shape:
-        return self.unit.layout.encodings[self.field_number].chunks
+        return self.jpeg[:1] if self.jpeg else self.unit.layout.encodings[self.field_number].chunks
 
     @cached_property
     def chunk_grid(self) -> Shape:
         """The chunks in one shard, along the stack, the channels and space."""
         layout = self.unit.layout
-        sizes = (len(self.field.channels), *layout.shard)
+        sizes = self.jpeg[1:] if self.jpeg else (len(self.field.channels), *layout.shard)
         return (layout.depth, *(n // edge for n, edge in zip(sizes, self.chunks, strict=True)))
 
     def axes(self, lead: Any, channel: Any, *spatial: Any) -> list[Any]:
@@ -209,7 +236,7 @@ class Array:
         values = [lead] if self.unit.stacked else []
         if self.field.has_channel_axis:
             values.append(channel)
-        return [*values, *spatial]
+        return values if self.jpeg else [*values, *spatial]
 
     def key(self, shard: int) -> str:
         lead, position = self.unit.position(shard)
@@ -310,7 +337,10 @@ class CaseRecord(CaseHeader):
     unit: Unit
     slot: int
     totals: dict[str, np.ndarray]
-    """For each image its moments, and for each label `(class, count)` rows."""
+    """For each image its moments, and for each label `(class, count)` rows.
+
+    `FIELD/jpeg` has a JPEG's length, and the EXIF orientation that it is turned by.
+    """
 
 
 def shared_nodata(bands: np.ndarray, dtype: np.dtype) -> float | None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from chunkify.files.jpeg import Jpeg
 from chunkify.geometry.boxes import Box, Shape, box_shape, box_start, ceil_div
 from chunkify.spec.roles import IMAGE, LABEL
 from chunkify.store.format.schema import FieldSpec
@@ -37,6 +38,8 @@ class Values:
     data: np.ndarray
     mask: np.ndarray | None
     nodata: np.ndarray
+    jpeg: Jpeg | None = None
+    """What is stored in place of `data`, which it decodes to."""
 
 
 def gather(fields: Sequence[Values], box: Box, shape: Shape) -> dict[str, np.ndarray]:
@@ -53,6 +56,10 @@ def gather(fields: Sequence[Values], box: Box, shape: Shape) -> dict[str, np.nda
             if valid is not None and (field.spec.role == IMAGE or field is fields[0]):
                 invalid = ~valid if invalid is None else invalid | ~valid
         found[f"{field.spec.name}/moments"] = np.array(rows)
+        if field.jpeg:
+            found[f"{field.spec.name}/jpeg"] = np.array(
+                [len(field.jpeg.data), field.jpeg.turn], "<i8"
+            )
     for field in labels:
         runs = _runs(field)
         found |= _classes(field.spec.name, runs, box, shape)

@@ -13,6 +13,7 @@ from chunkify.native.memory import address_of, call_int, fill, peek64, poke64, s
 from chunkify.store.format.schema import ITEMSIZES
 from chunkify.store.kernel.files import RUN_BYTES, fetch_frame, leave_shard
 from chunkify.store.kernel.inflate import free_context, inflate
+from chunkify.store.kernel.pictures import write_pictures
 from chunkify.store.kernel.pieces import pad, write_piece
 from chunkify.store.kernel.plan import plan
 from chunkify.store.kernel.status import NOT_OPEN
@@ -59,6 +60,8 @@ def read(access: Access, request: Request, targets: np.ndarray, progress: np.nda
     progress[0].translated = address_of(memory) + chunk_bytes
     progress[0].run = address_of(memory) + 2 * chunk_bytes
     pad(access.tables, request, targets, scratch.arguments)
+    if len(access.supply.pictures):
+        write_pictures(request, access.supply.pictures, targets, progress, scratch.arguments)
     _decode(access, request.steps, planned, targets, scratch)
     return len(planned.pieces)
 

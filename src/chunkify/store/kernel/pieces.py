@@ -49,7 +49,7 @@ def pad(tables: Tables, request: Request, targets: np.ndarray, scratch: np.ndarr
     """Fill the windows that reach past their case, and start `valid` as true inside the case."""
     size, arguments = request.size, scratch[0]
     for window in range(len(request.cases)):
-        extent = tables.units[tables.places[request.cases[window]].unit].extent
+        extent = tables.extents[request.cases[window]]
         z, y, x = request.starts[window, 0], request.starts[window, 1], request.starts[window, 2]
         whole = size[0], size[1], size[2]
         low = max(0, -z), max(0, -y), max(0, -x)

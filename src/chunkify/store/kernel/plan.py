@@ -50,16 +50,16 @@ def plan(tables: Tables, request: Request) -> Plan:
 def _find_reach(tables: Tables, request: Request, window: int, number: int, out: np.ndarray) -> int:
     """Fill in what one step needs for one window, and return how many chunks that is."""
     reach, step = out[0], request.steps[number]
-    unit = tables.places[request.cases[window]].unit
-    encoding = tables.encodings[unit, step.field]
+    case = request.cases[window]
+    encoding = tables.encodings[tables.places[case].unit, step.field]
     reach.window, reach.step = window, number
     reach.origin[0] = reach.low[0] = step.first_channel
     reach.high[0] = step.first_channel + step.channels
     for axis in range(3):
         start = reach.origin[axis + 1] = request.starts[window, axis]
         reach.low[axis + 1] = max(start, 0)
-        reach.high[axis + 1] = min(start + request.size[axis], tables.units[unit].extent[axis])
-    count = 0 if step.is_mask and not encoding.masked else 1
+        reach.high[axis + 1] = min(start + request.size[axis], tables.extents[case, axis])
+    count = 0 if step.is_picture or (step.is_mask and not encoding.masked) else 1
     for axis in range(4):
         reach.first[axis] = reach.low[axis] // encoding.chunk[axis]
         reach.stop[axis] = (reach.high[axis] - 1) // encoding.chunk[axis] + 1

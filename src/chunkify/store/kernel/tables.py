@@ -38,6 +38,7 @@ STEP = np.dtype(
     [
         ("field", "i8"),
         ("is_mask", "i8"),
+        ("is_picture", "i8"),  # Whether its values come decoded, as a `PICTURE`.
         ("output", "i8"),
         ("first_channel", "i8"),
         ("channels", "i8"),
@@ -76,6 +77,9 @@ still hold. All is 0 until the shard is opened, and the name is if it has no loc
 
 Other threads read a row while it is written. So `table` is published last, and a reader gets it,
 the row's first word, by `acquire` before it looks at the rest."""
+
+PICTURE = np.dtype([("address", "i8"), ("steps", "i8", 3), ("shape", "i8", 2)])
+"""A decoded JPEG: its first value, and the bytes from one channel, row and column to the next."""
 
 LIMIT = np.dtype([("normal", "f8", 3), ("low", "f8"), ("high", "f8")])
 """The voxels `v` of a case for which `low <= normal . v <= high`."""
@@ -128,6 +132,8 @@ class Tables(NamedTuple):
     """A store's index, and its open shards."""
 
     places: np.ndarray
+    extents: np.ndarray
+    """Each case's shape."""
     units: np.ndarray
     encodings: np.ndarray
     first_shards: np.ndarray
@@ -159,3 +165,5 @@ class Supply(NamedTuple):
     files: np.ndarray
     """How many more files may stay open, and then each shard's descriptor plus one."""
     frames: np.ndarray
+    pictures: np.ndarray
+    """A `PICTURE` for each window and field, in a store of JPEGs."""

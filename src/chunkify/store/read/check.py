@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from chunkify.geometry.boxes import ceil_div
+from chunkify.geometry.boxes import box_shape, ceil_div, whole
 from chunkify.store.format import frames, metadata
 from chunkify.store.format.history import FORMAT
 from chunkify.store.format.index import Index
@@ -52,6 +52,7 @@ def check_unit(index: Index, records: Sequence[CaseRecord]) -> list[Damage]:
     """Read every byte of the unit that holds these cases."""
     storage, unit = index.storage, records[0].unit
     names = {record.slot: record.name for record in records}
+    by_slot = {record.slot: record for record in records}
     everyone = tuple(names.values())
     found = _check_documents(storage, metadata.unit_documents(index.schema, records), everyone)
     try:
@@ -62,7 +63,7 @@ def check_unit(index: Index, records: Sequence[CaseRecord]) -> list[Damage]:
         for shard in range(unit.shard_count):
             slots = [slot for slot in unit.slots(shard) if slot in names]
             try:
-                _check_shard(storage, array, shard, slots)
+                _check_shard(storage, array, shard, [by_slot[slot] for slot in slots])
             except (FileNotFoundError, ValueError) as error:
                 cases = tuple(names[slot] for slot in slots)
                 found.append(Damage(array.key(shard), _cause(error), cases, array.path, shard))
@@ -86,16 +87,18 @@ def _check_documents(
     return found
 
 
-def _check_shard(storage: Storage, array: Array, shard: int, slots: list[int]) -> None:
+def _check_shard(storage: Storage, array: Array, shard: int, records: list[CaseRecord]) -> None:
     footer, data = read_footer(storage, array, shard), storage.read(array.key(shard))
     offset, length = footer.statistics
     if length:
         Packed(data[offset : offset + length])
-    sizes = (len(array.field.channels), *(p.stop - p.start for p in array.unit.box(shard)))
-    used = tuple(slice(ceil_div(n, edge)) for n, edge in zip(sizes, array.chunks, strict=True))
-    places = [slot % array.unit.layout.depth for slot in slots]
-    if (footer.entries.reshape(*array.chunk_grid, 2)[places][:, *used] == ABSENT).any():
-        raise ValueError("it lacks a chunk")
+    entries = footer.entries.reshape(*array.chunk_grid, 2)
+    for record in records:
+        sizes = (len(array.field.channels), *box_shape(array.unit.box(shard, record.slot)))
+        sizes = tuple(record.totals[f"{array.field.name}/jpeg"][:1]) if array.jpeg else sizes
+        used = whole(tuple(map(ceil_div, sizes, array.chunks)))
+        if (entries[record.slot % array.unit.layout.depth][used] == ABSENT).any():
+            raise ValueError("it lacks a chunk")
     offsets, lengths = footer.entries.T
     stored = offsets != ABSENT
     # Equal constant chunks share their bytes, which are decoded once.

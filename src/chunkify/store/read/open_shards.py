@@ -22,6 +22,7 @@ from chunkify.store.format.shard import ABSENT, ShardFooter, read_footer, unread
 from chunkify.store.kernel.tables import (
     ARRAYS_A_FIELD,
     BLANK,
+    PIECE,
     SHARD,
     UNOPENED,
     Tables,
@@ -68,9 +69,12 @@ class OpenShards:
         first_shards = np.concatenate([[0], np.cumsum(counts)])
         self._shape = int(first_shards[-1]), len(index.schema.fields), ARRAYS_A_FIELD
         shards = np.zeros(math.prod(self._shape), SHARD)
-        self.tables = Tables(index.places, units, index.encodings, first_shards, shards)
+        self.tables = Tables(
+            index.places, index.extents, units, index.encodings, first_shards, shards
+        )
         self.process, self.table_bytes = os.getpid(), 0
         self.files: dict[int, ShardFile] = {}
+        self._chunk_tables: dict[int, np.ndarray] = {}
         self._memory: list[np.ndarray] = []
         self._lock, self._reopening = threading.Lock(), threading.Lock()
         self._bad_copies: collections.Counter[int] = collections.Counter()
@@ -96,6 +100,32 @@ class OpenShards:
         else:
             with thread_pool(_OPENED_AT_ONCE, "open") as pool:
                 list(pool.map(lambda shard: self._open(index, shard, wanted[shard]), wanted))
+
+    def jpeg_pieces(
+        self, index: Index, field: int, cases: np.ndarray
+    ) -> tuple[np.ndarray, list[int]]:
+        """Open the shards of some cases' JPEGs. Return all their chunks, and each one's count."""
+        units, slots = index.places["unit"][cases], index.places["slot"][cases]
+        layers, places = np.divmod(slots, index.units["depth"][units])
+        shards = np.ravel_multi_index(
+            (self.tables.first_shards[units] + layers, field, 0), self._shape
+        )
+        chunk, row = index.jpeg_rows[units, field].T
+        counts = ceil_div(index.jpegs(index.schema.fields[field])[cases, 0], chunk)
+        pieces = np.zeros(counts.sum(), PIECE)
+        pieces["shard"], pieces["case"] = np.repeat(shards, counts), np.repeat(cases, counts)
+        pieces["edges"][:, -1] = np.repeat(chunk, counts)
+        if not self._chunk_tables.keys() >= set(shards.tolist()):
+            pieces["length"] = np.where(self.tables.shards["table"][pieces["shard"]], 0, UNOPENED)
+            self.open_for(index, pieces)
+        runs = zip(
+            shards.tolist(), (places * (row // chunk)).tolist(), counts.tolist(), strict=True
+        )
+        entries = np.concatenate([self._chunk_tables[shard][at : at + n] for shard, at, n in runs])
+        pieces["offset"], lengths = entries.view("<u4").reshape(-1, 2).T
+        pieces["length"] = np.where(lengths > 0, lengths.astype(np.int64), BLANK)
+        self.check_complete(pieces)
+        return pieces, counts.tolist()
 
     def check_complete(self, pieces: np.ndarray) -> None:
         blank = pieces[pieces["length"] == BLANK]
@@ -143,7 +173,7 @@ class OpenShards:
             if self.tables.shards[shard]["table"] and not anew:
                 return
             self._memory += [table, name]
-            self.files[shard] = file
+            self.files[shard], self._chunk_tables[shard] = file, table
             self.table_bytes += table.nbytes + 1024
             seal_offset, seal = footer.seal
             publish_shard(

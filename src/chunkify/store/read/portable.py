@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from chunkify.geometry.boxes import box_at
+from chunkify.geometry.boxes import box_at, intersect, relative, whole
 from chunkify.store.format.outputs import Input, Op, Output, as_type, compute_type
 from chunkify.store.format.statistics import valid_values
 from chunkify.store.kernel.tables import Request
@@ -33,6 +33,23 @@ def write_piece(
             target[plane == 0] = as_type(np.array(output.fill), output.dtype)
         else:
             _convert(plane, output, parameters, target)
+
+
+def write_picture(
+    pixels: np.ndarray,
+    request: Request,
+    window: int,
+    output: Output,
+    source: Input,
+    batch: np.ndarray,
+) -> None:
+    """Write the part of a decoded picture that a window has."""
+    wanted = box_at(request.starts[window, 1:].tolist(), request.size[1:].tolist())
+    if inside := intersect(wanted, whole(pixels.shape[1:])):
+        for at, channel in enumerate(source.channels):
+            target = batch[window, 0 if output.op is Op.VALID else at, 0][relative(inside, wanted)]
+            parameters = source.parameters[request.cases[window], channel]
+            _convert(pixels[channel][inside], output, parameters, target)
 
 
 def _convert(

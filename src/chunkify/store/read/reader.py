@@ -17,6 +17,7 @@ from chunkify.store.kernel import decode
 from chunkify.store.kernel.tables import CONSTANT, LIMIT, TARGET, Request
 from chunkify.store.read import portable
 from chunkify.store.read.fetch import Fetched, fetch
+from chunkify.store.read.jpegs import Group, Pictures
 from chunkify.store.read.open_shards import OpenShards, ShardFailure, open_shards
 from chunkify.store.read.steps import Steps
 from chunkify.store.read.supplier import Supplier
@@ -47,23 +48,41 @@ class Reader(Supplier):
         ]
         rows = [Rows.STRIDED if strided else Rows.PACKED for strided in self._strided]
         self._steps = Steps(index, outputs, rows, self.native)
+        self._pictures = Pictures(index, self._steps.table["field"].tolist())
         if reuse and self.native and index.is_near:
             self._steps.add_caches(reuse)
 
-    def read(self, cases: ArrayLike, starts: ArrayLike, arrays: Sequence[np.ndarray]) -> None:
-        """Fill `(windows, channels, *size)` arrays, one for each output."""
+    def read(
+        self,
+        cases: ArrayLike,
+        starts: ArrayLike,
+        arrays: Sequence[np.ndarray],
+        shrinks: np.ndarray | None = None,
+    ) -> None:
+        """Fill `(windows, channels, *size)` arrays, one for each output.
+
+        With `shrinks`, each window is of its JPEG decoded at a scale that many times smaller.
+        """
         request = self._request(cases, starts, arrays[0].shape[2:])
         missing_axes = (None,) * (3 - self.index.ndim)
         views = [array[:, :, *missing_axes] for array in arrays]
+        for group in self._pictures.groups(request.cases, shrinks):
+            part = request._replace(
+                cases=request.cases[group.rows], starts=request.starts[group.rows]
+            )
+            self._read_group(part, [view[group.rows] for view in views], group)
+
+    def _read_group(self, request: Request, views: Sequence[np.ndarray], group: Group) -> None:
         targets = self._targets(views, request)
         if self.native:
             self.supply(
                 lambda access, progress: decode.read(access, request, targets, progress),
                 lambda: [request],
+                group,
             )
             return
         shards = open_shards(self.index)
-        shards.run(self.index, lambda: self._decode_portably(shards, request, views))
+        shards.run(self.index, lambda: self._decode_portably(shards, request, views, group))
 
     def _request(self, cases: ArrayLike, starts: ArrayLike, size: Shape) -> Request:
         index, cases = self.index, np.array(cases, np.int64)
@@ -94,13 +113,19 @@ class Reader(Supplier):
         return np.array(rows, TARGET)
 
     def _decode_portably(
-        self, shards: OpenShards, request: Request, views: Sequence[np.ndarray]
+        self, shards: OpenShards, request: Request, views: Sequence[np.ndarray], group: Group
     ) -> None:
         [(pieces, order)] = self.plans(shards, [request])
         fetched = fetch(shards, pieces)
-        shapes = self.index.units["extent"][self.index.places["unit"][request.cases]]
+        shapes = self.index.extents[request.cases]
         for output, view in zip(self.outputs, views, strict=True):
             portable.pad(output, view, request, shapes)
+        for step, (number, source, _) in zip(
+            self._steps.table, self._steps.contributions, strict=True
+        ):
+            for window, by_field in enumerate(group.pictures if step["is_picture"] else ()):
+                pixels, output = by_field[source.field], self.outputs[number]
+                portable.write_picture(pixels, request, window, output, source, views[number])
         current, chunk = None, np.empty(0)
         for at, piece in zip(order, pieces[order], strict=True):
             key = piece["shard"], piece["case"], piece["chunk"]

@@ -53,7 +53,8 @@ class Steps:
     def add_caches(self, size: Shape) -> None:
         """Keep decoded chunks for as long as a sweep of such windows along the first axis needs."""
         index, axis = self._index, 3 - len(size)
-        for field, is_mask in set(self.table[["field", "is_mask"]].tolist()):
+        chunked = self.table[self.table["is_picture"] == 0]
+        for field, is_mask in set(chunked[["field", "is_mask"]].tolist()):
             encodings = index.encodings[:, field]
             channels, edges = encodings["chunk"][:, 0], encodings["chunk"][:, 1:]
             chunk_bytes = encodings["chunk"].prod(axis=1) * np.take(
@@ -86,6 +87,9 @@ class Steps:
         )
         step["first_channel"], step["channels"] = source.channels.start, len(source.channels)
         step["all_channels"] = total
+        step["is_picture"] = (
+            self._index.schema.holds_jpegs(source.field) and not contribution.is_mask
+        )
 
     def _describe_conversion(
         self, step: np.void, contribution: Contribution, output: Output, rows: Rows

@@ -12,6 +12,7 @@ from chunkify.store.kernel.status import CANNOT_OPEN, CAUSES, OK
 from chunkify.store.kernel.tables import CONSTANT, PIECE, PROGRESS, Plan, Request, Supply
 from chunkify.store.read.fetch import fetch
 from chunkify.store.read.held_files import HeldFiles
+from chunkify.store.read.jpegs import Group
 from chunkify.store.read.open_shards import OpenShards, ShardFailure, open_shards
 
 Call = Callable[[Access, np.ndarray], object]
@@ -30,7 +31,7 @@ class Supplier:
     def __init__(self, index: Index, hold_files: bool) -> None:
         self.index = index
         self.chunks_decoded = self.bytes_decoded = 0
-        self._calls = self_test.native_calls(index.schema.codec)
+        self._calls = self_test.native_calls(index.schema.chunk_codec)
         # A copy that was held open would keep its disk space after the cache has removed it.
         may_hold = hold_files and self.native and not index.copies
         self._files = HeldFiles(len(open_shards(index).tables.shards), may_hold)
@@ -43,18 +44,18 @@ class Supplier:
         """Close the files that are held. No read may be under way."""
         self._files.close()
 
-    def supply(self, call: Call, requests: Callable[[], Sequence[Request]]) -> None:
+    def supply(self, call: Call, requests: Callable[[], Sequence[Request]], group: Group) -> None:
         """Run `call`, which reads these requests in turn. With open, local shards it runs once."""
-        shards = open_shards(self.index)
+        shards, pictures = open_shards(self.index), group.table(len(self.index.schema.fields))
 
         def read() -> None:
-            if self.index.is_near and self._run(shards, call, _FROM_FILES):
+            if self.index.is_near and self._run(shards, call, _FROM_FILES, pictures):
                 return
             pieces = _joined(self.plans(shards, requests()))
             are_files = shards.tables.shards["path"][pieces["shard"]].all()
-            if not (are_files and self._run(shards, call, _FROM_FILES)):
+            if not (are_files and self._run(shards, call, _FROM_FILES, pictures)):
                 fetched = fetch(shards, pieces)
-                self._run(shards, call, fetched.addresses())
+                self._run(shards, call, fetched.addresses(), pictures)
 
         shards.run(self.index, read)
 
@@ -67,11 +68,16 @@ class Supplier:
             shards.check_complete(_joined(plans))
         return plans
 
-    def _run(self, shards: OpenShards, call: Call, frames: np.ndarray) -> bool:
+    def _run(
+        self, shards: OpenShards, call: Call, frames: np.ndarray, pictures: np.ndarray
+    ) -> bool:
         """Make the call once. Returns False if it stopped because a shard must be opened first."""
         assert self._calls is not None
         progress = np.zeros(1, PROGRESS)
-        call(Access(self._calls, shards.tables, Supply(self._files.table, frames)), progress)
+        call(
+            Access(self._calls, shards.tables, Supply(self._files.table, frames, pictures)),
+            progress,
+        )
         [outcome] = progress
         self.chunks_decoded += int(outcome["chunks_decoded"])
         self.bytes_decoded += int(outcome["bytes_decoded"])

@@ -14,7 +14,15 @@ from chunkify.store.format.history import History
 from chunkify.store.format.inputs import Inputs
 from chunkify.store.format.packing import pack, ragged
 from chunkify.store.format.records import ENCODING, PLACE, UNIT, as_plain, in_3d
-from chunkify.store.format.schema import DTYPES, CaseRecord, Encoding, Provenance, Schema, Unit
+from chunkify.store.format.schema import (
+    DTYPES,
+    JPEG,
+    CaseRecord,
+    Encoding,
+    Provenance,
+    Schema,
+    Unit,
+)
 
 _SELDOM_USED = (
     "member",
@@ -76,6 +84,14 @@ def encode_index(
             columns |= ragged(f"{spec.name}/classes", totals)
         else:
             columns[f"{spec.name}/moments"] = np.stack(totals)
+    if any(unit.shapes is not None for unit in units):
+        none = np.empty((0, len(schema.patch)), "<i8")
+        columns |= ragged("slot shapes", [none if u.shapes is None else u.shapes for u in units])
+    if schema.codec == JPEG:
+        rows = [[field.jpeg or (0, 0) for field in unit.layout.encodings] for unit in units]
+        columns["jpeg rows"] = np.array(rows, "<i8")
+        for key in (f"{spec.name}/jpeg" for spec in schema.images):
+            columns[key] = np.stack([record.totals[key] for record in records])
     if schema.keypoints:
         columns["keypoints"] = _keypoints(schema, records)
     header = {

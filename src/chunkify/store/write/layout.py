@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,7 @@ MAX_SHARD_CHUNKS = 1 << 22
 _SHARD_BYTES = 192 * MIB
 _SHARD_CHUNKS = 1 << 18
 _STACK_DEPTH = 1024
+_JPEG_CHUNK_BYTES = 4 << 10, 64 << 10
 _CARRY_BYTES = 256 * MIB  # The most that a row of source tiles may hold in memory.
 
 
@@ -48,6 +50,13 @@ _SMALL = _Costs(byte=0.8, chunk=3000, read=700, row=6, least=32 << 10, most=256 
 _SLOW = _Costs(byte=5, chunk=2000, read=4e6, row=40, least=32 << 10, most=4 * MIB)
 
 
+class JpegSize(NamedTuple):
+    """The bytes of a field's JPEGs. Those that are yet to be encoded can only be estimated."""
+
+    usual: int
+    most: int
+
+
 @dataclass(frozen=True)
 class LayoutRequest:
     """All that a layout depends on. Workers and memory are not part of it."""
@@ -66,6 +75,10 @@ class LayoutRequest:
     shards: Patch | None = None
     most_voxels: int | None = None
     """Of a shard, if its usual size is too much work to lose or to share."""
+    filled: float = 1.0
+    """In a stack, the share of `shape` that an average case takes."""
+    jpegs: tuple[JpegSize | None, ...] = ()
+    """For each field, if any are stored as JPEGs."""
 
     @property
     def voxel_bytes(self) -> int:
@@ -78,15 +91,19 @@ def plan_layout(request: LayoutRequest, stack: int = 0) -> Layout:
     shape = request.shape
     step: Shape = (1,) * len(shape)
     encodings = []
-    for dtype, channels, masked in request.fields:
-        chunks = _plan_chunks(request, dtype.itemsize, channels, step)
-        encodings.append(Encoding(dtype, chunks, masked))
+    jpegs = request.jpegs or (None,) * len(request.fields)
+    chunks_per_voxel = voxel_bytes = 0.0
+    for (dtype, channels, masked), jpeg in zip(request.fields, jpegs, strict=True):
+        if jpeg and not masked:
+            chunks = (channels, *step)  # No array has them.
+        else:
+            chunks = _plan_chunks(request, dtype.itemsize, channels, step)
+            chunks_per_voxel = max(chunks_per_voxel, channels / math.prod(chunks))
+        encodings.append(Encoding(dtype, chunks, masked, jpeg and _jpeg_row(jpeg)))
         step = tuple(map(math.lcm, step, chunks[1:]))
-    chunks_per_voxel = max(
-        channels / math.prod(encoding.chunks)
-        for encoding, (_, channels, _) in zip(encodings, request.fields, strict=True)
-    )
-    voxels = int(min(_SHARD_BYTES / request.voxel_bytes, _SHARD_CHUNKS / chunks_per_voxel))
+        voxel_bytes += (masked + (0 if jpeg else dtype.itemsize)) * channels * request.filled
+        voxel_bytes += jpeg.usual / math.prod(shape) if jpeg else 0
+    voxels = int(min(_SHARD_BYTES / voxel_bytes, _SHARD_CHUNKS / (chunks_per_voxel or 1e-9)))
     voxels = min(voxels, request.most_voxels or voxels)
     if request.shards:
         shard = _round_up(resolve(request.shards, shape), step)
@@ -96,6 +113,12 @@ def plan_layout(request: LayoutRequest, stack: int = 0) -> Layout:
         shard = _plan_shard(request, step, voxels)
     depth = max(1, min(stack, _STACK_DEPTH, voxels // math.prod(shard)))
     size = math.prod(shard) * request.voxel_bytes
+    largest = size - sum(
+        math.prod(shard) * field[1] - jpeg.most
+        for field, jpeg in zip(request.fields, jpegs, strict=True)
+        if jpeg
+    )
+    depth = max(1, min(depth, MAX_SHARD_BYTES // largest))
     if size > MAX_SHARD_BYTES or math.prod(shard) * chunks_per_voxel > MAX_SHARD_CHUNKS:
         raise UsageError(
             f"A shard of {format_shape(shard)} would hold {format_size(size)} in "
@@ -103,6 +126,13 @@ def plan_layout(request: LayoutRequest, stack: int = 0) -> Layout:
             f"{MAX_SHARD_CHUNKS:,} chunks: give smaller --shards or other --chunks."
         )
     return Layout(shape, shard, tuple(encodings), depth)
+
+
+def _jpeg_row(size: JpegSize) -> tuple[int, int]:
+    """Return the bytes in a chunk, which is a part of a usual JPEG, and in a case's row."""
+    least, most = _JPEG_CHUNK_BYTES
+    chunk = min(max(1 << size.usual.bit_length() >> 2, least), most)
+    return chunk, round_up(size.most, chunk)
 
 
 def amplification(chunks: Shape, size: Shape, shape: Shape) -> float:

@@ -46,6 +46,14 @@ class ShardWriter:
         place = box_at((0, *((at - low) // edge for at, low, edge in axes)), counts)
         self._entries[slot % unit.layout.depth][place] = entries.reshape(*counts, 2)
 
+    def add_bytes(self, slot: int, data: bytes) -> None:
+        """Write the start of a case's row, as one run of the file. The rest of it reads as 0."""
+        [length], entries = self._array.chunks, self._entries[slot % self._array.unit.layout.depth]
+        for number, start in enumerate(range(0, len(data), length)):
+            chunk = np.frombuffer(data[start : start + length].ljust(length, b"\0"), np.uint8)
+            frame = frames.encode(chunk, self._codec)
+            entries[number] = self._append(frame), len(frame)
+
     def finish(self, statistics: bytes, blanks: int) -> None:
         listed = list(self._constants.items())[:MAX_CONSTANTS]
         constants = np.array([(offset, value) for value, (offset, _) in listed], "<u8").tobytes()

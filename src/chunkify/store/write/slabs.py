@@ -19,6 +19,8 @@ _SLAB_BYTES = 8 * MIB  # Small enough to stay in the processor's cache from read
 
 def slab_size_for(layout: Layout, voxel_bytes: int, order: Shape = ()) -> Shape:
     """Size slabs as whole shard cross-sections, at least a chunk thick. `order`: slowest first."""
+    if any(encoding.jpeg for encoding in layout.encodings):
+        return layout.shard
     order = order or tuple(range(len(layout.shape)))
     section = math.prod(layout.shard) // layout.shard[order[0]] * layout.step[order[0]]
     return slab_shape(layout.shard, layout.step, max(section, _SLAB_BYTES // voxel_bytes), order)
@@ -37,7 +39,7 @@ class ShardFiles:
 
     def __init__(self, arrays: Sequence[Array], writers: Sequence[ShardWriter]) -> None:
         self._writers = list(zip(arrays, writers, strict=True))
-        self._shape = arrays[0].unit.layout.shape
+        self._unit = arrays[0].unit
         self.statistics: dict[int, Statistics] = {}
 
     def add_case(self, slot: int, slabs: Iterable[tuple[Box, Sequence[Values]]]) -> None:
@@ -46,8 +48,12 @@ class ShardFiles:
         for box, fields in slabs:
             for array, writer in self._writers:
                 field = fields[array.field_number]
-                writer.add(slot, box_start(box), _full_mask(field) if array.is_mask else field.data)
-            parts.append(gather(fields, box, self._shape))
+                if array.jpeg and field.jpeg:
+                    writer.add_bytes(slot, field.jpeg.data)
+                else:
+                    data = _full_mask(field) if array.is_mask else field.data
+                    writer.add(slot, box_start(box), data)
+            parts.append(gather(fields, box, self._unit.shape(slot)))
         self.statistics[slot] = merge(parts, SHARD_SAMPLES)
 
 

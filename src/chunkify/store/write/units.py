@@ -4,7 +4,10 @@ import math
 import re
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from chunkify.errors import SourceError
 from chunkify.runtime.sizes import MIB
@@ -13,12 +16,13 @@ from chunkify.store.format.packing import Packed
 from chunkify.store.format.schema import TOKEN_DIGITS, CaseHeader, CaseRecord, Schema, Unit, digest
 from chunkify.store.storage.base import Storage
 from chunkify.store.write.commit import collect_unit, write_unit_files
-from chunkify.store.write.layout import LayoutRequest, plan_layout
+from chunkify.store.write.layout import JpegSize, LayoutRequest, plan_layout
 
 STACK_FROM = 32
-"""This many cases of one shape and type are stacked, if each is within `STACKED_CASE_BYTES`."""
+"""This many cases of one type are stacked, if each is within `STACKED_CASE_BYTES`."""
 STACKED_CASE_BYTES = 16 * MIB
 MAX_CASE_SHARDS = 1_000_000
+_MOST_PADDING = 4  # Each case has room in a stack's index for the largest shape.
 _STACK_SHARDS = 16  # Short stacks: a case added before the run is done then redoes little.
 
 
@@ -39,20 +43,55 @@ class UnitCases(NamedTuple):
 
 def group_into_units(members: Sequence[Member], may_stack: bool, salt: str) -> list[UnitCases]:
     """Group cases into units, named by a digest of what decides their bytes so reruns find them."""
-    groups: dict[object, list[Member]] = {}
+    groups: dict[tuple[object, bool], list[Member]] = {}
     for member in members:
-        groups.setdefault((member.request.shape, member.request.fields), []).append(member)
+        request = member.request
+        is_small = math.prod(request.shape) * request.voxel_bytes <= STACKED_CASE_BYTES
+        groups.setdefault((request.fields, is_small or bool(request.jpegs)), []).append(member)
     units = []
-    for group in groups.values():
-        request = group[0].request
-        small = math.prod(request.shape) * request.voxel_bytes <= STACKED_CASE_BYTES
-        if may_stack and small and len(group) >= STACK_FROM:
-            length = plan_layout(request, len(group)).depth * _STACK_SHARDS
-            for at in range(0, len(group), length):
-                units.append(_unit(group[at : at + length], request, salt, stacked=True))
-        else:
-            units += [_unit([member], member.request, salt, stacked=False) for member in group]
+    for (_, may_share), group in groups.items():
+        are_jpegs = bool(group[0].request.jpegs)  # Their array always has an axis of cases.
+        shares = may_stack and may_share and (are_jpegs or len(group) >= STACK_FROM)
+        for alike in _of_like_shapes(group) if shares else ([member] for member in group):
+            request, is_stack = _for_all(alike), are_jpegs or len(alike) > 1
+            length = plan_layout(request, len(alike)).depth * _STACK_SHARDS if is_stack else 1
+            for at in range(0, len(alike), length):
+                units.append(_unit(alike[at : at + length], request, salt, is_stack))
     return units
+
+
+def _of_like_shapes(members: list[Member]) -> list[list[Member]]:
+    """Group cases by the order of magnitude of each edge, and join groups while they pad little."""
+    by_size: dict[tuple[int, ...], list[Member]] = {}
+    for member in members:
+        size = tuple((edge - 1).bit_length() for edge in member.request.shape)
+        by_size.setdefault(size, []).append(member)
+    groups: list[list[Member]] = []
+    for size in sorted(by_size, key=sum, reverse=True):
+        alike = by_size[size]
+        fitting = (group for group in groups if _for_all(group + alike).filled > 1 / _MOST_PADDING)
+        if (group := next(fitting, None)) is None:
+            groups.append(alike)
+        else:
+            group += alike
+    return groups
+
+
+def _for_all(members: list[Member]) -> LayoutRequest:
+    """Return the request of a stack that can hold any of these cases."""
+    requests = [member.request for member in members]
+    if len(requests) == 1:
+        return requests[0]
+    shapes = np.array([request.shape for request in requests])
+    largest = tuple(shapes.max(axis=0).tolist())
+    jpegs = tuple(
+        JpegSize(sum(n.usual for n in sizes) // len(sizes), max(n.most for n in sizes))
+        if sizes[0]
+        else None
+        for sizes in zip(*(request.jpegs for request in requests), strict=True)
+    )
+    filled = float(shapes.prod(axis=1).mean() / math.prod(largest))
+    return replace(requests[0], shape=largest, filled=filled, jpegs=jpegs)
 
 
 def finish_units(
@@ -78,10 +117,16 @@ def _unit(members: list[Member], request: LayoutRequest, salt: str, stacked: boo
             f"{MAX_CASE_SHARDS:,} shards. Check its header, or use --crop or larger --shards."
         )
     contents = [(header.name, header.provenance.fingerprints[0]) for header in headers]
-    encodings = [(field.dtype.str, field.chunks, field.masked) for field in layout.encodings]
+    encodings: list[object] = [
+        (field.dtype.str, field.chunks, field.masked) for field in layout.encodings
+    ]
+    encodings += [field.jpeg for field in layout.encodings if field.jpeg]
     token = digest(salt, contents, layout.shape, layout.shard, layout.depth, encodings)
     prefix = "stacks/" if stacked else f"cases/{_folder(headers[0].name)}."
-    return UnitCases(Unit(prefix + token[:TOKEN_DIGITS], token, layout, len(headers)), headers)
+    shapes = np.array([member.request.shape for member in members], "<i8")
+    differing = shapes if (shapes != layout.shape).any() else None
+    unit = Unit(prefix + token[:TOKEN_DIGITS], token, layout, len(headers), differing)
+    return UnitCases(unit, headers)
 
 
 def _folder(name: str) -> str:
@@ -109,4 +154,5 @@ def _record(schema: Schema, new: UnitCases, slot: int, statistics: Packed) -> Ca
         else statistics[f"{spec.name}/moments"]
         for spec in schema.fields
     }
+    totals |= {key: statistics[key] for key in statistics if key.endswith("/jpeg")}
     return CaseRecord(**vars(new.headers[slot]), unit=new.unit, slot=slot, totals=totals)
