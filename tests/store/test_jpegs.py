@@ -32,12 +32,16 @@ def shown(file):
     return np.array(ImageOps.exif_transpose(Image.open(file)).convert("RGB")).transpose(2, 0, 1)
 
 
-def album(count=9):
+def album(count=10):
     """Pictures of many sizes and turns, some grey, progressive or CMYK, each with a mask."""
     for n in range(count):
-        kind = [{}, {"mode": "L"}, {"progressive": True}, {"mode": "CMYK"}, {"subsampling": 0}][
-            n % 5
-        ]
+        kind = [
+            {},
+            {"mode": "L"},
+            {"progressive": True},
+            {"mode": "CMYK"},
+            {"subsampling": 0, "restart_marker_rows": 1},
+        ][n % 5]
         path = save(f"in/{n}.jpg", photo(70 + 9 * n, 131 - 4 * n, n), n % 8 + 1, **kind)
         picture(f"masks/{n}.png", (shown(path)[0] > 128).astype("u1"))
     return {"image": "in/{case}.jpg", "label": "masks/{case}.png", "channels": RGB, "exif": "apply"}

@@ -11,6 +11,7 @@ from chunkify.augment.kernel.locate import PLACES
 from chunkify.augment.kernel.tables import INTO_BOX, Scratch
 from chunkify.augment.program import Augmentation
 from chunkify.augment.scales import at_smaller_scales
+from chunkify.files.jpeg import Part
 from chunkify.native.processor import aligned_bytes
 from chunkify.store.kernel.reshape import reshape
 from chunkify.store.read.jpegs import Group
@@ -40,15 +41,19 @@ class AugmentingReader(Reader):
         if [array.nbytes if array.flags.carray else -1 for array in arrays] != sizes:
             raise ValueError("an array does not fit its output")
         outputs = np.array([array.ctypes.data for array in arrays])
-        shrinks = None
-        if self._shrinks_jpegs:
-            samples, shrinks = at_smaller_scales(samples, self.index, program.size)
+        parts = None
+        if self._pictures:
+            shrinks = np.ones(len(samples), int)
+            if self._shrinks_jpegs:
+                samples, shrinks = at_smaller_scales(samples, self.index, program.size)
+            bottoms = np.maximum(samples["low"][:, 1] + samples["size"][:, 1], 0)
+            parts = list(map(Part, shrinks.tolist(), bottoms.tolist()))
         if not self.native:
-            self._read_portably(samples.copy(), outputs, shrinks)
+            self._read_portably(samples.copy(), outputs, parts)
             reshape(reshapes, 0, len(samples))
             return
         with self._scratch(samples) as scratch:
-            for group in self._pictures.groups(samples["case"], shrinks):
+            for group in self._pictures.groups(samples["case"], parts):
                 self._augment(
                     samples, group, outputs, scratch, max(sizes) >= STREAM_BYTES, reshapes
                 )
@@ -72,7 +77,7 @@ class AugmentingReader(Reader):
         )
 
     def _read_portably(
-        self, samples: np.ndarray, outputs: np.ndarray, shrinks: np.ndarray | None
+        self, samples: np.ndarray, outputs: np.ndarray, parts: list[Part] | None
     ) -> None:
         samples["way"], axes = INTO_BOX, slice(3 - self.index.ndim, None)
         with self._scratch(samples) as scratch:
@@ -84,8 +89,9 @@ class AugmentingReader(Reader):
                     strides = np.multiply((0, channel, *(*spatial, 1)[axes]), output.dtype.itemsize)
                     boxes.append(np.ndarray(shape, output.dtype, scratch.boxes, at, tuple(strides)))
                     at += output.channels * channel * output.dtype.itemsize
-                shrink = None if shrinks is None else shrinks[row : row + 1]
-                self.read([sample["case"]], [sample["low"][axes]], boxes, shrink)
+                self.read(
+                    [sample["case"]], [sample["low"][axes]], boxes, parts and parts[row : row + 1]
+                )
                 finish(self._program, samples, outputs, row, scratch)
 
     @contextlib.contextmanager

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 QUALITY = 95
+_BASELINE_FRAME, _SCAN = 0xC0, 0xDA
+_NEIGHBOURS = 4  # A row's colours are interpolated from the rows around it.
 TURNS = {
     1: (False, 1, 1),
     2: (False, 1, -1),
@@ -25,6 +27,18 @@ _HARMLESS = re.compile(
 """What libjpeg-turbo says of the oddities that cameras and editors leave. They change no pixel."""
 
 
+class Part(NamedTuple):
+    """How much of a picture is needed."""
+
+    shrink: int = 1
+    """1, 2, 4 or 8: by how much it may be smaller."""
+    rows: int = 1 << 16
+    """How many rows from the top, at that scale."""
+
+
+WHOLE = Part()
+
+
 class Jpeg(NamedTuple):
     data: bytes
     turn: int = 1
@@ -39,32 +53,53 @@ class Jpeg(NamedTuple):
         interleaved = np.ascontiguousarray(np.moveaxis(pixels, 0, -1))
         return cls(simplejpeg.encode_jpeg(interleaved, QUALITY, space, sampling, fastdct=False))
 
-    def pixels(self, channels: int, shrink: int = 1) -> np.ndarray:
-        """Decode to a view of `(channels, rows, columns)`, at a scale 1, 2, 4 or 8 times smaller.
+    def pixels(
+        self, channels: int, part: Part = WHOLE, room: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Decode to a view of `(channels, rows, columns)`, in `room` if that has enough bytes.
 
-        A damaged file is a ValueError or an OSError.
+        Damage is a ValueError or an OSError.
         """
+        is_exchanged, down, across = TURNS[self.turn]
         try:
-            decoded = _by_turbo(self.data, shrink)
+            runs_down = down > 0 and not is_exchanged
+            decoded = _by_turbo(self.data, part if runs_down else Part(part.shrink), room)
         except ValueError as error:
             if not _HARMLESS.search(str(error)):
                 raise
-            decoded = _by_pillow(self.data, shrink)
-        is_exchanged, down, across = TURNS[self.turn]
+            decoded = _by_pillow(self.data, part.shrink)
         view = decoded[::down, ::across].transpose((2, 1, 0) if is_exchanged else (2, 0, 1))
         return view if len(view) == channels else np.broadcast_to(view, (channels, *view.shape[1:]))
 
 
-def _by_turbo(data: bytes, shrink: int) -> np.ndarray:
+def _by_turbo(data: bytes, part: Part, room: np.ndarray | None) -> np.ndarray:
     import simplejpeg
 
     height, width, space, _ = simplejpeg.decode_jpeg_header(data)
     space = {"Gray": "GRAY", "CMYK": "CMYK", "YCCK": "CMYK"}.get(space, "RGB")
-    least = {"min_height": -(-height // shrink), "min_width": -(-width // shrink)}
-    decoded: np.ndarray = simplejpeg.decode_jpeg(data, space, **least if shrink > 1 else {})
+    rows = (part.rows + _NEIGHBOURS) * part.shrink
+    shortened = _with_height(data, rows) if rows < height else None
+    smaller = -(-height // part.shrink), -(-width // part.shrink)
+    decoded: np.ndarray = simplejpeg.decode_jpeg(
+        shortened or data,
+        space,
+        min_width=smaller[1] if part.shrink > 1 else 0,
+        buffer=room if room is not None and len(room) >= 4 * smaller[0] * smaller[1] else None,
+        strict=not shortened,  # It has bytes left over, which a strict decoder calls damage.
+    )
     if space == "CMYK":  # Its inks are stored inverted.
         return (decoded[..., :3].astype(np.uint16) * decoded[..., 3:] // 255).astype(np.uint8)
     return decoded
+
+
+def _with_height(data: bytes, rows: int) -> bytes | None:
+    """Return a baseline JPEG with fewer rows in its header, so that its decoder stops early."""
+    at = 2
+    while data[at] == 0xFF and data[at + 1] not in (_BASELINE_FRAME, _SCAN, 0xFF):
+        at += 2 + int.from_bytes(data[at + 2 : at + 4])
+    if data[at : at + 2] != bytes([0xFF, _BASELINE_FRAME]):
+        return None
+    return b"".join([data[: at + 5], rows.to_bytes(2), memoryview(data)[at + 7 :]])
 
 
 def _by_pillow(data: bytes, shrink: int) -> np.ndarray:
@@ -72,4 +107,4 @@ def _by_pillow(data: bytes, shrink: int) -> np.ndarray:
 
     picture = JpegImageFile(io.BytesIO(data))
     picture.draft(None, (picture.width // shrink, picture.height // shrink))
-    return np.atleast_3d(picture.convert("RGB") if picture.mode == "CMYK" else picture)
+    return np.atleast_3d(np.asarray(picture.convert("RGB") if picture.mode == "CMYK" else picture))

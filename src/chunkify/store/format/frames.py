@@ -59,3 +59,10 @@ def decode(data: bytes, dtype: np.dtype, count: int) -> np.ndarray:
     except RuntimeError:
         pass
     raise ValueError("a chunk cannot be decoded")
+
+
+def decode_bytes(data: bytes, count: int) -> memoryview:
+    """Decode a chunk of single bytes. One that did not shrink, as in a JPEG, needs no decoder."""
+    if len(data) == HEADER_BYTES + 4 + count + 4 and checksum(data[:-4]) == data[-4:]:
+        return memoryview(data)[-4 - count : -4]
+    return decode(data, np.dtype(np.uint8), count).data

@@ -1,12 +1,13 @@
 """Fetch and decode the pictures that windows need, in a store of JPEGs."""
 
 import itertools
+import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from chunkify.files.jpeg import Jpeg
+from chunkify.files.jpeg import WHOLE, Jpeg, Part
 from chunkify.runtime.sizes import MIB
 from chunkify.store.format import frames
 from chunkify.store.format.index import Index
@@ -16,7 +17,9 @@ from chunkify.store.read.open_shards import ShardFailure, open_shards
 
 _NEAR_BYTES, _FAR_BYTES = 2 * MIB, 64 * MIB
 """How much is decoded for one call: what stays in the cache, or what makes requests few."""
-_BYTE = np.dtype(np.uint8)
+_NEAR_WINDOWS = 12  # The files of so many stay in the cache too.
+_Key = tuple[int, Part]
+"""A case, and what is needed of its pictures."""
 
 
 class Group(NamedTuple):
@@ -44,17 +47,16 @@ def stored_jpegs(index: Index, field: int, cases: np.ndarray) -> list[Jpeg]:
     def read() -> None:
         pieces, counts = shards.jpeg_pieces(index, field, cases)
         fetched, sizes = fetch(shards, pieces), pieces["edges"][:, -1].tolist()
-        parts = []
+        decoded = []
         for at, length in enumerate(pieces["length"].tolist()):
             try:
-                parts.append(frames.decode(fetched.frame(at, length), _BYTE, sizes[at]).data)
+                decoded.append(frames.decode_bytes(fetched.frame(at, length), sizes[at]))
             except ValueError as error:
                 raise ShardFailure(pieces["shard"][at], pieces["case"][at], error) from None
-        chunks = iter(parts)
-        found[:] = (
-            Jpeg(b"".join(itertools.islice(chunks, count))[:length], turn)
-            for count, (length, turn) in zip(counts, details, strict=True)
-        )
+        chunks, found[:] = iter(decoded), []
+        for count, (length, turn) in zip(counts, details, strict=True):
+            *whole, last = itertools.islice(chunks, count)
+            found.append(Jpeg(b"".join([*whole, last[: length - len(last) * len(whole)]]), turn))
 
     shards.run(index, read)
     return found
@@ -66,34 +68,55 @@ class Pictures:
     def __init__(self, index: Index, fields: Sequence[int]) -> None:
         self._index, self._fields = index, sorted(set(filter(index.schema.holds_jpegs, fields)))
         self._channels = {n: len(index.schema.fields[n].channels) for n in self._fields}
-        self._last: tuple[tuple[int, int], dict[int, np.ndarray]] = (-1, 1), {}
+        self._threads = threading.local()
+        self._last: tuple[_Key, dict[int, np.ndarray]] = (-1, WHOLE), {}
 
     def __bool__(self) -> bool:
         return bool(self._fields)
 
-    def groups(self, cases: np.ndarray, shrinks: np.ndarray | None = None) -> Iterator[Group]:
-        """Cut windows into groups whose pictures take little memory. `shrinks` are 1, 2, 4 or 8."""
+    def groups(self, cases: np.ndarray, parts: Sequence[Part] | None = None) -> Iterator[Group]:
+        """Cut windows into groups whose pictures take little memory.
+
+        With `parts`, a group's memory is used again for the next, which spares page faults.
+        """
         if not self or not len(cases):
             yield Group(slice(0, len(cases)))
             return
-        shrinks = np.ones(len(cases), np.int64) if shrinks is None else shrinks
-        keys = list(zip(cases.tolist(), shrinks.tolist(), strict=True))
-        decoded = dict([self._last])
-        needed = np.unique(
-            [case for case, shrink in keys if (case, shrink) not in decoded] or cases[:0]
-        )
-        fetched = {n: stored_jpegs(self._index, n, needed) for n in self._fields if len(needed)}
-        places = {case: at for at, case in enumerate(needed.tolist())}
-        kept, first, size = dict(decoded), 0, 0
-        for row, (case, shrink) in enumerate(keys):
-            if (case, shrink) not in decoded:
-                decoded[case, shrink] = {
-                    field: jpegs[places[case]].pixels(self._channels[field], shrink)
-                    for field, jpegs in fetched.items()
-                }
-                size += sum(pixels.size for pixels in decoded[case, shrink].values())
-            is_full = size >= (_NEAR_BYTES if self._index.is_near else _FAR_BYTES)
-            if keys[row + 1 : row + 2] != [keys[row]] and (is_full or row + 1 == len(keys)):
-                self._last = keys[row], decoded[keys[row]]
-                yield Group(slice(first, row + 1), [decoded[key] for key in keys[first : row + 1]])
-                decoded, first, size = dict(kept), row + 1, 0
+        keys = list(zip(cases.tolist(), parts or [WHOLE] * len(cases), strict=True))
+        run = _NEAR_WINDOWS if self._index.is_near else len(keys)
+        for start in range(0, len(keys), run):
+            yield from self._fetched_together(
+                keys[start : start + run], start, self._room() if parts else None
+            )
+
+    def _room(self) -> np.ndarray:
+        if not hasattr(self._threads, "room"):
+            self._threads.room = np.empty(2 * _NEAR_BYTES, np.uint8)
+        return self._threads.room
+
+    def _fetched_together(
+        self, keys: list[_Key], first: int, room: np.ndarray | None
+    ) -> Iterator[Group]:
+        kept = dict([self._last])
+        needed = sorted({case for case, part in keys if (case, part) not in kept})
+        jpegs = {
+            field: dict(
+                zip(needed, stored_jpegs(self._index, field, np.array(needed)), strict=True)
+            )
+            for field in (self._fields if needed else ())
+        }
+        pictures: list[dict[int, np.ndarray]] = []
+        size = 0
+        for (case, part), windows in itertools.groupby(keys):
+            if size >= (_NEAR_BYTES if self._index.is_near else _FAR_BYTES):
+                yield Group(slice(first, first + len(pictures)), pictures)
+                first, pictures, size = first + len(pictures), [], 0
+            by_field = dict(kept.get((case, part), {}))
+            for field in () if by_field else self._fields:
+                left = None if room is None else room[size:]
+                by_field[field] = jpegs[field][case].pixels(self._channels[field], part, left)
+                size += by_field[field].size
+            if room is None:
+                self._last = (case, part), by_field
+            pictures += [by_field for _ in windows]
+        yield Group(slice(first, first + len(pictures)), pictures)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from chunkify.files.jpeg import Part
 from chunkify.geometry.boxes import Shape
 from chunkify.runtime.sizes import MIB
 from chunkify.store.format import frames
@@ -57,16 +58,16 @@ class Reader(Supplier):
         cases: ArrayLike,
         starts: ArrayLike,
         arrays: Sequence[np.ndarray],
-        shrinks: np.ndarray | None = None,
+        parts: Sequence[Part] | None = None,
     ) -> None:
         """Fill `(windows, channels, *size)` arrays, one for each output.
 
-        With `shrinks`, each window is of its JPEG decoded at a scale that many times smaller.
+        With `parts`, each window is of its JPEG as that part decodes it, at a smaller scale too.
         """
         request = self._request(cases, starts, arrays[0].shape[2:])
         missing_axes = (None,) * (3 - self.index.ndim)
         views = [array[:, :, *missing_axes] for array in arrays]
-        for group in self._pictures.groups(request.cases, shrinks):
+        for group in self._pictures.groups(request.cases, parts):
             part = request._replace(
                 cases=request.cases[group.rows], starts=request.starts[group.rows]
             )
