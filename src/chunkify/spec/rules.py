@@ -28,6 +28,7 @@ class FieldRules:
     series: tuple[Condition, ...] = ()
     case_axis: int | None = None
     channel_axis: int | None = None
+    time_axis: int | str | None = None
     channels: tuple[str, ...] = ()
     alpha: str | None = None
     exif: str | None = None
@@ -56,6 +57,9 @@ class FieldRules:
     Pictures stay unturned and keep their palette's numbers and their depth, shrinking may alias
     and lose classes, and nothing is inferred from other cases. New cases must match the old.
     """
+    has_dates: bool = False
+    is_tiled: bool = False
+    """Whether files of one channel are the tiles of a mosaic. Otherwise they are slices."""
     band_order: tuple[str, ...] = ()
     """The order that a file's bands are put in, if they have these names."""
     follows_first_image: bool = False
@@ -185,6 +189,10 @@ class StoreSpec:
     @property
     def stored_fields(self) -> dict[str, FieldRules]:
         return {name: rules for name, rules in self.fields.items() if rules.role is not MASK}
+
+    @property
+    def has_dates(self) -> bool:
+        return any(rules.has_dates for rules in self.fields.values())
 
     @property
     def regions(self) -> dict[str, tuple[int, ...]]:

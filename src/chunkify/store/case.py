@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import IndexingError, UsageError, listing
-from chunkify.geometry.boxes import Shape, box_at, box_shape, format_shape, parse_extent, resolve
+from chunkify.geometry.boxes import (
+    Box,
+    Shape,
+    box_at,
+    box_shape,
+    format_shape,
+    parse_extent,
+    resolve,
+)
 from chunkify.geometry.crs import parse_crs
 from chunkify.runtime.threads import first_use
 from chunkify.store.format.index import Index
@@ -43,6 +51,7 @@ class Field:
     """One field of a case, seen as `(channels, *spatial)`. Get one as `case[name]`.
 
     Index it like a NumPy array, with integers and slices, for the values as they are stored.
+    A field with dates is `(channels, dates, *spatial)`.
 
     Example:
         >>> chunkify.open("ct.zarr")["ct_0"]["image"][0, 0, 0, :3]
@@ -50,6 +59,7 @@ class Field:
     """
 
     def __init__(self, index: Index, case: int, field: int) -> None:
+        index = index.rows
         self._index, self._case, self._field = index, case, field
         self._spec = index.schema.fields[field]
         self._slot = index.places["slot"][case]
@@ -88,7 +98,7 @@ class Field:
 
     @property
     def stack_index(self) -> int | None:
-        """The case's place on the first axis of the Zarr array, if it shares that with others."""
+        """The place of its case or date on the Zarr array's first axis, if others share that."""
         return int(self._slot) if self._array.unit.stacked else None
 
     @property
@@ -151,9 +161,70 @@ class Field:
 
     def __repr__(self) -> str:
         return (
-            f"<Field {self.name!r} of {self._index.names[self._case]!r}: "
+            f"<Field {self.name!r} of {self._index.names[self._index.owners[self._case]]!r}: "
             f"{format_shape(self.shape)} {self.dtype}, channels {listing(self.channels, 5)}>"
         )
+
+
+class _Series(Field):
+    """A field with dates. What differs by date is asked of `case.dates`."""
+
+    def __init__(self, index: Index, case: int, field: int) -> None:
+        self._dates = index.dates_of(case)
+        super().__init__(index, self._dates[-1], field)
+        self._owner = case
+
+    @property
+    def shape(self) -> Shape:
+        channels, *spatial = super().shape
+        return channels, len(self._dates), *spatial
+
+    @property
+    def dtype(self) -> np.dtype:
+        units = np.unique(self._index.places["unit"][self._dates]).tolist()
+        return np.result_type(
+            *(self._index.unit(n).layout.encodings[self._field].dtype for n in units)
+        )
+
+    @property
+    def stack_index(self) -> None:
+        return None
+
+    @property
+    def nodata(self) -> tuple[float | None, ...]:
+        self._check_shared("nodata")
+        return super().nodata
+
+    @property
+    def scale(self) -> tuple[float, ...]:
+        self._check_shared("scale")
+        return super().scale
+
+    @property
+    def offset(self) -> tuple[float, ...]:
+        self._check_shared("offset")
+        return super().offset
+
+    @property
+    def stats(self) -> Stats:
+        return summarize(self._index.moments(self._spec)[self._owner])
+
+    def __getitem__(self, key: Any) -> Any:
+        (channels, dates, *spatial), axes_key = _ranges(key, self.shape, repr(self))
+        out = np.empty([len(axis) for axis in (channels, dates, *spatial)], self.dtype)
+        ends = ((axis, axis.stop if axis.stop >= 0 else None) for axis in (channels, *spatial))
+        part = tuple(slice(axis.start, stop, axis.step) for axis, stop in ends)
+        for at, date in enumerate(dates if out.size else ()):
+            out[:, at] = Field(self._index, self._dates[date], self._field)[part]
+        return out[axes_key]
+
+    def _check_shared(self, name: str) -> None:
+        values = self._index.bands(self._spec)[name][self._dates]
+        if not np.array_equal(values[1:], values[:-1], equal_nan=True):
+            raise UsageError(
+                f"The dates of {self.name} differ in {name}. Ask one of them, as in "
+                f"case.dates[0][{self.name!r}].{name}."
+            )
 
 
 def _ranges(key: Any, shape: Shape, what: str) -> tuple[list[range], tuple[Any, ...]]:
@@ -200,8 +271,8 @@ class Case:
         ((24, 32, 32), (2.0, 1.0, 1.0), {'site': 'north'})
     """
 
-    def __init__(self, index: Index, number: int) -> None:
-        self._index, self._number = index, number
+    def __init__(self, index: Index, number: int, date: int | None = None) -> None:
+        self._index, self._number, self._date = index, number, date
 
     @property
     def name(self) -> str:
@@ -252,8 +323,27 @@ class Case:
         """Its `(keypoints, axes)` indexes in array order, with NaN for those that it lacks."""
         return self._index.keypoints[self._number].copy()
 
+    @property
+    def times(self) -> np.ndarray:
+        """The `datetime64` of each of its dates, oldest first. It is empty without any."""
+        return self._index.times[self._date_rows].astype("datetime64[s]")
+
+    @property
+    def dates(self) -> tuple[Case, ...]:
+        """The case at each of its `times`. There, no field has an axis of dates."""
+        return tuple(Case(self._index, self._number, row) for row in self._date_rows)
+
+    @property
+    def _date_rows(self) -> list[int]:
+        return list(self._index.dates_of(self._number)) if self._date is None else [self._date]
+
     def __getitem__(self, field: str) -> Field:
-        return Field(self._index, self._number, self._index.field_number(field))
+        number = self._index.field_number(field)
+        if not self._index.schema.fields[number].has_dates:
+            return Field(self._index, self._number, number)
+        if self._date is None:
+            return _Series(self._index, self._number, number)
+        return Field(self._index, self._date, number)
 
     def __contains__(self, field: object) -> bool:
         return field in self.fields
@@ -282,10 +372,13 @@ class Case:
                 f"start={start} does not fit {self!r}. Give one integer for each axis."
             )
         box = box_at(corner.tolist(), edges)
-        return {
-            name: read_box(self._index, self._number, field, box)
-            for field, name in enumerate(self.fields)
-        }
+        return {name: self._read(field, box) for field, name in enumerate(self.fields)}
+
+    def _read(self, field: int, box: Box) -> np.ndarray:
+        if not self._index.schema.fields[field].has_dates:
+            return read_box(self._index, self._number, field, box)
+        dates = [read_box(self._index, row, field, box) for row in self._date_rows]
+        return np.stack(dates, axis=1) if self._date is None else dates[0]
 
     def __repr__(self) -> str:
         return f"<Case {self.name!r}: {format_shape(self.shape)}, fields {listing(self.fields)}>"

@@ -45,12 +45,21 @@ class Outlines:
         for has_crs in (True, False):  # A world file without a CRS is on a plane of its own.
             cases = np.flatnonzero([bool(grid.crs) == has_crs for grid in self._grids])
             if len(cases) > 1:
-                low, high = _bounds([self._grids[case] for case in cases])
+                # A tenth of a pixel inside, so that tiles which only touch are no neighbours.
+                low, high = _bounds([self._grids[case] for case in cases], inset=0.1)
                 finder = BoxFinder(low, high)
                 for at, case in enumerate(cases.tolist()):
                     others = finder.meeting(low[at], high[at])
                     if len(earlier := cases[others[others < at]]):
                         yield case, earlier
+
+
+def meeting_pairs(cases: list[Grid], tiles: list[Grid]) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield each case's number, with those of the tiles that it may overlap or border on."""
+    if cases:
+        low, high = _bounds([*cases, *tiles], inset=-1)
+        finder = BoxFinder(low[len(cases) :], high[len(cases) :])
+        yield from ((at, finder.meeting(low[at], high[at])) for at in range(len(cases)))
 
 
 def _bounds_in(target: Grid, world: np.ndarray, crs: str | None) -> tuple[np.ndarray, np.ndarray]:
@@ -76,10 +85,9 @@ def _outlines(grids: list[Grid], inset: float) -> np.ndarray:
     )
 
 
-def _bounds(grids: list[Grid]) -> tuple[np.ndarray, np.ndarray]:
+def _bounds(grids: list[Grid], inset: float) -> tuple[np.ndarray, np.ndarray]:
     """A box around each grid: in their shared CRS, or else in 3D, which has no date line."""
-    # A tenth of a pixel inside, so that tiles which only touch are no neighbours.
-    points = _outlines(grids, 0.1)
+    points = _outlines(grids, inset)
     systems = np.array([str(grid.crs) for grid in grids], object)
     is_past_180 = is_in_degrees(grids[0].crs) and (np.abs(points[..., 0]) > 180).any()
     if len(set(systems)) == 1 and not is_past_180:

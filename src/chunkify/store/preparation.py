@@ -23,7 +23,8 @@ def spec_for_others(index: Index) -> StoreSpec:
     """Return a store's spec with all that its cases settled, and without its place or layout."""
     spec = index.history.spec
     fields = {
-        name: replace(rules, is_inherited=True, blank=None) for name, rules in spec.fields.items()
+        name: replace(rules, is_inherited=True, blank=None, is_tiled=False)
+        for name, rules in spec.fields.items()
     }
     for stored in index.schema.fields:
         rules = _with_names(fields[stored.name], stored)

@@ -15,6 +15,7 @@ from chunkify.errors import NotFoundError, UsageError, counted, listing, suggest
 from chunkify.geometry.boxes import Patch, format_shape, resolve
 from chunkify.numeric.counters import key_of, permute, uniform
 from chunkify.numeric.grouping import linked_groups, links_by
+from chunkify.spec.dates import Times
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import digest
 from chunkify.store.kinship import same_ground, same_patient
@@ -40,6 +41,8 @@ class Blocks:
     """The boundaries of all the split's sides, from 0 to 1."""
     members: bytes | None = None
     """The cases that were split, as compressed bits, unless they were the whole store."""
+    shift: float = 0.0
+    """What is taken from each rank, around the circle. It makes one fold of a deal another."""
 
     @property
     def side(self) -> int:
@@ -51,6 +54,7 @@ class Blocks:
         counts = np.maximum(shape // edge, 1)
         key, total = key_of(self.seed, name), int(counts.prod())
         ranks = (permute(key, np.arange(total), total) + uniform(key, np.zeros(1))) / total
+        ranks = (ranks - self.shift) % 1 % 1  # Just below 0, the first gives 1.
         sides = np.searchsorted(self.bounds, ranks, side="right") - 1
         return edge, sides.astype(np.int32).reshape(counts)
 
@@ -71,8 +75,11 @@ class View:
         blocks: Blocks | None = None,
         depth: int = 0,
         training: View | None = None,
+        times: Times | None = None,
     ) -> None:
         self.index, self.blocks = index, blocks
+        self.times = times
+        """Which dates a loader takes. Only the view that its windows are bound to has that."""
         self.training = training
         """The first side of the split that led here, whose statistics all its sides use."""
         self.cases = np.arange(len(index)) if cases is None else cases
@@ -99,7 +106,10 @@ class View:
         return number
 
     def with_cases(self, cases: np.ndarray) -> View:
-        return View(self.index, cases, self.blocks, self.depth, self.training)
+        return View(self.index, cases, self.blocks, self.depth, self.training, self.times)
+
+    def with_times(self, times: Times | None) -> View:
+        return View(self.index, self.cases, self.blocks, self.depth, self.training, times)
 
     def sides(self, parts: Sequence[tuple[np.ndarray, Blocks | None]], depth: int) -> list[View]:
         """Make the views of a split. Those within a held-out view keep its training view."""
@@ -274,6 +284,24 @@ def filled_attr(view: View, attr: str) -> list[str]:
 
 def split_blocks(view: View, bounds: tuple[float, ...], seed: int, size: Patch) -> list[View]:
     """Split by spatial blocks. Each view has every case; `sampling.blocks` finds its blocks."""
+    blocks, ends = _deal_blocks(view, bounds, seed, size), itertools.pairwise(bounds)
+    parts = [(view.cases, replace(blocks, low=low, high=high)) for low, high in ends]
+    return view.sides(parts, view.depth)
+
+
+def fold_blocks(view: View, count: int, seed: int, size: Patch) -> list[list[View]]:
+    """Deal the blocks into folds. Return the training and the validation view of each."""
+    dealt = _deal_blocks(view, tuple(n / count for n in range(count + 1)), seed, size)
+    cut, folds = 1 - 1 / count, []
+    for fold in range(count):
+        blocks = replace(dealt, bounds=(0.0, cut, 1.0), shift=(fold + 1) / count)
+        sides = replace(blocks, high=cut), replace(blocks, low=cut)
+        folds.append(view.sides([(view.cases, side) for side in sides], view.depth))
+    return folds
+
+
+def _deal_blocks(view: View, bounds: tuple[float, ...], seed: int, size: Patch) -> Blocks:
+    """Return the first deal from a seed that leaves no side empty."""
     members, wanted = view.member_bits(), len(bounds) - 1
 
     def fills_all(blocks: Blocks) -> bool:
@@ -289,6 +317,4 @@ def split_blocks(view: View, bounds: tuple[float, ...], seed: int, size: Patch) 
     blocks = next(filter(fills_all, deals), None)
     if blocks is None:
         raise UsageError(f"{view!r} has too few blocks for {wanted} sides. Use smaller blocks=.")
-    ends = itertools.pairwise(bounds)
-    parts = [(view.cases, replace(blocks, low=low, high=high)) for low, high in ends]
-    return view.sides(parts, view.depth)
+    return blocks

@@ -16,6 +16,7 @@ from chunkify.store.format.root import open_index
 from chunkify.store.splits import (
     View,
     deal_folds,
+    fold_blocks,
     given_folds,
     holding_out,
     split_blocks,
@@ -194,6 +195,7 @@ class Store(Mapping[str, Case]):
         group: str | None = None,
         stratify: str | None = None,
         by: str | None = None,
+        blocks: int | Sequence[int] | None = None,
     ) -> list[tuple[Store, Store]]:
         """Return a training and a validation view for each fold. Each case is validated once.
 
@@ -206,6 +208,8 @@ class Store(Mapping[str, Case]):
             stratify: An attr, such as a grade, whose values are spread evenly over the folds.
             by: In place of those, an attr that already says each case's fold. For an nnU-Net data
                 set, `"fold"` gives exactly the splits of its `splits_final.json`.
+            blocks: Cut every case into blocks of this size, as `split` does, and validate on each
+                block once.
 
         Example:
             >>> [(len(train), len(val)) for train, val in chunkify.open("ct.zarr").folds(2)]
@@ -218,6 +222,11 @@ class Store(Mapping[str, Case]):
         if not isinstance(count, int | np.integer) or count < 2:
             raise UsageError(f"count cannot be {count!r}. Give a whole number from 2.")
         _check_seed(seed)
+        if blocks is not None:
+            if by or group or stratify or view.blocks:
+                raise UsageError("Cut into blocks once, and without by=, group= or stratify=.")
+            size = parse_extent(blocks, "blocks", self._index.ndim)
+            return [(Store(a), Store(b)) for a, b in fold_blocks(view, int(count), seed, size)]
         if by:
             folds = given_folds(view, by)
         else:

@@ -15,6 +15,7 @@ from chunkify.geometry.grids import Grid
 from chunkify.numeric.grouping import rows_by_value
 from chunkify.runtime.sizes import MIB
 from chunkify.runtime.threads import cached_property, sized_cache, thread_pool
+from chunkify.spec.dates import Date
 from chunkify.store.format.copies import CacheUse, Copies
 from chunkify.store.format.history import History
 from chunkify.store.format.inputs import Inputs
@@ -55,6 +56,7 @@ class Index:
     """One revision of a store. Cases, units and fields are given by number.
 
     Its columns are NumPy arrays, decoded when first used, so that forked workers share them.
+    Dates have rows in those columns too, after the cases'. Only `rows` shows them.
     """
 
     def __init__(self, storage: Storage, revision: str, cache: CacheUse | None = None) -> None:
@@ -77,12 +79,19 @@ class Index:
         self.plain_parameters = functools.cache(self._plain_parameters)
         self.unit = functools.lru_cache(maxsize=1024)(self._unit)
         self._samples = sized_cache(SAMPLES_CACHE_BYTES, Packed.held_bytes)(self._read_samples)
+        self._dates = self._columns.get("dates", np.empty((0, 2), np.int64))
+        self._length = len(self._columns["places"]) - len(self._dates)
+        self.first_dates = self._length + np.searchsorted(
+            self._dates[:, 0], np.arange(len(self) + 1)
+        )
+        """The row of each case's oldest date, and then the number of rows."""
+        self.rows: Index = _Rows(self) if len(self._dates) else self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Index, (self.storage, self.revision, self.copies and self.copies.use)
 
     def __len__(self) -> int:
-        return len(self.places)
+        return self._length
 
     @cached_property
     def is_near(self) -> bool:
@@ -101,7 +110,37 @@ class Index:
     @cached_property
     def places(self) -> np.ndarray:
         """A `PLACE` for each case."""
-        return as_records(self._columns["places"], PLACE)
+        return as_records(self._columns["places"], PLACE)[: len(self)]
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """The case of each row."""
+        return np.concatenate([np.arange(self.first_dates[0]), self._dates[:, 0]])
+
+    @cached_property
+    def times(self) -> np.ndarray:
+        """The time of each row, which is 0 for a case."""
+        return np.concatenate([np.zeros(self.first_dates[0], np.int64), self._dates[:, 1]])
+
+    def dates_of(self, case: int) -> range:
+        """Return the rows of a case's dates, oldest first."""
+        return range(*self.first_dates[case : case + 2])
+
+    def date(self, row: int) -> Date | None:
+        case = self.owners[row]
+        return None if case == row else Date(self.names[case], int(self.times[row]))
+
+    def rows_with(self, field: FieldSpec) -> np.ndarray:
+        """Return the rows whose units hold a field: all the dates, or all the cases."""
+        cases, rows = self.first_dates[[0, -1]]
+        return np.arange(cases, rows) if field.has_dates else np.arange(cases)
+
+    def units_with(self, field: FieldSpec) -> np.ndarray:
+        return np.unique(self.rows.places["unit"][self.rows_with(field)])
+
+    def voxels(self, field: FieldSpec) -> np.ndarray:
+        """Count each case's voxels in one channel of a field, over all its dates."""
+        return self.shapes.prod(axis=1) * (np.diff(self.first_dates) if field.has_dates else 1)
 
     @cached_property
     def units(self) -> np.ndarray:
@@ -164,11 +203,12 @@ class Index:
 
     def dtypes(self, field: int) -> list[np.dtype]:
         """Return the types that a field has in any case."""
-        return [DTYPES[code] for code in np.unique(self.encodings["type_code"][:, field])]
+        codes = self.encodings["type_code"][self.units_with(self.schema.fields[field]), field]
+        return [DTYPES[code] for code in np.unique(codes)]
 
     def bands(self, field: FieldSpec) -> np.ndarray:
-        """Return a `BAND` for each case and channel."""
-        return as_records(self._columns[f"{field.name}/bands"], BAND)
+        """Return a `BAND` for each case and channel. For dates, see `series.pooled_dates`."""
+        return as_records(self._columns[f"{field.name}/bands"], BAND)[: len(self)]
 
     def raw_units(self, field: FieldSpec) -> tuple[tuple[float, float], ...]:
         """Return each channel's scale and offset in a batch that is not normalised.
@@ -186,7 +226,7 @@ class Index:
 
     def moments(self, image: FieldSpec) -> np.ndarray:
         """Return `(cases, channels, moments)`, with the columns that `statistics` names."""
-        return self._columns[f"{image.name}/moments"]
+        return self._columns[f"{image.name}/moments"][: len(self)]
 
     def totals(self, field: FieldSpec, case: int) -> np.ndarray:
         """Return a case's `(class, voxels)` rows if the field has classes, else its moments."""
@@ -201,13 +241,13 @@ class Index:
 
     def class_counts(self, label: FieldSpec) -> np.ndarray:
         """Return a `CLASS_COUNT` for each class of each case."""
-        lengths = np.diff(self._columns[f"{label.name}/classes/bounds"])
+        lengths = np.diff(self._columns[f"{label.name}/classes/bounds"])[: len(self)]
         cases = np.repeat(np.arange(len(self)), lengths)
         rows = np.column_stack([cases, self._columns[f"{label.name}/classes"]])
         return as_records(rows, CLASS_COUNT)
 
     def unit_of(self, case: int) -> Unit:
-        return self.unit(int(self.places["unit"][case]))
+        return self.unit(int(self.rows.places["unit"][case]))
 
     def units_ever(self) -> set[tuple[str, str]]:
         """Return the path and token of each unit of this revision, and of those before it."""
@@ -219,7 +259,7 @@ class Index:
 
     @cached_property
     def _cases_by_unit(self) -> dict[int, np.ndarray]:
-        return rows_by_value(self.places["unit"])
+        return rows_by_value(self.rows.places["unit"])
 
     def damaged(self, key: str, cause: object, what: str) -> DamagedStoreError:
         """Return the error for a file that differs from this revision, which may be gone too."""
@@ -261,7 +301,7 @@ class Index:
             data.get("predicted_from", []),
             data.get("patient", 0),
             data.get("is_unmatched", False),
-            self._grid(data["crop"]) if "crop" in data else None,
+            *(self._grid(data[key]) if key in data else None for key in ("crop", "reference")),
         )
 
     def crop(self, case: int) -> Grid | None:
@@ -272,16 +312,18 @@ class Index:
     def record(self, case: int) -> CaseRecord:
         images = self.schema.images if self.schema.codec == JPEG else ()
         jpegs = {f"{spec.name}/jpeg": self.jpegs(spec)[case] for spec in images}
+        date, fields = self.date(case), self.schema.fields_of(self.unit_of(case))
         return CaseRecord(
             name=self.names[case],
             grid=self.grid(case),
             attrs=self.attrs(case),
             provenance=self.provenance(case),
-            bands={spec.name: self.bands(spec)[case] for spec in self.schema.fields},
-            keypoints=self.keypoints[case],
+            bands={spec.name: self.bands(spec)[case] for spec in fields},
+            keypoints=None if date else self.keypoints[case],
+            date=date,
             unit=self.unit_of(case),
             slot=int(self.places["slot"][case]),
-            totals={spec.name: self.totals(spec, case) for spec in self.schema.fields} | jpegs,
+            totals={spec.name: self.totals(spec, case) for spec in fields} | jpegs,
         )
 
     def array(self, unit: Unit, field: int, is_mask: bool = False) -> Array:
@@ -290,7 +332,7 @@ class Index:
 
     def samples(self, case: int) -> Packed:
         """Return a case's class positions, foreground values and validity map."""
-        unit, slot = self.places[case].tolist()
+        unit, slot = self.rows.places[case].tolist()
         return Packed(self._samples(unit).item("cases", slot).tobytes())
 
     def map_cases(self, function: Callable[[int], T], cases: Sequence[int]) -> list[T]:
@@ -306,13 +348,14 @@ class Index:
         return [results[case] for case in cases]
 
     def describe(self, cases: Sequence[int] | np.ndarray) -> str:
-        names = [repr(self.names[case]) for case in dict.fromkeys(cases)]
+        names = [repr(self.rows.names[case]) for case in dict.fromkeys(cases)]
         return f"{'cases' if len(names) > 1 else 'case'} {listing(names, 4)}"
 
     def _unit_identity(self, unit: int) -> tuple[object, ...]:
         """Return what tells a unit's data from any other. A token knows only sizes and times."""
         cases = self.cases_of(unit).tolist()
-        totals = [self.totals(spec, n).tolist() for spec in self.schema.fields for n in cases]
+        fields = self.schema.fields_of(self.unit(unit))
+        totals = [self.rows.totals(spec, n).tolist() for spec in fields for n in cases]
         return self.unit(unit).token, int(self.unit_sizes[unit]), totals
 
     def _plain_parameters(self, field: int) -> np.ndarray:
@@ -351,10 +394,12 @@ class Index:
         row = self.units[number]
         layout = Layout(spatial(row["extent"]), spatial(row["shard"]), encodings, int(row["depth"]))
         path, token = self._json("unit names", number)
-        shapes = self._columns.item("slot shapes", number) if "slot shapes" in self._columns else ()
-        return Unit(
-            path, token, layout, int(row["cases"]), np.array(shapes) if len(shapes) else None
-        )
+        shapes, times = (self._of_slots(column, number) for column in ("slot shapes", "slot times"))
+        return Unit(path, token, layout, int(row["cases"]), shapes, times)
+
+    def _of_slots(self, column: str, unit: int) -> np.ndarray | None:
+        values = self._columns.item(column, unit) if column in self._columns else ()
+        return np.array(values) if len(values) else None
 
     def _grid(self, data: list[Any]) -> Grid:
         shape, rows, kind, crs, *flags = data
@@ -363,3 +408,17 @@ class Index:
 
     def _json(self, column: str, row: int) -> Any:
         return json.loads(self._columns.item(column, row).tobytes())
+
+
+class _Rows(Index):
+    """The same revision, in which each date counts as one more case."""
+
+    def __init__(self, cases: Index) -> None:
+        vars(self).update(vars(cases))
+        self._length, self.rows, self.readers = int(cases.first_dates[-1]), self, {}
+        self.plain_parameters = functools.cache(self._plain_parameters)
+
+    @cached_property
+    def names(self) -> list[str]:
+        cases = json.loads(self._columns["names"].tobytes())
+        return [*cases, *(Date(cases[case], time).name for case, time in self._dates.tolist())]

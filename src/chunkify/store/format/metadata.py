@@ -27,6 +27,7 @@ Json = dict[str, Any]
 
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC = {"name": "crc32c"}
+_TIME = {"units": "seconds since 1970-01-01", "calendar": "proleptic_gregorian", "axis": "T"}
 _PROJ = {"uuid": "f17cb550-5864-4468-aeb7-f3180cfb622f", "name": "proj"}
 _SPATIAL = {"uuid": "689b58e2-cf7b-45e0-9fff-9cfc0883d6b4", "name": "spatial"}
 
@@ -48,13 +49,17 @@ def unit_documents(schema: Schema, records: Sequence[CaseRecord]) -> dict[str, b
     record = records[0]
     unit, grid = record.unit, record.grid
     arrays = unit_arrays(schema, unit)
-    mapped = schema.kind == "raster" and grid.located and not unit.stacked
+    has_one_grid = unit.has_dates or not unit.stacked
+    mapped = schema.kind == "raster" and grid.located and has_one_grid
     documents = {
         f"{array.path}/zarr.json": _data_array(schema, array, records, mapped) for array in arrays
     }
     attributes: Json = {}
-    if not unit.stacked:
-        attributes["chunkify"] = {"case": record.name, "affine": grid.affine.tolist()}
+    if has_one_grid:
+        case = record.date.case if record.date else record.name
+        attributes["chunkify"] = {"case": case, "affine": grid.affine.tolist()}
+    if unit.times is not None:
+        documents |= _plain_array(f"{unit.path}/time", unit.times, ["time"], _TIME)
     if mapped:
         documents |= _coordinates(unit.path, grid)
     if unit.shapes is not None:
@@ -111,7 +116,8 @@ def _axis_names(schema: Schema, array: Array) -> list[str]:
     # xarray needs one size for each name, and fields differ in their channels.
     channel = "c" if array.field_number == 0 else f"c_{array.field.name}"
     channel = f"byte_{array.field.name}" if array.jpeg else channel
-    return array.axes("case", channel, *"zyx"[-len(schema.patch) :])
+    lead = "time" if array.unit.has_dates else "case"
+    return array.axes(lead, channel, *"zyx"[-len(schema.patch) :])
 
 
 def _data_array(schema: Schema, array: Array, records: Sequence[CaseRecord], mapped: bool) -> bytes:

@@ -57,6 +57,10 @@ class Output:
     """Whether, with channels last, each channel's slices lie side by side as further channels."""
     paddings: np.ndarray | None = None
     """For each case, the int64 that a label's padding is, if that is not always the fill."""
+    dates: int = 0
+    """The length of its axis of dates, which follows the channels. With 0 it has none."""
+    column: int = 0
+    """Without that axis: which of a window's dates it takes from a field that has some."""
 
     def padding(self, case: int) -> np.ndarray:
         value = self.fill if self.paddings is None else self.paddings[case]
@@ -65,6 +69,16 @@ class Output:
     @property
     def channels(self) -> int:
         return 1 if self.op is Op.VALID else len(self.inputs[0].channels)
+
+    @property
+    def lead_shape(self) -> tuple[int, ...]:
+        """The axes of one sample that come before the spatial ones."""
+        return (self.channels, self.dates) if self.dates else (self.channels,)
+
+    @property
+    def layers(self) -> int:
+        """Its channels, at all its dates."""
+        return self.channels * max(self.dates, 1)
 
 
 def as_type(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -14,6 +14,7 @@ import numpy as np
 from chunkify.geometry.boxes import Box, Patch, Shape, box_shape, ceil_div
 from chunkify.geometry.grids import Grid, Kind
 from chunkify.runtime.threads import cached_property
+from chunkify.spec.dates import Date
 from chunkify.spec.roles import IMAGE, LABEL, Role
 
 PRIVATE = "_chunkify"
@@ -52,6 +53,7 @@ class FieldSpec:
     """The positions of an image's channels that hold classes."""
     palette: tuple[int, ...] = ()
     """Each value's colour, as 0xRRGGBB, if its files or `--classes` gave any."""
+    has_dates: bool = False
 
     @property
     def has_channel_axis(self) -> bool:
@@ -79,6 +81,14 @@ class Schema:
         return self.codec == JPEG and self.fields[field].role is IMAGE
 
     @property
+    def has_dates(self) -> bool:
+        return any(spec.has_dates for spec in self.fields)
+
+    def fields_of(self, unit: Unit) -> list[FieldSpec]:
+        """Return the fields that a unit holds: those with dates, or those without."""
+        return [spec for spec in self.fields if spec.has_dates == unit.has_dates]
+
+    @property
     def images(self) -> list[FieldSpec]:
         return [spec for spec in self.fields if spec.role == IMAGE]
 
@@ -100,6 +110,7 @@ class Schema:
                 {int(number): name for number, name in item["class_names"].items()},
                 tuple(item.get("class_layers", ())),
                 tuple(item.get("palette", ())),
+                item.get("has_dates", False),
             )
             for item in data["fields"]
         )
@@ -146,7 +157,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Unit:
-    """One Zarr group: a case, or a stack of cases. It is written once and never changed."""
+    """One Zarr group: a case, or a stack of cases or of one case's dates. It is never changed."""
 
     path: str
     token: str
@@ -155,10 +166,21 @@ class Unit:
     count: int = 1
     shapes: np.ndarray | None = field(default=None, compare=False)
     """That of each case in a stack, if they differ."""
+    times: np.ndarray | None = field(default=None, compare=False)
+    """That of each slot, if the slots are dates."""
+
+    @property
+    def has_dates(self) -> bool:
+        return self.times is not None
 
     @property
     def stacked(self) -> bool:
-        return self.path.startswith("stacks/")
+        return self.path.startswith("stacks/") or self.has_dates
+
+    @property
+    def cuts_slots(self) -> bool:
+        """Whether one case or date takes several shards."""
+        return math.prod(self.layout.shard_grid) > 1
 
     @property
     def shard_count(self) -> int:
@@ -204,11 +226,8 @@ class Array:
     """The field's position in the schema."""
     is_mask: bool
     path: str
-
-    @property
-    def holds_statistics(self) -> bool:
-        """Whether its shards hold statistics. Only those of a unit's first array do."""
-        return self.field_number == 0 and not self.is_mask
+    holds_statistics: bool = False
+    """Whether its shards hold statistics. Only those of a unit's first array do."""
 
     @property
     def dtype(self) -> np.dtype:
@@ -251,11 +270,13 @@ def is_ome(schema: Schema, unit: Unit) -> bool:
 
 
 def unit_arrays(schema: Schema, unit: Unit) -> list[Array]:
-    arrays = []
+    arrays: list[Array] = []
     for at, (spec, encoding) in enumerate(zip(schema.fields, unit.layout.encodings, strict=True)):
+        if spec.has_dates != unit.has_dates:
+            continue
         nested = spec.role == LABEL and is_ome(schema, unit)
         path = f"{unit.path}/labels/{spec.name}/0" if nested else f"{unit.path}/{spec.name}"
-        arrays.append(Array(unit, spec, at, is_mask=False, path=path))
+        arrays.append(Array(unit, spec, at, is_mask=False, path=path, holds_statistics=not arrays))
         if encoding.masked:
             arrays.append(
                 Array(unit, spec, at, is_mask=True, path=f"{unit.path}/{spec.name}.valid")
@@ -291,6 +312,8 @@ class Provenance:
     """Whether its patient could not be compared with an earlier case's, whose files were gone."""
     crop: Grid | None = None
     """The part of the first image's grid that `--crop nonzero` kept."""
+    reference: Grid | None = None
+    """In a store with dates: the files' grid from which the case's own was made."""
 
     @property
     def unshared_size(self) -> int:
@@ -328,6 +351,8 @@ class CaseHeader:
     """For each field, a `BAND` record for each channel."""
     keypoints: np.ndarray | None = field(default=None, kw_only=True)
     """`(keypoints, axes)` indexes, for the first of the schema's keypoints or for all."""
+    date: Date | None = field(default=None, kw_only=True)
+    """Set if this is one date of a case. It then has only the fields with dates."""
 
 
 @dataclass(frozen=True)

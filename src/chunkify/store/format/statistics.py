@@ -20,6 +20,7 @@ Statistics = Mapping[str, np.ndarray]
 
 NONZERO, MEAN, M2, ZEROS, MINIMUM, MAXIMUM = range(6)
 """The columns of moments. The first three leave zeros out."""
+NO_MOMENTS = [0.0, 0.0, 0.0, 0.0, math.inf, -math.inf]
 
 CELL_EDGE = {1: 256, 2: 32, 3: 16}
 """The edge of a cell of the validity map, by the number of axes."""
@@ -173,7 +174,7 @@ def _channel_moments(field: Values, channel: int) -> tuple[list[float], np.ndarr
     if valid is not None:
         values = values[valid.reshape(-1)]
         if not values.size:
-            return [0, 0, 0, 0, math.inf, -math.inf], valid
+            return NO_MOMENTS, valid
         low, high = float(values.min()), float(values.max())
     count, mean, m2 = moments(values)
     return [count, mean, m2, values.size - count, low, high], valid

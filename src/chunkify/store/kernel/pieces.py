@@ -27,7 +27,7 @@ def write_piece(piece: Any, step: Any, target: Any, progress: Any, arguments: An
     arguments.source_steps[2] = row
     arguments.source_steps[1] = row * piece.edges[2]
     arguments.source_steps[0] = row * piece.edges[2] * piece.edges[1]
-    arguments.target = target.address + piece.window * target.window_stride
+    arguments.target = _address(step, target, piece.window)
     for axis in range(4):
         arguments.target += piece.at[axis] * target.steps[axis]
         arguments.target_steps[axis] = target.steps[axis]
@@ -44,9 +44,14 @@ def write_piece(piece: Any, step: Any, target: Any, progress: Any, arguments: An
         call_int(peek64(step.converters + 8 * piece.type_code), address_of(arguments))
 
 
+@inlined_jit
+def _address(step: Any, target: Any, window: int) -> int:
+    return target.address + window * target.window_stride + step.time * target.time_stride
+
+
 @lean_jit
 def pad(tables: Tables, request: Request, targets: np.ndarray, scratch: np.ndarray) -> None:
-    """Fill the windows that reach past their case, and start `valid` as true inside the case."""
+    """Fill missing dates, and windows that reach past their case. Start `valid` as true inside."""
     size, arguments = request.size, scratch[0]
     for window in range(len(request.cases)):
         extent = tables.extents[request.cases[window]]
@@ -56,18 +61,19 @@ def pad(tables: Tables, request: Request, targets: np.ndarray, scratch: np.ndarr
         high = min(size[0], extent[0] - z), min(size[1], extent[1] - y), min(size[2], extent[2] - x)
         for number in range(len(request.steps)):
             step = request.steps[number]
-            if step.padder and (low != (0, 0, 0) or high != whole):
+            is_missing = step.column >= 0 and request.dates[window, step.column] < 0
+            if step.padder and (is_missing or low != (0, 0, 0) or high != whole):
                 padding = step.paddings + 8 * request.cases[window]
                 arguments.fill = peek64(padding) if step.paddings else step.fill
                 _fill_box(step, targets[step.output], window, (0, 0, 0), whole, arguments)
-            if step.padder and step.is_valid:
+            if step.padder and step.is_valid and not is_missing:
                 arguments.fill = 1
                 _fill_box(step, targets[step.output], window, low, high, arguments)
 
 
 @lean_jit
 def _fill_box(step: Any, target: Any, window: int, low: Any, high: Any, arguments: Any) -> None:
-    arguments.target = target.address + window * target.window_stride
+    arguments.target = _address(step, target, window)
     arguments.target_steps[0] = target.steps[0]
     arguments.counts[0] = 1 if step.is_valid else step.channels
     for axis in range(3):

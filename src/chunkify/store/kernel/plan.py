@@ -20,7 +20,7 @@ from chunkify.store.kernel.tables import (
 )
 
 _REACH = np.dtype(
-    [("window", "i8"), ("step", "i8")]
+    [("window", "i8"), ("step", "i8"), ("case", "i8")]
     + [(name, "i8", 4) for name in ("origin", "low", "high", "first", "stop")]
 )
 """A window's corner, its part within the case, and the range of chunks that this lies in."""
@@ -50,9 +50,11 @@ def plan(tables: Tables, request: Request) -> Plan:
 def _find_reach(tables: Tables, request: Request, window: int, number: int, out: np.ndarray) -> int:
     """Fill in what one step needs for one window, and return how many chunks that is."""
     reach, step = out[0], request.steps[number]
-    case = request.cases[window]
+    case = request.dates[window, step.column] if step.has_dates else request.cases[window]
+    if case < 0:
+        return 0
     encoding = tables.encodings[tables.places[case].unit, step.field]
-    reach.window, reach.step = window, number
+    reach.window, reach.step, reach.case = window, number, case
     reach.origin[0] = reach.low[0] = step.first_channel
     reach.high[0] = step.first_channel + step.channels
     for axis in range(3):
@@ -78,7 +80,7 @@ def _add_pieces(
 ) -> int:
     """Append a piece for each chunk within reach, with its key for sorting."""
     reach = reaches[0]
-    step, case = request.steps[reach.step], request.cases[reach.window]
+    step, case = request.steps[reach.step], reach.case
     place = tables.places[case]
     unit, encoding = tables.units[place.unit], tables.encodings[place.unit, step.field]
     layer, slot = divmod(place.slot, unit.depth)  # A stack's shards come in layers of cases.

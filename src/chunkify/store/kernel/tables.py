@@ -23,7 +23,7 @@ PIECE = np.dtype(
         ("length", "i4"),
         ("step", "i4"),
         ("window", "i4"),
-        ("case", "i4"),
+        ("case", "i4"),  # A row of the index: a case, or one of its dates.
         ("type_code", "i4"),
         ("source", "i4"),  # How many values into the chunk the piece begins.
         ("at", "i4", 4),  # Its corner in the window.
@@ -40,6 +40,9 @@ STEP = np.dtype(
         ("is_mask", "i8"),
         ("is_picture", "i8"),  # Whether its values come decoded, as a `PICTURE`.
         ("output", "i8"),
+        ("column", "i8"),  # That of `Request.dates` which it is for, or -1.
+        ("has_dates", "i8"),  # Whether it reads that date. Otherwise it reads the case.
+        ("time", "i8"),  # Its place on the output's axis of dates.
         ("first_channel", "i8"),
         ("channels", "i8"),
         ("all_channels", "i8"),
@@ -65,6 +68,7 @@ TARGET = np.dtype(
     [
         ("address", "i8"),
         ("window_stride", "i8"),
+        ("time_stride", "i8"),
         ("steps", "i8", 4),  # Bytes from one channel, slice, row and value to the next.
         ("stream", "i8"),  # Whether it is too large to stay in the processor's cache.
     ]
@@ -147,6 +151,8 @@ class Request(NamedTuple):
 
     steps: np.ndarray
     cases: np.ndarray
+    dates: np.ndarray
+    """For each window, the rows of its dates. One that its case lacks is -1."""
     starts: np.ndarray
     size: np.ndarray
     limits: np.ndarray

@@ -1,4 +1,4 @@
-"""Read one box of one case."""
+"""Read one box of one case, or of one date."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def read_box(
     with first_use:
         from chunkify.store.read.reader import Reader  # It imports numba, which opening need not.
 
-    spec = index.schema.fields[field]
+    index, spec = index.rows, index.schema.fields[field]
     channels = channels or range(len(spec.channels))
     layout = index.unit_of(case).layout
     dtype, fill = np.dtype(bool), 0.0

@@ -70,7 +70,7 @@ class OpenShards:
         self._shape = int(first_shards[-1]), len(index.schema.fields), ARRAYS_A_FIELD
         shards = np.zeros(math.prod(self._shape), SHARD)
         self.tables = Tables(
-            index.places, index.extents, units, index.encodings, first_shards, shards
+            index.rows.places, index.rows.extents, units, index.encodings, first_shards, shards
         )
         self.process, self.table_bytes = os.getpid(), 0
         self.files: dict[int, ShardFile] = {}

@@ -8,7 +8,9 @@ from chunkify.store.format.statistics import valid_values
 from chunkify.store.kernel.tables import Request
 
 
-def pad(output: Output, target: np.ndarray, request: Request, shapes: np.ndarray) -> None:
+def pad(
+    output: Output, target: np.ndarray, request: Request, shapes: np.ndarray, column: int
+) -> None:
     """Fill `(windows, channels, z, y, x)` with padding, before its pieces are written."""
     starts = request.starts
     for window, case in zip(target, request.cases, strict=True):
@@ -16,6 +18,8 @@ def pad(output: Output, target: np.ndarray, request: Request, shapes: np.ndarray
     if output.op is Op.VALID:
         for window, low, high in zip(target, -starts, shapes - starts, strict=True):
             window[(0, *map(slice, np.maximum(low, 0), np.maximum(high, 0)))] = True
+        if column >= 0:
+            target[request.dates[:, column] < 0] = False
 
 
 def write_piece(

@@ -49,6 +49,7 @@ class Reader(Supplier):
         ]
         rows = [Rows.STRIDED if strided else Rows.PACKED for strided in self._strided]
         self._steps = Steps(index, outputs, rows, self.native)
+        self._date_columns = int(self._steps.table["column"].max(initial=-1)) + 1
         self._pictures = Pictures(index, self._steps.table["field"].tolist())
         if reuse and self.native and index.is_near:
             self._steps.add_caches(reuse)
@@ -58,20 +59,26 @@ class Reader(Supplier):
         cases: ArrayLike,
         starts: ArrayLike,
         arrays: Sequence[np.ndarray],
+        dates: np.ndarray | None = None,
         parts: Sequence[Part] | None = None,
     ) -> None:
-        """Fill `(windows, channels, *size)` arrays, one for each output.
+        """Fill `(windows, channels, *size)` arrays, one for each output. Some also have dates.
 
+        `dates` has a row of them for each window. Without it, the "cases" may be dates themselves.
         With `parts`, each window is of its JPEG as that part decodes it, at a smaller scale too.
         """
-        request = self._request(cases, starts, arrays[0].shape[2:])
-        missing_axes = (None,) * (3 - self.index.ndim)
-        views = [array[:, :, *missing_axes] for array in arrays]
+        ndim = self.index.ndim
+        request = self._request(cases, dates, starts, arrays[0].shape[-ndim:])
+        views = [
+            array[:, :, slice(None) if output.dates else None, *[None] * (3 - ndim)]
+            for output, array in zip(self.outputs, arrays, strict=True)
+        ]
         for group in self._pictures.groups(request.cases, parts):
+            rows = group.rows
             part = request._replace(
-                cases=request.cases[group.rows], starts=request.starts[group.rows]
+                cases=request.cases[rows], dates=request.dates[rows], starts=request.starts[rows]
             )
-            self._read_group(part, [view[group.rows] for view in views], group)
+            self._read_group(part, [view[rows] for view in views], group)
 
     def _read_group(self, request: Request, views: Sequence[np.ndarray], group: Group) -> None:
         targets = self._targets(views, request)
@@ -85,12 +92,15 @@ class Reader(Supplier):
         shards = open_shards(self.index)
         shards.run(self.index, lambda: self._decode_portably(shards, request, views, group))
 
-    def _request(self, cases: ArrayLike, starts: ArrayLike, size: Shape) -> Request:
+    def _request(
+        self, cases: ArrayLike, dates: np.ndarray | None, starts: ArrayLike, size: Shape
+    ) -> Request:
         index, cases = self.index, np.array(cases, np.int64)
         corners = np.zeros((len(cases), 3), np.int64)
         corners[:, -index.ndim :] = starts
         if len(cases) and not 0 <= cases.min() <= cases.max() < len(index):
             raise IndexError("no such case")
+        dates = self._checked_dates(cases, dates)
         for output in self.outputs:
             if output.op is Op.COPY:
                 encodings = index.encodings[index.places["unit"][cases], output.inputs[0].field]
@@ -98,19 +108,28 @@ class Reader(Supplier):
                     raise ValueError("a copy needs the stored type")
         if len(size) != index.ndim or not all(0 < n < 2**31 for n in size):
             raise ValueError(f"cannot read windows of size {size}")
-        return Request(self._steps.table, cases, corners, np.array(in_3d(size)), _NO_LIMITS)
+        return Request(self._steps.table, cases, dates, corners, np.array(in_3d(size)), _NO_LIMITS)
+
+    def _checked_dates(self, cases: np.ndarray, dates: np.ndarray | None) -> np.ndarray:
+        rows = np.ascontiguousarray(cases[:, None] if dates is None else dates, np.int64)
+        if self._date_columns:
+            first, stop = self.index.first_dates[[0, -1]]
+            are_dates = ((rows == -1) | ((first <= rows) & (rows < stop))).all()
+            if not are_dates or len(rows) != len(cases) or rows.shape[1] < self._date_columns:
+                raise IndexError("no such date")
+        return rows
 
     def _targets(self, views: Sequence[np.ndarray], request: Request) -> np.ndarray:
         rows, size = [], request.size.tolist()
         for output, strided, view in zip(self.outputs, self._strided, views, strict=True):
             address, read_only = view.__array_interface__["data"]
             packed = strided or size[-1] == 1 or view.strides[-1] == view.itemsize
-            shape = (len(request.cases), output.channels, *size)
+            shape = (len(request.cases), output.channels, max(output.dates, 1), *size)
             if view.shape != shape or view.dtype != output.dtype or read_only or not packed:
                 raise ValueError("an array does not fit its output")
-            window, channel, *spatial = view.strides
+            window, channel, time, *spatial = view.strides
             channel = 0 if output.op is Op.VALID else channel  # All channels share one `valid`.
-            rows.append((address, window, (channel, *spatial), view.nbytes >= STREAM_BYTES))
+            rows.append((address, window, time, (channel, *spatial), view.nbytes >= STREAM_BYTES))
         return np.array(rows, TARGET)
 
     def _decode_portably(
@@ -119,21 +138,23 @@ class Reader(Supplier):
         [(pieces, order)] = self.plans(shards, [request])
         fetched = fetch(shards, pieces)
         shapes = self.index.extents[request.cases]
-        for output, view in zip(self.outputs, views, strict=True):
-            portable.pad(output, view, request, shapes)
-        for step, (number, source, _) in zip(
-            self._steps.table, self._steps.contributions, strict=True
-        ):
+        steps = list(zip(self._steps.table, self._steps.contributions, strict=True))
+        targets = [views[part.output][:, :, step["time"]] for step, part in steps]
+        for (step, (number, source, _, pads)), target in zip(steps, targets, strict=True):
+            output = self.outputs[number]
+            if pads:
+                portable.pad(output, target, request, shapes, step["column"])
             for window, by_field in enumerate(group.pictures if step["is_picture"] else ()):
-                pixels, output = by_field[source.field], self.outputs[number]
-                portable.write_picture(pixels, request, window, output, source, views[number])
+                pixels = by_field[source.field]
+                portable.write_picture(pixels, request, window, output, source, target)
         current, chunk = None, np.empty(0)
         for at, piece in zip(order, pieces[order], strict=True):
             key = piece["shard"], piece["case"], piece["chunk"]
             if key != current:
                 current, chunk = key, self._portable_chunk(piece, fetched, at)
-            number, source, is_mask = self._steps.contributions[piece["step"]]
-            portable.write_piece(piece, chunk, self.outputs[number], source, is_mask, views[number])
+            number, source, is_mask, _ = self._steps.contributions[piece["step"]]
+            output, target = self.outputs[number], targets[piece["step"]]
+            portable.write_piece(piece, chunk, output, source, is_mask, target)
 
     def _portable_chunk(self, piece: np.void, fetched: Fetched, at: int) -> np.ndarray:
         dtype, count = DTYPES[piece["type_code"]], math.prod(piece["edges"].tolist())

@@ -1,6 +1,7 @@
 """Describe a list of outputs to the kernel, as its table of steps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from chunkify.runtime.sizes import MIB
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import PARAMETERS, Input, Op, Output, Rows, bits_of
 from chunkify.store.format.schema import DTYPES, ITEMSIZES
+from chunkify.store.format.series import parameters_by_row
 from chunkify.store.kernel.converters import converter
 from chunkify.store.kernel.decode import CACHE_HEADER
 from chunkify.store.kernel.tables import STEP
@@ -22,7 +24,10 @@ class Contribution(NamedTuple):
 
     output: int
     source: Input
+    """Its parameters are by row."""
     is_mask: bool
+    pads: bool
+    """Whether it writes its output's padding."""
 
 
 class Steps:
@@ -36,57 +41,71 @@ class Steps:
     ) -> None:
         self._index = index
         self._memory: list[np.ndarray] = []
-        self.contributions = []
-        for number, output in enumerate(outputs):
-            for source in output.inputs:
-                self.contributions.append(Contribution(number, source, is_mask=False))
-                if output.op is not Op.COPY and index.encodings["masked"][:, source.field].any():
-                    self.contributions.append(Contribution(number, source, is_mask=True))
-        self.table = np.zeros(len(self.contributions), STEP)
-        for step, contribution in zip(self.table, self.contributions, strict=True):
-            self._describe_source(step, contribution)
+        single = [
+            contribution
+            for number, output in enumerate(outputs)
+            for contribution in self._contributions(number, output)
+        ]
+        table = np.zeros(len(single), STEP)
+        for step, contribution in zip(table, single, strict=True):
+            output = outputs[contribution.output]
+            self._describe_source(step, contribution, output)
             if native:
-                self._describe_conversion(
-                    step, contribution, outputs[contribution.output], rows[contribution.output]
-                )
+                self._describe_conversion(step, contribution, output, rows[contribution.output])
+        counts = [max(outputs[contribution.output].dates, 1) for contribution in single]
+        self.table = np.repeat(table, counts)  # A step for each date.
+        self.table["time"] = np.concatenate([np.arange(0), *map(np.arange, counts)])
+        self.table["column"] += self.table["time"]
+        self.contributions = [single[at] for at in np.repeat(np.arange(len(single)), counts)]
 
     def add_caches(self, size: Shape) -> None:
         """Keep decoded chunks for as long as a sweep of such windows along the first axis needs."""
         index, axis = self._index, 3 - len(size)
         chunked = self.table[self.table["is_picture"] == 0]
         for field, is_mask in set(chunked[["field", "is_mask"]].tolist()):
-            encodings = index.encodings[:, field]
+            holders = index.units_with(index.schema.fields[field])
+            encodings, units = index.encodings[holders, field], index.units[holders]
             channels, edges = encodings["chunk"][:, 0], encodings["chunk"][:, 1:]
             chunk_bytes = encodings["chunk"].prod(axis=1) * np.take(
                 ITEMSIZES, encodings["type_code"]
             )
             slot_bytes = CACHE_HEADER + round_up(int(chunk_bytes.max()), 64)
-            across = round_up(index.units["extent"], index.units["shard"]) // edges
+            across = round_up(units["extent"], units["shard"]) // edges
             across[:, axis] = np.minimum(across[:, axis], 4 * size[0] // edges[:, axis] + 2)
             chunks = across.prod(axis=1) * ceil_div(
                 len(index.schema.fields[field].channels), channels
             )
-            slots = min(int(chunks.max()), _CACHE_BYTES // slot_bytes)
-            if slots:
-                rows = (self.table["field"] == field) & (self.table["is_mask"] == is_mask)
+            rows = (self.table["field"] == field) & (self.table["is_mask"] == is_mask)
+            dates = int(self.table["time"][rows].max()) + 1
+            if slots := min(int(chunks.max()) * dates, _CACHE_BYTES // slot_bytes):
                 self.table["cache"][rows] = self._keep(np.zeros(slots * slot_bytes // 8, np.int64))
                 self.table["cache_slots"][rows], self.table["cache_bytes"][rows] = slots, slot_bytes
 
-    def _describe_source(self, step: np.void, contribution: Contribution) -> None:
+    def _contributions(self, number: int, output: Output) -> Iterator[Contribution]:
+        index = self._index
+        for given in output.inputs:
+            spec = index.schema.fields[given.field]
+            shape, channels = (len(index), len(spec.channels)), given.channels
+            is_sound = (given.parameters.shape, given.parameters.dtype) == (shape, PARAMETERS)
+            if not (is_sound and 0 <= channels.start < channels.stop <= len(spec.channels)):
+                raise ValueError("an input does not fit its field")
+            source = replace(given, parameters=parameters_by_row(index, spec, given.parameters))
+            yield Contribution(number, source, is_mask=False, pads=given is output.inputs[0])
+            if output.op is not Op.COPY and index.encodings["masked"][:, source.field].any():
+                yield Contribution(number, source, is_mask=True, pads=False)
+
+    def _describe_source(self, step: np.void, contribution: Contribution, output: Output) -> None:
         source = contribution.source
-        total = len(self._index.schema.fields[source.field].channels)
-        if (source.parameters.shape, source.parameters.dtype) != (
-            (len(self._index), total),
-            PARAMETERS,
-        ) or not 0 <= source.channels.start < source.channels.stop <= total:
-            raise ValueError("an input does not fit its field")
+        spec = self._index.schema.fields[source.field]
+        step["has_dates"] = spec.has_dates
+        step["column"] = output.column if spec.has_dates or output.dates else -1
         step["field"], step["is_mask"], step["output"] = (
             source.field,
             contribution.is_mask,
             contribution.output,
         )
         step["first_channel"], step["channels"] = source.channels.start, len(source.channels)
-        step["all_channels"] = total
+        step["all_channels"] = len(spec.channels)
         step["is_picture"] = (
             self._index.schema.holds_jpegs(source.field) and not contribution.is_mask
         )
@@ -100,7 +119,7 @@ class Steps:
         step["is_valid"], step["itemsize"] = output.op is Op.VALID, output.dtype.itemsize
         if contribution.is_mask:
             return
-        if contribution.source is output.inputs[0]:
+        if contribution.pads:
             word = np.dtype(f"u{output.dtype.itemsize}")
             step["padder"] = converter(Op.FILL, word, word, False, False, rows)
         if output.paddings is not None:

@@ -37,6 +37,8 @@ def collect_unit(storage: Storage, schema: Schema, unit: Unit) -> tuple[list[byt
 
 
 def _merged(parts: list[bytes]) -> bytes:
+    if not parts:  # A case all of whose fields have dates.
+        return pack({})
     if len(parts) == 1 or not all(parts):
         return parts[0] if all(parts) else b""
     return pack(merge([Packed(part) for part in parts], CASE_SAMPLES))

@@ -13,16 +13,19 @@ from chunkify.geometry.grids import Grid
 from chunkify.store.format.history import History
 from chunkify.store.format.inputs import Inputs
 from chunkify.store.format.packing import pack, ragged
-from chunkify.store.format.records import ENCODING, PLACE, UNIT, as_plain, in_3d
+from chunkify.store.format.records import BAND, ENCODING, PLACE, UNIT, as_plain, in_3d
 from chunkify.store.format.schema import (
     DTYPES,
     JPEG,
     CaseRecord,
     Encoding,
+    FieldSpec,
     Provenance,
     Schema,
     Unit,
 )
+from chunkify.store.format.series import pooled_dates
+from chunkify.store.format.statistics import NO_MOMENTS
 
 _SELDOM_USED = (
     "member",
@@ -33,6 +36,7 @@ _SELDOM_USED = (
     "patient",
     "is_unmatched",
     "crop",
+    "reference",
 )
 
 
@@ -44,6 +48,10 @@ def encode_index(
     inputs: Inputs,
 ) -> tuple[str, bytes]:
     """Return an index's revision and bytes. `sizes` has each unit's bytes on disk, by its path."""
+    cases = [record for record in records if not record.date]
+    case_numbers = {record.name: number for number, record in enumerate(cases)}
+    dates = {(case_numbers[r.date.case], r.date.time): r for r in records if r.date}
+    records = [*cases, *(dates[key] for key in sorted(dates))]
     units = list({record.unit.path: record.unit for record in records}.values())
     numbers = {unit.path: number for number, unit in enumerate(units)}
     systems: dict[str | None, int] = {}
@@ -56,14 +64,14 @@ def encode_index(
     def provenance_json(provenance: Provenance) -> dict[str, Any]:
         grids = {name: grid_json(grid) for name, grid in provenance.grids.items()}
         used = {key: v for key, v in vars(provenance).items() if v or key not in _SELDOM_USED}
-        crop = {"crop": grid_json(provenance.crop)} if provenance.crop else {}
-        return used | {"grids": grids} | crop
+        single = {key: grid_json(grid) for key, grid in used.items() if isinstance(grid, Grid)}
+        return used | {"grids": grids} | single
 
     def texts(name: str, values: Sequence[object]) -> dict[str, np.ndarray]:
         return ragged(name, [json.dumps(value).encode() for value in values])
 
     columns = {
-        "names": np.frombuffer(json.dumps([r.name for r in records]).encode(), np.uint8),
+        "names": np.frombuffer(json.dumps([r.name for r in cases]).encode(), np.uint8),
         "places": _integers([(numbers[r.unit.path], r.slot) for r in records], PLACE),
         **texts("grids", [grid_json(record.grid) for record in records]),
         **texts("attrs", [record.attrs for record in records]),
@@ -77,13 +85,11 @@ def encode_index(
         ),
     }
     for spec in schema.fields:
-        totals = [record.totals[spec.name] for record in records]
-        bands = np.stack([record.bands[spec.name] for record in records])
-        columns[f"{spec.name}/bands"] = as_plain(bands, "<f8")
-        if spec.role.holds_classes:
-            columns |= ragged(f"{spec.name}/classes", totals)
-        else:
-            columns[f"{spec.name}/moments"] = np.stack(totals)
+        columns |= _field_columns(spec, records)
+    if dates:
+        columns["dates"] = np.array(sorted(dates), "<i8")
+        timeless = np.empty(0, "<i8")
+        columns |= ragged("slot times", [timeless if u.times is None else u.times for u in units])
     if any(unit.shapes is not None for unit in units):
         none = np.empty((0, len(schema.patch)), "<i8")
         columns |= ragged("slot shapes", [none if u.shapes is None else u.shapes for u in units])
@@ -93,7 +99,7 @@ def encode_index(
         for key in (f"{spec.name}/jpeg" for spec in schema.images):
             columns[key] = np.stack([record.totals[key] for record in records])
     if schema.keypoints:
-        columns["keypoints"] = _keypoints(schema, records)
+        columns["keypoints"] = _keypoints(schema, cases)
     header = {
         "schema": schema.to_json(),
         "history": history.to_json(),
@@ -102,6 +108,25 @@ def encode_index(
     }
     data = pack({"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **columns})
     return hashlib.blake2b(data, digest_size=12).hexdigest(), data
+
+
+def _field_columns(spec: FieldSpec, records: Sequence[CaseRecord]) -> dict[str, np.ndarray]:
+    """Return a field's bands and totals. A row whose unit lacks the field has blank ones."""
+    name, width = spec.name, len(spec.channels)
+    no_bands = np.array([(np.nan, 1, 0)] * width, BAND)
+    nothing = np.empty((0, 2), "<i8") if spec.role.holds_classes else np.array([NO_MOMENTS] * width)
+    bands = np.stack([record.bands.get(name, no_bands) for record in records])
+    totals = [record.totals.get(name, nothing) for record in records]
+    dates: dict[str, list[int]] = {}
+    for row, record in enumerate(records if spec.has_dates else ()):
+        if record.date:
+            dates.setdefault(record.date.case, []).append(row)
+    for case, rows in enumerate(dates.values()):
+        bands[case], totals[case] = pooled_dates(bands[rows], np.stack([totals[n] for n in rows]))
+    columns = {f"{name}/bands": as_plain(bands, "<f8")}
+    if spec.role.holds_classes:
+        return columns | ragged(f"{name}/classes", totals)
+    return columns | {f"{name}/moments": np.stack(totals)}
 
 
 def _keypoints(schema: Schema, records: Sequence[CaseRecord]) -> np.ndarray:

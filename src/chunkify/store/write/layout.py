@@ -21,6 +21,8 @@ from chunkify.geometry.boxes import (
 from chunkify.runtime.sizes import MIB, format_size
 from chunkify.store.format.schema import Encoding, Layout
 
+ELSEWHERE = np.dtype("u1"), 0, False
+"""Stands for a field that other units hold."""
 MAX_CHUNK_BYTES = 256 * MIB
 MAX_SHARD_BYTES = 2048 * MIB  # Offsets within a shard are kept in 32 bits.
 MAX_SHARD_CHUNKS = 1 << 22
@@ -64,7 +66,7 @@ class LayoutRequest:
     shape: Shape
     patch: Patch
     fields: tuple[tuple[np.dtype, int, bool], ...]
-    """Each field's type, number of channels, and whether it has a mask."""
+    """Each field's type, number of channels, and whether it has a mask; or else `ELSEWHERE`."""
     order: Shape
     """The source's axes from slowest to fastest."""
     block: Shape
@@ -79,6 +81,8 @@ class LayoutRequest:
     """In a stack, the share of `shape` that an average case takes."""
     jpegs: tuple[JpegSize | None, ...] = ()
     """For each field, if any are stored as JPEGs."""
+    has_dates: bool = False
+    """Whether a stack is of dates, which may be too large for a shard."""
 
     @property
     def voxel_bytes(self) -> int:
@@ -94,8 +98,8 @@ def plan_layout(request: LayoutRequest, stack: int = 0) -> Layout:
     jpegs = request.jpegs or (None,) * len(request.fields)
     chunks_per_voxel = voxel_bytes = 0.0
     for (dtype, channels, masked), jpeg in zip(request.fields, jpegs, strict=True):
-        if jpeg and not masked:
-            chunks = (channels, *step)  # No array has them.
+        if (jpeg and not masked) or not channels:
+            chunks = (channels or 1, *step)  # No array has them.
         else:
             chunks = _plan_chunks(request, dtype.itemsize, channels, step)
             chunks_per_voxel = max(chunks_per_voxel, channels / math.prod(chunks))
@@ -103,15 +107,18 @@ def plan_layout(request: LayoutRequest, stack: int = 0) -> Layout:
         step = tuple(map(math.lcm, step, chunks[1:]))
         voxel_bytes += (masked + (0 if jpeg else dtype.itemsize)) * channels * request.filled
         voxel_bytes += jpeg.usual / math.prod(shape) if jpeg else 0
+    if not voxel_bytes:
+        return Layout(shape, shape, tuple(encodings), max(1, min(stack, _STACK_DEPTH)))
     voxels = int(min(_SHARD_BYTES / voxel_bytes, _SHARD_CHUNKS / (chunks_per_voxel or 1e-9)))
     voxels = min(voxels, request.most_voxels or voxels)
     if request.shards:
         shard = _round_up(resolve(request.shards, shape), step)
-    elif stack:
+    elif stack and not (request.has_dates and math.prod(shape) > voxels):
         shard = _round_up(shape, step)
     else:
         shard = _plan_shard(request, step, voxels)
     depth = max(1, min(stack, _STACK_DEPTH, voxels // math.prod(shard)))
+    depth = 1 if any(edge < n for edge, n in zip(shard, shape, strict=True)) else depth
     size = math.prod(shard) * request.voxel_bytes
     largest = size - sum(
         math.prod(shard) * field[1] - jpeg.most

@@ -46,8 +46,9 @@ class ShardFiles:
         """Write a case from each slab's box and fields. If they raise, it counts as blank."""
         parts = []
         for box, fields in slabs:
+            by_name = {field.spec.name: field for field in fields}
             for array, writer in self._writers:
-                field = fields[array.field_number]
+                field = by_name[array.field.name]
                 if array.jpeg and field.jpeg:
                     writer.add_bytes(slot, field.jpeg.data)
                 else:

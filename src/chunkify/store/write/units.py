@@ -44,11 +44,16 @@ class UnitCases(NamedTuple):
 def group_into_units(members: Sequence[Member], may_stack: bool, salt: str) -> list[UnitCases]:
     """Group cases into units, named by a digest of what decides their bytes so reruns find them."""
     groups: dict[tuple[object, bool], list[Member]] = {}
+    series: dict[tuple[str, object], list[Member]] = {}
     for member in members:
         request = member.request
+        if date := member.header.date:
+            types = tuple(dtype for dtype, _, _ in request.fields)
+            series.setdefault((date.case, types), []).append(member)
+            continue
         is_small = math.prod(request.shape) * request.voxel_bytes <= STACKED_CASE_BYTES
         groups.setdefault((request.fields, is_small or bool(request.jpegs)), []).append(member)
-    units = []
+    units = [_unit(dates, _for_dates(dates), salt, stacked=True) for dates in series.values()]
     for (_, may_share), group in groups.items():
         are_jpegs = bool(group[0].request.jpegs)  # Their array always has an axis of cases.
         shares = may_stack and may_share and (are_jpegs or len(group) >= STACK_FROM)
@@ -75,6 +80,13 @@ def _of_like_shapes(members: list[Member]) -> list[list[Member]]:
         else:
             group += alike
     return groups
+
+
+def _for_dates(members: list[Member]) -> LayoutRequest:
+    """Return the request of a stack of dates. A field has a mask if any date needs one."""
+    fields = zip(*(member.request.fields for member in members), strict=True)
+    masked = tuple(max(dates, key=lambda field: field[2]) for dates in fields)
+    return replace(members[0].request, fields=masked, has_dates=True)
 
 
 def _for_all(members: list[Member]) -> LayoutRequest:
@@ -122,10 +134,13 @@ def _unit(members: list[Member], request: LayoutRequest, salt: str, stacked: boo
     ]
     encodings += [field.jpeg for field in layout.encodings if field.jpeg]
     token = digest(salt, contents, layout.shape, layout.shard, layout.depth, encodings)
-    prefix = "stacks/" if stacked else f"cases/{_folder(headers[0].name)}."
+    dates = [header.date for header in headers if header.date]
+    case = dates[0].case if dates else headers[0].name
+    prefix = "stacks/" if stacked and not dates else f"cases/{_folder(case)}."
+    times = np.array([date.time for date in dates], "<i8") if dates else None
     shapes = np.array([member.request.shape for member in members], "<i8")
     differing = shapes if (shapes != layout.shape).any() else None
-    unit = Unit(prefix + token[:TOKEN_DIGITS], token, layout, len(headers), differing)
+    unit = Unit(prefix + token[:TOKEN_DIGITS], token, layout, len(headers), differing, times)
     return UnitCases(unit, headers)
 
 
@@ -152,7 +167,7 @@ def _record(schema: Schema, new: UnitCases, slot: int, statistics: Packed) -> Ca
         spec.name: statistics[f"{spec.name}/classes"][:, :2]  # Without the positions kept.
         if spec.role.holds_classes
         else statistics[f"{spec.name}/moments"]
-        for spec in schema.fields
+        for spec in schema.fields_of(new.unit)
     }
     totals |= {key: statistics[key] for key in statistics if key.endswith("/jpeg")}
     return CaseRecord(**vars(new.headers[slot]), unit=new.unit, slot=slot, totals=totals)
