@@ -53,12 +53,24 @@ def _small_cache() -> Iterator[None]:
 
 @contextlib.contextmanager
 def gdal_settings() -> Iterator[None]:
+    """Apply our settings. One thread's blocks may end in any order, which rasterio's may not."""
     import rasterio
 
     # catch_warnings is not safe in threads, and a raster without a position is ordinary here.
     warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
-    with _small_cache(), rasterio.Env(**_SETTINGS):
+    state = vars(_thread)
+    if not state.get("blocks"):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_small_cache())
+            stack.enter_context(rasterio.Env(**_SETTINGS))
+            state["settings"] = stack.pop_all()
+    state["blocks"] = state.get("blocks", 0) + 1
+    try:
         yield
+    finally:
+        state["blocks"] -= 1
+        if not state["blocks"]:
+            state["settings"].close()
 
 
 def gdal_name(path: str) -> str:

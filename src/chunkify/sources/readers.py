@@ -1,7 +1,7 @@
 """The table of formats, which says what reads a file, and which files are not sources at all."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from chunkify.errors import SourceError
@@ -22,7 +22,8 @@ from chunkify.sources.formats.raster import inspect_raster
 from chunkify.sources.formats.tiff import inspect_tiff
 from chunkify.sources.formats.vectors import VECTOR_SUFFIXES, inspect_vectors, is_vectors
 from chunkify.sources.formats.zarr import inspect_zarr, is_zarr
-from chunkify.sources.source import Content, Source, blaming, given_options
+from chunkify.sources.ops.dates import channels_as_dates
+from chunkify.sources.source import Content, MultiCase, Source, blaming, given_options
 from chunkify.sources.stamps import stamps_of
 from chunkify.spec.rules import FieldRules
 
@@ -32,8 +33,8 @@ _RASTERS = (
     *(".hgt", ".bil", ".bsq", ".bip", ".pgm", ".ppm", ".pbm", ".pnm"),
 )
 _MRC = (".mrc.gz", ".mrc.bz2", ".map.gz", ".mrc", ".mrcs", ".rec")
-READER_OPTIONS = ("array", "channel_axis", "case_axis", "series", "alpha", "burn")
-_AXES = ("channel_axis", "case_axis")
+READER_OPTIONS = ("array", "channel_axis", "case_axis", "time_axis", "series", "alpha", "burn")
+_AXES = ("channel_axis", "case_axis", "time_axis")
 _SIDECARS = (
     *(".xml", ".ovr", ".msk", ".aux", ".prj", ".wld", ".tfw", ".tifw", ".pgw", ".jgw", ".j2w"),
     *(
@@ -140,8 +141,22 @@ def inspect(path: str, rules: FieldRules) -> Content:
         stamps += stamps_of(file for file in content.origin.files if file not in stamped)
     if isinstance(content, Source) and rules.turns_pictures and content.origin.orientation != 1:
         content = upright(content)
-    ignored = given_options(rules, (name for name in READER_OPTIONS if name not in chosen.takes))
+    takes = (*chosen.takes, "time_axis")
+    if rules.time_axis is not None:
+        content = _with_dates(content, rules.time_axis, "time_axis" in chosen.takes)
+    ignored = given_options(rules, (name for name in READER_OPTIONS if name not in takes))
     return content.noting(stamps=stamps, ignored=content.origin.ignored + ignored)
+
+
+def _with_dates(content: Content, axis: int | str, is_array: bool) -> Content:
+    """Take a volume's fourth axis for dates; and a raster's bands, if `--time-axis` says so."""
+    if isinstance(content, MultiCase) and not is_array:
+        members = {name: _with_dates(one, axis, is_array) for name, one in content.members.items()}
+        return replace(content, members=members)  # type: ignore[arg-type]
+    if not isinstance(content, Source) or content.dates or len(content.bands) == 1:
+        return content
+    is_meant = axis in ("band", 0) if content.grid.kind == "raster" else not is_array
+    return channels_as_dates(content) if is_meant else content
 
 
 def inspect_array(name: str, array: Any, rules: FieldRules) -> Content:

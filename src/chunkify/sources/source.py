@@ -89,8 +89,15 @@ class Cancelled(BaseException):
 class Workspace(contextlib.ExitStack):
     """The open files of one task, and where it may spill."""
 
-    def __init__(self, scratch: str | None = None, stop: threading.Event | None = None) -> None:
+    def __init__(
+        self,
+        scratch: str | None = None,
+        stop: threading.Event | None = None,
+        kept: dict[int, Any] | None = None,
+    ) -> None:
         super().__init__()
+        self.kept = kept
+        """Where a reader may leave what the next dates need, if those are read next."""
         self.scratch, self._stop = scratch, stop
         self.final_checks: list[Callable[[], None]] = []
 
@@ -180,6 +187,18 @@ class Content:
 
 
 @dataclass(frozen=True, eq=False)
+class Dates:
+    """A file's axis of dates."""
+
+    positions: Mapping[int, int]
+    """The place of each time on that axis."""
+    open: Callable[[int, Workspace], Read]
+    """Opens the date at a position."""
+    bands: tuple[Band, ...] = ()
+    """That of each position, if the dates were a raster's bands."""
+
+
+@dataclass(frozen=True, eq=False)
 class Source(Content):
     """Pixels on a grid, and the way to read them."""
 
@@ -204,6 +223,8 @@ class Source(Content):
     class_names: dict[int, str] = field(default_factory=dict)
     jpeg_opener: object = None
     """For a JPEG file, the `open` that gives its pixels. Whatever changes them replaces `open`."""
+    dates: Dates | None = None
+    """If the file has several. The rest then describes its first."""
 
     @property
     def is_intact_jpeg(self) -> bool:

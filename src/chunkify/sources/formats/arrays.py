@@ -1,4 +1,4 @@
-"""Anything that can be sliced, as a source: which axes are space, channels and cases."""
+"""Anything that can be sliced, as a source: which axes are space, channels, dates and cases."""
 
 import functools
 import math
@@ -12,11 +12,18 @@ from chunkify.errors import SourceError, listing, suggestion
 from chunkify.geometry.boxes import Box, Shape, format_shape, round_up
 from chunkify.geometry.grids import Grid, same_grid
 from chunkify.runtime.sizes import MIB
-from chunkify.sources.ops.combine import stack
+from chunkify.sources.ops.dates import (
+    OpenRun,
+    open_in_runs,
+    positions_of,
+    run_length,
+    stacked_dates,
+)
 from chunkify.sources.source import (
     MOST_CASES,
     MOST_CHANNELS,
     Band,
+    Dates,
     MultiCase,
     Origin,
     Read,
@@ -69,12 +76,16 @@ class ArrayHeader:
     backwards: tuple[int, ...] = ()
     """The axes that are read from their end, if they lie in space."""
     has_coordinates: bool = False
+    time_axis: int | None = None
+    """The axis that `--time-axis` names, if it does so by a name that only coordinates know."""
+    times: tuple[int, ...] = ()
 
 
 class Axes(NamedTuple):
-    """Which axes of a file count cases, are channels, and lie in space."""
+    """Which axes of a file count cases and dates, are channels, and lie in space."""
 
     case: int | None
+    time: int | None
     channels: tuple[int, ...]
     space: tuple[int, ...]
 
@@ -107,8 +118,8 @@ def array_source(header: ArrayHeader, rules: FieldRules) -> Source | MultiCase:
         grid,
         dtype,
         tuple(replace(header.band, name=name) for name in names),
-        functools.partial(_open, header, axes, held, 0),
-        sequential=header.is_stream and axes.case is None,
+        functools.partial(_open, header, axes, held, 0, range(1)),
+        sequential=header.is_stream and axes.case is None and axes.time is None,
         memory=(held * row if held > 1 else 0) + 2 * math.prod(chunks) * dtype.itemsize,
         origin=Origin(
             files=header.files,
@@ -117,10 +128,46 @@ def array_source(header: ArrayHeader, rules: FieldRules) -> Source | MultiCase:
             is_flipped=header.has_coordinates and not set(axes.space).isdisjoint(header.backwards),
         ),
     )
+    run, positions = 1, {}
+    if axes.time is not None:
+        check_count(path, shape[axes.time], MOST_CASES, "dates")
+        run = run_length(chunks[axes.time], source.nbytes)
+        positions = positions_of(path, header.times or range(shape[axes.time]))
+        source = replace(source, memory=source.memory + run * source.nbytes)
+    of_case = functools.partial(_of_case, source, header, axes, held, positions, run)
     if axes.case is None:
-        return source
-    opener = functools.partial(_open, header, axes, held)
-    return MultiCase(path, _Cases(source, shape[axes.case], opener), origin=source.origin)
+        return of_case(0)
+    return MultiCase(path, _Cases(shape[axes.case], of_case), origin=source.origin)
+
+
+def _of_case(
+    first: Source,
+    header: ArrayHeader,
+    axes: Axes,
+    held: int,
+    positions: Mapping[int, int],
+    run: int,
+    case: int,
+) -> Source:
+    opener = functools.partial(_open, header, axes, held, case)
+    dates = Dates(
+        positions, functools.partial(_open_date, opener, header, case, len(positions), run)
+    )
+    return replace(
+        first, open=functools.partial(opener, range(1)), dates=dates if positions else None
+    )
+
+
+def _open_date(
+    opener: OpenRun,
+    header: ArrayHeader,
+    case: int,
+    count: int,
+    run: int,
+    position: int,
+    workspace: Workspace,
+) -> Read:
+    return open_in_runs(opener, (id(header), case), range(count), run, position, workspace)
 
 
 def letters_of(dimensions: Iterable[object]) -> str:
@@ -179,7 +226,7 @@ def _extent(content: Source | MultiCase) -> tuple[Shape, int | None]:
 
 
 def _stacked(arrays: Mapping[str, Source]) -> Source:
-    return stack([_named(name, source) for name, source in arrays.items()])
+    return stacked_dates([_named(name, source) for name, source in arrays.items()])
 
 
 def _named(name: str, source: Source) -> Source:
@@ -191,8 +238,8 @@ def _named(name: str, source: Source) -> Source:
 class _Cases(Mapping[str, Source]):
     """An array's cases, named by their index. Each is made when it is asked for."""
 
-    def __init__(self, first: Source, count: int, opener: Callable[..., Read]) -> None:
-        self._first, self._count, self._opener = first, count, opener
+    def __init__(self, count: int, of_case: Callable[[int], Source]) -> None:
+        self._count, self._of_case = count, of_case
 
     def __len__(self) -> int:
         return self._count
@@ -203,7 +250,7 @@ class _Cases(Mapping[str, Source]):
     def __getitem__(self, name: str) -> Source:
         if not name.isdecimal() or int(name) >= self._count:
             raise KeyError(name)
-        return replace(self._first, open=functools.partial(self._opener, int(name)))
+        return self._of_case(int(name))
 
 
 class _Joined(Mapping[str, Source]):
@@ -225,7 +272,8 @@ def axes_of(header: ArrayHeader, rules: FieldRules) -> Axes:
     path, shape, count = header.path, header.shape, len(header.shape)
     letters = header.letters or UNKNOWN * count
     case, channel = _named_axes(header, rules)
-    rest = [axis for axis in range(count) if axis not in (case, channel)]
+    time = _time_axis(header, rules, (case, channel))
+    rest = [axis for axis in range(count) if axis not in (case, channel, time)]
     space = [axis for axis in rest if letters[axis] in SPACE + UNKNOWN]
     others = [
         axis
@@ -240,18 +288,19 @@ def axes_of(header: ArrayHeader, rules: FieldRules) -> Axes:
     if len(space) > (rules.spatial_axes or 3):
         raise SourceError(
             f"{path} has the shape {format_shape(header.shape)}, with more axes than the patch. "
-            "Name an axis of channels with --channel-axis N, or one of cases with --case-axis N."
+            "Name an axis of channels with --channel-axis N, one of cases with --case-axis N, or "
+            "one of dates with --time-axis N."
         )
     named = {letters[axis] for axis in space}
     if named <= set(SPACE) or ({"y", "x"} <= named and not rules.has_early_defaults):
         space.sort(key=lambda axis: SPACE.find(letters[axis]))
-    channels = tuple(axis for axis in range(count) if axis != case and axis not in space)
+    channels = tuple(axis for axis in range(count) if axis not in (case, time, *space))
     checked_shape(path, tuple(shape[axis] for axis in space))
     if not math.prod(shape):
         raise SourceError(f"{path} has the shape {format_shape(shape)}, so it holds nothing.")
     check_count(path, math.prod(shape[axis] for axis in channels), MOST_CHANNELS, "channels")
     check_count(path, 1 if case is None else shape[case], MOST_CASES, "cases")
-    return Axes(case, channels, tuple(space))
+    return Axes(case, time, channels, tuple(space))
 
 
 def _named_axes(header: ArrayHeader, rules: FieldRules) -> tuple[int | None, int | None]:
@@ -277,6 +326,26 @@ def _named_axes(header: ArrayHeader, rules: FieldRules) -> tuple[int | None, int
     return case, channel
 
 
+def _time_axis(header: ArrayHeader, rules: FieldRules, taken: tuple[int | None, ...]) -> int | None:
+    """Return the axis of dates. An array that lacks it, such as a height map, has no dates."""
+    given, count = rules.time_axis, len(header.shape)
+    axis = header.time_axis
+    if axis is None and letters_of([given]) == "t" and "t" in header.letters:
+        axis = header.letters.index("t")
+    elif isinstance(given, int):
+        others = count - sum(axis is not None for axis in taken)
+        if not -count <= given < count:
+            raise SourceError(f"{header.path} has no axis {given}. Correct --time-axis.")
+        is_spare = others > (rules.spatial_axes or 1)
+        is_spatial = (header.letters or UNKNOWN * count)[given] in "yx"
+        axis = given % count if is_spare and not is_spatial else None
+    if axis is not None and axis in taken:
+        raise SourceError(
+            f"--time-axis is the axis of cases or channels of {header.path}. Change one."
+        )
+    return axis
+
+
 def _is_spare(shape: Shape, rules: FieldRules) -> bool:
     """Return whether a label has the images' channel axis too, with a length of 1."""
     axis, others = rules.channel_axis, len(shape) - (rules.case_axis is not None)
@@ -288,18 +357,21 @@ def _is_spare(shape: Shape, rules: FieldRules) -> bool:
     )
 
 
-def _open(header: ArrayHeader, axes: Axes, held: int, case: int, workspace: Workspace) -> Read:
+def _open(
+    header: ArrayHeader, axes: Axes, held: int, case: int, dates: range, workspace: Workspace
+) -> Read:
     """Read whole chunks along the first axis, and keep the rest for the next slab."""
     with blaming(header.path):
         values = header.open(workspace)
     dtype = stored_dtype(header.path, header.dtype)
     sizes = [header.shape[axis] for axis in axes.space]
     steps = [-1 if axis in header.backwards else 1 for axis in axes.space]
-    lead = () if axes.case is None else (axes.case,)
+    leads = (axes.case, slice(case, case + 1)), (axes.time, slice(dates.start, dates.stop))
+    lead = {axis: part for axis, part in leads if axis is not None}
     kept: dict[tuple[int, ...], np.ndarray] = {}
 
     def load(box: Box) -> np.ndarray:
-        parts = dict(zip(axes.space, box, strict=True)) | dict.fromkeys(lead, slice(case, case + 1))
+        parts = dict(zip(axes.space, box, strict=True)) | lead
         wanted = tuple(parts.get(axis, slice(0, n)) for axis, n in enumerate(header.shape))
         with blaming(header.path):
             data = np.asarray(values(wanted)).transpose(*lead, *axes.channels, *axes.space)

@@ -14,6 +14,7 @@ import numpy as np
 from chunkify.geometry.crs import FULL_TURN, parse_crs
 from chunkify.geometry.grids import Grid
 from chunkify.sources.formats.arrays import SPACE, UNKNOWN, ArrayHeader, letters_of
+from chunkify.sources.formats.calendars import times_of
 from chunkify.sources.source import checked_grid
 from chunkify.sources.units import millimetres
 from chunkify.spec.rules import FieldRules
@@ -45,6 +46,9 @@ def with_coordinates(dataset: Any) -> Any:
 def with_labels(header: ArrayHeader, array: Any, rules: FieldRules) -> ArrayHeader:
     """Add what a `DataArray` knows. A map is turned north up, and other axes ascend."""
     letters = "".join(_letter(array, name) for name in array.dims)
+    if (axis := _time_axis(array, letters, rules.time_axis)) is not None:
+        letters = f"{letters[:axis]}t{letters[axis + 1 :]}"
+        header = replace(header, time_axis=axis, times=times_of(header.path, array, axis))
     dims = {letter: array.dims[letters.index(letter)] for letter in SPACE if letter in letters}
     crs = _crs(array, dims) if dims.keys() >= {"y", "x"} else None
     coords = {
@@ -77,6 +81,15 @@ def with_labels(header: ArrayHeader, array: Any, rules: FieldRules) -> ArrayHead
     spacing = {n: step * (units[n] or 1) for n, step in steps.items() if step}
     origin = {n: float(coords[n][0]) * (units[n] or 1) for n in spacing}
     return replace(header, spacing=spacing, origin=origin)
+
+
+def _time_axis(array: Any, letters: str, given: int | str | None) -> int | None:
+    if isinstance(given, int):
+        is_there = -len(letters) <= given < len(letters) and letters[given] not in "yx"
+        return given % len(letters) if is_there and len(letters) > 2 else None
+    if given in array.dims:
+        return int(array.dims.index(given))
+    return letters.index("t") if letters_of([given]) == "t" and "t" in letters else None
 
 
 def _letter(array: Any, name: Any) -> str:
@@ -186,7 +199,7 @@ def _on_a_map(
 def _channel_names(array: Any, letters: str) -> tuple[str, ...]:
     """Return the words along an axis of channels, or the bands' names as rioxarray keeps them."""
     for name, letter in zip(array.dims, letters, strict=True):
-        if letter not in SPACE and name in array.coords and array[name].dtype.kind in "OSUT":
+        if letter not in f"{SPACE}t" and name in array.coords and array[name].dtype.kind in "OSUT":
             words = array[name].values.tolist()
             return tuple(word.decode() if isinstance(word, bytes) else str(word) for word in words)
     names = array.attrs.get("long_name")

@@ -69,6 +69,7 @@ def inspect_in_memory(name: str, array: Any, rules: FieldRules) -> Source | Mult
         header = with_labels(with_attributes(header, _attributes(array)), array, rules)
         grid = header.grid and (header.grid.affine.tolist(), header.grid.crs)
         facts += [grid, header.spacing, header.origin, header.backwards, header.band]
+        facts += header.times
     source = array_source(header, rules)
     content = hashlib.blake2b(repr(tuple(facts)).encode(), digest_size=16)
     for box in tiles(
@@ -105,7 +106,7 @@ def _source(
         raise unreadable(path, f"{member} is truncated")
     header = ArrayHeader(path, shape, dtype, functools.partial(_open_cases, path, payload, fortran))
     axes = axes_of(header, rules)
-    if axes.case is not None:
+    if axes.case is not None or axes.time is not None:
         _check_cases(path, payload)
         return array_source(header, rules)
     dims, order = channel_layout(shape, axes.channels[0] if axes.channels else None)
@@ -119,7 +120,7 @@ def _check_cases(path: str, payload: Payload) -> None:
     check_room(path, payload)
     if payload.member and payload.nbytes > _INFLATED_BYTES:
         raise SourceError(
-            f"{payload.member} in {path} takes {format_size(payload.nbytes)}, and its cases cannot "
+            f"{payload.member} in {path} takes {format_size(payload.nbytes)}, and its parts cannot "
             "be read one by one from a zip file. Unzip it, and convert the .npy file."
         )
 
