@@ -18,6 +18,7 @@ from chunkify.conversion.resolve.resolution import resolve
 from chunkify.conversion.resolve.vocabularies import with_vocabularies
 from chunkify.errors import SourceError, UsageError, bullets
 from chunkify.runtime.progress import Console
+from chunkify.spec.dates import whole_series
 from chunkify.spec.rules import StoreSpec
 from chunkify.store.format.schema import Provenance, Schema
 from chunkify.store.write.state import State
@@ -54,15 +55,15 @@ def make_plan(request: Request, state: State, console: Console) -> Plan:
     findings = find(request, spec, dataset)
     for name, channels in findings.channels.items():
         spec = spec.with_field(name, channels=channels)
-    inspection = inspect_cases(findings, spec, request, console)
+    inspection = inspect_cases(findings, spec, request, not stored, console)
     grids = [state.base.grid(case) for case in range(len(state.base))] if state.base else []
-    spec = settle(spec, inspection.parts.values(), grids)
-    alignment = align_cases(inspection, spec, request, stored.keypoints if stored else ())
+    spec = settle(inspection.spec, inspection.parts.values(), grids)
+    alignment = align_cases(inspection, spec, request, state.base)
     if not alignment.cases:
         raise _refusal(list(alignment.diagnostics), 0)
     schema = store_schema(alignment, spec, stored or None)
     spec = with_vocabularies(spec, state.base, [case.attrs for case in alignment.cases])
-    origins = list(map(state.base.provenance, range(len(state.base)))) if state.base else []
+    origins = list(map(state.base.provenance, range(len(state.base.rows)))) if state.base else []
     unchanged = _unchanged(alignment.cases, origins)
     fresh = [case for case in alignment.cases if case.name not in unchanged]
     paths = {path for origin in origins for path in origin.paths}
@@ -74,6 +75,7 @@ def make_plan(request: Request, state: State, console: Console) -> Plan:
 
     bad = spoiled(diagnostics)
     cases = [case for case in alignment.cases if not bad & {case.name, None}]
+    cases = whole_series(cases, spec.has_dates)
     if not cases or (bad and not request.skip_bad):
         raise _refusal(diagnostics, len(cases))
     skipped = {found.case: found.text for found in errors(diagnostics) if found.case is not None}

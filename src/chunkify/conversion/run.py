@@ -5,6 +5,7 @@ import itertools
 import os
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from chunkify.conversion.align.assembly import CasePlan
 from chunkify.conversion.checks.label_values import check_stored_classes
@@ -33,6 +34,7 @@ from chunkify.errors import SourceError, UsageError, bullets, listing
 from chunkify.files.urls import is_url
 from chunkify.runtime.progress import Console
 from chunkify.runtime.threads import thread_pool
+from chunkify.spec.dates import whole_series
 from chunkify.store.format.history import History, Pending
 from chunkify.store.format.inputs import Inputs
 from chunkify.store.format.root import open_index
@@ -58,6 +60,7 @@ class Outcome:
     plan: str = ""
     converted: int = 0
     skipped: dict[str, str] = field(default_factory=dict)
+    converted_dates: int = 0
 
 
 def run(request: Request) -> Outcome:
@@ -81,8 +84,8 @@ def run(request: Request) -> Outcome:
 
 def _with_sources_compared(job: "_Job", outcome: Outcome) -> Outcome:
     """Convert again the cases whose files changed without a change of their size or time."""
-    index = open_index(job.storage)
-    cases = [case for case in job.plan.cases if case.name not in outcome.skipped]
+    index = open_index(job.storage).rows
+    cases = [c for c in job.plan.cases if c.name not in outcome.skipped and c.name in index.numbers]
 
     def differs(case: CasePlan) -> bool:
         return difference_from_sources(index, index.numbers[case.name], case) is not None
@@ -104,7 +107,9 @@ def _with_sources_compared(job: "_Job", outcome: Outcome) -> Outcome:
     request = replace(job.request, repair=False, overwrite=False)
     plan = replace(job.plan, cases=cases, skipped=outcome.skipped, diagnostics=[])
     again = _Job(request, job.changes, plan, stale).complete()
-    return replace(again, converted=min(outcome.converted + again.converted, len(cases)))
+    return replace(
+        again, converted=min(outcome.converted + again.converted, int(index.first_dates[0]))
+    )
 
 
 class _Job:
@@ -127,7 +132,8 @@ class _Job:
         _check_outside(
             self.storage, (path for case in plan.cases for path in case.provenance.paths)
         )
-        self.update = diff(self._stored, plan, request, self._displaced(), stale)
+        same = self._unchanged().difference(stale)
+        self.update = diff(self._stored, plan, request, self._displaced(same), same)
         new = self.update.new
         notes = [found for case in new for found in case.diagnostics if found.level is Level.NOTE]
         show([*self.update.diagnostics, *notes], self.console)
@@ -142,7 +148,8 @@ class _Job:
         self.tasks = share(tasks, *request.part) if request.part else tasks
 
     def describe(self) -> str:
-        kept = len(self._stored.keys() - {case.name for case in self.update.new})
+        stored = {name for name, record in self._stored.items() if not record.date}
+        kept = len(stored - {case.name for case in self.update.new})
         return forecast.describe_plan(self.plan.schema, self.units, self.tasks, kept)
 
     def check_room(self) -> None:
@@ -193,7 +200,7 @@ class _Job:
             # Only now: a stack's shard is written without the cases that have been replaced.
             staying = [record for name, record in kept.items() if name not in written]
             sound = self.update.unchanged
-            repair(state.base, staying, sound, self.execute, request.threads, self.console)
+            repair(state.base.rows, staying, sound, self.execute, request.threads, self.console)
         records = self._records(written)
         if not records:
             raise SourceError(bullets(list(skipped.values())))
@@ -204,7 +211,8 @@ class _Job:
         revision = Revision(schema, history, records, sizes | state.sizes, self._inputs())
         replaces = state.revision if state.has_root else None
         index = self.changes.commit(revision, replaces, request.prune or request.overwrite)
-        return Outcome(Store(View(index)), converted=len(written), skipped=skipped)
+        dates = sum(record.date is not None for record in written.values())
+        return Outcome(Store(View(index)), "", len(written) - dates, skipped, dates)
 
     def _records(self, written: dict[str, CaseRecord]) -> list[CaseRecord]:
         """Return the cases to commit, each only once, and with nothing that tells a patient."""
@@ -222,6 +230,7 @@ class _Job:
                 attrs = overlaid(update.gone[old].attrs, written[name].attrs)
                 written = written | {name: replace(written[name], attrs=attrs)}
         records = [record for record in update.records(written) if record.name not in renamed]
+        records = whole_series(records, self.plan.spec.has_dates)
         records = with_patients(records, self.plan.cases, base) if records else []
         is_pseudonymous = request.manifest and self.plan.are_named
         return [with_paths(r, hidden_path) for r in records] if is_pseudonymous else records
@@ -232,14 +241,35 @@ class _Job:
         is_whole_recipe = "patch" in self.request.rules
         return self.request.like or (earlier.like if earlier and not is_whole_recipe else None)
 
-    def _displaced(self) -> Displaced:
-        base, stored = self.state.base, self._stored
-        if base is None:
-            return {}
-        changed = (
+    def _unchanged(self) -> set[str]:
+        """Name the stored cases and dates that are as their files. `--repair` compares them all.
+
+        A file with an axis of dates changes whenever it gets one more, so its voxels are compared.
+        """
+        base, stored, spec = self.state.base, self._stored, self.plan.spec
+        same = {case.name for case in self.plan.cases if is_unchanged(case, stored)}
+        if base is None or all(rules.time_axis is None for rules in spec.fields.values()):
+            return same
+        unsure = [
             case
             for case in self.plan.cases
-            if case.name in stored and not is_unchanged(case, stored)
+            if case.name in stored and case.name not in same
+            if case.provenance.files == stored[case.name].provenance.files
+        ]
+        kept: dict[int, Any] = {}
+        with self.console.progress("Comparing with sources", len(unsure), "dates") as advance:
+            for case in unsure:
+                if not difference_from_sources(base, base.rows.numbers[case.name], case, kept):
+                    same.add(case.name)
+                advance(1)
+        return same
+
+    def _displaced(self, same: Collection[str]) -> Displaced:
+        if self.state.base is None:
+            return {}
+        base, stored = self.state.base.rows, self._stored
+        changed = (
+            case for case in self.plan.cases if case.name in stored and case.name not in same
         )
 
         def displaced(case: CasePlan) -> list[str]:

@@ -10,6 +10,7 @@ from chunkify.errors import SourceError
 from chunkify.geometry.boxes import corners, whole
 from chunkify.geometry.grids import TOLERANCE, Grid, index_map, placement, same_grid
 from chunkify.sources.ops.longitudes import facing
+from chunkify.sources.ops.mosaic import is_map
 from chunkify.sources.ops.resample import overlaps, regrid, scales_between
 from chunkify.sources.source import Source, blaming
 from chunkify.spec.roles import IMAGE, LABEL, MASK
@@ -34,6 +35,8 @@ class Aligner:
     target: Grid
     may_resample: bool
     may_stretch: bool
+    own: Grid | None = None
+    """A date's grid, which may differ from its case's without any option."""
     placed: list[PlacedLabel] = field(default_factory=list)
     diagnostics: list[Diagnostic] = field(default_factory=list)
     blended: list[Source] = field(default_factory=list)
@@ -49,7 +52,11 @@ class Aligner:
             matrix = placement(grid, reference)
             # A label that is only flipped or cropped is common, and needs no option.
             lossless = role.holds_classes and matrix is not None
-            if not (self.may_resample or lossless or role == MASK):
+            finer = np.prod(grid.spacing) < np.prod(reference.spacing) / 2
+            loses_detail = finer and grid.crs == reference.crs and role.interpolated
+            is_tile = rules.is_tiled and is_map(source)
+            is_expected = (is_tile and not loses_detail) or (self.own and same_grid(grid, self.own))
+            if not (self.may_resample or lossless or is_expected or role == MASK):
                 advice = "Resample it onto that grid with --align; name classes with --categorical."
                 raise self._mismatch(source, advice)
             with blaming(source.path):
@@ -57,15 +64,9 @@ class Aligner:
                     raise self._mismatch(
                         source, "The two do not overlap: check that they belong together."
                     )
-            if role is LABEL:
+            if role is LABEL and not is_tile:
                 self.placed.append(PlacedLabel(source, reference))
-            finer = np.prod(grid.spacing) < np.prod(reference.spacing) / 2
-            if (
-                finer
-                and self.target is reference
-                and grid.crs == reference.crs
-                and role.interpolated
-            ):
+            if loses_detail and self.target is reference:
                 self._note(
                     f"--align uses the grid of {self.reference.path}, which is coarser than other "
                     "images. To keep their detail, add --spacing finest."

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from chunkify.conversion.align.aligner import Aligner, PlacedLabel
 from chunkify.conversion.align.joining import joined_image, joined_label
 from chunkify.conversion.align.nonzero import data_grid
 from chunkify.conversion.diagnostics import Diagnostic, note, warning
-from chunkify.conversion.find.findings import FoundCase
+from chunkify.conversion.find.findings import Files, FoundCase
 from chunkify.conversion.inspect.parts import Part, Parts, reference_of, respelt, sources_of
 from chunkify.errors import SourceError
 from chunkify.geometry.crs import same_crs
@@ -29,21 +29,23 @@ from chunkify.sources.ops.rare_classes import keeping_classes, places_in
 from chunkify.sources.ops.resample import covering, scales_between
 from chunkify.sources.source import Band, Source, blaming
 from chunkify.sources.stamps import Stamp
+from chunkify.spec.dates import Date
 from chunkify.spec.roles import IMAGE, MASK
 from chunkify.spec.rules import FieldRules, StoreSpec
 from chunkify.store.format.records import BAND
-from chunkify.store.format.schema import JPEG, CaseHeader, Provenance, Schema, digest
+from chunkify.store.format.schema import JPEG, CaseHeader, Provenance, digest
 
 _Content = TypeVar("_Content", bound=Source | Shapes)
 
 
 @dataclass(frozen=True)
 class CasePlan:
-    """A case that is ready to be read. Its sources are in the order of the store's fields."""
+    """A case, or one date of a case, that is ready to be read."""
 
     name: str
     grid: Grid
-    sources: tuple[Source, ...]
+    fields: dict[str, Source]
+    """In the store's order. A date has the fields with dates, and a case has the others."""
     provenance: Provenance
     attrs: dict[str, Any]
     diagnostics: tuple[Diagnostic, ...]
@@ -52,15 +54,24 @@ class CasePlan:
     placed: tuple[PlacedLabel, ...]
     blended: tuple[Source, ...]
     keypoints: np.ndarray | None = None
+    date: Date | None = None
 
-    def header(self, schema: Schema) -> CaseHeader:
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return tuple(self.fields.values())
+
+    @property
+    def path(self) -> str:
+        """What a message calls its first file."""
+        return (self.sources or [reference_of(self.parts)])[0].path
+
+    def header(self) -> CaseHeader:
         bands = {
-            spec.name: np.array([(b.nodata, b.scale, b.offset) for b in source.bands], BAND)
-            for spec, source in zip(schema.fields, self.sources, strict=True)
+            name: np.array([(b.nodata, b.scale, b.offset) for b in source.bands], BAND)
+            for name, source in self.fields.items()
         }
-        return CaseHeader(
-            self.name, self.grid, self.attrs, self.provenance, bands, keypoints=self.keypoints
-        )
+        facts = self.name, self.grid, self.attrs, self.provenance, bands
+        return CaseHeader(*facts, keypoints=self.keypoints, date=self.date)
 
     @property
     def files(self) -> set[str]:
@@ -68,10 +79,21 @@ class CasePlan:
         return {stamp.path for source in self.sources for stamp in source.origin.stamps}
 
 
-class Assembler:
-    """Makes the fields of one case."""
+class Anchor(NamedTuple):
+    """The grids that all the dates of a case follow, also those of later runs."""
 
-    def __init__(self, spec: StoreSpec, parts: Parts) -> None:
+    reference: Grid
+    target: Grid
+
+    @classmethod
+    def of(cls, provenance: Provenance, grid: Grid) -> "Anchor | None":
+        return cls(provenance.reference, grid) if provenance.reference else None
+
+
+class Assembler:
+    """Makes the fields of one case, or of one date."""
+
+    def __init__(self, spec: StoreSpec, parts: Parts, anchor: Anchor | None = None) -> None:
         self._spec, self._reference = spec, reference_of(parts)
         self._parts = {
             name: respelt(listed, rules) if (rules := spec.fields[name]).class_numbers else listed
@@ -79,43 +101,56 @@ class Assembler:
         }
         self._masks = [name for name in parts if spec.fields[name].role is MASK and parts[name]]
         self._crop: Grid | None = None
-        self._aligner = self._make_aligner()
+        self._aligner = self._anchored(anchor) if anchor else self._make_aligner()
+        self._reference = self._aligner.reference
 
     def plan(self, name: str, found: FoundCase, store: str) -> CasePlan:
         """Assemble every field. `store` is the store's location."""
         aligner, grid = self._aligner, self._aligner.target
-        fields = {name: self.field(name) for name in self._spec.stored_fields}
-        before = {name: self._grid_of_files(name) for name in fields}
+        spec, is_date = self._spec, found.date is not None
+        own = [name for name, rules in spec.stored_fields.items() if rules.has_dates == is_date]
+        fields = {name: self.field(name) for name in own}
+        before = {
+            name: self._grid_of_files(name) for name in (own if is_date else spec.stored_fields)
+        }
         moved = {name: old for name, old in before.items() if old and not same_grid(old, grid)}
-        origins = [part.content.origin for listed in self._parts.values() for part in listed]
+        read = [name for name in self._parts if is_date or not spec.fields[name].has_dates]
+        origins = [part.content.origin for name in read for part in self._parts[name]]
         stamps = [stamp for origin in origins for stamp in origin.stamps]
+        files = {name: found.files[name] for name in read}
+        facts: list[object] = [found.member] if found.member else []
+        facts += [found.date and found.date.time, grid.affine.tolist()] if spec.has_dates else []
+        framed = {name: s for name in before for s in sources_of(self._parts[name][:1])} | fields
         provenance = Provenance(
             found.files,
             moved,
-            *_fingerprints(found, stamps, store),
+            *_fingerprints(files, facts, stamps, store),
             regridded=not same_grid(self._reference.grid, grid),
             member=found.member,
-            frames={name: frame for name in fields if (frame := fields[name].origin.frame)},
+            frames={name: frame for name in framed if (frame := framed[name].origin.frame)},
             segments=self._optional_segments(),
             crop=self._crop,
+            reference=self._reference.grid if spec.has_dates else None,
         )
         told = [*(note(text) for origin in origins for text in origin.notes), *aligner.diagnostics]
         return CasePlan(
             name,
             grid,
-            tuple(fields.values()),
+            fields,
             provenance,
-            self._reference.origin.attrs | found.attrs,
+            {} if is_date else self._reference.origin.attrs | found.attrs,
             tuple(replace(diagnostic, case=name) for diagnostic in told),
             self._parts,
             tuple(aligner.placed),
             tuple(aligner.blended),
+            date=found.date,
         )
 
     def field(self, name: str) -> Source:
         """Return a field on the case's grid."""
         rules, parts = self._spec.fields[name], self._parts[name]
         masks = self._masks if rules.role is IMAGE else []
+        masks = [mask for mask in masks if rules.has_dates or not self._spec.fields[mask].has_dates]
         if not parts:
             source = self._absent(name, rules)
         elif rules.is_label:
@@ -127,6 +162,14 @@ class Assembler:
         read_from = [part for field in (name, *masks) for part in self._parts[field]]
         stamps = (stamp for part in read_from for stamp in part.content.origin.stamps)
         return source.noting(stamps=tuple(stamps))
+
+    def _anchored(self, anchor: Anchor) -> Aligner:
+        rules, first = self._spec.grid, self._reference
+        reference = first
+        if not same_grid(first.grid, anchor.reference):
+            reference = replace(first, path="its case's other dates").noting(other_grid=None)
+        reference = replace(reference, grid=anchor.reference)
+        return Aligner(reference, anchor.target, rules.may_resample, bool(rules.resize), first.grid)
 
     def _make_aligner(self) -> Aligner:
         rules, reference = self._spec.grid, self._reference
@@ -259,7 +302,7 @@ def _finer_part(before: Grid, grid: Grid) -> Grid | None:
 
 
 def _fingerprints(
-    found: FoundCase, stamps: Sequence[Stamp], store: str
+    by_field: Files, facts: Sequence[object], stamps: Sequence[Stamp], store: str
 ) -> tuple[tuple[str, ...], int]:
     """Return digests of the files' sizes and times, and their total size.
 
@@ -268,10 +311,10 @@ def _fingerprints(
     """
     by_path = {stamp.path: stamp for stamp in stamps}
     states = [(by_path[path].size, by_path[path].modified) for path in sorted(by_path)]
-    files = [(name, key, path) for name in sorted(found.files) for key, path in found.files[name]]
+    files = [(name, key, path) for name in sorted(by_field) for key, path in by_field[name]]
     digests = tuple(
         digest(
-            [*states, found.member] if found.member else states,
+            [*states, *facts],
             [(name, key, spell(path)) for name, key, path in files],
         )
         for spell in (str, functools.partial(_from_store, store))

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from chunkify.conversion.align.assembly import Assembler, CasePlan
+from chunkify.conversion.align.assembly import Anchor, Assembler, CasePlan
 from chunkify.conversion.align.keypoints import Placement, place_keypoints
 from chunkify.conversion.diagnostics import Diagnostic, error
 from chunkify.conversion.inspect.cases import Inspection
 from chunkify.conversion.options.request import Request
 from chunkify.errors import SourceError
+from chunkify.spec.dates import Date, whole_series
 from chunkify.spec.rules import StoreSpec
+from chunkify.store.format.index import Index
 
 
 @dataclass(frozen=True)
@@ -22,18 +24,36 @@ class Alignment:
 
 
 def align_cases(
-    inspection: Inspection, spec: StoreSpec, request: Request, known_keypoints: tuple[str, ...]
+    inspection: Inspection, spec: StoreSpec, request: Request, base: Index | None
 ) -> Alignment:
-    cases, diagnostics = [], list(inspection.diagnostics)
+    """Align the cases, and then their dates. `base` is the store that is updated."""
+    plans: dict[str, CasePlan] = {}
+    diagnostics = list(inspection.diagnostics)
+
+    def anchor_of(name: str, date: Date | None) -> Anchor | None:
+        if date:
+            return Anchor.of(plans[date.case].provenance, plans[date.case].grid)
+        if base is None or not spec.has_dates or name not in base.numbers:
+            return None
+        return Anchor.of(base.provenance(base.numbers[name]), base.grid(base.numbers[name]))
+
     for name, parts in inspection.parts.items():
+        found = inspection.cases[name]
         try:
-            cases.append(Assembler(spec, parts).plan(name, inspection.cases[name], request.output))
+            if not found.date or found.date.case in plans:
+                assembler = Assembler(spec, parts, anchor_of(name, found.date))
+                plans[name] = assembler.plan(name, found, request.output)
         except SourceError as failure:
             diagnostics.append(error(name, str(failure)))
+    cases = [plan for plan in plans.values() if not plan.date]
     points = Placement(cases, (), [])
     if request.keypoints:
-        points = place_keypoints(cases, inspection.cases, spec, request, known_keypoints)
-    return Alignment(points.cases, points.names, (*diagnostics, *points.diagnostics))
+        known = base.schema.keypoints if base else ()
+        points = place_keypoints(cases, inspection.cases, spec, request, known)
+    rows = whole_series(
+        [*points.cases, *(plan for plan in plans.values() if plan.date)], spec.has_dates
+    )
+    return Alignment(rows, points.names, (*diagnostics, *points.diagnostics))
 
 
 def with_shared_sizes(cases: list[CasePlan]) -> Iterator[CasePlan]:

@@ -20,7 +20,7 @@ def store_schema(alignment: Alignment, spec: StoreSpec, stored: Schema | None) -
         kind, ndim = stored.kind, len(stored.patch)
     fields = []
     for at, (name, rules) in enumerate(spec.stored_fields.items()):
-        sources = [case.sources[at] for case in cases]
+        sources = [case.fields[name] for case in cases if name in case.fields]
         before = stored.fields[at] if stored else _new_field(name, rules, sources)
         layers = {
             n for source in sources for n, band in enumerate(source.bands) if band.holds_classes
@@ -33,6 +33,7 @@ def store_schema(alignment: Alignment, spec: StoreSpec, stored: Schema | None) -
                 _class_names(before, sources, rules),
                 before.class_layers or tuple(sorted(layers)),
                 before.palette or _palette(sources, rules),
+                rules.has_dates,
             )
         )
     patch = parse_extent(spec.layout.patch, "--patch", ndim)

@@ -23,11 +23,12 @@ _AREA = 0.02  # A smaller share of a slab may have the nodata value by chance.
 def other_channels(subject: Subject) -> Iterator[Diagnostic]:
     """Refuse a case whose channels depart from the store's, or from those of most cases."""
     in_colour = " (for photographs: red,green,blue)" if subject.schema.kind == "raster" else ""
-    for at, field in enumerate(subject.schema.fields):
-        sources = [case.sources[at] for case in subject.cases]
+    for field in subject.schema.fields:
+        cases = [case for case in subject.cases if field.name in case.fields]
+        sources = [case.fields[field.name] for case in cases]
         expected = usual_channels(field.name, sources) if subject.is_new else field.channels
         places = {channel: place for place, channel in enumerate(expected)}
-        for case, source in zip(subject.cases, sources, strict=True):
+        for case, source in zip(cases, sources, strict=True):
             if (names := channel_names(field.name, source)) == expected:
                 continue
             # Bands described by date or by file are named differently in each case, which is fine.
@@ -48,7 +49,7 @@ def other_kinds(subject: Subject) -> Iterator[Diagnostic]:
         if (case.grid.kind, case.grid.ndim) != (kind, ndim):
             yield error(
                 case.name,
-                f"{case.sources[0].path} is a {case.grid.ndim}D {case.grid.kind}, and the store is "
+                f"{case.path} is a {case.grid.ndim}D {case.grid.kind}, and the store is "
                 f"of {ndim}D {kind}s. Convert it into a store of its own.",
             )
 

@@ -53,7 +53,8 @@ def check_stored_classes(
     fresh = {f"case {case.name!r}": case for case in new}
     for name in _unnamed_labels(schema, spec) if new else ():
         found = _inherited(spec.fields[name])
-        found |= {f"case {record.name!r}": dict(record.totals[name].tolist()) for record in records}
+        cases = (record for record in records if not record.date)
+        found |= {f"case {record.name!r}": dict(record.totals[name].tolist()) for record in cases}
         before = {key: counts for key, counts in found.items() if key not in fresh}
         pictures = {
             key

@@ -1,5 +1,6 @@
 """Checks that the options which were given found something to apply to."""
 
+import itertools
 from collections.abc import Iterator
 
 from chunkify.conversion.checks.subject import Subject
@@ -44,8 +45,9 @@ def unknown_class_layers(subject: Subject) -> list[Diagnostic]:
     if not subject.is_new or "categorical" not in subject.request.rules:
         return []
     known = set()
-    for field, source in zip(subject.schema.fields, subject.cases[0].sources, strict=True):
-        if field.role.normalised:
+    for field in subject.schema.images:
+        holders = (case for case in subject.cases if field.name in case.fields)
+        for source in (case.fields[field.name] for case in itertools.islice(holders, 1)):
             positions = (default_channel_name(source, at) for at in range(len(source.bands)))
             known |= {
                 field.name,

@@ -87,11 +87,11 @@ def _are_dark(pictures: Sequence[Source]) -> bool:
 
 
 def mixed_palettes(subject: Subject) -> Iterator[Diagnostic]:
-    for at, field in enumerate(subject.schema.fields):
+    for field in subject.schema.fields:
         rules = subject.spec.fields[field.name]
         if rules.classes or rules.categorical or (rules.class_names and not rules.palette):
             continue  # The numbers were said to be what counts.
-        sources = [case.sources[at] for case in subject.cases]
+        sources = [case.fields[field.name] for case in subject.cases if field.name in case.fields]
         fix = "--channels red,green,blue, or by number, --categorical " + field.name
         fix = "--classes NAME=#RRGGBB, or by number, --classes NAME=N" if rules.is_label else fix
         if clash := _palette_clash(sources):

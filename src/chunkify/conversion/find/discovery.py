@@ -8,11 +8,12 @@ from chunkify.conversion.find.datasets import DataSet, from_dataset
 from chunkify.conversion.find.findings import Findings, Search
 from chunkify.conversion.find.folders import loose_cases
 from chunkify.conversion.find.manifests import from_manifest
-from chunkify.conversion.find.naming import cases_of_hits
+from chunkify.conversion.find.naming import Hits, cases_of_hits
 from chunkify.conversion.find.patterns import ATTR, Pattern, composed, natural
 from chunkify.conversion.options.request import Request
 from chunkify.errors import SourceError, UsageError, advice_for, listing, suggestion
 from chunkify.files import access
+from chunkify.files.times import parse_times
 from chunkify.files.urls import ARRAY_PREFIX
 from chunkify.sources.readers import stem
 from chunkify.spec.roles import IMAGE, LABEL
@@ -44,7 +45,8 @@ def _from_patterns(search: Search, request: Request, spec: StoreSpec) -> None:
     patterns = {name: Pattern.parse(text) for name, text in request.patterns.items()}
     hits = {name: _matches(pattern, request) for name, pattern in patterns.items()}
     for name, pattern in patterns.items():
-        wrong = pattern.placeholders - {"case", "z", spec.fields[name].role.placeholder}
+        search.times |= _times(name, pattern, hits[name], spec.fields[name])
+        wrong = pattern.placeholders - {"case", "z", "time", spec.fields[name].role.placeholder}
         wrong = {placeholder for placeholder in wrong if not placeholder.startswith(ATTR)}
         if wrong:
             raise UsageError(
@@ -73,19 +75,60 @@ def _from_patterns(search: Search, request: Request, spec: StoreSpec) -> None:
     ):
         if not hits[name]:
             search.refuse(None, patterns[name].nothing_found())
-        for path, values in sorted(hits[name].items(), key=lambda hit: int(hit[1].get("z", 0))):
-            key = values.get(spec.fields[name].role.placeholder, "")
-            shared_by = () if (name, path) in told else list(search.cases)
-            for case in told.get((name, path), shared_by or [_only_name(patterns[name], path)]):
-                search.add(case, name, key, path, int(values["z"]) if "z" in values else None)
-        if "z" in patterns[name].placeholders:
-            _check_slices(search, name, patterns[name], hits[name])
+        _add_hits(search, name, patterns[name], hits[name], told, spec.fields[name])
     search.cases = dict(sorted(search.cases.items(), key=lambda item: natural(item[0])))
     for name, rules in spec.fields.items():
-        if name not in patterns or hits[name]:
+        if name in search.shared_tiles:
+            search.shared_tiles[name] = _in_order(
+                search.shared_tiles[name], _keys(search, name, rules)
+            )
+        elif name not in patterns or hits[name]:
             _check_field(search, name, patterns.get(name), rules)
     if points:
         _pair_keypoints(search, points, point_hits)
+
+
+def _add_hits(
+    search: Search,
+    name: str,
+    pattern: Pattern,
+    hits: Hits,
+    told: dict[tuple[str, str], list[str]],
+    rules: FieldRules,
+) -> None:
+    """Give a field's files to their cases. `told` has those that a placeholder names."""
+    has_slices, others = "z" in pattern.placeholders, list(search.cases)
+    for path, values in sorted(hits.items(), key=lambda hit: int(hit[1].get("z", 0))):
+        key = values.get(rules.role.placeholder, "")
+        if (name, path) not in told and others and pattern.has_wildcard and not has_slices:
+            search.shared_tiles.setdefault(name, []).append((key, path))
+            continue
+        for case in told.get((name, path), others or [_only_name(pattern, hits)]):
+            z = int(values["z"]) if has_slices else None
+            search.add(case, name, key, path, z, may_be_tile=not has_slices)
+    if has_slices:
+        _check_slices(search, name, pattern, hits)
+
+
+def _times(
+    name: str, pattern: Pattern, hits: Hits, rules: FieldRules
+) -> dict[tuple[str, str], int]:
+    if "time" not in pattern.placeholders:
+        return {}
+    if rules.role is LABEL:
+        raise UsageError(
+            f"{pattern.text} has {{time}}, and all dates share a label. Choose one; or make each "
+            "date a case, with {attr:date} in every pattern."
+        )
+    try:
+        times = parse_times({values["time"] for values in hits.values()})
+    except ValueError as error:
+        path = next(path for path, values in hits.items() if values["time"] == str(error))
+        raise SourceError(
+            f"{{time}} is {str(error)!r} in {path}, which is no date. Write the year first, as in "
+            "2023-06-01 or 20230601T1030; or narrow the pattern, so that {time} is only the date."
+        ) from None
+    return {(name, path): times[values["time"]] for path, values in hits.items()}
 
 
 def _matches(pattern: Pattern, request: Request) -> dict[str, dict[str, str]]:
@@ -101,8 +144,12 @@ def _check_slices(
 ) -> None:
     """Refuse a gap in the slices' numbers, which would move all those after it."""
     for case, files in search.cases.items():
-        for key in dict(files.get(name, ())):
-            numbers = [int(hits[path]["z"]) for channel, path in files[name] if channel == key]
+        stacks: dict[tuple[str, int | None], list[int]] = {}
+        for key, path in files.get(name, ()):
+            stacks.setdefault((key, search.times.get((name, path))), []).append(
+                int(hits[path]["z"])
+            )
+        for numbers in stacks.values():
             gaps = [after - before for before, after in itertools.pairwise(numbers)]
             if len(set(gaps)) > 1:
                 at = gaps.index(max(gaps))
@@ -150,9 +197,12 @@ def _settle_double_matches(
                     del hits[loser][path]
 
 
-def _only_name(pattern: Pattern, path: str) -> str:
+def _only_name(pattern: Pattern, hits: Hits) -> str:
+    is_one_file = len(hits) == 1 and not pattern.placeholders
     name = (
-        os.path.basename(pattern.folder) if pattern.placeholders else stem(os.path.basename(path))
+        stem(os.path.basename(next(iter(hits))))
+        if is_one_file
+        else os.path.basename(pattern.folder)
     )
     return composed(name or "case")
 
@@ -162,11 +212,10 @@ def _placeholder_values(search: Search, case: str) -> dict[str, str]:
     return {"case": case.rpartition("/")[2] if attrs else case, **attrs}
 
 
-def _check_field(search: Search, name: str, pattern: Pattern | None, rules: FieldRules) -> None:
-    """Put each case's files in order, and report those that are missing."""
-    keys = sorted(
-        {key for files in search.cases.values() for key, _ in files.get(name, [])}, key=natural
-    )
+def _keys(search: Search, name: str, rules: FieldRules) -> list[str]:
+    """Return the channels or classes that a field's files stand for, in the order to store."""
+    everyones = [search.shared_tiles, *search.cases.values()]
+    keys = sorted({key for files in everyones for key, _ in files.get(name, [])}, key=natural)
     channels = () if rules.role is LABEL else chosen_channels(name, rules, keys)
     if channels and channels != rules.channels:
         search.channels[name] = channels
@@ -176,7 +225,17 @@ def _check_field(search: Search, name: str, pattern: Pattern | None, rules: Fiel
         for missing in unknown[:20]:  # No more are shown, and each hint takes time.
             search.refuse(None, f"No file is the channel {missing!r}. {suggestion(missing, keys)}")
         keys = [channel for channel in channels if channel in known]
+    return keys
+
+
+def _in_order(pairs: list[tuple[str, str]], keys: list[str]) -> list[tuple[str, str]]:
     places = {key: at for at, key in enumerate(keys)}
+    return sorted((pair for pair in pairs if pair[0] in places), key=lambda pair: places[pair[0]])
+
+
+def _check_field(search: Search, name: str, pattern: Pattern | None, rules: FieldRules) -> None:
+    """Put each case's files in order, and report those that are missing."""
+    keys = _keys(search, name, rules)
     for case, files in search.cases.items():
         present = dict(files.get(name, []))
         missing_keys = [key for key in keys if key not in present]
@@ -206,5 +265,4 @@ def _check_field(search: Search, name: str, pattern: Pattern | None, rules: Fiel
             paths = listing(pattern.fill(case=case, channel=key) for key in missing_keys)
             problem = f"Case {case!r} lacks {paths}. Add it, or choose channels with --channels."
             search.refuse(case, problem)
-        kept = (pair for pair in files.get(name, []) if pair[0] in places)
-        files[name] = sorted(kept, key=lambda pair: places[pair[0]])
+        files[name] = _in_order(files.get(name, []), keys)

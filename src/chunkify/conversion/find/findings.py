@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from chunkify.conversion.diagnostics import Diagnostic, ambiguity, error, note, warning
+from chunkify.spec.dates import Date
 
 Files = dict[str, list[tuple[str, str]]]
 """For each field, its paths, each with the channel or class that it stands for, or else ''.
 
-Paths that stand for the same one are its slices, in order.
+Paths that stand for the same one are its slices in order, its tiles or its dates.
 """
 
 
@@ -21,6 +22,8 @@ class FoundCase:
     """The file that has them."""
     member: str = ""
     """The case's name in its files, if they hold several."""
+    date: Date | None = None
+    """Set if this is one date of a case."""
 
     @property
     def paths(self) -> Iterator[tuple[str, str]]:
@@ -42,6 +45,12 @@ class Findings:
     """For a field with another store's channels, the names that they have among these files."""
     are_named: bool
     """Whether the user named the cases. Otherwise their names follow from their paths."""
+    times: dict[tuple[str, str], int]
+    """What `{time}` stood for, by field and path."""
+    tiled: frozenset[str]
+    """The fields for which one pattern found several files in one place."""
+    shared_tiles: Files
+    """The files of patterns such as `cover/*.tif`. Each case gets those that it touches."""
 
 
 @dataclass
@@ -55,22 +64,31 @@ class Search:
     passed_over: set[str] = field(default_factory=set)
     channels: dict[str, tuple[str, ...]] = field(default_factory=dict)
     are_named: bool = False
+    times: dict[tuple[str, str], int] = field(default_factory=dict)
+    tiled: set[str] = field(default_factory=set)
+    shared_tiles: Files = field(default_factory=dict)
     _diagnostics: list[Diagnostic] = field(default_factory=list)
-    _paths: dict[tuple[str, str, str, int | None], str] = field(default_factory=dict)
-    """The path that was added for each case, field, key and slice."""
+    _paths: dict[tuple[object, ...], str] = field(default_factory=dict)
+    """The first path that was added for each case, field, key, slice and time."""
 
-    def add(self, case: str, name: str, key: str, path: str, z: int | None = None) -> None:
-        other = self._paths.get((case, name, key, z))
-        if other is None:
-            self._paths[case, name, key, z] = path
-            self.cases.setdefault(case, {}).setdefault(name, []).append((key, path))
-        elif other != path:
-            self.refuse(
-                case,
-                f"Two files are both the {f'{name} {key}'.strip()} of case {case!r}: {other} and "
-                f"{path}. Rename one, or tell them apart with {{case}} or {{channel}} in the "
-                "pattern.",
-            )
+    def add(
+        self,
+        case: str,
+        name: str,
+        key: str,
+        path: str,
+        z: int | None = None,
+        may_be_tile: bool = False,
+    ) -> None:
+        place = case, name, key, z, self.times.get((name, path))
+        if (other := self._paths.get(place)) == path:
+            return
+        if other and not may_be_tile:
+            self.refuse(case, two_files(f"{name} {key}".strip(), f"case {case!r}", other, path))
+            return
+        self.tiled |= {name} if other else set()
+        self._paths.setdefault(place, path)
+        self.cases.setdefault(case, {}).setdefault(name, []).append((key, path))
 
     def refuse(self, case: str | None, text: str) -> None:
         self._diagnostics.append(error(case, text))
@@ -93,5 +111,21 @@ class Search:
             )
             for case, files in self.cases.items()
         }
-        folders = frozenset(self.searched), frozenset(self.passed_over)
-        return Findings(cases, tuple(self._diagnostics), *folders, self.channels, self.are_named)
+        return Findings(
+            cases,
+            tuple(self._diagnostics),
+            frozenset(self.searched),
+            frozenset(self.passed_over),
+            self.channels,
+            self.are_named,
+            self.times,
+            frozenset(self.tiled),
+            self.shared_tiles,
+        )
+
+
+def two_files(what: str, case: str, first: str, second: str) -> str:
+    return (
+        f"Two files are both the {what} of {case}: {first} and {second}. Rename one, or tell them "
+        "apart with {case}, {channel} or {time} in the pattern."
+    )

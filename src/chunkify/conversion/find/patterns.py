@@ -1,20 +1,27 @@
-"""File patterns with `{case}`, `{channel}`, `{class}`, `{z}`, `{attr:NAME}`, `*` and `**`."""
+"""File patterns with placeholders such as `{case}` and `{attr:NAME}`, and with `*` and `**`."""
 
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from chunkify.errors import UsageError, listing, suggestion
 from chunkify.files import access
+from chunkify.files.times import DATE
 from chunkify.files.urls import is_http, is_url, join, split
 from chunkify.sources.formats.zarr import is_zarr
 from chunkify.sources.readers import is_clutter
 from chunkify.store.format.schema import PRIVATE
 
-_PLACEHOLDERS = ("case", "channel", "class", "z")
+_PLACEHOLDERS = ("case", "channel", "class", "time", "z")
 _MATCHED = {"case": "[^/]+", "z": r"(?<![0-9])[0-9]{1,18}"}
+_WITH_TIMES: tuple[dict[str, str], ...] = (
+    {"case": "[^/]+?", "time": DATE},
+    {"time": _MATCHED["z"]},
+    {},
+)
+"""What `{time}` is tried as: a date, a number, and any text, which is then refused by name."""
 ATTR = "attr:"
 _PLACEHOLDER = re.compile(r"\{((?:attr:)?\w+)\}")
 _TOKEN = re.compile(r"(\{(?:attr:)?\w+\}|\*\*/|\*+|\?)")
@@ -81,6 +88,10 @@ class Pattern:
         return [name.removeprefix(ATTR) for name in dict.fromkeys(names) if name.startswith(ATTR)]
 
     @property
+    def has_wildcard(self) -> bool:
+        return not self.is_literal and any(sign in self.rest for sign in "*?")
+
+    @property
     def fixed_length(self) -> int:
         """How much of a path the pattern spells out."""
         return len(_TOKEN.sub("", self.text))
@@ -92,12 +103,12 @@ class Pattern:
             if access.exists(self.text) or is_zarr(self.text):
                 yield self.text, {}
             return
-        whole = _regex(self.rest)
+        ways = _WITH_TIMES if "time" in self.placeholders else [{}]
+        regexes = [_regex(self.rest, way) for way in ways]
         paths = dict.fromkeys(_walk(self.folder, self.rest.split("/")))
         for path in paths:
-            match = whole.fullmatch(
-                composed(path[len(self.folder) :].lstrip(os.sep).replace(os.sep, "/"))
-            )
+            rest = composed(path[len(self.folder) :].lstrip(os.sep).replace(os.sep, "/"))
+            match = next(filter(None, (regex.fullmatch(rest) for regex in regexes)), None)
             is_wanted = not is_clutter(os.path.basename(path)) or is_clutter(self.rest)
             if match and is_wanted and not self._is_unpacked_too(path, paths):
                 values = match.groupdict().items()
@@ -133,7 +144,7 @@ class Pattern:
         return f"{self.text} {found}. The folder {folder} holds {held}. Correct the path."
 
 
-def _regex(pattern: str) -> re.Pattern[str]:
+def _regex(pattern: str, matched: Mapping[str, str]) -> re.Pattern[str]:
     parts, seen = [], set()
     tokens = _TOKEN.split(composed(pattern))
     for at, token in enumerate(tokens):
@@ -149,7 +160,7 @@ def _regex(pattern: str) -> re.Pattern[str]:
             parts.append(f"(?P={name})")
         else:
             seen.add(name)
-            parts.append(f"(?P<{name}>{_MATCHED.get(name, '[^/]+?')})")
+            parts.append(f"(?P<{name}>{matched.get(name) or _MATCHED.get(name, '[^/]+?')})")
     return re.compile("".join(parts), re.DOTALL)
 
 
@@ -165,7 +176,7 @@ def _walk(folder: str, parts: list[str]) -> Iterator[str]:
             if not os.path.islink(path):
                 yield from _walk(path, parts)
     else:
-        regex = _regex(parts[0])
+        regex = _regex(parts[0], {})
         paths = [join(folder, name) for name in visible(folder) if regex.fullmatch(composed(name))]
         if parts[1:] and is_url(folder):
             is_folder = access.listing(folder)

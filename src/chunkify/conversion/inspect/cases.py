@@ -1,14 +1,22 @@
 """Read the headers of the cases that were found. One file may give several cases, or none."""
 
-from collections.abc import Iterator, Mapping
+import contextlib
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from chunkify.conversion.diagnostics import Diagnostic, error, note, spoiled
 from chunkify.conversion.find.findings import Findings, FoundCase
 from chunkify.conversion.find.folds import overlaid
 from chunkify.conversion.find.manifests import read_attrs
+from chunkify.conversion.inspect.dates import (
+    check_complete,
+    dates_of_case,
+    with_dates,
+    with_usual_date,
+)
 from chunkify.conversion.inspect.headers import Header, HeaderReader, Key, Sharing
 from chunkify.conversion.inspect.parts import Parts, parts_of
+from chunkify.conversion.inspect.tiles import with_shared_tiles
 from chunkify.conversion.options.request import Request
 from chunkify.errors import SourceError
 from chunkify.runtime.progress import Console
@@ -22,8 +30,10 @@ Headers = Mapping[Key, Header]
 
 @dataclass(frozen=True)
 class Inspection:
+    spec: StoreSpec
+    """It now says which fields have dates or tiles."""
     cases: Cases
-    """All of them, now with one for each member of a file."""
+    """All of them, now with one for each member of a file. Each is followed by its dates."""
     parts: dict[str, Parts]
     """Those of the cases that have no error."""
     diagnostics: tuple[Diagnostic, ...]
@@ -33,11 +43,12 @@ class Inspection:
 
 
 def inspect_cases(
-    findings: Findings, spec: StoreSpec, request: Request, console: Console
+    findings: Findings, spec: StoreSpec, request: Request, is_new: bool, console: Console
 ) -> Inspection:
     part = None if request.dry_run else request.part
     sharing = Sharing(open_storage(request.output), *part) if part else None
     keys = list(dict.fromkeys(key for case in findings.cases.values() for key in case.paths))
+    keys += FoundCase(findings.shared_tiles).paths
     with console.progress("Checking headers", len(keys), "files") as advance:
         headers = HeaderReader(spec, request.arrays, request.threads, sharing).read(keys, advance)
 
@@ -46,27 +57,72 @@ def inspect_cases(
     dropped |= _repeated_sets(findings.cases, headers) if request.sources else {}
     diagnostics = [found for found in findings.diagnostics if found.case not in empty]
     diagnostics += map(note, dropped.values())
-    cases = {}
-    for name, case in findings.cases.items():
-        if name not in dropped:
-            cases[name] = _without_missing_fields(case, spec, headers)
-            diagnostics += (error(name, text) for text in _problems(cases[name], spec, headers))
+    spec = with_dates(spec, headers, findings.times, None if is_new else request.output)
+    for name in (*findings.tiled, *findings.shared_tiles):
+        spec = spec.with_field(name, is_tiled=True)
+    cases = {name: case for name, case in findings.cases.items() if name not in dropped}
+    cases, of_tiles = with_shared_tiles(cases, findings.shared_tiles, headers, spec)
+    diagnostics += of_tiles
+    for name, case in cases.items():
+        cases[name] = _without_missing_fields(case, spec, headers)
+        problems = _problems(cases[name], spec, headers, findings.times)
+        diagnostics += (error(name, text) for text in problems)
     cases, clashes = _divided(cases, headers, spoiled(diagnostics))
     attrs, of_tables = read_attrs(request.attrs, cases, request.case_column)
     for name, given in attrs.items():
         cases[name] = replace(cases[name], attrs=overlaid(cases[name].attrs, given))
     diagnostics += clashes + of_tables
 
-    contents = {key: header for key, header in headers.items() if isinstance(header, Content)}
-    bad, parts = spoiled(diagnostics), {}
-    for name, case in cases.items() if None not in bad else ():
-        try:
-            if name not in bad:
-                parts[name] = parts_of(case, spec, lambda *key: contents[key])
-        except SourceError as failure:
-            diagnostics.append(error(name, str(failure)))
+    bad, sorter = spoiled(diagnostics), _Sorter(spec, headers, findings.times, cases)
+    for name, case in list(cases.items()) if None not in bad else ():
+        if name not in bad:
+            sorter.add(name, case)
     passed_over = findings.passed_over | {path for _, path in empty.values()}
-    return Inspection(cases, parts, tuple(diagnostics), passed_over)
+    return Inspection(spec, cases, sorter.parts, (*diagnostics, *sorter.diagnostics), passed_over)
+
+
+class _Sorter:
+    """Sorts the headers of cases into parts. It adds each one's dates to `cases`."""
+
+    def __init__(self, spec: StoreSpec, headers: Headers, times: Mapping[Key, int], cases: Cases):
+        self._spec, self._headers, self._times, self._cases = spec, headers, times, cases
+        self.parts: dict[str, Parts] = {}
+        self.diagnostics: list[Diagnostic] = []
+
+    def add(self, name: str, case: FoundCase) -> None:
+        dates: dict[str, Parts] = {}
+        with self._reporting(name):
+            if self._spec.has_dates:
+                dates = self._dates(name, case)
+                found = [(self._cases[key], parts) for key, parts in dates.items()]
+                case = self._cases[name] = with_usual_date(case, found, self._spec)
+            self.parts[name] = parts_of(case, self._spec, self._content)
+            self.parts |= dates
+
+    def _dates(self, name: str, case: FoundCase) -> dict[str, Parts]:
+        sound = {}
+        for found in dates_of_case(name, case, self._spec, self._headers, self._times):
+            assert found.date is not None
+            if self._cases.setdefault(found.date.name, found) is not found:
+                raise SourceError(f"A case and a date are called {found.date.name!r}. Rename one.")
+            with self._reporting(found.date.name):
+                check_complete(found, case, self._spec)
+                sound[found.date.name] = parts_of(found, self._spec, self._content)
+        if not sound:
+            raise SourceError(f"Case {name!r} has no usable date. Add one, or use --skip-bad.")
+        return sound
+
+    def _content(self, name: str, path: str) -> Content:
+        if isinstance(header := self._headers[name, path], SourceError):
+            raise header
+        return header
+
+    @contextlib.contextmanager
+    def _reporting(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except SourceError as failure:
+            self.diagnostics.append(error(name, str(failure)))
 
 
 def _folders_without_images(findings: Findings, headers: Headers) -> dict[str, Key]:
@@ -113,8 +169,11 @@ def _without_missing_fields(case: FoundCase, spec: StoreSpec, headers: Headers) 
     return replace(case, files=files) if lacking else case
 
 
-def _problems(case: FoundCase, spec: StoreSpec, headers: Headers) -> Iterator[str]:
-    for name, path in case.paths:
+def _problems(
+    case: FoundCase, spec: StoreSpec, headers: Headers, dated: Container[Key]
+) -> Iterator[str]:
+    """Yield what spoils a whole case. A file of one date spoils only that."""
+    for name, path in (key for key in case.paths if key not in dated):
         if isinstance(header := headers[name, path], SourceError):
             yield str(header)
         elif _is_image((name, path), case, spec, headers):

@@ -1,13 +1,14 @@
 """From the headers of a case's files to the parts of its fields."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from chunkify.conversion.find.findings import FoundCase
+from chunkify.conversion.find.findings import FoundCase, two_files
 from chunkify.errors import SourceError, listing
 from chunkify.sources.formats.dicom.labels import Contours
 from chunkify.sources.formats.pictures import exchanges_axes, upright
@@ -16,7 +17,10 @@ from chunkify.sources.ops import colours
 from chunkify.sources.ops.burn import Shapes
 from chunkify.sources.ops.channels import chosen, named
 from chunkify.sources.ops.class_names import spellings
+from chunkify.sources.ops.dates import at_time
+from chunkify.sources.ops.mosaic import is_map, mosaic
 from chunkify.sources.ops.planes import as_plane, as_volume
+from chunkify.sources.ops.values import lacks_nodata, with_nodata
 from chunkify.sources.source import Content, MultiCase, Segment, Source, spaced_grid
 from chunkify.spec.roles import IMAGE, LABEL
 from chunkify.spec.rules import FieldRules, StoreSpec
@@ -73,7 +77,10 @@ def reference_of(parts: Parts) -> Source:
 def parts_of(case: FoundCase, spec: StoreSpec, header: Callable[[str, str], Content]) -> Parts:
     """Sort a case's headers into parts. `header` gives one from its field and its path."""
     contents = {
-        name: [(key, _as_shown(header(name, path), rules)) for key, path in case.files[name]]
+        name: [
+            (key, _as_shown(_of_date(header(name, path), case), rules))
+            for key, path in case.files[name]
+        ]
         for name, rules in spec.fields.items()
     }
     if not any(contents.values()):
@@ -82,7 +89,7 @@ def parts_of(case: FoundCase, spec: StoreSpec, header: Callable[[str, str], Cont
     contents = {
         name: [
             (key, _turned_with(content, first))
-            for key, content in _stacked(pairs, case.member, first, spec.fields[name])
+            for key, content in _stacked(name, pairs, case, first, spec.fields[name])
         ]
         for name, pairs in contents.items()
     }
@@ -104,6 +111,13 @@ def parts_of(case: FoundCase, spec: StoreSpec, header: Callable[[str, str], Cont
         name: [_finished(part, spec.fields[name], is_flat) for part in listed]
         for name, listed in parts.items()
     }
+
+
+def _of_date(content: Content, case: FoundCase) -> Content:
+    if not (isinstance(content, Source) and content.dates):
+        return content
+    is_on_axis = case.date and case.date.time in content.dates.positions
+    return at_time(content, case.date.time if case.date and is_on_axis else None)
 
 
 def _as_shown(content: Content, rules: FieldRules) -> Content:
@@ -128,13 +142,20 @@ def _turned_with(content: Content, image: Content) -> Content:
 
 
 def _stacked(
-    pairs: list[tuple[str, Content]], member: str, first: Content, rules: FieldRules
+    name: str, pairs: list[tuple[str, Content]], case: FoundCase, first: Content, rules: FieldRules
 ) -> list[tuple[str, Content]]:
-    """Join the files that stand for the same channel or class, which are its slices."""
+    """Join the files that stand for the same channel or class, which are slices or tiles."""
     stacked: list[tuple[str, Content]] = []
     for key, group in itertools.groupby(pairs, key=lambda pair: pair[0]):
-        contents = [_member(content, member, first) for _, content in group]
+        contents = [_of_date(_member(content, case.member, first), case) for _, content in group]
         slices = [content for content in contents if isinstance(content, Source)]
+        if len(contents) > 1 and rules.is_tiled:
+            if not all(map(is_map, contents)):
+                whose = case.date.name if case.date else "one case"
+                paths = (content.path for content in contents[:2])
+                raise SourceError(two_files(f"{name} {key}".strip(), whose, *paths))
+            stacked.append((key, _mosaic(slices, first, rules)))
+            continue
         if len(slices) < len(contents) > 1:
             raise SourceError(f"{contents[0].path} has no pixels to stack as slices. Drop {{z}}.")
         has_two_depths = {255, 65535} <= set(map(colours.white_of, slices))
@@ -142,6 +163,20 @@ def _stacked(
             slices = list(map(colours.in_16_bits, slices))
         stacked.append((key, as_volume(slices) if len(slices) > 1 else contents[0]))
     return stacked
+
+
+def _mosaic(tiles: list[Source], first: Content, rules: FieldRules) -> Source:
+    """Join tiles. One that lacks a nodata tag gets that of the others."""
+    declared = {band.nodata for tile in tiles for band in tile.bands if not math.isnan(band.nodata)}
+    if len(declared) == 1 and not (rules.is_label and declared == {0}):
+        tiles = [with_nodata(tile, min(declared)) if lacks_nodata(tile) else tile for tile in tiles]
+    for nodata in reversed(rules.nodata):
+        tiles = [with_nodata(tile, nodata) for tile in tiles]
+    is_other_field = isinstance(first, Source) and all(first.path != tile.path for tile in tiles)
+    onto = first.grid if isinstance(first, Source) and is_other_field and is_map(first) else None
+    may_blend = not (rules.is_label or rules.categorical)
+    method = rules.interpolation if may_blend and rules.interpolation else "nearest"
+    return mosaic(tiles, rules.overlap, method, onto)
 
 
 def _member(content: Content, member: str, first: Content) -> Content:

@@ -10,7 +10,7 @@ from typing import Literal
 from chunkify.conversion.options import parsers
 from chunkify.conversion.options.parsers import Parser, list_per_field, one_of, one_per_field
 from chunkify.runtime.threads import MOST_THREADS
-from chunkify.spec.roles import IMAGE, LABEL, MASK, Role
+from chunkify.spec.roles import IMAGE, LABEL, MASK, TARGET, Role
 
 GROUPS = STORE, FINDING, READING, GRID, LAYOUT, RUNNING, UPDATING = (
     "The store",
@@ -118,6 +118,12 @@ OPTIONS = {
     "case_axis": _field_rule(
         one_per_field(parsers.axis), "N", "The axis of an array that counts cases.", _ALL
     ),
+    "time_axis": _field_rule(
+        one_per_field(parsers.axis_or_name),
+        "NAME|N",
+        "The axis of a file that counts dates, such as time.",
+        [IMAGE, TARGET, MASK],
+    ),
     "array": _field_rule(
         list_per_field(str, "keypoints"),
         "A,B,...",
@@ -180,10 +186,10 @@ OPTIONS = {
         "Select named classes and number them; or name a label's numbers, or its colours.",
         [LABEL],
     ),
-    "overlap": _choice(
-        READING,
+    "overlap": _field_rule(
+        one_per_field(parsers.overlap),
         "refuse|first|last|channels",
-        "Where classes overlap: which wins, or keep all.",
+        "Where classes or tiles overlap: which wins, or keep all classes.",
         [LABEL],
     ),
     "keypoint_coords": _choice(

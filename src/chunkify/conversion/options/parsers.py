@@ -144,6 +144,15 @@ def axis(text: str) -> int:
     return int(text)
 
 
+def axis_or_name(text: str) -> int | str:
+    return axis(text) if re.fullmatch(r"-?\d+", text) else text
+
+
+def overlap(text: str) -> str:
+    check_choice("--overlap", text, ("refuse", "first", "last", "channels"))
+    return text
+
+
 def type_name(text: str) -> str:
     import numpy as np
 

@@ -12,7 +12,7 @@ from chunkify.conversion.options.per_field import PerField
 from chunkify.conversion.options.request import Request
 from chunkify.conversion.resolve.like import grid_of_file, has_spec, inherited_spec
 from chunkify.errors import SourceError, UsageError, listing
-from chunkify.spec.roles import IMAGE
+from chunkify.spec.roles import IMAGE, LABEL
 from chunkify.spec.rules import FieldRules, StoreSpec
 from chunkify.store.format.history import History, Pending
 from chunkify.store.format.schema import JPEG
@@ -137,6 +137,8 @@ def _check_field(name: str, rules: FieldRules) -> None:
     is_blended = rules.interpolation not in (None, "linear", "nearest")
     if rules.is_label and (is_blended or "int" not in (rules.dtype or "int")):
         raise UsageError(f"{name} holds classes, so it takes linear or nearest, and whole numbers.")
+    if rules.role is LABEL and rules.time_axis is not None:
+        raise UsageError(f"--time-axis cannot apply to {name}: all dates share a label. Drop it.")
     if rules.threshold is not None and (rules.colours or not rules.is_label):
         raise UsageError(f"--threshold cannot apply to {name}: it is for a label without colours.")
 

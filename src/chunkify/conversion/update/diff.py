@@ -45,7 +45,7 @@ class UpdatePlan:
 
 def stored_records(index: Index | None, plan: Plan) -> dict[str, CaseRecord]:
     """Return a store's records, with this run's paths in place of their digests."""
-    records = list(map(index.record, range(len(index)))) if index else []
+    records = list(map(index.rows.record, range(len(index.rows)))) if index else []
     if any(record.provenance.is_hidden for record in records):
         paths = {*plan.unread, *(path for case in plan.cases for path in case.provenance.paths)}
         known = {hidden_path(path): path for path in paths}
@@ -59,13 +59,13 @@ def with_paths(record: CaseRecord, change: Callable[[str], str]) -> CaseRecord:
 
 def with_stored_names(plan: Plan, stored: Stored) -> Plan:
     """Let each case keep its name, although further files would now make that another."""
-    if plan.are_named or not stored:
+    if plan.are_named or not stored or plan.spec.has_dates:
         return plan
     by_files, taken = _by_files(stored.values()), {case.name for case in plan.cases}
-    uses = collections.Counter(_files_key(case.provenance) for case in plan.cases)
+    uses = collections.Counter(_files_key(case) for case in plan.cases)
 
     def named(case: CasePlan) -> CasePlan:
-        key = _files_key(case.provenance)
+        key = _files_key(case)
         is_free = key in by_files and uses[key] == 1 and by_files[key].name not in taken
         return replace(case, name=by_files[key].name) if is_free else case
 
@@ -78,15 +78,15 @@ def is_unchanged(case: CasePlan, stored: Stored) -> bool:
 
 
 def diff(
-    stored: Stored, plan: Plan, request: Request, displaced: Displaced, stale: Collection[str] = ()
+    stored: Stored, plan: Plan, request: Request, displaced: Displaced, same: Collection[str]
 ) -> UpdatePlan:
-    """Compare the planned cases with the stored ones. `stale` ones only look unchanged."""
+    """Compare the planned cases with the stored ones. Those that are the `same` are kept."""
     by_files, gone = _by_files(stored.values()), _gone(stored, plan)
     diagnostics = []
 
     def attrs_of(case: CasePlan) -> dict[str, Any]:
         """Return a case's attrs. Without a table it keeps those that it has, under any name."""
-        old = stored and (by_files.get(_files_key(case.provenance)) or stored.get(case.name))
+        old = stored and (by_files.get(_files_key(case)) or stored.get(case.name))
         if not old or not old.attrs or request.attrs or request.manifest:
             return case.attrs
         if set(_first_paths(old.provenance)).isdisjoint(displaced.get(old.name, ())):
@@ -95,11 +95,7 @@ def diff(
         diagnostics.append(warning(problem))
         return case.attrs
 
-    unchanged = {
-        case.name: case
-        for case in plan.cases
-        if is_unchanged(case, stored) and case.name not in stale
-    }
+    unchanged = {case.name: case for case in plan.cases if case.name in same}
     new = [replace(case, attrs=attrs_of(case)) for case in plan.cases if case.name not in unchanged]
     kept = {name: record for name, record in stored.items() if not (request.prune and name in gone)}
     for name, case in unchanged.items():
@@ -118,8 +114,8 @@ def diff(
     return UpdatePlan(new, kept, unchanged, gone, diagnostics)
 
 
-def _files_key(provenance: Provenance) -> str:
-    return digest(provenance.files, provenance.member)
+def _files_key(case: CasePlan | CaseRecord) -> str:
+    return digest(case.provenance.files, case.provenance.member, case.date and [case.date.time])
 
 
 def _first_paths(provenance: Provenance) -> list[str]:
@@ -128,7 +124,7 @@ def _first_paths(provenance: Provenance) -> list[str]:
 
 def _by_files(records: Iterable[CaseRecord]) -> dict[str, CaseRecord]:
     """Index the stored cases by their source files, skipping files that several cases share."""
-    keyed = [(_files_key(record.provenance), record) for record in records]
+    keyed = [(_files_key(record), record) for record in records]
     uses = collections.Counter(key for key, _ in keyed)
     return {key: record for key, record in keyed if uses[key] == 1}
 
@@ -143,6 +139,7 @@ def _gone(stored: Stored, plan: Plan) -> dict[str, CaseRecord]:
         name: record
         for name, record in stored.items()
         if name not in met
+        and not (record.date and record.date.case in plan.skipped)
         and name.removesuffix(f"/{record.provenance.member}") not in plan.skipped
         and plan.unread.isdisjoint(_first_paths(record.provenance))
     }
@@ -150,11 +147,11 @@ def _gone(stored: Stored, plan: Plan) -> dict[str, CaseRecord]:
 
 def _refuse_renamed(new: Sequence[CasePlan], gone: Iterable[CaseRecord], store: str) -> None:
     """Refuse a case under a second name, which could end on both sides of a split."""
-    names = {_files_key(record.provenance): record.name for record in gone}
+    names = {_files_key(record): record.name for record in gone}
     for case in new if names else ():
-        if before := names.get(_files_key(case.provenance)):
+        if before := names.get(_files_key(case)):
             raise UsageError(
-                f"{store} has {case.sources[0].path} as the case {before!r}, and this run calls it "
+                f"{store} has {case.path} as the case {before!r}, and this run calls it "
                 f"{case.name!r}. Keep the old names with --case-column, or drop them with --prune."
             )
 

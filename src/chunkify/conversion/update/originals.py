@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from chunkify.conversion.align.assembly import Assembler, CasePlan
+from chunkify.conversion.align.assembly import Anchor, Assembler, CasePlan
 from chunkify.conversion.find.findings import Files, FoundCase
 from chunkify.conversion.inspect.headers import read_header
 from chunkify.conversion.inspect.parts import parts_of
@@ -140,8 +140,11 @@ def _assembled(index: Index, case: int, files: Files) -> CasePlan:
     def header(name: str, path: str) -> Content:
         read = functools.partial(read_header, spec, name, path, {})
         key = index.storage.url, index.revision, name, path
-        return _headers.get(key, read) if member else read()
+        return (
+            _headers.get(key, read) if member or spec.fields[name].time_axis is not None else read()
+        )
 
-    found = FoundCase(files, member=member)
-    assembler = Assembler(spec, parts_of(found, spec, header))
-    return assembler.plan(index.names[case], found, index.storage.url)
+    found = FoundCase(files, member=member, date=index.date(case))
+    anchor = Anchor.of(index.provenance(case), index.grid(case))
+    assembler = Assembler(spec, parts_of(found, spec, header), anchor)
+    return assembler.plan(index.rows.names[case], found, index.storage.url)

@@ -22,7 +22,8 @@ def with_patients(
     records: Sequence[CaseRecord], cases: Sequence[CasePlan], base: Index | None
 ) -> list[CaseRecord]:
     """Give each record its patient's number. `cases` are those whose headers this run read."""
-    identities = {case.name: _identity(case) for case in cases}
+    dates, records = [r for r in records if r.date], [r for r in records if not r.date]
+    identities = {case.name: _identity(case) for case in cases if not case.date}
     numbers, names = base.numbers if base else {}, {record.name for record in records}
     arrivals = {name for name, identity in identities.items() if identity and name not in numbers}
     if base and arrivals:
@@ -49,7 +50,7 @@ def with_patients(
             record, provenance=replace(known, patient=patient, is_unmatched=is_unmatched)
         )
 
-    return list(map(numbered, records, patients))
+    return [*map(numbered, records, patients), *dates]
 
 
 def _identity(case: CasePlan) -> tuple[str, ...]:

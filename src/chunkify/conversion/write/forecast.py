@@ -32,8 +32,8 @@ def source_size(plans: Sequence[UnitPlan]) -> int:
 
 def expected_size(schema: Schema, plans: Sequence[UnitPlan], thorough: bool) -> int:
     """Estimate the store's size by compressing a few slabs. Only `thorough` reads into streams."""
-    cases = [(plan, case) for plan in plans for case in plan.cases]
-    count = 9 if thorough else 3
+    cases = [(plan, case) for plan in plans for case in plan.cases if case.fields]
+    count = 0 if not cases else 9 if thorough else 3
     raw = stored = 0
     for n in range(count):
         plan, case = cases[(2 * n + 1) * len(cases) // (2 * count)]
@@ -63,11 +63,11 @@ def expected_size(schema: Schema, plans: Sequence[UnitPlan], thorough: bool) -> 
         )
         try:
             with Workspace() as workspace:
-                slabs = [source.open(workspace)(box) for source in case.sources]
+                slabs = {name: field.open(workspace)(box) for name, field in case.fields.items()}
         except SourceError:
             continue  # The conversion reports it, or skips the case.
         for array in unit_arrays(schema, trial):
-            file, slab = io.BytesIO(), slabs[array.field_number]
+            file, slab = io.BytesIO(), slabs[array.field.name]
             writer = ShardWriter(file, array, 0, schema.chunk_codec)
             if array.jpeg and slab.jpeg:
                 writer.add_bytes(0, slab.jpeg.data)
@@ -109,7 +109,9 @@ def check_size(
 
 
 def _smaller_codec(plans: Sequence[UnitPlan]) -> str:
-    are_photographs = any(case.sources[0].origin.is_lossy for case in plans[0].cases)
+    are_photographs = any(
+        s.origin.is_lossy for c in plans[0].cases if not c.date for s in c.sources[:1]
+    )
     return "--codec jpeg (which keeps the JPEGs' own bytes)" if are_photographs else "--codec small"
 
 
@@ -132,8 +134,13 @@ def memory_notes(tasks: Sequence[Task]) -> list[str]:
 def describe_plan(
     schema: Schema, plans: Sequence[UnitPlan], tasks: Sequence[Task], kept: int
 ) -> str:
-    names = [case.name for plan in plans for case in plan.cases]
+    names = [case.name for plan in plans for case in plan.cases if not case.date]
     lines = [f"Cases to convert: {len(names):,}" + (f" ({listing(names, 6)})" if names else "")]
+    if schema.has_dates:
+        dates = [case.name for plan in plans for case in plan.cases if case.date]
+        lines.append(
+            f"Dates to convert: {len(dates):,}" + (f" ({listing(dates, 3)})" if dates else "")
+        )
     if kept:
         lines.append(f"Cases already in the store: {kept:,}")
     for spec in schema.fields:
@@ -146,14 +153,18 @@ def describe_plan(
         lines.append(f"Field {spec.name}: {detail}")
     if not plans:
         return "\n".join(lines)
-    unit = max(plans, key=lambda plan: plan.unit.count * math.prod(plan.unit.layout.shape)).unit
+    unit = max(plans, key=lambda plan: raw_size([plan])).unit
     layout, patch = unit.layout, resolve(schema.patch, unit.layout.shape)
-    stacked = f", {layout.depth:,} cases each" if unit.stacked else ""
+    stacked = (
+        f", {layout.depth:,} {'dates' if unit.has_dates else 'cases'} each" if unit.stacked else ""
+    )
     lines.append(
         f"Layout for {format_shape(layout.shape)}, patch {format_shape(patch)}: shards "
         f"{format_shape(layout.shard)}{stacked}"
     )
     for spec, encoding in zip(schema.fields, layout.encodings, strict=True):
+        if spec.has_dates != unit.has_dates:
+            continue
         if encoding.jpeg:
             lines.append(f"  {spec.name}: JPEGs, each decoded whole")
             continue

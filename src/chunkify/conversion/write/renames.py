@@ -19,6 +19,8 @@ def renamed_cases(
     written: Mapping[str, CaseRecord],
 ) -> dict[str, str]:
     """Map each case whose image's files have vanished to the case that now has that image."""
+    if index.schema.has_dates:
+        return {}
     successors: dict[str, list[CasePlan]] = {}
     for case in new:
         if case.name in written:
@@ -29,7 +31,7 @@ def renamed_cases(
         if not alike or not _may_have_vanished(record):
             continue
         number = index.numbers[record.name]
-        images = (replace(case, sources=case.sources[:1]) for case in alike)
+        images = (replace(case, fields=dict([*case.fields.items()][:1])) for case in alike)
         if same := next((c for c in images if not difference_from_sources(index, number, c)), None):
             alike[:] = [case for case in alike if case.name != same.name]
             renamed[record.name] = same.name

@@ -39,8 +39,12 @@ def repair(
         elif shards:
             pairs = frozenset((damage.array or "", damage.shard or 0) for damage in shards)
             members = {r.slot: cases[r.name].sources for r in groups[unit] if r.name in needed}
-            numbers = tuple(sorted({shard for _, shard in pairs}))
-            tasks.append(Task(index.storage, index.schema, unit, numbers, members, repair=pairs))
+            numbers = sorted({shard for _, shard in pairs})
+            by_layer: dict[int, list[int]] = {}  # A task that cuts its slots has only one.
+            for shard in numbers:
+                by_layer.setdefault(unit.position(shard)[0] * unit.cuts_slots, []).append(shard)
+            for run in map(tuple, by_layer.values()):
+                tasks.append(Task(index.storage, index.schema, unit, run, members, repair=pairs))
     if problems:
         raise SourceError(bullets(problems))
     execute(tasks)

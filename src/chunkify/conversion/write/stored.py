@@ -1,6 +1,7 @@
 """A stored field as a source, and whether it equals its files."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,8 @@ from chunkify.store.write.slabs import slabs_in_order
 
 
 def stored_source(index: Index, case: int, field: int, channels: range | None = None) -> Source:
-    spec = index.schema.fields[field]
+    """Return a field of a case, or of a date."""
+    index, spec = index.rows, index.schema.fields[field]
     channels = channels or range(len(spec.channels))
     encoding = index.unit_of(case).layout.encodings[field]
     rows = index.bands(spec)[case].tolist()
@@ -51,10 +53,15 @@ def stored_source(index: Index, case: int, field: int, channels: range | None = 
     )
 
 
-def difference_from_sources(index: Index, case: int, plan: CasePlan | None = None) -> str | None:
-    """Return how a case first differs from `plan`, by default its own files, or None."""
+def difference_from_sources(
+    index: Index, case: int, plan: CasePlan | None = None, kept: dict[int, Any] | None = None
+) -> str | None:
+    """Return how a case first differs from `plan`, by default its own files, or None.
+
+    `kept` is for the `Workspace`, if one thread compares a case's dates in order.
+    """
     try:
-        found = _first_difference(index, case, plan or original_case(index, case))
+        found = _first_difference(index, case, plan or original_case(index, case), kept)
     except ChunkifyError as error:
         if type(error) is StoreError:  # The store could not be read, which is no difference.
             raise
@@ -62,14 +69,18 @@ def difference_from_sources(index: Index, case: int, plan: CasePlan | None = Non
     return found and f"{index.describe([case])}: {found}"
 
 
-def _first_difference(index: Index, case: int, plan: CasePlan) -> str | None:
-    layout = index.unit_of(case).layout
-    pairs = [(stored_source(index, case, at), new) for at, new in enumerate(plan.sources)]
+def _first_difference(
+    index: Index, case: int, plan: CasePlan, kept: dict[int, Any] | None
+) -> str | None:
+    if not plan.fields:
+        return None
+    layout, names = index.unit_of(case).layout, list(plan.fields)
+    pairs = [(stored_source(index, case, index.field_number(n)), plan.fields[n]) for n in names]
     for old, new in pairs:
         if not same_grid(old.grid, new.grid) or not _same_bands(old, new):
             return f"the grid, type or bands of {new.path} are no longer those stored."
     size, order = slab_size(layout, plan.sources), leading(plan.sources).order
-    with Workspace() as workspace:
+    with Workspace(kept=kept) as workspace:
         readers = [(old.open(workspace), new.open(workspace)) for old, new in pairs]
         for box in slabs_in_order(whole(plan.grid.shape), size, order):
             for at, (read_old, read_new) in enumerate(readers):
@@ -78,16 +89,15 @@ def _first_difference(index: Index, case: int, plan: CasePlan) -> str | None:
                 if different.any():
                     channel, *voxel = np.argwhere(different)[0].tolist()
                     place = (channel, *np.add(voxel, box_start(box)).tolist())
-                    return f"{index.schema.fields[at].name} differs from {source.path} at {place}."
+                    return f"{names[at]} differs from {source.path} at {place}."
         workspace.finish()
     return None
 
 
 def _same_bands(old: Source, new: Source) -> bool:
     before, now = ([(b.nodata, b.scale, b.offset) for b in source.bands] for source in (old, new))
-    return (old.dtype, old.masked) == (new.dtype, new.masked) and np.array_equal(
-        before, now, equal_nan=True
-    )
+    has_room = old.dtype == new.dtype and (old.masked or not new.masked)
+    return has_room and np.array_equal(before, now, equal_nan=True)
 
 
 def differences(source: Source, stored: Slab, read: Slab) -> np.ndarray:

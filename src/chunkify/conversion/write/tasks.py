@@ -6,6 +6,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -96,14 +97,14 @@ def run_task(
             advance(task.shard_bytes(shard))
     failures: dict[int, str] = {}
     slots = [slot for shard in todo for slot in task.unit.slots(shard) if slot in task.members]
-    is_whole = task.unit.stacked or task.unit.shard_count == 1
+    is_whole = not task.unit.cuts_slots
     with (
         fetching({slot: task.members[slot] for slot in slots if is_whole}) as wait_for,
         _Cursor(task, stop, wait_for) as cursor,
     ):
         try:
             for shard, arrays in todo.items():
-                last = shard == next(reversed(todo))
+                last = is_whole or shard == next(reversed(todo))
                 failures |= _write_shard(cursor, shard, arrays, last, advance)
         except SourceError as error:
             if not task.skip_bad:
@@ -131,6 +132,7 @@ class _Cursor(contextlib.ExitStack):
         self._wait_for = wait_for
         self.task, self._stop, self._slot = task, stop, -1
         self._readers: list[Read] = []
+        self._kept: dict[int, Any] | None = None if task.unit.cuts_slots else {}
         self.workspace = Workspace()
 
     @functools.cached_property
@@ -142,7 +144,7 @@ class _Cursor(contextlib.ExitStack):
         if slot != self._slot:
             self.close()
             self._wait_for(slot)
-            self.workspace = self.enter_context(Workspace(self._scratch, self._stop))
+            self.workspace = self.enter_context(Workspace(self._scratch, self._stop, self._kept))
             self._readers = [source.open(self.workspace) for source in self.task.members[slot]]
             self._slot = slot
         self.workspace.check_running()
@@ -177,14 +179,16 @@ def _slabs(
     task, sources = cursor.task, cursor.task.members[slot]
     with _unchanged(sources):
         for box in boxes:
-            fields = zip(task.schema.fields, cursor.read(slot, box), sources, strict=True)
+            fields = zip(
+                task.schema.fields_of(task.unit), cursor.read(slot, box), sources, strict=True
+            )
             values = [
                 Values(spec, np.ascontiguousarray(slab.data), slab.mask, source.nodata, slab.jpeg)
                 for spec, slab, source in fields
             ]
             yield box, values
             advance(math.prod(box_shape(box)) * voxel_bytes(task.sources))
-        if last or task.unit.stacked:
+        if last:
             cursor.workspace.finish()
 
 

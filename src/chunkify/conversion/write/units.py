@@ -1,6 +1,6 @@
 """Group cases into units, and cut the units into tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ from chunkify.sources.source import leading
 from chunkify.spec.rules import LayoutRules
 from chunkify.store.format.schema import CaseHeader, Schema, Unit
 from chunkify.store.storage.base import Storage
-from chunkify.store.write.layout import JpegSize, LayoutRequest
+from chunkify.store.write.layout import ELSEWHERE, JpegSize, LayoutRequest
 from chunkify.store.write.units import Member, group_into_units
 
 _TASK_BYTES = 1024 * MIB
@@ -29,18 +29,18 @@ class UnitPlan:
 
 
 def layout_request(case: CasePlan, schema: Schema, rules: LayoutRules, slow: bool) -> LayoutRequest:
-    lead, ndim = leading(case.sources), case.grid.ndim
-    blocks = [source.block or (1,) * ndim for source in case.sources]
+    ndim, sources = case.grid.ndim, [case.fields.get(spec.name) for spec in schema.fields]
+    blocks = [(1,) * ndim, *(source.block for source in case.sources if source.block)]
     jpegs = tuple(
-        JpegSize(*jpeg_bytes(source)) if schema.holds_jpegs(at) else None
-        for at, source in enumerate(case.sources)
+        JpegSize(*jpeg_bytes(source)) if source and schema.holds_jpegs(at) else None
+        for at, source in enumerate(sources)
     )
     return LayoutRequest(
         case.grid.shape,
         schema.patch,
-        tuple((source.dtype, len(source.bands), source.masked) for source in case.sources),
-        lead.order or tuple(range(ndim)),
-        tuple(map(max, zip(*blocks, strict=True))),
+        tuple((s.dtype, len(s.bands), s.masked) if s else ELSEWHERE for s in sources),
+        (case.sources and leading(case.sources).order) or tuple(range(ndim)),
+        tuple(np.max(blocks, axis=0).tolist()),
         schema.chunk_codec,
         slow,
         rules.chunks and parse_extent(rules.chunks, "--chunks", ndim),
@@ -58,7 +58,7 @@ def plan_units(
     salt: str,
 ) -> list[UnitPlan]:
     members = [
-        Member(case.header(schema), case.sources[0].path, layout_request(case, schema, rules, slow))
+        Member(case.header(), case.path, layout_request(case, schema, rules, slow))
         for case in cases
     ]
     by_name = {case.name: case for case in cases}
@@ -76,21 +76,28 @@ def make_tasks(
     target = max(1, min(_TASK_BYTES, sum(sizes) // (_TASKS_PER_WAY * ways)))
     tasks = []
     for plan, size in zip(plans, sizes, strict=True):
-        unit, lead = plan.unit, leading(plan.cases[0].sources)
-        shards = list(range(unit.shard_count))
-        if not unit.stacked and len(shards) > 1:
-            order = lead.order or range(len(unit.layout.shape))
-            order = order if lead.sequential else order[::-1]  # Else go down each strip of tiles.
-            shards.sort(key=lambda shard: [unit.position(shard)[1][axis] for axis in order])
-        count = (
-            1 if lead.sequential and not unit.stacked else min(len(shards), ceil_div(size, target))
-        )
-        for run in np.array_split(shards, count):
+        unit = plan.unit
+        for run in _runs(plan, ceil_div(size, target)) if size else ():
             members = {
                 slot: plan.cases[slot].sources for shard in run for slot in unit.slots(shard)
             }
             tasks.append(Task(storage, schema, unit, tuple(run.tolist()), members, skip_bad))
     return tasks
+
+
+def _runs(plan: UnitPlan, count: int) -> Iterator[np.ndarray]:
+    """Cut a unit's shards into about `count` runs, each in its files' order."""
+    unit, shards = plan.unit, np.arange(plan.unit.shard_count)
+    if not unit.cuts_slots:
+        yield from np.array_split(shards, min(len(shards), count))
+        return
+    for case, own in zip(plan.cases, np.split(shards, unit.count), strict=True):
+        lead = leading(case.sources)
+        order = lead.order or range(len(unit.layout.shape))
+        order = order if lead.sequential else order[::-1]  # Else go down each strip of tiles.
+        ordered = sorted(own, key=lambda shard: [unit.position(shard)[1][axis] for axis in order])
+        parts = 1 if lead.sequential else min(len(own), ceil_div(count, unit.count))
+        yield from np.array_split(ordered, parts)
 
 
 def share(tasks: Sequence[Task], part: int, parts: int) -> list[Task]:

@@ -1,0 +1,259 @@
+"""Converting series of dates, and updating them."""
+
+import os
+import shutil
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pandas
+import pytest
+import xarray
+from helpers import UTM, cli, convert, files_of, noise, npy, only, shards_of, tiff, volume
+from rasterio import Affine
+from series import FILES, cloudy_series, write_date
+
+import chunkify
+from chunkify import SourceError, Times, UsageError
+
+
+def all_dates(store, field="image"):
+    """The first case's values, as `(channels, dates, *shape)` with NaN for no data."""
+    times = Times(len(next(iter(store.values())).times))
+    windows = chunkify.GridWindows(size="all")
+    options = {"image_fill": np.nan, "normalize": chunkify.Normalize(0, 1)}
+    return next(iter(chunkify.Loader(store, windows, times=times, **options)))[field][0]
+
+
+@pytest.mark.parametrize(
+    ("spelling", "meant"),
+    [
+        ("2023-06-01", "2023-06-01"),
+        ("2023_6_1", "2023-06-01"),
+        ("2023.06.01", "2023-06-01"),
+        ("20230601", "2023-06-01"),
+        ("20230601T103015", "2023-06-01T10:30:15"),
+        ("2023-06-01T10-30-15Z", "2023-06-01T10:30:15"),
+        ("2023-06-01T1030+0200", "2023-06-01T08:30"),
+        ("20230601_1030", "2023-06-01T10:30"),
+        ("2023-06-01 10", "2023-06-01T10"),
+        ("2023060110", "2023-06-01T10"),
+        ("2023-06", "2023-06-01"),
+        ("202306", "2023-06-01"),
+        ("2023", "2023-01-01"),
+        ("A2023152", "2023-06-01"),
+        ("01Jun2023", "2023-06-01"),
+        ("1685577600", "2023-06-01"),
+        ("007", 7),
+    ],
+)
+def test_the_usual_spellings_of_a_time(spelling, meant):
+    npy(f"field_12_{spelling}.npy", noise(8, 8))
+    case = only(convert(image="{case}_{time}.npy"))
+    assert (case.name, list(case.times)) == ("field_12", [np.datetime64(meant, "s")])
+
+
+@pytest.mark.parametrize("spelling", ["01-06-2023", "01062023", "June", "2023-02-30", "230601"])
+def test_what_is_no_sure_date_is_refused_by_name(spelling):
+    npy(f"a/{spelling}.npy", noise(8, 8))
+    npy("a/2023-01-01.npy", noise(8, 8))
+    with pytest.raises(SourceError, match=f"{spelling}.npy, which is no date"):
+        convert(image="{case}/{time}.npy")
+
+
+def test_a_case_shows_its_dates_and_opens_in_xarray():
+    series = cloudy_series()["plot_0"]
+    case = convert(**FILES, patch=16)["plot_0"]
+    np.testing.assert_array_equal(case.times, series.times)
+    assert (case["image"].shape, case["label"].shape) == ((2, 5, 50, 70), (1, 50, 70))
+    np.testing.assert_array_equal(case["image"][::-1, 3:0:-2, 4], series.stored[::-1, 3:0:-2, 4])
+    np.testing.assert_array_equal(case.read((1, 2), 4)["image"], series.stored[..., 1:5, 2:6])
+    np.testing.assert_array_equal(case.dates[1]["image"][...], series.stored[:, 1])
+    assert (case["image"].scale, case.dates[1]["image"].offset) == ((0.5, 0.5), (-100, -100))
+    with pytest.raises(UsageError, match="differ in offset"):
+        _ = case["image"].offset
+    group = xarray.open_zarr(Path(case["image"].path).parent, consolidated=False)
+    np.testing.assert_array_equal(group["time"], series.times)
+    np.testing.assert_array_equal(group["image"].transpose("c", ...), series.stored)
+    np.testing.assert_array_equal(
+        group["image.valid"].transpose("c", ...), ~np.isnan(series.physical)
+    )
+    assert (group["x"][0], group["y"][0]) == UTM * (0.5, 0.5)
+
+
+def test_a_new_date_rewrites_nothing_and_is_put_on_the_cases_grid():
+    series = cloudy_series(counts=(3,), offsets=(0,))["plot_0"]
+    convert(**FILES, patch=16)
+    before = files_of("s.zarr/cases")
+    shutil.move("s2", "used")  # The old dates' files need not be there.
+    values = noise(2, 40, 70, dtype="u2", seed=9)
+    write_date("plot_0", "2022-01-05", values, np.ones((40, 70)), 0, UTM * Affine.translation(3, 0))
+    store = convert(**FILES, patch=16)
+    assert before.items() <= files_of("s.zarr/cases").items()
+    expected = np.full((2, 1, 50, 70), np.nan)
+    expected[:, 0, :40, 3:] = values[..., :-3] / 2
+    np.testing.assert_array_equal(all_dates(store), np.hstack([expected, series.physical]))
+    assert len(shards_of(array="label")) == 1
+    assert cli("verify", "s.zarr").exit_code == 0
+    pruned = convert(**FILES, patch=16, prune=True)
+    np.testing.assert_array_equal(all_dates(pruned), expected)
+    assert cli("verify", "s.zarr", "--sources").exit_code == 0
+
+
+def test_a_changed_date_is_replaced_and_a_damaged_one_repaired():
+    series = cloudy_series(counts=(4,), offsets=(0,))["plot_0"]
+    convert(**FILES, patch=16)
+    series.physical[:, 2] = 4
+    write_date(
+        "plot_0", series.times[2].astype("M8[D]"), np.full((2, 50, 70), 8, "u2"), np.ones((50, 70))
+    )
+    assert "1 of 4 dates new" in cli("convert", "-o", "s.zarr", *flags(FILES)).output
+    for shard in shards_of():
+        shard.write_bytes(shard.read_bytes()[5:])
+    assert "plot_0 at 2023" in cli("verify", "s.zarr").output
+    np.testing.assert_array_equal(
+        all_dates(convert(**FILES, patch=16, repair=True)), series.physical
+    )
+
+
+def flags(files):
+    return [word for role, pattern in files.items() for word in (f"--{role}", pattern)]
+
+
+def test_a_bad_date_is_named_and_can_be_left_out():
+    days = cloudy_series(counts=(5,))["plot_0"].times.astype("M8[D]")
+    os.remove(f"s2/plot_0/{days[0]}/B1.tif")
+    os.remove(f"s2/plot_0/{days[1]}/clear.tif")
+    Path(f"s2/plot_0/{days[2]}/B0.tif").write_bytes(b"II*\0")
+    with pytest.raises(SourceError) as refusal:
+        convert(**FILES)
+    for words in (f"plot_0 at {days[0]} has", "no image 1", "--optional mask", f"{days[2]}/B0.tif"):
+        assert words in str(refusal.value)
+    with pytest.warns(chunkify.ChunkifyWarning, match="Left out"):
+        store = convert(**FILES, skip_bad=True, optional="mask")
+    np.testing.assert_array_equal(only(store).times, days[[1, 3, 4]])
+
+
+@pytest.mark.parametrize("parts", [0, 3])
+def test_large_dates_take_several_shards(parts, read_path):
+    series = cloudy_series(counts=(4,))["plot_0"]
+    for part in range(parts):
+        convert(**FILES, shards=32, part=(part + 1, parts))
+    store = convert(**FILES, shards=32)
+    assert len(shards_of()) == 4 * 2 * 3
+    np.testing.assert_array_equal(all_dates(store), series.physical)
+    shards_of()[7].unlink()
+    convert(**FILES, shards=32, repair=True)
+    assert cli("verify", "s.zarr", "--sources").exit_code == 0
+
+
+def weather(count, seed=0, start="2020-01-01"):
+    coords = {
+        "time": pandas.date_range(start, periods=count, freq="6h"),
+        "lat": np.arange(12.0) + 40.25,
+        "lon": np.arange(20.0) + 5.25,
+    }
+    variables = {
+        name: (list(coords), noise(60, 12, 20, dtype="f4", seed=seed + at)[:count])
+        for at, name in enumerate(["t2m", "wind"])
+    }
+    return xarray.Dataset(
+        variables | {"height": (["lat", "lon"], noise(12, 20, dtype="f4"))}, coords
+    )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_an_axis_of_dates_in_any_order_equals_xarray(seed):
+    random, data = np.random.default_rng(seed), weather(9, seed)
+    saved = data.isel(time=random.permutation(9)).transpose(*random.permutation(list(data.dims)))
+    saved = saved.rename(time="valid_time") if seed % 2 else saved
+    chunks = [int(random.integers(1, n + 1)) for n in saved["t2m"].shape]
+    names, options = ["t2m", "wind", "height"], {"array": "t2m,wind,height"}
+    if seed % 3 == 0:
+        saved.to_netcdf(source := "w.nc", encoding={"t2m": {"chunksizes": chunks}})
+    elif seed % 3 == 1:
+        saved.to_zarr(source := "w.zarr", consolidated=False, encoding={"t2m": {"chunks": chunks}})
+    else:
+        source, options = saved.to_dataarray("band"), {}
+    store = convert(image=source, time_axis="time", patch=(8, 8), **options)
+    np.testing.assert_array_equal(only(store).times, data["time"])
+    expected = data[names].to_dataarray().transpose("variable", "time", "lat", "lon")
+    np.testing.assert_array_equal(all_dates(store), expected[:, :, ::-1])
+    assert only(store).crs == "EPSG:4326"
+
+
+def test_a_growing_file_and_a_further_one_add_only_their_new_dates():
+    options = {"image": {"image": "w*.nc", "height": "w1.nc"}, "time_axis": "time", "patch": (8, 8)}
+    options["array"] = {"image": "t2m", "height": "height"}
+    weather(5).to_netcdf("w1.nc")
+    weather(2, start="2021-01-01").to_netcdf("w2.nc")
+    assert only(convert(**options))["height"].shape == (1, 12, 20)
+    before = files_of("s.zarr/cases")
+    grown = weather(8)
+    grown["t2m"][1] += 1
+    grown.to_netcdf("w1.nc")
+    store = convert(**options)
+    assert before.items() <= files_of("s.zarr/cases").items()
+    assert len(shards_of(array="height")) == 1
+    newest = xarray.open_zarr(Path(only(store).dates[1]["image"].path).parent, consolidated=False)
+    np.testing.assert_array_equal(newest["time"], grown["time"][[1, 5, 6, 7]])
+    np.testing.assert_array_equal(all_dates(store)[0, :8], grown["t2m"][:, ::-1])
+
+
+@pytest.mark.parametrize("calendar", ["noleap", "360_day"])
+def test_a_models_calendar_keeps_its_order(calendar):
+    days = xarray.date_range("2020-02-26", periods=8, calendar=calendar, use_cftime=True)
+    data = weather(8).assign_coords(time=days)
+    data.to_netcdf("w.nc")
+    store = convert("w.nc", array="t2m", time_axis="time")
+    assert only(store).times[0].astype("M8[D]") == np.datetime64(
+        "2020-02-25" if "360" in calendar else "2020-02-26"
+    )
+    np.testing.assert_array_equal(all_dates(store)[0], data["t2m"][:, ::-1])
+
+
+def test_the_phases_of_a_heart_share_a_label():
+    beating = noise(5, 6, 10, 12)
+    nibabel.save(nibabel.Nifti1Image(beating.T, np.diag([-1, -1, 2, 1])), "cine.nii.gz")
+    volume("mask.nii.gz", (beating[0] > 500).astype("u1"), spacing=(1, 1, 2), origin=(0, 0, 0))
+    store = convert(image="cine.nii.gz", label="mask.nii.gz", time_axis="time", patch=4)
+    np.testing.assert_array_equal(all_dates(store)[0], beating)
+    np.testing.assert_array_equal(all_dates(store, "label")[0], beating[0] > 500)
+    assert cli("verify", "s.zarr", "--sources").exit_code == 0
+    for phase, values in enumerate(beating):
+        volume(f"heart/patient_7_frame{phase + 8}.nrrd", values)
+    store = convert(image="heart/{case}_frame{time}.nrrd", output="t.zarr", patch=4)
+    assert store["patient_7"].times.astype(int).tolist() == [8, 9, 10, 11, 12]
+    np.testing.assert_array_equal(all_dates(store)[0], beating)
+
+
+def test_bands_cases_and_slices_go_with_dates():
+    values = noise(3, 4, 8, 8)
+
+    def name_bands(file):
+        file.descriptions = ["2021-03", "2021-01", "2021-02", "2020-12"]
+
+    store = convert(tiff("ndvi.tif", values[0], edit=name_bands), time_axis="band")
+    np.testing.assert_array_equal(all_dates(store)[0], values[0, [3, 1, 2, 0]])
+    store = convert(npy("all.npy", values), "t.zarr", case_axis=0, time_axis=1, patch=(8, 8))
+    np.testing.assert_array_equal(store["all/2"]["image"][0], values[2])
+    for time, z in np.ndindex(3, 4):
+        npy(f"cells/t{time}_z{z}.npy", values[time, z])
+    store = convert(image="cells/t{time}_z{z}.npy", output="u.zarr")
+    np.testing.assert_array_equal(all_dates(store)[0], values)
+
+
+def test_what_cannot_have_dates_is_refused():
+    cloudy_series(counts=(2,))
+    weather(3).to_netcdf("w.nc")
+    for words, options in {
+        "all dates share a label": {"image": FILES["image"], "label": FILES["mask"]},
+        "no image has": {"image": FILES["label"], "mask": FILES["mask"]},
+        "--crop nonzero": FILES | {"crop": "nonzero"},
+        "no axis 'step'": {"image": "w.nc", "array": "t2m", "time_axis": "step"},
+    }.items():
+        with pytest.raises(UsageError, match=words):
+            convert(**options)
+    convert(image=FILES["label"])
+    with pytest.raises(UsageError, match="image has no dates in"):
+        convert(image=FILES["image"])
