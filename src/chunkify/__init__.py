@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from chunkify.sampling.listed import ListedWindows
     from chunkify.sampling.points import PointWindows
     from chunkify.sampling.random import RandomWindows
+    from chunkify.spec.dates import Times
     from chunkify.store.case import Case, Field
     from chunkify.store.store import Store, open
 
@@ -54,6 +55,7 @@ __all__ = [
     "SourceError",
     "Store",
     "StoreError",
+    "Times",
     "TransformError",
     "UsageError",
     "augment",
@@ -78,6 +80,7 @@ _HOMES = {
     "sampling.listed": ("ListedWindows",),
     "sampling.points": ("PointWindows",),
     "sampling.random": ("RandomWindows",),
+    "spec.dates": ("Times",),
     "store.case": ("Case", "Field"),
     "store.store": ("Store", "open"),
 }

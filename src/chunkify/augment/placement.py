@@ -36,6 +36,7 @@ class Sites(NamedTuple):
     starts: np.ndarray
     low: np.ndarray
     high: np.ndarray
+    lacks_dates: np.ndarray | bool = False
 
 
 class _Drawn(NamedTuple):
@@ -62,9 +63,10 @@ class Placer:
         self._body_steps = functools.cache(self._case_body_steps)
         counted = [NONZERO] if zeros_are_gaps else [NONZERO, ZEROS]
         fields = [spec for spec in index.schema.fields if spec.role.interpolated]
-        valid = [index.moments(spec)[..., counted] for spec in fields]
-        least = np.min([counts.sum(axis=2).min(axis=1) for counts in valid] or 0, axis=0)
-        self._has_nodata = least < index.shapes.prod(axis=1)
+        self._has_nodata = np.full(len(index), not fields)
+        for spec in fields:
+            least = index.moments(spec)[..., counted].sum(axis=2).min(axis=1)
+            self._has_nodata |= least < index.voxels(spec)
 
     def place(self, sites: Sites, seeds: np.ndarray) -> np.ndarray:
         """A `SAMPLE` for each window, which depends only on that window and its seed."""
@@ -98,7 +100,9 @@ class Placer:
         way = np.where(along_rows < 0, INTO_MIRRORED_ROWS, INTO_TURNED_ROWS)
         samples["way"] = np.where(is_direct, np.where(along_rows > 0, INTO_WINDOW, way), INTO_BOX)
         samples["is_padded"] = is_padded = is_empty | (is_direct & is_cut)
-        samples["has_nodata"] = has_nodata = self._has_nodata[sites.cases] | is_padded
+        samples["has_nodata"] = has_nodata = (
+            self._has_nodata[sites.cases] | is_padded | sites.lacks_dates
+        )
         samples["has_gaps"] = is_cut | has_nodata
         samples["size"], samples["matrix"][:, :, :3] = 1, np.eye(3)
         samples["low"][:, axes], samples["size"][:, axes] = low, high - low

@@ -73,7 +73,7 @@ class Augmentation:
         """Whether each channel holds classes, and so gets no interpolation or intensity step."""
         for field, key in zip(self.fields, outputs, strict=True):
             layers = specs[key].class_layers if key in specs else ()
-            self.class_layers[[field["first_channel"] + at for at in layers]] = True
+            _by_band(self.class_layers, field)[list(layers)] = True
         self._masking, self._blanked = Masking(-1, 0, 0), np.zeros_like(self.class_layers)
         for step in pipeline:
             if isinstance(step, Mask):
@@ -192,13 +192,13 @@ class Augmentation:
                 len(self._swaps[key]),
             )
         interleaved = output.channels * (self.size[0] if output.folds_slices else 1)
-        field["channels"] = output.channels
+        field["channels"], field["dates"] = output.layers, max(output.dates, 1)
         field["interleaved"] = interleaved if channels_last and interleaved > 1 else 0
         field["itemsize"], field["output_itemsize"] = into_box.dtype.itemsize, output.dtype.itemsize
         field["work"] = -1
         if into_box.dtype != output.dtype or field["interleaved"]:
             field["work"] = self._work_bytes
-            size = output.channels * math.prod(self.size) * into_box.dtype.itemsize
+            size = output.layers * math.prod(self.size) * into_box.dtype.itemsize
             self._work_bytes += round_up(size, LINE)
         self.into_window.append(into_window)
         self.into_box.append(into_box)
@@ -218,8 +218,8 @@ class Augmentation:
         images = [spec.name for spec in self.index.schema.images]
         for field, key in zip(self.fields, outputs, strict=True):
             if key in images:
-                first, count = field["first_channel"], field["channels"]
-                self._blanked[first : first + count] = step._blanks(count)
+                blanked = _by_band(self._blanked, field)
+                blanked[step._blanks(len(blanked))] = True
 
     def _no_class(self, label: FieldSpec, output: Output) -> int | None:
         """A number that can stand for a label's gaps, so that they get no weight."""
@@ -245,3 +245,9 @@ class Augmentation:
                     raise UsageError(f"{step!r} names {shown(name)}, which is no image. {hint}")
             applies[:] = [key in names for key in keys]
         return records, step_applies
+
+
+def _by_band(flags: np.ndarray, field: np.void) -> np.ndarray:
+    """Return a field's part of the flags of all channels, as a view of `(bands, dates)`."""
+    first = field["first_channel"]
+    return flags[first : first + field["channels"]].reshape(-1, field["dates"])

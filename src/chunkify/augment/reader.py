@@ -32,7 +32,11 @@ class AugmentingReader(Reader):
         self._shrinks_jpegs = bool(self._steps.table["is_picture"].all())  # All share one box.
 
     def read_samples(
-        self, samples: np.ndarray, arrays: Sequence[np.ndarray], reshapes: np.ndarray
+        self,
+        samples: np.ndarray,
+        dates: np.ndarray | None,
+        arrays: Sequence[np.ndarray],
+        reshapes: np.ndarray,
     ) -> None:
         """Fill contiguous arrays, one for each output, with a row a `SAMPLE`; then reshape."""
         program = self._program
@@ -41,7 +45,7 @@ class AugmentingReader(Reader):
         if [array.nbytes if array.flags.carray else -1 for array in arrays] != sizes:
             raise ValueError("an array does not fit its output")
         outputs = np.array([array.ctypes.data for array in arrays])
-        parts = None
+        dates, parts = self._checked_dates(samples["case"], dates), None
         if self._pictures:
             shrinks = np.ones(len(samples), int)
             if self._shrinks_jpegs:
@@ -49,18 +53,18 @@ class AugmentingReader(Reader):
             bottoms = np.maximum(samples["low"][:, 1] + samples["size"][:, 1], 0)
             parts = list(map(Part, shrinks.tolist(), bottoms.tolist()))
         if not self.native:
-            self._read_portably(samples.copy(), outputs, parts)
+            self._read_portably(samples.copy(), dates, outputs, parts)
             reshape(reshapes, 0, len(samples))
             return
         with self._scratch(samples) as scratch:
             for group in self._pictures.groups(samples["case"], parts):
-                self._augment(
-                    samples, group, outputs, scratch, max(sizes) >= STREAM_BYTES, reshapes
-                )
+                is_large = max(sizes) >= STREAM_BYTES
+                self._augment(samples, dates, group, outputs, scratch, is_large, reshapes)
 
     def _augment(
         self,
         samples: np.ndarray,
+        dates: np.ndarray,
         group: Group,
         outputs: np.ndarray,
         scratch: Scratch,
@@ -68,16 +72,17 @@ class AugmentingReader(Reader):
         reshapes: np.ndarray,
     ) -> None:
         program, first, stop = self._program, group.rows.start, group.rows.stop
+        samples = samples[:stop]
         self.supply(
             lambda access, state: augment(
-                access, program, samples[:stop], first, outputs, scratch, is_large, reshapes, state
+                access, program, samples, dates, first, outputs, scratch, is_large, reshapes, state
             ),
-            lambda: [request_for(program, samples, row) for row in range(first, stop)],
+            lambda: [request_for(program, samples, dates, row) for row in range(first, stop)],
             group,
         )
 
     def _read_portably(
-        self, samples: np.ndarray, outputs: np.ndarray, parts: list[Part] | None
+        self, samples: np.ndarray, dates: np.ndarray, outputs: np.ndarray, parts: list[Part] | None
     ) -> None:
         samples["way"], axes = INTO_BOX, slice(3 - self.index.ndim, None)
         with self._scratch(samples) as scratch:
@@ -85,13 +90,14 @@ class AugmentingReader(Reader):
                 channel, *spatial = sample["strides"].tolist()
                 boxes, at = [], 0
                 for output in self.outputs:
-                    shape = 1, output.channels, *sample["size"][axes].tolist()
-                    strides = np.multiply((0, channel, *(*spatial, 1)[axes]), output.dtype.itemsize)
+                    shape = 1, *output.lead_shape, *sample["size"][axes].tolist()
+                    lead = (channel * output.dates, channel) if output.dates else (channel,)
+                    strides = np.multiply((0, *lead, *(*spatial, 1)[axes]), output.dtype.itemsize)
                     boxes.append(np.ndarray(shape, output.dtype, scratch.boxes, at, tuple(strides)))
-                    at += output.channels * channel * output.dtype.itemsize
-                self.read(
-                    [sample["case"]], [sample["low"][axes]], boxes, parts and parts[row : row + 1]
-                )
+                    at += output.layers * channel * output.dtype.itemsize
+                one = slice(row, row + 1)
+                corners = samples["low"][one, axes]
+                self.read(samples["case"][one], corners, boxes, dates[one], parts and parts[one])
                 finish(self._program, samples, outputs, row, scratch)
 
     @contextlib.contextmanager

@@ -9,6 +9,8 @@ _Documented = TypeVar("_Documented")
 _SAMPLE = """\
 store: A store, a view of one, or a path.
 windows: Which windows, such as `RandomWindows(1000)` or `GridWindows()`.
+times: For a store with dates: which of them, such as `Times(8)`. A field with dates is then
+    `(channels, dates, *size)`, and `time` and `time_mask` are added.
 augment: Steps of `chunkify.augment`, as a list or a `Pipeline`; or `"nnunet"`.
 transform: A function from one sample's dict to another, which runs last. If it has a parameter
     `rng`, that gets a NumPy generator which is seeded for the sample.
@@ -52,6 +54,7 @@ setup: The training loader's `setup`, or its file. It gives each argument below 
 normalize: As in training: the fitted `Normalize`, or `"case"`.
 size: The window, as in training. Without a setup, the store's patch.
 fields: The images that are joined as the model's channels, as in training. Without a setup, all.
+times: The dates, as in training. Random ones become even steps, and consecutive ones the last.
 image_fill: What padding and nodata become, as in training.
 channels_last: The model takes and returns its channels last, as in training.
 as_2d: A window's slices are channels, as in training, and the middle one is predicted.

@@ -175,9 +175,10 @@ class Batcher:
         reshaping, outputs = self._spec.reshaping, self._spec.outputs.values()
         reshapes = reshaping.table(arrays)
         if isinstance(self.reader, AugmentingReader) and windows.augmented is not None:
-            return self.reader.read_samples(windows.augmented, arrays[: len(outputs)], reshapes)
+            read = arrays[: len(outputs)]
+            return self.reader.read_samples(windows.augmented, windows.dates, read, reshapes)
         views = list(map(reshaping.channels_first, outputs, arrays))
-        self.reader.read(windows.cases, windows.starts, views)
+        self.reader.read(windows.cases, windows.starts, views, windows.dates)
         if windows.margins is not None:
             self._blank_margins(windows.cases, windows.margins, views)
         if len(reshapes):
@@ -225,7 +226,9 @@ class Batcher:
             width = int(margins[window, axis, end])
             margin = slice(-width, None) if end else slice(width)
             for view, output in zip(views, self._spec.outputs.values(), strict=True):
-                view[window].swapaxes(0, axis + 1)[margin] = output.padding(cases[window])
+                view[window].swapaxes(0, axis - len(self._size))[margin] = output.padding(
+                    cases[window]
+                )
 
     def _apply(self, transform: PerThread, job: Job, row: int, sample: Sample) -> Sample:
         seed = key_of(int(job.keys[row]), int(job.indexes[row]))

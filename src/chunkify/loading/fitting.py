@@ -32,6 +32,10 @@ def case_moments(
     index: Index, cases: Any, spec: FieldSpec, nonzero: bool
 ) -> tuple[np.ndarray, ...]:
     """Return each case's count, mean and sum of squared deviations, in physical values."""
+    if nonzero and spec.has_dates and index is not index.rows:  # Only dates know their zeros.
+        by_row = np.array(case_moments(index.rows, slice(None), spec, nonzero))
+        by_case = [pool(*by_row[:, index.dates_of(n)]) for n in np.arange(len(index))[cases]]
+        return tuple(np.swapaxes(by_case, 0, 1))
     moments = index.moments(spec)[cases]
     if nonzero:
         moments = np.where(np.arange(moments.shape[-1]) == ZEROS, 0, moments)
@@ -56,7 +60,7 @@ def pooled(view: View, spec: FieldSpec, nonzero: bool) -> np.ndarray:
 def foreground(view: View, spec: FieldSpec, nonzero: bool) -> np.ndarray:
     """Fit "ct" from a sample of the labelled voxels."""
     index, channels = view.index, [(np.empty(0), np.empty(0))]
-    if index.schema.labels and view.blocks:
+    if index.schema.labels and (view.blocks or spec.has_dates):
         channels = [(v, np.ones(len(v))) for v in _sampled(view, spec, nonzero, is_labelled=True)]
     elif index.schema.labels:
         channels = _stored_foreground(view, spec, nonzero)
@@ -137,18 +141,20 @@ def _sampled(
     if is_labelled:
         outputs.append(LabelEncoding(index, index.schema.labels[0], fill=0).output())
     reader = Reader(index, outputs)
-    lattice = Lattice(ceil_div(regions.high - regions.low, edge))
+    dates = np.diff(index.first_dates)[regions.cases] if spec.has_dates else 0 * regions.cases + 1
+    lattice = Lattice(np.column_stack([dates, ceil_div(regions.high - regions.low, edge)]))
     count = min(lattice.count, _TILES * _MOST_ROUNDS)
     chosen, parts, found = np.random.default_rng(0).choice(lattice.count, count, False), [], 0
     offsets = np.indices((edge,) * index.ndim).reshape(index.ndim, -1)
     # More rounds are read only while too few values count.
     while len(chosen) and found < _TILES * edge**index.ndim / 2:
         rows, places = lattice.locate(chosen[:_TILES])
-        cases, starts = regions.cases[rows], regions.low[rows] + places * edge
+        cases, starts = regions.cases[rows], regions.low[rows] + places[:, 1:] * edge
         tiles = [np.empty((len(rows), o.channels, *[edge] * index.ndim), o.dtype) for o in outputs]
-        reader.read(cases, starts, tiles)
+        sources = index.first_dates[cases] + places[:, 0] if spec.has_dates else cases
+        reader.read(cases, starts, tiles, sources[:, None])
         values, *labels = (tile.reshape(*tile.shape[:2], -1) for tile in tiles)
-        zeros = (-parameters["centre"] * parameters["gain"])[cases, :, None]
+        zeros = index.rows.bands(spec)["offset"][sources, :, None]
         counts = np.asarray((offsets < (regions.high[rows] - starts)[..., None]).all(axis=1))
         for label in labels:
             counts &= label.any(axis=1)
@@ -165,7 +171,7 @@ def check_zeros_are_unblended(index: Index, cases: np.ndarray, spec: FieldSpec) 
     if index.history.spec.fields[spec.name].interpolation == "nearest":
         return
     zeros = index.moments(spec)[cases][..., ZEROS].max(axis=1)
-    for case in cases[zeros > _FEW_ZEROS * index.shapes[cases].prod(axis=1)].tolist():
+    for case in cases[zeros > _FEW_ZEROS * index.voxels(spec)[cases]].tolist():
         before = index.provenance(case).grids.get(spec.name)
         if before is not None and placement(before, index.grid(case)) is None:
             raise UsageError(

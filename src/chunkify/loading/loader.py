@@ -29,6 +29,7 @@ from chunkify.loading.setup import Setup, setup_of
 from chunkify.loading.transforms import Sample, Transform
 from chunkify.runtime.threads import MOST_THREADS
 from chunkify.sampling.windows import Windows
+from chunkify.spec.dates import Times
 from chunkify.store.store import Store, as_store
 
 _BLOCK_WINDOWS, _BLOCK_JOBS = 16384, 64  # Windows are computed for many jobs at a time.
@@ -65,6 +66,7 @@ class Loader:
         threads: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        times: Times | None = None,
         augment: Augment = None,
         transform: Transform | None = None,
         as_tuple: bool | tuple[str, ...] = False,

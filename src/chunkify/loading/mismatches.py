@@ -53,6 +53,8 @@ def _of_values(index: Index, name: str, trained: FieldRules, is_raw: bool) -> It
     if field.channels != trained.channel_names:
         yield _differs(f"The list of channels of {name}", field.channels, trained.channel_names)
         return
+    if field.has_dates != trained.has_dates:
+        yield f"{name} has {'dates' if field.has_dates else 'no dates'}, unlike in training."
     layers = tuple(field.channels[at] for at in field.class_layers)
     if layers != trained.categorical:
         yield _differs(f"--categorical of {name}", layers, trained.categorical)

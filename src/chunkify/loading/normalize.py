@@ -359,7 +359,7 @@ def kernel_parameters(
     scaled["low"], scaled["high"] = limits
     scaled["centre"], scaled["gain"] = (mean - offset) / scale, scale / std
     if normalize._keep_zero:  # Treat 0 as nodata. The kernel supports one nodata value.
-        if np.nan_to_num(parameters["nodata"]).any():
+        if np.nan_to_num(index.rows.bands(spec)["nodata"]).any():
             raise UsageError(
                 f"{spec.name} has a nodata value other than 0, so keep_zero cannot apply. Convert "
                 "it with --nodata 0, which has the same effect, and drop keep_zero."

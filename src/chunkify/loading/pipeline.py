@@ -8,14 +8,18 @@ import numpy as np
 
 from chunkify.augment.pipeline import as_pipeline
 from chunkify.augment.placement import Sites
+from chunkify.errors import UsageError, shown
 from chunkify.loading.batcher import Arrays, Batcher, Collate, Job, WholeCaseBatcher
 from chunkify.loading.samples import SampleOptions, SampleSpec
 from chunkify.loading.transforms import Transform
 from chunkify.numeric.counters import key_of, scramble
 from chunkify.numeric.grouping import rows_by_value
+from chunkify.sampling.dates import MISSING, DatePicker
 from chunkify.sampling.regions import readable_around, within_context
 from chunkify.sampling.windows import WindowBatch, Windows, bind
+from chunkify.spec.dates import Times
 from chunkify.store.format.schema import digest
+from chunkify.store.splits import View
 from chunkify.store.store import Store, as_view
 
 
@@ -26,10 +30,15 @@ class SamplePipeline:
         self, store: Store, windows: Windows, options: SampleOptions, transform: Transform | None
     ) -> None:
         self.view, self.windows, self.transform = as_view(store), windows, transform
-        self.bound = bind(windows, self.view)
+        _check_times(self.view, options.times)
+        self.bound = bind(windows, self.view.with_times(options.times))
         options = replace(options, augment=as_pipeline(options.augment, self.bound.size))
         self.options, self._arguments = options, (store, windows, options, transform)
         self.spec = SampleSpec(self.view, options, self.bound, transform is not None)
+        self._picker = None
+        if options.times:
+            view, share = self.view.with_times(options.times), getattr(windows, "min_valid", 0)
+            self._picker = DatePicker(view, self.bound.size, share, options.takes_latest)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SamplePipeline, self._arguments  # All else is large, and is made again.
@@ -73,14 +82,27 @@ class SamplePipeline:
             keys = np.concatenate([keys for _, keys in parts])[order]
         return batcher.start(windows, indexes, keys)
 
+    def with_dates(
+        self, windows: WindowBatch, indexes: np.ndarray, seed: int, epoch: int
+    ) -> WindowBatch:
+        """Add each window's dates. They follow the windows' own seed, and stay if those do."""
+        if self._picker is None:
+            return windows
+        if getattr(self.windows, "fixed", False):
+            seed = epoch = 0
+        own = getattr(self.windows, "seed", None)
+        seeds = scramble(key_of(seed if own is None else int(own), epoch, "dates"), indexes)
+        return replace(windows, dates=self._picker.pick(windows.cases, windows.starts, seeds))
+
     def _draw(self, indexes: np.ndarray, seed: int, epoch: int) -> tuple[WindowBatch, np.ndarray]:
         """Draw the windows at these indexes, and the keys that seed their transforms."""
-        windows = self.bound.take(indexes, seed, epoch)
+        windows = self.with_dates(self.bound.take(indexes, seed, epoch), indexes, seed, epoch)
         if self.spec.augmentation:
             bounds = readable_around(self.view, windows, self.bound.size)
             if self.bound.context:
                 bounds = within_context(bounds, windows, self.bound.size, self.bound.context)
-            sites = Sites(windows.cases, windows.starts, *bounds)
+            lacks_dates = windows.dates is not None and (windows.dates == MISSING).any(axis=1)
+            sites = Sites(windows.cases, windows.starts, *bounds, lacks_dates)
             seeds = scramble(key_of(seed, epoch, "augment"), indexes)
             windows = replace(windows, augmented=self.spec.augmentation.place(sites, seeds))
         return windows, np.full(len(indexes), key_of(seed, epoch, "transform"), np.uint64)
@@ -89,4 +111,20 @@ class SamplePipeline:
         """Return a digest of these windows. Saved states hold it, so it must not change."""
         view, blocks = self.view, self.view.blocks
         split = blocks and (blocks.size, int(blocks.seed), blocks.low, blocks.high)
-        return digest(self.bound.identity, self.bound.size, view.names, view.shapes.tolist(), split)
+        facts = [self.bound.identity, self.bound.size, view.names, view.shapes.tolist(), split]
+        facts += [blocks.shift] if blocks and blocks.shift else []
+        if times := self.options.times:
+            rows = map(view.index.dates_of, view.cases.tolist())
+            dates = [view.index.times[own].tolist() for own in rows]
+            facts += [times.count, times.pick, times.lead, times._span(), dates]
+        return digest(*facts)
+
+
+def _check_times(view: View, times: object) -> None:
+    if times is not None and not isinstance(times, Times):
+        raise UsageError(f"times cannot be {shown(times)}. Give one such as chunkify.Times(8).")
+    if times and not view.index.schema.has_dates:
+        raise UsageError(
+            f"{view.index.storage.url} has no dates. Drop times=, or convert with {{time}} in a "
+            "pattern or with --time-axis."
+        )

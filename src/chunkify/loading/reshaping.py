@@ -71,11 +71,8 @@ class Reshaping:
         """Return the shape in which one sample of an output is read."""
         if output.folds_slices:
             return *self._size[1:], output.channels, self._size[0]
-        return (
-            (*self._size, output.channels)
-            if self._channels_last
-            else (output.channels, *self._size)
-        )
+        channels, *others = *output.lead_shape, *self._size
+        return (*others, channels) if self._channels_last else (channels, *others)
 
     def channels_first(self, output: Output, array: np.ndarray) -> np.ndarray:
         """Return a `(windows, channels, *size)` view of an array in that shape."""

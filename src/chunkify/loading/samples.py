@@ -20,16 +20,20 @@ from chunkify.loading.labels import LabelEncoding, Regions, shared_ignore_index
 from chunkify.loading.mirrors import Mirror
 from chunkify.loading.normalize import Normalizing, as_normalize, kernel_parameters
 from chunkify.loading.reshaping import LEVELS, Reshaping, Scales
+from chunkify.sampling.dates import MISSING
 from chunkify.sampling.validity import validity_output
 from chunkify.sampling.windows import BoundWindows, WindowBatch
+from chunkify.spec.dates import Times
 from chunkify.spec.roles import TARGET
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import BFLOAT16, Input, Op, Output, fits
 from chunkify.store.format.schema import FieldSpec
+from chunkify.store.format.series import dates_share_units
 from chunkify.store.format.statistics import MAXIMUM, MINIMUM
 from chunkify.store.splits import View
 
 _SINGLE = np.dtype("f4")
+_TIME_KEYS = "time", "time_mask", "target_time"
 
 
 @dataclass(frozen=True)
@@ -49,10 +53,14 @@ class SampleOptions:
     regions: Regions | None = None
     as_2d: bool = False
     deep_supervision: Scales | None = None
+    times: Times | None = None
+    takes_latest: bool = False
+    """Whether consecutive dates are a case's last ones. Only predicting sets it."""
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "SampleOptions":
-        return cls(**{field.name: arguments[field.name] for field in dataclasses.fields(cls)})
+        names = {field.name for field in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in arguments.items() if name in names})
 
 
 class SampleSpec:
@@ -103,8 +111,12 @@ class SampleSpec:
                     like = _SINGLE if self.dtype == BFLOAT16 else self.dtype
                     _check_range(index, cases, source, like, fill)
                     _check_class_layers(index, cases, spec, self.dtype)
+        self._times, self._seconds = options.times, index.times
+        for spec in (spec for spec in loaded if spec.has_dates):
+            self.outputs[spec.name] = _with_dates(self.outputs[spec.name], spec, index, options)
         if options.valid:
-            self.outputs["valid"] = validity_output(index, fields)
+            dates = options.times.count if options.times else 0
+            self.outputs["valid"] = validity_output(index, fields, dates)
         if options.as_2d and self.channels_last and size[0] > 1:
             self.outputs |= {
                 key: replace(self.outputs[key], folds_slices=True) for key in self.images
@@ -128,6 +140,12 @@ class SampleSpec:
         taken = {*self.outputs, "case", "start", "center", LEVELS, *always} | (
             {"target"} if has_target else set()
         )
+        if options.times and not taken.isdisjoint(_TIME_KEYS):
+            raise UsageError(
+                f"A field has the name of a key that times= adds: {listing(_TIME_KEYS)}. Leave it "
+                "out with fields=, or convert it under another name."
+            )
+        taken |= set(_TIME_KEYS if options.times else ())
         if pipeline is not None:
             if "matrix" in taken:
                 raise UsageError(
@@ -189,6 +207,11 @@ class SampleSpec:
                 found["keypoints"] = placer.in_windows(samples, points).astype(_SINGLE)
         elif points is not None:
             found["keypoints"] = (points - windows.starts[:, None]).astype(_SINGLE)
+        if self._times and windows.dates is not None:
+            is_there, count = windows.dates != MISSING, self._times.count
+            seconds = np.where(is_there, self._seconds[windows.dates], 0)
+            found |= {"time": seconds[:, :count].copy(), "time_mask": is_there[:, :count].copy()}
+            found |= {} if self._times.lead is None else {"target_time": seconds[:, -1].copy()}
         found |= {key: values[windows.cases] for key, values in self.attrs.items()}
         if windows.augmented is not None:
             self._mirror.apply(found, windows.augmented["mirrored"] != 0)
@@ -201,10 +224,13 @@ class SampleSpec:
         if dtype == BFLOAT16 or (dtype.kind == "f" and dtype.itemsize <= 8):
             return Output(Op.SCALE, (source,), dtype, fill)
         numbers = source.parameters
-        if not self.normalize and (numbers["centre"].any() or (numbers["gain"] != 1).any()):
+        spec = index.schema.fields[source.field]
+        is_scaled = numbers["centre"].any() or (numbers["gain"] != 1).any()
+        if not self.normalize and (is_scaled or not dates_share_units(index, spec)):
             raise UsageError(
-                f"The cases differ in scale or offset, which are applied, so dtype={dtype} cannot "
-                "hold their values. Use a float type, with or without normalize=."
+                f"The {'dates' if spec.has_dates else 'cases'} differ in scale or offset, which "
+                f"are applied, so dtype={dtype} cannot hold their values. Use a float type, with "
+                "or without normalize=."
             )
         stored = index.dtypes(source.field)
         exact = dtype.kind in "iu" and all(np.can_cast(kind, dtype) for kind in stored)
@@ -215,6 +241,21 @@ class SampleSpec:
                 f"image_fill={fill}. Use a float type, or a wider one without normalize=."
             )
         return Output(Op.CAST, (source,), dtype, fill)
+
+
+def _with_dates(output: Output, spec: FieldSpec, index: Index, options: SampleOptions) -> Output:
+    times = options.times
+    if times is None:
+        counts = np.diff(index.first_dates)
+        raise UsageError(
+            f"{spec.name} of {index.storage.url} has dates, up to {counts.max():,} a case. Say "
+            f"which a sample gets, as in times=chunkify.Times({min(counts.min(), 8)})."
+        )
+    if options.as_2d:
+        raise UsageError("as_2d= and times= do not go together. Drop as_2d=.")
+    if spec.role is TARGET and times.lead is not None:
+        return replace(output, column=times.count)
+    return replace(output, dates=times.count)
 
 
 def _keeps_zero(index: Index, field: int, parameters: np.ndarray) -> bool:

@@ -21,6 +21,7 @@ from chunkify.geometry.boxes import Patch, format_shape
 from chunkify.loading.mismatches import matched_images
 from chunkify.loading.normalize import Normalize
 from chunkify.loading.pipeline import SamplePipeline
+from chunkify.spec.dates import Times
 from chunkify.spec.roles import IMAGE
 from chunkify.spec.rules import Legend, StoreSpec
 from chunkify.store.format.index import Index
@@ -59,6 +60,7 @@ class Samples:
     swap: list[tuple[int, int]]
     """Those of them that a mirror exchanges, as they are stored."""
     flipped_axes: list[int]
+    times: Times | None = None
 
 
 class Setup:
@@ -150,6 +152,7 @@ class Setup:
             "regions": samples.regions if samples.regions and has_label else None,
             "as_2d": samples.as_2d,
             "channels_last": samples.channels_last,
+            "times": samples.times,
         }
 
     @property
@@ -182,7 +185,7 @@ def setup_of(pipeline: SamplePipeline) -> Setup:
     preparation = spec_for_others(index)
     words = _harmless_vocabularies(index, preparation, pipeline.vocabulary)
     answer, classes = _answer(pipeline, words)
-    first_label = next(iter(spec.labels.values()), None)
+    first_label, times = next(iter(spec.labels.values()), None), options.times
     samples = Samples(
         size=pipeline.bound.patch,
         fields=tuple(name for name in spec.outputs if name in preparation.fields),
@@ -201,6 +204,7 @@ def setup_of(pipeline: SamplePipeline) -> Setup:
         answer_classes=classes,
         swap=[(int(first), int(second)) for first, second in spec.swaps.get(answer, ())],
         flipped_axes=_flipped_axes(pipeline),
+        times=times and Times(int(times.count), times.pick, lead=times.lead and int(times.lead)),
     )
     return Setup(replace(preparation, vocabularies=words), samples)
 

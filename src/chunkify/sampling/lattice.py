@@ -8,8 +8,8 @@ import numpy as np
 
 from chunkify.errors import UsageError, check_choice, shown
 from chunkify.geometry.boxes import Shape, ceil_div, parse_extent
+from chunkify.sampling.dates import validity_for
 from chunkify.sampling.regions import regions_of
-from chunkify.sampling.validity import Validity
 from chunkify.sampling.windows import (
     EDGES,
     BoundWindows,
@@ -100,7 +100,7 @@ class GridWindows:
 
 
 def _with_enough_data(bound: BoundWindows, view: View, share: float) -> BoundWindows:
-    validity, parts = Validity(view.index, bound.size, share), []
+    validity, parts = validity_for(view, bound.size, share), []
     for start in range(0, bound.count, _CHECKED_AT_ONCE):
         indexes = np.arange(start, min(start + _CHECKED_AT_ONCE, bound.count))
         windows = bound.take(indexes, 0, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import warnings
 from dataclasses import replace
@@ -16,9 +17,9 @@ from chunkify.geometry.crs import is_in_degrees, parse_crs, reproject_points
 from chunkify.geometry.grids import Grid
 from chunkify.numeric.grouping import BoxFinder, rows_by_value
 from chunkify.runtime.threads import cached_property
+from chunkify.sampling.dates import validity_for
 from chunkify.sampling.listed import case_numbers, listed
 from chunkify.sampling.point_files import COORDINATES, PointTable, read_points
-from chunkify.sampling.validity import voxel_validity
 from chunkify.sampling.windows import EDGES, BoundWindows, Size, centred_on, describe, window_size
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Op
@@ -188,7 +189,7 @@ class PointWindows:
         settled = np.zeros(len(values), bool)  # Known to lie on data.
         rows_of = None if named is None else rows_by_value(named)
         in_crs: dict[str | None, _PointIndex] = {}
-        valid_at = voxel_validity(index)
+        validity = functools.cache(lambda: validity_for(View(index), (1,) * index.ndim, 1))
         for case in range(len(index)) if rows_of is None else sorted(rows_of.keys() - {-1}):
             grid = index.grid(case)
             if given == world:
@@ -206,8 +207,8 @@ class PointWindows:
             takes = cases[rows] < 0
             if not takes.all():  # Voxels are read only for points that several cases hold.
                 shared = rows[~takes]
-                settled[shared] = valid_at(cases[shared], points[shared])
-                here = valid_at(np.full(len(shared), case), found[~takes])
+                settled[shared] = validity().enough(cases[shared], points[shared])
+                here = validity().enough(np.full(len(shared), case), found[~takes])
                 takes[~takes] = here & ~settled[shared]
                 settled[shared] |= here
             cases[rows[takes]], points[rows[takes]] = case, found[takes]

@@ -13,9 +13,9 @@ from chunkify.errors import UsageError, listing, shown, suggestion, warn
 from chunkify.geometry.boxes import Shape
 from chunkify.numeric.counters import choose, key_of, uniform
 from chunkify.numeric.grouping import rows_by_value
+from chunkify.sampling.dates import validity_for
 from chunkify.sampling.foreground import LabelledVoxels
 from chunkify.sampling.regions import in_view, region_around, regions_of
-from chunkify.sampling.validity import Validity
 from chunkify.sampling.windows import (
     BoundWindows,
     Size,
@@ -152,7 +152,7 @@ class _Sampler:
             np.cumsum(weights),
             _WeightedChoice(weights, region_groups),
         )
-        self._validity = Validity(index, size, windows.min_valid) if windows.min_valid else None
+        self._validity = validity_for(view, size, windows.min_valid) if windows.min_valid else None
         self._voxels: list[LabelledVoxels] = []
         self._label_of_group = np.full(len(self._group_names), -1)
         """A place in `_voxels`, or -1 for a group without foreground."""
@@ -189,7 +189,7 @@ class _Sampler:
         raise UsageError(
             f"In {_ATTEMPTS} tries, no window of {self._view!r}{group if windows.balance else ''} "
             f"had min_valid={windows.min_valid}. Lower it, or use a smaller size. Padding does not "
-            "count as valid."
+            "count as valid." + " Each of a sample's dates needs it." * self._index.schema.has_dates
         )
 
     def _anywhere(

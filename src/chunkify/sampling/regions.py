@@ -108,7 +108,7 @@ def within_context(boxes: Boxes, windows: WindowBatch, size: Shape, context: Sha
 
 def _split_blocks(index: Index, blocks: Blocks) -> SplitBlocks:
     """The cached `SplitBlocks` that all sides of a split share, since finding overlaps is slow."""
-    key = blocks.size, repr(blocks.seed), blocks.bounds, blocks.members
+    key = blocks.size, repr(blocks.seed), blocks.bounds, blocks.members, blocks.shift
     split = index.splits.get(key)
     if split is None:
         if len(index.splits) >= _KEPT_SPLITS:

@@ -1,8 +1,6 @@
 """How much of a window is real data."""
 
-import functools
 import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -23,14 +21,15 @@ _CHECK_VOXELS = 1 << 24
 _CELL_CACHE_BYTES = 128 * MIB
 
 
-def validity_output(index: Index, fields: list[int]) -> Output:
+def validity_output(index: Index, fields: list[int], dates: int = 0) -> Output:
     """An output that is true where all images in `fields`, or else the first field, are valid."""
     images = [field for field in fields if index.schema.fields[field].role == IMAGE] or fields[:1]
     inputs = tuple(
         Input(field, index.plain_parameters(field), range(len(index.schema.fields[field].channels)))
         for field in images
     )
-    return Output(Op.VALID, inputs, np.dtype(bool))
+    has_dates = any(index.schema.fields[field].has_dates for field in images)
+    return Output(Op.VALID, inputs, np.dtype(bool), dates=dates * has_dates)
 
 
 class Validity:
@@ -39,7 +38,7 @@ class Validity:
     def __init__(self, index: Index, size: Shape, share: float) -> None:
         self._index, self._size, self._edge = index, size, CELL_EDGE[index.ndim]
         self._needed = math.ceil(share * math.prod(size) - 1e-9)
-        self._reader = _validity_reader(index)
+        self._reader = validity_reader(index)
         self._cells = sized_cache(_CELL_CACHE_BYTES, _cell_bytes)(self._count_cells)
 
     def enough(self, cases: np.ndarray, starts: np.ndarray) -> np.ndarray:
@@ -61,11 +60,8 @@ class Validity:
         self._index.map_cases(narrow, list(rows_of))
         result = least >= self._needed
         unsure = np.flatnonzero(~result & (most >= self._needed))
-        for at in range(0, len(unsure), count := max(1, _CHECK_VOXELS // math.prod(self._size))):
-            rows = unsure[at : at + count]
-            valid = np.empty((len(rows), 1, *self._size), bool)
-            self._reader.read(cases[rows], starts[rows], [valid])
-            result[rows] = valid.reshape(len(rows), -1).sum(axis=1) >= self._needed
+        valid = count_valid(self._reader, cases[unsure], starts[unsure], self._size)
+        result[unsure] = valid >= self._needed
         return result
 
     def valid_points(self, case: int, draws: np.ndarray) -> np.ndarray:
@@ -93,19 +89,23 @@ def _cell_bytes(arrays: tuple[np.ndarray | None, ...]) -> int:
     return sum(array.nbytes for array in arrays if array is not None)
 
 
-def voxel_validity(index: Index) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-    """A function from cases and indexes to whether every image has data at each."""
-    reader = functools.cache(functools.partial(_validity_reader, index))
+def count_valid(
+    reader: "Reader",
+    cases: np.ndarray,
+    starts: np.ndarray,
+    size: Shape,
+    dates: np.ndarray | None = None,
+) -> np.ndarray:
+    """Count the valid voxels of each window, through a `validity_reader`."""
+    counts, step = np.empty(len(cases), np.int64), max(1, _CHECK_VOXELS // math.prod(size))
+    for rows in (slice(at, at + step) for at in range(0, len(cases), step)):
+        valid = np.empty((len(cases[rows]), 1, *size), bool)
+        reader.read(cases[rows], starts[rows], [valid], None if dates is None else dates[rows])
+        counts[rows] = valid.reshape(len(valid), -1).sum(axis=1)
+    return counts
 
-    def valid_at(cases: np.ndarray, points: np.ndarray) -> np.ndarray:
-        valid = np.empty((len(cases), 1, *[1] * index.ndim), bool)
-        reader().read(cases, points, [valid])
-        return valid.reshape(-1)
 
-    return valid_at
-
-
-def _validity_reader(index: Index) -> "Reader":
+def validity_reader(index: Index) -> "Reader":
     from chunkify.store.read.reader import Reader
 
     return Reader(index, [validity_output(index, list(range(len(index.schema.fields))))])

@@ -27,6 +27,8 @@ class WindowBatch:
     target: np.ndarray | None = None
     margins: np.ndarray | None = None
     """`(windows, axes, 2)`: voxels at each end that are padding, whatever the case has there."""
+    dates: np.ndarray | None = None
+    """The index's rows of each window's dates. A loader adds these."""
     augmented: np.ndarray | None = None
     """How each is augmented, as the kernel's records. A loader adds these."""
 

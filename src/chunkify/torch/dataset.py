@@ -27,6 +27,7 @@ from chunkify.loading.samples import SampleOptions
 from chunkify.loading.setup import Setup, setup_of
 from chunkify.loading.transforms import Sample, Transform, reseed_in_place
 from chunkify.sampling.windows import Windows
+from chunkify.spec.dates import Times
 from chunkify.store.store import Store, as_store
 from chunkify.torch.passes import Passes
 from chunkify.torch.tensors import Tensors, numpy_dtype, ranks_on_node
@@ -52,6 +53,7 @@ class PatchDataset(Dataset[Sample]):
         store: Store | str | os.PathLike[str],
         windows: Windows,
         *,
+        times: Times | None = None,
         augment: Augment = None,
         transform: Transform | None = None,
         normalize: Normalizing = None,

@@ -19,6 +19,7 @@ from chunkify.loading.normalize import Normalizing
 from chunkify.loading.reshaping import Scales
 from chunkify.loading.transforms import Transform
 from chunkify.sampling.windows import Windows
+from chunkify.spec.dates import Times
 from chunkify.store.store import Store
 from chunkify.torch.cuda import CudaTensors
 from chunkify.torch.tensors import (
@@ -94,6 +95,7 @@ class PatchLoader(Loader):
         threads: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        times: Times | None = None,
         augment: Augment = None,
         transform: Transform | None = None,
         as_tuple: bool | tuple[str, ...] = False,

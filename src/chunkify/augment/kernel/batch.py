@@ -20,6 +20,7 @@ def augment(
     access: Access,
     program: Program,
     samples: np.ndarray,
+    dates: np.ndarray,
     first: int,
     outputs: np.ndarray,
     scratch: Scratch,
@@ -39,7 +40,8 @@ def augment(
         remaining = Access(
             calls, tables, Supply(files, frames, pictures[row - first : row - first + 1])
         )
-        frames = frames[read(remaining, request_for(program, samples, row), targets, progress) :]
+        request = request_for(program, samples, dates, row)
+        frames = frames[read(remaining, request, targets, progress) :]
         if progress[0].status:
             return
         finish(program, samples, outputs, row, scratch)
@@ -47,7 +49,7 @@ def augment(
 
 
 @jit
-def request_for(program: Program, samples: np.ndarray, row: int) -> Request:
+def request_for(program: Program, samples: np.ndarray, dates: np.ndarray, row: int) -> Request:
     sample = samples[row]
     cases, starts, size = np.empty(1, np.int64), np.empty((1, 3), np.int64), np.empty(3, np.int64)
     cases[0] = sample.case
@@ -58,7 +60,7 @@ def request_for(program: Program, samples: np.ndarray, row: int) -> Request:
     )
     limits = np.empty(12 if is_turned else 0, LIMIT)
     _fill_limits(limits, sample, program.size)
-    return Request(program.steps[sample.way], cases, starts, size, limits)
+    return Request(program.steps[sample.way], cases, dates[row : row + 1], starts, size, limits)
 
 
 @lean_jit
@@ -111,8 +113,9 @@ def _targets(
         target.address = box_of(program, sample, number, scratch) if is_box else works[number]
         target.stream = is_large and not is_read_again(program, sample, number)
         channel = sample.strides[0] if is_box else size[0] * window[0]
+        target.time_stride = channel * field.itemsize
         # `valid` has one channel, which all of its input channels write to.
-        target.steps[0] = channel * field.itemsize if field.channels > 1 else 0
+        target.steps[0] = target.time_stride * field.dates if field.channels > field.dates else 0
         for axis in range(3):
             step = box[axis]
             if not is_box:

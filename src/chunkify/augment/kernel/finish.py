@@ -92,7 +92,7 @@ def is_read_again(program: Program, sample: Any, number: int) -> bool:
     field = program.fields[number]
     for channel in range(field.first_channel, field.first_channel + field.channels):
         for step in range(len(program.intensity_steps)):
-            drawn = intensity.draw(program.intensity_steps[step], sample.seed, channel)
+            drawn = intensity.draw(program.intensity_steps[step], sample.seed, channel, 0)
             if program.step_applies[step, number] and drawn.applies:
                 return True
     is_masked = program.masking.label >= 0
@@ -110,7 +110,8 @@ def _finish_channel(
     fill = np.int64(field.fill).view(np.float64)
     for at in range(0 if program.class_layers[overall] else len(program.intensity_steps)):
         step = program.intensity_steps[at]
-        drawn = intensity.draw(step, sample.seed, overall)
+        date = channel % field.dates
+        drawn = intensity.draw(step, sample.seed, overall - date, date)
         if drawn.applies and program.step_applies[at, number]:
             if has_gaps and program.fills_first:
                 intensity.settle(values, voxels, scale, fill)

@@ -60,7 +60,8 @@ class _Sums(NamedTuple):
 
 
 @lean_jit
-def draw(step: Any, sample_seed: Any, channel: int) -> Draw:
+def draw(step: Any, sample_seed: Any, channel: int, date: int) -> Draw:
+    """Draw for a channel. Its dates differ only in their noise."""
     seed = scramble(sample_seed, step.stream)
     channel_seed = scramble(seed, 1 + channel)
     applies = uniform(seed, 0) < step.p and uniform(channel_seed, 0) < step.channel_p
@@ -70,7 +71,7 @@ def draw(step: Any, sample_seed: Any, channel: int) -> Draw:
         low, high = (low, 1.0) if uniform(source, 4) < 0.5 else (1.0, high)
     first = high * normal(source, 1) if step.kind == OFFSET else _between(low, high, source, 1)
     amounts = first, _between(low, high, source, 2), _between(low, high, source, 3)
-    return Draw(applies, amounts, scramble(channel_seed, 5))
+    return Draw(applies, amounts, scramble(channel_seed, 5 + date))
 
 
 @inlined_jit

@@ -32,7 +32,8 @@ SAMPLE = np.dtype(
 
 FIELD = np.dtype(
     [
-        ("channels", "i8"),
+        ("channels", "i8"),  # Each date of a band counts as one, and a band's lie together.
+        ("dates", "i8"),  # At least 1.
         ("itemsize", "i8"),  # Of its box and its work array.
         ("interpolated", "i8"),  # Whether those are float32 with gaps. Else values are copied.
         ("votes", "i8"),  # Whether it takes the class of most weight.
