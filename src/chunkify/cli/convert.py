@@ -107,15 +107,18 @@ def echo_summary(outcome: "Outcome") -> None:
     counts = [f"{outcome.converted:,} converted"]
     if len(store) > outcome.converted:
         counts.append(f"{len(store) - outcome.converted:,} already there")
+    if index.schema.has_dates:
+        counts.append(f"{outcome.converted_dates:,} of {len(index.rows) - len(index):,} dates new")
     if outcome.skipped:
         counts.append(f"{len(outcome.skipped):,} left out")
     normalize = ', normalize="zscore"' if index.schema.images else ""
+    times = ", times=chunkify.Times(4)" if index.schema.has_dates else ""
     click.echo(
         f"{path}: {counted(len(store), 'case')} ({', '.join(counts)}), "
         f"{format_size(size['store'])} from {format_size(size['sources'])} of sources. Load it "
         "with:\n\n  import chunkify\n"
         f"  store = chunkify.open({path!r})\n"
         "  for batch in chunkify.Loader(store, chunkify.RandomWindows(100), "
-        f"batch_size=4{normalize}):\n      "
+        f"batch_size=4{times}{normalize}):\n      "
         f"{', '.join(f'batch[{name!r}]' for name in store.fields)}\n"
     )

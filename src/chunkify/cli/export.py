@@ -9,7 +9,11 @@ from chunkify.cli.common import is_quiet, store_argument, verbosity
 @store_argument
 @click.argument("case", required=False)
 @click.option(
-    "-o", "--output", required=True, type=click.Path(), help="A file, with {case} for all cases."
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(),
+    help="A file, with {case} and {time} for many. One .tif joins maps.",
 )
 @click.option("--field", metavar="NAME", help="By default, the first.")
 @click.option(

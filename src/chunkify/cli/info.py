@@ -39,10 +39,18 @@ def command(store: str, as_json: bool) -> None:
         if report["bytes"]["sources"]
         else ""
     )
-    stacked = f", {report['cases_per_shard']:,} cases each" if report["cases_per_shard"] > 1 else ""
+    slots = "dates" if next(iter(report["fields"].values()))["has_dates"] else "cases"
+    stacked = (
+        f", {report['cases_per_shard']:,} {slots} each" if report["cases_per_shard"] > 1 else ""
+    )
+    dates = report["dates"]
     rows = [
         ["store", report["path"]],
         ["cases", f"{report['case_count']:,} ({listing(report['cases'], 4)})"],
+        [
+            "dates",
+            dates and f"{dates['first']} to {dates['last']}, a case {span(dates['per_case'])}",
+        ],
         ["shape", span(report["shape"])],
         ["spacing", span(report["spacing"]) if report["spacing"] else ""],
         [
@@ -64,9 +72,9 @@ def command(store: str, as_json: bool) -> None:
     for name, field in report["fields"].items():
         nodata = f", nodata {listing(map(_cell, field['nodata']), 3)}" if field["nodata"] else ""
         click.echo(
-            f"\n{name}: {listing(field['dtypes'])}{nodata}, chunks "
-            f"{format_shape(field['chunks'])}, {field['decoded_per_wanted']:.2f} bytes decoded per "
-            "byte wanted"
+            f"\n{name}: {listing(field['dtypes'])}{nodata}{', by date' * field['has_dates']}, "
+            f"chunks {format_shape(field['chunks'])}, {field['decoded_per_wanted']:.2f} bytes "
+            "decoded per byte wanted"
         )
         _echo_table(field["classes"] if "classes" in field else field["channels"])
     if report["hints"]:

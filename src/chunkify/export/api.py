@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import os
 import re
 from collections.abc import Callable
@@ -23,8 +24,10 @@ from chunkify.export.writers import (
 )
 from chunkify.files.outputs import output_path, replacing
 from chunkify.loading.labels import LabelEncoding
+from chunkify.sources.ops.mosaic import mosaic
 from chunkify.sources.ops.resample import regrid_back
 from chunkify.sources.source import Band, Source
+from chunkify.spec.dates import format_time
 from chunkify.store.format.index import Index
 from chunkify.store.splits import View
 from chunkify.store.store import Store, as_store, as_view
@@ -39,6 +42,7 @@ WRITERS: dict[str, Writer] = {
     ".tiff": write_geotiff,
     ".npy": write_npy,
 }
+_MOST_PIXELS, _SPARSEST = 1 << 32, 100
 
 
 def export(
@@ -55,7 +59,8 @@ def export(
     Args:
         store: A store, a view of one, or a path.
         output: A file's name, whose suffix chooses the format: `.nrrd`, `.mha`, `.nii`, `.nii.gz`,
-            `.tif` or `.npy`. `{case}` in it stands for the case's name.
+            `.tif` or `.npy`. `{case}` in it stands for the case's name, and `{time}` for a date.
+            Without `{case}`, georeferenced cases are joined into one `.tif`.
         case: By default, every case.
         field: By default, the first.
         grid: `"source"` puts the voxels back on the source's own grid; `"store"` leaves them.
@@ -73,20 +78,22 @@ def export(
     store = as_store(store)
     view = as_view(store if case is None else store.select(case))
     index, field_number = view.index, 0 if field is None else view.index.field_number(field)
-    writer, outdated = planned_files(view, output, overwrite)
-    for case_number, path in zip(view.cases.tolist(), outdated, strict=True):
-        with replacing(path, outdated[path]) as draft:
-            declares = writer is write_geotiff
-            field_of = functools.partial(_on_grid, index, case_number, field_number, grid, declares)
-            writer(str(draft), field_of)
-    return list(outdated)
+    has_dates = index.schema.fields[field_number].has_dates
+    writer, files = planned_files(view, output, overwrite, has_dates)
+    for path, rows in files.items():
+        declares = writer is write_geotiff
+        with replacing(path, sidecars(path) if declares else []) as draft:
+            writer(
+                str(draft), functools.partial(_joined, index, rows, field_number, grid, declares)
+            )
+    return list(files)
 
 
 def planned_files(
-    view: View, output: str | os.PathLike[str], overwrite: bool
-) -> tuple[Writer, dict[Path, list[Path]]]:
-    """Return the writer and each case's file with its outdated sidecars, or refuse the output."""
-    index, cases, pattern = view.index, view.cases, output_path(output)
+    view: View, output: str | os.PathLike[str], overwrite: bool, has_dates: bool = False
+) -> tuple[Writer, dict[Path, list[int]]]:
+    """Return the writer, and the cases or dates that each file gets. Or refuse the output."""
+    index, pattern = view.index, output_path(output)
     writers = (write for suffix, write in WRITERS.items() if pattern.lower().endswith(suffix))
     if (writer := next(writers, None)) is None:
         raise UsageError(
@@ -94,30 +101,71 @@ def planned_files(
         )
     if writer is write_geotiff and index.ndim == 3:
         writer = write_stack
-    if unknown := re.search(r"\{(?!case\})\w+\}", os.path.basename(pattern)):
-        raise UsageError(f"{pattern} has {unknown[0]}. The only placeholder here is {{case}}.")
-    paths = [
-        Path(pattern.replace("{case}", _file_name(index.names[case_number])))
-        for case_number in cases
-    ]
-    if len(set(paths)) < len(paths):
+    _check_placeholders(pattern, has_dates)
+    files: dict[Path, list[int]] = {}
+    for case in view.cases.tolist():
+        for row in index.dates_of(case) if has_dates else [case]:
+            values = {"case": _file_name(index.names[case]), "time": _file_time(index.times[row])}
+            files.setdefault(Path(_filled(pattern, values)), []).append(row)
+    shared = [row for rows in files.values() if len(rows) > 1 for row in rows]
+    are_maps = all(grid.kind == "raster" and grid.located for grid in map(index.grid, shared))
+    if shared and not (are_maps and writer is write_geotiff and "{case}" not in pattern):
         raise UsageError(
-            f"{len(paths):,} cases cannot share {pattern}. Name one case, or put {{case}} in the "
-            "output."
+            f"{len(view.cases):,} cases cannot share {pattern}. Name one case, or put {{case}} in "
+            "the output. Only georeferenced rasters are joined, into a .tif."
         )
-    outdated = {path: sidecars(path) if writer is write_geotiff else [] for path in paths}
-    check_no_input(index, itertools.chain(paths, *outdated.values()))
-    if not overwrite and (existing := [path for path in paths if path.exists()]):
+    outdated = map(sidecars, files if writer is write_geotiff else ())
+    check_no_input(index, itertools.chain(files, *outdated))
+    if not overwrite and (existing := [path for path in files if path.exists()]):
         raise UsageError(
             f"{listing(existing, 3)} already exists. Choose another output, or use --overwrite or "
             "overwrite=True."
         )
-    return writer, outdated
+    return writer, files
+
+
+def _check_placeholders(pattern: str, has_dates: bool) -> None:
+    known = ["{case}", "{time}"] if has_dates else ["{case}"]
+    for found in re.findall(r"\{\w+\}", os.path.basename(pattern)):
+        if found not in known:
+            raise UsageError(f"{pattern} has {found}. Here it can have only {listing(known)}.")
+    if has_dates and "{time}" not in pattern:
+        raise UsageError(f"The field has dates, and each needs a file. Put {{time}} in {pattern}.")
+
+
+def _filled(pattern: str, values: dict[str, str]) -> str:
+    return re.sub(r"\{(case|time)\}", lambda found: values[found[1]], pattern)
+
+
+def _file_time(time: int) -> str:
+    return format_time(int(time)).replace(":", "")
 
 
 def _file_name(case: str) -> str:
     """Make a case's name a relative path, which may have subfolders but never leads upwards."""
     return "/".join(part if part.strip(".") else "_" + part for part in re.split(r"[/\\]", case))
+
+
+def _joined(
+    index: Index, rows: list[int], field: int, grid: str, declares: bool, channels: range | None
+) -> Source:
+    """Return what one file holds. Where cases overlap, the first that has data wins."""
+    sources = [_on_grid(index, row, field, grid, declares, channels) for row in rows]
+    if len(sources) == 1:
+        return sources[0]
+    if len({tuple((band.scale, band.offset) for band in s.bands) for s in sources}) > 1:
+        sources = [self_explaining(source, None) for source in sources]
+    joined = mosaic(sources, "first")
+    pixels = math.prod(joined.grid.shape)
+    if pixels > max(_MOST_PIXELS, _SPARSEST * sum(math.prod(s.grid.shape) for s in sources)):
+        raise UsageError(
+            f"The cases lie so far apart that one map of them would have {pixels:,} pixels. Put "
+            "{case} in the output, or export a selection."
+        )
+    spec = index.schema.fields[field]
+    if joined.masked and spec.role.holds_classes and index.history.is_prediction:
+        return with_nodata_class(joined, LabelEncoding(index, spec).ignore_index)
+    return joined
 
 
 def _on_grid(

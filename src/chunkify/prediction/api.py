@@ -14,6 +14,7 @@ from chunkify.prediction.models import Ensemble, Function, Models
 from chunkify.prediction.options import GivenSetup, Mirror, Options, Step, Swap
 from chunkify.prediction.to_store import Part, predict_into_store
 from chunkify.sampling.windows import Size
+from chunkify.spec.dates import Times
 from chunkify.store.store import Store, as_view
 
 
@@ -34,6 +35,7 @@ def predict(
     threshold: float | None = None,
     label_map: LabelMap | None = None,
     fields: str | Sequence[str] | None = None,
+    times: Times | None = None,
     image_fill: float | None = None,
     channels_last: bool | None = None,
     mirror: Mirror = False,
@@ -84,6 +86,7 @@ def predictions(
     threshold: float | None = None,
     label_map: LabelMap | None = None,
     fields: str | Sequence[str] | None = None,
+    times: Times | None = None,
     image_fill: float | None = None,
     channels_last: bool | None = None,
     mirror: Mirror = False,

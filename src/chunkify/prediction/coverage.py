@@ -1,6 +1,7 @@
 """The voxels that get a prediction: those where any input has data, within the view's blocks."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -20,8 +21,8 @@ from chunkify.geometry.boxes import (
 )
 from chunkify.geometry.grids import Grid
 from chunkify.numeric.grouping import rows_by_value
+from chunkify.sampling.dates import usable_dates, validity_for
 from chunkify.sampling.regions import regions_of
-from chunkify.sampling.validity import Validity
 from chunkify.sources.ops.resample import regrid_back
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace
 from chunkify.store.format.outputs import Input, Op, Output
@@ -33,7 +34,7 @@ _READ_VALUES = 1 << 23
 
 
 class Coverage:
-    """Finds the voxels to predict. Unlike for a batch's `valid`, one valid channel is enough."""
+    """Finds the voxels to predict. Unlike for `valid`, one valid channel or date is enough."""
 
     def __init__(self, view: View, inputs: Sequence[str], window: Shape) -> None:
         self._index, self._window = view.index, window
@@ -50,16 +51,16 @@ class Coverage:
             if not spec.role.holds_classes
         ]
         self._channels = max(1, sum(output.channels for output in self._outputs))
-        counts = [
-            index.moments(spec)[..., [NONZERO, ZEROS]].sum(axis=2).max(axis=1)
-            for spec in specs
-            if not spec.role.holds_classes
-        ]
-        self._has_gaps = np.max(counts or np.inf, axis=0) < index.shapes.prod(axis=1)
+        self._has_gaps = np.full(len(index), bool(self._outputs))
+        for spec in (spec for spec in specs if not spec.role.holds_classes):
+            most = index.moments(spec)[..., [NONZERO, ZEROS]].sum(axis=2).max(axis=1)
+            self._has_gaps &= most < index.voxels(spec)
+        has_dates = any(spec.has_dates for spec in specs)
+        self._dates = usable_dates(index, view.times) if has_dates and view.times else None
         self._regions = regions_of(view, (1,) * index.ndim) if view.blocks else None
         self.is_partial = self._regions is not None
         self.cases = view.cases[np.isin(view.cases, (self._regions or view).cases)]
-        self._validity = Validity(index, window, 1 / math.prod(window))
+        self._validity = validity_for(view, window, 1 / math.prod(window))
 
     def wanted(self, cases: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Return a mask of the windows that hold at least one voxel to predict."""
@@ -116,8 +117,25 @@ class Coverage:
         return Reader(self._index, self._outputs)
 
     def _has_data(self, cases: Sequence[int] | np.ndarray, starts: Any, size: Shape) -> np.ndarray:
+        cases, starts = np.asarray(cases), np.asarray(starts)
+        if self._dates is None:
+            return self._has_data_on(cases, starts, size, None)
+        firsts, counts = (column[cases] for column in self._dates)
+        found, rows = np.zeros((len(cases), *size), bool), np.arange(len(cases))
+        for place in itertools.count():
+            rows = rows[(place < counts[rows]) & ~found[rows].reshape(len(rows), -1).all(axis=1)]
+            if not len(rows):
+                break
+            found[rows] |= self._has_data_on(
+                cases[rows], starts[rows], size, firsts[rows, None] + place
+            )
+        return found
+
+    def _has_data_on(
+        self, cases: np.ndarray, starts: np.ndarray, size: Shape, dates: np.ndarray | None
+    ) -> np.ndarray:
         arrays = [np.empty((len(cases), out.channels, *size), out.dtype) for out in self._outputs]
-        self._reader.read(cases, starts, arrays)
+        self._reader.read(cases, starts, arrays, dates)
         return ~np.all([np.isnan(array).all(axis=1) for array in arrays], axis=0)
 
     def _open(self, case: int, _: Workspace) -> Read:

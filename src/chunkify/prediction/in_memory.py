@@ -93,6 +93,8 @@ class _Answers:
             fields=names,
             label_fill=setup._samples.label_fill if setup else None,
             label_map={name: maps[name] for name in names if maps.get(name)} or None,
+            times=predictor.times,
+            takes_latest=True,
         )
         if answer.regions and answer.name in names and not answer.legend.has_channels:
             samples = replace(samples, regions=answer.regions)

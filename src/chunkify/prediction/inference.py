@@ -79,7 +79,8 @@ class Inference:
     ) -> Generator[Array, None, None]:
         arrays = self._ensemble.arrays
         batcher = self._pipeline.batcher(arrays, in_order=True)
-        jobs = (batcher.start(windows, ids, np.zeros_like(ids)) for windows, ids in batches)
+        dated = ((self._pipeline.with_dates(windows, ids, 0, 0), ids) for windows, ids in batches)
+        jobs = (batcher.start(windows, ids, np.zeros_like(ids)) for windows, ids in dated)
         threads = threads_for(self._pipeline.view.index, self._ensemble.ranks_here)
         with (
             contextlib.closing(prefetch(batcher, jobs, size, threads)) as ready,
@@ -89,7 +90,17 @@ class Inference:
                 if lost := [name for name in self._inputs if name not in batch]:
                     raise UsageError(f"The transform drops {lost[0]!r}. Let it return that key.")
                 parts = [self.device.as_float(batch[name]) for name in self._inputs]
-                yield parts[0] if len(parts) == 1 else self.device.join(parts, 1)
+                yield parts[0] if len(parts) == 1 else self._joined(parts)
+
+    def _joined(self, parts: list[Array]) -> Array:
+        """Join images as channels. One without dates is repeated for each of the others'."""
+        longest = max(parts, key=lambda part: part.ndim)
+        repeats = np.zeros(longest.shape[2], np.int64)
+        parts = [
+            part if part.ndim == longest.ndim else self.device.take(part[:, :, None], repeats, 2)
+            for part in parts
+        ]
+        return self.device.join(parts, 1)
 
     def _check_is_middle(self) -> None:
         """Refuse a smaller output, unless a shift of the input moves it just as far."""

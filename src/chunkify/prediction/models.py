@@ -29,6 +29,7 @@ class Ensemble:
         self.ranks: tuple[int, int] | None = None
         """This process's rank and the number of ranks, if it is one of several."""
         self.ranks_here = 1
+        self.takes_dates = False
         self.batch_size: int | None = None
         """The one that the models were exported for, if they take no other."""
 
@@ -106,8 +107,9 @@ class Ensemble:
                 "The model must return an array of its input's kind with a row for each window, "
                 "or a list that begins with one. Wrap it in a function that does."
             )
-        if self._channels_last and result.ndim == inputs.ndim:
-            result = device.turn(result, (0, inputs.ndim - 1, *range(1, inputs.ndim - 1)))
+        is_map = inputs.ndim - self.takes_dates <= result.ndim <= inputs.ndim
+        if self._channels_last and is_map:
+            result = device.turn(result, (0, result.ndim - 1, *range(1, result.ndim - 1)))
         return result
 
 

@@ -17,6 +17,7 @@ from chunkify.loading.setup import Setup
 from chunkify.loading.transforms import Transform
 from chunkify.prediction.models import Function
 from chunkify.sampling.windows import Size
+from chunkify.spec.dates import Times
 from chunkify.spec.roles import IMAGE, TARGET
 from chunkify.store.splits import View
 
@@ -41,6 +42,7 @@ class Options:
     threshold: float | None
     label_map: LabelMap | None
     fields: str | Sequence[str] | None
+    times: Times | None
     image_fill: float | None
     channels_last: bool | None
     mirror: Mirror
@@ -75,10 +77,26 @@ class Options:
             "channels_last": samples.channels_last,
             "regions": samples.regions,
             "as_2d": samples.as_2d,
+            "times": samples.times,
         }
         taken = {key: value for key, value in from_setup.items() if getattr(self, key) is None}
         inputs = [names.get(name, name) for name in given or images]
         return replace(self, **taken, fields=_checked_inputs(view, inputs))
+
+    def fixed_times(self, keeps_lead: bool) -> Times | None:
+        """Return dates that are the same for all windows, unless they are the clearest.
+
+        With the lead kept, they end early enough for the case to have the target.
+        """
+        if not isinstance(times := self.times, Times):
+            return times
+        if keeps_lead and times.lead is not None and times.pick == "clearest":
+            raise UsageError(
+                "With the clearest dates and a lead, each window has a target of another date. "
+                "Give times= with another pick."
+            )
+        pick = "even" if times.pick == "random" else times.pick
+        return replace(times, pick=pick, lead=times.lead if keeps_lead else None)
 
     def _check(self) -> None:
         if not isinstance(self.setup, Setup | str | os.PathLike | None):

@@ -29,11 +29,15 @@ class Predictor:
     def __init__(self, ensemble: Ensemble, view: View, options: Options, as_learnt: bool) -> None:
         self._ensemble, self._view, self._options = ensemble, view, options
         self.inputs = list(options.fields or ())
+        self.times = options.fixed_times(keeps_lead=as_learnt)
+        ensemble.takes_dates = self.times is not None
         samples = SampleOptions(options.normalize, self.inputs, as_2d=bool(options.as_2d))
         self._pipeline = SamplePipeline(
             Store(View(view.index, view.cases)),
             GridWindows(options.overlap, window_size(view, options.size)),
-            replace(samples, image_fill=options.image_fill or 0),
+            replace(
+                samples, image_fill=options.image_fill or 0, times=self.times, takes_latest=True
+            ),
             options.transform,
         )
         self.inference = Inference(ensemble, self._pipeline, options)
@@ -44,7 +48,9 @@ class Predictor:
         if options.mirror is not False:
             self._choose_mirrors()
         self.head = self._head(as_learnt)
-        self.coverage = Coverage(view, self.inputs, self.inference.footprint.window)
+        self.coverage = Coverage(
+            view.with_times(self.times), self.inputs, self.inference.footprint.window
+        )
 
     def identity(self, version: str | None, on_source: bool) -> Identity | None:
         """Return what tells this run from others. A plain function needs a `version` for that."""
@@ -60,7 +66,7 @@ class Predictor:
             (bool(options.as_2d), bool(options.channels_last)),
             (repr(inference.footprint), inference.batch_size, inference.axes),
             (repr(self.head.spec), options.threshold, repr(self.answer)),
-            (described(options.activation), described(options.transform)),
+            (described(options.activation), described(options.transform), repr(self.times)),
         )
         trial = self._summarised([inference.trial, *inference.probes])
         return Identity(settings, trial, lambda: self._summarised(inference.try_out()))

@@ -21,7 +21,10 @@ from chunkify.runtime.sizes import MIB
 from chunkify.sampling.random import RandomWindows
 from chunkify.sampling.windows import Size
 from chunkify.sources.source import Workspace
+from chunkify.spec.dates import Times
 from chunkify.store.store import Store, as_view
+
+_DATES = 8
 
 
 @dataclass(frozen=True)
@@ -50,31 +53,43 @@ def bench(
     index, threads = as_view(store).index, threads or cores_for_loading()
     windows = RandomWindows(1 << 40, size=size)
     normalize = "zscore" if index.schema.images else None
-    pipeline = SamplePipeline(store, windows, SampleOptions(normalize, augment=augment), None)
+    times = Times(min(_DATES, np.diff(index.first_dates).min())) if index.schema.has_dates else None
+    pipeline = SamplePipeline(
+        store, windows, SampleOptions(normalize, augment=augment, times=times), None
+    )
     bound, batcher = pipeline.bound, pipeline.batcher(Arrays())
     batch_size = batch_size or int(np.clip(16 * MIB // batcher.sample_bytes, 2, 256))
-    picks, wanted = bound.take(np.arange(4096), 0, 0), 0
+    numbers, wanted = np.arange(4096), 0
+    picks = pipeline.with_dates(bound.take(numbers, 0, 0), numbers, 0, 0)
     for job in pipeline.jobs(batcher, np.arange(32), 0, 0, 1):
         batcher.fill(job, slice(0, 1))
         [case] = job.windows.cases.tolist()
         fields = [store[index.names[case]][name] for name in store.fields]
-        voxel = sum(len(field.channels) * field.dtype.itemsize for field in fields)
+        voxel = sum(
+            pipeline.spec.outputs[field.name].layers * field.dtype.itemsize for field in fields
+        )
         wanted += voxel * int(np.minimum(bound.size, index.shapes[case]).prod())
     batcher.reader.close()
 
     def reread(row: int) -> int:
         case, start = int(picks.cases[row % 4096]), picks.starts[row % 4096].tolist()
-        plan = original_case(index, case)
+        dates = [] if picks.dates is None else picks.dates[row % 4096].tolist()
         box = box_at(start, bound.size)
+        box = intersect(box, whole(index.shapes[case])) or box
         with Workspace() as workspace:
-            for source in plan.sources:
-                source.open(workspace)(intersect(box, whole(plan.grid.shape)) or box).data.astype(
-                    np.float32
-                )
+            for plan in (original_case(index, number) for number in (case, *dates)):
+                for source in plan.sources:
+                    source.open(workspace)(box).data.astype(np.float32)
         return 1
 
     loader = Loader(
-        store, windows, batch_size, normalize=normalize, threads=threads, augment=augment
+        store,
+        windows,
+        batch_size,
+        normalize=normalize,
+        threads=threads,
+        augment=augment,
+        times=times,
     )
     from_store = _rate((len(batch["case"]) for batch in loader), seconds)
     from_sources, problem = None, ""

@@ -11,10 +11,11 @@ from chunkify.geometry.boxes import format_shape, resolve
 from chunkify.geometry.crs import crs_name
 from chunkify.geometry.grids import mixed_spacings
 from chunkify.reports.maps import bounds, zero_borders
+from chunkify.spec.dates import format_time
 from chunkify.store.case import summarize
 from chunkify.store.format.index import Index
 from chunkify.store.format.root import read_root
-from chunkify.store.format.schema import ITEMSIZES, FieldSpec
+from chunkify.store.format.schema import ITEMSIZES, FieldSpec, Layout
 from chunkify.store.format.statistics import (
     MAXIMUM,
     MINIMUM,
@@ -31,8 +32,6 @@ def summary(index: Index) -> dict[str, Any]:
     grids = [index.grid(case) for case in range(len(index))]
     spacings = np.array([grid.spacing for grid in grids if grid.has_spacing])
     shapes, patch = index.shapes, index.schema.patch
-    itemsizes = np.take(ITEMSIZES, index.encodings["type_code"])
-    voxel_bytes = itemsizes @ [len(spec.channels) for spec in index.schema.fields]
     hints = list(zero_borders(index))
     small = np.flatnonzero((shapes < [edge or 0 for edge in patch]).any(axis=1))
     if len(small):
@@ -51,17 +50,17 @@ def summary(index: Index) -> dict[str, Any]:
             "The cases differ in orientation. Convert with --orient "
             f"{orientations.most_common(1)[0][0]}."
         )
-    unit_voxels = index.units["extent"].prod(axis=1) * index.units["cases"]
-    layout = index.unit(int(unit_voxels.argmax())).layout
     fields = {}
     for at, spec in enumerate(index.schema.fields):
+        layout = _usual_layout(index, spec)
         whole = (len(spec.channels), *layout.shape)
         chunks = whole if index.schema.holds_jpegs(at) else layout.encodings[at].chunks
         fields[spec.name] = {
             "role": spec.role.name,
+            "has_dates": spec.has_dates,
             "dtypes": [dtype.name for dtype in index.dtypes(at)],
             "nodata": [
-                _number(n) for n in np.unique(index.bands(spec)["nodata"]) if not np.isnan(n)
+                _number(n) for n in np.unique(index.rows.bands(spec)["nodata"]) if not np.isnan(n)
             ],
             "chunks": list(chunks),
             "decoded_per_wanted": amplification(
@@ -69,6 +68,7 @@ def summary(index: Index) -> dict[str, Any]:
             ),
             **(_classes if spec.role.holds_classes else _channels)(index, spec, hints),
         }
+    layout = _usual_layout(index, index.schema.fields[0])
     return {
         "path": index.storage.url,
         "format": (read_root(index.storage) or {}).get("format"),
@@ -76,6 +76,7 @@ def summary(index: Index) -> dict[str, Any]:
         "kind": index.schema.kind,
         "case_count": len(index),
         "cases": index.names,
+        "dates": _dates(index) if index.schema.has_dates else None,
         "patch": list(patch),
         "shape": _range(shapes),
         "spacing": _range(spacings) if len(spacings) else None,
@@ -90,14 +91,40 @@ def summary(index: Index) -> dict[str, Any]:
         "fields": fields,
         "bytes": {
             **sizes(index),
-            "uncompressed": int(shapes.prod(axis=1) @ voxel_bytes[index.places["unit"]]),
+            "uncompressed": sum(_raw_bytes(index, at) for at in range(len(fields))),
         },
         "hints": hints,
     }
 
 
+def _usual_layout(index: Index, field: FieldSpec) -> Layout:
+    """Return that of the largest unit which holds a field."""
+    numbers = index.units_with(field)
+    units = index.units[numbers]
+    return index.unit(int(numbers[(units["extent"].prod(axis=1) * units["cases"]).argmax()])).layout
+
+
+def _raw_bytes(index: Index, field: int) -> int:
+    spec = index.schema.fields[field]
+    rows = index.rows_with(spec)
+    codes = index.encodings["type_code"][index.rows.places["unit"][rows], field]
+    return int(index.rows.shapes[rows].prod(axis=1) @ np.take(ITEMSIZES, codes)) * len(
+        spec.channels
+    )
+
+
+def _dates(index: Index) -> dict[str, Any]:
+    times = index.times[len(index) :]
+    return {
+        "count": len(times),
+        "per_case": _range(np.diff(index.first_dates)[:, None]),
+        "first": format_time(int(times.min())),
+        "last": format_time(int(times.max())),
+    }
+
+
 def sizes(index: Index) -> dict[str, int]:
-    sources = sum(index.provenance(case).unshared_size for case in range(len(index)))
+    sources = sum(index.provenance(row).unshared_size for row in range(len(index.rows)))
     return {"store": int(index.unit_sizes.sum()), "sources": sources}
 
 
@@ -124,7 +151,7 @@ def _cases(index: Index, cases: np.ndarray) -> str:
 
 def _channels(index: Index, spec: FieldSpec, hints: list[str]) -> dict[str, Any]:
     moments = physical(index.moments(spec), index.bands(spec))
-    stats, voxels = summarize(merge_moments(moments)), index.shapes.prod(axis=1).sum()
+    stats, voxels = summarize(merge_moments(moments)), index.voxels(spec).sum()
     empty = moments[..., NONZERO] + moments[..., ZEROS] == 0
     for what, found in (
         ("all nodata", empty),

@@ -39,6 +39,7 @@ def bounds(grids: Sequence[Grid]) -> dict[str, Any] | None:
 
 def zero_borders(index: Index) -> Iterator[str]:
     """Yield a hint for each image with a border of zeros. Only a few cases' edges are read."""
+    index = index.rows
     for spec in index.schema.images if index.schema.kind == "raster" else ():
         value_channels = [n for n in range(len(spec.channels)) if n not in spec.class_layers]
         moments = index.moments(spec)[:, value_channels]
@@ -48,7 +49,8 @@ def zero_borders(index: Index) -> Iterator[str]:
         zeros[
             (moments[..., NONZERO].max(axis=1) == 0) | (moments[..., MAXIMUM].max(axis=1) == 1)
         ] = 0
-        for case in np.argsort(-zeros, kind="stable")[:_INSPECTED_CASES].tolist():
+        rows = index.rows_with(spec)
+        for case in rows[np.argsort(-zeros[rows], kind="stable")[:_INSPECTED_CASES]].tolist():
             if zeros[case] > 0.005 and _edge_share(index, case, spec.name, value_channels) > max(
                 0.2, min(1.2 * zeros[case], 0.99)
             ):

@@ -20,7 +20,7 @@ from chunkify.geometry.boxes import format_shape
 from chunkify.geometry.grids import Grid
 from chunkify.loading.loader import Loader
 from chunkify.loading.pipeline import SamplePipeline
-from chunkify.reports.samples import pipeline_of, samples_of
+from chunkify.reports.samples import by_date, pipeline_of, samples_of
 from chunkify.reports.scenes import scenes_of
 from chunkify.reports.sheet import (
     INVALID,
@@ -36,6 +36,7 @@ from chunkify.reports.sheet import (
 )
 from chunkify.sampling.random import RandomWindows
 from chunkify.sampling.windows import Size
+from chunkify.spec.dates import Times, format_time
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import FieldSpec
 from chunkify.store.store import Store, as_store, as_view
@@ -65,7 +66,7 @@ def preview(
         loader: A `Loader` or `PatchLoader`, which stays where it is; a `PatchDataset`; or a
             `DataLoader` or any other iterable of batches. Its `transform=` is included.
         output: The PNG file to write. It may replace only an earlier sheet.
-        count: How many samples.
+        count: How many samples. Of each, up to three dates are drawn.
         field: The key of the image. By default, the first.
         label: The key of the label. By default, the first.
         channels: The name of one channel, or three for red, green and blue.
@@ -94,6 +95,7 @@ def preview(
         raise UsageError(f"{shown(loader)} gives no samples. Give preview a loader that does.")
     given = channels.split(",") if isinstance(channels, str) else np.array(channels, ndmin=1)
     wanted = None if channels is None else list(map(str, given))
+    samples = by_date(samples, pipeline_of(loader))
     page = _Drawer(pipeline_of(loader), samples, field, label, wanted, _limits(window)).draw(scene)
     if path:
         _save(page, path, pipeline_of(loader))
@@ -149,6 +151,7 @@ def windows_to_show(
     # The preset's noise is meant for normalised values.
     normalize = "zscore" if augment and index.schema.images and not is_windowed else None
     options: dict[str, Any] = {"valid": True, "label_fill": _NO_CLASS, "normalize": normalize}
+    options["times"] = Times(3) if index.schema.has_dates else None
     return Loader(store, windows, count, fields=fields, seed=seed, augment=augment, **options)
 
 
@@ -195,6 +198,9 @@ class _Drawer:
         for at, (window, detail) in enumerate(windows):
             name = str(self.samples[at].get("case", ""))
             title = f"{at + 1}: {name}" if scene else name
+            title += (
+                f" {format_time(self.samples[at]['date'])}" if "date" in self.samples[at] else ""
+            )
             image, classes = card(window, self._grid(name, window), palette, title, detail)
             cards.append(image)
             seen |= classes

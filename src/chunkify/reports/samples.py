@@ -31,6 +31,21 @@ def samples_of(loader: Any) -> Iterator[dict[str, Any]]:
             yield from _split(batch)
 
 
+def by_date(samples: list[dict[str, Any]], pipeline: SamplePipeline | None) -> list[dict[str, Any]]:
+    """Replace each sample that has dates by its first, middle and last. `date` has each's time."""
+    if pipeline is None or pipeline.options.times is None:
+        return samples
+    axis, ndim = int(not pipeline.spec.channels_last), pipeline.view.index.ndim + 2
+    single = []
+    for sample in samples:
+        dated = [key for key in pipeline.spec.outputs if np.ndim(sample.get(key, 0)) == ndim]
+        count = int(np.sum(sample.get("time_mask", 1))) if dated else 1
+        for at in sorted({0, count // 2, count - 1}):
+            date = {"date": int(sample["time"][at])} if dated and "time" in sample else {}
+            single.append(sample | date | {key: sample[key].take(at, axis) for key in dated})
+    return single
+
+
 def _split(batch: Any) -> Iterator[dict[str, Any]]:
     if isinstance(batch, list) and batch and isinstance(batch[0], Mapping):
         yield from map(_as_dict, batch)

@@ -30,14 +30,17 @@ def scenes_of(
     if not all("case" in sample and "start" in sample for sample in samples):
         raise UsageError("scene needs each sample's case and start. Let the transform keep them.")
     index = pipeline.view.index
-    wanted = [outputs[key] for key in (field, label) if key in outputs]
+    wanted = [replace(outputs[key], dates=0, column=0) for key in (field, label) if key in outputs]
     if wanted[0].dtype.kind in "fV":
         wanted[0] = replace(wanted[0], dtype=np.dtype("f4"), fill=np.nan)
     corners = np.array([(0, 0), (0, 1), (1, 1), (1, 0)]) * pipeline.bound.size - 0.5
     for name in list(dict.fromkeys(str(sample["case"]) for sample in samples))[:_MOST_SCENES]:
         case = index.numbers[name]
         grid = index.grid(case)
-        pixels, *classes = _read_subsampled(Reader(index, wanted), wanted, case, grid.shape)
+        time = next(sample.get("date") for sample in samples if sample["case"] == name)
+        rows = index.dates_of(case) or range(1)
+        date = next((row for row in rows if index.times[row] == time), rows[0])
+        pixels, *classes = _read_subsampled(Reader(index, wanted), wanted, case, date, grid.shape)
         pixels = pixels[picked] * (field != label)
         valid = np.isfinite(pixels).all(axis=0)
         colours = Stretch(pixels[:, valid], limits)(pixels, valid)
@@ -57,12 +60,12 @@ def _in_case(corners: np.ndarray, sample: dict[str, Any]) -> np.ndarray:
 
 
 def _read_subsampled(
-    reader: Reader, outputs: Sequence[Output], case: int, shape: tuple[int, ...]
+    reader: Reader, outputs: Sequence[Output], case: int, date: int, shape: tuple[int, ...]
 ) -> list[np.ndarray]:
     """Read every n-th row and column of a case, so that it fits in `SCENE_EDGE` pixels."""
     step, rows = ceil_div(max(shape), SCENE_EDGE), []
     for row in range(min(step // 2, shape[0] - 1), shape[0], step):
         lines = [np.empty((1, out.channels, 1, shape[1]), out.dtype) for out in outputs]
-        reader.read([case], [(row, 0)], lines)
+        reader.read([case], [(row, 0)], lines, np.array([[date]]))
         rows.append([line[0, :, :, ::step].copy() for line in lines])
     return [np.concatenate(parts, axis=1) for parts in zip(*rows, strict=True)]

@@ -22,6 +22,7 @@ from chunkify.store.write.state import read_state
 def verify(index: Index, sources: bool, console: Console, recipe: str | None = None) -> list[str]:
     """Return one line for each problem. A `recipe` finds the sources, in place of stored paths."""
     plans = _planned(index, recipe, console) if recipe else {}
+    index = index.rows  # Each date is checked as a case is.
     if sources and not recipe and any(index.provenance(n).is_hidden for n in range(len(index))):
         raise UsageError(
             f"A table names the cases of {index.storage.url}, so it holds no path of a source. "

@@ -31,7 +31,7 @@ def check_with_zarr(index: Index, records: Sequence[CaseRecord]) -> list[Damage]
     damages = []
     for field, spec in enumerate(index.schema.fields):
         field_arrays = [array for array in arrays if array.field == spec]
-        if cause := _disagreement(index, record, field, field_arrays):
+        if field_arrays and (cause := _disagreement(index, record, field, field_arrays)):
             names = tuple(record.name for record in records)
             damages.append(Damage(f"{field_arrays[0].path}/zarr.json", cause, names))
     return damages
