@@ -10,6 +10,7 @@ import rasterio
 import rasterio.warp
 import SimpleITK
 import tifffile
+import xarray
 from PIL import Image, ImageDraw
 from scipy.io import savemat
 
@@ -23,11 +24,13 @@ def path(name):
     return DATA / name
 
 
-def geotiff(name, array, place=PLACE):
+def geotiff(name, array, place=PLACE, crs="EPSG:32633"):
+    bands = array.reshape(-1, *array.shape[-2:])
+    count, height, width = bands.shape
     with rasterio.open(
-        path(name), "w", "GTiff", *array.shape[::-1], 1, "EPSG:32633", place, array.dtype
+        path(name), "w", "GTiff", width, height, count, crs, place, array.dtype
     ) as file:
-        file.write(array, 1)
+        file.write(bands)
 
 
 def volumes():
@@ -197,25 +200,36 @@ def microscope():
             Image.fromarray(plane.astype(np.uint8)).save(path(f"cells/well{n}/mask_{z}.png"))
 
 
+def square(place, row, column, edge, **properties):
+    """Return a GeoJSON feature around some of a raster's pixels."""
+    rows, columns = (
+        row + edge * np.array([0, 0, 1, 1, 0]),
+        column + edge * np.array([0, 1, 1, 0, 0]),
+    )
+    x, y = rasterio.transform.xy(place, rows, columns, offset="ul")
+    ring = np.transpose(rasterio.warp.transform("EPSG:32633", "EPSG:4326", x, y)).tolist()
+    shape = {"type": "Polygon", "coordinates": [ring]}
+    return {"type": "Feature", "geometry": shape, "properties": properties}
+
+
+def save_features(name, features):
+    path(name).write_text(json.dumps({"type": "FeatureCollection", "features": features}))
+
+
 def town():
     """Two dates of a scene, with buildings as polygons, tree heights, and a coarser cloud layer."""
     corners, heights = rng.integers(0, 84, (12, 2)), rng.uniform(0, 30, (96, 96)).astype(np.float32)
     built, features = np.zeros((2, 96, 96), np.uint8), []
     for n, (row, column) in enumerate(corners.tolist()):
         built[n % 2 :, row : row + 8, column : column + 8] = 1
-        rows, columns = row + np.array([0, 0, 8, 8, 0]), column + np.array([0, 8, 8, 0, 0])
-        x, y = rasterio.transform.xy(PLACE, rows, columns, offset="ul")
-        ring = np.transpose(rasterio.warp.transform("EPSG:32633", "EPSG:4326", x, y)).tolist()
-        shape, use = {"type": "Polygon", "coordinates": [ring]}, "shed" if n % 3 else "house"
-        features.append({"type": "Feature", "geometry": shape, "properties": {"use": use}})
+        features.append(square(PLACE, row, column, 8, use="shed" if n % 3 else "house"))
     for year, roofs in zip((2020, 2024), built, strict=True):
         geotiff(f"town/{year}/north.tif", (500 + 20 * heights + 900.0 * roofs).astype(np.uint16))
     geotiff("town/change/north.tif", built[1] - built[0])
     geotiff("town/height/north.tif", heights)
     clouds = np.where(np.arange(48) < 12, 9, np.full((48, 48), 4)).astype(np.uint8)
     geotiff("town/scl/north.tif", clouds, PLACE * rasterio.Affine.scale(2))
-    collection = {"type": "FeatureCollection", "features": features}
-    path("town/buildings.geojson").write_text(json.dumps(collection))
+    save_features("town/buildings.geojson", features)
 
 
 def leaves():
@@ -227,5 +241,75 @@ def leaves():
         Image.fromarray((blade * (0, 0, 255)).astype(np.uint8)).save(path(f"leaf_masks/{n}.png"))
 
 
+def farms():
+    """Sentinel-2 series of fields, in which wheat is green in spring and maize in summer."""
+    features = []
+    for n, folder in enumerate(["farms/north", "farms/south", "farms/west", "new_farms/east"]):
+        place, crops = PLACE * rasterio.Affine.translation(100 * n, 0), rng.integers(0, 3, (4, 4))
+        for day in np.sort(rng.choice(np.arange(90, 270), 8 + n, replace=False)):
+            date = f"{folder}/{np.datetime64('2024-01-01') + day}"
+            green = np.array([0, day < 180, day >= 180])[crops].repeat(16, 0).repeat(16, 1)
+            scene_classes = np.full((32, 32), 4, np.uint8)
+            scene_classes[:, rng.integers(16, 48) :] = 9
+            cloud = (scene_classes == 9).repeat(2, 0).repeat(2, 1)
+            for band, change in (("B04", -400), ("B08", 2000)):
+                values = np.where(cloud, 6000, 1000 + change * green) + rng.integers(
+                    0, 300, (64, 64)
+                )
+                geotiff(f"{date}/{band}.tif", values.astype(np.uint16), place)
+            geotiff(f"{date}/SCL.tif", scene_classes, place * rasterio.Affine.scale(2))
+        geotiff(
+            f"farm_truth/{Path(folder).name}.tif",
+            crops.repeat(16, 0).repeat(16, 1).astype("u1"),
+            place,
+        )
+        for row, column in np.argwhere(crops * (n < 3)):
+            crop = ("wheat", "maize")[crops[row, column] - 1]
+            features.append(square(place, 16 * row, 16 * column, 16, crop=crop))
+    save_features("fields.geojson", features)
+
+
+def land_cover():
+    """Classes in four tiles of degrees, and scenes of them in two UTM zones."""
+    classes = rng.choice([10, 40, 80], (12, 20)).repeat(10, 0).repeat(10, 1).astype(np.uint8)
+    world = rasterio.Affine(0.0002, 0, 11.98, 0, -0.0002, 48.012)
+    for row, column in np.ndindex(2, 2):
+        place = world * rasterio.Affine.translation(100 * column, 60 * row)
+        geotiff(
+            f"cover/tiles/{row}{column}.tif",
+            classes[60 * row :, 100 * column :][:60, :100],
+            place,
+            4326,
+        )
+    colours = np.zeros((81, 3))
+    colours[[10, 40, 80]] = (300, 900, 300), (1200, 1100, 500), (200, 400, 1100)
+    corners = {"scenes/west": (11.982, 48.009), "scenes/east": (12.003, 48.009)}
+    corners |= {"new/a": (11.988, 47.999), "new/b": (12.001, 47.999)}
+    for name, (lon, lat) in corners.items():
+        zone = f"EPSG:{32632 if lon < 12 else 32633}"
+        [x], [y] = rasterio.warp.transform("EPSG:4326", zone, [lon], [lat])
+        place, seen = (
+            rasterio.Affine(10, 0, round(x, -1), 0, -10, round(y, -1)),
+            np.zeros((96, 96), "u1"),
+        )
+        grids = {"src_transform": world, "src_crs": "EPSG:4326", "dst_transform": place}
+        rasterio.warp.reproject(classes, seen, dst_crs=zone, **grids)
+        bands = colours[seen].transpose(2, 0, 1) + rng.integers(1, 200, (3, 96, 96))
+        geotiff(f"cover/{name}.tif", bands.astype(np.uint16), place, zone)
+
+
+def weather():
+    """A wave of warmth that drifts east, every six hours."""
+    times = np.datetime64("2024-01-01", "ns") + np.arange(120) * np.timedelta64(6, "h")
+    coords = {"time": times, "lat": np.arange(32) / 4 + 45, "lon": np.arange(48) / 4}
+    step, _, column = np.indices((120, 32, 48))
+    kelvin = 280 + 8 * np.sin((column - step) / 5) + rng.normal(0, 0.3, step.shape)
+    xarray.Dataset({"t2m": (list(coords), kelvin.astype("f4"))}, coords).to_netcdf(
+        path("weather.nc")
+    )
+
+
 for write in (volumes, layers, rows, chips, photos, decathlon, hospital, microscope, town, leaves):
+    write()
+for write in (farms, land_cover, weather):
     write()

@@ -48,6 +48,20 @@ def _options(results: dict) -> str:
     return _table(["Option", "ms a sample", "÷ none"], rows)
 
 
+def _dates(results: dict) -> str:
+    plain = next(iter(results.values()))["processor"]
+    rows = [
+        [name, f"{times['processor']:.3g}", f"{times['processor'] / plain:.2f}"]
+        for name, times in results.items()
+    ]
+    return _table(["A sample of", "ms", "÷ plain channels"], rows)
+
+
+def _series_growth(results: dict) -> str:
+    rows = [[name, *(f"{seconds:.1f} s" for seconds in pair)] for name, pair in results.items()]
+    return _table(["Source", "Converting", "Adding one date or scene"], rows)
+
+
 def _jpeg_room(results: dict) -> str:
     rows = [
         [
@@ -316,6 +330,8 @@ def write(section: str, results: dict) -> None:
         "options": _options,
         "jpeg_speed": _augmented,
         "jpeg_room": _jpeg_room,
+        "dates": _dates,
+        "series_growth": _series_growth,
         "trainer": _trainer,
         "trainer_accuracy": _accuracy,
         "starting": _starting,

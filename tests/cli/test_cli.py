@@ -87,7 +87,7 @@ def test_help_has_a_worked_example(command):
         ("convert list.csv -o t.zarr --patch 8", 2, "--manifest"),
         ("convert -o t.zarr --patch 8 8 8 --image images/{case}.nrrd", 2, "commas"),
         ("convert -o t.zarr --patch 8 --image images", 1, "'images/{case}."),
-        ("export s.zarr c1 -o {name}.npy", 2, "only placeholder"),
+        ("export s.zarr c1 -o {name}.npy", 2, "only {case}"),
         ("convert --config none.toml", 1, "none.toml"),
         ("export s.zarr c11 -o a.npy", 2, "Did you mean 'c1'"),
         ("export s.zarr -o a.npy", 2, "{case}"),

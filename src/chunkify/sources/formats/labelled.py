@@ -71,7 +71,7 @@ def with_labels(header: ArrayHeader, array: Any, rules: FieldRules) -> ArrayHead
         letters=_as_map(letters) if is_map and rules.spatial_axes != 3 else letters,
         backwards=tuple(array.dims.index(dims[letter]) for letter in backwards),
         has_coordinates=bool(coords),
-        channel_names=_channel_names(array, letters),
+        channel_names=_channel_names(array, letters, axis),
     )
     steps = {letter: _step(values) for letter, values in coords.items()}
     if is_map:
@@ -196,10 +196,15 @@ def _on_a_map(
     return replace(header, grid=checked_grid(header.path, grid))
 
 
-def _channel_names(array: Any, letters: str) -> tuple[str, ...]:
+def _channel_names(array: Any, letters: str, time: int | None) -> tuple[str, ...]:
     """Return the words along an axis of channels, or the bands' names as rioxarray keeps them."""
-    for name, letter in zip(array.dims, letters, strict=True):
-        if letter not in f"{SPACE}t" and name in array.coords and array[name].dtype.kind in "OSUT":
+    for axis, (name, letter) in enumerate(zip(array.dims, letters, strict=True)):
+        if (
+            letter not in SPACE
+            and axis != time
+            and name in array.coords
+            and array[name].dtype.kind in "OSUT"
+        ):
             words = array[name].values.tolist()
             return tuple(word.decode() if isinstance(word, bytes) else str(word) for word in words)
     names = array.attrs.get("long_name")
