@@ -15,7 +15,7 @@ from benchmarks.turns import Contender, Times, Turn
 
 BANDS, DATES, PICKED, EDGE, WINDOW = 10, 60, 8, 512, 64
 _PLACE = rasterio.Affine(10, 0, 4e5, 0, -10, 28e5)
-_XARRAY_CHUNKS = (32, 64, 128)
+_XARRAY_CHUNKS = (64, 128, 256)
 
 
 def _values(dates: int, edge: int = EDGE) -> np.ndarray:

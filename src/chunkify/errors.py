@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 
+from chunkify.spelling import spelt
+
 _USER = re.compile(
     r"(?<=://)[^/\s:@]*:[^/\s]*@"  # With a password.
     r"|(?:(?<=http://)|(?<=https://))(?!query-)[^/\s]+@"  # On the web, a token may stand alone.
@@ -23,6 +25,9 @@ class ChunkifyError(Exception):
             *(without_secrets(arg) if isinstance(arg, str) else arg for arg in arguments)
         )
 
+    def __str__(self) -> str:
+        return spelt(str(self.args[0]) if self.args else "")  # KeyError's would add quotes.
+
 
 class UsageError(ChunkifyError, ValueError):
     """A wrong call: an unknown option, or a value that cannot work."""
@@ -30,9 +35,6 @@ class UsageError(ChunkifyError, ValueError):
 
 class NotFoundError(UsageError, KeyError):
     """A case, field or column that does not exist."""
-
-    def __str__(self) -> str:
-        return str(self.args[0])  # KeyError would put the whole message in quotes.
 
 
 class IndexingError(UsageError, IndexError):
@@ -69,7 +71,7 @@ def missing_extra(need: str, extra: str) -> MissingExtraError:
 
 def warn(message: str) -> None:
     """Issue a `ChunkifyWarning`. Python shows each text once for each place that issues it."""
-    warnings.warn(without_secrets(message), ChunkifyWarning, stacklevel=2)
+    warnings.warn(spelt(without_secrets(message)), ChunkifyWarning, stacklevel=2)
 
 
 def without_secrets(text: str) -> str:

@@ -115,7 +115,7 @@ def test_another_json_file_is_called_that(text):
 
 def test_an_update_refuses_a_new_option():
     convert(**pairs(1)[1])
-    with pytest.raises(UsageError, match="--nodata was not given and is 2"):
+    with pytest.raises(UsageError, match="nodata= was not given and is 2"):
         convert(nodata="label:2", **pairs(1)[1])
 
 
@@ -153,7 +153,7 @@ def test_a_type_must_hold_the_values(values, dtype, fits):
         stored = only(convert(npy("a.npy", values), dtype=dtype))["image"][0]
         np.testing.assert_array_equal(stored, values.astype(dtype), strict=True)
     else:
-        with pytest.raises(SourceError, match=r"at \(0,\).*wider --dtype"):
+        with pytest.raises(SourceError, match=r"at \(0,\).*wider dtype="):
             convert(npy("a.npy", values), dtype=dtype)
 
 
@@ -167,7 +167,7 @@ def test_optional_fields_and_classes_are_nodata_and_not_present():
         "image": {"ct": "{case}/ct.nrrd", "pet": "{case}/pet.nrrd"},
         "label": "{case}/{class}_mask.nrrd",
     }
-    with pytest.raises(SourceError, match="--optional pet"):
+    with pytest.raises(SourceError, match="optional='pet'"):
         convert(**options)
     loader = Loader(
         convert(optional="pet,label", patch=4, **options),

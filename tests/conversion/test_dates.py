@@ -127,7 +127,7 @@ def test_a_bad_date_is_named_and_can_be_left_out():
     Path(f"s2/plot_0/{days[2]}/B0.tif").write_bytes(b"II*\0")
     with pytest.raises(SourceError) as refusal:
         convert(**FILES)
-    for words in (f"plot_0 at {days[0]} has", "no image 1", "--optional mask", f"{days[2]}/B0.tif"):
+    for words in (f"plot_0 at {days[0]} has", "no image 1", "optional='mask'", f"{days[2]}/B0.tif"):
         assert words in str(refusal.value)
     with pytest.warns(chunkify.ChunkifyWarning, match="Left out"):
         store = convert(**FILES, skip_bad=True, optional="mask")
@@ -249,7 +249,7 @@ def test_what_cannot_have_dates_is_refused():
     for words, options in {
         "all dates share a label": {"image": FILES["image"], "label": FILES["mask"]},
         "no image has": {"image": FILES["label"], "mask": FILES["mask"]},
-        "--crop nonzero": FILES | {"crop": "nonzero"},
+        "crop='nonzero'": FILES | {"crop": "nonzero"},
         "no axis 'step'": {"image": "w.nc", "array": "t2m", "time_axis": "step"},
     }.items():
         with pytest.raises(UsageError, match=words):

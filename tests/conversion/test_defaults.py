@@ -65,16 +65,16 @@ def test_masks_that_disagree_on_white_are_refused_also_in_an_update():
     for case, white in {"a": 1, "b": 255}.items():
         picture(f"images/{case}.png", BOX)
         picture(f"masks/{case}.png", BOX * white)
-    refused("--threshold 0", **PAIRS)
+    refused("threshold=0", **PAIRS)
     assert list(convert(**PAIRS, threshold=0).classes) == [0, 1]
     assert list(convert(output="t.zarr", **PAIRS, classes="a=1,b=255").classes) == [0, 1, 255]
     os.rename("masks/b.png", "b.png")
     with pytest.warns(chunkify.ChunkifyWarning, match="Left out"):
         convert(output="u.zarr", **PAIRS, skip_bad=True)
     os.rename("b.png", "masks/b.png")
-    with pytest.raises(SourceError, match="store of --like marks its object with 1"):
+    with pytest.raises(SourceError, match="store of like= marks its object with 1"):
         convert(image="images/b.png", label="masks/b.png", output="v.zarr", like="u.zarr")
-    with pytest.raises(SourceError, match="--threshold 0.*--overwrite"):
+    with pytest.raises(SourceError, match="threshold=0.*overwrite=True"):
         convert(output="u.zarr", **PAIRS)
     assert list(chunkify.open("u.zarr")) == ["a"]
 
@@ -164,7 +164,7 @@ def test_a_scene_without_the_tag_has_the_others_nodata():
     assert convert("in")["bare"]["image"].stats.mean[0] == 2000
     tiff("in/bare2.tif", values)
     shutil.rmtree("s.zarr")
-    refused("--nodata image:0", "in")
+    refused("nodata='image:0'", "in")
     assert convert("in", nodata="image:0")["bare2"]["image"].stats.mean[0] == 2000
 
 
@@ -175,7 +175,7 @@ def test_a_mask_that_is_shifted_off_its_image_is_refused(more):
         "image": volume("a.nrrd", noise(8, 8, 8)),
         "label": volume("b.nrrd", label, origin=(13, 20, 30)),
     }
-    refused("shifted off.*--align", **files, **more)
+    refused("shifted off.*align=True", **files, **more)
     assert only(convert(**files, align=True))["label"][0].sum() == 48
 
 
@@ -190,7 +190,7 @@ def test_monochrome1_is_inverted_as_itk_does_in_every_kind_of_file(stored):
 
 def test_missing_slices_are_refused_once_and_a_change_of_thickness_never():
     dicoms.series("in/a", noise(6, 8, 8), [0, 1, 2, 8, 9, 10])
-    refused("6 mm apart.*--accept slice-gaps", "in", spacing=1)
+    refused("6 mm apart.*accept='slice-gaps'", "in", spacing=1)
     convert("in", spacing=1, accept="slice-gaps")
     dicoms.series("in/b", noise(6, 8, 8), [0, 1, 2, 4, 6, 8])
     assert len(convert("in", spacing=1)) == 2
@@ -203,7 +203,7 @@ def test_a_missing_mask_of_a_class_and_a_wrong_count_are_refused():
             volume(path, np.ones((8, 8, 8), "u1"))
     volume("masks/a/kidney.nrrd", np.zeros((8, 8, 8), "u1"))
     files = {"image": "imagesTr/{case}_0000.nrrd", "label": "masks/{case}/{class}.nrrd"}
-    refused("'b' has no mask for kidney.*--optional label", **files)
+    refused("'b' has no mask for kidney.*optional='label'", **files)
     assert len(convert(output="t.zarr", **files, optional="label")) == 2
     assert len(convert(output="u.zarr", **files, classes="liver")) == 2
     described = {"channel_names": {"0": "CT"}, "labels": {"background": 0, "organ": 1}}
@@ -218,7 +218,7 @@ def test_world_keypoints_on_nifti_say_which_world():
     volume("a.nii", noise(16, 16, 16), spacing=(1, 1, 1), origin=(-8, -8, 0))
     Path("a.csv").write_text("x,y,z\n3,4,5\n")
     files = {"image": "{case}.nii", "keypoints": "{case}.csv"}
-    refused("--keypoint-coords ras or lps", **files, keypoint_coords="world")
+    refused("keypoint_coords='ras' or lps", **files, keypoint_coords="world")
     for coords, expected in {"lps": [5, 12, 11], "ras": [5, 4, 5]}.items():
         store = convert(**files, keypoint_coords=coords)
         assert whole_batch(store)["keypoints"].tolist() == [[expected]]
@@ -228,7 +228,7 @@ def test_lists_of_keypoints_of_different_lengths_need_names():
     for case, rows in {"a": "1,2\n3,4\n", "b": "3,4\n"}.items():
         picture(f"{case}.png", BOX)
         Path(f"{case}.csv").write_text("x,y\n" + rows)
-    refused("--accept uneven-keypoints", image="{case}.png", keypoints="{case}.csv")
+    refused("accept='uneven-keypoints'", image="{case}.png", keypoints="{case}.csv")
 
 
 def test_a_renamed_file_is_stored_once_and_a_mirrored_one_is_another():
@@ -286,7 +286,7 @@ def test_an_old_store_prepares_new_cases_as_it_did_the_old():
     like = {"patch": None, "like": "old.zarr"}
     assert only(convert("a.png", "new.zarr"))["image"][...].max() == 9
     assert only(convert("a.png", "like.zarr", **like))["image"][...].max() == 1
-    refused("--accept unturned", picture("b.png", BOX, exif=exif), **like)
+    refused("accept='unturned'", picture("b.png", BOX, exif=exif), **like)
 
 
 def test_small_classes_in_spread_greys_are_no_smoothed_edge():

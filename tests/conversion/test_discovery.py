@@ -217,7 +217,7 @@ def test_a_case_is_never_stored_under_two_names():
     Path("m.csv").write_text("path\ni/a.npy\nj/a.npy\n")
     assert list(convert(manifest="m.csv", image="path")) == ["a", "j"]
     Path("m.csv").write_text("case,path\nx,i/a.npy\nj,j/a.npy\n")
-    with pytest.raises(UsageError, match=r"as the case 'a'.*--prune"):
+    with pytest.raises(UsageError, match=r"as the case 'a'.*prune=True"):
         convert(manifest="m.csv", image="path")
     assert list(convert(manifest="m.csv", image="path", prune=True)) == ["j", "x"]
 

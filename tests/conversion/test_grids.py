@@ -58,7 +58,7 @@ def test_another_grid_is_refused_or_aligned_like_simpleitk():
     label = itk_image(
         noise(7, 9, 11, dtype="u1", high=4) * 10, spacing=(1.3, 2.9, 4.1), origin=(10.4, 20, 30)
     )
-    with pytest.raises(SourceError, match=r"(?s)7 x 9 x 11.*10 x 12 x 14.*--align"):
+    with pytest.raises(SourceError, match=r"(?s)7 x 9 x 11.*10 x 12 x 14.*align=True"):
         with_label(label)
     expected = sitk.Resample(
         label, sitk.ReadImage("image.nrrd"), sitk.Transform(), sitk.sitkNearestNeighbor
@@ -113,7 +113,7 @@ def test_mixed_grids_warn_once_and_median_and_like_mend_them():
             spacing=[spacing] * 3,
             direction=np.diag([1, 1, (-1) ** n]),
         )
-    with pytest.warns(ChunkifyWarning, match="--spacing median") as caught:
+    with pytest.warns(ChunkifyWarning, match="spacing='median'") as caught:
         convert("train", "mixed.zarr")
     assert len(caught) == 1
     store = convert("train", spacing="median", orient="LPS")
@@ -204,7 +204,7 @@ def test_overlapping_masks_are_refused_ranked_or_kept():
     volume("p/m/liver.nrrd", liver)
     volume("p/m/tumour.nrrd", tumour)
     options = {"image": "{case}/ct.nrrd", "label": "{case}/m/{class}.nrrd", "overwrite": True}
-    with pytest.raises(SourceError, match=r"'tumour' overlaps 'liver' at \(2, 0, 0\).*--overlap"):
+    with pytest.raises(SourceError, match=r"'tumour' overlaps 'liver' at \(2, 0, 0\).*overlap="):
         convert(**options)
     for extra, column in (
         ({"overlap": "first"}, [1, 1, 1, 2]),
@@ -284,7 +284,7 @@ def test_like_a_raster_store_takes_its_crs_and_checks_its_unit():
     new = only(convert("c.tif", "new.zarr", like="s.zarr"))
     assert (new.crs, new.spacing, new["image"].channels) == (old.crs, (10, 10), ("band1", "band2"))
     convert(tiff("utm.tif", noise(2, 9, 9)), "utm.zarr")
-    with pytest.raises(SourceError, match=r"by the degree.*by the metre.*--crs"):
+    with pytest.raises(SourceError, match=r"by the degree.*by the metre.*crs="):
         convert("c.tif", "other.zarr", like="utm.zarr")
 
 

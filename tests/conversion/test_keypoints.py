@@ -104,7 +104,7 @@ def test_world_points_follow_a_reprojection():
     x, y = rasterio.transform.xy(UTM, 20, 33)
     text(f"x,y\n{x},{y}\n")("a.csv")
     options = {"keypoints": "a.csv", "crs": "EPSG:4326"}
-    with pytest.raises(UsageError, match="Add --keypoint-coords"):
+    with pytest.raises(UsageError, match="Add keypoint_coords="):
         convert(tiff("a.tif", spots((50, 60), [(20, 33)])), **options)
     case = only(convert("a.tif", keypoint_coords="world", **options))
     np.testing.assert_allclose(case.keypoints, centres(case["image"][:]), atol=0.05)
@@ -190,7 +190,7 @@ def test_an_update_takes_changed_points():
         [2, 1],
     ]
     assert cli("verify", "s.zarr", "--sources").exit_code == 0
-    with pytest.raises(UsageError, match=r"has keypoints\. Give --keypoints"):
+    with pytest.raises(UsageError, match=r"has keypoints\. Give keypoints="):
         convert(**options)
 
 
@@ -202,14 +202,14 @@ def test_an_update_takes_changed_points():
         ("csv", text("u,v\n1,2\n"), "axes named x, y and z"),
         ("csv", text("0,1\n5,6\n"), "numbers of the columns"),
         ("json", text('[{"x": 1, "y": 2}, {"x": 3}]'), "lacks an axis"),
-        ("mat", lambda path: savemat(path, {"a": XY, "b": XY[0]}), "with --array"),
+        ("mat", lambda path: savemat(path, {"a": XY, "b": XY[0]}), "with array="),
         ("csv", text("name,x,y\neye,1,2\neye,3,4\n"), "repeats or lacks a name"),
         ("json", text("[[1, 2], [3]]"), "equally many numbers"),
         ("json", text("[[1, 2],"), "is not valid JSON"),
         (
             "mat",
             lambda path: savemat(path, {"a": XY, "b": XY}),
-            "Choose the keypoints with --array",
+            "Choose the keypoints with array=",
         ),
         ("mat", lambda path: savemat(path, {"a": XY[:2]}), "rows or its columns"),
         ("xml", text("<a/>"), "no format for keypoints"),

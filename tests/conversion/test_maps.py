@@ -48,7 +48,7 @@ def test_a_scene_across_the_antimeridian_stays_whole(crs):
     case = only(convert(crs=crs, **options))
     assert (case["label"][0] != -1).sum() == pytest.approx(ids.size, rel=0.1)
     np.testing.assert_array_equal(case["label"][0], nearest_by_pyproj(case, ids, place, 32760, -1))
-    with pytest.raises(SourceError, match="crosses the antimeridian.*--crs 4326"):
+    with pytest.raises(SourceError, match="crosses the antimeridian.*crs=4326"):
         convert(output="x.zarr", crs=3857, **options)
 
 
@@ -96,7 +96,7 @@ def test_a_height_datum_is_no_other_grid(flat, tall):
 
 def test_metres_on_a_grid_in_degrees():
     tiff("a.tif", noise(50, 50), Affine(1e-4, 0, 14, 0, -1e-4, 50), "EPSG:4326")
-    with pytest.raises(SourceError, match="means degrees too.*--crs 32633"):
+    with pytest.raises(SourceError, match="means degrees too.*crs=32633"):
         convert("a.tif", spacing=10)
     assert only(convert("a.tif", spacing=10, crs=32633)).spacing == (10, 10)
 
@@ -105,7 +105,7 @@ def test_the_finest_spacing_keeps_the_finest_channel(capsys):
     tiff("a.tif", noise(30, 30), COARSE)
     tiff("b.tif", noise(90, 90, seed=1))
     chunkify.convert(image="{channel}.tif", output="c.zarr", patch=8, align=True)
-    assert "add --spacing finest" in capsys.readouterr().err
+    assert "add spacing='finest'" in capsys.readouterr().err
     case = only(convert(image="{channel}.tif", align=True, spacing="finest"))
     np.testing.assert_array_equal(case["image"][1], noise(90, 90, seed=1))
 
@@ -125,9 +125,9 @@ def test_a_class_layer_is_never_blended_or_normalised(layers):
         np.testing.assert_array_equal(soil, fine)
     like = convert(image="{channel}.tif", output="like.zarr", like="s.zarr")
     np.testing.assert_array_equal(only(like)["image"][1], fine)
-    with pytest.raises(SourceError, match="Add --categorical soil"):
+    with pytest.raises(SourceError, match="Add categorical='soil'"):
         convert(image="{channel}.tif", output="t.zarr", align=True)
-    with pytest.raises(UsageError, match="'soils', which is no .* Did you mean 'soil'"):
+    with pytest.raises(UsageError, match="No image has the channel 'soils' .* Did you mean 'soil'"):
         convert(image="{channel}.tif", output="u.zarr", align=True, categorical="soils")
 
 
@@ -197,7 +197,7 @@ def test_a_cloud_mask_counts_in_statistics_and_windows():
     assert cli("verify", "s.zarr", "--sources").exit_code == 0
     tiff("scl.tif", np.full((15, 30), 4, "u1"), COARSE)  # It now covers only the top.
     assert only(convert(**options))["image"].stats.count[0] == 45 * 90
-    with pytest.raises(UsageError, match="--invalid is for --mask"):
+    with pytest.raises(UsageError, match="invalid= is for mask="):
         convert("a.tif", "x.zarr", invalid=3)
 
 
@@ -207,7 +207,7 @@ def test_a_mask_that_is_a_band_of_the_image_in_a_manifest():
     tiff("b.tif", bands)
     Path("m.csv").write_text("file,qa\na.tif,a.tif\nb.tif,\n")
     options = {"manifest": "m.csv", "image": "file", "mask": "qa", "optional": "mask"}
-    with pytest.raises(SourceError, match="--channels mask:band2"):
+    with pytest.raises(SourceError, match="channels='mask:band2'"):
         convert(**options)
     valid = whole_batch(convert(channels="band1,mask:band2", **options))["valid"]
     np.testing.assert_array_equal(valid[:, 0], [np.eye(9), np.ones((9, 9))])

@@ -53,7 +53,7 @@ def test_a_mosaic_equals_rasterios(seed):
 def test_tiles_that_disagree_are_refused_with_a_cure():
     tiff("tiles/a.tif", noise(9, 9))
     tiff("tiles/b.tif", np.zeros((9, 9), "i2"), UTM * Affine.translation(5, 0))
-    with pytest.raises(SourceError, match=r"a.tif and .*b.tif are tiles.*--nodata"):
+    with pytest.raises(SourceError, match=r"a.tif and .*b.tif are tiles.*nodata="):
         convert(image="tiles/*.tif")
     assert only(convert(image="tiles/*.tif", nodata=0, overwrite=True)).shape == (9, 14)
     npy("plain/a.npy", noise(9, 9))
@@ -101,7 +101,7 @@ def test_scenes_in_two_zones_take_the_label_tiles_that_they_touch():
         ).output
     )
     scene("far", 13, 32633, noise(40, 50))
-    with pytest.raises(SourceError, match=r"No file of label.*'far'.*--optional label"):
+    with pytest.raises(SourceError, match=r"No file of label.*'far'.*optional='label'"):
         convert(**files)
     assert convert(**files, optional="label", overwrite=True)["far"]["label"].stats.count == 0
 

@@ -141,7 +141,7 @@ def test_a_repeat_that_cannot_add_up_is_refused():
 
 def test_like_asks_for_the_mask():
     convert(image=tiff("a.tif", flat(9)), mask=tiff("clear.tif", flat(1, "u1")))
-    with pytest.raises(UsageError, match="--accept no-mask"):
+    with pytest.raises(UsageError, match="accept='no-mask'"):
         convert("a.tif", "new.zarr", like="s.zarr")
     assert list(convert("a.tif", "new.zarr", like="s.zarr", accept="no-mask")) == ["a"]
 
@@ -225,7 +225,7 @@ def test_the_finest_band_is_not_resampled():
 def test_blended_zeros_are_not_counted_as_data():
     brain = np.pad(noise(8, 8, 8), 4)
     options = {"voxel_size": 0.74, "spacing": 1}
-    with pytest.raises(UsageError, match="--nodata 0"):
+    with pytest.raises(UsageError, match="nodata=0"):
         chunkify.Normalize.fit(convert({"a": brain}, **options), nonzero=True)
     store = convert({"a": brain + (brain > 0) * 5000}, "b.zarr", nodata=0, **options)
     assert chunkify.Normalize.fit(store, nonzero=True).mean[0] > 5000

@@ -263,7 +263,7 @@ def test_a_file_that_changes_during_the_run_is_not_stored(web):
 
 
 def test_what_cannot_be_found_says_why(web):
-    with network.web_server() as port, pytest.raises(SourceError, match=r"not list .* --manifest"):
+    with network.web_server() as port, pytest.raises(SourceError, match=r"not list .* manifest="):
         convert(image=f"http://127.0.0.1:{port}/d/{{case}}.tif")
     with pytest.raises(SourceError, match=r"a\.tif does not exist"):
         convert(f"{web.url}/a.tif")

@@ -5,10 +5,12 @@ import inspect
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import cli, convert
 
 import chunkify
+from chunkify.cli.main import main
 from chunkify.cli.phantoms import write_phantoms
 
 pytest.importorskip("torch")
@@ -60,7 +62,38 @@ def test_the_two_loaders_have_the_same_defaults():
     assert theirs == ours | {"device": None}
 
 
-def test_the_options_of_convert_are_grouped_by_purpose():
-    sections = re.split(r"\n\n(?=\S)", cli("convert", "--help").stdout)
-    [grid] = [section for section in sections if section.startswith("Bringing them to one grid")]
-    assert ("--spacing" in grid, "--workers" in grid) == (True, False)
+def test_convert_shows_the_usual_options_first_and_each_option_once():
+    text = cli("convert", "--help").stdout
+    listed = re.findall(r"^  (?:-\w, )?(--[\w-]+)", text, re.MULTILINE)
+    flags = [option.opts[-1] for option in main.commands["convert"].params]
+    assert sorted(listed) == sorted(["--help", *(flag for flag in flags if flag.startswith("--"))])
+    assert listed[:4] == ["--output", "--patch", "--image", "--label"]
+    assert text.count("SOURCES]") == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "arguments"),
+    [
+        ("Add --nodata 0, or --skip-bad.", "Add nodata=0, or skip_bad=True."),
+        ("--patch cannot be 'a'.", "patch= cannot be 'a'."),
+        ("Use --resize or --codec jpeg.", "Use resize= or codec='jpeg'."),
+        (
+            "Give --optional label, or --array label:seg.",
+            "Give optional='label', or array='label:seg'.",
+        ),
+        ("Add --overwrite too (--case-axis N).", "Add overwrite=True too (case_axis=N)."),
+        (
+            "Run `chunkify verify --sources` on a--b/--c.tif.",
+            "Run `chunkify verify --sources` on a--b/--c.tif.",
+        ),
+    ],
+)
+def test_pythons_messages_name_arguments(flags, arguments):
+    assert str(chunkify.UsageError(flags)) == arguments
+
+
+def test_the_command_names_flags_where_python_names_arguments():
+    np.save("a.npy", np.ones((4, 4)))
+    assert "such as --patch 96." in cli("convert", "a.npy", "-o", "s.zarr").stderr
+    with pytest.raises(chunkify.UsageError, match=r"such as patch=96\."):
+        chunkify.convert("a.npy", "s.zarr")

@@ -27,7 +27,7 @@ from chunkify import SourceError, UsageError
     [
         ((10**9, 8, 8), {"case_axis": 0}, "1,000,000,000 cases, and the limit is 10,000,000"),
         ((10**9, 8, 8), {"channel_axis": 0}, "1,000,000,000 channels, and the limit is 1,000,000"),
-        ((10**7, 10**7), {"crop": "nonzero"}, "--crop nonzero searches at most"),
+        ((10**7, 10**7), {"crop": "nonzero"}, "crop='nonzero' searches at most"),
     ],
 )
 def test_an_absurd_shape_is_refused(shape, options, words):
@@ -101,7 +101,7 @@ def test_absurd_batch_sizes_and_thread_counts_are_refused():
     store = convert({"a": noise(8, 8)})
     with pytest.raises(UsageError, match="from 1 to 1,024"):
         chunkify.Loader(store, chunkify.RandomWindows(8), threads=10**6)
-    with pytest.raises(UsageError, match="--workers"):
+    with pytest.raises(UsageError, match="workers="):
         convert({"a": noise(8, 8)}, "t.zarr", workers=5000)
     with pytest.raises(UsageError, match="Use a smaller batch_size"):
         next(iter(chunkify.Loader(store, chunkify.RandomWindows(10**12, size=1), 10**11)))

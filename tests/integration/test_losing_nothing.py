@@ -47,7 +47,7 @@ def test_another_folder_with_the_same_names_is_refused(advice, expected):
     save("north/001.npy", 1)
     save("south/001.npy", 2)
     convert("north")
-    with pytest.raises(UsageError, match=r"north/001\.npy, and this run has .*south.*--prune"):
+    with pytest.raises(UsageError, match=r"north/001\.npy, and this run has .*south.*prune=True"):
         convert("south")
     assert corners() == {"001": 1}
     convert(advice, prune=True)
@@ -222,7 +222,7 @@ def test_a_setting_that_an_old_store_lacks_is_its_default():
     pending = json.loads(Path("s.zarr/_chunkify/pending.json").read_text())
     del pending["spec"]["grid"]["crop"]
     Path("s.zarr/_chunkify/pending.json").write_text(json.dumps(pending))
-    with pytest.raises(UsageError, match="--crop was not given and is 2:4,:"):
+    with pytest.raises(UsageError, match="crop= was not given and is 2:4,:"):
         convert("a.npy", crop="2:4,:")
     assert list(convert("a.npy")) == ["a"]
 
@@ -244,7 +244,7 @@ def test_every_image_can_be_given_its_channels():
         for value, band in enumerate(("B02", "B03", "B04")):
             save(f"{date}/{band}.npy", value)
     images = {date: f"{date}/{{channel}}.npy" for date in ("before", "after")}
-    with pytest.raises(SourceError, match="--channels after:B04,B02"):
+    with pytest.raises(SourceError, match="channels='after:B04,B02'"):
         convert(image=images, channels="B04,B02")
     flags = [word for item in images.items() for word in ("--image", "=".join(item))]
     flags += ["--channels", "after:B04,B02", "--channels", "B04,B02", "--overwrite"]

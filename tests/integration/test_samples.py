@@ -102,7 +102,7 @@ def test_overlapping_slicer_layers(samples):
         "image": samples / "volumes/slicerio/CTChest4.nrrd",
         "label": samples / "volumes/slicerio/SegmentationOverlapping.seg.nrrd",
     }
-    with pytest.raises(chunkify.SourceError, match="--overlap"):
+    with pytest.raises(chunkify.SourceError, match="overlap="):
         convert(**options)
     field, (layers, header) = (
         only(convert(**options, overlap="channels"))["label"],

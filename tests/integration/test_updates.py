@@ -198,7 +198,7 @@ def test_a_rerun_converts_only_what_changed_and_readers_keep_their_revision():
     assert (len(shards_of()), len(os.listdir("s.zarr/_chunkify/index"))) == (3, 1)
     with pytest.raises(chunkify.DamagedStoreError):
         values(first)
-    with pytest.raises(UsageError, match="--patch was 8 and is 4"):
+    with pytest.raises(UsageError, match="patch= was 8 and is 4"):
         convert("d", patch=4)
 
 

@@ -1,5 +1,6 @@
 """Ways in which a batch could hold a wrong number. Each gives the right one, or says why not."""
 
+import gc
 import itertools
 import json
 import multiprocessing
@@ -247,6 +248,7 @@ DEEP, HUGE = "[" * 5000 + "]" * 5000, "9" * 5000
     ids=lambda text: text[:12],
 )
 def test_an_absurd_recipe_is_refused_for_its_cause(line, cause):
+    gc.collect()  # An earlier test's finaliser would fail if it ran at the limit of recursion.
     Path("r.toml").write_text(line)
     result = cli("convert", "--config", "r.toml", "a.npy", "-o", "s.zarr")
     assert (result.exit_code, cause in result.stderr, len(result.stderr) < 400) == (2, True, True)

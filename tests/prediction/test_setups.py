@@ -62,11 +62,11 @@ def test_a_model_that_gives_its_training_labels_predicts_the_stored_classes(seed
         ({"spacing": 2.5}, {"spacing": 5}, "spacing of case 'a' is 5 x 5 x 5, and was 2.5"),
         ({}, {"spacing": 2}, "spacing of case 'a' is 2 x 2 x 2, and was 3 x 2 x 1"),
         ({}, {"orient": "RAS"}, "orientation of case 'a' is RAS, and was LPS"),
-        ({"crop": "nonzero"}, {}, "--crop is none, and was nonzero"),
-        ({"resize": 9}, {}, "--resize is none, and was 9"),
-        ({"nodata": 0}, {}, "--nodata of image is none, and was 0"),
-        ({"mask": "m.nrrd"}, {}, "0 --masks, and the training had 1"),
-        ({"spacing": 2, "interpolation": "cubic"}, {"spacing": 2}, "--interpolation of image"),
+        ({"crop": "nonzero"}, {}, "crop= is none, and was nonzero"),
+        ({"resize": 9}, {}, "resize= is none, and was 9"),
+        ({"nodata": 0}, {}, "nodata= of image is none, and was 0"),
+        ({"mask": "m.nrrd"}, {}, "0 masks, and the training had 1"),
+        ({"spacing": 2, "interpolation": "cubic"}, {"spacing": 2}, "interpolation= of image"),
     ],
 )
 def test_a_store_that_was_prepared_otherwise_is_refused_by_name(trained, other, message):

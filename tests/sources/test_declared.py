@@ -114,7 +114,7 @@ def test_micro_managers_positions_are_cases(is_split):
 def test_no_page_of_a_tiff_is_dropped():
     first, second = (Image.fromarray(np.full((n, n), n, "u1")) for n in (64, 32))
     first.save("a.tif", save_all=True, append_images=[second])
-    with pytest.raises(SourceError, match="--array"):
+    with pytest.raises(SourceError, match="array="):
         convert("a.tif")
     assert only(convert("a.tif", array="1")).shape == (32, 32)
     with tifffile.TiffWriter("b.tif") as file:
@@ -203,7 +203,7 @@ def test_quality_bits():
     flags = np.repeat([21824, 22280, 23888, 1], 64).reshape(16, 16).astype("u2")
     files = {"image": tiff("a.tif", noise(16, 16)), "mask": tiff("qa.tif", flags, nodata=1)}
     for values in (None, "3,4", "8,16"):
-        with pytest.raises(SourceError, match="--invalid bit3,bit4"):
+        with pytest.raises(SourceError, match="invalid='bit3,bit4'"):
             convert(**files, invalid=values)
     with pytest.raises(SourceError, match="lacks such bits"):
         convert(**files, invalid="bit16")

@@ -89,7 +89,7 @@ def test_real_overlapping_segments_equal_highdicoms(samples):
 
     folder = samples / "delivered/dcmqi"
     options = {"image": folder / "ct", "label": folder / "partial_overlaps.dcm"}
-    with pytest.raises(SourceError, match=r"overlaps.*--overlap"):
+    with pytest.raises(SourceError, match=r"overlaps.*overlap="):
         convert(**options)
     file = highdicom.seg.segread(options["label"])
     names = [segment.SegmentLabel for segment in file.SegmentSequence]
@@ -243,7 +243,7 @@ def test_rounded_positions_are_even_and_uneven_ones_need_a_spacing():
     series(
         "ct", np.broadcast_to(10 * depths[:, None, None], (5, 6, 8)).astype("i2"), depths.tolist()
     )
-    with pytest.raises(SourceError, match=r"uneven slices.*--spacing"):
+    with pytest.raises(SourceError, match=r"uneven slices.*spacing="):
         convert("ct", "t.zarr")
     segments(
         "a.dcm", {"a": np.eye(5)[3][:, None, None] * np.ones((6, 8), "u1") > 0}, depths.tolist()
@@ -295,7 +295,7 @@ def test_a_tree_converts_in_one_command(tree):
 
 def test_contours_of_a_tree_have_names_and_holes(tree):
     options = {"image": "tree/{case}", "label": "tree/{case}"}
-    with pytest.raises(SourceError, match=r"another series.*--series"):
+    with pytest.raises(SourceError, match=r"another series.*series="):
         convert(**options)
     store = convert(series={"SeriesDescription": "lung*"}, classes="body=5,GTV=2", **options)
     expected = np.zeros((4, 12, 12), "u1")
@@ -307,7 +307,7 @@ def test_contours_of_a_tree_have_names_and_holes(tree):
 
 def test_two_series_of_a_patient_are_two_fields(tree):
     images = {"ct": "tree/{case}", "pet": "tree/{case}"}
-    with pytest.raises(SourceError, match=r"2 DICOM series.*--series"):
+    with pytest.raises(SourceError, match=r"2 DICOM series.*series="):
         convert(image=images, series="ct:Modality=CT", align=True)
     store = convert(image=images, series=["ct:Modality=CT", "pet:Modality=PT"], align=True)
     assert (list(store), store["p1"]["pet"].shape) == (["p1", "p2"], (1, 4, 12, 12))
@@ -344,7 +344,7 @@ def test_labels_that_do_not_belong_are_refused(masks):
     ):
         with pytest.raises(SourceError, match=cause):
             convert(image="ct", label=label)
-    with pytest.raises(SourceError, match="Give it with --label"):
+    with pytest.raises(SourceError, match="Give it with label="):
         convert("far.dcm")
 
 
@@ -352,7 +352,7 @@ def test_a_patient_without_contours_has_no_label(tree):
     os.remove("tree/p1/study/plan/a.dcm")
     options = {"image": "tree/{case}", "label": "tree/{case}", "series": "Modality=CT"}
     with pytest.raises(
-        SourceError, match=r"p1 gives label nothing but the image.*--optional label"
+        SourceError, match=r"p1 gives label nothing but the image.*optional='label'"
     ):
         convert(**options)
     loader = chunkify.Loader(
@@ -366,7 +366,7 @@ def test_slices_beside_a_series_that_is_numbered_downwards_are_doubted():
     series("ct", noise(3, 6, 8), [4, 2, 0])
     for z in range(3):
         Image.fromarray(noise(6, 8, dtype="u1", high=3)).save(f"{z}.png")
-    with pytest.raises(SourceError, match="may run either way.*--accept slice-order"):
+    with pytest.raises(SourceError, match="may run either way.*accept='slice-order'"):
         convert(image="ct", label="{z}.png")
     label = only(convert(image="ct", label="{z}.png", accept="slice-order"))["label"]
     np.testing.assert_array_equal(label[0, 0], Image.open("0.png"))

@@ -46,7 +46,7 @@ def test_single_files_are_grouped_by_their_type_and_not_their_numbers():
 
 def test_frames_that_nothing_tells_apart_are_refused():
     enhanced("a.dcm", FRAMES, DEPTHS)
-    with pytest.raises(SourceError, match="--accept frame-order"):
+    with pytest.raises(SourceError, match="accept='frame-order'"):
         convert("a.dcm")
     assert only(convert("a.dcm", accept="frame-order"))["image"].shape == VOLUMES.shape
 

@@ -117,7 +117,7 @@ def test_a_mask_that_itk_drew_stays_on_its_voxels(capsys):
 
 def test_a_label_that_the_forms_moved_is_told_of():
     sitk.WriteImage((sitk.ReadImage(write_two_forms()) > 500)[5:9, 5:9, 5:9], "b.nii")
-    with pytest.raises(chunkify.SourceError, match=r"qform and the sform.*b\.nii.*--accept sform"):
+    with pytest.raises(chunkify.SourceError, match=r"qform and the sform.*b\.nii.*accept='sform'"):
         convert(image="a.nii", label="b.nii")
     assert len(convert(image="a.nii", label="b.nii", accept="sform")) == 1
 

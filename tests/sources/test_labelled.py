@@ -149,7 +149,7 @@ def test_a_flipped_map_is_not_matched_by_index_without_a_word():
     coords = {"lat": np.arange(6.0) + 40, "lon": np.arange(8.0)}
     xarray.DataArray(noise(6, 8), coords, name="v").to_netcdf("a.nc")
     files = {"image": "a.nc", "label": npy("m.npy", noise(6, 8, dtype="u1", high=3))}
-    with pytest.raises(SourceError, match="--accept row-order"):
+    with pytest.raises(SourceError, match="accept='row-order'"):
         convert(**files)
     np.testing.assert_array_equal(
         only(convert(**files, accept="row-order"))["image"][0], noise(6, 8)[::-1]

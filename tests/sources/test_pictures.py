@@ -42,7 +42,7 @@ def test_exif_is_applied_as_viewers_do(orientation, suffix):
             label = only(convert(output="x.zarr", image=path, label=drawn, overwrite=True))["label"]
             np.testing.assert_array_equal(label[...], case["label"][...])
         else:
-            with pytest.raises(SourceError, match="--exif apply .* --exif ignore"):
+            with pytest.raises(SourceError, match="exif='apply' .* exif='ignore'"):
                 convert(output="x.zarr", image=path, label=drawn)
 
 
@@ -52,7 +52,7 @@ def test_a_jpeg_mask_of_two_tones_has_two_classes(mode):
     np.testing.assert_array_equal(only(label_of(path))["label"][0], DISC)
     tones = np.repeat([0, 128, 255], 8)[:, None].repeat(32, 1).astype("u1")
     for other in (tones, tones // 100):
-        with pytest.raises(SourceError, match="other tones.*--threshold"):
+        with pytest.raises(SourceError, match="other tones.*threshold="):
             label_of(picture("m.jpg", other, mode))
     assert only(label_of(picture("m.jpg", tones, mode), threshold=64))["label"][0].sum() == 16 * 32
 
@@ -61,7 +61,7 @@ def test_a_smoothed_mask_is_refused_but_many_real_classes_are_not():
     smooth = np.asarray(
         Image.fromarray(DISC.astype("u1") * 255).filter(ImageFilter.GaussianBlur(0.6))
     )
-    with pytest.raises(SourceError, match="smoothed edge.*--threshold 127"):
+    with pytest.raises(SourceError, match="smoothed edge.*threshold=127"):
         label_of(picture("m.png", smooth))
     np.testing.assert_array_equal(only(label_of("m.png", threshold=127))["label"][0], smooth > 127)
     for classes in (noise(24, 32, dtype="u1", high=256), np.where(DISC, PHOTO[..., 0] % 21, 255)):
@@ -73,7 +73,7 @@ def test_a_grey_mask_in_rgb_and_a_coloured_one():
     np.testing.assert_array_equal(only(store)["label"][0], DISC * 3)
     colours = np.array([BLACK, BLUE, RED], "u1")[classes := DISC * (1 + (np.arange(32) > 12))]
     path = picture("c.png", colours)
-    with pytest.raises(SourceError, match="has the colour #0000ff .* --classes ground=#000000"):
+    with pytest.raises(SourceError, match="has the colour #0000ff .* classes='ground=#000000"):
         label_of(path)
     with pytest.raises(SourceError, match="does not name: #ff0000.*edge=#ff0000"):
         label_of(path, classes="ground=#000000,crown=#0000ff")
@@ -89,7 +89,7 @@ def test_a_grey_mask_in_rgb_and_a_coloured_one():
     lossy = label_of(picture("c.jpg", colours, subsampling=0), classes="a=#000,b=#00f,c=#f00")
     np.testing.assert_array_equal(only(lossy)["label"][0], classes)
     for wrong in ("a=#000,b", "a=#000,b=#000", "a=#00", "a=#000,b=1"):
-        with pytest.raises(UsageError, match="--classes cannot be"):
+        with pytest.raises(UsageError, match="classes= cannot be"):
             label_of(path, classes=wrong)
 
 
@@ -102,7 +102,7 @@ def test_palettes_that_disagree_are_refused_and_colours_mend_it():
     picture("b.png", mask, palette=[BLACK, RED, BLUE])
     convert(**options)  # One is only longer.
     picture("b.png", 1 - mask, palette=[RED, BLACK])
-    with pytest.raises(SourceError, match="palettes of .* disagree.*--classes NAME=#RRGGBB"):
+    with pytest.raises(SourceError, match="palettes of .* disagree.*classes='NAME=#RRGGBB'"):
         convert(**options)
     for case in convert(classes="ground=#000000,object=#ff0000", **options).values():
         np.testing.assert_array_equal(case["label"][0], mask)

@@ -143,7 +143,7 @@ def test_infrared_tagged_as_alpha_is_not_lost():
     array = noise(4, 20, 20, dtype="u1")
     with rasterio.open(tiff("a.tif", array)) as file:
         assert file.colorinterp[3] == ColorInterp.alpha
-    with pytest.raises(SourceError, match="--alpha channel"):
+    with pytest.raises(SourceError, match="alpha='channel'"):
         convert("a.tif")
     np.testing.assert_array_equal(whole_sample(convert("a.tif", alpha="channel"))["image"], array)
 

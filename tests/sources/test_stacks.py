@@ -103,14 +103,14 @@ def test_a_real_ome_tiff_equals_its_pages(samples):
 
 def test_pages_may_be_cases_or_channels_and_several_series_need_a_choice():
     tifffile.imwrite("a.tif", STACK)
-    with pytest.raises(SourceError, match=r"--channel-axis.*--case-axis"):
+    with pytest.raises(SourceError, match=r"channel_axis=.*case_axis="):
         convert("a.tif", patch=(8, 8))
     np.testing.assert_array_equal(image_of("a.tif", channel_axis=0), STACK)
     np.testing.assert_array_equal(
         convert("a.tif", "t.zarr", case_axis=0)["a/11"]["image"][0], STACK[11]
     )
     tifffile.imwrite("a.tif", STACK[:5, :9], append=True)
-    with pytest.raises(SourceError, match=r"2 arrays \(0, 1\).*--array"):
+    with pytest.raises(SourceError, match=r"2 arrays \(0, 1\).*array="):
         convert("a.tif", "u.zarr")
     np.testing.assert_array_equal(image_of("a.tif", array="1")[0], STACK[:5, :9])
 
@@ -203,7 +203,7 @@ CONTAINERS = [
 @pytest.mark.parametrize("write", CONTAINERS, ids=["HDF5", "NetCDF", "classic", "Zarr", "npz"])
 def test_named_arrays_are_channels_fields_and_cases(write):
     path = write({"raw": STACK, "more": STACK + 1, "seg": STACK % 3})
-    with pytest.raises(SourceError, match=r"3 arrays.*--array"):
+    with pytest.raises(SourceError, match=r"3 arrays.*array="):
         convert(path)
     with pytest.raises(SourceError, match="Did you mean 'raw'"):
         convert(path, array="row")
@@ -302,7 +302,7 @@ def test_arrays_in_memory():
     ids=str,
 )
 def test_an_option_that_has_no_effect_is_told_of(option):
-    with pytest.warns(ChunkifyWarning, match=f"--{min(option).replace('_', '-')} has no effect"):
+    with pytest.warns(ChunkifyWarning, match=f"{min(option)}= has no effect"):
         convert(volume("a.nrrd", STACK), **option)
 
 
@@ -314,7 +314,7 @@ def test_an_unsupported_format_is_called_that():
 
 def test_an_image_is_not_taken_for_its_own_label():
     path = write_hdf5({"raw": STACK, "seg": STACK % 2})
-    with pytest.raises(SourceError, match="--array label:NAME"):
+    with pytest.raises(SourceError, match="array='label:NAME'"):
         convert(image=path, label=path, array="raw")
 
 
@@ -359,7 +359,7 @@ def test_a_cropped_label_lies_at_its_offset(write):
 def test_named_channels_are_no_slices():
     details = {"axes": "CYX", "Channel": {"Name": ["a", "b"]}}
     tifffile.imwrite("a.ome.tif", STACK[:2], metadata=details)
-    with pytest.raises(chunkify.UsageError, match="--patch"):
+    with pytest.raises(chunkify.UsageError, match="patch="):
         convert("a.ome.tif", patch=(2, 4, 4))
 
 

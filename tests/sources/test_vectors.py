@@ -87,7 +87,7 @@ def test_names_are_burnt_in_any_format_crs_and_slabs(suffix, to, is_large, monke
 def test_numbers_and_what_overlap_makes_of_them(column):
     shapes = [disc(20, 20), disc(26, 20)]
     options = {"image": "a.tif", "label": write("v.gpkg", shapes, n=column), "burn": "n"}
-    with pytest.raises(SourceError, match=r"v.gpkg: 300 overlaps 7 at \(15, 22\).*--overlap first"):
+    with pytest.raises(SourceError, match=r"v.gpkg: 300 overlaps 7 at \(15, 22\).*overlap='first'"):
         convert(**options)
     first, last, both = (
         only(convert(output=f"{overlap}.zarr", overlap=overlap, **options))
@@ -187,13 +187,13 @@ def test_mistakes_are_named():
     refused("'height' is 1.5", "v.gpkg", burn="height")
     refused("'kind' is empty", "v.gpkg", burn="kind")
     write("v.gpkg", [disc(40, 40)], layer="two")
-    refused(r"2 layers of shapes \(one, two\).*--array label:NAME", "v.gpkg")
+    refused(r"2 layers of shapes \(one, two\).*array='label:NAME'", "v.gpkg")
     assert only(convert(output="t.zarr", image="a.tif", label="v.gpkg", array="label:two"))[
         "label"
     ][0, 40, 40]
     Path("cut.geojson").write_text(Path("bare.geojson").read_text()[:-40])
     refused("cut.geojson cannot be read", "cut.geojson")
-    with pytest.raises(SourceError, match="Give it with --label or --mask"):
+    with pytest.raises(SourceError, match="Give it with label= or mask="):
         convert(image="v.gpkg")
     with pytest.raises(SourceError, match="No shape of .*far.shp lies on an image"):
         convert(image="a.tif", label=write("far.shp", [disc(900, 900)]))

@@ -273,11 +273,11 @@ def test_npz_and_refused_arrays():
     np.testing.assert_array_equal(only(convert("one.npz", "1.zarr"))["image"][0], array)
     np.testing.assert_array_equal(only(convert("two.npz", "2.zarr", array="b"))["image"][0], array)
     refusals = {
-        "two.npz": "--array",
+        "two.npz": "array=",
         npy("o.npy", np.array([[{}]])): "Python objects",
         npy("s.npy", np.zeros((2, 2), "i2,f4")): "structured",
         npy("c.npy", np.zeros((2, 2), "c8")): "complex",
-        npy("3.npy", ramp(3, 8, 8)): "--channel-axis",
+        npy("3.npy", ramp(3, 8, 8)): "channel_axis=",
         npy("e.npy", ramp(0, 8)): "empty",
     }
     for path, message in refusals.items():

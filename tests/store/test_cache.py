@@ -128,7 +128,7 @@ def test_damage_in_the_store_is_named_there_and_repair_cures_it(http, read_path,
     arrays = arrays_in(count=1)
     [shard] = shards_of()
     shard.unlink() if damage == "removed" else DAMAGE[damage]([shard])
-    with pytest.raises(chunkify.DamagedStoreError, match=f"{http.url}/cases/a0.*--repair"):
+    with pytest.raises(chunkify.DamagedStoreError, match=f"{http.url}/cases/a0.*repair=True"):
         whole(chunkify.open(http.url, cache="cache"))
     convert("0/a0.npy", patch=32, repair=True)
     np.testing.assert_equal(whole(chunkify.open(http.url, cache="cache")), arrays)

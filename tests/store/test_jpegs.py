@@ -123,7 +123,7 @@ def test_a_changed_picture_is_encoded_and_keeps_its_mask():
     "values", [noise(20, 20), noise(4, 20, 20, dtype="u1")], ids=["int16", "3D"]
 )
 def test_what_a_jpeg_cannot_hold_is_refused(values):
-    with pytest.raises(SourceError, match=r"a\.npy.*Drop --codec jpeg"):
+    with pytest.raises(SourceError, match=r"a\.npy.*Drop codec='jpeg'"):
         convert(npy("a.npy", values), codec="jpeg")
 
 
@@ -170,7 +170,7 @@ def test_a_remote_store_gives_the_same_batches(http, cache):
 def test_the_forecast_names_the_codec():
     for n in range(4):
         save(f"in/{n}.jpg", photo(500, 600, n), quality=70)
-    with pytest.warns(ChunkifyWarning, match="--codec jpeg"):
+    with pytest.warns(ChunkifyWarning, match="codec='jpeg'"):
         convert("in")
     plan = cli("convert", "in", "-o", "t.zarr", "--patch", "64", "--codec", "jpeg", "--dry-run")
     assert "JPEGs, each decoded whole" in plan.output

@@ -7,7 +7,7 @@ import click
 
 from chunkify.cli.common import is_quiet, say, verbosity
 from chunkify.conversion.options import parsers
-from chunkify.conversion.options.declarations import GROUPS, OPTIONS, STORE, Option, flag
+from chunkify.conversion.options.declarations import OPTIONS, Option, flag
 from chunkify.conversion.options.per_field import Repeated
 from chunkify.errors import counted, without_secrets
 
@@ -15,6 +15,19 @@ if TYPE_CHECKING:
     from chunkify.conversion.run import Outcome
 
 _PATH = click.Path(readable=False)  # So that the shell completes file names.
+_SECTIONS = {
+    "Most conversions need only these": "output patch image label like dry_run config",
+    "Tables of cases, and more fields": "manifest case_column attrs target optional",
+    "Labels": "classes overlap threshold burn",
+    "CT, MRI and microscope volumes": "spacing orient series voxel_size",
+    "Maps and satellite scenes": "mask invalid nodata crs align categorical",
+    "Photographs": "resize keypoints keypoint_coords exif alpha",
+    "Arrays, NetCDF and time series": "array time_axis channel_axis case_axis",
+    "Any kind of data": "channels crop dtype interpolation",
+    "Size and layout": "codec chunks shards slow_storage stack",
+    "Clusters": "workers memory part scheduler",
+    "Refusals and updates": "skip_bad accept overwrite prune repair",
+}
 
 
 def _click_option(key: str, option: Option) -> click.Option:
@@ -26,25 +39,28 @@ def _click_option(key: str, option: Option) -> click.Option:
 
 
 class _Grouped(click.Command):
-    """Shows the options in sections, by their purpose."""
+    """Shows the options in sections, by the kind of data that needs them."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        groups = {key: option.group for key, option in OPTIONS.items()} | {"config": STORE}
-        sections: dict[str, list[tuple[str, str]]] = {group: [] for group in GROUPS}
-        for parameter in self.get_params(ctx):
-            if record := parameter.get_help_record(ctx):
-                sections.setdefault(groups.get(parameter.name or "") or "Messages", []).append(
-                    record
-                )
-        for title, records in sections.items():
+        options = (option for option in self.get_params(ctx) if isinstance(option, click.Option))
+        records = {option.name: option.get_help_record(ctx) for option in options}
+        sections = {
+            title: [records.pop(name) for name in names.split()]
+            for title, names in _SECTIONS.items()
+        }
+        for title, listed in (sections | {"Messages": list(records.values())}).items():
             with formatter.section(title):
-                formatter.write_dl(records)
+                formatter.write_dl(list(filter(None, listed)))
 
 
 @click.command(
     "convert",
     cls=_Grouped,
-    params=[_click_option(key, option) for key, option in OPTIONS.items() if option.group],
+    params=[
+        _click_option(key, option)
+        for key, option in OPTIONS.items()
+        if key not in ("sources", "quiet")
+    ],
     no_args_is_help=True,
     short_help="Make, finish or update a store.",
 )
@@ -54,14 +70,15 @@ class _Grouped(click.Command):
 )
 @verbosity
 def command(config: str | None, **options: Any) -> None:
-    """Convert SOURCES (files, folders, globs or URLs: one case a file), or what patterns find.
+    """Convert files into a store. Run the same command again to finish or update it.
 
-    In a pattern, {case} pairs files, {channel} stacks them, and {class} merges masks into one
-    label. Running the same command again finishes or updates the store.
+    SOURCES are files, folders, globs or URLs, and each file becomes a case. To pair files, give
+    patterns in their place: {case} names the case, {channel} a band, {class} the mask of one
+    class, and {time} a date.
 
     \b
     Examples:
-      chunkify convert recordings/ -o rows.zarr --patch 32,all
+      chunkify convert scans/ -o scans.zarr --patch 96
       chunkify convert -o ct.zarr --patch 96 --image 'ct/{case}.nrrd' --label 'seg/{case}.nrrd'
       chunkify convert -o layers.zarr --patch 7,7 --image 'layers/{channel}.tif'
       chunkify convert -o chips.zarr --patch 512 --manifest train.csv --image B02,B03 --label mask

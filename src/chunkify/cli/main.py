@@ -21,6 +21,7 @@ from chunkify.errors import (
     suggestion,
     without_secrets,
 )
+from chunkify.spelling import with_flags
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
@@ -47,6 +48,7 @@ class _Commands(click.Group):
             ctx.fail(f"There is no command {args[0]!r}. {suggestion(args[0], self.commands)}")
         return super().resolve_command(ctx, args)
 
+    @with_flags()
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):  # Escape what the terminal cannot encode.
             sys.stdout.reconfigure(errors="backslashreplace")

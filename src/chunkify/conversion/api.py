@@ -1,15 +1,15 @@
 """`chunkify.convert`."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from chunkify.conversion.options.declarations import OPTIONS
 from chunkify.conversion.options.recipe import make_request
 from chunkify.conversion.run import run
-from chunkify.errors import ChunkifyWarning, bullets
+from chunkify.errors import bullets, warn
 from chunkify.files.runs import one_run
+from chunkify.spelling import spelt
 from chunkify.store.store import Store
 
 if TYPE_CHECKING:
@@ -109,10 +109,11 @@ def convert(
         print(outcome.plan)
     if outcome.skipped:
         reasons = [f"{case}: {reason}" for case, reason in outcome.skipped.items()]
-        warnings.warn(f"Left out {bullets(reasons, len(reasons))}", ChunkifyWarning, stacklevel=2)
+        warn(f"Left out {bullets(reasons, len(reasons))}")
     return outcome.store
 
 
 convert.__doc__ = (convert.__doc__ or "").replace(
-    "{options}", "\n        ".join(f"{key}: {option.help}" for key, option in OPTIONS.items())
+    "{options}",
+    "\n        ".join(f"{key}: {spelt(option.help)}" for key, option in OPTIONS.items()),
 )

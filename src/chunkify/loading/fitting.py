@@ -176,6 +176,6 @@ def check_zeros_are_unblended(index: Index, cases: np.ndarray, spec: FieldSpec) 
         if before is not None and placement(before, index.grid(case)) is None:
             raise UsageError(
                 f"nonzero=True would count a rim of {spec.name} in {index.describe([case])}, where "
-                "resampling blended the zeros with the data. Convert with --nodata 0, which gives "
-                "them no weight and leaves them uncounted."
+                "resampling blended the zeros with the data. Convert with nodata=0 (in a shell, "
+                "`--nodata 0`), which gives them no weight and leaves them uncounted."
             )

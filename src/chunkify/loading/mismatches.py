@@ -36,7 +36,7 @@ def matched_images(
     if problems:
         raise UsageError(
             f"{index.storage.url} was not prepared as the setup says. {bullets(problems)}\n"
-            "Convert its files with the setup as like= or --like, into a new store."
+            "Convert its files with the setup as --like, into a new store."
         )
     return names
 
@@ -57,7 +57,7 @@ def _of_values(index: Index, name: str, trained: FieldRules, is_raw: bool) -> It
         yield f"{name} has {'dates' if field.has_dates else 'no dates'}, unlike in training."
     layers = tuple(field.channels[at] for at in field.class_layers)
     if layers != trained.categorical:
-        yield _differs(f"--categorical of {name}", layers, trained.categorical)
+        yield _differs(f"The list of class layers of {name}", layers, trained.categorical)
     if is_raw and not np.allclose(index.raw_units(field), trained.raw_units, atol=0):
         yield _differs(f"The scale and offset of {name}", index.raw_units(field), trained.raw_units)
     white = index.history.spec.fields[name].white
@@ -99,7 +99,7 @@ def _of_rules(spec: StoreSpec, trained: StoreSpec, names: dict[str, str]) -> Ite
             yield _differs(f"--{rule}", getattr(spec.grid, rule), getattr(trained.grid, rule))
     masks, trained_masks = ([*side.roles.values()].count(MASK) for side in (spec, trained))
     if masks < trained_masks:
-        yield f"It has {counted(masks, '--mask')}, and the training had {trained_masks}."
+        yield f"It has {counted(masks, 'mask')}, and the training had {trained_masks}."
     for name, found in names.items():
         for rule in _READING_RULES:
             value, wanted = getattr(spec.fields[found], rule), getattr(trained.fields[name], rule)

@@ -55,7 +55,7 @@ def _share(part: Any, ranks: tuple[int, int] | None) -> tuple[int, int] | None:
         return None if part is None else parse_part(part, ranks)
     except (TypeError, ValueError, UsageError) as error:
         if isinstance(error, UsageError) and str(part).startswith("auto"):
-            raise UsageError(str(error).replace("--part auto", "part=auto")) from None
+            raise
         advice = "Give (i, n), with i from 1 to n, or 'auto'."
         raise UsageError(f"part cannot be {shown(part)}. {advice}") from None
 

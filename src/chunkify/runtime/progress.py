@@ -5,11 +5,11 @@ import logging
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 
-from chunkify.errors import ChunkifyWarning, without_secrets
+from chunkify.errors import warn, without_secrets
 from chunkify.runtime.sizes import format_size
+from chunkify.spelling import spelt
 
 log = logging.getLogger("chunkify")
 
@@ -24,11 +24,11 @@ class Console:
     def notes(self, notes: Sequence[str]) -> None:
         if not self._quiet:
             for note in _first(notes):
-                print(without_secrets(note), file=sys.stderr)
+                print(spelt(without_secrets(note)), file=sys.stderr)
 
     def warnings(self, messages: Sequence[str]) -> None:
         for message in _first(messages):
-            warnings.warn(without_secrets(message), ChunkifyWarning, stacklevel=2)
+            warn(message)
 
     @contextlib.contextmanager
     def progress(self, title: str, total: int, unit: str = "") -> Iterator[Callable[[int], None]]:
@@ -48,7 +48,8 @@ def _first(messages: Sequence[str]) -> list[str]:
         return unique
     return [
         *unique[:_SHOWN],
-        f"... and {len(unique) - _SHOWN:,} more such messages, which -v shows.",
+        f"... and {len(unique) - _SHOWN:,} more such messages. To see them, run the command with "
+        "-v, or set the logger chunkify to INFO.",
     ]
 
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-import warnings
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from chunkify.errors import ChunkifyWarning, SourceError, UsageError, check_choice, listing
+from chunkify.errors import SourceError, UsageError, check_choice, listing, warn
 from chunkify.files.columns import as_targets
 from chunkify.geometry.boxes import box_start, slab_shape, tiles, whole
 from chunkify.geometry.crs import is_in_degrees, parse_crs, reproject_points
@@ -241,7 +240,7 @@ class PointWindows:
                 raise SourceError(
                     f"{message} Check crs= and which column is x, or pass outside='drop'."
                 )
-            warnings.warn(f"{message} They are left out.", ChunkifyWarning, stacklevel=2)
+            warn(f"{message} They are left out.")
         return cases >= 0
 
 

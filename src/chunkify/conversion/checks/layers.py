@@ -54,10 +54,9 @@ def blended_classes(subject: Subject) -> Iterator[Diagnostic]:
     found = [key for key in samples if samples[key].looks_like_classes(2 if channels > 1 else 3)]
     if found and not (len(found) == channels > 1):
         names = [name if len(images) == 1 else f"{image}:{name}" for image, name in found]
-        flags = " ".join(f"--categorical {name}" for name in names)
         text = (
             f"{listing(names)} has few values, as classes do, and resampling would blend them. Add "
-            f"{flags}; or --interpolation linear, if they are amounts."
+            f"--categorical {','.join(names)}; or --interpolation linear, if they are amounts."
         )
         yield ambiguity(None, text)
 

@@ -58,5 +58,5 @@ def unknown_class_layers(subject: Subject) -> list[Diagnostic]:
     for name in (name for rules in subject.spec.fields.values() for name in rules.categorical):
         if name not in known:
             hint = suggestion(name, [c for field in subject.schema.images for c in field.channels])
-            raise UsageError(f"--categorical names {name!r}, which is no image's channel. {hint}")
+            raise UsageError(f"No image has the channel {name!r} for --categorical. {hint}")
     return []

@@ -12,17 +12,6 @@ from chunkify.conversion.options.parsers import Parser, list_per_field, one_of, 
 from chunkify.runtime.threads import MOST_THREADS
 from chunkify.spec.roles import IMAGE, LABEL, MASK, TARGET, Role
 
-GROUPS = STORE, FINDING, READING, GRID, LAYOUT, RUNNING, UPDATING = (
-    "The store",
-    "Finding the cases",
-    "Reading images and labels",
-    "Bringing them to one grid",
-    "Codec and layout",
-    "Where the work runs",
-    "Checks and updates",
-)
-"""The sections of `--help`. An option without one gets its flag elsewhere."""
-
 ACCEPTABLE = (
     "case-count",
     "frame-order",
@@ -46,7 +35,6 @@ ACCEPTABLE = (
 
 @dataclass(frozen=True)
 class Option:
-    group: str | None
     parse: Parser
     metavar: str | None
     """What the help calls the value. A switch has none."""
@@ -59,61 +47,61 @@ class Option:
     short: str | None = None
 
 
-def _switch(group: str | None, help: str, sets: Literal["grid", "layout"] | None = None) -> Option:
-    return Option(group, parsers.switch, None, help, sets)
+def _switch(help: str, sets: Literal["grid", "layout"] | None = None) -> Option:
+    return Option(parsers.switch, None, help, sets)
 
 
 def _choice(
-    group: str, choices: str, help: str, sets: Literal["layout"] | Collection[Role] | None = None
+    choices: str, help: str, sets: Literal["layout"] | Collection[Role] | None = None
 ) -> Option:
-    return Option(group, one_of(tuple(choices.split("|"))), choices, help, sets)
+    return Option(one_of(tuple(choices.split("|"))), choices, help, sets)
 
 
-def _field_rule(
-    parse: Parser, metavar: str, help: str, roles: Collection[Role], group: str = READING
-) -> Option:
-    return Option(group, parse, f"[FIELD:]{metavar}", help, roles, adds_up=True)
+def _field_rule(parse: Parser, metavar: str, help: str, roles: Collection[Role]) -> Option:
+    return Option(parse, f"[FIELD:]{metavar}", help, roles, adds_up=True)
 
 
 def _fields(help: str) -> Option:
-    return Option(FINDING, parsers.fields, "[NAME=]PATTERN", help, adds_up=True)
+    return Option(parsers.fields, "[NAME=]PATTERN", help, adds_up=True)
 
 
 _ALL = tuple(Role)
 
 OPTIONS = {
     "sources": Option(
-        None, parsers.paths, "PATH", "Files, folders or globs: one case a file.", adds_up=True
+        parsers.paths, "PATH", "Files, folders or globs: one case a file.", adds_up=True
     ),
-    "output": Option(STORE, parsers.path, "STORE", "A folder or an fsspec URL.", short="-o"),
+    "output": Option(
+        parsers.path, "STORE", "Where the store goes: a folder, or a URL such as s3://.", short="-o"
+    ),
     "patch": Option(
-        STORE,
         parsers.size,
         "SIZE",
         "The training window in z,y,x order: 96, 7,7 or 32,all.",
         "layout",
     ),
-    "image": _fields("An image field's files or columns."),
-    "label": _fields("A label field's files or column."),
-    "target": _fields("The files or columns of a continuous field that a model learns."),
-    "mask": _fields("A cloud layer or polygons: where images have data."),
+    "image": _fields("The images: a pattern such as 'ct/{case}.nii.gz', or a manifest's columns."),
+    "label": _fields("The masks or polygons to learn, likewise."),
+    "target": _fields("A continuous field to learn, such as a height."),
+    "mask": _fields("A cloud mask, or polygons, which says where the images have data."),
     "keypoints": Option(
-        FINDING,
         parsers.pattern,
         "PATTERN",
         "Each case's points: CSV, JSON, .npy, .mat or Slicer markups.",
     ),
-    "manifest": Option(FINDING, parsers.source, "CSV", "One row a case; fields then name columns."),
-    "case_column": Option(FINDING, parsers.text, "NAME", "The column that names the cases."),
-    "attrs": Option(FINDING, parsers.paths, "CSV", "Columns to keep with the cases.", adds_up=True),
-    "optional": Option(
-        FINDING, parsers.optional, "FIELD", "A field that cases may lack.", (), adds_up=True
+    "manifest": Option(
+        parsers.source, "CSV", "A table with a row for each case. Fields then name its columns."
     ),
+    "case_column": Option(parsers.text, "NAME", "The column that names the cases."),
+    "attrs": Option(
+        parsers.paths, "CSV", "A table of values to keep with the cases.", adds_up=True
+    ),
+    "optional": Option(parsers.optional, "FIELD", "A field that cases may lack.", (), adds_up=True),
     "channels": _field_rule(
-        parsers.channels, "A,B,...", "Select and order channels, by default the first image's.", ()
+        parsers.channels, "A,B,...", "Select and order an image's channels.", ()
     ),
     "channel_axis": Option(
-        READING, parsers.whole_number(-64, 64), "N", "The channel axis of an array.", _ALL
+        parsers.whole_number(-64, 64), "N", "The channel axis of an array.", _ALL
     ),
     "case_axis": _field_rule(
         one_per_field(parsers.axis), "N", "The axis of an array that counts cases.", _ALL
@@ -134,7 +122,6 @@ OPTIONS = {
         parsers.series, "TAG=VALUE", "Choose among DICOM series, as in Modality=CT.", [IMAGE]
     ),
     "voxel_size": Option(
-        READING,
         parsers.lengths,
         "Z,Y,X",
         "The spacing, in millimetres, of files that have none.",
@@ -165,9 +152,9 @@ OPTIONS = {
         [MASK],
     ),
     "exif": _choice(
-        READING, "apply|ignore", "Whether masks and points were drawn on the upright picture.", _ALL
+        "apply|ignore", "Whether masks and points were drawn on the upright picture.", _ALL
     ),
-    "alpha": _choice(READING, "mask|channel", "What a band tagged as alpha is.", _ALL),
+    "alpha": _choice("mask|channel", "What a band tagged as alpha is.", _ALL),
     "threshold": _field_rule(
         one_per_field(parsers.number),
         "N",
@@ -193,29 +180,24 @@ OPTIONS = {
         [LABEL],
     ),
     "keypoint_coords": _choice(
-        READING,
         "xy|matlab|index|world|lps|ras",
-        "x first, from 0 or from 1; array order; map units; or a patient's millimetres.",
+        "How keypoints count: x first from 0, or from 1; in array order; in map units; or in mm.",
     ),
     "crop": Option(
-        GRID, parsers.crop, "A:B,...|nonzero", "Keep this part of each source: 1700:2300,:", "grid"
+        parsers.crop, "A:B,...|nonzero", "Keep this part of each source: 1700:2300,:", "grid"
     ),
-    "align": _switch(GRID, "Resample every field onto the first image's grid.", "grid"),
+    "align": _switch("Resample every field onto the first image's grid.", "grid"),
     "like": Option(
-        GRID,
         parsers.source,
         "FILE|STORE|SETUP",
-        "Take a file's grid; or prepare as for a store, or for a model's setup.",
+        "Prepare the files as a store or a model's setup did; or take a file's grid.",
     ),
-    "spacing": Option(
-        GRID, parsers.spacing, "Z,Y,X|median|finest", "Resample to this spacing.", "grid"
-    ),
+    "spacing": Option(parsers.spacing, "Z,Y,X|median|finest", "Resample to this spacing.", "grid"),
     "orient": Option(
-        GRID, parsers.orientation, "CODE", "Turn volumes to this orientation, such as LPS.", "grid"
+        parsers.orientation, "CODE", "Turn volumes to this orientation, such as LPS.", "grid"
     ),
-    "crs": Option(GRID, parsers.crs, "CRS", "Reproject rasters, such as to EPSG:3857.", "grid"),
+    "crs": Option(parsers.crs, "CRS", "Reproject rasters, such as to EPSG:3857.", "grid"),
     "resize": Option(
-        GRID,
         parsers.resize,
         "SIZE|min=N|max=N",
         "Resample to this shape; or keep the aspect, with this shortest or longest edge.",
@@ -226,41 +208,42 @@ OPTIONS = {
         "METHOD",
         "linear, cubic, area or nearest; label:linear to vote.",
         [IMAGE],
-        GRID,
     ),
     "codec": _choice(
-        LAYOUT,
         "fast|small|jpeg",
         "LZ4 (the default), zstd, or photographs as their JPEGs.",
         "layout",
     ),
-    "chunks": Option(LAYOUT, parsers.size, "SIZE", "Override the planner's chunks.", "layout"),
-    "shards": Option(LAYOUT, parsers.size, "SIZE", "Override the planner's shards.", "layout"),
-    "slow_storage": _switch(LAYOUT, "Plan larger chunks, as for a network drive.", "layout"),
-    "stack": _choice(LAYOUT, "auto|never", "Whether many small cases share files."),
+    "chunks": Option(parsers.size, "SIZE", "Override the planner's chunks.", "layout"),
+    "shards": Option(parsers.size, "SIZE", "Override the planner's shards.", "layout"),
+    "slow_storage": _switch("Plan larger chunks, as for a network drive.", "layout"),
+    "stack": _choice("auto|never", "Whether many small cases share files."),
     "workers": Option(
-        RUNNING, parsers.whole_number(1, MOST_THREADS), "N", "By default, all the cores allowed."
+        parsers.whole_number(1, MOST_THREADS),
+        "N",
+        "How many threads. By default, one for each core.",
     ),
     "memory": Option(
-        RUNNING, parsers.byte_size, "SIZE", "What the tasks of one process may use, such as 8GB."
+        parsers.byte_size, "SIZE", "What the tasks of one process may use, such as 8GB."
     ),
-    "scheduler": Option(RUNNING, parsers.as_given, "ADDRESS", "Run on a dask.distributed cluster."),
+    "scheduler": Option(parsers.as_given, "ADDRESS", "Run on a dask.distributed cluster."),
     "part": Option(
-        RUNNING, parsers.part, "I/N|auto[/N]", "Do one share; a run without --part then finishes."
+        parsers.part,
+        "I/N|auto[/N]",
+        "Do one share of a job array. A last run without --part finishes the store.",
     ),
     "accept": Option(
-        UPDATING,
         parsers.some_of(ACCEPTABLE),
         "KIND",
         "Lift the refusal that names this kind.",
         adds_up=True,
     ),
-    "skip_bad": _switch(UPDATING, "Leave out the cases that cannot be converted."),
-    "prune": _switch(UPDATING, "Delete cases without sources, and old revisions."),
-    "repair": _switch(UPDATING, "Check every file and source, and mend what differs."),
-    "overwrite": _switch(UPDATING, "Start anew."),
-    "dry_run": _switch(UPDATING, "Print the plan and write nothing."),
-    "quiet": _switch(None, "Show no progress or notes."),
+    "skip_bad": _switch("Leave out the cases that cannot be converted."),
+    "prune": _switch("Delete cases without sources, and old revisions."),
+    "repair": _switch("Check every file and source, and mend what differs."),
+    "overwrite": _switch("Replace the store."),
+    "dry_run": _switch("Print the plan and write nothing."),
+    "quiet": _switch("Show no progress or notes."),
 }
 
 

@@ -160,7 +160,7 @@ def _check_sources(values: Mapping[str, Any], dataset: str | None) -> None:
         if option := _OPTIONS_BY_SUFFIX.get(os.path.splitext(path)[1].lower()):
             raise UsageError(f"{path} is no volume, raster or array. Give it with {option}.")
     if not values.get("output"):
-        raise UsageError("Say where the store goes, with -o STORE.")
+        raise UsageError("Say where the store goes, with --output STORE.")
     if sources and (values.get("image") or manifest):
         raise UsageError(
             f"Both {'--manifest' if manifest else '--image'} and loose files are given, such as "

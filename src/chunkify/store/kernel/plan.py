@@ -110,7 +110,8 @@ def _add_pieces(
                     table = acquire(address_of(tables.shards[piece.shard]))
                     piece.offset, piece.length = _look_up(table, entry)
                     keys[count] = piece.shard << _ENTRY_BITS | entry
-                    count += 1
+                    is_all_valid = step.is_mask and piece.length == CONSTANT and piece.offset != 0
+                    count += 0 if is_all_valid else 1
     return count
 
 

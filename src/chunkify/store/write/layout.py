@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +48,7 @@ class _Costs:
 
 
 _LOCAL = _Costs(byte=0.22, chunk=250, read=700, row=3, least=4096, most=128 << 10)
+_DATES = replace(_LOCAL, row=1)  # Measured on series of ten bands, where narrow chunks do better.
 _SMALL = _Costs(byte=0.8, chunk=3000, read=700, row=6, least=32 << 10, most=256 << 10)
 _SLOW = _Costs(byte=5, chunk=2000, read=4e6, row=40, least=32 << 10, most=4 * MIB)
 
@@ -171,7 +172,8 @@ def _edges(want: int, extent: int, step: int) -> list[int]:
 
 def _plan_chunks(request: LayoutRequest, itemsize: int, channels: int, step: Shape) -> Shape:
     shape, patch = request.shape, resolve(request.patch, request.shape)
-    costs = _SLOW if request.slow else _SMALL if request.codec == "small" else _LOCAL
+    local = _DATES if request.has_dates else _LOCAL
+    costs = _SLOW if request.slow else _SMALL if request.codec == "small" else local
 
     def cost(chunks: Shape) -> float:
         touched = [_touched(*axis) for axis in zip(chunks[1:], patch, shape, strict=True)]
