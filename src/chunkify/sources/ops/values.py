@@ -78,7 +78,7 @@ def nonzero_extent(source: Source) -> Box | None:
     if max(source.grid.shape) >= 2**31 or math.prod(source.grid.shape) > _MOST_SEARCHED:
         raise SourceError(
             f"{source.path} has the shape {format_shape(source.grid.shape)}, and --crop nonzero "
-            f"searches at most {_MOST_SEARCHED:,} voxels. Give the box as --crop START:STOP,START:STOP."
+            f"searches at most {_MOST_SEARCHED:,} voxels. Give the box, as in --crop 0:500,0:500."
         )
     seen = [np.zeros(n, bool) for n in source.grid.shape]
     for box, slab in slabs_of(source):
