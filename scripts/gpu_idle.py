@@ -25,7 +25,8 @@ device = torch.device(options.device)
 
 def make_store(folder: Path) -> chunkify.Store:
     """Make a store of balls in noise, which compresses about as well as CT does."""
-    rng, edge = np.random.default_rng(0), 2 * options.patch
+    rng = np.random.default_rng(0)
+    edge = 2 * options.patch
     for case in range(4):
         axes = np.indices((edge,) * 3, sparse=True)
         distance = sum((axis - edge * rng.uniform(0.3, 0.7)) ** 2 for axis in axes)
@@ -39,7 +40,8 @@ def make_store(folder: Path) -> chunkify.Store:
 
 def make_model() -> nn.Module:
     """Make a model with about the work of a U-Net's first three levels."""
-    widths, layers = (1, 32, 64, 128), []
+    widths = (1, 32, 64, 128)
+    layers = []
     for level, (before, after) in enumerate(itertools.pairwise(widths)):
         layers += [nn.Conv3d(before, after, 3, 2 if level else 1, 1), nn.LeakyReLU()]
         layers += [nn.Conv3d(after, after, 3, 1, 1), nn.InstanceNorm3d(after), nn.LeakyReLU()]
@@ -67,7 +69,8 @@ def seconds_per_step(model: nn.Module, batches: Iterable[dict]) -> float:
 
 
 with tempfile.TemporaryDirectory() as work:
-    store, model = make_store(Path(work)), make_model()
+    store = make_store(Path(work))
+    model = make_model()
     print(torch.cuda.get_device_name(device) if device.type == "cuda" else device)
     print("| Augmentation | Threads | Step with a batch at hand | With the loader | Idle |")
     print("| --- | --- | --- | --- | --- |")

@@ -29,7 +29,8 @@ def halves() -> list[tuple[np.ndarray, np.ndarray]]:
         np.asanyarray(nibabel.load(folder / f"{name}.nii.gz").dataobj).T[None]
         for name in ("example_ct", "example_seg_fast_force_split")
     )
-    image, label = (np.clip(ct, -300, 700) / 200).astype("f4"), np.zeros(ct.shape, "u1")
+    image = (np.clip(ct, -300, 700) / 200).astype("f4")
+    label = np.zeros(ct.shape, "u1")
     for number, members in enumerate(_CLASSES.values(), 1):
         label[np.isin(structures, members)] = number
     parts = np.s_[:, :, :96, 4:60], np.s_[:, :, :96, 62:118]
@@ -66,7 +67,8 @@ def _batches(arm: str, store: chunkify.Store, case: tuple, seed: int) -> Iterato
     from benchmarks import augment_peers
 
     augment = "nnunet" if arm == "chunkify" else None
-    windows, peer = chunkify.RandomWindows(STEPS * BATCH), augment_peers.nnunet_steps(PATCH)
+    windows = chunkify.RandomWindows(STEPS * BATCH)
+    peer = augment_peers.nnunet_steps(PATCH)
     for batch in PatchLoader(store, windows, BATCH, seed=seed, augment=augment, threads=1):
         if arm == "batchgeneratorsv2":
             # Copies, since its steps work in place.
@@ -88,7 +90,8 @@ def _trained(batches: Iterator[tuple]) -> nn.Module:
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=STEPS)
     for image, label in batches:
-        scores, truth = model(image), label[:, 0].long()
+        scores = model(image)
+        truth = label[:, 0].long()
         loss = nn.functional.cross_entropy(scores, truth) - _dice(scores.softmax(1), truth)
         optimizer.zero_grad()
         loss.backward()

@@ -167,7 +167,8 @@ def monai(cases: list, patch: int):
 def _bounding_box(cases: list, patch: int, matrix: np.ndarray) -> tuple:
     """Crop image and label around a rotated window, and locate its first voxel in the crops."""
     image, label, start = pick(cases, patch)
-    centre, reach = start + (patch - 1) / 2, np.abs(matrix).sum(1) * (patch - 1) / 2
+    centre = start + (patch - 1) / 2
+    reach = np.abs(matrix).sum(1) * (patch - 1) / 2
     low = np.maximum(centre - reach, 0).astype(int)
     high = np.minimum(centre + reach + 2, image.shape[1:]).astype(int)
     corner = centre - low - matrix.sum(1) * (patch - 1) / 2
@@ -213,7 +214,8 @@ def opencv(cases: list, patch: int, planar: bool = False):
             return cv2.warpAffine(array, inverse, (patch, patch), flags=mode | cv2.WARP_INVERSE_MAP)
 
         planes = list(map(warped, image)) if planar else cv2.split(warped(cv2.merge(list(image))))
-        out, gain = np.empty((len(planes), patch, patch), "f4"), rng.uniform(0.8, 1.2)
+        out = np.empty((len(planes), patch, patch), "f4")
+        gain = rng.uniform(0.8, 1.2)
         for target, plane in zip(out, planes, strict=True):
             target[...] = plane
             target *= np.float32(gain / STD)

@@ -74,7 +74,8 @@ def _peer(work: Path, race: Race, name: str) -> Turn:
     from benchmarks import augment_peers as peers
 
     peers.one_thread()
-    folder, options = _peers_folder(work, race), {"mmap_mode": "r", "dparams": {"nthreads": 1}}
+    folder = _peers_folder(work, race)
+    options = {"mmap_mode": "r", "dparams": {"nthreads": 1}}
     warm_cache(folder)
     cases = [
         [blosc2.open(f"{folder}/{case}-{field}", mode="r", **options) for field in range(2)]
@@ -95,7 +96,8 @@ def _peer(work: Path, race: Race, name: str) -> Turn:
 def _ours(work: Path, race: Race, threads: int) -> Turn:
     from chunkify.torch import PatchLoader
 
-    path, windows = work / f"{race.job.name}.zarr", chunkify.RandomWindows(race.ours * threads)
+    path = work / f"{race.job.name}.zarr"
+    windows = chunkify.RandomWindows(race.ours * threads)
     options = {"normalize": "zscore", "augment": STEPS[race.steps], "threads": threads, "seed": 0}
     loader = PatchLoader(path, windows, race.job.batch, **options)
     warm_cache(path)

@@ -43,7 +43,8 @@ def encoder(work: Path) -> dict:
 def conversion(work: Path) -> dict:
     results = {}
     for job in (JOBS["volumes64"], JOBS["layers"]):
-        folder, output = data.sources(work, job.data), work / "timed.zarr"
+        folder = data.sources(work, job.data)
+        output = work / "timed.zarr"
         flags = [
             word
             for key, value in data.patterns(work, job.data).items()
@@ -63,7 +64,8 @@ def conversion(work: Path) -> dict:
             {name: lambda command=command: seconds(command) for name, command in commands.items()}
         )
     job = JOBS["volumes64"]
-    small, fast = data.converted(work, job, "small", codec="small"), data.converted(work, job)
+    small = data.converted(work, job, "small", codec="small")
+    fast = data.converted(work, job)
     rates = medians(
         {
             "small": lambda: rate(race.patch_loader(small, job)),

@@ -86,7 +86,8 @@ def write_layers(folder: Path, edge: int, **options: object) -> None:
 
 
 def _volumes(folder: Path) -> None:
-    ct, shape = real_ct(folder.parent), (270, 512, 512)
+    ct = real_ct(folder.parent)
+    shape = (270, 512, 512)
     z, y, x = np.ogrid[:270, :512, :512]
     for n in range(_COUNTS["volumes"]):
         image = mirrored(ct, shape, 11 * n)
@@ -106,7 +107,8 @@ def _rows(folder: Path) -> None:
 
 
 def _chips(folder: Path) -> None:
-    rng, planes = np.random.default_rng(0), {name: band(name) for name in BANDS}
+    rng = np.random.default_rng(0)
+    planes = {name: band(name) for name in BANDS}
     planes["label"] = band("SCL").repeat(2, axis=0).repeat(2, axis=1)
     for n in range(_COUNTS["chips"]):
         y, x = rng.integers(0, 1098 - 512, 2)
@@ -137,7 +139,8 @@ def sources(work: Path, data: str) -> Path:
 
 def cases(work: Path, data: str) -> list[tuple[list[Path], Path | None]]:
     """List each case's image files and label file."""
-    folder, numbers = sources(work, data), range(_COUNTS.get(data, 1))
+    folder = sources(work, data)
+    numbers = range(_COUNTS.get(data, 1))
     return {
         "volumes": [
             ([folder / f"ct{n}_image.nrrd"], folder / f"ct{n}_label.nrrd") for n in numbers

@@ -103,7 +103,8 @@ def _write_series(folder: Path, slab: np.ndarray) -> None:
 
 
 def stacks(work: Path) -> dict:
-    results, slab = {}, data.mirrored(data.real_ct(work), (64, *_SHAPE[1:]))
+    results = {}
+    slab = data.mirrored(data.real_ct(work), (64, *_SHAPE[1:]))
     for name, file, write in (
         ("4.3 GB TIFF stack, deflated", "a.tif", _write_stack),
         ("4.3 GB HDF5, in chunks of 64³", "a.h5", _write_hdf5),
@@ -113,12 +114,14 @@ def stacks(work: Path) -> dict:
         folder.mkdir()
         write(folder / file, slab)
         results[name] = timed_conversion(work, folder, "--patch", 96, workers=1)
-    fresh(folder), fresh(work / "large.zarr")
+    fresh(folder)
+    fresh(work / "large.zarr")
     return results
 
 
 def memory(work: Path) -> dict:
-    results, slab = {}, data.mirrored(data.real_ct(work), (64, *_SHAPE[1:]))
+    results = {}
+    slab = data.mirrored(data.real_ct(work), (64, *_SHAPE[1:]))
     for name, file in (
         ("gzip NRRD", "a.nrrd"),
         (".nii.gz", "a.nii.gz"),
@@ -145,7 +148,8 @@ def memory(work: Path) -> dict:
 
 
 def scale(work: Path) -> dict:
-    results, folder = {}, fresh(work / "many")
+    results = {}
+    folder = fresh(work / "many")
     bands = np.stack([data.band(name) for name in data.BANDS])
     place = {"crs": "EPSG:32629", "transform": rasterio.Affine(10, 0, 4e5, 0, -10, 28e5)}
 
@@ -175,5 +179,6 @@ def scale(work: Path) -> dict:
     results["100,000 arrays of 16 x 16"] |= json.loads(
         whole_process(sys.executable, "-c", _OPEN, work / "large.zarr")[2]
     )
-    fresh(folder), fresh(work / "large.zarr")
+    fresh(folder)
+    fresh(work / "large.zarr")
     return results

@@ -16,7 +16,8 @@ CHIPS, POLYGONS_A_SIDE = 1000, 1000
 
 def _chips(work: Path) -> dict:
     """Time converting chips from disk and over HTTP. They are hard links to the job's files."""
-    originals, folder = sorted(data.sources(work, "chips").glob("chip*")), fresh(work / "linked")
+    originals = sorted(data.sources(work, "chips").glob("chip*"))
+    folder = fresh(work / "linked")
     columns = [*data.BANDS, "label"]
     lines = [",".join(["case", *columns])]
     for n in range(CHIPS):
@@ -44,10 +45,14 @@ def _polygons(work: Path) -> dict:
     import shapely
     from pyogrio import raw
 
-    folder, edge, results = fresh(work / "polygons"), 10 * POLYGONS_A_SIDE, {}
+    folder = fresh(work / "polygons")
+    edge = 10 * POLYGONS_A_SIDE
+    results = {}
     data.write_tiff(folder / "scene.tif", data.mirrored(data.band("B04"), (edge, edge)), tiled=True)
     with rasterio.open(folder / "scene.tif") as file:
-        crs, step, bounds = file.crs.to_wkt(), file.res[0], file.bounds
+        crs = file.crs.to_wkt()
+        step = file.res[0]
+        bounds = file.bounds
     x, y = np.indices((POLYGONS_A_SIDE,) * 2).reshape(2, -1) * 10 * step
     x, y = x + bounds.left, y + bounds.bottom
     shapes = shapely.to_wkb(shapely.box(x, y, x + 6 * step, y + 6 * step))

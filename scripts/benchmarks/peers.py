@@ -49,7 +49,8 @@ def prepare(work: Path, job: Job) -> Path:
             (folder / peer).mkdir(exist_ok=True)
         for case, fields in enumerate(fields_of(work, job)):
             for field, paths in enumerate(fields):
-                array, name = read_files(paths), f"{case}-{field}"
+                array = read_files(paths)
+                name = f"{case}-{field}"
                 np.save(folder / f"RAM/{name}.npy", array)
                 blosc2.asarray(
                     array,
@@ -126,9 +127,11 @@ class Windows(Dataset):
         self.folder = (
             data.sources(work, job.data) if peer == "sources" else prepare(work, job) / peer
         )
-        self.files, self.handles = fields_of(work, job), {}
+        self.files = fields_of(work, job)
+        self.handles = {}
         image = next(iter(store.values()))["image"]
-        self.shape, axes = image.shape, (-1, *[1] * len(job.window))
+        self.shape = image.shape
+        axes = (-1, *[1] * len(job.window))
         self.mean = image.stats.mean.astype(np.float32).reshape(axes)
         self.gain = (1 / image.stats.std).astype(np.float32).reshape(axes)
         if peer == "RAM":
@@ -150,7 +153,9 @@ class Windows(Dataset):
         return _ENDLESS
 
     def __getitems__(self, indexes: list[int]) -> dict[str, torch.Tensor]:
-        rng, window, count = np.random.default_rng(), self.job.window, len(indexes)
+        rng = np.random.default_rng()
+        window = self.job.window
+        count = len(indexes)
         arrays = {"image": np.empty((count, self.shape[0], *window), np.float32)}
         if len(self.files[0]) > 1:
             arrays["label"] = np.empty((count, 1, *window), np.uint8)

@@ -37,7 +37,8 @@ def _of_many_sizes(work: Path) -> Path:
 def jpeg_speed(work: Path) -> dict[str, turns.Times]:
     from benchmarks import real_peers
 
-    path, pictures = work / "jpegs.zarr", f"{real_data.photos(work)}/{{case}}.jpg"
+    path = work / "jpegs.zarr"
+    pictures = f"{real_data.photos(work)}/{{case}}.jpg"
     chunkify.convert(
         None, path, image=pictures, patch=224, codec="jpeg", quiet=True, overwrite=True
     )
@@ -46,9 +47,11 @@ def jpeg_speed(work: Path) -> dict[str, turns.Times]:
 
 
 def jpeg_room(work: Path) -> dict:
-    results, originals = {}, sorted(_of_many_sizes(work).glob("*.jpg"))
+    results = {}
+    originals = sorted(_of_many_sizes(work).glob("*.jpg"))
     for count, codec in ((400, "fast"), (400, "jpeg"), (10_000, "jpeg"), (100_000, "jpeg")):
-        folder, store = fresh(work / "linked"), work / "large.zarr"
+        folder = fresh(work / "linked")
+        store = work / "large.zarr"
         folder.mkdir()
         for number in range(count):
             (folder / f"{number}.jpg").hardlink_to(originals[number % len(originals)])
@@ -59,5 +62,6 @@ def jpeg_room(work: Path) -> dict:
             "entries": len(list(store.rglob("*"))),
             "loading": whole_process(sys.executable, "-c", _LOAD, store)[1],
         }
-    fresh(folder), fresh(store)
+    fresh(folder)
+    fresh(store)
     return results

@@ -12,8 +12,10 @@ from benchmarks.timing import ROUNDS, warm_cache, whole_process
 WINDOW = 96
 _START = f"""
 import sys, time, torch, chunkify, chunkify.torch
-store, output, classes, batch = sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
-store, window = chunkify.open(store), ({WINDOW},) * 3
+store = chunkify.open(sys.argv[1])
+output = sys.argv[2]
+classes, batch = int(sys.argv[3]), int(sys.argv[4])
+window = ({WINDOW},) * 3
 store["ct"]["image"][0, 0, 0, 0]  # Loads the kernel.
 slopes = torch.linspace(-1, 1, classes).reshape(1, -1, 1, 1, 1)
 kept = torch.empty(0)  # Fresh memory for each output would be most of the time.

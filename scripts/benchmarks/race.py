@@ -60,7 +60,8 @@ def _contenders(work: Path, job: Job, store: chunkify.Store) -> dict:
 def warm(work: Path) -> dict:
     results = {}
     for job in JOBS.values():
-        folder, store = isolated(peers.prepare, work, job), data.converted(work, job)
+        folder = isolated(peers.prepare, work, job)
+        store = data.converted(work, job)
         next(iter(patch_loader(store, job)))
         sizes = {peer: data.size_of(folder / peer) for peer in (*peers.COMPRESSED, "RAM")}
         sizes |= {
@@ -90,7 +91,8 @@ def cold(work: Path) -> dict:
 
         def timed(loader, path: Path | str, count: int = batches) -> float:
             drop_cache(path)
-            began, iterator = time.perf_counter(), iter(loader)
+            began = time.perf_counter()
+            iterator = iter(loader)
             samples = sum(len(batch["image"]) for batch in itertools.islice(iterator, count))
             return samples / (time.perf_counter() - began)
 

@@ -101,7 +101,8 @@ def photos(work: Path) -> Path:
     names = "astronaut.png", "coffee.png", "rocket.jpg", "motorcycle_left.png", "ihc.png"
 
     def write(folder: Path) -> None:
-        rng, (height, width) = np.random.default_rng(0), PHOTO_SHAPE
+        rng = np.random.default_rng(0)
+        (height, width) = PHOTO_SHAPE
         for number in range(400):
             whole = cv2.imread(str(Path(skimage.__file__).parent / "data" / names[number % 5]))
             y, x = rng.integers(np.subtract(whole.shape[:2], PHOTO_SHAPE) + 1)

@@ -27,12 +27,14 @@ def preprocessed(work: Path, job: Job) -> Path:
     from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
     from nnunetv2.training.dataloading import nnunet_dataset as files
 
-    store, is_mri = chunkify.open(work / f"{job.name}.zarr"), job.sources == "mri"
+    store = chunkify.open(work / f"{job.name}.zarr")
+    is_mri = job.sources == "mri"
     foreground = list(REGIONS.values()) if is_mri else sorted(store.classes)[1:]
 
     def write(folder: Path) -> None:
         for name, case in store.items():
-            image, label = np.array(case["image"][:], "f4"), np.array(case["label"][:], "i2")
+            image = np.array(case["image"][:], "f4")
+            label = np.array(case["label"][:], "i2")
             counted = image[0] != 0 if is_mri else label[0] > 0
             image = np.stack([(own - own[counted].mean()) / own[counted].std() for own in image])
             if is_mri:
@@ -61,7 +63,9 @@ def nnunet(work: Path, job: Job, labels: str, samples: int) -> Turn:
     from nnunetv2.utilities.label_handling.label_handling import LabelManager
 
     one_thread()
-    patch, is_mri, is_thick = job.patch[job.is_flat :], job.sources == "mri", job.name == "aniso"
+    patch = job.patch[job.is_flat :]
+    is_mri = job.sources == "mri"
+    is_thick = job.name == "aniso"
     angles = (-np.pi, np.pi) if is_thick or job.is_flat else (-np.pi / 6, np.pi / 6)
     enlarged = stock.get_patch_size(patch, angles, angles, angles, (0.85, 1.25))
     enlarged[0] = patch[0] if is_thick else enlarged[0]
@@ -79,7 +83,8 @@ def nnunet(work: Path, job: Job, labels: str, samples: int) -> Turn:
     for _ in range(16):  # It times itself once for each size of kernel, which must not count.
         blur(image=torch.rand(1, *patch))
     warp = steps.transforms[is_thick]
-    warp.mode_seg, deck = labels, itertools.cycle(itertools.product([0, 0, 0, 0, 1], repeat=2))
+    warp.mode_seg = labels
+    deck = itertools.cycle(itertools.product([0, 0, 0, 0, 1], repeat=2))
 
     def dealt(**sample):
         warp.p_rotation, warp.p_scaling = next(deck)
@@ -99,7 +104,8 @@ def nnunet(work: Path, job: Job, labels: str, samples: int) -> Turn:
 def opencv(work: Path, is_decoded: bool) -> Turn:
     """Crop, resize, mirror and normalise pictures that are held in RAM, as JPEGs or decoded."""
     one_thread()
-    rng, out = np.random.default_rng(0), np.empty((100, 3, 224, 224), "f4")
+    rng = np.random.default_rng(0)
+    out = np.empty((100, 3, 224, 224), "f4")
     pictures = [np.fromfile(path, "u1") for path in real_data.photos(work).glob("*.jpg")]
     if is_decoded:
         pictures = [cv2.imdecode(jpeg, cv2.IMREAD_COLOR_RGB) for jpeg in pictures]

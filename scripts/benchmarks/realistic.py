@@ -30,7 +30,8 @@ _OPTIONS = {
 def volumes(work: Path, job: Job, options: dict, threads: int) -> Turn:
     from chunkify.torch import PatchLoader
 
-    path, normalize = work / f"{job.name}.zarr", "ct"
+    path = work / f"{job.name}.zarr"
+    normalize = "ct"
     if job.sources == "mri":
         normalize = chunkify.Normalize.fit(path, "case", nonzero=True, keep_zero=True)
         options = options | {"regions": REGIONS}

@@ -43,7 +43,8 @@ def _serve(listener: socket.socket, folder: Path, requests) -> None:
                 if not os.path.isfile(os.fsencode(folder) + path):
                     connection.send(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
                     continue
-                (file, size), wanted = opened(path), _RANGE.search(request)
+                (file, size) = opened(path)
+                wanted = _RANGE.search(request)
                 first, last = map(int, wanted.groups()) if wanted else (0, size - 1)
                 span = b"206 OK\r\nContent-Range: bytes %d-%d/%d" % (first, last, size)
                 status, length = span if wanted else b"200 OK", last + 1 - first
@@ -92,7 +93,8 @@ def first_batches(work: Path, url: str) -> dict:
 
     def seconds(foreground: float) -> float:
         chunkify.open(f"{url}/small-cases.zarr")["0"]["image"][0, 0, 0]  # Loads the kernel.
-        began, store = time.perf_counter(), chunkify.open(f"{url}/small-cases.zarr")
+        began = time.perf_counter()
+        store = chunkify.open(f"{url}/small-cases.zarr")
         next(iter(PatchLoader(store, chunkify.RandomWindows(10**6, foreground=foreground), 8)))
         return time.perf_counter() - began
 
@@ -100,12 +102,15 @@ def first_batches(work: Path, url: str) -> dict:
 
 
 def _cached(work: Path, url: str, requests, job: data.Job) -> dict:
-    local, cache = chunkify.open(work / f"{job.name}.zarr"), work / "cache"
+    local = chunkify.open(work / f"{job.name}.zarr")
+    cache = work / "cache"
     shutil.rmtree(cache, ignore_errors=True)
-    began, store = time.perf_counter(), chunkify.open(f"{url}/{job.name}.zarr", cache=cache)
+    began = time.perf_counter()
+    store = chunkify.open(f"{url}/{job.name}.zarr", cache=cache)
     for _ in PatchLoader(store, chunkify.RandomWindows(1000), job.batch):
         pass
-    filling, before = time.perf_counter() - began, requests.value
+    filling = time.perf_counter() - began
+    before = requests.value
     warm_cache(local.path)
     rates = in_turns({"local": loader(local, job), "cached": loader(store, job)})
     return {**rates, "filling": filling, "requests": requests.value - before}

@@ -347,7 +347,8 @@ def write(section: str, results: dict) -> None:
         "sweep": _sweep,
         "training": _training,
     }
-    text, page = writers.get(section, _large)(results), DOCS / "performance.md"
+    text = writers.get(section, _large)(results)
+    page = DOCS / "performance.md"
     print(text, flush=True)
     marked = re.compile(f"(<!-- {section} -->\n).*?(<!-- end -->)", re.DOTALL)
     page.write_text(

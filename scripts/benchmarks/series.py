@@ -39,7 +39,8 @@ def _xarray(path: Path) -> Turn:
     import xarray
 
     array = xarray.open_zarr(path, chunks=None, consolidated=False)["image"]
-    random, batch = np.random.default_rng(0), np.empty((8, BANDS, PICKED, WINDOW, WINDOW), "f4")
+    random = np.random.default_rng(0)
+    batch = np.empty((8, BANDS, PICKED, WINDOW, WINDOW), "f4")
     warm_cache(path)
 
     def turn() -> int:
@@ -57,7 +58,8 @@ def dates(work: Path) -> Times:
     import xarray
     from zarr.codecs import BloscCodec
 
-    folder, values = fresh(work / "dates"), _values(DATES)
+    folder = fresh(work / "dates")
+    values = _values(DATES)
     clouds = np.random.default_rng(0).random((DATES, 4, 4)).repeat(128, 1).repeat(128, 2) > 0.3
     options = {"patch": (WINDOW, WINDOW), "quiet": True}
     plain = values.reshape(-1, EDGE, EDGE)[: BANDS * PICKED]
@@ -76,7 +78,8 @@ def dates(work: Path) -> Times:
         ),
     }
     for edge in _XARRAY_CHUNKS:
-        path, codec = folder / f"xarray{edge}.zarr", BloscCodec(cname="lz4", shuffle="shuffle")
+        path = folder / f"xarray{edge}.zarr"
+        codec = BloscCodec(cname="lz4", shuffle="shuffle")
         encoding = {"image": {"chunks": (1, BANDS, edge, edge), "compressors": [codec]}}
         dataset = xarray.Dataset({"image": (("time", "band", "y", "x"), values)})
         dataset.to_zarr(path, encoding=encoding, consolidated=False)
@@ -103,7 +106,8 @@ def _with_update(work: Path, add_one: Path, *flags: object) -> list[float]:
 
 
 def series_growth(work: Path) -> dict[str, list[float]]:
-    results, [scene] = {}, _values(1, 256)
+    results = {}
+    [scene] = _values(1, 256)
     for count in (250, 1000, 4000):
         folder = fresh(work / "growth")
         _write(folder / "scene", scene)
@@ -127,5 +131,6 @@ def series_growth(work: Path) -> dict[str, list[float]]:
         flags = "--image", folder / "scenes/{case}.tif", "--label", folder / "cover/*.tif"
         title = f"{side**2:,} label tiles under {side**2 // 4:,} scenes"
         results[title] = _with_update(work, folder / "scenes/0_0.tif", *flags, "--patch", WINDOW)
-    fresh(folder), fresh(work / "large.zarr")
+    fresh(folder)
+    fresh(work / "large.zarr")
     return results

@@ -25,9 +25,11 @@ def isolated(function: Callable, *arguments: object):
 
 def rate(batches: Iterable, seconds: float = 2.0, least: int = 8) -> float:
     """Measure samples per second after a warm-up, over at least `least` batches."""
-    iterator, rates = iter(batches), []
+    iterator = iter(batches)
+    rates = []
     for span, count in ((seconds / 2, max(2, least // 2)), (seconds, least)):
-        began, samples = time.perf_counter(), 0
+        began = time.perf_counter()
+        samples = 0
         for done in itertools.count(1):
             samples += len(next(iterator)["image"])
             # An even count, since two workers deliver in pairs.
@@ -74,7 +76,8 @@ def whole_process(*command: object) -> tuple[float, int, str]:
     """Run a command, and return its seconds, its peak resident bytes and its output."""
     import psutil
 
-    began, peak = time.perf_counter(), 0
+    began = time.perf_counter()
+    peak = 0
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
         status = Path(f"/proc/{process.pid}/status")
         while psutil.Process(process.pid).status() != psutil.STATUS_ZOMBIE:
@@ -82,7 +85,8 @@ def whole_process(*command: object) -> tuple[float, int, str]:
             lines = [line for line in status.read_text().splitlines() if line.startswith("VmHWM")]
             peak = int(lines[0].split()[1]) * 1024 if lines else peak
             time.sleep(0.005)
-        seconds, output = time.perf_counter() - began, process.stdout.read()
+        seconds = time.perf_counter() - began
+        output = process.stdout.read()
     if process.returncode:
         raise SystemExit(f"{command} failed")
     return seconds, peak, output

@@ -28,7 +28,8 @@ def _in_trainer(work: Path, job: Job) -> Turn:
     from benchmarks import real_peers
 
     is_mri, size = job.sources == "mri", 12 if job.is_flat else 2
-    channels, classes = 4 if is_mri else 1, chunkify.open(work / f"{job.name}.zarr").classes
+    channels = 4 if is_mri else 1
+    classes = chunkify.open(work / f"{job.name}.zarr").classes
     labels = REGIONS if is_mri else {str(n): n for n in range(1, max(classes) + 1)}
     plan = nnunets.configuration("job", job.patch[job.is_flat :], channels, is_mri, 1, 6, size)
     plan["data_identifier"] = str(real_peers.preprocessed(work, job))

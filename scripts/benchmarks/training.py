@@ -32,7 +32,9 @@ def _loss_with_python_step(batches) -> float:
     next(iterator)
     time.sleep(1)
     work = int(STEP / min(_spin(200_000) for _ in range(20)) * 200_000)
-    step, alone, loading = functools.partial(_spin, work), 0.0, 0.0
+    step = functools.partial(_spin, work)
+    alone = 0.0
+    loading = 0.0
     for _ in range(60):
         step()  # The loader finishes what it began. After a sleep, the core might start slowly.
         alone += _loop(range(4), step)
@@ -70,7 +72,8 @@ def _blank_centre_row(sample: dict) -> dict:
 def _numpy_rows(paths: list[Path], deviations: list[float]):
     """Yield the same batches from memory-mapped files, with each file's deviation known."""
     warm_cache(paths[0].parent)
-    rng, files = np.random.default_rng(), [np.load(path, mmap_mode="r") for path in paths]
+    rng = np.random.default_rng()
+    files = [np.load(path, mmap_mode="r") for path in paths]
     while True:
         image, target = np.empty((56, 32, 30000), "f4"), np.empty((56, 30000), "f4")
         for at, (file, row) in enumerate(rng.integers((len(files), 600), size=(56, 2))):

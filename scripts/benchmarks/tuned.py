@@ -18,12 +18,15 @@ def tuned_rate(windows: Windows) -> float:
     if windows.peer != "RAM":
         warm_cache(windows.folder)
     is_gather = windows.peer == "RAM" and windows.job.data == "layers"
-    cores, context = len(os.sched_getaffinity(0)), multiprocessing.get_context("fork")
-    rates, ready = context.SimpleQueue(), context.Barrier(cores)
+    cores = len(os.sched_getaffinity(0))
+    context = multiprocessing.get_context("fork")
+    rates = context.SimpleQueue()
+    ready = context.Barrier(cores)
 
     def work() -> None:
         batches = _gathered(windows) if is_gather else _one_by_one(windows)
-        next(batches), ready.wait()
+        next(batches)
+        ready.wait()
         rates.put(rate(batches))
 
     processes = [context.Process(target=work) for _ in range(cores)]
@@ -43,7 +46,9 @@ def _corners(windows: Windows, rng: np.random.Generator) -> np.ndarray:
 
 def _one_by_one(windows: Windows) -> Iterator[dict]:
     """Yield batches, normalising each window while it is still in the processor's cache."""
-    job, rng, is_ram = windows.job, np.random.default_rng(), windows.peer == "RAM"
+    job = windows.job
+    rng = np.random.default_rng()
+    is_ram = windows.peer == "RAM"
     options = {"mode": "r", "mmap_mode": "r", "dparams": {"nthreads": 1}}
     paths = [
         [windows.folder / f"{case}-{field}" for field in range(len(fields))]
@@ -53,7 +58,8 @@ def _one_by_one(windows: Windows) -> Iterator[dict]:
         [in_ram(p) if is_ram else blosc2.open(str(p), **options) for p in case_paths]
         for case_paths in paths
     ]
-    shape, has_label = (windows.shape[0], *job.window), len(cases[0]) > 1
+    shape = (windows.shape[0], *job.window)
+    has_label = len(cases[0]) > 1
     stored = np.empty(shape, cases[0][0].dtype)
     recycled = [
         (np.empty((job.batch, *shape), np.float32), np.empty((job.batch, 1, *job.window), np.uint8))
@@ -71,7 +77,8 @@ def _one_by_one(windows: Windows) -> Iterator[dict]:
             array.get_slice_numpy(out, ((0, *low), (len(out), *high)))
 
     for images, labels in itertools.cycle(recycled):
-        lows, chosen = _corners(windows, rng), rng.integers(0, len(cases), job.batch).tolist()
+        lows = _corners(windows, rng)
+        chosen = rng.integers(0, len(cases), job.batch).tolist()
         rows = zip(chosen, lows.tolist(), (lows + job.window).tolist(), images, labels, strict=True)
         for case, low, high, image, label in rows:
             copy(cases[case][0], low, high, image)

@@ -79,7 +79,9 @@ def _running(contender: Contender) -> Iterator[Callable[[], dict[str, float]]]:
         near.send(True)
         return near.recv()
 
-    turn(), turn()  # Compiling; and nnU-Net's blur times itself for each size of kernel.
+    # Compiling; and nnU-Net's blur times itself for each size of kernel.
+    turn()
+    turn()
     yield turn
     near.send(False)
     process.join()
@@ -88,7 +90,8 @@ def _running(contender: Contender) -> Iterator[Callable[[], dict[str, float]]]:
 def _serve(pipe: Connection, contender: Contender) -> None:
     turn = contender.build(*contender.arguments)
     while pipe.recv():
-        processor, clock = time.process_time(), time.perf_counter()
+        processor = time.process_time()
+        clock = time.perf_counter()
         samples = turn()
         seconds = {
             "processor": time.process_time() - processor,

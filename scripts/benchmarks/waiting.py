@@ -56,7 +56,8 @@ def resampling(work: Path) -> dict[str, dict[str, float]]:
         return time.process_time() - began
 
     def theirs(method: str) -> float:
-        began, place = time.process_time(), (image.GetOrigin(), [_SPACING] * 3)
+        began = time.process_time()
+        place = (image.GetOrigin(), [_SPACING] * 3)
         SimpleITK.Resample(image, size, SimpleITK.Transform(), _METHODS[method], *place)
         return time.process_time() - began
 

@@ -141,7 +141,8 @@ def test_noise_is_normal_and_independent():
 
 
 def test_labels_and_unnamed_images_are_not_brightened():
-    image, label = npy("i.npy", noise(8, 8)), npy("l.npy", noise(8, 8, high=3))
+    image = npy("i.npy", noise(8, 8))
+    label = npy("l.npy", noise(8, 8, high=3))
     store = convert(image={"a": image, "b": image}, label=label)
     batch = batch_of(store, [A.Blur(1, 2, fields="a"), A.Noise(9, fields=["a"])], 1)
     np.testing.assert_array_equal(batch["label"][0, 0], np.load(label))

@@ -72,7 +72,8 @@ def test_batch_size_ranks_resuming_and_pickling_change_nothing(store):
     np.testing.assert_equal(joined(pickle.loads(pickle.dumps(loader_of(store)))), whole)
     ranks = joined(b for n in (0, 1) for b in loader_of(store, rank=n, world_size=2))
     assert sorted(map(bytes, ranks["image"])) == sorted(map(bytes, whole["image"]))
-    first, resumed = loader_of(store), loader_of(store, seed=5)
+    first = loader_of(store)
+    resumed = loader_of(store, seed=5)
     head = next(iter(first))
     resumed.load_state_dict(first.state_dict())
     np.testing.assert_equal(joined([head, *resumed]), whole)
@@ -86,7 +87,9 @@ def test_a_remote_store_gives_the_same(store, read_path):
 
 
 def test_a_batch_is_one_native_call(store, monkeypatch):
-    loader, calls, real = loader_of(store, batch_size=24), [], reader.augment
+    loader = loader_of(store, batch_size=24)
+    calls = []
+    real = reader.augment
     list(loader)
     monkeypatch.setattr(reader, "augment", lambda *arguments: calls.append(real(*arguments)))
     loader._threads = 1
@@ -99,7 +102,8 @@ def test_the_transform_comes_last_and_sees_the_matrix(store):
     def transform(sample):
         return sample | {"image": sample["image"] * 2, "scale": np.linalg.det(sample["matrix"])}
 
-    plain, doubled = joined(loader_of(store)), joined(loader_of(store, transform=transform))
+    plain = joined(loader_of(store))
+    doubled = joined(loader_of(store, transform=transform))
     np.testing.assert_array_equal(doubled["image"], 2 * plain["image"])
     np.testing.assert_array_equal(doubled["scale"], np.linalg.det(plain["matrix"]))
 
@@ -108,7 +112,8 @@ def test_the_torch_loaders_agree(store):
     torch = pytest.importorskip("torch")
     from chunkify.torch import PatchDataset, PatchLoader
 
-    windows, options = RandomWindows(24, seed=0), {"augment": EVERY_STEP, "normalize": "zscore"}
+    windows = RandomWindows(24, seed=0)
+    options = {"augment": EVERY_STEP, "normalize": "zscore"}
     expected = joined(Loader(store, windows, 4, seed=0, **options))
     stock = torch.utils.data.DataLoader(PatchDataset(store, windows, **options), 3, num_workers=2)
     for loader in (PatchLoader(store, windows, 4, seed=0, **options), stock):
@@ -224,7 +229,8 @@ def test_a_window_of_one_slice_stays_in_it(size, steps):
 def test_a_mask_blanks_the_chosen_channels_after_all_other_steps(outside, warp, read_path):
     label = np.array([0, 1, outside])[noise(9, 20, 21, high=4) - 1]
     files = {"image": npy("i.npy", noise(3, 9, 20, 21)), "label": npy("l.npy", label)}
-    store, steps = convert(**files, channel_axis=0), [warp, A.Noise(5), A.Gain(2, 3)]
+    store = convert(**files, channel_axis=0)
+    steps = [warp, A.Noise(5), A.Gain(2, 3)]
     plain = batch_of(store, steps, size=(7, 13, 25), label_fill=outside)
     mask = A.Mask(outside, channels=[0, 2], becomes=0)
     masked = batch_of(store, [*steps, mask], size=(7, 13, 25), label_fill=outside)
@@ -235,7 +241,8 @@ def test_a_mask_blanks_the_chosen_channels_after_all_other_steps(outside, warp, 
 
 
 def test_padding_that_is_filled_first_is_like_stored_zeros():
-    values, steps = noise(5, 6, dtype="f4"), [A.Gamma(0.5, 2), A.Blur(1, 2), A.Offset(3)]
+    values = noise(5, 6, dtype="f4")
+    steps = [A.Gamma(0.5, 2), A.Blur(1, 2), A.Offset(3)]
     small = convert(npy("small/a.npy", values), "small.zarr")
     padded = convert(npy("padded/a.npy", np.pad(values, [(0, 3), (0, 2)])), "padded.zarr")
     windows = chunkify.ListedWindows(["a"], [(0, 0)])

@@ -41,8 +41,10 @@ def random_steps(rng, ndim):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_any_warp_equals_scipy(seed, read_path):
-    rng, ndim = np.random.default_rng(seed), 1 + seed % 3
-    dtype, channels = DTYPES[seed // 2], int(rng.integers(1, 4))
+    rng = np.random.default_rng(seed)
+    ndim = 1 + seed % 3
+    dtype = DTYPES[seed // 2]
+    channels = int(rng.integers(1, 4))
     image = noise(channels, *SHAPES[ndim], dtype=dtype, seed=seed, high=120)
     if dtype.kind == "f":
         image[rng.random(image.shape) < 0.1] = rng.choice([np.nan, np.inf])
@@ -51,7 +53,8 @@ def test_any_warp_equals_scipy(seed, read_path):
     store = convert(
         image=npy("i.npy", image), label=npy("l.npy", label), patch=(8,) * ndim, channel_axis=0
     )
-    last, labels = bool(seed // 3 % 2), ("nearest", "linear")[seed // 6 % 2]
+    last = bool(seed // 3 % 2)
+    labels = ("nearest", "linear")[seed // 6 % 2]
     options = {"channels_last": last, "dtype": ("f4", "f8")[seed % 5 == 0], "valid": True}
     steps = A.Pipeline(random_steps(rng, ndim), labels)
     batch = batch_of(store, steps, size=size, image_fill=-5, label_fill=9, **options)
@@ -63,7 +66,8 @@ def test_any_warp_equals_scipy(seed, read_path):
         expected = np.stack([warping.linear(channel.astype(float), where, -5) for channel in image])
         np.testing.assert_allclose(found["image"][:, clear], expected[:, clear], atol=0.05)
         np.testing.assert_array_equal(found["valid"][0, clear], (expected >= 0).all(axis=0)[clear])
-        classes, leads = warping.nearest(label, where, 9), True
+        classes = warping.nearest(label, where, 9)
+        leads = True
         if labels == "linear":
             classes, leads = warping.heaviest(label, label > 0, where, 9)
         np.testing.assert_array_equal(found["label"][0, clear & leads], classes[clear & leads])
@@ -74,7 +78,8 @@ def test_any_warp_equals_scipy(seed, read_path):
 def test_flips_and_quarter_turns_are_exact(dtype, last, read_path):
     image = noise(2, 9, 40, 50) if dtype[0] == "i" else (noise(2, 9, 40, 50) / 7).astype(dtype)
     store = convert(npy("a.npy", image), patch=(8, 8, 8), channel_axis=0)
-    steps, size = [A.Flip(), A.Rot90(), A.Rot90((0, 2), p=0.3), A.Shift(4)], (6, 17, 32)
+    steps = [A.Flip(), A.Rot90(), A.Rot90((0, 2), p=0.3), A.Shift(4)]
+    size = (6, 17, 32)
     batch = batch_of(store, steps, 40, size, dtype=dtype, channels_last=last, image_fill=-1)
     padded = np.pad(image, [(0, 0)] + [(40, 40)] * 3, constant_values=-1).astype(dtype)
     for found, matrix in zip(batch["image"], batch["matrix"], strict=True):
@@ -94,7 +99,8 @@ def test_large_mirrored_batches_are_right():
 
 
 def test_nodata_masks_and_label_maps_get_no_weight(read_path):
-    image, label = noise(2, 40, 50, dtype="u2"), noise(40, 50, dtype="u1", high=4)
+    image = noise(2, 40, 50, dtype="u2")
+    label = noise(40, 50, dtype="u1", high=4)
     image[0, 10:20], label[:, 20:24] = 0, 255
     mask = np.full((40, 50), 255, "u1")
     mask[25:, 30:] = 0
@@ -109,7 +115,8 @@ def test_nodata_masks_and_label_maps_get_no_weight(read_path):
     planes[0, 10:20] = planes[2, 25:, 30:] = np.nan
     for row, matrix in enumerate(batch["matrix"]):
         where = warping.places(matrix, (32, 32))
-        clear, found = warping.is_clear(where), np.concatenate([batch["a"][row], batch["b"][row]])
+        clear = warping.is_clear(where)
+        found = np.concatenate([batch["a"][row], batch["b"][row]])
         expected = np.stack([warping.linear(plane, where, 7) for plane in planes])
         np.testing.assert_allclose(found[:, clear], expected[:, clear], atol=1e-3)
         classes, leads = warping.heaviest(np.where(label == 3, 1, label), label < 255, where, 1)
@@ -122,11 +129,13 @@ def test_single_voxels_in_wide_classes_are_kept(labels, shape):
     label = (np.indices(shape)[-1] > 45).astype("u1")
     label[np.random.default_rng(0).random(shape) < 1e-4] = 2
     store = convert(image=npy("i.npy", label), label=npy("l.npy", label), patch=(8,) * len(shape))
-    size, steps = tuple(n - 17 for n in shape), [A.Rotate(30, p=0.7), A.Zoom(0.8, 2), A.Flip()]
+    size = tuple(n - 17 for n in shape)
+    steps = [A.Rotate(30, p=0.7), A.Zoom(0.8, 2), A.Flip()]
     batch = batch_of(store, A.Pipeline(steps, labels), 6, size)
     for [found], matrix in zip(batch["label"], batch["matrix"], strict=True):
         where = warping.places(matrix, size)
-        classes, leads = warping.nearest(label, where, 0), True
+        classes = warping.nearest(label, where, 0)
+        leads = True
         if labels == "linear":
             classes, leads = warping.heaviest(label, label < 9, where, 0)
         assert (found == classes)[warping.is_clear(where) & leads].all()
@@ -250,7 +259,8 @@ def test_a_records_padding_stays_padding():
 
 
 def test_only_the_chunks_that_a_turned_window_touches_are_read(monkeypatch):
-    store, readers = convert(npy("a.npy", noise(200, 200)), patch=(4, 160), chunks=4), []
+    store = convert(npy("a.npy", noise(200, 200)), patch=(4, 160), chunks=4)
+    readers = []
     monkeypatch.setattr(reader.AugmentingReader, "close", lambda self: readers.append(self))
     [batch] = Loader(store, CenteredWindows(None), augment=[A.Rotate(60)], seed=3)
     where = warping.places(batch["matrix"][0], (4, 160)).reshape(2, -1)
@@ -277,7 +287,8 @@ def test_no_matrix_makes_a_warp_read_outside_its_box(guarded):
     store = convert(**pairs(1, (30, 40, 40))[1], patch=(5, 17, 19))
     steps = A.Pipeline([A.Rotate(30), A.Elastic(3, 8, p=0.5)], "linear")
     pipeline = Loader(store, RandomWindows(1), augment=steps, valid=True)._pipeline
-    batcher, rng = pipeline.batcher(Arrays()), np.random.default_rng(0)
+    batcher = pipeline.batcher(Arrays())
+    rng = np.random.default_rng(0)
     wild = [0, 0.5, 1, -1, 3.3, 39.5, 1e4, -3e9, 1e30, 1e300, np.inf, -np.inf, np.nan]
     for job in pipeline.jobs(batcher, np.arange(300), 0, 0, 1):
         samples = job.windows.augmented

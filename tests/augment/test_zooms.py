@@ -27,7 +27,8 @@ def generally(monkeypatch):
 @pytest.mark.parametrize("seed", range(24))
 @pytest.mark.parametrize("is_turned", [False, True])
 def test_zooms_and_turns_with_gaps_borders_and_many_classes(seed, is_turned):
-    rng, shape = np.random.default_rng(seed), SHAPES[1 + seed % 3]
+    rng = np.random.default_rng(seed)
+    shape = SHAPES[1 + seed % 3]
     image = noise(2, *shape, dtype="f4", seed=seed, high=120)
     label = blotches(shape, (3, 120, 255)[seed // 3 % 3], seed).astype("u1")
     if seed % 2:
@@ -35,10 +36,8 @@ def test_zooms_and_turns_with_gaps_borders_and_many_classes(seed, is_turned):
         label[blotches(shape, 5, seed + 2) == 0] = 255
     files = {"image": npy("i.npy", image), "label": npy("l.npy", label)}
     store = convert(**files, patch=(8,) * len(shape), channel_axis=0, nodata={"label": 255})
-    size, labels = (
-        tuple(int(rng.integers(1, n + 8)) for n in shape),
-        ("nearest", "linear")[seed > 7],
-    )
+    size = tuple(int(rng.integers(1, n + 8)) for n in shape)
+    labels = ("nearest", "linear")[seed > 7]
     steps = [A.Zoom(0.4, 2.5), A.Shift(12.5, p=0.5), A.Flip()]
     steps += [A.Rotate(50)] * (is_turned and len(shape) > 1)
     batch = batch_of(store, A.Pipeline(steps, labels), 4, size, image_fill=-5, label_fill=255)
@@ -47,7 +46,8 @@ def test_zooms_and_turns_with_gaps_borders_and_many_classes(seed, is_turned):
         clear = warping.is_clear(where)
         expected = np.stack([warping.linear(channel, where, -5) for channel in image])
         np.testing.assert_allclose(found[:, clear], expected[:, clear], atol=0.05)
-        expected, leads = warping.nearest(label, where, 255), True
+        expected = warping.nearest(label, where, 255)
+        leads = True
         if labels == "linear":
             expected, leads = warping.heaviest(label, label < 255, where, 255)
         np.testing.assert_array_equal(classes[clear & leads], expected[clear & leads])
@@ -56,7 +56,8 @@ def test_zooms_and_turns_with_gaps_borders_and_many_classes(seed, is_turned):
 @pytest.mark.parametrize("seed", range(12))
 def test_a_zoom_or_a_resized_crop_equals_the_general_warp(seed, monkeypatch):
     shape = SHAPES[2 + seed % 2]
-    image, label = noise(2, *shape, dtype="f4", seed=seed), blotches(shape, 100, seed)
+    image = noise(2, *shape, dtype="f4", seed=seed)
+    label = blotches(shape, 100, seed)
     if seed % 3 == 0:
         image[:, blotches(shape, 4, seed) == 0] = np.nan
     files = {"image": npy("i.npy", image), "label": npy("l.npy", label)}

@@ -25,7 +25,8 @@ def first(store, **options):
 
 @pytest.fixture
 def nnunet():
-    folder, label = "nnUNet_raw/Dataset001_A", noise(6, 8, 8, dtype="u1", high=6) - 1
+    folder = "nnUNet_raw/Dataset001_A"
+    label = noise(6, 8, 8, dtype="u1", high=6) - 1
     for n in range(4):
         for channel in range(2):
             volume(f"{folder}/imagesTr/a_{n}_{channel:04}.nii.gz", noise(6, 8, 8, seed=channel))
@@ -89,7 +90,8 @@ def test_folds_are_exactly_nnunets_splits_also_after_they_change(nnunet, splits)
 
 
 def test_a_decathlon_data_set_in_parts():
-    values, training = noise(5, 6, 7, 2), []
+    values = noise(5, 6, 7, 2)
+    training = []
     for name in ("BRATS_001", "BRATS_002"):
         training.append(
             {"image": f"./imagesTr/{name}.nii.gz", "label": f"./labelsTr/{name}.nii.gz"}

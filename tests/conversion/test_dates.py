@@ -164,7 +164,8 @@ def weather(count, seed=0, start="2020-01-01"):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_an_axis_of_dates_in_any_order_equals_xarray(seed):
-    random, data = np.random.default_rng(seed), weather(9, seed)
+    random = np.random.default_rng(seed)
+    data = weather(9, seed)
     saved = data.isel(time=random.permutation(9)).transpose(*random.permutation(list(data.dims)))
     saved = saved.rename(time="valid_time") if seed % 2 else saved
     chunks = [int(random.integers(1, n + 1)) for n in saved["t2m"].shape]
@@ -174,7 +175,8 @@ def test_an_axis_of_dates_in_any_order_equals_xarray(seed):
     elif seed % 3 == 1:
         saved.to_zarr(source := "w.zarr", consolidated=False, encoding={"t2m": {"chunks": chunks}})
     else:
-        source, options = saved.to_dataarray("band"), {}
+        source = saved.to_dataarray("band")
+        options = {}
     store = convert(image=source, time_axis="time", patch=(8, 8), **options)
     np.testing.assert_array_equal(only(store).times, data["time"])
     expected = data[names].to_dataarray().transpose("variable", "time", "lat", "lon")

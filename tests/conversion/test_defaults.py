@@ -181,7 +181,8 @@ def test_a_mask_that_is_shifted_off_its_image_is_refused(more):
 
 @pytest.mark.parametrize("stored", ["u2", "i2"])
 def test_monochrome1_is_inverted_as_itk_does_in_every_kind_of_file(stored):
-    body, tags = noise(3, 8, 8, dtype=stored), {"PhotometricInterpretation": "MONOCHROME1"}
+    body = noise(3, 8, 8, dtype=stored)
+    tags = {"PhotometricInterpretation": "MONOCHROME1"}
     dicoms.series("in/ordinary", body, range(3), **tags)
     dicoms.enhanced("in/enhanced/all.dcm", body, range(3), **tags)
     store = convert("in")

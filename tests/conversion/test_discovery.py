@@ -189,7 +189,8 @@ def test_a_store_that_cannot_fit_stops_at_once(monkeypatch):
     "patch", [(64,) * 3, (96,) * 3, (128,) * 3, (48, 192, 192), (1, 256, 256), (97,) * 3]
 )
 def test_the_planner_divides_the_patch(patch):
-    shape, fields = (270, 512, 512), ((np.dtype("i2"), 1, False), (np.dtype("u1"), 1, False))
+    shape = (270, 512, 512)
+    fields = ((np.dtype("i2"), 1, False), (np.dtype("u1"), 1, False))
     layout = plan_layout(LayoutRequest(shape, patch, fields, (0, 1, 2), (1, 1, 1)))
     for encoding in layout.encodings:
         assert patch[0] == 97 or not np.remainder(patch, encoding.chunks[1:]).any()

@@ -219,7 +219,8 @@ def test_overlapping_masks_are_refused_ranked_or_kept():
 
 @pytest.mark.parametrize("suffix", ["nrrd", "nii", "npy"])
 def test_a_label_saved_without_a_position_is_matched_by_shape(suffix):
-    label, path = noise(10, 12, 14, dtype="u1", high=5), f"label.{suffix}"
+    label = noise(10, 12, 14, dtype="u1", high=5)
+    path = f"label.{suffix}"
     volume("image.nrrd", noise(10, 12, 14), spacing=(1, 1, 1), origin=(2, 3, 4))
     if suffix == "nrrd":
         nrrd.write(path, label, index_order="C")
@@ -251,7 +252,8 @@ def test_class_masks_of_different_extents_all_load_and_export():
 
 
 def test_a_crop_holds_for_a_flipped_label_and_for_one_outside_it():
-    label, image = noise(8, 8, 8, dtype="u1", high=4), volume("a.nrrd", noise(8, 8, 8))
+    label = noise(8, 8, 8, dtype="u1", high=4)
+    image = volume("a.nrrd", noise(8, 8, 8))
     volume("flipped.nrrd", label, origin=(17, 20, 30), direction=np.diag([-1, 1, 1]))
     volume("small.nrrd", label[:2, :2, :2], origin=(16, 20, 30))
     labels = {"flipped": "flipped.nrrd", "small": "small.nrrd"}

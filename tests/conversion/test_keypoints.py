@@ -139,7 +139,8 @@ def test_points_follow_a_resize(resize, shape):
 )
 def test_points_follow_every_step(ndim, steps, error):
     points = np.array([[27, 30, 33], [31.5, 25, 29], [34, 35, 26.2]])[:, -ndim:]
-    image, options = npy("a.npy", spots((60,) * ndim, points, 1.5)), {"keypoint_coords": "index"}
+    image = npy("a.npy", spots((60,) * ndim, points, 1.5))
+    options = {"keypoint_coords": "index"}
     store = convert(image, keypoints=npy("k.npy", points), channel_axis=0, patch=44, **options)
     batch = batch_of(store, steps, 6, windows=chunkify.ListedWindows("a", [[8] * ndim] * 6))
     assert (batch["keypoints"].dtype, batch["keypoints"].shape) == ("f4", (6, 3, ndim))

@@ -43,7 +43,8 @@ def test_validity_equals_gdals(dtype, value, tag):
 
 @pytest.mark.parametrize("crs", [4326, 3832])
 def test_a_scene_across_the_antimeridian_stays_whole(crs):
-    ids, place = noise(200, 200, high=30), Affine(100, 0, 810_000, 0, -100, 8_150_000)
+    ids = noise(200, 200, high=30)
+    place = Affine(100, 0, 810_000, 0, -100, 8_150_000)
     options = {"label": tiff("a.tif", ids, place, "EPSG:32760", nodata=-1), "patch": 32}
     case = only(convert(crs=crs, **options))
     assert (case["label"][0] != -1).sum() == pytest.approx(ids.size, rel=0.1)
@@ -66,7 +67,8 @@ def test_a_scene_across_the_antimeridian_stays_whole(crs):
     ],
 )
 def test_a_global_layer_reaches_every_longitude(crs, place, west):
-    world, globe = noise(180, 360, high=30_000), Affine(1, 0, west, 0, -1, 90)
+    world = noise(180, 360, high=30_000)
+    globe = Affine(1, 0, west, 0, -1, 90)
     tiff("a.tif", noise(20, 20), place, f"EPSG:{crs}")
     tiff("b.tif", world, globe, "EPSG:4326")
     store = convert(image="{channel}.tif", align=True, categorical="b")
@@ -181,7 +183,8 @@ def test_a_target_is_physical_and_nan_where_it_is_unknown(read_path):
 
 
 def test_a_cloud_mask_counts_in_statistics_and_windows():
-    image, scene = noise(90, 90), np.full((30, 30), 4, "u1")
+    image = noise(90, 90)
+    scene = np.full((30, 30), 4, "u1")
     scene[:10], scene[20:, 20:] = 9, 3
     clear = (scene == 4).repeat(3, 0).repeat(3, 1)
     tiff("a.tif", np.where(clear, image, 30_000).astype("i2"))
@@ -246,10 +249,8 @@ def test_a_shared_label_gives_no_warning_and_counts_once():
 
 
 def test_a_geotiff_is_a_cog_with_its_palette_and_names():
-    classes, colours = (
-        noise(1100, 700, dtype="u1", high=3) * 10,
-        {10: (9, 8, 7, 255), 20: (1, 2, 3, 255)},
-    )
+    classes = noise(1100, 700, dtype="u1", high=3) * 10
+    colours = {10: (9, 8, 7, 255), 20: (1, 2, 3, 255)}
     tiff("a.tif", classes, edit=lambda file: file.write_colormap(1, colours))
     store = convert(label="a.tif", classes="oak & <ash>=10,bog=20", patch=64)
     chunkify.export(store, "out/b.tif")

@@ -24,7 +24,9 @@ from chunkify import SourceError, UsageError
 
 
 def scattered_tiles(seed, agree, nodata):
-    random, ground, paths = np.random.default_rng(seed), noise(2, 90, 110, seed=seed), []
+    random = np.random.default_rng(seed)
+    ground = noise(2, 90, 110, seed=seed)
+    paths = []
     for number in range(random.integers(2, 24)):
         top, left = random.integers(0, 70, 2)
         values = ground[:, top : top + random.integers(1, 30), left : left + random.integers(1, 40)]

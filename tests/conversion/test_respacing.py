@@ -12,9 +12,11 @@ DIRECTIONS = np.eye(3), np.diag([-1, 1, -1]), [[0, 1, 0], [0, 0, 1], [1, 0, 0]]
 
 @pytest.mark.parametrize("seed", range(36))
 def test_any_spacing_equals_scipy(seed):
-    rng, method = np.random.default_rng(seed), ("nearest", "linear", "cubic")[seed % 3]
+    rng = np.random.default_rng(seed)
+    method = ("nearest", "linear", "cubic")[seed % 3]
     dtype, has_gaps = ("f4", "i2", "u1")[seed // 3 % 3], seed // 9 % 2
-    shape, is_voted = tuple(rng.integers(5, 40, 3).tolist()), seed // 18
+    shape = tuple(rng.integers(5, 40, 3).tolist())
+    is_voted = seed // 18
     image = noise(*shape, dtype=dtype, seed=seed, high=200) + np.ones((), dtype)
     label = noise(*(n // 4 + 1 for n in shape), dtype="u1", seed=seed, high=12)
     label = label[np.ix_(*(np.arange(n) // 4 for n in shape))]
@@ -32,7 +34,8 @@ def test_any_spacing_equals_scipy(seed):
     case = only(store)
     matrix = np.linalg.inv(itk_affine(ReadImage("i.nrrd"))) @ case.affine
     where = warping.places(matrix, case.shape)
-    clear, real = warping.is_clear(where), np.where(image == 0, np.nan, image.astype(float))
+    clear = warping.is_clear(where)
+    real = np.where(image == 0, np.nan, image.astype(float))
     if method == "nearest":
         expected = warping.nearest(image, where, 0)
     elif method == "linear" or has_gaps:
@@ -42,7 +45,8 @@ def test_any_spacing_equals_scipy(seed):
         expected = expected.clip(0, 255) if dtype == "u1" else expected
     tolerance = 2e-3 if dtype == "f4" else 0.502
     np.testing.assert_allclose(case["image"][0][clear], expected[clear], atol=tolerance)
-    expected, leads = warping.nearest(label, where, 99), True
+    expected = warping.nearest(label, where, 99)
+    leads = True
     if is_voted:
         expected, leads = warping.heaviest(label, label != 99, where, 99)
     found = case["label"][0]

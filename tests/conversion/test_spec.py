@@ -95,7 +95,8 @@ def test_the_interpolation_never_changes_what_is_valid(kind, spacing):
     if kind == "volume":
         files = {"a": volume("a.nrrd", wide), "b": volume("b.nrrd", narrow)}
     else:
-        files, spacing = {"a": tiff("a.tif", wide[0]), "b": tiff("b.tif", narrow[0])}, spacing * 10
+        files = {"a": tiff("a.tif", wide[0]), "b": tiff("b.tif", narrow[0])}
+        spacing = spacing * 10
     found = []
     for method in ("linear", "nearest", "cubic", "area"):
         options = {"nodata": -1, "align": True, "spacing": spacing, "interpolation": method}
@@ -117,7 +118,9 @@ def converted(line):
 
 
 def test_repeated_masks_tables_and_nodata_add_up():
-    image, clear, area = flat(100), flat(1, "u1"), flat(1, "u1")
+    image = flat(100)
+    clear = flat(1, "u1")
+    area = flat(1, "u1")
     image[-1], image[-2], clear[:4], area[:, :6] = 1, 2, 0, 0
     for name, values in {"a": image, "clear": clear, "area": area}.items():
         tiff(f"{name}.tif", values)

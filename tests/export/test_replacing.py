@@ -101,7 +101,8 @@ def test_a_full_disk_leaves_the_earlier_file(suffix):
     clear = tiff("clear.tif", (values > 9).astype("u1"))
     store = convert(image=tiff("a.tif", values), mask=clear, patch=64)
     [path] = chunkify.export(store, f"out/a.{suffix}")
-    before, size = files_of("out"), path.stat().st_size
+    before = files_of("out")
+    size = path.stat().st_size
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     for room in (100, *range(size - 5000, 0, -size // 12)):
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))

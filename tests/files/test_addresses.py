@@ -54,7 +54,10 @@ def test_a_url_is_sent_as_it_is_spelt(given):
         if request.path == "/hub.npy":
             return request.answer(302, headers={"Location": f"/%61.npy{query}"})
         asked.append(request.path)
-        request.send_file() if request.path.endswith(query) else request.answer(403)
+        if request.path.endswith(query):
+            request.send_file()
+        else:
+            request.answer(403)
 
     with network.scripted(check) as url:
         Path("m.csv").write_text(f"image\n{url}/%61.npy{query}")
@@ -105,7 +108,10 @@ def test_no_command_or_traceback_shows_a_secret(form, status):
     convert(npy("a.npy", noise(20, 20)))
 
     def answer(request):
-        request.send_file() if status == 200 else request.answer(status)
+        if status == 200:
+            request.send_file()
+        else:
+            request.answer(status)
 
     with network.scripted(answer) as url:
         store, source = (

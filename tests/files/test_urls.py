@@ -54,7 +54,12 @@ def publish(request):
     """A function that makes the folder `d` available elsewhere, and says where."""
     if request.param == "s3":
         url = request.getfixturevalue("s3").url.removesuffix(".zarr")
-        return lambda: upload("d", url) and url
+
+        def uploaded():
+            upload("d", url)
+            return url
+
+        return uploaded
     if request.param == "zip":
         return lambda: zipped("d")
     url = request.getfixturevalue("web").url
@@ -175,7 +180,8 @@ def write_chips(count=34):
 
 def test_the_chips_job_by_manifest_and_by_pattern_and_its_updates(publish):
     options = write_chips()
-    local, url = convert(output="local.zarr", manifest="d/train.csv", **options), publish()
+    local = convert(output="local.zarr", manifest="d/train.csv", **options)
+    url = publish()
     assert_equal_stores(convert(manifest=f"{url}/train.csv", **options), local)
     before = files_of("s.zarr")
     convert(manifest=f"{url}/train.csv", **options)
@@ -188,10 +194,8 @@ def test_the_chips_job_by_manifest_and_by_pattern_and_its_updates(publish):
         )
 
     assert_equal_stores(by_pattern(url, "p.zarr"), by_pattern("d", "q.zarr"))
-    size, values = (
-        os.path.getsize("d/5/B03.tif"),
-        only(convert("d/5/B03.tif", "t.zarr"))["image"][0],
-    )
+    size = os.path.getsize("d/5/B03.tif")
+    values = only(convert("d/5/B03.tif", "t.zarr"))["image"][0]
     for seed in range(100):  # Another file of the same size.
         tiff("d/5/B03.tif", changed := noise(16, 16, seed=1000 + seed, high=5), compress="deflate")
         if os.path.getsize("d/5/B03.tif") == size:
@@ -219,7 +223,8 @@ def test_a_flipped_bit_in_an_archive_is_noticed():
 
 
 def test_only_the_needed_ranges_of_a_cog_are_asked_for(web):
-    array, lengths = noise(2048, 2048), []
+    array = noise(2048, 2048)
+    lengths = []
     tiff("a.tif", array, driver="COG", blocksize=256)
 
     def count(request):
@@ -307,7 +312,8 @@ def test_secrets_are_used_but_never_stored_or_shown(way):
         run("--part", "1/2")
         run()
         assert chunkify.open("s.zarr")["g"]["image"].nodata == (3,)  # From its sidecar.
-        before, secret[0] = files_of("s.zarr"), "SECRET2"
+        before = files_of("s.zarr")
+        secret[0] = "SECRET2"
         run()
     assert files_of("s.zarr") == before
 
@@ -332,8 +338,10 @@ def test_files_that_differ_only_in_their_query_stay_apart():
 def test_presigned_urls_with_parts_and_on_dask(s3):
     import distributed
 
-    options, url = write_chips(4), s3.url.removesuffix(".zarr")
-    files, names = upload("d", url), ("B02", "B03", "label")
+    options = write_chips(4)
+    url = s3.url.removesuffix(".zarr")
+    files = upload("d", url)
+    names = ("B02", "B03", "label")
     rows = [
         [f"c{n}", *(files.url(f"{url}/{n}/{name}.tif") for name in names), str(n % 2)]
         for n in range(4)
@@ -356,14 +364,16 @@ def test_a_data_set_and_keypoints_by_url(publish):
     Path("d/dataset.json").write_text(json.dumps(described))
     npy("d/c0.npy", np.ones((1, 3)))
     npy("d/c1.npy", np.full((1, 3), 2))
-    url, options = publish(), {"keypoint_coords": "index"}
+    url = publish()
+    options = {"keypoint_coords": "index"}
     store = convert(f"{url}/dataset.json", keypoints=f"{url}/{{case}}.npy", **options)
     assert_equal_stores(store, convert("d/dataset.json", "local.zarr"))
     assert store["c1"].keypoints.tolist() == [[2, 2, 2]]
 
 
 def test_an_ome_tiff_in_several_files(publish):
-    array, uuids = noise(2, 20, 24, dtype="u2"), ["urn:uuid:1", "urn:uuid:2"]
+    array = noise(2, 20, 24, dtype="u2")
+    uuids = ["urn:uuid:1", "urn:uuid:2"]
     planes = "".join(
         f'<TiffData FirstZ="{z}" IFD="0" PlaneCount="1"><UUID FileName="{z}.ome.tif">{urn}</UUID>'
         "</TiffData>"

@@ -18,7 +18,8 @@ def volume_grid(image):
 @pytest.mark.parametrize("code", ["LPS", "RAS", "PIR", "SLA"])
 def test_reorienting_equals_simpleitks(code):
     image = itk_image(noise(3, 4, 5))
-    found, expected = volume_grid(image).reorient(code), volume_grid(sitk.DICOMOrient(image, code))
+    found = volume_grid(image).reorient(code)
+    expected = volume_grid(sitk.DICOMOrient(image, code))
     assert (found.shape, found.orientation) == (expected.shape, code)
     np.testing.assert_allclose(found.affine, expected.affine)
     assert grids.placement(volume_grid(image), found) is not None
@@ -60,7 +61,8 @@ def test_a_slab_is_contiguous_in_the_files_order(voxels, order, slab):
 
 
 def test_box_sums_equal_slicing():
-    counts, ends = noise(4, 5), list(itertools.product(range(5), range(6)))
+    counts = noise(4, 5)
+    ends = list(itertools.product(range(5), range(6)))
     found = boxes.box_sums(boxes.running_sums(counts), np.array(ends) // 2, np.array(ends))
     assert found.tolist() == [counts[y // 2 : y, x // 2 : x].sum() for y, x in ends]
 

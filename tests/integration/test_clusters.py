@@ -49,7 +49,8 @@ def test_parts_share_one_raster_and_give_the_same_bytes(raster):
 
 @pytest.fixture
 def headers_read(monkeypatch):
-    paths, real = [], headers.read_header
+    paths = []
+    real = headers.read_header
 
     def read_header(spec, field, path, arrays):
         paths.append(Path(path).name)
@@ -148,7 +149,9 @@ def test_defaults_respect_affinity_cgroups_and_slurm(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("memory", "most"), [("100MB", 1), ("150MB", 2)])
 def test_tasks_start_no_faster_than_memory_allows(memory, most, monkeypatch):
-    active, seen, real = [], [], execution.run_task
+    active = []
+    seen = []
+    real = execution.run_task
 
     def watched(*arguments):
         active.append(1)
@@ -175,7 +178,8 @@ def test_a_killed_workers_task_is_run_again(raster):
         scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
     )
     with cluster, distributed.Client(cluster) as client:
-        victim, killed = next(iter(client.run(os.getpid).values())), []
+        victim = next(iter(client.run(os.getpid).values()))
+        killed = []
 
         def kill():
             while not any(Path("s.zarr/_chunkify/scratch").glob("*")) or not any(

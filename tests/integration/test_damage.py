@@ -34,7 +34,8 @@ DAMAGE = {
 def test_damage_is_named_found_and_repaired(read_path, damage, already_read):
     arrays, patterns = pairs(2)
     store = convert(shards=(8, 24, 24), **patterns)
-    clean, (other, _, path, _) = files_of("s.zarr"), shards_of()
+    clean = files_of("s.zarr")
+    (other, _, path, _) = shards_of()
     if already_read:
         store["c1"]["image"][...]
     DAMAGE[damage](path, other)
@@ -69,7 +70,8 @@ def test_other_files_are_repaired_too(pattern, damage):
 
 
 def test_a_lost_root_loses_no_case_and_a_lost_index_no_file():
-    arrays, patterns = pairs(1)[0], pairs(2)[1]
+    arrays = pairs(1)[0]
+    patterns = pairs(2)[1]
     convert(**patterns)
     pairs(3)
     os.remove("images/c0.nrrd")
@@ -125,14 +127,17 @@ def test_verify_finds_a_source_that_changed_in_secret():
 
 @pytest.mark.parametrize("codec", ["fast", "small"])
 def test_fuzzed_shards_give_an_error_or_the_right_values(read_path, codec):
-    array, rng = noise(32, 48, high=9), np.random.default_rng(0)
+    array = noise(32, 48, high=9)
+    rng = np.random.default_rng(0)
     array[:16, :16] = 3
     convert(npy("a.npy", array), chunks=16, codec=codec)
     [path] = shards_of()
-    original, errors = path.read_bytes(), 0
+    original = path.read_bytes()
+    errors = 0
     entries = np.frombuffer(original[-100:-4], "<u8").reshape(6, 2).tolist()
     for trial in range(450):
-        data, forged = bytearray(original), trial % 3
+        data = bytearray(original)
+        forged = trial % 3
         start, length = [(0, len(data) + 4), entries[rng.integers(5) + 1], (len(data) - 100, 100)][
             forged
         ]

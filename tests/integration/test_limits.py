@@ -151,10 +151,14 @@ def test_a_reader_of_a_pruned_store_is_told_to_open_it_again(option, has_read):
 
 def count_calls(monkeypatch, owner, name):
     """A list that gets the arguments of each call."""
-    calls, function = [], getattr(owner, name)
-    monkeypatch.setattr(
-        owner, name, lambda *given, **more: calls.append(given) or function(*given, **more)
-    )
+    calls = []
+    function = getattr(owner, name)
+
+    def counted(*given, **more):
+        calls.append(given)
+        return function(*given, **more)
+
+    monkeypatch.setattr(owner, name, counted)
     return calls
 
 

@@ -229,7 +229,8 @@ def test_a_setting_that_an_old_store_lacks_is_its_default():
 
 @pytest.mark.parametrize("name", ["v[1]", "v*", "v?"])
 def test_a_remote_path_is_no_glob(name, tmp_path):
-    folder, files = f"memory://{tmp_path.name}", fsspec.filesystem("memory")
+    folder = f"memory://{tmp_path.name}"
+    files = fsspec.filesystem("memory")
     convert(save("a.npy", 7), f"{folder}/v1.zarr")
     before = files.find(f"{folder}/v1.zarr")
     for overwrite in (False, True):

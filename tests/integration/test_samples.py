@@ -39,7 +39,8 @@ def test_every_volume(samples):
     paths = listed(samples / "volumes")
     assert len(paths) > 25
     for path in paths:
-        case, (values, affine) = only(convert(path, patch=32, overwrite=True)), reference(path)
+        case = only(convert(path, patch=32, overwrite=True))
+        (values, affine) = reference(path)
         np.testing.assert_array_equal(
             case["image"][...], values.reshape(-1, *case.shape), err_msg=str(path)
         )
@@ -57,7 +58,8 @@ def test_every_raster(samples):
                 (33000, 34500) if file.height > 9000 else (0, file.height)
             )  # The largest in part.
             store = convert(path, patch=64, crop="{}:{},:".format(*rows), overwrite=True)
-            case, window = only(store), (rows, (0, file.width))
+            case = only(store)
+            window = (rows, (0, file.width))
             values = file.read(window=window)
             if file.colorinterp[0].name == "palette" and file.transform.is_identity:
                 shown = np.asarray(Image.open(path).convert("RGB")).transpose(2, 0, 1)
@@ -104,10 +106,8 @@ def test_overlapping_slicer_layers(samples):
     }
     with pytest.raises(chunkify.SourceError, match="overlap="):
         convert(**options)
-    field, (layers, header) = (
-        only(convert(**options, overlap="channels"))["label"],
-        nrrd.read(str(options["label"])),
-    )
+    field = only(convert(**options, overlap="channels"))["label"]
+    (layers, header) = nrrd.read(str(options["label"]))
     assert len(field.channels) == 8
     for n in range(8):
         layer, value = int(header[f"Segment{n}_Layer"]), int(header[f"Segment{n}_LabelValue"])
@@ -129,10 +129,8 @@ def test_sentinel_bands_of_three_resolutions(samples):
         for name, found in zip(
             (*case["image"].channels, "SCL"), (*case["image"][...], case["label"][0]), strict=True
         ):
-            expected, method = (
-                np.zeros_like(found),
-                Resampling.nearest if name == "SCL" else Resampling.bilinear,
-            )
+            expected = np.zeros_like(found)
+            method = Resampling.nearest if name == "SCL" else Resampling.bilinear
             with rasterio.open(folder / f"{name}.tif") as file:
                 reproject(
                     rasterio.band(file, 1),

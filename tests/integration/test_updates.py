@@ -58,7 +58,9 @@ def interrupted(step, how, options):
 
             return call
 
-        os.fsync, os.replace, os.unlink = faulty(os.fsync), faulty(os.replace), faulty(os.unlink)
+        os.fsync = faulty(os.fsync)
+        os.replace = faulty(os.replace)
+        os.unlink = faulty(os.unlink)
         ShardWriter._append = faulty(ShardWriter._append)
         status = 3
         try:
@@ -91,7 +93,8 @@ def test_a_fault_at_any_step_is_mended_by_the_same_command(how, run):
         before = values(convert(**options))
         shutil.copytree("s.zarr", "start")
         volume("images/c0.nrrd", noise(8, 10, 10, seed=9))
-    after, clean = values(convert(**options)), files_of("s.zarr")
+    after = values(convert(**options))
+    clean = files_of("s.zarr")
     for step in itertools.count():
         shutil.rmtree("s.zarr")
         if before:
@@ -118,7 +121,10 @@ def test_a_fault_at_any_step_is_mended_by_the_same_command(how, run):
 
 @posix_only
 def test_every_file_is_synced_before_the_root_names_it(monkeypatch):
-    synced, unsynced, fsync, replace = set(), set(), os.fsync, os.replace
+    synced = set()
+    unsynced = set()
+    fsync = os.fsync
+    replace = os.replace
 
     def record_sync(file):
         synced.add(os.fstat(file).st_ino)
@@ -140,7 +146,8 @@ def test_every_file_is_synced_before_the_root_names_it(monkeypatch):
 @posix_only
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGKILL"])
 def test_a_signal_leaves_a_store_that_says_how_to_finish_it(name):
-    array, stop = noise(1500, 64), signal.Signals[name]
+    array = noise(1500, 64)
+    stop = signal.Signals[name]
     npy("it's a.npy", array)
     command = [
         sys.executable,
@@ -177,8 +184,10 @@ def test_a_signal_leaves_a_store_that_says_how_to_finish_it(name):
 def test_a_rerun_converts_only_what_changed_and_readers_keep_their_revision():
     for name in "abc":
         tiff(f"d/{name}.tif", noise(9, 9, seed=ord(name)))
-    first, marks = convert("d"), inodes()
-    old, pickled = values(first), pickle.dumps(first)
+    first = convert("d")
+    marks = inodes()
+    old = values(first)
+    pickled = pickle.dumps(first)
     convert("d")
     assert inodes() == marks
     tiff("d/a.tif", noise(9, 9, seed=1))
@@ -213,11 +222,13 @@ def test_moving_the_store_with_its_sources_converts_nothing():
 def test_sources_on_another_drive():
     folder = Path(os.environ["CHUNKIFY_OTHER_DRIVE"])
     assert folder.drive != Path.cwd().drive
-    image, label = noise(9, 9), noise(9, 9, dtype="u1", high=3)
+    image = noise(9, 9)
+    label = noise(9, 9, dtype="u1", high=3)
     tiff(folder / "a_image.tif", image)
     tiff(folder / "a_label.tif", label)
     patterns = {role: str(folder / f"{{case}}_{role}.tif") for role in ("image", "label")}
-    case, marks = convert(**patterns)["a"], inodes()
+    case = convert(**patterns)["a"]
+    marks = inodes()
     np.testing.assert_array_equal([case["image"][0], case["label"][0]], [image, label])
     convert(**patterns)
     assert (inodes(), cli("verify", "s.zarr", "--sources").exit_code) == (marks, 0)
@@ -229,7 +240,9 @@ def test_a_killed_run_holds_no_lock():
     convert(npy("a.npy", noise(9, 9)))
     holding = (
         "from chunkify.store.storage import local, lock\n"
-        "with lock.exclusive(local.LocalStorage('s.zarr')): print(flush=True), input()"
+        "with lock.exclusive(local.LocalStorage('s.zarr')):\n"
+        "    print(flush=True)\n"
+        "    input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([sys.executable, "-c", holding], **pipes) as holder:
@@ -285,7 +298,8 @@ def test_many_small_cases_are_stacked_and_more_can_be_added():
     store = add([3, *range(40, 80)])
     assert (len(store), len(shards_of()), len(files_of("s.zarr")) < 25) == (80, 2, True)
     for n in (0, 3, 39, 79):
-        case, image = store[str(n)], noise(2, 8, 8, seed=n)
+        case = store[str(n)]
+        image = noise(2, 8, 8, seed=n)
         np.testing.assert_array_equal(case["image"][...], image)
         np.testing.assert_allclose(case["image"].stats.mean, image.mean(axis=(1, 2)))
         assert case.transform.c == 100 * n

@@ -76,13 +76,15 @@ def labelled(nodata=None, **labels):
 
 
 def test_nodata_is_not_merged_into_a_class():
-    store, numbers = labelled(0, label=[0, 10, 20, 20]), {10: 0, 20: 1}
+    store = labelled(0, label=[0, 10, 20, 20])
+    numbers = {10: 0, 20: 1}
     for options in ({"label_map": numbers}, {"label_map": numbers | {0: 255}}):
         assert first(store, **options)["label"][0, 0, 0, :3].tolist() == [255, 0, 1]
 
 
 def test_nor_is_padding():
-    store, numbers = labelled(label=[10, 20]), {10: 0, 20: 1}
+    store = labelled(label=[10, 20])
+    numbers = {10: 0, 20: 1}
     label = first(store, GridWindows(size=12), label_map=numbers)["label"]
     assert np.count_nonzero(label == 255) == label.size - np.prod(next(iter(store.values())).shape)
 
@@ -176,7 +178,9 @@ class Jitter:
         return {"drawn": self.random.random()}
 
 
-GENERATOR, STRENGTH, CALLS = random.Random(), 1.0, 0
+GENERATOR = random.Random()
+STRENGTH = 1.0
+CALLS = 0
 
 
 def helper():
@@ -214,8 +218,14 @@ def test_a_transform_reads_and_writes_the_modules_own_globals(store, monkeypatch
 
 
 def test_reading_ahead_is_bounded_in_bytes(store, monkeypatch):
-    started, real = [], Batcher.start
-    monkeypatch.setattr(Batcher, "start", lambda *a: (started.append(1), real(*a))[1])
+    started = []
+    real = Batcher.start
+
+    def counting_start(*arguments):
+        started.append(1)
+        return real(*arguments)
+
+    monkeypatch.setattr(Batcher, "start", counting_start)
     monkeypatch.setattr(prefetch, "PREFETCH_BYTES", 3 * 4 * 8 * 8 * 4)
     first(store, RandomWindows(4000), 4, threads=64, transform=dict)
     assert len(started) == 3 + 1

@@ -55,12 +55,15 @@ def test_balance_makes_each_value_equally_likely(patients):
 
 
 def test_each_field_has_its_own_normaliser():
-    ct, pet, label = noise(8, 8), noise(8, 8, seed=1) * 3, noise(8, 8, high=3) - 1
+    ct = noise(8, 8)
+    pet = noise(8, 8, seed=1) * 3
+    label = noise(8, 8, high=3) - 1
     store = convert(
         image={"ct": npy("a.npy", ct), "pet": npy("b.npy", pet)}, label=npy("c.npy", label)
     )
     loader = Loader(store, GridWindows(), normalize={"ct": "ct", "pet": "case"})
-    [batch], [alone] = loader, Loader(store, GridWindows(), normalize="ct")
+    [batch] = loader
+    [alone] = Loader(store, GridWindows(), normalize="ct")
     np.testing.assert_array_equal(batch["ct"], alone["ct"])
     np.testing.assert_allclose(batch["pet"][0, 0], (pet - pet.mean()) / pet.std(), atol=1e-5)
     loader.normalize.save("n.json")
@@ -73,7 +76,8 @@ def test_each_field_has_its_own_normaliser():
 
 def test_zeros_stay_zero(read_path):
     values = noise(8, 8) * (np.arange(8) > 2)
-    store, inside = convert(npy("a.npy", values)), values[values != 0]
+    store = convert(npy("a.npy", values))
+    inside = values[values != 0]
     Normalize.fit(store, "case", nonzero=True, keep_zero=True).save("n.json")
     norm = Normalize.load("n.json")
     [batch] = Loader(store, GridWindows(), normalize=norm, valid=True)
@@ -90,7 +94,8 @@ def test_zeros_stay_zero(read_path):
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("transform", [None, dict])
 def test_regions_and_slices_as_channels(last, transform):
-    image, label = noise(2, 9, 10, 11), noise(9, 10, 11, dtype="u1", high=5)
+    image = noise(2, 9, 10, 11)
+    label = noise(9, 10, 11, dtype="u1", high=5)
     store = convert(
         image=npy("a.npy", image), label=npy("b.npy", label), channel_axis=0, classes="core=4"
     )

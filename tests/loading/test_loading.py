@@ -53,13 +53,15 @@ def test_normalisations_equal_numpy(store):
 
 
 def test_ct_clips_to_the_foreground():
-    rng, label = np.random.default_rng(0), np.zeros((64, 128, 128), "u1")
+    rng = np.random.default_rng(0)
+    label = np.zeros((64, 128, 128), "u1")
     label[10:40, 30:90, 30:90] = 1
     image = np.where(label, rng.normal(100, 20, label.shape), -1000).astype("i2")
     store = convert(
         image=npy("i.npy", image), label=npy("l.npy", label), patch=32, shards=(32, 128, 128)
     )
-    fitted, inside = Normalize.fit(store, "ct"), image[label > 0]
+    fitted = Normalize.fit(store, "ct")
+    inside = image[label > 0]
     np.testing.assert_allclose(np.ravel(fitted.clip), np.percentile(inside, [0.5, 99.5]), atol=5)
     np.testing.assert_allclose(
         [fitted.mean[0], fitted.std[0]], [inside.mean(), inside.std()], atol=1
@@ -160,10 +162,8 @@ def test_order_is_free_of_threads_and_each_window_comes_once(store):
     assert first == second != ordered
     assert sorted(first) == sorted(set(ordered)) == sorted(later := windows_of(runs[0]))
     assert later != first
-    unseeded, fixed = (
-        Loader(store, RandomWindows(9), 3),
-        Loader(store, RandomWindows(9, fixed=True), 3),
-    )
+    unseeded = Loader(store, RandomWindows(9), 3)
+    fixed = Loader(store, RandomWindows(9, fixed=True), 3)
     assert windows_of(unseeded) != windows_of(unseeded)
     assert windows_of(fixed) == windows_of(fixed) == windows_of(pickle.loads(pickle.dumps(fixed)))
 
@@ -197,7 +197,8 @@ def test_state_resumes_exactly(store, done):
     iterator = iter(loader)
     assert len(list(itertools.islice(iterator, done))) == done
     state = pickle.loads(pickle.dumps(loader.state_dict()))
-    rest, following = windows_of(iterator), windows_of(loader)
+    rest = windows_of(iterator)
+    following = windows_of(loader)
     resumed = make(threads=1)
     resumed.load_state_dict(state)
     resumed.set_epoch(1)
@@ -237,7 +238,8 @@ def test_a_view_of_a_batch_stays_valid(store):
 
 
 def test_memory_is_flat_over_a_million_samples():
-    store, marks = convert(npy("a.npy", noise(1000, 1000)), patch=16), []
+    store = convert(npy("a.npy", noise(1000, 1000)), patch=16)
+    marks = []
     for done, _ in enumerate(Loader(store, CenteredWindows(size=2), 500, shuffle=True)):
         if done == 64:
             tracemalloc.start()
@@ -258,7 +260,8 @@ def test_large_batches_are_shared_among_threads(store, monkeypatch):
         sample["image"][0, 0] = 0
         return sample
 
-    seen, all_three = set(), threading.Barrier(3)
+    seen = set()
+    all_three = threading.Barrier(3)
 
     expected = next(iter(Loader(store, RandomWindows(7, seed=0), 7)))["image"]
     expected[:, 0, 0] = 0

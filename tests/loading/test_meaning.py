@@ -55,7 +55,8 @@ def scene(path, value, offset):
 
 
 def test_cases_of_different_offsets_are_never_mixed_raw():
-    old, new = scene("in/old.tif", 2000, 0), scene("in/new.tif", 3000, -0.1)
+    old = scene("in/old.tif", 2000, 0)
+    new = scene("in/new.tif", 3000, -0.1)
     np.testing.assert_allclose(whole_batch(convert("in"))["image"], 0.2, rtol=1e-6)
     with pytest.raises(UsageError, match="differ in scale"):
         whole_batch(chunkify.open("s.zarr"), dtype="u2")

@@ -69,10 +69,8 @@ def test_present_follows_swap(overlap):
 @pytest.mark.parametrize("augment", [None, [A.Flip(-1, swap=[(1, 2)])]])
 def test_a_target_from_a_label_is_the_class_at_the_centre(augment, label_map):
     store = convert(image={"a": noise(9, 9)}, label={"a": sides(9, 9)}, patch=5)
-    windows, options = (
-        chunkify.PointWindows.from_label(),
-        {"augment": augment, "label_map": label_map},
-    )
+    windows = chunkify.PointWindows.from_label()
+    options = {"augment": augment, "label_map": label_map}
     batch = first(store, windows, 81, **options)
     np.testing.assert_array_equal(batch["target"], batch["label"][:, 0, 2, 2])
     alone = first(store, windows, 81, fields="image", **options)

@@ -38,7 +38,8 @@ def expected_window(sample, series, size=(12, 20)):
 
 @pytest.mark.parametrize(("pick", "count"), list(itertools.product(PICKS, (1, 4))))
 def test_each_date_has_its_own_values_mask_and_offset(pick, count, read_path):
-    truth, is_last = cloudy_series(), count == 4 and pick in ("even", "random")
+    truth = cloudy_series()
+    is_last = count == 4 and pick in ("even", "random")
     store = convert(**FILES, patch=16)
     for sample in samples(store, Times(count, pick), image_fill=-7, channels_last=is_last):
         series = truth[sample["case"]]
@@ -83,7 +84,8 @@ def test_random_dates_are_equally_likely():
 @pytest.mark.parametrize("share", [0.7, 1.0])
 def test_min_valid_holds_on_each_date(pick, share):
     truth = cloudy_series()
-    store, times = convert(**FILES, patch=16), Times(3, pick)
+    store = convert(**FILES, patch=16)
+    times = Times(3, pick)
     drawn = chunkify.RandomWindows(60, size=(12, 20), min_valid=share, seed=0)
     grid = chunkify.GridWindows(size=(12, 20), min_valid=share)
     for sample in itertools.chain(samples(store, times, drawn), samples(store, times, grid)):
@@ -105,10 +107,12 @@ def test_min_valid_holds_on_each_date(pick, share):
 )
 def test_all_dates_share_one_warp(steps, is_last, read_path):
     truth = cloudy_series()
-    store, windows = convert(**FILES, patch=16), chunkify.RandomWindows(12, size=14, seed=2)
+    store = convert(**FILES, patch=16)
+    windows = chunkify.RandomWindows(12, size=14, seed=2)
     options = {"augment": steps, "image_fill": -7, "channels_last": is_last}
     for sample in samples(store, Times(3), windows, **options):
-        series, where = truth[sample["case"]], warping.places(sample["matrix"], (14, 14))
+        series = truth[sample["case"]]
+        where = warping.places(sample["matrix"], (14, 14))
         image, valid = (
             np.moveaxis(sample[k], -1, 0) if is_last else sample[k] for k in ("image", "valid")
         )
@@ -124,7 +128,8 @@ def test_all_dates_share_one_warp(steps, is_last, read_path):
 
 def test_a_band_gets_one_gain_at_all_dates_and_noise_of_its_own():
     cloudy_series(counts=(4,), offsets=(0,))
-    store, times = convert(**FILES, patch=16), Times(4)
+    store = convert(**FILES, patch=16)
+    times = Times(4)
     plain, brighter, noisy = (
         next(samples(store, times, augment=steps, image_fill=np.nan))["image"]
         for steps in (None, [A.Gain(0.5, 2, per_channel=True)], [A.Noise(5)])
@@ -176,7 +181,8 @@ def test_a_forecast_has_its_target_some_dates_after_the_last():
 
 def test_seeds_ranks_and_resuming_give_the_same_dates():
     cloudy_series()
-    store, windows = convert(**FILES, patch=16), chunkify.RandomWindows(24)
+    store = convert(**FILES, patch=16)
+    windows = chunkify.RandomWindows(24)
 
     def loader(times=None, **options):
         return chunkify.Loader(store, windows, 2, seed=3, times=times or Times(3), **options)
@@ -187,7 +193,8 @@ def test_seeds_ranks_and_resuming_give_the_same_dates():
     whole = drawn(loader(threads=1))
     assert drawn(pickle.loads(pickle.dumps(loader(threads=2)))) == whole
     assert drawn(loader(rank=1, world_size=2)) == whole[1::2]
-    first, rest = loader(), loader()
+    first = loader()
+    rest = loader()
     list(itertools.islice(first, 5))
     rest.load_state_dict(first.state_dict())
     assert drawn(rest) == whole[10:]
@@ -203,7 +210,8 @@ def test_torch_gets_dates_too():
     from chunkify.torch import PatchDataset, PatchLoader
 
     cloudy_series()
-    store, windows = convert(**FILES, patch=16), chunkify.RandomWindows(4, seed=0)
+    store = convert(**FILES, patch=16)
+    windows = chunkify.RandomWindows(4, seed=0)
     [batch] = PatchLoader(store, windows, 4, times=Times(3))
     sample = PatchDataset(store, windows, times=Times(3))[2]
     assert (batch["image"].shape, batch["time"].dtype) == ((4, 2, 3, 16, 16), torch.int64)

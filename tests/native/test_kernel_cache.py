@@ -10,7 +10,8 @@ TYPES = ("i1", "u1", "i2", "u2", "i4", "u4", "f4", "f8")
 MEAN = """
 import sys, numpy as np
 from chunkify.store.kernel import moments
-print("ready", flush=True), sys.stdin.read()
+print("ready", flush=True)
+sys.stdin.read()
 for dtype in sys.argv[1:]:
     values = np.array([-100, -101] if dtype[0] != "u" else [200, 201], dtype)
     print(moments.moments(values)[1])

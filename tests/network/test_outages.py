@@ -97,7 +97,12 @@ def test_a_longer_outage_ends_in_one_sentence(remote, hasty, monkeypatch, fault,
 def test_time_that_a_request_spent_well_is_no_outage(http, monkeypatch):
     monkeypatch.setattr(outages, "PATIENCE_SECONDS", 0.5)
     convert(npy("a.npy", noise(9, 9)))
-    faults = iter([lambda: time.sleep(0.6) or 503, lambda: 503])
+
+    def slow_failure():
+        time.sleep(0.6)
+        return 503
+
+    faults = iter([slow_failure, lambda: 503])
     http.proxy.fault = lambda request: next(faults, lambda: None)()
     assert list(chunkify.open(http.url)) == ["a"]
 
@@ -154,7 +159,8 @@ print(flush=True)
 while sys.argv[2] == "waiting":
     next(batches)
 for _ in range(100):
-    next(batches), time.sleep(0.3)
+    next(batches)
+    time.sleep(0.3)
 """
 
 
@@ -166,7 +172,12 @@ def test_ctrl_c_ends_a_run_whose_requests_never_will(remote, doing):
         try:
             process.stdout.readline()
             stalled = []
-            remote.proxy.fault = lambda request: stalled.append(request) or "stall"
+
+            def stall(request):
+                stalled.append(request)
+                return "stall"
+
+            remote.proxy.fault = stall
             services.wait_for(lambda: stalled, "a stalled request")
             time.sleep(0.2)
             process.send_signal(signal.SIGINT)

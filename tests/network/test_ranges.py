@@ -79,9 +79,11 @@ def test_https_needs_a_trusted_certificate(monkeypatch):
 
 
 def agents_of_reading(remote, name="a"):
-    array, agents = noise(64, 64), set()
+    array = noise(64, 64)
+    agents = set()
     convert(npy(f"{name}.npy", array), remote.output)
-    field, fault = chunkify.open(remote.url)[name]["image"], remote.proxy.fault
+    field = chunkify.open(remote.url)[name]["image"]
+    fault = remote.proxy.fault
 
     def note(request):
         if request.headers["Range"]:

@@ -48,7 +48,8 @@ def folders(tmp_path, monkeypatch):
 
 def case(number, kind):
     """A textured head with an organ and a lesion. Each case has another shape."""
-    rng, shape = np.random.default_rng(number), (22 + number, 34 - number, 30)
+    rng = np.random.default_rng(number)
+    shape = (22 + number, 34 - number, 30)
     places = np.indices(shape) / np.reshape(shape, (3, 1, 1, 1))
     distance = np.linalg.norm(places.T - rng.uniform(0.35, 0.65, 3), axis=-1).T
     label = np.digitize(distance, (0.28, 0.12)).astype("u1")
@@ -86,7 +87,8 @@ def layout(batch):
 
 def measures(batch):
     """For each sample, numbers that its window and each kind of step would change."""
-    image, target = batch["data"].numpy(), batch["target"]
+    image = batch["data"].numpy()
+    target = batch["target"]
     label = (target[0] if isinstance(target, list) else target).numpy()
     per_voxel = {
         "mean": image,
@@ -196,7 +198,8 @@ def test_what_has_no_translation_keeps_nnunets_loader_and_says_so(kind, reason):
 def test_a_cascade_keeps_nnunets_loader():
     from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2 as Files
 
-    folder, trainer = data_set(), nnunets.trainer(accelerate(nnUNetTrainer), "cascade")
+    folder = data_set()
+    trainer = nnunets.trainer(accelerate(nnUNetTrainer), "cascade")
     os.makedirs(trainer.folder_with_segs_from_previous_stage)
     for name in Files.get_identifiers(str(folder)):
         label = Files(str(folder)).load_case(name)[1][0]

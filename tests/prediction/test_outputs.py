@@ -139,7 +139,8 @@ def test_a_resume_notices_what_no_digest_sees(changed, part):
 
 
 def test_a_resume_allows_for_rounding_and_chance_and_mends_a_lost_shard():
-    store, rng = convert({"a": noise(64, 9, dtype="f4")}), np.random.default_rng(0)
+    store = convert({"a": noise(64, 9, dtype="f4")})
+    rng = np.random.default_rng(0)
     first = only(chunkify.predict(Scale(1), store, "p.zarr", resume="v1"))["prediction"][...]
     next(Path("p.zarr").rglob("c.*")).unlink()
     with pytest.raises(chunkify.DamagedStoreError, match="Predict again"):

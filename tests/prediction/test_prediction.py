@@ -42,10 +42,8 @@ def test_an_identity_model_returns_the_input(shapes, overlap, monkeypatch):
 
 def test_blending_equals_monais():
     inferers = pytest.importorskip("monai.inferers")
-    array, model = (
-        noise(37, 50, dtype="f4"),
-        torch.nn.Sequential(torch.nn.Conv2d(1, 3, 5, padding=2), torch.nn.Dropout()),
-    )
+    array = noise(37, 50, dtype="f4")
+    model = torch.nn.Sequential(torch.nn.Conv2d(1, 3, 5, padding=2), torch.nn.Dropout())
     result = predict(model, convert(npy("a.npy", array), patch=16), "p.zarr", quiet=True)
     assert model.training
     with torch.no_grad():
@@ -129,7 +127,8 @@ def test_a_window_that_spans_an_axis_has_one_place_on_it():
 
 
 def test_a_keras_model_predicts_with_its_channels_last():
-    keras, array = pytest.importorskip("keras"), noise(3, 12, 20)
+    keras = pytest.importorskip("keras")
+    array = noise(3, 12, 20)
     model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Dense(2)])
     store = convert(tiff("a.tif", array))
     found = predict(model, store, "p.zarr", channels_last=True, quiet=True)["a"]["prediction"]
@@ -146,11 +145,13 @@ def small_blocks(monkeypatch):
 
 
 def test_an_ensemble_with_mirrors_equals_monai_in_3d_whatever_the_room(request):
-    inferers, array = pytest.importorskip("monai.inferers"), noise(19, 22, 17, dtype="f4") / 1000
+    inferers = pytest.importorskip("monai.inferers")
+    array = noise(19, 22, 17, dtype="f4") / 1000
     models = [
         torch.nn.Sequential(torch.nn.Conv3d(1, 3, 3, padding=1), torch.nn.Dropout()) for _ in "ab"
     ]
-    store, bell = convert(npy("a.npy", array)), torch.exp(-0.5 * (torch.arange(8) - 3.5) ** 2)
+    store = convert(npy("a.npy", array))
+    bell = torch.exp(-0.5 * (torch.arange(8) - 3.5) ** 2)
     found = run(models, store, mirror=(0, -1))
     assert all(model.training for model in models)
 
@@ -176,7 +177,8 @@ def test_an_ensemble_with_mirrors_equals_monai_in_3d_whatever_the_room(request):
 
 @pytest.mark.parametrize("size", [8, 12, 40])
 def test_a_smaller_output_is_the_windows_middle(size):
-    array, layer = noise(21, 30, dtype="f4") / 1000, torch.nn.Conv2d(1, 2, 5)
+    array = noise(21, 30, dtype="f4") / 1000
+    layer = torch.nn.Conv2d(1, 2, 5)
     store = convert(npy("a.npy", array), patch=size)
     with torch.no_grad():
         expected = layer(torch.tensor(np.pad(array, 2))[None])
@@ -236,7 +238,8 @@ def test_targets_are_no_inputs_and_class_layers_go_in_as_they_are():
 
 @pytest.mark.parametrize("kind", ["dense", "one answer"])
 def test_nodata_skips_the_model_and_is_masked_in_the_export(kind):
-    array, seen = noise(2, 64, 64), []
+    array = noise(2, 64, 64)
+    seen = []
     array[:, :, :37], array[1, 50:] = -1, -1
     store = convert(tiff("a.tif", array, nodata=-1), patch=7)
 
@@ -253,13 +256,15 @@ def test_nodata_skips_the_model_and_is_masked_in_the_export(kind):
 
 
 def test_a_view_of_blocks_is_predicted_and_the_rest_is_masked():
-    store, model = convert(tiff("a.tif", noise(96, 96))), torch.nn.Conv2d(1, 1, 3, padding=1)
+    store = convert(tiff("a.tif", noise(96, 96)))
+    model = torch.nn.Conv2d(1, 1, 3, padding=1)
     _, val = store.split(0.7, 0.3, blocks=24)
     inside = np.zeros((96, 96), bool)
     for batch in chunkify.Loader(val, GridWindows()):
         row, column = batch["start"][0]
         inside[row : row + 8, column : column + 8] = True
-    expected, calls = run(model, store)[0], []
+    expected = run(model, store)[0]
+    calls = []
     model.register_forward_hook(lambda _, x, y: calls.append(len(y)))
     found = whole_batch(predict(model, val, "v.zarr", quiet=True))
     np.testing.assert_array_equal(found["valid"][0, 0], inside)
@@ -318,7 +323,8 @@ def test_the_aorta_keeps_its_dice_on_the_source_grid(samples):
     """The ideal model knows how much of each coarse voxel is aorta."""
     aorta = sitk.ReadImage(samples / "volumes/totalsegmentator/aorta.nii.gz")
     store = convert(volume("a.nrrd", sitk.Cast(aorta, sitk.sitkFloat32)), spacing=2.2, patch=48)
-    truth, dice = sitk.GetArrayFromImage(aorta) > 0, {}
+    truth = sitk.GetArrayFromImage(aorta) > 0
+    dice = {}
     for grid in ("source", "store"):
         run(lambda x: torch.cat([1 - x, x], 1), store, classes=True, grid=grid)
         found = np.load(*chunkify.export("p.zarr", f"{grid}.npy")) > 0
@@ -337,7 +343,8 @@ def test_the_argmax_equals_numpys():
 
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_predictions_export_spares_the_files_that_it_came_from(overwrite):
-    image, label = volume("i.nrrd", noise(9, 9, 9)), volume("l.nrrd", noise(9, 9, 9, high=3))
+    image = volume("i.nrrd", noise(9, 9, 9))
+    label = volume("l.nrrd", noise(9, 9, 9, high=3))
     first = predict(lambda x: x, convert(image=image, label=label), "p.zarr", quiet=True)
     second = predict(lambda x: x, first, "q.zarr", quiet=True)
     for store in (first, second):

@@ -27,7 +27,8 @@ def found_by(model, store, **options):
 def test_a_model_that_gives_its_training_labels_predicts_the_stored_classes(seed):
     """The image is the label, so an ideal model is known for any options of the loader."""
     has_map, has_regions, as_2d, last, is_scaled = np.random.default_rng(seed).random(5) < 0.5
-    label, new = classes(5, 12, 13, seed=seed), classes(7, 9, 20, seed=99)
+    label = classes(5, 12, 13, seed=seed)
+    new = classes(7, 9, 20, seed=99)
     store = convert(image={"a": label.astype("f4")}, label={"a": label}, patch=(3, 8, 8))
     numbers = {0: 0, 1: 3, 2: 2, 4: 1} if has_map else {n: n for n in (0, 1, 2, 4)}
     regions = {name: [numbers[n] for n in members] for name, members in REGIONS.items()}

@@ -34,7 +34,9 @@ class Batchwise(torch.nn.Module):
 
     def __init__(self, is_dense=True):
         super().__init__()
-        self.gain, self.is_dense, self.calls = torch.nn.Parameter(torch.ones(1)), is_dense, 0
+        self.gain = torch.nn.Parameter(torch.ones(1))
+        self.is_dense = is_dense
+        self.calls = 0
 
     def forward(self, x):
         self.calls += len(x)
@@ -63,7 +65,8 @@ def chips():
 @pytest.mark.parametrize("is_dense", [True, False])
 @pytest.mark.parametrize("make", [raster, reprojected_raster, turned_volume, chips])
 def test_parts_give_the_same_bytes(make, is_dense):
-    store, model = make(), Batchwise(is_dense)
+    store = make()
+    model = Batchwise(is_dense)
     options = {"grid": "source", "quiet": True, "batch_size": 3 if is_dense else 50, "step": 2}
     predict(model, store, "clean.zarr", **options)
     calls, model.calls = model.calls, 0
@@ -86,7 +89,9 @@ def killed_at(step, call):
         def fatal(real):
             return lambda *a, **k: os.kill(os.getpid(), 9) if next(steps) == step else real(*a, **k)
 
-        os.fsync, os.replace, os.unlink = fatal(os.fsync), fatal(os.replace), fatal(os.unlink)
+        os.fsync = fatal(os.fsync)
+        os.replace = fatal(os.replace)
+        os.unlink = fatal(os.unlink)
         ShardWriter._append = fatal(ShardWriter._append)
         try:
             torch.set_num_threads(1)
@@ -101,7 +106,9 @@ def killed_at(step, call):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_kill_at_any_step_is_mended_by_the_same_call():
-    array, model, saved = noise(40, 10), Batchwise(), []
+    array = noise(40, 10)
+    model = Batchwise()
+    saved = []
     array[:3] = -1
     store = convert(tiff("a.tif", array, nodata=-1))
 
@@ -109,7 +116,8 @@ def test_a_kill_at_any_step_is_mended_by_the_same_call():
         return predict(model, store, "p.zarr", resume=True, quiet=True)
 
     call()
-    clean, calls = files_of("p.zarr"), model.calls
+    clean = files_of("p.zarr")
+    calls = model.calls
     for step in itertools.count():
         shutil.rmtree("p.zarr")
         if not killed_at(step, call):
@@ -122,7 +130,8 @@ def test_a_kill_at_any_step_is_mended_by_the_same_call():
 
 
 def test_two_models_or_settings_are_never_mixed():
-    store, model = raster(), Batchwise()
+    store = raster()
+    model = Batchwise()
     options = {"store": store, "output": "p.zarr", "resume": True, "quiet": True}
     predict(model, part="1/2", **options)
     with torch.no_grad():
@@ -155,7 +164,7 @@ def test_two_models_or_settings_are_never_mixed():
 def test_two_gloo_ranks():
     raster()
     counting = PROGRAM + "calls = []\nmodel.register_forward_hook(lambda *_: calls.append(1))\n"
-    Path("single_process.py").write_text(counting + "run(), print(len(calls))")
+    Path("single_process.py").write_text(counting + "run()\nprint(len(calls))")
     alone = int(python("single_process.py", "clean.zarr").stdout)
     Path("ranks.py").write_text(
         counting + "torch.distributed.init_process_group('gloo')\n"

@@ -69,10 +69,8 @@ def test_any_of_torchs_loaders_is_drawn(store):
     torch = pytest.importorskip("torch")
     from chunkify.torch import PatchDataset, PatchLoader
 
-    dataset, expected = (
-        PatchDataset(store, GridWindows()),
-        chunkify.preview(Loader(store, GridWindows())),
-    )
+    dataset = PatchDataset(store, GridWindows())
+    expected = chunkify.preview(Loader(store, GridWindows()))
     for loader in (
         dataset,
         torch.utils.data.DataLoader(dataset),

@@ -31,7 +31,8 @@ def test_every_view_of_a_split_has_the_first_ones_statistics(method):
 
 @pytest.mark.parametrize("method", ["zscore", "ct", "percentile"])
 def test_a_view_of_blocks_is_fitted_on_its_blocks(method):
-    scene, label = noise(60, 60, dtype="f4", high=10), {"a": np.ones((60, 60), "u1")}
+    scene = noise(60, 60, dtype="f4", high=10)
+    label = {"a": np.ones((60, 60), "u1")}
     _, val = convert(image={"a": scene}, label=label, patch=10).split(0.5, 0.5, blocks=10)
     for batch in chunkify.Loader(val, chunkify.GridWindows(overlap=0)):
         y, x = batch["start"][0]

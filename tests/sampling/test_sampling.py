@@ -184,7 +184,9 @@ def test_crop_records_equal_slicing_and_padding():
 
 
 def test_points_from_csv_geojson_and_arrays():
-    array, rows, columns = ramp(40, 50), [3, 20, 39], [4, 31, 0]
+    array = ramp(40, 50)
+    rows = [3, 20, 39]
+    columns = [4, 31, 0]
     store = convert(tiff("a.tif", array), patch=7)
     lon, lat = rasterio.warp.transform(
         "EPSG:32633", "EPSG:4326", *rasterio.transform.xy(UTM, rows, columns)
@@ -231,7 +233,8 @@ def test_a_case_keeps_its_side_and_a_group_stays_together():
         )
         return convert("d", f"{count}.zarr", attrs="a.csv")
 
-    (train, val), store = with_cases(40).split(0.8, 0.2, seed=1), with_cases(200)
+    (train, val) = with_cases(40).split(0.8, 0.2, seed=1)
+    store = with_cases(200)
     more_train, more_val = store.split(0.8, 0.2, seed=1)
     assert set(train) < set(more_train)
     assert set(val) < set(more_val)
@@ -328,11 +331,13 @@ def anywhere(number, rng):
 
 def test_drawn_windows_are_endless_seeded_and_resumed():
     arrays, patterns = pairs()
-    store, windows = convert(**patterns), chunkify.DrawnWindows(anywhere)
+    store = convert(**patterns)
+    windows = chunkify.DrawnWindows(anywhere)
     loader = Loader(store, windows, 2, seed=0)
     batches = iter(loader)
     first = [next(batches) for _ in range(3)]
-    state, later = loader.state_dict(), [next(batches) for _ in range(2)]
+    state = loader.state_dict()
+    later = [next(batches) for _ in range(2)]
     for number, (name, start) in enumerate(windows_of(first)):
         expected = window(arrays[f"c{number % 3}"][0][None], start, (8, 8, 8))
         assert name == f"c{number % 3}"

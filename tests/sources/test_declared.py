@@ -80,9 +80,11 @@ def test_lsm_has_its_spacing_and_no_thumbnails():
 def micro_manager(path, planes, summary):
     """`planes` has a page for each (channel, slice, frame, position), as its format describes."""
     text = json.dumps(summary).encode().ljust(400)
-    data, index = bytearray(40) + text, b""
+    data = bytearray(40) + text
+    index = b""
     for at, (place, plane) in enumerate(planes.items()):
-        start, details = len(data), b'{"PixelSizeUm": 0.5}'.ljust(32)
+        start = len(data)
+        details = b'{"PixelSizeUm": 0.5}'.ljust(32)
         after = start + 162 + plane.nbytes
         tags = {256: plane.shape[1], 257: len(plane), 258: 16, 259: 1, 262: 1, 273: start + 162}
         tags |= {277: 1, 278: len(plane), 279: plane.nbytes, 284: 1, 296: 3, 339: 1}

@@ -56,10 +56,8 @@ def test_real_series_equal_what_dicom2nifti_makes(samples, name):
 def test_a_real_mosaic_lies_where_the_scanners_protocol_says(samples):
     """dicom2nifti reverses these slices but keeps the first one's position, which shifts them."""
     folder = samples / "delivered/dicom2nifti"
-    reference, case = (
-        nibabel.load(folder / "siemens-fmri.nii.gz"),
-        only(convert(folder / "siemens-fmri")),
-    )
+    reference = nibabel.load(folder / "siemens-fmri.nii.gz")
+    case = only(convert(folder / "siemens-fmri"))
     shifted = nibabel_affine(reference)
     shifted[:, 3] -= 49 * shifted[:, 0]
     assert_same_in_the_world(case, "image", np.asanyarray(reference.dataobj).T, shifted)
@@ -140,7 +138,9 @@ def test_real_contours_hold_the_voxels_whose_centres_they_enclose(samples):
 
 
 def test_each_frame_has_its_own_position_and_slope():
-    values, depths, slopes = noise(4, 6, 8, dtype="u2"), [4, 0, 6, 2], [1.5, 2.5, 10.5, 0.5]
+    values = noise(4, 6, 8, dtype="u2")
+    depths = [4, 0, 6, 2]
+    slopes = [1.5, 2.5, 10.5, 0.5]
 
     def scale(n):
         return {
@@ -203,7 +203,8 @@ def test_float_pixels():
 )
 @pytest.mark.parametrize("has_decoder", [True, False])
 def test_compressed_frames(syntax, has_decoder, monkeypatch):
-    values, uid = noise(3, 32, 32) - 500, getattr(pydicom.uid, syntax)
+    values = noise(3, 32, 32) - 500
+    uid = getattr(pydicom.uid, syntax)
     file = pydicom.dcmread(enhanced("a.dcm", values, [0, 2, 4]))
     if uid.is_compressed:
         file.compress(uid)
@@ -227,7 +228,8 @@ def test_16_bit_colour_with_rle():
 
 @pytest.mark.parametrize("patch", [8, (8, 8)])
 def test_a_radiograph_with_a_png_mask(patch):
-    values, mask = noise(20, 30, dtype="u2"), noise(20, 30, dtype="u1", high=3)
+    values = noise(20, 30, dtype="u2")
+    mask = noise(20, 30, dtype="u1", high=3)
     dicom("a.dcm", values, RADIOGRAPH, Modality="DX", ImagerPixelSpacing=[0.2, 0.3])
     Image.fromarray(mask).save("a.png")
     case = only(convert(image="{case}.dcm", label="{case}.png", patch=patch))
@@ -323,7 +325,8 @@ def masks():
 @pytest.mark.parametrize("image", ["series", "turned"])
 @pytest.mark.parametrize("is_cropped", [False, True])
 def test_segments_are_placed_by_position(masks, image, is_cropped):
-    values, depths = noise(8, 9, 7), range(0, 24, 3)
+    values = noise(8, 9, 7)
+    depths = range(0, 24, 3)
     path = series("ct", values, depths)
     if image == "turned":
         read = sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames("ct"))

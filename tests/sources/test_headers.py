@@ -27,7 +27,8 @@ def write_nrrd(changes, body=None, magic="NRRD0005"):
 
 
 def assert_as_itk_reads(path):
-    case, image = only(convert(path)), sitk.ReadImage(path)
+    case = only(convert(path))
+    image = sitk.ReadImage(path)
     np.testing.assert_array_equal(case["image"][0], sitk.GetArrayFromImage(image))
     np.testing.assert_allclose(case.affine, itk_affine(image))
 
@@ -99,7 +100,8 @@ def test_a_label_that_nibabel_spread_over_bytes():
 
 
 def write_two_forms(codes=(1, 2), unit="mm"):
-    image, moved = nibabel.Nifti1Image(noise(20, 20, 20), np.eye(4)), np.diag([1.0, -1, 1, 1])
+    image = nibabel.Nifti1Image(noise(20, 20, 20), np.eye(4))
+    moved = np.diag([1.0, -1, 1, 1])
     moved[:3, 3] = 4, 15, 3
     image.set_qform(np.eye(4), codes[0])
     image.set_sform(moved, codes[1])
@@ -128,7 +130,8 @@ def test_a_label_that_the_forms_moved_is_told_of():
 @pytest.mark.parametrize("options", [{}, {"orient": "LPS"}])
 def test_an_export_overlays_its_source_in_itk_and_nibabel(codes, unit, options):
     chunkify.export(convert(write_two_forms(codes, unit), **options), "b.nii.gz")
-    before, after = nibabel.load("a.nii"), nibabel.load("b.nii.gz")
+    before = nibabel.load("a.nii")
+    after = nibabel.load("b.nii.gz")
     np.testing.assert_allclose(after.affine, before.affine, atol=1e-5)
     np.testing.assert_allclose(
         *(itk_affine(sitk.ReadImage(n)) for n in ("a.nii", "b.nii.gz")), atol=1e-5

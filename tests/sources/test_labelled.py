@@ -127,7 +127,8 @@ def test_values_and_gaps_are_those_of_netcdf4(dtype, attributes, kind):
     with netCDF4.Dataset("a.nc") as file:
         expected = file["v"][:]
     store = convert("a.nc")
-    field, valid = only(store)["image"], whole_batch(store)["valid"][0, 0]
+    field = only(store)["image"]
+    valid = whole_batch(store)["valid"][0, 0]
     np.testing.assert_array_equal(valid, ~np.ma.getmaskarray(expected))
     physical = field[0] * field.scale[0] + field.offset[0]
     np.testing.assert_allclose(physical[valid], expected.compressed())

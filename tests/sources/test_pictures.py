@@ -130,6 +130,11 @@ def bmp(header_size, bits, body, palette=b""):
     return "a.bmp"
 
 
+def text_pgm():
+    Path("a.pgm").write_text("P2 3 2 255 1 2 3 4 5 6\n")
+    return "a.pgm"
+
+
 @pytest.mark.parametrize(
     "write",
     [
@@ -137,7 +142,7 @@ def bmp(header_size, bits, body, palette=b""):
         lambda: picture("a.pgm", PHOTO[..., 0]),
         lambda: picture("a.pgm", PHOTO[..., 0].astype("u2") * 200),
         lambda: picture("a.pbm", DISC),
-        lambda: Path("a.pgm").write_text("P2 3 2 255 1 2 3 4 5 6\n") and "a.pgm",
+        text_pgm,
         lambda: bmp(108, 24, PHOTO.tobytes()),
         lambda: bmp(124, 24, PHOTO.tobytes()),
         lambda: bmp(124, 8, DISC.tobytes(), bytes([9, 8, 7, 0, 0, 0, 255, 0])),
@@ -145,7 +150,8 @@ def bmp(header_size, bits, body, palette=b""):
 )
 def test_netpbm_and_newer_bmp(write):
     path = write()
-    case, reference = only(convert(path)), Image.open(path)
+    case = only(convert(path))
+    reference = Image.open(path)
     shown = reference.convert({"P": "RGB", "1": "L"}.get(reference.mode, reference.mode))
     np.testing.assert_array_equal(np.moveaxis(case["image"][...], 0, -1), np.atleast_3d(shown))
     assert case.transform == rasterio.Affine.identity()

@@ -51,8 +51,14 @@ def test_formats_equal_rasterio(name, options):
 
 
 def test_each_row_of_tiles_is_read_once(monkeypatch):
-    rows, read = [], raster._read_window
-    monkeypatch.setattr(raster, "_read_window", lambda *a: (rows.append(a[2][0]), read(*a))[1])
+    rows = []
+    read = raster._read_window
+
+    def recording_read(*arguments):
+        rows.append(arguments[2][0])
+        return read(*arguments)
+
+    monkeypatch.setattr(raster, "_read_window", recording_read)
     monkeypatch.setattr("chunkify.conversion.write.units._TASKS_PER_WAY", 1)
     convert(
         tiff("a.tif", noise(100, 64), tiled=True, blockxsize=32, blockysize=32),
@@ -79,7 +85,8 @@ def test_bands_keep_their_own_nodata_scale_name_and_type(read_path):
     def scaled(file):
         file.scales, file.offsets = [0.5], [10]
 
-    first, second = noise(9, 9, dtype="u2"), noise(9, 9, dtype="f4", seed=1)
+    first = noise(9, 9, dtype="u2")
+    second = noise(9, 9, dtype="f4", seed=1)
     first[0], second[1], second[2, 2] = 0, -3.4e38, np.nan
     tiff("b/layer2.tif", first, nodata=0, edit=scaled)
     tiff("b/layer10.tif", second, nodata=-3.4e38)
@@ -119,7 +126,8 @@ def test_a_vrt_of_mixed_types_is_promoted_or_refused():
 
 @pytest.mark.parametrize("kind", ["alpha", "internal", "sidecar"])
 def test_masks_are_applied(kind, read_path):
-    array, valid = noise(3, 40, 40, dtype="u1"), np.ones((40, 40), bool)
+    array = noise(3, 40, 40, dtype="u1")
+    valid = np.ones((40, 40), bool)
     valid[:17, 3:30] = False
     if kind == "alpha":
         tiff(

@@ -351,7 +351,8 @@ def write_cropped_mrc(name, values, start):
 
 @pytest.mark.parametrize("write", [write_cropped_ome_zarr, write_cropped_mrc])
 def test_a_cropped_label_lies_at_its_offset(write):
-    image, label = write("a", STACK, (0, 0, 0)), write("b", np.ones((2, 3, 4), "i1"), (3, 8, 5))
+    image = write("a", STACK, (0, 0, 0))
+    label = write("b", np.ones((2, 3, 4), "i1"), (3, 8, 5))
     found = np.argwhere(only(convert(image=image, label=label))["label"][0])
     assert [found.min(axis=0).tolist(), found.max(axis=0).tolist()] == [[3, 8, 5], [4, 10, 8]]
 

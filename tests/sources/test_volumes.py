@@ -96,7 +96,9 @@ def test_nrrd_encodings_and_skips(encoding, endian, detached):
 @pytest.mark.parametrize("axis", range(4))
 @pytest.mark.parametrize("space", ["left-posterior-superior", "right-anterior-superior", "LAS"])
 def test_nrrd_channel_axis_and_space(axis, space):
-    array, kinds, directions = ramp(4, 5, 6, 7), ["domain"] * 3, ["(0, 2,0)", "(1,0,0)", "(0,0,3)"]
+    array = ramp(4, 5, 6, 7)
+    kinds = ["domain"] * 3
+    directions = ["(0, 2,0)", "(1,0,0)", "(0,0,3)"]
     kinds.insert(axis, "list")
     directions.insert(axis, "none")
     geometry = {"space": space, "space_directions": " ".join(directions), "space_origin": "(4,5,6)"}
@@ -139,7 +141,8 @@ def test_nifti_equals_nibabel(kind, dtype, scaling):
     image.set_qform(np.eye(4))
     image.header.set_slope_inter(*scaling)
     image.to_filename("a.nii.gz")
-    case, reference = only(convert("a.nii.gz", patch=2, shards=2)), nibabel.load("a.nii.gz")
+    case = only(convert("a.nii.gz", patch=2, shards=2))
+    reference = nibabel.load("a.nii.gz")
     np.testing.assert_array_equal(case["image"][...], np.asanyarray(reference.dataobj).T)
     np.testing.assert_allclose(case.affine, nibabel_affine(reference))
 
@@ -179,7 +182,9 @@ def test_fuzzed_nrrd_is_refused_or_equals_pynrrd(encoding):
     from chunkify.spec.roles import IMAGE
     from chunkify.spec.rules import FieldRules
 
-    rng, array, outcomes = np.random.default_rng(1), noise(4, 5, 6), set()
+    rng = np.random.default_rng(1)
+    array = noise(4, 5, 6)
+    outcomes = set()
     geometry = {
         "space": "LPS",
         "space_directions": "(1,0,0) (0,1,0) (0,0,1)",
@@ -187,7 +192,8 @@ def test_fuzzed_nrrd_is_refused_or_equals_pynrrd(encoding):
     }
     original = Path(raw_nrrd("a.nrrd", array, encoding, **geometry)).read_bytes()
     for _ in range(400):
-        data, at = bytearray(original), rng.integers(len(original))
+        data = bytearray(original)
+        at = rng.integers(len(original))
         data[at : at + rng.integers(3)] = (
             rng.choice(list(b"0129 -:(\n\xff"), rng.integers(3)).astype("u1").tobytes()
         )

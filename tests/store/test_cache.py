@@ -74,7 +74,8 @@ def test_a_cache_that_is_too_small_keeps_what_it_has(http, read_path):
 
 
 def test_a_later_store_takes_the_room_and_the_earlier_one_reads_on(read_path):
-    first, second = arrays_in("first.zarr"), arrays_in("second.zarr", seed=9)
+    first = arrays_in("first.zarr")
+    second = arrays_in("second.zarr", seed=9)
     Path("cache").mkdir()
     Path("cache/notes.txt").write_text("mine")
     earlier = chunkify.open("first.zarr", cache="cache", cache_size=220_000)
@@ -127,7 +128,10 @@ def test_a_damaged_copy_is_fetched_again(http, read_path, damage, reopen):
 def test_damage_in_the_store_is_named_there_and_repair_cures_it(http, read_path, damage):
     arrays = arrays_in(count=1)
     [shard] = shards_of()
-    shard.unlink() if damage == "removed" else DAMAGE[damage]([shard])
+    if damage == "removed":
+        shard.unlink()
+    else:
+        DAMAGE[damage]([shard])
     with pytest.raises(chunkify.DamagedStoreError, match=f"{http.url}/cases/a0.*repair=True"):
         whole(chunkify.open(http.url, cache="cache"))
     convert("0/a0.npy", patch=32, repair=True)
@@ -146,7 +150,8 @@ def test_an_update_fetches_only_what_changed(http):
 
 def test_a_store_made_anew_from_a_file_that_looks_the_same_is_not_served_stale():
     """Its index is the same too: a mirrored array has the same statistics."""
-    values, indexes = noise(8, 8, dtype="u1", high=256), set()
+    values = noise(8, 8, dtype="u1", high=256)
+    indexes = set()
     for array in (values, values[::-1]):
         os.utime(npy("a.npy", array), (0, 0))
         shutil.rmtree("s.zarr", ignore_errors=True)
@@ -157,7 +162,8 @@ def test_a_store_made_anew_from_a_file_that_looks_the_same_is_not_served_stale()
 
 
 def test_the_folder_may_be_deleted_again_and_again():
-    arrays, store = arrays_in(), chunkify.open("s.zarr", cache="cache")
+    arrays = arrays_in()
+    store = chunkify.open("s.zarr", cache="cache")
     for _ in range(4):
         shutil.rmtree("cache")
         whole(store)
@@ -174,7 +180,8 @@ def test_a_shard_that_is_replaced_while_it_is_fetched_is_not_kept(http):
             first.write_bytes(second.read_bytes())
 
     store = chunkify.open(http.url, cache="cache")
-    before, http.proxy.fault = kept(), swap
+    before = kept()
+    http.proxy.fault = swap
     with pytest.raises(chunkify.DamagedStoreError, match="replaced while it was read"):
         whole(store)
     assert kept() == before
@@ -203,7 +210,8 @@ def is_download(request):
 
 @pytest.mark.parametrize("size", ["1MB", "100kB"])
 def test_processes_share_each_download_and_the_limit(http, size):
-    arrays, downloads = arrays_in(), []
+    arrays = arrays_in()
+    downloads = []
     http.proxy.delay = 0.05
     http.proxy.fault = lambda request: downloads.append(request) if is_download(request) else None
     for process in [reader(http.url, size) for _ in range(3)]:
@@ -242,7 +250,8 @@ def test_a_full_disk_costs_one_warning(monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    arrays, store = arrays_in(), chunkify.open("s.zarr", cache="cache")
+    arrays = arrays_in()
+    store = chunkify.open("s.zarr", cache="cache")
     monkeypatch.setattr(DiskCache, "_write_ledger", full)
     with pytest.warns(chunkify.ChunkifyWarning, match="No space left") as caught:
         np.testing.assert_equal(whole(store), arrays)

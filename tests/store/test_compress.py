@@ -70,7 +70,8 @@ def test_blocks_are_no_larger_than_the_librarys_on_high_bytes():
 
 
 def by_our_decoder(block, size):
-    source, out = np.frombuffer(block, np.uint8), np.full(size + 64, GUARD, np.uint8)
+    source = np.frombuffer(block, np.uint8)
+    out = np.full(size + 64, GUARD, np.uint8)
     length = decompress(source.ctypes.data, out.ctypes.data, source.size, size)
     assert (out[size:] == GUARD).all()
     return out[:size].tobytes() if length == size else None

@@ -57,7 +57,8 @@ def lossless_twin(store):
 def test_each_file_is_kept_and_reads_as_pillow_shows_it(read_path):
     store = convert(**album(), codec="jpeg")
     for name, case in store.items():
-        field, file = case["image"], Path(f"in/{name}.jpg")
+        field = case["image"]
+        file = Path(f"in/{name}.jpg")
         assert field.jpeg == file.read_bytes()
         tolerance = int(Image.open(file).mode == "CMYK")
         np.testing.assert_allclose(field[...], shown(file), atol=tolerance)
@@ -154,7 +155,8 @@ def test_an_update_adds_pictures_and_a_repair_mends_them():
         data[100] ^= 1
         shard.write_bytes(data)
     with pytest.raises(DamagedStoreError, match="checksum"):
-        [case["image"][...] for case in chunkify.open("s.zarr").values()]
+        for case in chunkify.open("s.zarr").values():
+            case["image"][...]
     assert cli("verify", "s.zarr").exit_code == 1
     convert(image="in/{case}.jpg", label="masks/{case}.png", patch=None, repair=True)
     assert cli("verify", "s.zarr", "--sources").exit_code == 0

@@ -35,7 +35,8 @@ def random_array(rng, shape, dtype):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("seed", range(36))
 def test_any_window_equals_numpy(read_path, seed):
-    rng, ndim = np.random.default_rng(seed), seed // 12 + 1
+    rng = np.random.default_rng(seed)
+    ndim = seed // 12 + 1
     shape = rng.integers(1, (0, 900, 70, 26)[ndim], ndim)
     array = random_array(rng, (rng.integers(1, 4), *shape), DTYPES[seed % 12])
     chunks = rng.integers(1, (0, 400, 40, 12)[ndim], ndim)
@@ -169,9 +170,15 @@ def test_exactly_the_touched_chunks_are_decoded(read_path, starts, chunks):
     ],
 )
 def test_windows_in_order_decode_each_chunk_once(windows, monkeypatch):
-    array, readers = noise(64, 24, 24), []
+    array = noise(64, 24, 24)
+    readers = []
     close = reader.Reader.close
-    monkeypatch.setattr(reader.Reader, "close", lambda self: (readers.append(self), close(self)))
+
+    def recording_close(self):
+        readers.append(self)
+        close(self)
+
+    monkeypatch.setattr(reader.Reader, "close", recording_close)
     for batch in chunkify.Loader(convert(npy("a.npy", array), chunks=4), windows, 3, threads=2):
         for image, start in zip(batch["image"], batch["start"], strict=True):
             np.testing.assert_array_equal(image, window(array[None], start, image.shape[1:]))
@@ -179,7 +186,8 @@ def test_windows_in_order_decode_each_chunk_once(windows, monkeypatch):
 
 
 def test_a_failed_self_test_warns_once_and_reads_the_same(monkeypatch):
-    array, good = noise(20, 20), self_test.bind()
+    array = noise(20, 20)
+    good = self_test.bind()
     monkeypatch.setattr(self_test, "bind", lambda: good._replace(crc32c_value=good.sched_yield))
     self_test._tested_calls.cache_clear()
     try:
@@ -197,7 +205,8 @@ def test_a_failed_self_test_warns_once_and_reads_the_same(monkeypatch):
 
 @pytest.mark.parametrize("codec", ["fast", "small"])
 def test_without_the_codecs_symbols_only_zstd_is_portable(codec, monkeypatch):
-    calls, array = self_test.bind(), ramp(40, 40) // 7
+    calls = self_test.bind()
+    array = ramp(40, 40) // 7
     hidden = {name: 0 for name in calls._fields if name.startswith(("LZ4", "ZSTD"))}
     monkeypatch.setattr(self_test, "_tested_calls", lambda: calls._replace(**hidden))
     store = convert(npy("a.npy", array), codec=codec)
@@ -211,7 +220,8 @@ def test_open_files_and_tables_are_bounded(monkeypatch):
     monkeypatch.setattr(open_shards, "MAX_TABLE_BYTES", 10_000)
     array = noise(64, 64)
     store = convert(npy("a.npy", array), chunks=8, shards=8)
-    before, most = psutil.Process().num_fds(), 0
+    before = psutil.Process().num_fds()
+    most = 0
     for batch in chunkify.Loader(store, chunkify.RandomWindows(200), 4, threads=2):
         most = max(most, psutil.Process().num_fds() - before)
         np.testing.assert_array_equal(

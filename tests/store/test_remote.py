@@ -18,11 +18,13 @@ pytest.importorskip("s3fs")
 
 
 def test_convert_update_read_and_repair_on_s3(bucket, read_path):
-    url, (arrays, patterns) = f"{bucket}/{read_path}.zarr", pairs(2)
+    url = f"{bucket}/{read_path}.zarr"
+    (arrays, patterns) = pairs(2)
     assert convert(output=url, part="1/2", **patterns) is None
     check_batches(convert(output=url, **patterns), arrays)
     arrays, _ = pairs(3)
-    store, storage = convert(output=url, prune=True, **patterns), open_storage(url)
+    store = convert(output=url, prune=True, **patterns)
+    storage = open_storage(url)
     assert (len(storage.names("cases")), storage.names("_chunkify")) == (
         4,
         ["index", "samples", "zarr.json"],
@@ -73,7 +75,8 @@ def test_ranges_are_merged(remote):
 def test_64_ranges_are_read_at_once(remote):
     convert(npy("a.npy", noise(64, 64)), remote.output)
     storage = open_storage(remote.url)
-    data, everyone = storage.read("zarr.json"), threading.Barrier(64)
+    data = storage.read("zarr.json")
+    everyone = threading.Barrier(64)
 
     def hold(request):
         everyone.wait(10)

@@ -11,7 +11,8 @@ import chunkify
 
 
 def cases(ndim, count=40, seed=0):
-    random, arrays = np.random.default_rng(seed), {}
+    random = np.random.default_rng(seed)
+    arrays = {}
     for n in range(count):
         image = noise(*random.integers(3, 40, ndim), seed=n)
         arrays[f"c{n}"] = image, (image > 700).astype("u1")

@@ -32,7 +32,8 @@ def dicom(path, array=None, kind=CT, **tags):
         file.Rows, file.Columns = array.shape[-2:]
         file.SamplesPerPixel, file.PhotometricInterpretation = 1, "MONOCHROME2"
         file.BitsAllocated, file.BitsStored, file.HighBit = bits, bits, bits - 1
-        file.PixelRepresentation, file.PixelData = int(array.dtype.kind == "i"), array.tobytes()
+        file.PixelRepresentation = int(array.dtype.kind == "i")
+        file.PixelData = array.tobytes()
         if array.ndim == 3:
             file.NumberOfFrames = len(array)
     file.update(item(**tags))

@@ -56,7 +56,8 @@ def itk_affine(image):
     n = min(image.GetDimension(), 3)
     linear = np.reshape(image.GetDirection(), (image.GetDimension(), -1)) * image.GetSpacing()
     affine = np.eye(n + 1)
-    affine[:n, :n], affine[:n, n] = linear[:n, :n][:, ::-1], image.GetOrigin()[:n]
+    affine[:n, :n] = linear[:n, :n][:, ::-1]
+    affine[:n, n] = image.GetOrigin()[:n]
     return affine
 
 

@@ -56,7 +56,8 @@ def scripted(respond):
         def send_file(self, encode=bytes, headers=()):
             if not self.file.is_file():
                 return self.answer(404)
-            data, headers = encode(self.file.read_bytes()), dict(headers)
+            data = encode(self.file.read_bytes())
+            headers = dict(headers)
             if not self.headers["Range"]:
                 return self.answer(200, data, headers | {"ETag": f'"{zlib.crc32(data)}"'})
             first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
@@ -114,7 +115,8 @@ class Proxy:
 @contextlib.contextmanager
 def proxy(port):
     """Stands before the server on a port. Headers pass as they are, so signatures hold."""
-    state, closed = Proxy(), threading.Event()
+    state = Proxy()
+    closed = threading.Event()
 
     class Handler(_Handler):
         def do_GET(self):

@@ -90,7 +90,8 @@ def preprocess(folder, cases, names):
     from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
     from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
-    plans, dataset = PlansManager(str(folder / "nnUNetPlans.json")), str(folder / "dataset.json")
+    plans = PlansManager(str(folder / "nnUNetPlans.json"))
+    dataset = str(folder / "dataset.json")
     images, labels = folder / "images", folder / "gt_segmentations"
     for case, (channels, label) in cases.items():
         files = [images / f"{case}_{number:04}.nrrd" for number in range(len(channels))]

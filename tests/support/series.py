@@ -34,14 +34,17 @@ def write_date(case, time, bands, clear, offset=0, transform=UTM):
 
 def cloudy_series(counts=(5, 2, 9), shape=(50, 70), seed=0, offsets=(0, -100)):
     """Each date has a rectangular cloud or none, and one of the `offsets`."""
-    random, found = np.random.default_rng(seed), {}
+    random = np.random.default_rng(seed)
+    found = {}
     for number, count in enumerate(counts):
-        case, transform = f"plot_{number}", UTM * Affine.translation(1000 * number, 0)
+        case = f"plot_{number}"
+        transform = UTM * Affine.translation(1000 * number, 0)
         days = np.datetime64("2023-03-01") + np.sort(random.choice(200, count, replace=False))
         stored = noise(2, count, *shape, dtype="u2", seed=seed + number)
         physical = stored * 0.5
         for at, day in enumerate(days):
-            clear, offset = np.ones(shape, bool), offsets[at % len(offsets)]
+            clear = np.ones(shape, bool)
+            offset = offsets[at % len(offsets)]
             if at % 3:
                 top, left = random.integers(0, shape)
                 clear[max(top - 20, 0) : top + 9, max(left - 25, 0) : left + 11] = False

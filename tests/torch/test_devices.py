@@ -101,7 +101,8 @@ class SlowStream:
     """Stands in for CUDA's. A copy happens only when it is waited for."""
 
     def __init__(self, device):
-        self.device, self.copies = device, []
+        self.device = device
+        self.copies = []
 
     def record_event(self):
         return self
@@ -128,7 +129,8 @@ def test_few_batches_wait_and_each_is_held_until_it_is_copied(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
     monkeypatch.setattr(torch.Tensor, "to", to)
-    device, seen = torch.device("cuda", 0), []
+    device = torch.device("cuda", 0)
+    seen = []
     for _ in range(2):
         with pytest.raises(TransformError, match="the sixth"):
             for batch in cuda.CudaTensors(device).deliver(batches()):
@@ -148,14 +150,17 @@ def doubled(sample):
     ids=["plain", "bfloat16", "augmented", "transformed"],
 )
 def test_on_a_gpu_batches_are_pinned_and_equal_those_on_the_cpu(options, monkeypatch):
-    store, real, pinned = convert(**pairs()[1]), cuda.CudaTensors._start, []
+    store = convert(**pairs()[1])
+    real = cuda.CudaTensors._start
+    pinned = []
 
     def start(self, batch):
         pinned.append(batch["image"].is_pinned() and batch["start"].is_pinned())
         return real(self, batch)
 
     monkeypatch.setattr(cuda.CudaTensors, "_start", start)
-    busy, on_gpu = torch.ones(2048, 2048, device="cuda"), []
+    busy = torch.ones(2048, 2048, device="cuda")
+    on_gpu = []
     for batch in PatchLoader(store, RandomWindows(800), 4, seed=0, device="cuda", **options):
         busy @ busy  # So that the clone runs long after the batch was let go.
         on_gpu.append(batch["image"].clone())
@@ -180,7 +185,8 @@ def test_on_a_gpu_epochs_strand_no_memory():
 @needs_a_gpu
 def test_a_prediction_on_the_gpu_equals_the_cpus(monkeypatch):
     store = convert(volume("a.nrrd", noise(30, 40, 50, dtype="f4") / 1000), spacing=2.5, patch=16)
-    model, options = torch.nn.Conv3d(1, 5, 3, padding=1), {"mirror": True, "grid": "source"}
+    model = torch.nn.Conv3d(1, 5, 3, padding=1)
+    options = {"mirror": True, "grid": "source"}
     expected = predict(model, store, "cpu.zarr", **options)["a"]["prediction"][...]
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (100_000, 0))  # Most must wait.
     found = predict(model.cuda(), store, "gpu.zarr", **options)["a"]["prediction"][...]

@@ -22,7 +22,8 @@ def shrunk(label, scale):
 
 @pytest.fixture
 def store():
-    image, label = noise(20, 30, 40), noise(20, 30, 40, seed=1, high=5)
+    image = noise(20, 30, 40)
+    label = noise(20, 30, 40, seed=1, high=5)
     return convert(image=npy("i.npy", image), label=npy("l.npy", label), patch=(8, 16, 24))
 
 
@@ -31,7 +32,8 @@ def test_any_options_equal_numpy_and_torch_on_the_plain_batch(seed, read_path):
     rng = np.random.default_rng(seed)
     has_map, has_regions, as_2d, last, has_gaps, is_wide = map(bool, rng.random(6) < 0.5)
     label = noise(9, 30, 90, seed=seed, high=40) * (100 if is_wide else 1)
-    classes, ignored = np.unique(label).tolist(), 250
+    classes = np.unique(label).tolist()
+    ignored = 250
     label[4:, :9] = ignored if has_gaps else 0
     label = label.astype("u1" if seed % 2 and not is_wide else "i2")
     files = {"image": npy("i.npy", noise(2, 9, 30, 90)), "label": npy("l.npy", label)}
@@ -39,7 +41,9 @@ def test_any_options_equal_numpy_and_torch_on_the_plain_batch(seed, read_path):
     size = int(rng.choice([3, 5, 11])), int(rng.integers(4, 34)), int(rng.integers(4, 100))
     steps = [None, [A.Flip(), A.Rot90()], [A.Zoom(0.7, 1.4, p=0.6), A.Rotate(30, p=0.4)]][seed % 3]
     plain = batch_of(store, steps, 5, size)
-    image, expected, options = plain["image"], plain["label"].astype(int), {"as_2d": as_2d}
+    image = plain["image"]
+    expected = plain["label"].astype(int)
+    options = {"as_2d": as_2d}
     if has_map:
         options["label_map"] = {old: int(rng.choice(classes)) for old in classes[1:]}
         expected = np.vectorize(lambda old: options["label_map"].get(old, old))(expected)
@@ -50,7 +54,8 @@ def test_any_options_equal_numpy_and_torch_on_the_plain_batch(seed, read_path):
         inside = np.concatenate([np.isin(expected, own) for own in members], axis=1)
         expected = np.where(expected == ignored, ignored, inside)
     if as_2d:
-        image, expected = image.reshape(5, -1, *size[1:]), expected[:, :, size[0] // 2]
+        image = image.reshape(5, -1, *size[1:])
+        expected = expected[:, :, size[0] // 2]
     scales = [0.5, 1, rng.uniform(0.3, 1, 3 - as_2d).tolist()]
     batch = batch_of(store, steps, 5, size, deep_supervision=scales, channels_last=last, **options)
     found = [batch["image"], batch["label"], *batch["label_levels"]]

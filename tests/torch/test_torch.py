@@ -50,10 +50,8 @@ def test_unseeded_windows_never_repeat(store):
 )
 def test_each_pass_over_a_seeded_dataset_is_the_next_epoch(store, options):
     windows = RandomWindows(8, seed=0)
-    loader, ours = (
-        DataLoader(PatchDataset(store, windows), 2, **options),
-        PatchLoader(store, windows),
-    )
+    loader = DataLoader(PatchDataset(store, windows), 2, **options)
+    ours = PatchLoader(store, windows)
     assert [windows_of(loader) for _ in range(3)] == [windows_of(ours) for _ in range(3)]
 
 
@@ -78,7 +76,8 @@ def test_ranks_that_take_turns_with_a_window_do_not_repeat_it(store, monkeypatch
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_keras_gets_each_window_once_an_epoch_and_goes_on_in_a_second_fit(shuffle):
-    keras, epochs = pytest.importorskip("keras"), []
+    keras = pytest.importorskip("keras")
+    epochs = []
 
     class Recorder(keras.Model):
         def call(self, images):
@@ -248,14 +247,20 @@ def test_two_real_ranks(body):
 
 
 def test_keras_fits_for_several_epochs(store):
-    keras, seen = pytest.importorskip("keras"), []
+    keras = pytest.importorskip("keras")
+    seen = []
+
+    def record(sample):
+        seen.append(str(sample["start"]))
+        return sample
+
     loader = chunkify.Loader(
         store,
         RandomWindows(16),
         4,
         normalize="zscore",
         channels_last=True,
-        transform=lambda s: (seen.append(str(s["start"])), s)[1],
+        transform=record,
     )
     model = keras.Sequential(
         [keras.Input((8, 8, 8, 1)), keras.layers.Conv3D(3, 1, activation="softmax")]
@@ -283,10 +288,15 @@ def test_without_torch_the_error_says_what_to_install():
 def test_a_dataset_without_workers_shares_a_batch_among_threads(store, monkeypatch):
     monkeypatch.setattr("chunkify.loading.prefetch._THREAD_BYTES", 1)
     monkeypatch.setattr("chunkify.torch.dataset.cores_for_loading", lambda ranks: 2)
-    [expected], threads, fill = PatchLoader(store, GridWindows(), 99), [], Batcher.fill
-    monkeypatch.setattr(
-        Batcher, "fill", lambda *a: (threads.append(threading.get_ident()), fill(*a))
-    )
+    [expected] = PatchLoader(store, GridWindows(), 99)
+    threads = []
+    fill = Batcher.fill
+
+    def recording_fill(*arguments):
+        threads.append(threading.get_ident())
+        return fill(*arguments)
+
+    monkeypatch.setattr(Batcher, "fill", recording_fill)
     [found] = DataLoader(PatchDataset(store, GridWindows()), 99)
     assert torch.equal(found["image"], expected["image"])
     assert len(set(threads)) == 2
@@ -299,7 +309,8 @@ def test_lightning_resumes_from_any_checkpoint(store, every):
     class Model(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+            self.weight = torch.nn.Parameter(torch.ones(1))
+            self.seen = []
 
         def training_step(self, batch):
             self.seen.append((self.current_epoch, batch["start"].tolist()))

@@ -164,7 +164,8 @@ def test_a_map_is_undone_for_its_own_label():
     cover = np.resize(np.array([10, 20, 30, 30], "u1"), (8, 8))
     labels = {"clouds": tiff("c.tif", cover // 10 * 5), "cover": tiff("v.tif", cover)}
     scores = np.stack([cover == number for number in (10, 20, 30)]).astype("f4")
-    store, numbers = convert(image=tiff("a.tif", scores), label=labels), {10: 0, 20: 1, 30: 2}
+    store = convert(image=tiff("a.tif", scores), label=labels)
+    numbers = {10: 0, 20: 1, 30: 2}
     options = {"classes": True, "overwrite": True, "quiet": True}
     for label_map in (numbers, {"cover": numbers}):
         found = predict(lambda x: x, store, "p.zarr", label_map=label_map, **options)
