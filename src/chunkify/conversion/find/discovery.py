@@ -242,7 +242,8 @@ def _check_field(search: Search, name: str, pattern: Pattern | None, rules: Fiel
         if rules.optional and (not present or rules.is_label):
             pass
         elif not present and keys:
-            partner = next(pairs[0][1] for pairs in files.values() if pairs)
+            # A case that has only channels which were not chosen has no file left to name.
+            partner = next((pairs[0][1] for pairs in files.values() if pairs), f"Case {case!r}")
             where = (
                 f"{pattern.fill(**_placeholder_values(search, case))} is missing"
                 if pattern
