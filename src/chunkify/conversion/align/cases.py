@@ -49,7 +49,8 @@ def align_cases(
     points = Placement(cases, (), [])
     if request.keypoints:
         known = base.schema.keypoints if base else ()
-        points = place_keypoints(cases, inspection.cases, spec, request, known)
+        undated = {name: found for name, found in inspection.cases.items() if not found.date}
+        points = place_keypoints(cases, undated, spec, request, known)
     rows = whole_series(
         [*points.cases, *(plan for plan in plans.values() if plan.date)], spec.has_dates
     )
