@@ -276,7 +276,8 @@ class _Job:
             number, before = base.numbers[case.name], stored[case.name].provenance
             if not base.provenance(number).is_hidden:
                 return displaced_files(base, number, case)
-            differs = before.is_hidden and difference_from_sources(base, number, case)
+            has_other_files = before.is_hidden and not case.files <= set(before.paths)
+            differs = has_other_files and difference_from_sources(base, number, case)
             return ["other files"] if differs else []
 
         files = ((case.name, displaced(case)) for case in changed)
