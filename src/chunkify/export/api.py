@@ -125,7 +125,9 @@ def planned_files(
 
 def _check_placeholders(pattern: str, has_dates: bool) -> None:
     known = ["{case}", "{time}"] if has_dates else ["{case}"]
-    for found in re.findall(r"\{\w+\}", os.path.basename(pattern)):
+    folder, name = os.path.split(pattern)
+    # A folder may have braces in its name, but {time} is filled in there too.
+    for found in [*re.findall(r"\{\w+\}", name), *re.findall(r"\{time\}", folder)]:
         if found not in known:
             raise UsageError(f"{pattern} has {found}. Here it can have only {listing(known)}.")
     if has_dates and "{time}" not in pattern:
