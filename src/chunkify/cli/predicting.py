@@ -13,7 +13,7 @@ import filelock
 import chunkify
 from chunkify.conversion.options.parsers import parse_part
 from chunkify.conversion.resolve.like import has_spec
-from chunkify.errors import ChunkifyError, UsageError
+from chunkify.errors import ChunkifyError, UsageError, shown
 from chunkify.export.api import planned_files
 from chunkify.files.outputs import output_path
 from chunkify.store.format.schema import digest
@@ -44,7 +44,8 @@ def predict_files(
             f"{paths[0]} is no model of torch.export (.pt2) or TorchScript (.pt or .ts). Run any "
             "other in Python, with chunkify.predict."
         )
-    options["setup"], share = chunkify.Setup.load(options["setup"]), part and parse_part(part)
+    options["setup"] = chunkify.Setup.load(options["setup"])
+    share = _share(part) if part else None
     options |= {"device": best_device(device), "part": share}
     models = [load_model(path, options["device"]) for path in files]
     options["resume"] = digest(list(map(_content, files)))
@@ -65,6 +66,15 @@ def predict_files(
     if found:
         shutil.rmtree(work, ignore_errors=True)
     return written
+
+
+def _share(part: str) -> tuple[int, int]:
+    try:
+        return parse_part(part)
+    except UsageError:
+        raise
+    except ValueError:
+        raise UsageError(f"--part cannot be {shown(part)}. Give I/N, auto or auto/N.") from None
 
 
 def _content(path: str) -> str:
@@ -114,7 +124,8 @@ def _predicted(
         flags = _ARGUMENT.sub(lambda m: f"--{m[1]} {m[2] or m[3] or ''}".strip(), str(error))
         raise UsageError(flags.replace("overwrite=True", "--overwrite")) from error
     except (RuntimeError, AssertionError) as error:
+        lines = str(error).strip().splitlines() or [type(error).__name__]
         raise UsageError(
-            f"The model failed: {str(error).strip().splitlines()[-1]}\nCheck that the setup is "
+            f"The model failed: {lines[-1]}\nCheck that the setup is "
             "this model's. If memory ran out, give a smaller --batch-size."
         ) from error
