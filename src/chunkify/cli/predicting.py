@@ -14,7 +14,7 @@ import chunkify
 from chunkify.conversion.options.parsers import parse_part
 from chunkify.conversion.resolve.like import has_spec
 from chunkify.errors import ChunkifyError, UsageError, shown
-from chunkify.export.api import planned_files
+from chunkify.export.planning import planned_files
 from chunkify.files.outputs import output_path
 from chunkify.store.format.schema import digest
 from chunkify.store.store import Store, as_view

@@ -10,7 +10,7 @@ from typing import Any
 from chunkify.conversion.align.assembly import CasePlan
 from chunkify.conversion.checks.label_values import check_stored_classes
 from chunkify.conversion.diagnostics import Level, show
-from chunkify.conversion.find.folds import overlaid
+from chunkify.conversion.find.attrs import overlaid
 from chunkify.conversion.options.request import Request
 from chunkify.conversion.plan import Plan, make_plan
 from chunkify.conversion.update.diff import (
@@ -24,6 +24,7 @@ from chunkify.conversion.update.diff import (
 from chunkify.conversion.update.originals import displaced_files, inputs_of
 from chunkify.conversion.update.patients import with_patients
 from chunkify.conversion.write import forecast
+from chunkify.conversion.write.dry_run import describe_plan
 from chunkify.conversion.write.execution import check_memory, execute, memory_budget
 from chunkify.conversion.write.renames import renamed_cases
 from chunkify.conversion.write.repair import repair
@@ -150,7 +151,7 @@ class _Job:
     def describe(self) -> str:
         stored = {name for name, record in self._stored.items() if not record.date}
         kept = len(stored - {case.name for case in self.update.new})
-        return forecast.describe_plan(self.plan.schema, self.units, self.tasks, kept)
+        return describe_plan(self.plan.schema, self.units, self.tasks, kept)
 
     def check_room(self) -> None:
         if not self.request.scheduler:

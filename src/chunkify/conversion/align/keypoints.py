@@ -9,8 +9,8 @@ import numpy as np
 
 from chunkify.conversion.align.assembly import CasePlan
 from chunkify.conversion.diagnostics import Diagnostic, ambiguity, error, note
+from chunkify.conversion.find.attrs import cases_named
 from chunkify.conversion.find.findings import FoundCase
-from chunkify.conversion.find.manifests import cases_named
 from chunkify.conversion.inspect.parts import reference_of
 from chunkify.conversion.options.request import Request
 from chunkify.errors import SourceError, UsageError, counted, listing

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Set
-from typing import Any
 
 from chunkify.conversion.find.findings import Search
 from chunkify.conversion.find.patterns import composed, natural
@@ -56,12 +55,6 @@ def add_folds(
         if validation:
             search.attrs[case]["split"] = "validation" if case in validation else "training"
     search.note(f"The attr {FOLD} is from {path}.")
-
-
-def overlaid(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
-    """Join a case's attrs. A new fold or new sides replace both of the old ones."""
-    outdated = (FOLD, SIDES) if FOLD in new or SIDES in new else ()
-    return {name: value for name, value in old.items() if name not in outdated} | dict(new)
 
 
 def _splits_file(folder: str) -> str | None:

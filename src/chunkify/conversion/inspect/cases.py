@@ -5,9 +5,8 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from chunkify.conversion.diagnostics import Diagnostic, error, note, spoiled
+from chunkify.conversion.find.attrs import overlaid, read_attrs
 from chunkify.conversion.find.findings import Findings, FoundCase
-from chunkify.conversion.find.folds import overlaid
-from chunkify.conversion.find.manifests import read_attrs
 from chunkify.conversion.inspect.dates import (
     check_complete,
     dates_of_case,

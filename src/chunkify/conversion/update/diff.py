@@ -7,7 +7,7 @@ from typing import Any
 
 from chunkify.conversion.align.assembly import CasePlan
 from chunkify.conversion.diagnostics import Diagnostic, note, warning
-from chunkify.conversion.find.folds import overlaid
+from chunkify.conversion.find.attrs import overlaid
 from chunkify.conversion.options.request import Request
 from chunkify.conversion.plan import Plan
 from chunkify.errors import UsageError, listing

@@ -1,4 +1,4 @@
-"""What a conversion will come to: its layout and size, for `--dry-run` and for the disk check."""
+"""Estimate the disk space and the memory that a conversion needs, before it starts."""
 
 import io
 import math
@@ -7,15 +7,14 @@ from dataclasses import replace
 
 from chunkify.conversion.write.tasks import Task, voxel_bytes
 from chunkify.conversion.write.units import UnitPlan
-from chunkify.errors import SourceError, StoreError, listing
-from chunkify.geometry.boxes import box_shape, ceil_div, format_shape, resolve, slab_shape
+from chunkify.errors import SourceError, StoreError
+from chunkify.geometry.boxes import box_shape, ceil_div, slab_shape
 from chunkify.runtime.progress import Console
 from chunkify.runtime.sizes import MIB, format_size
 from chunkify.sources.source import Workspace, leading
 from chunkify.store.format.schema import JPEG, Schema, unit_arrays
 from chunkify.store.storage.base import Storage
 from chunkify.store.storage.local import LocalStorage
-from chunkify.store.write.layout import amplification
 from chunkify.store.write.shard_writer import ShardWriter
 
 _TRIAL_BYTES = 4 * MIB
@@ -129,54 +128,3 @@ def memory_notes(tasks: Sequence[Task]) -> list[str]:
         for source in task.sources
         if source.memory > 512 * MIB
     ]
-
-
-def describe_plan(
-    schema: Schema, plans: Sequence[UnitPlan], tasks: Sequence[Task], kept: int
-) -> str:
-    names = [case.name for plan in plans for case in plan.cases if not case.date]
-    lines = [f"Cases to convert: {len(names):,}" + (f" ({listing(names, 6)})" if names else "")]
-    if schema.has_dates:
-        dates = [case.name for plan in plans for case in plan.cases if case.date]
-        lines.append(
-            f"Dates to convert: {len(dates):,}" + (f" ({listing(dates, 3)})" if dates else "")
-        )
-    if kept:
-        lines.append(f"Cases already in the store: {kept:,}")
-    for spec in schema.fields:
-        classes = listing((f"{n} {name}" for n, name in spec.class_names.items()), 64)
-        detail = (
-            f"channels {listing(spec.channels, 64)}"
-            if not spec.role.holds_classes
-            else f"classes {classes or 'by number'}"
-        )
-        lines.append(f"Field {spec.name}: {detail}")
-    if not plans:
-        return "\n".join(lines)
-    unit = max(plans, key=lambda plan: raw_size([plan])).unit
-    layout, patch = unit.layout, resolve(schema.patch, unit.layout.shape)
-    stacked = (
-        f", {layout.depth:,} {'dates' if unit.has_dates else 'cases'} each" if unit.stacked else ""
-    )
-    lines.append(
-        f"Layout for {format_shape(layout.shape)}, patch {format_shape(patch)}: shards "
-        f"{format_shape(layout.shard)}{stacked}"
-    )
-    for spec, encoding in zip(schema.fields, layout.encodings, strict=True):
-        if spec.has_dates != unit.has_dates:
-            continue
-        if encoding.jpeg:
-            lines.append(f"  {spec.name}: JPEGs, each decoded whole")
-            continue
-        ratio = amplification(encoding.chunks[1:], patch, layout.shape)
-        lines.append(
-            f"  {spec.name}: {encoding.dtype}, chunks {format_shape(encoding.chunks)}, "
-            f"{ratio:.2f} bytes decoded per byte wanted"
-        )
-    lines.append(
-        f"Expected size: {format_size(expected_size(schema, plans, thorough=True))} "
-        f"(sources {format_size(source_size(plans))}, uncompressed {format_size(raw_size(plans))})"
-    )
-    memory = format_size(max((task.memory for task in tasks), default=0))
-    lines.append(f"Tasks: {len(tasks):,}, each within about {memory} of memory")
-    return "\n".join(lines)
