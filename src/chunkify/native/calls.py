@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Calls(NamedTuple):
-    """The addresses of C functions. One of `_OPTIONAL` that is missing is 0."""
+    """The addresses of C functions. An optional function that is missing has address 0."""
 
     crc32c_value: int
     LZ4_decompress_safe: int
@@ -42,7 +42,7 @@ _ON_WINDOWS = {
     "preadv2": ("kernel32", "preadv2"),
     "posix_fadvise": ("kernel32", "posix_fadvise"),
 }
-"""Each one's library and name. `system.py` makes up for the different arguments."""
+"""Each function's library and name on Windows. `system.py` adapts the arguments."""
 
 
 def bind() -> Calls:

@@ -12,22 +12,23 @@ _LEAST_NORMAL, _INFINITE = 0x38800000, 0x47800000  # Those of float16, as the bi
 
 
 def emit_float16(b: Any, floats: Any) -> Any:
+    """Emit code that rounds to float16. `b` is LLVM's builder."""
     ints = ir.VectorType(_I32, floats.type.count)
 
     def each(value: int) -> Any:
         return ints([value] * ints.count)
 
     bits = b.bitcast(floats, ints)
-    size = b.and_(bits, each(0x7FFFFFFF))
-    is_odd = b.and_(b.lshr(size, each(13)), each(1))
-    normal = b.lshr(b.add(b.add(size, each(0xFFF - (112 << 23))), is_odd), each(13))
+    magnitude = b.and_(bits, each(0x7FFFFFFF))
+    is_odd = b.and_(b.lshr(magnitude, each(13)), each(1))
+    normal = b.lshr(b.add(b.add(magnitude, each(0xFFF - (112 << 23))), is_odd), each(13))
     # Adding a half leaves a small number's rounded multiple of 2^-24 in the lowest bits.
-    lifted = b.fadd(b.bitcast(size, floats.type), floats.type([0.5] * ints.count))
+    lifted = b.fadd(b.bitcast(magnitude, floats.type), floats.type([0.5] * ints.count))
     small = b.sub(b.bitcast(lifted, ints), each(0x3F000000))
-    result = b.select(b.icmp_signed("<", size, each(_LEAST_NORMAL)), small, normal)
+    result = b.select(b.icmp_signed("<", magnitude, each(_LEAST_NORMAL)), small, normal)
     beyond = b.select(b.fcmp_ordered("ord", floats, floats), each(0x7C00), each(0x7E00))
-    result = b.select(b.icmp_signed(">=", size, each(_INFINITE)), beyond, result)
-    signed = b.or_(result, b.lshr(b.xor(bits, size), each(16)))
+    result = b.select(b.icmp_signed(">=", magnitude, each(_INFINITE)), beyond, result)
+    signed = b.or_(result, b.lshr(b.xor(bits, magnitude), each(16)))
     return b.trunc(signed, ir.VectorType(_I16, ints.count))
 
 

@@ -52,7 +52,7 @@ def _without_collecting() -> Iterator[None]:
 
 
 class _WithoutEngine:
-    """numba's code generator, for a function that has no machine code to point at its objects."""
+    """Wraps numba's code generator for a helper, which has no machine code to set up."""
 
     def __init__(self, codegen: Any) -> None:
         self._codegen = codegen

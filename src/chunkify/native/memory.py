@@ -105,7 +105,7 @@ def _type_address_of(context: Any, item: Any) -> Any:
 address_of: Any = intrinsic(_type_address_of)
 """Where a record, or an array's first value, is."""
 peek8, peek16, peek32, peek64 = _peek(_I8), _peek(_I16), _peek(_I32), _peek(_I64)
-poke8, poke16, poke32, poke64 = _poke(_I8), _poke(_I16), _poke(_I32), _poke(_I64)
+poke8, _poke16, poke32, poke64 = _poke(_I8), _poke(_I16), _poke(_I32), _poke(_I64)
 call_int, call_long = _caller(_I32), _caller(_I64)
 copy = _primitive(types.none, _emit_copy)
 fill = _primitive(types.none, _emit_fill)
@@ -129,11 +129,6 @@ def peek_float(address: int) -> Any:
 
 
 @inlined_jit
-def poke_float(address: int, value: Any) -> None:
-    poke32(address, np.float32(value).view(np.uint32))
-
-
-@inlined_jit
 def peek_bits(address: int, size: int) -> int:
     """Load a value of 1, 2, 4 or 8 bytes. Only one of 8 is signed."""
     if size <= 2:
@@ -146,7 +141,7 @@ def poke_bits(address: int, bits: int, size: int) -> None:
     if size == 1:
         poke8(address, bits)
     elif size == 2:
-        poke16(address, bits)
+        _poke16(address, bits)
     elif size == 4:
         poke32(address, bits)
     else:

@@ -1,4 +1,4 @@
-"""The processor that code is compiled for. numba's variables can name a lesser one."""
+"""The processor that code is compiled for. numba's settings can choose an older one."""
 
 from typing import Any
 

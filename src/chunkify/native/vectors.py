@@ -1,7 +1,7 @@
 """Vectors of `LANES` float32 or int32 values, for compiled functions.
 
-numba's vectoriser gives up on gathers, on NaN-aware sums and on short rows. These types say what
-is meant. They have the usual operators, a number stands for a vector full of it, and `>>` on
+numba's vectoriser gives up on gathers, on NaN-aware sums and on short rows. These types are always
+vectors. They have the usual operators, a number stands for a vector full of it, and `>>` on
 integers shifts zeros in. Loads and stores are by address, and unchecked.
 """
 
@@ -304,11 +304,11 @@ load_some = _fixed(_FLOATS(_ADDRESS, _COUNT), _emit_load_some)
 """Load at most `count` floats, with NaN in the other lanes."""
 store_some = _fixed(types.none(_ADDRESS, _COUNT, _FLOATS), _emit_store_some)
 gather_pairs = _fixed(types.UniTuple(_FLOATS, 2)(_ADDRESS, _ADDRESS), _emit_gather_pairs)
-"""From an array of floats and the address of int32 places in it: the values there, and after."""
+"""Given the addresses of floats and of int32 indexes, load each indexed float and the next."""
 gather_fours = _fixed(types.UniTuple(_FLOATS, 4)(_ADDRESS, _ADDRESS), _emit_gather_fours)
-"""Likewise, with the three values after each."""
+"""Like `gather_pairs`, but load each indexed float and the next three."""
 gather_shorts = _fixed(_INTS(_ADDRESS, _ADDRESS), _emit_gather_shorts)
-"""Likewise from an array of bytes, with each two as one number."""
+"""Like `gather_pairs` for bytes, but return each pair as one 16-bit number."""
 store_bytes = _fixed(
     types.none(_ADDRESS, _INTS),
     lambda b, address, vector: _store(b, address, b.trunc(vector, ir.VectorType(_I8, LANES))),

@@ -14,7 +14,7 @@ from chunkify.native.processor import LANES
 
 _STREAM = -1  # The random stream. The others are numbered by the steps' positions.
 _LATTICE = 1 << 20  # Keeps the numbers of control points apart.
-_SOLVED, _ROUNDS, _PATIENCE = 1e-6, 2000, 50
+_TOLERANCE, _ROUNDS, _ROUNDS_A_STEP_SIZE = 1e-6, 2000, 50
 
 
 @inlined_jit
@@ -94,10 +94,10 @@ def unbend(samples: np.ndarray, size: np.ndarray, scale: np.ndarray, points: np.
             point = points[row, number]
             wanted = point[0], point[1], point[2]
             for done in range(0 if math.isnan(point[0] + point[1] + point[2]) else _ROUNDS):
-                error, share = 0.0, 0.5 / (1 + done // _PATIENCE)
+                error, share = 0.0, 0.5 / (1 + done // _ROUNDS_A_STEP_SIZE)
                 for axis in range(3):
                     moved = point[axis] + _displacement(sample, size, scale, point, axis)
                     point[axis] -= (moved - wanted[axis]) * share
                     error = max(error, abs(moved - wanted[axis]))
-                if error < _SOLVED:
+                if error < _TOLERANCE:
                     break

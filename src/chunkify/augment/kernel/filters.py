@@ -14,11 +14,11 @@ from chunkify.native.memory import address_of, peek32, poke32
 from chunkify.native.processor import LANES
 from chunkify.native.vectors import floats, load, load_some, store_some, true_lanes, where
 
-Kernels = tuple[np.ndarray, np.ndarray, np.ndarray]
+_Kernels = tuple[np.ndarray, np.ndarray, np.ndarray]
 """For each axis, an odd number of weights that add up to 1."""
 
 SPARE_COPIES = 2
-"""A filter needs up to so many times its channel, and one more vector."""
+"""A filter's scratch memory is at most this many copies of its channel, plus one vector."""
 
 
 @jit
@@ -54,7 +54,7 @@ def _divided(weights: np.ndarray, total: float) -> np.ndarray:
 
 @jit
 def apply(
-    values: int, shape: tuple[int, int, int], kernels: Kernels, has_gaps: bool, spare: int
+    values: int, shape: tuple[int, int, int], kernels: _Kernels, has_gaps: bool, spare: int
 ) -> None:
     """Filter the contiguous floats at an address."""
     runs = np.empty(len(kernels[0]) + len(kernels[1]) + len(kernels[2]), RUN)
@@ -66,7 +66,7 @@ def apply(
 def _through_ring(
     values: int,
     shape: tuple[int, int, int],
-    kernels: Kernels,
+    kernels: _Kernels,
     has_gaps: bool,
     ring: int,
     runs: np.ndarray,
@@ -98,7 +98,7 @@ def _filter_slice(
     to_weights: int,
     source: int,
     shape: tuple[int, int, int],
-    kernels: Kernels,
+    kernels: _Kernels,
     runs: np.ndarray,
     rows: np.ndarray,
 ) -> None:
@@ -134,6 +134,7 @@ def _along_row(target: int, row: int, width: int, kernel: np.ndarray, runs: np.n
 
 @lean_jit
 def _across_gaps(values: int, count: int, to_weights: int, runs: np.ndarray, taps: int) -> None:
+    """Filter across the slices, and divide by the weight of the voxels that are not gaps."""
     for at in range(0, count, LANES):
         value = load_some(values + FLOAT * at, count - at)
         if true_lanes(value == value):

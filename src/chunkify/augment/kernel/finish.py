@@ -32,7 +32,7 @@ from chunkify.native.vectors import (
 )
 
 _PAIR_BYTES = 16
-_RUN = 512  # So many voxels of every channel stay in the cache, and fit in `Scratch.places`.
+_RUN = 512  # This many voxels of every channel stay in the cache, and fit in `Scratch.places`.
 _MOST_HALF = float(np.finfo(np.float16).max)
 
 
@@ -105,13 +105,13 @@ def _finish_channel(
 ) -> None:
     """Apply the intensity steps to one channel of a field, and fill its gaps."""
     field, size, spare = program.fields[number], program.size, address_of(scratch.spare)
-    voxels, overall = size[0] * size[1] * size[2], field.first_channel + channel
+    voxels, channel_among_all = size[0] * size[1] * size[2], field.first_channel + channel
     scale, has_gaps = Scale(0.0, 1.0, 0.0), sample.has_gaps != 0
     fill = np.int64(field.fill).view(np.float64)
-    for at in range(0 if program.class_layers[overall] else len(program.intensity_steps)):
+    for at in range(0 if program.class_layers[channel_among_all] else len(program.intensity_steps)):
         step = program.intensity_steps[at]
         date = channel % field.dates
-        drawn = intensity.draw(step, sample.seed, overall - date, date)
+        drawn = intensity.draw(step, sample.seed, channel_among_all - date, date)
         if drawn.applies and program.step_applies[at, number]:
             if has_gaps and program.fills_first:
                 intensity.settle(values, voxels, scale, fill)

@@ -27,7 +27,7 @@ from chunkify.native.vectors import (
 )
 
 _LEAST_EXPONENT = -100  # A smaller share counts as 0.
-_BLOCK = 2048  # So many floats stay in the first cache, and their float32 sums stay accurate.
+_BLOCK = 2048  # This many floats stay in the cache, and their float32 sums stay accurate.
 _TINY = 1e-37  # The least number whose inverse is taken in float32.
 _SHARED = -1  # The stream of the draws that all channels share.
 
@@ -43,9 +43,9 @@ class Draw(NamedTuple):
 
 
 class Scale(NamedTuple):
-    """What a channel's numbers stand for: `(number - origin) * gain + base`, with `gain` from 0.
+    """A pending linear map of a channel's values: `(value - origin) * gain + base`.
 
-    Most steps give the same on either side of it, so it is applied once, at the end.
+    The gain is never negative. Most steps commute with the map, so it is applied once, at the end.
     """
 
     origin: float

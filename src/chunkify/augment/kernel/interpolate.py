@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from chunkify.augment.kernel.locate import shares_at
+from chunkify.augment.kernel.runs import FLOAT
 from chunkify.augment.kernel.votes import nearest_of
 from chunkify.native.jit import inlined_jit, loop_jit
 from chunkify.native.memory import address_of
 from chunkify.native.processor import LANES
 from chunkify.native.vectors import floats, gather_pairs, load_ints, store_some, true_lanes, where
-
-_FLOAT = 4
 
 
 @loop_jit
@@ -22,7 +21,7 @@ def interpolate(
     box: int, sample: Any, places: Any, count: int, crosses_slices: bool, out: int
 ) -> None:
     """Interpolate linearly: in 3D if `crosses_slices`, and else within one slice."""
-    plane, pitch = _FLOAT * sample.strides[1], _FLOAT * sample.strides[2]
+    plane, pitch = FLOAT * sample.strides[1], FLOAT * sample.strides[2]
     for at in range(0, count, LANES):
         corners = address_of(places.corner) + 4 * at
         is_inside = load_ints(address_of(places.inside) + 4 * at) != 0
@@ -36,10 +35,10 @@ def interpolate(
                     box + plane + pitch, corners
                 )
                 value = _mix(value, _in_slice(back, y, x), z)
-            is_odd = (value * 0 != 0) & is_inside  # After a gap, or values too large to subtract.
-            if true_lanes(is_odd):
-                value = _mended(value, is_odd, front, back, (z, y, x))
-        store_some(out + _FLOAT * at, count - at, where(is_inside, value, np.nan))
+            is_spoilt = (value * 0 != 0) & is_inside  # By a gap, or by an overflow.
+            if true_lanes(is_spoilt):
+                value = _redo_without_gaps(value, is_spoilt, front, back, (z, y, x))
+        store_some(out + FLOAT * at, count - at, where(is_inside, value, np.nan))
 
 
 @inlined_jit
@@ -53,12 +52,12 @@ def _in_slice(values: Any, y: Any, x: Any) -> Any:
 
 
 @inlined_jit
-def _mended(value: Any, is_odd: Any, front: Any, back: Any, shares: Any) -> Any:
-    """Interpolate the odd lanes again from the same neighbours, and leave out their gaps."""
+def _redo_without_gaps(value: Any, is_spoilt: Any, front: Any, back: Any, shares: Any) -> Any:
+    """Interpolate the spoilt lanes again from the same neighbours, and leave out their gaps."""
     z, y, x = shares
     nearest = where(z >= 0.5, nearest_of(back, y, x), nearest_of(front, y, x))
-    if not true_lanes(is_odd & (nearest == nearest)):
-        return where(is_odd, nearest, value)
+    if not true_lanes(is_spoilt & (nearest == nearest)):
+        return where(is_spoilt, nearest, value)
     sums = weights = floats(0)
     plane = (1 - y) * (1 - x), (1 - y) * x, y * (1 - x), y * x
     for number in range(4):
@@ -69,4 +68,4 @@ def _mended(value: Any, is_odd: Any, front: Any, back: Any, shares: Any) -> Any:
             counts = (neighbour - neighbour == 0) & (weight > 0)
             sums += where(counts, neighbour * weight, 0)
             weights += where(counts, weight, 0)
-    return where(is_odd, where(nearest == nearest, sums / weights, nearest), value)
+    return where(is_spoilt, where(nearest == nearest, sums / weights, nearest), value)

@@ -98,7 +98,7 @@ def locate(sample: Any, index: Any, count: int, places: Any, with_nearest: bool)
 
 @inlined_jit
 def prefetch_places(box: int, corners: int, itemsize: int, count: int) -> None:
-    """Ask for some of the places. A line of the cache serves many, in this row or the next."""
+    """Prefetch every few places. One cache line serves several, in this row or the next."""
     every = 8 if itemsize == 1 else 3
     for at in range(0, count, every):
         prefetch(box + itemsize * peek32(corners + 4 * at))

@@ -1,4 +1,4 @@
-"""Blank images, and renumber their label, where that has one number."""
+"""The `Mask` step: blank the images where the label has a given number, and renumber it there."""
 
 from chunkify.augment.kernel.runs import FLOAT
 from chunkify.native.jit import loop_jit

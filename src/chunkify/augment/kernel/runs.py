@@ -60,7 +60,7 @@ def last_vector(at: int, count: int) -> int:
 def sum_around_gaps(
     sums: int, weights: int, runs: np.ndarray, taps: int, start: int, stop: int
 ) -> None:
-    """From `start` to `stop`, write the weighted sum of what is no gap, and the weight of that."""
+    """From `start` to `stop`, write the weighted sum and total weight of all but the gaps."""
     for first in range(start, stop, LANES):
         at = last_vector(first, stop)
         result = counted = floats(0)

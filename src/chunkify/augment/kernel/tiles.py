@@ -14,13 +14,13 @@ from chunkify.native.processor import LANES
 from chunkify.native.vectors import ints, lane_numbers, load_ints, true_lanes
 
 TILE = 16
-MIXED = -1
-_SLACK = 1e-3  # Of a voxel: more than `locate` is off by.
+_MIXED = -1
+_SLACK = 1e-3  # In voxels. It exceeds the rounding error of `locate`.
 
 
 @lean_jit
 def tile_class(box: int, sample: Any, corner: Any, size: np.ndarray) -> int:
-    """The single class that the box has under the window's tile at `corner`, or `MIXED`."""
+    """The single class that the box has under the window's tile at `corner`, or `_MIXED`."""
     first_z, last_z = _reach(sample, corner, size, 0)
     first_y, last_y = _reach(sample, corner, size, 1)
     first_x, last_x = _reach(sample, corner, size, 2)
@@ -36,7 +36,7 @@ def tile_class(box: int, sample: Any, corner: Any, size: np.ndarray) -> int:
                     load_ints(box + z * plane + y * pitch + 4 * word) ^ value * 0x01010101
                 )
             if true_lanes((differences != 0) & (lane_numbers(word) < words)):
-                return MIXED
+                return _MIXED
     return value
 
 

@@ -1,7 +1,8 @@
 """Resample bytes by the class of most weight among each voxel's eight neighbours.
 
-Mostly the eight agree. A **cell** says so for the eight from one voxel of the box on: it holds
-their class, or `_MIXED`. Only the voxels in mixed cells are queued, and voted on in whole vectors.
+Usually all eight have one class. A **cell** stands for the 2x2x2 voxels that start at one voxel of
+the box, and holds their shared class or `_MIXED`. Only the voxels in mixed cells are queued and
+voted on, in whole vectors.
 """
 
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ from chunkify.store.kernel.reshape import pick_bytes
 MOST_VOTERS = 256
 _ROOM = MOST_VOTERS + LANES
 QUEUE = np.dtype([("voxel", "i4", _ROOM), ("corner", "i4", _ROOM), ("shares", "i4", (3, _ROOM))])
-_MIXED = 254  # A class of this number is merely slower.
+_MIXED = 254  # A real class with this number is still resampled correctly, only more slowly.
 _EACH_BYTE = 0x01010101
 
 
@@ -45,6 +46,7 @@ class Neighbours(NamedTuple):
 
 @loop_jit
 def find_cells(cells: int, box: int, count: int, plane: int, pitch: int) -> None:
+    """Write the cell of each of `count` voxels of a box."""
     for at in range(0, count, 4 * LANES):
         first, row = load_ints(box + at), box + at
         differences = first ^ load_ints(row + 1)
@@ -130,7 +132,7 @@ def _heaviest(front: Any, back: Any, shares: Any, gap: int) -> Any:
         if not true_lanes(rest > most):
             break
         before, after = _without(rival, front, before), _without(rival, back, after)
-        rival = _first_left(front, before, _first_left(back, after, nearest))
+        rival = _first_with_weight(front, before, _first_with_weight(back, after, nearest))
         weight = _weight(rival, front, before) + _weight(rival, back, after)
         wins = (weight > most) & (rival != gap) & (nearest != gap)
         best, most = where(wins, rival, best), where(wins, weight, most)
@@ -140,6 +142,7 @@ def _heaviest(front: Any, back: Any, shares: Any, gap: int) -> Any:
 
 @inlined_jit
 def nearest_of(classes: Any, y: Any, x: Any) -> Any:
+    """The nearest of four neighbours in one slice, which are given in array order."""
     above, below = where(x >= 0.5, classes[1], classes[0]), where(x >= 0.5, classes[3], classes[2])
     return where(y >= 0.5, below, above)
 
@@ -167,6 +170,6 @@ def _without(value: Any, classes: Any, weights: Any) -> Any:
 
 
 @inlined_jit
-def _first_left(classes: Any, weights: Any, otherwise: Any) -> Any:
+def _first_with_weight(classes: Any, weights: Any, otherwise: Any) -> Any:
     below = where(weights[2] > 0, classes[2], where(weights[3] > 0, classes[3], otherwise))
     return where(weights[0] > 0, classes[0], where(weights[1] > 0, classes[1], below))

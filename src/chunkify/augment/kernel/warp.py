@@ -18,7 +18,7 @@ from chunkify.native.jit import inlined_jit, jit, lean_jit
 from chunkify.native.memory import address_of, peek64
 
 _TILES = STRETCH // TILE
-_AHEAD = 3  # Slices, or rows if there are none to cross.
+_AHEAD = 3  # How far ahead to prefetch: in slices, or in rows if the warp stays within slices.
 
 
 class _SweepState(NamedTuple):
@@ -102,7 +102,7 @@ def _has_cells(field: Any) -> bool:
 
 @inlined_jit
 def _fill_of(field: Any, sample: Any) -> int:
-    """What the gaps of a field that is not mixed become. Images are filled last."""
+    """The bits that fill the gaps of a channel of classes. An image's gaps are filled later."""
     if field.paddings:
         return peek64(field.paddings + 8 * sample.case)
     return field.gap if field.interpolated else field.fill

@@ -49,8 +49,8 @@ class Axis(NamedTuple):
 
 
 Axes = tuple[Axis, Axis, Axis]
-_NO_WEIGHT = 1e-5  # Less may be only the rounding of a difference.
-NO_GAPS, SOURCES_GAPS, TARGETS_GAPS = range(3)
+_NO_WEIGHT = 1e-5  # A smaller weight may be only a rounding error.
+NO_GAPS, SOURCES_GAPS, _TARGETS_GAPS = range(3)
 """Which gaps a result has: none, the nearest source voxels', or those that it had before."""
 
 
@@ -116,13 +116,13 @@ def _resample_rows(
                 start, stop = _trim(out, nearest, address_of(on_x.nearest), stop)
             if start == stop:
                 continue
-            low, high = _sources(on_x, start, stop)
+            low, high = _source_range(on_x, start, stop)
             taps = 0
             for i in range(on_z.taps):
-                row, across = source + (on_z.first[z] + i) * plane, weight_at(on_z, i, z)
+                row, across = source + (on_z.first[z] + i) * plane, _weight_at(on_z, i, z)
                 for j in range(on_y.taps if across else 0):
                     runs[taps].address = row + (on_y.first[y] + j) * pitch + FLOAT * low
-                    runs[taps].weight = weight = across * weight_at(on_y, j, y)
+                    runs[taps].weight = weight = across * _weight_at(on_y, j, y)
                     taps += weight != 0
             weighted_sum(summed + FLOAT * low, runs, taps, high - low)
             at, step = FLOAT * start, FLOAT * len(on_x.first)
@@ -131,20 +131,20 @@ def _resample_rows(
             _gather_row(result, summed, places, weights, step, on_x.taps, stop - start)
             for at in range(start, stop if gaps else 0, LANES):
                 value, address = load(gathered + FLOAT * at), out + FLOAT * at
-                before = value if nearest else load_some(address, stop - at)
+                markers = value if nearest else load_some(address, stop - at)
                 if true_lanes(value != value):
-                    before = _before(out, nearest, address_of(on_x.nearest), at, stop)
-                    value = _mended(value, before, on_x, at, stop, runs, taps, low, rows)
-                store_some(address, stop - at, where(before == before, value, before))
+                    markers = _gap_markers(out, nearest, address_of(on_x.nearest), at, stop)
+                    value = _redo_beside_gaps(value, markers, on_x, at, stop, runs, taps, low, rows)
+                store_some(address, stop - at, where(markers == markers, value, markers))
 
 
 @inlined_jit
-def weight_at(axis: Axis, tap: int, index: int) -> Any:
+def _weight_at(axis: Axis, tap: int, index: int) -> Any:
     return axis.weights[tap * len(axis.first) + index]
 
 
 @inlined_jit
-def _sources(axis: Axis, start: int, stop: int) -> tuple[int, int]:
+def _source_range(axis: Axis, start: int, stop: int) -> tuple[int, int]:
     """The range of the source that a range of the result is made from."""
     low, high = axis.first[start] + 0, axis.first[stop - 1] + 0
     low, high = (low, high + axis.taps) if low < high else (high, low + axis.taps)
@@ -152,8 +152,11 @@ def _sources(axis: Axis, start: int, stop: int) -> tuple[int, int]:
 
 
 @inlined_jit
-def _before(out: int, nearest: int, picks: int, at: int, length: int) -> Any:
-    """The values that say where gaps are: the nearest in a row, or if that is 0, the target's."""
+def _gap_markers(out: int, nearest: int, picks: int, at: int, length: int) -> Any:
+    """Load values that are NaN where the result must have a gap.
+
+    They come from the source row at `nearest`, or from the target if that address is 0.
+    """
     if nearest:
         return gather_pairs(nearest, picks + 4 * at)[0]
     return load_some(out + FLOAT * at, length - at)
@@ -164,14 +167,14 @@ def _trim(out: int, nearest: int, picks: int, length: int) -> tuple[int, int]:
     """Write the vectors of gaps at both ends of a row, and return the range between them."""
     start, stop = 0, length
     while start < stop:
-        values = _before(out, nearest, picks, start, length)
+        values = _gap_markers(out, nearest, picks, start, length)
         if true_lanes(values == values):
             break
         store_some(out + FLOAT * start, length - start, values)
         start += LANES
     while start < stop:
         last = (stop - 1) // LANES * LANES
-        values = _before(out, nearest, picks, last, length)
+        values = _gap_markers(out, nearest, picks, last, length)
         if true_lanes(values == values):
             return start, stop
         store_some(out + FLOAT * last, length - last, values)
@@ -184,7 +187,7 @@ def _gather_row(
     out: int, row: int, places: int, weights: int, step: int, taps: int, count: int
 ) -> None:
     whole = count - count % LANES
-    if taps == 2:  # Loops of their own, for the usual numbers.
+    if taps == 2:  # The usual numbers of taps have their own loops.
         for at in range(0, FLOAT * whole, FLOAT * LANES):
             store(out + at, _gathered(row, places + at, weights + at, step, 2))
     elif taps == 4:
@@ -213,9 +216,9 @@ def _gathered(row: int, places: int, weights: int, step: int, taps: int) -> Any:
 
 
 @inlined_jit
-def _mended(
+def _redo_beside_gaps(
     value: Any,
-    before: Any,
+    markers: Any,
     axis: Axis,
     at: int,
     stop: int,
@@ -224,17 +227,17 @@ def _mended(
     origin: int,
     rows: np.ndarray,
 ) -> Any:
-    """Make the lanes beside gaps again, without them. The runs begin at the index `origin`."""
-    if not true_lanes((value != value) & (before == before)):
+    """Interpolate the lanes beside gaps again, without the gaps. The runs begin at `origin`."""
+    if not true_lanes((value != value) & (markers == markers)):
         return value
     sums, weights = address_of(rows) + 2 * len(rows), address_of(rows) + 3 * len(rows)
-    low, high = _sources(axis, at, at + LANES if at + LANES < stop else stop)
+    low, high = _source_range(axis, at, at + LANES if at + LANES < stop else stop)
     shift = FLOAT * origin
     sum_around_gaps(sums + shift, weights + shift, runs, taps, low - origin, high - origin)
     places, shares = address_of(axis.first) + 4 * at, address_of(axis.weights) + FLOAT * at
     counted = _gathered(weights, places, shares, FLOAT * len(axis.first), axis.taps)
     total = _gathered(sums, places, shares, FLOAT * len(axis.first), axis.taps)
-    return where(value == value, value, where(counted <= _NO_WEIGHT, before, total / counted))
+    return where(value == value, value, where(counted <= _NO_WEIGHT, markers, total / counted))
 
 
 @jit
@@ -243,12 +246,12 @@ def lower_resolution(
 ) -> None:
     """Shrink contiguous floats by the nearest voxel, and enlarge them linearly, in place."""
     depth, height, width = shape
-    plain = np.empty(1, np.float32)
-    plain[0] = 1
+    no_smoothing = np.empty(1, np.float32)
+    no_smoothing[0] = 1
     axes = (
-        _coarse(depth, factors[0], plain),
-        _coarse(height, factors[1], plain),
-        _coarse(width, factors[2], plain),
+        _coarse_axis(depth, factors[0], no_smoothing),
+        _coarse_axis(height, factors[1], no_smoothing),
+        _coarse_axis(width, factors[2], no_smoothing),
     )
     slices, rows, columns = axes[0].source_length, axes[1].source_length, axes[2].source_length
     picks = np.empty(columns, np.int32)
@@ -259,7 +262,7 @@ def lower_resolution(
             row = _picked(z, depth, slices) * height + _picked(y, height, rows)
             source, target = values + FLOAT * width * row, spare + FLOAT * columns * (z * rows + y)
             _pick_floats(target, source, address_of(picks), len(picks))
-    resample(spare, rows * columns, columns, axes, values, TARGETS_GAPS if has_gaps else NO_GAPS)
+    resample(spare, rows * columns, columns, axes, values, _TARGETS_GAPS if has_gaps else NO_GAPS)
 
 
 @loop_jit
@@ -269,12 +272,13 @@ def _pick_floats(target: int, source: int, picks: int, count: int) -> None:
 
 
 @jit
-def _coarse(length: int, factor: float, plain: np.ndarray) -> Axis:
+def _coarse_axis(length: int, factor: float, no_smoothing: np.ndarray) -> Axis:
     coarse = round(length * factor)
     step = (coarse if coarse else 1) / length
-    return axis_of(length, coarse if coarse else 1, step / 2 - 0.5, step, plain)
+    return axis_of(length, coarse if coarse else 1, step / 2 - 0.5, step, no_smoothing)
 
 
 @inlined_jit
 def _picked(cell: int, length: int, cells: int) -> int:
+    """The index of the voxel at the centre of a coarse cell."""
     return (2 * cell + 1) * length // (2 * cells)

@@ -8,7 +8,7 @@ import struct
 import google_crc32c
 import numpy as np
 
-HEADER = struct.Struct("<BBBBiiii")
+_HEADER = struct.Struct("<BBBBiiii")
 HEADER_BYTES = 20
 SHUFFLED, UNSPLIT = 0x01, 0x10
 LZ4, ZSTD = 1, 4  # Blosc's numbers, kept in the top three bits of the flags.
@@ -41,7 +41,7 @@ def encode(chunk: np.ndarray, codec: str) -> bytes:
         body += struct.pack("<i", len(stream)) + stream
     flags = COMPRESSORS[codec] << 5 | SHUFFLED | (0 if split else UNSPLIT)
     sizes = chunk.nbytes, chunk.nbytes, HEADER_BYTES + len(body)
-    frame = HEADER.pack(2, 1, flags, chunk.itemsize, *sizes, HEADER_BYTES) + body
+    frame = _HEADER.pack(2, 1, flags, chunk.itemsize, *sizes, HEADER_BYTES) + body
     return frame + checksum(frame)
 
 
@@ -54,7 +54,7 @@ def decode(data: bytes, dtype: np.dtype, count: int) -> np.ndarray:
         raise ValueError("a chunk's checksum does not match")
     nbytes = count * dtype.itemsize
     try:
-        if HEADER.unpack_from(frame)[3:] == (dtype.itemsize, nbytes, nbytes, len(frame), 20):
+        if _HEADER.unpack_from(frame)[3:] == (dtype.itemsize, nbytes, nbytes, len(frame), 20):
             return np.frombuffer(blosc.decompress(frame), dtype)
     except RuntimeError:
         pass

@@ -60,7 +60,7 @@ class Output:
     dates: int = 0
     """The length of its axis of dates, which follows the channels. With 0 it has none."""
     column: int = 0
-    """Without that axis: which of a window's dates it takes from a field that has some."""
+    """If it has no axis of dates: which of a window's dates it reads, if the field has any."""
 
     def padding(self, case: int) -> np.ndarray:
         value = self.fill if self.paddings is None else self.paddings[case]
@@ -77,7 +77,7 @@ class Output:
 
     @property
     def layers(self) -> int:
-        """Its channels, at all its dates."""
+        """The number of channels times the number of dates."""
         return self.channels * max(self.dates, 1)
 
 

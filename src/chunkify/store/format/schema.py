@@ -70,11 +70,11 @@ class Schema:
     codec: str
     fields: tuple[FieldSpec, ...]
     keypoints: tuple[str, ...] = ()
-    """Their names. Those that have none are called by their position."""
+    """The keypoints' names. An unnamed keypoint is called by its position."""
 
     @property
     def chunk_codec(self) -> str:
-        """What compresses the chunks. Beside JPEGs, all else is as in the default codec."""
+        """The codec of the chunks. A store of JPEGs uses the default one for its other arrays."""
         return "fast" if self.codec == JPEG else self.codec
 
     def holds_jpegs(self, field: int) -> bool:
@@ -131,7 +131,7 @@ class Encoding:
     chunks: Shape
     masked: bool
     jpeg: tuple[int, int] | None = None
-    """If its values are JPEG files: the bytes in a chunk, and in the row that each case has."""
+    """For a field stored as JPEG files: the bytes in a chunk, and the bytes reserved for a case."""
 
 
 @dataclass(frozen=True)
@@ -165,9 +165,9 @@ class Unit:
     layout: Layout
     count: int = 1
     shapes: np.ndarray | None = field(default=None, compare=False)
-    """That of each case in a stack, if they differ."""
+    """The shape of each case in a stack, if they differ."""
     times: np.ndarray | None = field(default=None, compare=False)
-    """That of each slot, if the slots are dates."""
+    """The time of each slot, if the slots are dates."""
 
     @property
     def has_dates(self) -> bool:
@@ -236,7 +236,7 @@ class Array:
 
     @property
     def jpeg(self) -> tuple[int, int] | None:
-        """The bytes in a chunk and in a row, if it has a row of a JPEG's bytes for each case."""
+        """The field's `Encoding.jpeg`, or None if this array holds voxels."""
         return None if self.is_mask else self.unit.layout.encodings[self.field_number].jpeg
 
     @property
@@ -266,10 +266,12 @@ class Array:
 
 
 def is_ome(schema: Schema, unit: Unit) -> bool:
+    """Return whether a unit is written as OME-Zarr."""
     return schema.kind != "raster" and len(unit.layout.shape) > 1 and not unit.stacked
 
 
 def unit_arrays(schema: Schema, unit: Unit) -> list[Array]:
+    """Return the arrays that a unit holds: each field's values, and its mask if it has one."""
     arrays: list[Array] = []
     for at, (spec, encoding) in enumerate(zip(schema.fields, unit.layout.encodings, strict=True)):
         if spec.has_dates != unit.has_dates:
@@ -336,6 +338,7 @@ class Provenance:
 
 
 def hidden_path(path: str) -> str:
+    """Return a digest that stands for a path, which might name a patient."""
     return path if path.startswith(_HIDDEN) else _HIDDEN + digest(path)
 
 

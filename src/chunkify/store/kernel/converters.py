@@ -233,7 +233,7 @@ class _Writer:
         """Load the target's present values."""
         words = ir.VectorType(self.word, width)
         if not self.strided:
-            return self.turned(self.load(address, words))
+            return self.in_target_order(self.load(address, words))
         vector = words(ir.Undefined)
         for lane, place in enumerate(self.lanes(address, width)):
             vector = self.b.insert_element(vector, self.load(place, self.word), _I32(lane))
@@ -242,13 +242,17 @@ class _Writer:
     def store(self, vector: Any, address: Any, width: int) -> None:
         b = self.b
         for lane, place in enumerate(self.lanes(address, width) if self.strided else [address]):
-            value = b.extract_element(vector, _I32(lane)) if self.strided else self.turned(vector)
+            value = (
+                b.extract_element(vector, _I32(lane))
+                if self.strided
+                else self.in_target_order(vector)
+            )
             pointer = b.inttoptr(place, value.type.as_pointer())
             written = b.store(value, pointer, align=LINE if self.streaming else 1)
             if self.streaming:
                 written.set_metadata("nontemporal", self.module.add_metadata([_I32(1)]))
 
-    def turned(self, vector: Any) -> Any:
+    def in_target_order(self, vector: Any) -> Any:
         """Reverse a vector if the target's rows run backwards."""
         width = vector.type.count
         backwards = ir.VectorType(_I32, width)(list(range(width))[::-1])

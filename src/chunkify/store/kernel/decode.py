@@ -21,7 +21,7 @@ from chunkify.store.kernel.tables import ARGUMENTS, CONSTANT, Plan, Request, Sup
 
 CACHE_HEADER = 64
 _LOCK, _CASE, _CHUNK = 0, 8, 16
-"""Where in its header a slot of the cache keeps its lock, its case plus one, and its chunk."""
+"""Offsets in a cache slot's header: of its lock, its case plus one, and its chunk."""
 _SCATTER = 7919  # A prime, so that the same chunk of different cases takes different slots.
 
 

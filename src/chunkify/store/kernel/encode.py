@@ -24,7 +24,11 @@ from chunkify.store.kernel.compress import TABLE_SLOTS, compress
 def encode_slab(
     data: np.ndarray, chunks: Shape, codec: str, calls: Calls
 ) -> tuple[memoryview, np.ndarray, np.ndarray]:
-    """Encode a C-contiguous `(channels, *spatial)` array into the fields of `shard.Encoded`."""
+    """Encode a C-contiguous `(channels, *spatial)` array into chunks.
+
+    Return their bytes, their lengths and their values. Only a constant chunk, whose length is 0,
+    has a value.
+    """
     if not data.flags.c_contiguous or data.ndim != len(chunks):
         raise ValueError("the slab must be contiguous, with one axis for each edge of a chunk")
     ones = (1,) * (4 - data.ndim)
@@ -63,9 +67,16 @@ def _encode(
                     # A chunk is constant if it equals itself moved by one value.
                     if call_int(calls.memcmp, raw, raw + itemsize, (count - 1) * itemsize):
                         _shuffle(gathered, shuffled, itemsize)
-                        seen = 1 + number * shuffled.size
+                        table_base = 1 + number * shuffled.size
                         size = _frame(
-                            calls, context, table, seen, shuffled, itemsize, compressor, out[end:]
+                            calls,
+                            context,
+                            table,
+                            table_base,
+                            shuffled,
+                            itemsize,
+                            compressor,
+                            out[end:],
                         )
                         lengths[number] = size
                         end += size
@@ -129,7 +140,7 @@ def _frame(
     calls: Calls,
     context: int,
     table: np.ndarray,
-    seen: int,
+    table_base: int,
     shuffled: np.ndarray,
     itemsize: int,
     compressor: int,
@@ -144,7 +155,7 @@ def _frame(
         source, target, space = planes + stream * size, out + end + 4, room.size - end - 4
         if compressor != ZSTD:
             most = int(size * LZ4_KEEP)
-            length = compress(source, size, target, most, table, seen + stream * size)
+            length = compress(source, size, target, most, table, table_base + stream * size)
         elif context:
             length = call_long(
                 calls.ZSTD_compressCCtx, context, target, space, source, size, ZSTD_LEVEL

@@ -22,7 +22,7 @@ from chunkify.store.kernel.tables import CONSTANT, Plan
 
 RUN_BYTES = 96 << 10  # One read stays in the processor's cache until it is decoded.
 _ADVISED_BYTES = 512 << 10  # Linux reads little more than this for one piece of advice.
-_GAP_BYTES = 2048  # Reading past this much costs less than another system call.
+_GAP_BYTES = 2048  # Reading this many unwanted bytes costs less than another system call.
 _NO_WAIT, _WILL_NEED = getattr(os, "RWF_NOWAIT", 0), getattr(os, "POSIX_FADV_WILLNEED", 0)
 
 

@@ -10,7 +10,7 @@ from chunkify.store.format.schema import DTYPES
 from chunkify.store.kernel.pieces import write_piece
 from chunkify.store.kernel.tables import PIECE, Request
 
-_BAND_BYTES = 24 << 10  # So many rows stay in the nearest cache between two passes.
+_BAND_BYTES = 24 << 10  # A band of this size stays in the first-level cache between two passes.
 _BYTE_CODE = DTYPES.index(np.dtype(np.uint8))
 
 
@@ -33,11 +33,13 @@ def write_pictures(
             step = request.steps[number]
             if step.is_picture:
                 picture, target = pictures[window, step.field], targets[step.output]
-                _write(picture, corner, size, piece[0], step, target, progress[0], arguments[0])
+                _write_window(
+                    picture, corner, size, piece[0], step, target, progress[0], arguments[0]
+                )
 
 
 @lean_jit
-def _write(
+def _write_window(
     picture: Any,
     corner: Any,
     size: np.ndarray,
@@ -47,7 +49,7 @@ def _write(
     progress: Any,
     arguments: Any,
 ) -> None:
-    """Write a window's rows in bands, each of which is first made a plane for each channel."""
+    """Write a window in bands of rows. Each band is first split into one plane a channel."""
     top, bottom = max(corner[0], 0), min(corner[0] + size[1], picture.shape[0])
     left, width = max(corner[1], 0), min(corner[1] + size[2], picture.shape[1]) - max(corner[1], 0)
     if width <= 0:

@@ -8,12 +8,11 @@ from chunkify.native.jit import inlined_jit, lean_jit
 from chunkify.native.memory import address_of, call_int, peek8, peek64, poke8, poke64
 from chunkify.store.format.outputs import PARAMETERS
 from chunkify.store.format.schema import DTYPES, ITEMSIZES
-from chunkify.store.kernel.reshape import translated
+from chunkify.store.kernel.reshape import EACH_BYTE, translated
 from chunkify.store.kernel.tables import CONSTANT, Request, Tables
 
 _SIGNED = tuple(dtype.kind == "i" for dtype in DTYPES)
 _PARAMETER_BYTES = PARAMETERS.itemsize
-_EACH_BYTE = 0x0101010101010101
 _PAIR_BYTES = 16  # A class and its new number.
 
 
@@ -51,7 +50,7 @@ def _address(step: Any, target: Any, window: int) -> int:
 
 @lean_jit
 def pad(tables: Tables, request: Request, targets: np.ndarray, scratch: np.ndarray) -> None:
-    """Fill missing dates, and windows that reach past their case. Start `valid` as true inside."""
+    """Pad missing dates and windows that reach past their case. Set `valid` inside the case."""
     size, arguments = request.size, scratch[0]
     for window in range(len(request.cases)):
         extent = tables.extents[request.cases[window]]
@@ -116,20 +115,21 @@ def _renumber(arguments: Any, step: Any, type_code: int) -> None:
 
 @lean_jit
 def _translate(arguments: Any, step: Any, type_code: int, target: int) -> bool:
-    """Apply `label_map` to all from a piece's first value to its last, if each fits a byte.
+    """Apply `label_map` by table to a piece's span of its chunk. Return whether that worked.
 
-    Labels come in runs, so eight values like the last eight are not looked up.
+    It needs eight values or more, each of which fits a byte. Labels come in runs, so eight values
+    that equal the previous eight are not looked up again.
     """
     itemsize, span = ITEMSIZES[type_code], arguments.counts[3]
     for axis in range(3):
         span += (arguments.counts[axis] - 1) * arguments.source_steps[axis]
     low_bytes, table = arguments.planes[0], step.byte_table
-    previous, previous_signs, result = 0, 0, peek8(table) * _EACH_BYTE
+    previous, previous_signs, result = 0, 0, peek8(table) * EACH_BYTE
     for place in range(0, span if span >= 8 else 0, 8):
         at = min(place, span - 8)
         word, signs = peek64(low_bytes + at), 0
         if _SIGNED[type_code] and (itemsize == 1 or peek64(arguments.planes[1] + at)):
-            signs = (word >> 7 & _EACH_BYTE) * 255
+            signs = (word >> 7 & EACH_BYTE) * 255
         for byte in range(1, itemsize):
             if peek64(arguments.planes[byte] + at) != signs:
                 return False

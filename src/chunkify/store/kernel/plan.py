@@ -23,15 +23,16 @@ _REACH = np.dtype(
     [("window", "i8"), ("step", "i8"), ("case", "i8")]
     + [(name, "i8", 4) for name in ("origin", "low", "high", "first", "stop")]
 )
-"""A window's corner, its part within the case, and the range of chunks that this lies in."""
+"""A window's corner, the part of it inside the case, and the chunks that hold that part."""
 
-_ENTRY_BITS = 24  # More than `MAX_SHARD_CHUNKS` needs.
+_ENTRY_BITS = 24  # Enough for the most chunks that `write/layout.py` allows in a shard.
 _MASK_CODE = DTYPES.index(np.dtype(np.uint8))
 _ceil_div = inlined_jit(ceil_div)
 
 
 @jit
 def plan(tables: Tables, request: Request) -> Plan:
+    """Cut the windows into pieces, and sort them by shard and chunk."""
     reach = np.empty(1, _REACH)
     count = 0
     for window in range(len(request.cases)):
@@ -117,6 +118,7 @@ def _add_pieces(
 
 @inlined_jit
 def _is_beyond(limits: np.ndarray, encoding: Any, chunk: tuple[int, int, int]) -> bool:
+    """Whether a chunk lies wholly outside one of the limits, and so need not be read."""
     for number in range(len(limits)):
         limit, middle, reach = limits[number], 0.0, 0.0
         for axis in range(3):

@@ -20,7 +20,7 @@ from chunkify.native.processor import LANES
 from chunkify.native.vectors import load_ints, store
 
 REGIONS_A_TABLE, IGNORED = 7, 128
-"""A class's byte has a bit for each of so many regions, or else this one."""
+"""A table maps each class to a byte: a bit for each of seven regions, or else `IGNORED`."""
 RESHAPE = np.dtype(
     [
         ("source", "i8"),
@@ -39,7 +39,7 @@ RESHAPE = np.dtype(
 )
 """One array that is made from another."""
 
-_ONES = 0x0101010101010101
+EACH_BYTE = 0x0101010101010101  # Multiplying by this repeats a byte through a word.
 _VECTOR = 4 * LANES
 
 
@@ -54,18 +54,24 @@ def reshape(table: np.ndarray, first: int, stop: int) -> None:
 
 @lean_jit
 def _reshape_sample(job: Any, sample: int, room: np.ndarray) -> None:
-    steps, to = job.source_steps, job.target_steps
+    source_steps, target_steps = job.source_steps, job.target_steps
     picked, width = address_of(room), job.shape[3]
     for channel in range(1 if job.tables else job.shape[0]):
         for z in range(job.shape[1]):
             for y in range(job.shape[2]):
-                row = job.source + sample * steps[0] + channel * steps[1]
-                row += _pick(job, 0, z) * steps[2] + _pick(job, 1, y) * steps[3]
-                out = job.target + sample * to[0] + channel * to[1] + z * to[2] + y * to[3]
+                row = job.source + sample * source_steps[0] + channel * source_steps[1]
+                row += _pick(job, 0, z) * source_steps[2] + _pick(job, 1, y) * source_steps[3]
+                out = (
+                    job.target
+                    + sample * target_steps[0]
+                    + channel * target_steps[1]
+                    + z * target_steps[2]
+                    + y * target_steps[3]
+                )
                 if not job.tables:
-                    _gather(out, to[4], row, job)
+                    _gather(out, target_steps[4], row, job)
                     continue
-                if job.picks[2] or steps[4] != job.itemsize:
+                if job.picks[2] or source_steps[4] != job.itemsize:
                     _gather(picked, job.itemsize, row, job)
                     row = picked
                 _write_regions(out, row, job, picked + 8 * width)
@@ -109,13 +115,13 @@ def _write_regions(out: int, row: int, job: Any, bits: int) -> None:
         shift = region % REGIONS_A_TABLE
         table = job.tables + region // REGIONS_A_TABLE * job.class_count
         if not shift and job.classes:
-            _search(bits, row, job, table)
+            _look_up_int64(bits, row, job, table)
         elif not shift:
-            look_up(bits, row, width, table)
+            _look_up(bits, row, width, table)
         done = 0
         while step == 1 and done + _VECTOR <= width:
             found = load_ints(bits + done)
-            store(out + done, found >> shift & _ONES | (found >> 7 & _ONES) * ignored)
+            store(out + done, found >> shift & EACH_BYTE | (found >> 7 & EACH_BYTE) * ignored)
             done += _VECTOR
         for x in range(done, width):
             byte = peek8(bits + x)
@@ -125,9 +131,9 @@ def _write_regions(out: int, row: int, job: Any, bits: int) -> None:
 
 
 @loop_jit
-def look_up(target: int, source: int, count: int, table: int) -> None:
+def _look_up(target: int, source: int, count: int, table: int) -> None:
     """Translate bytes. Labels come in runs, so eight like the last eight are not looked up."""
-    previous, result = 0, peek8(table) * _ONES
+    previous, result = 0, peek8(table) * EACH_BYTE
     for at in range(0, count - 7, 8):
         word = peek64(source + at)
         if word != previous:
@@ -139,6 +145,7 @@ def look_up(target: int, source: int, count: int, table: int) -> None:
 
 @inlined_jit
 def translated(word: int, table: int) -> int:
+    """Translate each of a word's eight bytes by a table."""
     result = 0
     for byte in range(8):
         result |= peek8(table + (word >> 8 * byte & 255)) << 8 * byte
@@ -146,8 +153,8 @@ def translated(word: int, table: int) -> int:
 
 
 @lean_jit
-def _search(bits: int, row: int, job: Any, table: int) -> None:
-    """`look_up` for int64 classes. A value that is none of them is in no region."""
+def _look_up_int64(bits: int, row: int, job: Any, table: int) -> None:
+    """`_look_up` for int64 classes. A value that is none of them is in no region."""
     at = 0
     for x in range(job.shape[3]):
         value = peek64(row + 8 * x)

@@ -40,7 +40,7 @@ STEP = np.dtype(
         ("is_mask", "i8"),
         ("is_picture", "i8"),  # Whether its values come decoded, as a `PICTURE`.
         ("output", "i8"),
-        ("column", "i8"),  # That of `Request.dates` which it is for, or -1.
+        ("column", "i8"),  # Its column of `Request.dates`, or -1.
         ("has_dates", "i8"),  # Whether it reads that date. Otherwise it reads the case.
         ("time", "i8"),  # Its place on the output's axis of dates.
         ("first_channel", "i8"),
@@ -76,8 +76,8 @@ TARGET = np.dtype(
 """The memory of one output."""
 
 SHARD = np.dtype([("table", "i8"), ("path", "i8"), ("seal_offset", "i8"), ("seal", "i8")])
-"""A shard's file: the addresses of its chunks' table and its name, and eight bytes that it must
-still hold. All is 0 until the shard is opened, and the name is if it has no local file.
+"""A shard's file: the addresses of its table of chunks and of its path, and eight bytes that it
+must still hold. All are 0 until the shard is opened. The path stays 0 if the file is remote.
 
 Other threads read a row while it is written. So `table` is published last, and a reader gets it,
 the row's first word, by `acquire` before it looks at the rest."""
