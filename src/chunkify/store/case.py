@@ -29,7 +29,10 @@ from chunkify.store.read.boxes import READ_VOXELS, read_box
 
 @dataclass(frozen=True, eq=False)
 class Stats:
-    """A field's statistics in one case: stored values, one for each channel, without nodata."""
+    """The statistics of one field of one case.
+
+    Each array has one number for each channel. They describe the stored values, without nodata.
+    """
 
     count: np.ndarray
     mean: np.ndarray
@@ -37,10 +40,11 @@ class Stats:
     min: np.ndarray
     max: np.ndarray
     classes: dict[int, int]
-    """For a label, the voxels of each class."""
+    """For a label, the number of voxels in each class."""
 
 
 def summarize(moments: np.ndarray, classes: dict[int, int] | None = None) -> Stats:
+    """Return the `Stats` of `(channels, moments)`. A channel without valid voxels gets NaN."""
     count, mean, m2 = with_zeros(moments)
     values = mean, np.sqrt(m2 / np.maximum(count, 1)), moments[:, MINIMUM], moments[:, MAXIMUM]
     mean, std, low, high = (np.where(count > 0, value, np.nan) for value in values)
@@ -58,13 +62,13 @@ class Field:
         array([-1000, -1000, -1000], dtype=int16)
     """
 
-    def __init__(self, index: Index, case: int, field: int) -> None:
-        index = index.rows
-        self._index, self._case, self._field = index, case, field
+    def __init__(self, index: Index, row: int, field: int) -> None:
+        index = index.rows  # The row is a case, or one of its dates.
+        self._index, self._row, self._field = index, row, field
         self._spec = index.schema.fields[field]
-        self._slot = index.places["slot"][case]
-        self._array = index.array(index.unit_of(case), field)
-        self._bands = index.bands(self._spec)[case]
+        self._slot = index.places["slot"][row]
+        self._array = index.array(index.unit_of(row), field)
+        self._bands = index.bands(self._spec)[row]
 
     @property
     def name(self) -> str:
@@ -74,7 +78,7 @@ class Field:
     @property
     def shape(self) -> Shape:
         """The number of channels, and then the case's shape."""
-        return (len(self.channels), *self._index.shapes[self._case].tolist())
+        return (len(self.channels), *self._index.shapes[self._row].tolist())
 
     @property
     def dtype(self) -> np.dtype:
@@ -88,7 +92,7 @@ class Field:
 
     @property
     def chunks(self) -> Shape:
-        """The shape of what is decoded at once, with the channels first."""
+        """The shape of a chunk, which is the unit of decoding, with the channels first."""
         return self.shape if self._array.jpeg else self._array.chunks
 
     @property
@@ -98,17 +102,20 @@ class Field:
 
     @property
     def stack_index(self) -> int | None:
-        """The place of its case or date on the Zarr array's first axis, if others share that."""
+        """Its index on the first axis of the Zarr array, if that stacks several cases or dates.
+
+        Otherwise it is None. For a field with dates, ask one of `case.dates`.
+        """
         return int(self._slot) if self._array.unit.stacked else None
 
     @property
     def jpeg(self) -> bytes | None:
-        """The JPEG file that is stored, with `--codec jpeg`; or else None."""
+        """The stored JPEG file, if the store was made with `--codec jpeg`. Otherwise None."""
         if not self._array.jpeg:
             return None
         with first_use:
             from chunkify.store.read.jpegs import stored_jpegs  # It imports numba.
-        return stored_jpegs(self._index, self._field, np.array([self._case]))[0].data
+        return stored_jpegs(self._index, self._field, np.array([self._row]))[0].data
 
     @property
     def nodata(self) -> tuple[float | None, ...]:
@@ -128,7 +135,7 @@ class Field:
     @property
     def stats(self) -> Stats:
         """Each channel's `count`, `mean`, `std`, `min` and `max`, and a label's `classes`."""
-        table = self._index.totals(self._spec, self._case)
+        table = self._index.totals(self._spec, self._row)
         if not self._spec.role.holds_classes:
             return summarize(table)
         values, counts = table.T.astype(float)
@@ -145,14 +152,15 @@ class Field:
         steps = tuple(slice(None, None, axis.step) for axis in wanted)
         box = tuple(slice(axis.start, axis.stop) for axis in spatial)
         if all(axis.step == 1 for axis in wanted):
-            return read_box(self._index, self._case, self._field, box, channels)[axes_key]
+            return read_box(self._index, self._row, self._field, box, channels)[axes_key]
         # With steps, the box can be far larger than the result: read it a few rows at a time.
         out = np.empty([len(axis) for axis in wanted], self.dtype)
-        row = len(channels) * math.prod(box_shape(box[1:])) * abs(wanted[1].step)
-        for at in range(0, len(wanted[1]), count := max(1, READ_VOXELS // row)):
+        row_voxels = len(channels) * math.prod(box_shape(box[1:])) * abs(wanted[1].step)
+        count = max(1, READ_VOXELS // row_voxels)
+        for at in range(0, len(wanted[1]), count):
             rows = wanted[1][at : at + count]
             part = (slice(min(rows), max(rows) + 1), *box[1:])
-            data = read_box(self._index, self._case, self._field, part, channels)
+            data = read_box(self._index, self._row, self._field, part, channels)
             out[:, at : at + count] = data[steps]
         return out[axes_key]
 
@@ -161,13 +169,13 @@ class Field:
 
     def __repr__(self) -> str:
         return (
-            f"<Field {self.name!r} of {self._index.names[self._index.owners[self._case]]!r}: "
+            f"<Field {self.name!r} of {self._index.names[self._index.owners[self._row]]!r}: "
             f"{format_shape(self.shape)} {self.dtype}, channels {listing(self.channels, 5)}>"
         )
 
 
-class _Series(Field):
-    """A field with dates. What differs by date is asked of `case.dates`."""
+class _FieldWithDates(Field):
+    """A field with an axis of dates. For properties that differ by date, see `case.dates`."""
 
     def __init__(self, index: Index, case: int, field: int) -> None:
         self._dates = index.dates_of(case)
@@ -212,8 +220,7 @@ class _Series(Field):
     def __getitem__(self, key: Any) -> Any:
         (channels, dates, *spatial), axes_key = _ranges(key, self.shape, repr(self))
         out = np.empty([len(axis) for axis in (channels, dates, *spatial)], self.dtype)
-        ends = ((axis, axis.stop if axis.stop >= 0 else None) for axis in (channels, *spatial))
-        part = tuple(slice(axis.start, stop, axis.step) for axis, stop in ends)
+        part = tuple(map(_as_slice, (channels, *spatial)))
         for at, date in enumerate(dates if out.size else ()):
             out[:, at] = Field(self._index, self._dates[date], self._field)[part]
         return out[axes_key]
@@ -253,6 +260,11 @@ def _ranges(key: Any, shape: Shape, what: str) -> tuple[list[range], tuple[Any, 
                 "axis, or a slice."
             ) from None
     return wanted, tuple(map(_axis_key, parts))
+
+
+def _as_slice(axis: range) -> slice:
+    """Convert a range. One that runs backwards past 0 has a negative stop, unlike its slice."""
+    return slice(axis.start, axis.stop if axis.stop >= 0 else None, axis.step)
 
 
 def _axis_key(part: Any) -> Any:
@@ -320,17 +332,17 @@ class Case:
 
     @property
     def keypoints(self) -> np.ndarray:
-        """Its `(keypoints, axes)` indexes in array order, with NaN for those that it lacks."""
+        """Its keypoints, as `(keypoints, axes)` indexes in array order. A missing one is NaN."""
         return self._index.keypoints[self._number].copy()
 
     @property
     def times(self) -> np.ndarray:
-        """The `datetime64` of each of its dates, oldest first. It is empty without any."""
+        """The `datetime64` of each date, oldest first. It is empty if the case has no dates."""
         return self._index.times[self._date_rows].astype("datetime64[s]")
 
     @property
     def dates(self) -> tuple[Case, ...]:
-        """The case at each of its `times`. There, no field has an axis of dates."""
+        """One `Case` for each of its `times`, whose fields have no axis of dates."""
         return tuple(Case(self._index, self._number, row) for row in self._date_rows)
 
     @property
@@ -342,7 +354,7 @@ class Case:
         if not self._index.schema.fields[number].has_dates:
             return Field(self._index, self._number, number)
         if self._date is None:
-            return _Series(self._index, self._number, number)
+            return _FieldWithDates(self._index, self._number, number)
         return Field(self._index, self._date, number)
 
     def __contains__(self, field: object) -> bool:
@@ -354,7 +366,10 @@ class Case:
     def read(
         self, start: Sequence[int], size: Sequence[int] | int | None = None
     ) -> dict[str, np.ndarray]:
-        """Read a window of every field as stored. Padding is the channels' shared nodata, or 0.
+        """Read a window of every field, as stored.
+
+        Outside the case, a field is padded with its nodata value if all its channels share one,
+        and otherwise with 0.
 
         Args:
             start: The window's first index, which may lie outside the case.
@@ -364,7 +379,8 @@ class Case:
             >>> chunkify.open("ct.zarr")["ct_0"].read((-2, 0, 0), 8)["label"].shape
             (1, 8, 8, 8)
         """
-        ndim, patch = self._index.ndim, self._index.schema.patch
+        ndim = self._index.ndim
+        patch = self._index.schema.patch
         edges = resolve(patch if size is None else parse_extent(size, "size", ndim), self.shape)
         corner = np.asarray(start)
         if corner.shape != (ndim,) or corner.dtype.kind not in "iu" or abs(corner).max() > 2**40:

@@ -9,7 +9,7 @@ from chunkify.geometry.grids import Grid
 from chunkify.numeric.grouping import BoxFinder, rows_by_value
 
 _POINTS_A_SIDE = 5  # In another CRS a box's sides are curves.
-_GLOBE_MARGIN = 0.1  # Of a case's extent, for what lies between those points.
+_GLOBE_MARGIN = 0.1  # A share of a case's extent, which covers the curves between those points.
 
 
 def footprints(
@@ -41,7 +41,7 @@ class Outlines:
         return low, high
 
     def earlier_neighbours(self) -> Iterator[tuple[int, np.ndarray]]:
-        """Each case that may overlap cases with lower numbers, and those cases."""
+        """Yield each case that may overlap cases with lower numbers, together with those cases."""
         for has_crs in (True, False):  # A world file without a CRS is on a plane of its own.
             cases = np.flatnonzero([bool(grid.crs) == has_crs for grid in self._grids])
             if len(cases) > 1:

@@ -1,4 +1,4 @@
-"""Find the cases that a split must not part: those of one patient, or of one piece of ground."""
+"""Find the cases that a split must keep together: those of one patient, or of one area."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,8 @@ from chunkify.numeric.grouping import links_by
 from chunkify.store.format.index import Index
 from chunkify.store.ground import Outlines
 
-_SLIVER = 0.02  # Of the smaller case: neighbours overlap by so much merely from reprojection.
+_SLIVER = 0.02
+"""Reprojection alone can make neighbours overlap by this share of the smaller one."""
 
 
 def same_patient(index: Index, cases: np.ndarray) -> Iterator[tuple[int, int]]:

@@ -20,7 +20,10 @@ _MOST_CLASSES = 4096  # More are instances, whose numbers mean nothing to a mode
 
 
 def spec_for_others(index: Index) -> StoreSpec:
-    """Return a store's spec with all that its cases settled, and without its place or layout."""
+    """Return the spec that prepares other data as this store was prepared.
+
+    It includes what the store's own cases decided, but not their position or their layout.
+    """
     spec = index.history.spec
     fields = {
         name: replace(rules, is_inherited=True, blank=None, is_tiled=False)
@@ -31,10 +34,12 @@ def spec_for_others(index: Index) -> StoreSpec:
         classes = tuple(index.classes(stored)) if rules.is_label else ()
         rules = replace(rules, inherited_classes=classes if len(classes) <= 2 else ())
         fields[stored.name] = replace(rules, raw_units=index.raw_units(stored))
-    layout, grid = LayoutRules(index.schema.patch), _grid_rules(index)
+    layout = LayoutRules(index.schema.patch)
+    grid = _grid_rules(index)
     mark = digest(StoreSpec(fields, grid).to_json())
-    words, legends = vocabularies_of(index), legends_of(index)
-    return StoreSpec(fields, grid, layout, spec.keypoint_array, words, legends, mark)
+    vocabularies = vocabularies_of(index)
+    legends = legends_of(index)
+    return StoreSpec(fields, grid, layout, spec.keypoint_array, vocabularies, legends, mark)
 
 
 def read_setup(path: str) -> tuple[StoreSpec, Any]:
@@ -53,7 +58,7 @@ def no_setup(path: str) -> SourceError:
 
 
 def legends_of(index: Index) -> dict[str, Legend]:
-    """Return the legend of each label; or, without any, those of the store that it is like."""
+    """Return each label's legend. A store without labels returns those that `--like` gave it."""
     inherited = index.history.spec.legends
     return {
         label.name: _legend(index, label, inherited.get(label.name, Legend()))
@@ -66,14 +71,16 @@ def _legend(index: Index, label: FieldSpec, inherited: Legend) -> Legend:
         classes = dict(enumerate(label.channels, 1))
         regions: dict[str, tuple[int, ...]] = {name: (n,) for n, name in classes.items()}
         return Legend(classes, regions=regions, has_channels=True)
-    rules, classes = index.history.spec.fields[label.name], inherited.classes | index.classes(label)
+    rules = index.history.spec.fields[label.name]
+    classes = inherited.classes | index.classes(label)
     classes = classes if len(classes) <= _MOST_CLASSES else label.class_names
     return Legend(dict(sorted(classes.items())), label.palette, rules.regions, rules.region_classes)
 
 
 def vocabularies_of(index: Index) -> dict[str, tuple[str, ...]]:
-    """Return the words of each attr of text, in their order. One that names cases is left out."""
-    known, rows = index.history.spec.vocabularies, list(map(index.attrs, range(len(index))))
+    """Return the ordered values of each text attr, except attrs that are unique to each case."""
+    known = index.history.spec.vocabularies
+    rows = list(map(index.attrs, range(len(index))))
     texts = {name for row in rows for name, cell in row.items() if isinstance(cell, str)}
     found = {
         name: tuple(vocabulary_of((row.get(name) for row in rows), known.get(name, ())))
@@ -87,9 +94,10 @@ def vocabularies_of(index: Index) -> dict[str, tuple[str, ...]]:
 
 
 def _with_names(rules: FieldRules, stored: FieldSpec) -> FieldRules:
+    """Return a field's rules with the names of its stored classes or channels."""
     if rules.is_label:
         return replace(rules, class_names=stored.class_names, palette=stored.palette)
-    # Channels that only have numbers are all that a file holds, unless they were chosen.
+    # Numbered channels mean that all of a file's channels were taken, unless some were chosen.
     is_numbered = all(re.fullmatch(r"(band|c)\d+", name) for name in stored.channels)
     takes_all = is_numbered and (not rules.channels or bool(rules.channel_names))
     return replace(
@@ -102,16 +110,18 @@ def _with_names(rules: FieldRules, stored: FieldSpec) -> FieldRules:
 
 def _grid_rules(index: Index) -> GridRules:
     """Return a store's rules, with the spacing and the orientation that all its cases share."""
-    rules, grids = index.history.spec.grid, [index.grid(case) for case in range(len(index))]
-    first, orientations = grids[0], {grid.orientation for grid in grids}
+    rules = index.history.spec.grid
+    grids = [index.grid(case) for case in range(len(index))]
+    first = grids[0]
+    orientations = {grid.orientation for grid in grids}
     spacings = np.array([grid.spacing for grid in grids])
-    is_even = (
+    share_spacing = (
         first.has_spacing and not rules.resize and np.allclose(spacings, spacings[0], rtol=1e-3)
     )
     return replace(
         rules,
-        spacing=rules.target_spacing or (first.spacing if is_even else None),
-        orient=first.orientation or None if len(orientations) == 1 else None,
+        spacing=rules.target_spacing or (first.spacing if share_spacing else None),
+        orient=(first.orientation or None) if len(orientations) == 1 else None,
         crs=rules.crs or (rules.frame.crs if rules.frame else None),
         align=rules.may_resample,
         unit=unit_of(first.crs),

@@ -23,9 +23,10 @@ from chunkify.store.kinship import same_ground, same_patient
 _EACH_CASE = "case"
 _MOST_DEALS = 1000
 FOLD, SIDES = "fold", "fold_sides"
-"""The attrs for nnU-Net's splits. The second has one of these letters for each split:"""
+"""The attrs that hold nnU-Net's splits."""
 TRAINED, VALIDATED, BOTH, LEFT_OUT = "t", "v", "b", "-"
-Folds = list[tuple[np.ndarray, np.ndarray]]
+"""A case's `SIDES` attr has one of these letters for each split."""
+_Folds = list[tuple[np.ndarray, np.ndarray]]
 """For each fold, which of a view's cases it trains on, and which it validates on."""
 
 
@@ -42,7 +43,7 @@ class Blocks:
     members: bytes | None = None
     """The cases that were split, as compressed bits, unless they were the whole store."""
     shift: float = 0.0
-    """What is taken from each rank, around the circle. It makes one fold of a deal another."""
+    """This is subtracted from each rank, modulo 1. The folds of one split differ only in it."""
 
     @property
     def side(self) -> int:
@@ -52,9 +53,10 @@ class Blocks:
         """Return the edges of a case's blocks, and the side of each block."""
         edge = np.array(resolve(self.size, shape.tolist()))
         counts = np.maximum(shape // edge, 1)
-        key, total = key_of(self.seed, name), int(counts.prod())
+        key = key_of(self.seed, name)
+        total = int(counts.prod())
         ranks = (permute(key, np.arange(total), total) + uniform(key, np.zeros(1))) / total
-        ranks = (ranks - self.shift) % 1 % 1  # Just below 0, the first gives 1.
+        ranks = (ranks - self.shift) % 1 % 1  # Just below 0, the first % rounds up to 1.
         sides = np.searchsorted(self.bounds, ranks, side="right") - 1
         return edge, sides.astype(np.int32).reshape(counts)
 
@@ -79,7 +81,7 @@ class View:
     ) -> None:
         self.index, self.blocks = index, blocks
         self.times = times
-        """Which dates a loader takes. Only the view that its windows are bound to has that."""
+        """Which dates a loader takes. It is set only on the view that the windows are bound to."""
         self.training = training
         """The first side of the split that led here, whose statistics all its sides use."""
         self.cases = np.arange(len(index)) if cases is None else cases
@@ -130,7 +132,8 @@ class View:
         return None if self.contains.all() else zlib.compress(np.packbits(self.contains).data)
 
     def __repr__(self) -> str:
-        schema, content = self.index.schema, counted(len(self.index), "case")
+        schema = self.index.schema
+        content = counted(len(self.index), "case")
         if len(self.cases) != len(self.index):
             content = f"{len(self.cases):,} of {content}"
         if self.blocks:
@@ -156,10 +159,11 @@ def split_bounds(shares: Sequence[float]) -> tuple[float, ...]:
 
 def split_cases(view: View, bounds: Sequence[float], seed: int, group: str | None) -> list[View]:
     """Split a view's cases into sides, by the hash of each one's name or group."""
-    keys, count = _keys(view, group), len(bounds) - 1
+    keys = _group_keys(view, group)
+    count = len(bounds) - 1
     # 13 hexadecimal digits are the 52 bits of a float.
     draws = np.array([int(digest(seed, view.depth, key)[:13], 16) / 16**13 for key in keys])
-    leaders = _leaders(view, keys, group, np.diff(bounds))
+    leaders = _first_linked_cases(view, keys, group, np.diff(bounds))
     firsts = np.unique(leaders)
     if len(firsts) < count:
         what = counted(len(firsts), "group" if group else "case")
@@ -176,26 +180,32 @@ def split_cases(view: View, bounds: Sequence[float], seed: int, group: str | Non
 def deal_folds(
     view: View, count: int, seed: int, group: str | None, stratify: str | None
 ) -> np.ndarray:
-    """Return each case's fold. Cases that belong together are dealt as one only if need be."""
-    keys = _keys(view, group)
+    """Return each case's fold.
+
+    Linked cases are dealt as one group only if the plain deal would separate some of them.
+    """
+    keys = _group_keys(view, group)
     if len(set(keys)) < count:
         what = counted(len(set(keys)), "group" if group else "case")
         raise UsageError(f"{count} folds cannot be made of {what}. Use fewer.")
     kinds = filled_attr(view, stratify) if stratify else [""] * len(keys)
     strata = np.unique(kinds, return_inverse=True)[1]
-    folds = _dealt(keys, strata, count, (seed, view.depth))
-    leaders = _leaders(view, keys, group, np.full(count, 1 / count))
+    folds = _deal_groups(keys, strata, count, (seed, view.depth))
+    leaders = _first_linked_cases(view, keys, group, np.full(count, 1 / count))
     if (folds == folds[leaders]).all():
         return folds
-    return _dealt([keys[leader] for leader in leaders], strata, count, (seed, view.depth))
+    return _deal_groups([keys[leader] for leader in leaders], strata, count, (seed, view.depth))
 
 
-def _dealt(keys: list[str], strata: np.ndarray, count: int, salt: tuple[int, int]) -> np.ndarray:
+def _deal_groups(
+    keys: list[str], strata: np.ndarray, count: int, salt: tuple[int, int]
+) -> np.ndarray:
     """Deal the groups of equal keys, largest first, to the fold where their strata are rarest."""
     members: dict[str, list[int]] = {}
     for at, key in enumerate(keys):
         members.setdefault(key, []).append(at)
-    folds, counts = np.empty(len(keys), int), np.zeros((count, strata.max() + 1), int)
+    folds = np.empty(len(keys), int)
+    counts = np.zeros((count, strata.max() + 1), int)
     for key in sorted(members, key=lambda key: (-len(members[key]), digest(*salt, key))):
         group_strata = strata[members[key]]
         fold = np.lexsort(
@@ -206,14 +216,18 @@ def _dealt(keys: list[str], strata: np.ndarray, count: int, salt: tuple[int, int
     return folds
 
 
-def _keys(view: View, group: str | None) -> list[str]:
+def _group_keys(view: View, group: str | None) -> list[str]:
+    """Return each case's value of the attr `group`, or else its name."""
     return filled_attr(view, group) if group and group != _EACH_CASE else view.names
 
 
-def _leaders(view: View, keys: list[str], group: str | None, shares: np.ndarray) -> np.ndarray:
-    """For each case, the place of the earliest that shares its key, its patient or its ground.
+def _first_linked_cases(
+    view: View, keys: list[str], group: str | None, shares: np.ndarray
+) -> np.ndarray:
+    """For each case, return the position in the view of the oldest case that it must stay with.
 
-    If that leaves too little to split, `group` decides alone. Without one it is refused.
+    Cases are linked by their key, their patient and their ground. If those links leave too little
+    to split, only the keys count when `group` is given, and otherwise the split is refused.
     """
     order = np.argsort(view.cases)  # By age, so that new cases follow the old ones.
 
@@ -221,9 +235,9 @@ def _leaders(view: View, keys: list[str], group: str | None, shares: np.ndarray)
         by_key = links_by((keys[at],) for at in order.tolist())
         return order[linked_groups(len(keys), itertools.chain(by_key, *links))][np.argsort(order)]
 
-    alone = linked()
+    by_key_alone = linked()
     if group == _EACH_CASE:
-        return alone
+        return by_key_alone
     unmatched = [case for case in view.cases.tolist() if view.index.provenance(case).is_unmatched]
     if unmatched and not group:
         raise UsageError(
@@ -235,10 +249,10 @@ def _leaders(view: View, keys: list[str], group: str | None, shares: np.ndarray)
     leaders = linked(same_patient(view.index, view.cases[order]), ground)
     sizes = np.unique(leaders, return_counts=True)[1]
     is_lopsided = bool(ground) and 1 - sizes.max() / len(keys) < (1 - shares.max()) / 2
-    if (leaders == alone).all() or not (len(sizes) < len(shares) or is_lopsided):
+    if (leaders == by_key_alone).all() or not (len(sizes) < len(shares) or is_lopsided):
         return leaders
     if group:
-        return alone
+        return by_key_alone
     cause = "overlap on the ground" if ground else "are of the same patients"
     fix = "Split with blocks=, or" if ground else "Make fewer parts, or"
     raise UsageError(
@@ -247,12 +261,12 @@ def _leaders(view: View, keys: list[str], group: str | None, shares: np.ndarray)
     )
 
 
-def holding_out(numbers: np.ndarray) -> Folds:
+def holding_out(numbers: np.ndarray) -> _Folds:
     """Return the folds that each validate on the cases with their number, and train on the rest."""
     return [(numbers != fold, numbers == fold) for fold in range(numbers.max() + 1)]
 
 
-def given_folds(view: View, attr: str) -> Folds:
+def given_folds(view: View, attr: str) -> _Folds:
     """Return a fold for each of an attr's values, or nnU-Net's splits if they are listed."""
     sides = [view.index.attrs(case).get(SIDES) for case in view.cases.tolist()]
     if attr == FOLD and any(sides):
@@ -275,6 +289,7 @@ def given_folds(view: View, attr: str) -> Folds:
 
 
 def filled_attr(view: View, attr: str) -> list[str]:
+    """Return an attr of each case as text. Refuse a case that lacks it."""
     values = view.index.attr_values(view.cases, attr)
     if None in values:
         case = view.index.describe([view.cases[values.index(None)]])
@@ -284,7 +299,8 @@ def filled_attr(view: View, attr: str) -> list[str]:
 
 def split_blocks(view: View, bounds: tuple[float, ...], seed: int, size: Patch) -> list[View]:
     """Split by spatial blocks. Each view has every case; `sampling.blocks` finds its blocks."""
-    blocks, ends = _deal_blocks(view, bounds, seed, size), itertools.pairwise(bounds)
+    blocks = _deal_blocks(view, bounds, seed, size)
+    ends = itertools.pairwise(bounds)
     parts = [(view.cases, replace(blocks, low=low, high=high)) for low, high in ends]
     return view.sides(parts, view.depth)
 
@@ -292,7 +308,8 @@ def split_blocks(view: View, bounds: tuple[float, ...], seed: int, size: Patch) 
 def fold_blocks(view: View, count: int, seed: int, size: Patch) -> list[list[View]]:
     """Deal the blocks into folds. Return the training and the validation view of each."""
     dealt = _deal_blocks(view, tuple(n / count for n in range(count + 1)), seed, size)
-    cut, folds = 1 - 1 / count, []
+    cut = 1 - 1 / count
+    folds = []
     for fold in range(count):
         blocks = replace(dealt, bounds=(0.0, cut, 1.0), shift=(fold + 1) / count)
         sides = replace(blocks, high=cut), replace(blocks, low=cut)
@@ -302,7 +319,8 @@ def fold_blocks(view: View, count: int, seed: int, size: Patch) -> list[list[Vie
 
 def _deal_blocks(view: View, bounds: tuple[float, ...], seed: int, size: Patch) -> Blocks:
     """Return the first deal from a seed that leaves no side empty."""
-    members, wanted = view.member_bits(), len(bounds) - 1
+    members = view.member_bits()
+    wanted = len(bounds) - 1
 
     def fills_all(blocks: Blocks) -> bool:
         seen: set[int] = set()

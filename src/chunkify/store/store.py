@@ -32,13 +32,13 @@ def open(
     cache: str | os.PathLike[str] | None = None,
     cache_size: int | str | None = None,
 ) -> Store:
-    """Open a store. It keeps the revision that is current now for as long as it is held.
+    """Open a store. The result keeps showing the current revision, even after a later update.
 
     Args:
         path: A folder, or an fsspec URL such as `s3://bucket/ct.zarr`.
         cache: A folder on a local disk that keeps a copy of each shard that is read. Processes
             and stores may share one.
-        cache_size: The most that it may hold, such as `"200GB"`. By default, half of the room
+        cache_size: The size limit of the cache, such as `"200GB"`. By default, half of the room
             on its disk.
 
     Example:
@@ -47,11 +47,12 @@ def open(
     """
     if cache is None and cache_size is not None:
         raise UsageError("cache_size= needs cache=. Give it a folder on a local disk.")
-    kept = None if cache is None else DiskCache(cache, cache_size)
-    return Store(View(open_index(open_storage(path), kept)))
+    disk_cache = None if cache is None else DiskCache(cache, cache_size)
+    return Store(View(open_index(open_storage(path), disk_cache)))
 
 
 def as_store(store: Store | str | os.PathLike[str]) -> Store:
+    """Return a user's `store` argument as a `Store`, opening it if it is a path."""
     if isinstance(store, Store):
         return store
     if isinstance(store, Case):
@@ -87,7 +88,7 @@ class Store(Mapping[str, Case]):
 
     @property
     def patch(self) -> Patch:
-        """The window size that the store was laid out for. None is a whole axis."""
+        """The window size that the store was laid out for. None stands for a whole axis."""
         return self._index.schema.patch
 
     @property
@@ -103,7 +104,7 @@ class Store(Mapping[str, Case]):
 
     @property
     def keypoints(self) -> tuple[str, ...]:
-        """The keypoints' names, in their order. Those that have none are called by position."""
+        """The keypoints' names, in order. An unnamed keypoint is called by its position."""
         return self._index.schema.keypoints
 
     @property
@@ -159,16 +160,17 @@ class Store(Mapping[str, Case]):
         group: str | None = None,
         blocks: int | Sequence[int] | None = None,
     ) -> tuple[Store, ...]:
-        """Return one view for each share.
+        """Split the store, and return one view for each share.
 
         A case's side depends only on the seed and its name, so it stays there when cases are
         added, and the shares are approximate. The cases of a DICOM patient, and maps that
         overlap, stay together. All the views are normalised by the first one's statistics.
 
         Args:
-            shares: Two or more, which add up to 1.
+            shares: Two or more fractions, which add up to 1.
             seed: Another seed gives another split.
-            group: An attr, such as a site, whose cases stay together. `"case"` lets any two part.
+            group: An attr, such as a site, whose cases stay together. With `"case"`, even the
+                cases of one patient or one area may be separated.
             blocks: Cut every case into blocks of this size, and share those instead. A view's
                 windows stay inside its own blocks. Georeferenced cases that overlap share their
                 blocks on the ground.
@@ -199,15 +201,17 @@ class Store(Mapping[str, Case]):
     ) -> list[tuple[Store, Store]]:
         """Return a training and a validation view for each fold. Each case is validated once.
 
-        The folds are as equal as they can be, so adding cases deals them anew.
+        The folds are as equal as they can be, so adding cases can move the others between folds.
 
         Args:
-            count: How many, by default 5.
+            count: The number of folds. By default, 5.
             seed: Another seed gives other folds.
-            group: An attr, such as a site, whose cases stay together. `"case"` lets any two part.
+            group: An attr, such as a site, whose cases stay together. With `"case"`, even the
+                cases of one patient or one area may be separated.
             stratify: An attr, such as a grade, whose values are spread evenly over the folds.
-            by: In place of those, an attr that already says each case's fold. For an nnU-Net data
-                set, `"fold"` gives exactly the splits of its `splits_final.json`.
+            by: An attr that already gives each case's fold, instead of `count`, `group` and
+                `stratify`. For an nnU-Net data set, `"fold"` gives exactly the splits of its
+                `splits_final.json`.
             blocks: Cut every case into blocks of this size, as `split` does, and validate on each
                 block once.
 

@@ -12,7 +12,7 @@ import numpy as np
 from chunkify.runtime.sizes import MIB
 from chunkify.runtime.threads import cached_property
 from chunkify.store.format.schema import PRIVATE, Array, digest
-from chunkify.store.format.shard import ShardFooter, read_footer, unreadable
+from chunkify.store.format.shard import MISSING, ShardFooter, read_footer, unreadable
 from chunkify.store.storage.base import Data, Range, Storage
 from chunkify.store.storage.cache import DiskCache
 
@@ -23,9 +23,11 @@ _KEY_DIGITS = 16
 
 
 class CacheUse(NamedTuple):
+    """A cache, and the identity of the store that uses it."""
+
     cache: DiskCache
     birth: str
-    """Tells a store from one that was made in its place, even from files that look the same."""
+    """Distinguishes the store from a later one at the same URL, even if their files look alike."""
 
     @classmethod
     def of(cls, cache: DiskCache, storage: Storage) -> CacheUse:
@@ -36,7 +38,11 @@ class CacheUse(NamedTuple):
 
 
 class Copies:
-    """Cached files, named by their unit's edition so that they outlast other units' updates."""
+    """The cached files of a store.
+
+    A file's name ends with its unit's edition, which is a digest of the unit's identity. So a copy
+    stays valid when other units are updated.
+    """
 
     def __init__(
         self,
@@ -46,14 +52,18 @@ class Copies:
         count_units: Callable[[], int],
         unit_identity: Callable[[int], tuple[object, ...]],
     ) -> None:
-        self._storage, self.use, self.cache, self._revision = storage, use, use.cache, revision
-        self._count_units, self._unit_identity = count_units, unit_identity
+        self._storage = storage
+        self.use = use
+        self.cache = use.cache
+        self._revision = revision
+        self._count_units = count_units
+        self._unit_identity = unit_identity
         self._edition = functools.cache(self._find_edition)
 
     def small_file(self, unit: int | None, key: str, parse: Callable[[bytes], T]) -> T:
-        """Read a unit's samples, or with None the index."""
+        """Read a unit's samples file through the cache, or the index if `unit` is None."""
         read = functools.partial(self._storage.read, key)
-        is_wanted = None if unit is None else self._is_current  # That takes the index to tell.
+        is_wanted = None if unit is None else self._is_current  # `_is_current` needs the index.
         return self.cache.through(self.name(unit, key), read, parse, is_wanted)
 
     def shard(self, unit: int, array: Array, shard: int) -> ShardFooter | None:
@@ -62,16 +72,16 @@ class Copies:
         Damage in the store itself is a ValueError.
         """
         name = self.name(unit, array.key(shard))
-        if self.cache.has(name) and (footer := self._checked(name, array, shard)):
+        if self.cache.has(name) and (footer := self._checked_footer(name, array, shard)):
             return footer
         if self.cache.add(name, lambda: self._download(array, shard), self._is_current):
-            return self._checked(name, array, shard)
+            return self._checked_footer(name, array, shard)
         return None
 
     def name(self, unit: int | None, key: str) -> str:
         return digest(key)[:_KEY_DIGITS] + self._edition(unit)
 
-    def _checked(self, name: str, array: Array, shard: int) -> ShardFooter | None:
+    def _checked_footer(self, name: str, array: Array, shard: int) -> ShardFooter | None:
         try:
             return read_footer(self.cache.files, array, shard, name)
         except (OSError, ValueError):
@@ -109,7 +119,7 @@ class Copies:
         try:
             yield
         except FileNotFoundError:
-            raise ValueError("the file is missing") from None
+            raise ValueError(MISSING) from None
         except OSError as error:
             raise unreadable(self._storage, key, error) from error
 

@@ -59,10 +59,10 @@ class Pending:
     command: str
     generation: int
     spec: StoreSpec | None = None
-    """A conversion's, as it was before the cases settled the rest."""
+    """A conversion's spec, without the parts that depend on its cases."""
     like: str | None = None
     prediction: str | None = None
-    """What tells a prediction's run from any other."""
+    """The identity of the run, if it is a prediction."""
     is_shared: bool = False
     """Whether that prediction is made in parts."""
     trial: Trial = field(default_factory=list)
@@ -78,12 +78,13 @@ class Pending:
 
 
 class _Formats1And2:
-    """Reads the options of those formats, which are texts, each perhaps after `FIELD:`."""
+    """Reads the settings of formats 1 and 2, which kept options as text, or as `FIELD:text`."""
 
     def __init__(self, settings: Mapping[str, Any], resolved: Mapping[str, Any], schema: Schema):
         self._added = resolved.get("added", {})
         given = {key: value for key, value in settings.items() if value is not None}
-        self._given, self._resolved = self._added.get("like", {}) | given, resolved
+        self._given = self._added.get("like", {}) | given
+        self._resolved = resolved
         self._roles = {spec.name: spec.role for spec in schema.fields}
         self._roles |= {"mask": MASK} if self._added.get("mask") else {}
 
@@ -117,14 +118,16 @@ class _Formats1And2:
         )
 
     def _field(self, name: str, role: Role) -> FieldRules:
-        given, is_image, is_label = self._given, role is IMAGE, role is LABEL
+        given = self._given
+        is_image = role is IMAGE
+        is_label = role is LABEL
         data_set = self._added.get("dataset", {})
 
-        def single(key: str, is_usual: bool) -> str | None:
-            return next(iter(self._texts(key, name, is_usual)), None)
+        def single(key: str, is_default_field: bool) -> str | None:
+            return next(iter(self._texts(key, name, is_default_field)), None)
 
-        def numbers(key: str, is_usual: bool) -> list[Any]:
-            return list(map(msgspec.json.decode, self._texts(key, name, is_usual)))
+        def numbers(key: str, is_default_field: bool) -> list[Any]:
+            return list(map(msgspec.json.decode, self._texts(key, name, is_default_field)))
 
         ignored = [data_set["ignore"]] if is_label and data_set.get("ignore") is not None else []
         plain = {
@@ -160,18 +163,18 @@ class _Formats1And2:
         first, *others = [name for name, role in self._roles.items() if role is not LABEL] or [""]
         return _for_field(self._resolved["channels"] or (), name, others, name == first)
 
-    def _texts(self, key: str, name: str, is_usual: bool) -> tuple[str, ...]:
+    def _texts(self, key: str, name: str, is_default_field: bool) -> tuple[str, ...]:
         texts = self._given.get(key, ())
         texts = [texts] if isinstance(texts, str) else texts
-        return _for_field(texts, name, [*self._roles, "keypoints"], is_usual)
+        return _for_field(texts, name, [*self._roles, "keypoints"], is_default_field)
 
 
 def _for_field(
-    texts: Sequence[str], name: str, fields: Sequence[str], is_usual: bool
+    texts: Sequence[str], name: str, fields: Sequence[str], is_default_field: bool
 ) -> tuple[str, ...]:
-    """Return the texts with a field's prefix, or else, for a usual field, those without any."""
+    """Return the texts with a field's prefix. Without any, a default field takes the plain ones."""
     prefixes = tuple(f"{field}:" for field in fields)
     prefix = f"{name}:"
     named = [text.removeprefix(prefix) for text in texts if text.startswith(prefix)]
     plain = [text for text in texts if not text.startswith(prefixes)]
-    return tuple((named if name in fields else []) or (plain if is_usual else []))
+    return tuple((named if name in fields else []) or (plain if is_default_field else []))

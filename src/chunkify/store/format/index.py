@@ -38,12 +38,12 @@ from chunkify.store.format.schema import (
     unit_arrays,
 )
 from chunkify.store.format.shard import damaged, unreadable
-from chunkify.store.format.statistics import NONZERO, ZEROS
+from chunkify.store.format.statistics import has_values
 from chunkify.store.storage.base import Storage
 
 T = TypeVar("T")
 
-SAMPLES_CACHE_BYTES = 256 * MIB
+_SAMPLES_CACHE_BYTES = 256 * MIB
 _SAMPLES_AT_ONCE = 32
 REVISIONS = f"{PRIVATE}/index"
 
@@ -72,18 +72,17 @@ class Index:
         self.schema = Schema.from_json(header["schema"])
         self.history = History.from_json(header["history"], self.schema)
         self.ndim = len(self.schema.patch)
-        self._systems = header["crs"]
+        self._crs_list = header["crs"]
         self._inputs_origin: str | None = header.get("inputs_origin")
         self.readers: dict[Any, Any] = {}  # Kept by `read.boxes`.
         self.splits: dict[Any, Any] = {}  # Kept by `sampling.regions`.
         self.plain_parameters = functools.cache(self._plain_parameters)
         self.unit = functools.lru_cache(maxsize=1024)(self._unit)
-        self._samples = sized_cache(SAMPLES_CACHE_BYTES, Packed.held_bytes)(self._read_samples)
+        self._samples = sized_cache(_SAMPLES_CACHE_BYTES, Packed.held_bytes)(self._read_samples)
         self._dates = self._columns.get("dates", np.empty((0, 2), np.int64))
         self._length = len(self._columns["places"]) - len(self._dates)
-        self.first_dates = self._length + np.searchsorted(
-            self._dates[:, 0], np.arange(len(self) + 1)
-        )
+        date_owners = self._dates[:, 0]
+        self.first_dates = self._length + np.searchsorted(date_owners, np.arange(len(self) + 1))
         """The row of each case's oldest date, and then the number of rows."""
         self.rows: Index = _Rows(self) if len(self._dates) else self
 
@@ -127,6 +126,7 @@ class Index:
         return range(*self.first_dates[case : case + 2])
 
     def date(self, row: int) -> Date | None:
+        """Return the date that a row stands for, or None if the row is a case."""
         case = self.owners[row]
         return None if case == row else Date(self.names[case], int(self.times[row]))
 
@@ -136,6 +136,7 @@ class Index:
         return np.arange(cases, rows) if field.has_dates else np.arange(cases)
 
     def units_with(self, field: FieldSpec) -> np.ndarray:
+        """Return the numbers of the units that hold a field."""
         return np.unique(self.rows.places["unit"][self.rows_with(field)])
 
     def voxels(self, field: FieldSpec) -> np.ndarray:
@@ -164,7 +165,7 @@ class Index:
 
     @cached_property
     def extents(self) -> np.ndarray:
-        """The same with three axes, of which the leading ones may be 1."""
+        """Each case's shape with three axes, of which the leading ones may be 1."""
         units, slots = self.places["unit"], self.places["slot"]
         extents = self.units["extent"][units]
         if "slot shapes" in self._columns:
@@ -180,7 +181,7 @@ class Index:
         return self._columns["jpeg rows"]
 
     def jpegs(self, field: FieldSpec) -> np.ndarray:
-        """Return each case's bytes of JPEG, and the EXIF orientation that it is turned by."""
+        """Return the length of each case's JPEG, and its EXIF orientation."""
         return self._columns[f"{field.name}/jpeg"]
 
     @property
@@ -220,9 +221,11 @@ class Index:
             return inherited
         bands = self.bands(field)[["scale", "offset"]]
         if not field.role.holds_classes:  # A case that lacks an optional field has no scale.
-            has_data = self.moments(field)[..., [NONZERO, ZEROS]].any(axis=(1, 2))
+            has_data = has_values(self.moments(field)).any(axis=1)
             bands = bands[has_data] if has_data.any() else bands
-        return tuple(bands[0].tolist()) if (bands == bands[0]).all() else ((1, 0),) * len(bands[0])
+        if (bands == bands[0]).all():
+            return tuple(bands[0].tolist())
+        return ((1, 0),) * len(bands[0])
 
     def moments(self, image: FieldSpec) -> np.ndarray:
         """Return `(cases, channels, moments)`, with the columns that `statistics` names."""
@@ -255,6 +258,7 @@ class Index:
         return current | {(path, token) for path, token in self.history.retired}
 
     def cases_of(self, unit: int) -> np.ndarray:
+        """Return the rows that a unit holds, which are cases or dates."""
         return self._cases_by_unit[unit]
 
     @cached_property
@@ -262,7 +266,7 @@ class Index:
         return rows_by_value(self.rows.places["unit"])
 
     def damaged(self, key: str, cause: object, what: str) -> DamagedStoreError:
-        """Return the error for a file that differs from this revision, which may be gone too."""
+        """Return the error for a bad file: damage, unless this whole revision has been removed."""
         try:
             self.storage.size(index_key(self.revision))
         except FileNotFoundError:
@@ -312,7 +316,8 @@ class Index:
     def record(self, case: int) -> CaseRecord:
         images = self.schema.images if self.schema.codec == JPEG else ()
         jpegs = {f"{spec.name}/jpeg": self.jpegs(spec)[case] for spec in images}
-        date, fields = self.date(case), self.schema.fields_of(self.unit_of(case))
+        date = self.date(case)
+        fields = self.schema.fields_of(self.unit_of(case))
         return CaseRecord(
             name=self.names[case],
             grid=self.grid(case),
@@ -348,11 +353,12 @@ class Index:
         return [results[case] for case in cases]
 
     def describe(self, cases: Sequence[int] | np.ndarray) -> str:
+        """Name some cases or dates, for a message."""
         names = [repr(self.rows.names[case]) for case in dict.fromkeys(cases)]
         return f"{'cases' if len(names) > 1 else 'case'} {listing(names, 4)}"
 
     def _unit_identity(self, unit: int) -> tuple[object, ...]:
-        """Return what tells a unit's data from any other. A token knows only sizes and times."""
+        """Identify a unit's data, by more than its token, which knows only file sizes and times."""
         cases = self.cases_of(unit).tolist()
         fields = self.schema.fields_of(self.unit(unit))
         totals = [self.rows.totals(spec, n).tolist() for spec in fields for n in cases]
@@ -366,15 +372,16 @@ class Index:
             return self.copies.small_file(unit, key, parse)
         return parse(self.storage.read(key))
 
-    def _read_samples(self, unit: int) -> Packed:
+    def _read_samples(self, number: int) -> Packed:
+        unit = self.unit(number)
+        decode = functools.partial(decode_samples, unit)
         try:
-            row = self.unit(unit)
-            return self._read_file(unit, row.samples_key, functools.partial(decode_samples, row))
+            return self._read_file(number, unit.samples_key, decode)
         except (FileNotFoundError, ValueError) as error:
-            what = self.describe(self.cases_of(unit))
-            raise self.damaged(self.unit(unit).samples_key, error, what) from None
+            what = self.describe(self.cases_of(number))
+            raise self.damaged(unit.samples_key, error, what) from None
         except OSError as error:
-            raise unreadable(self.storage, self.unit(unit).samples_key, error) from error
+            raise unreadable(self.storage, unit.samples_key, error) from error
 
     def _unit(self, number: int) -> Unit:
         def spatial(edges: np.ndarray) -> Shape:
@@ -394,17 +401,18 @@ class Index:
         row = self.units[number]
         layout = Layout(spatial(row["extent"]), spatial(row["shard"]), encodings, int(row["depth"]))
         path, token = self._json("unit names", number)
-        shapes, times = (self._of_slots(column, number) for column in ("slot shapes", "slot times"))
+        shapes = self._slot_values("slot shapes", number)
+        times = self._slot_values("slot times", number)
         return Unit(path, token, layout, int(row["cases"]), shapes, times)
 
-    def _of_slots(self, column: str, unit: int) -> np.ndarray | None:
+    def _slot_values(self, column: str, unit: int) -> np.ndarray | None:
         values = self._columns.item(column, unit) if column in self._columns else ()
         return np.array(values) if len(values) else None
 
     def _grid(self, data: list[Any]) -> Grid:
         shape, rows, kind, crs, *flags = data
         affine = np.array([*rows, [0.0] * len(shape) + [1.0]])
-        return Grid(tuple(shape), affine, kind, self._systems[crs], *flags)
+        return Grid(tuple(shape), affine, kind, self._crs_list[crs], *flags)
 
     def _json(self, column: str, row: int) -> Any:
         return json.loads(self._columns.item(column, row).tobytes())
@@ -415,7 +423,9 @@ class _Rows(Index):
 
     def __init__(self, cases: Index) -> None:
         vars(self).update(vars(cases))
-        self._length, self.rows, self.readers = int(cases.first_dates[-1]), self, {}
+        self._length = int(cases.first_dates[-1])
+        self.rows = self
+        self.readers = {}
         self.plain_parameters = functools.cache(self._plain_parameters)
 
     @cached_property

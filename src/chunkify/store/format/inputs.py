@@ -24,7 +24,7 @@ class Inputs:
     digests: np.ndarray
     """Sorted 64-bit numbers."""
     origin: str = os.curdir
-    """The way from this store to the one that the relative paths start at."""
+    """The relative path from this store to the store that the relative paths were taken from."""
 
     @classmethod
     def of(cls, paths: Iterable[str], storage: Storage) -> Inputs:

@@ -23,7 +23,7 @@ from chunkify.store.format.schema import (
 )
 from chunkify.store.format.statistics import MAXIMUM, MINIMUM
 
-Json = dict[str, Any]
+_Json = dict[str, Any]
 
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC = {"name": "crc32c"}
@@ -50,17 +50,18 @@ def unit_documents(schema: Schema, records: Sequence[CaseRecord]) -> dict[str, b
     unit, grid = record.unit, record.grid
     arrays = unit_arrays(schema, unit)
     has_one_grid = unit.has_dates or not unit.stacked
-    mapped = schema.kind == "raster" and grid.located and has_one_grid
+    is_georeferenced = schema.kind == "raster" and grid.located and has_one_grid
     documents = {
-        f"{array.path}/zarr.json": _data_array(schema, array, records, mapped) for array in arrays
+        f"{array.path}/zarr.json": _data_array(schema, array, records, is_georeferenced)
+        for array in arrays
     }
-    attributes: Json = {}
+    attributes: _Json = {}
     if has_one_grid:
         case = record.date.case if record.date else record.name
         attributes["chunkify"] = {"case": case, "affine": grid.affine.tolist()}
     if unit.times is not None:
         documents |= _plain_array(f"{unit.path}/time", unit.times, ["time"], _TIME)
-    if mapped:
+    if is_georeferenced:
         documents |= _coordinates(unit.path, grid)
     if unit.shapes is not None:
         documents |= _plain_array(f"{unit.path}/case.shape", unit.shapes, ["case", "axis"], {})
@@ -80,11 +81,11 @@ def unit_documents(schema: Schema, records: Sequence[CaseRecord]) -> dict[str, b
     return {**documents, f"{unit.path}/zarr.json": _group(attributes)}
 
 
-def _dump(document: Json) -> bytes:
+def _dump(document: _Json) -> bytes:
     return json.dumps({"zarr_format": 3, **document}, indent=1, allow_nan=False).encode()
 
 
-def _group(attributes: Json) -> bytes:
+def _group(attributes: _Json) -> bytes:
     return _dump({"node_type": "group", "attributes": attributes})
 
 
@@ -95,7 +96,7 @@ def _array(
     fill: object,
     codecs: list[Any],
     names: list[str],
-    attributes: Json,
+    attributes: _Json,
 ) -> bytes:
     return _dump(
         {
@@ -120,8 +121,11 @@ def _axis_names(schema: Schema, array: Array) -> list[str]:
     return array.axes(lead, channel, *"zyx"[-len(schema.patch) :])
 
 
-def _data_array(schema: Schema, array: Array, records: Sequence[CaseRecord], mapped: bool) -> bytes:
-    layout, channels = array.unit.layout, array.jpeg[1] if array.jpeg else len(array.field.channels)
+def _data_array(
+    schema: Schema, array: Array, records: Sequence[CaseRecord], is_georeferenced: bool
+) -> bytes:
+    layout = array.unit.layout
+    channels = array.jpeg[1] if array.jpeg else len(array.field.channels)
     blosc = {
         "cname": "zstd" if schema.codec == "small" else "lz4",
         "clevel": 5,
@@ -135,8 +139,8 @@ def _data_array(schema: Schema, array: Array, records: Sequence[CaseRecord], map
         "index_codecs": [_BYTES, _CRC],
         "index_location": "end",
     }
-    attributes: Json = {"channels": list(array.field.channels)}
-    if mapped:
+    attributes: _Json = {"channels": list(array.field.channels)}
+    if is_georeferenced:
         attributes |= _georeferencing(records[0].grid)
     return _array(
         array.axes(array.unit.count, channels, *layout.shape),
@@ -150,8 +154,9 @@ def _data_array(schema: Schema, array: Array, records: Sequence[CaseRecord], map
 
 
 def _fill_value(schema: Schema, array: Array, record: CaseRecord) -> object:
-    """Choose a fill value unlike the real ones. No voxel reads as it, but GDAL calls it nodata."""
-    dtype, name = array.dtype, array.field.name
+    """Choose Zarr's fill value. GDAL takes it for nodata, so a raster's must be no real value."""
+    dtype = array.dtype
+    name = array.field.name
     if dtype.kind == "b":
         return False
     if array.is_mask or array.unit.stacked:
@@ -163,7 +168,8 @@ def _fill_value(schema: Schema, array: Array, record: CaseRecord) -> object:
         return 0
     if dtype.kind == "f":
         return "NaN"
-    totals, limits = record.totals[name], np.iinfo(dtype)
+    totals = record.totals[name]
+    limits = np.iinfo(dtype)
     if array.field.role.holds_classes:
         classes = {number for number, _ in totals.tolist()}
         unused = (value for value in range(limits.max, limits.min, -1) if value not in classes)
@@ -173,11 +179,11 @@ def _fill_value(schema: Schema, array: Array, record: CaseRecord) -> object:
     return limits.min if top_used and not bottom_used else limits.max
 
 
-def _ome(**content: Any) -> Json:
+def _ome(**content: Any) -> _Json:
     return {"ome": {"version": "0.5", **content}}
 
 
-def _multiscale(schema: Schema, array: Array, path: str, grid: Grid) -> Json:
+def _multiscale(schema: Schema, array: Array, path: str, grid: Grid) -> _Json:
     unit = {"unit": "millimeter"} if grid.kind == "volume" and grid.located else {}
     axes = [
         {"name": name, "type": "space", **unit}
@@ -193,8 +199,8 @@ def _multiscale(schema: Schema, array: Array, path: str, grid: Grid) -> Json:
     return {"name": array.field.name, "axes": axes, "datasets": [dataset]}
 
 
-def _georeferencing(grid: Grid) -> Json:
-    attributes: Json = {
+def _georeferencing(grid: Grid) -> _Json:
+    attributes: _Json = {
         "grid_mapping": "spatial_ref",
         "coordinates": "spatial_ref",
         "spatial:dimensions": ["y", "x"],
@@ -224,10 +230,11 @@ def _coordinates(path: str, grid: Grid) -> dict[str, bytes]:
 
 
 def _plain_array(
-    path: str, values: np.ndarray, names: list[str], attributes: Json
+    path: str, values: np.ndarray, names: list[str], attributes: _Json
 ) -> dict[str, bytes]:
     """Return the files of a small array of one chunk."""
-    shape, fill = list(values.shape), "NaN" if values.dtype.kind == "f" else 0
+    shape = list(values.shape)
+    fill = "NaN" if values.dtype.kind == "f" else 0
     document = _array(shape, shape, values.dtype, fill, [_BYTES, _CRC], names, attributes)
     chunk = values.tobytes() + frames.checksum(values.tobytes())
     return {f"{path}/c{'.0' * values.ndim}": chunk, f"{path}/zarr.json": document}

@@ -1,10 +1,10 @@
-"""A case's row stands for all its dates. These functions lead from them to it, and back."""
+"""Convert between the rows of a case's dates and the case's own row, which pools them."""
 
 import numpy as np
 
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import FieldSpec
-from chunkify.store.format.statistics import NONZERO, ZEROS, merge_moments, physical
+from chunkify.store.format.statistics import has_values, merge_moments, physical
 
 
 def pooled_dates(bands: np.ndarray, moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -12,7 +12,7 @@ def pooled_dates(bands: np.ndarray, moments: np.ndarray) -> tuple[np.ndarray, np
 
     A channel keeps the scale and offset that its dates share. Otherwise it is in physical values.
     """
-    has_data = moments[..., NONZERO] + moments[..., ZEROS] > 0
+    has_data = has_values(moments)
     pooled = bands[has_data.argmax(axis=0), np.arange(bands.shape[1])]
     is_other = (bands["scale"] != pooled["scale"]) | (bands["offset"] != pooled["offset"])
     differs = (is_other & has_data).any(axis=0)
@@ -22,18 +22,26 @@ def pooled_dates(bands: np.ndarray, moments: np.ndarray) -> tuple[np.ndarray, np
 
 
 def parameters_by_row(index: Index, field: FieldSpec, by_case: np.ndarray) -> np.ndarray:
-    """Give each date the read parameters that do to its values what its case's would."""
+    """Extend the cases' read parameters to their dates.
+
+    They are adjusted for each date's scale and offset, so that equal physical values give equal
+    results.
+    """
     if not field.has_dates or index is index.rows:
         return by_case
-    parameters, own = by_case[index.owners], index.rows.bands(field)
-    case = own[index.owners]
-    ratio, shift = case["scale"] / own["scale"], (case["offset"] - own["offset"]) / own["scale"]
+    parameters = by_case[index.owners]
+    row_bands = index.rows.bands(field)
+    case_bands = row_bands[index.owners]
+    ratio = case_bands["scale"] / row_bands["scale"]
+    shift = (case_bands["offset"] - row_bands["offset"]) / row_bands["scale"]
     ends = [parameters[name] * ratio + shift for name in ("low", "high")]
     parameters["low"], parameters["high"] = np.sort(ends, axis=0)
     parameters["centre"] = parameters["centre"] * ratio + shift
     parameters["gain"] /= ratio
-    is_plain = np.isnan(parameters["nodata"]) | (parameters["nodata"] == case["nodata"])
-    parameters["nodata"][is_plain] = own["nodata"][is_plain]
+    uses_stored_nodata = np.isnan(parameters["nodata"]) | (
+        parameters["nodata"] == case_bands["nodata"]
+    )
+    parameters["nodata"][uses_stored_nodata] = row_bands["nodata"][uses_stored_nodata]
     return parameters
 
 
@@ -42,5 +50,5 @@ def dates_share_units(index: Index, field: FieldSpec) -> bool:
     if not field.has_dates:
         return True
     units = index.rows.bands(field)[["scale", "offset"]]
-    has_data = index.rows.moments(field)[..., [NONZERO, ZEROS]].any(axis=-1)
+    has_data = has_values(index.rows.moments(field))
     return not ((units != units[index.owners]) & has_data).any()

@@ -16,6 +16,7 @@ MAGIC = b"chunkify"
 RECORD = struct.Struct("<8s16sQIII")  # Magic, identity, statistics (2), constants, blank slots.
 _RECORD_BYTES = RECORD.size + 4
 MAX_CONSTANTS = 256
+MISSING = "the file is missing"
 
 
 @dataclass(frozen=True)
@@ -34,17 +35,21 @@ class ShardFooter:
     """The offset and value of eight bytes of the identity, for a quick check on later reads."""
 
 
+def cause_of(error: object) -> str:
+    """Describe what is wrong with a file, given the error from reading it or a description."""
+    return MISSING if isinstance(error, FileNotFoundError) else str(error)
+
+
 def damaged(
     storage: Storage, key: str, cause: object, what: str = "", is_prediction: bool = False
 ) -> DamagedStoreError:
     """Return the error for a damaged file of a store. `what` names the cases that it holds."""
-    if isinstance(cause, FileNotFoundError):
-        cause = "the file is missing"
-    cure = "Run the convert command that made the store with --repair."
-    return DamagedStoreError(
-        f"{storage.url}/{key}{f' ({what})' if what else ''} is damaged: {cause}. "
-        f"{'Predict again with overwrite=True, and without resume=.' if is_prediction else cure}"
-    )
+    if is_prediction:
+        fix = "Predict again with overwrite=True, and without resume=."
+    else:
+        fix = "Run the convert command that made the store with --repair."
+    cases = f" ({what})" if what else ""
+    return DamagedStoreError(f"{storage.url}/{key}{cases} is damaged: {cause_of(cause)}. {fix}")
 
 
 def unreadable(storage: Storage, key: str, error: OSError, what: str = "") -> StoreError:
@@ -58,29 +63,32 @@ def unreadable(storage: Storage, key: str, error: OSError, what: str = "") -> St
 
 def read_footer(storage: Storage, array: Array, shard: int, key: str = "") -> ShardFooter:
     """Read and check a shard's record and index, or a copy's at `key`. Damage is a ValueError."""
-    key, index_bytes = key or array.key(shard), 16 * math.prod(array.chunk_grid) + 4
+    key = key or array.key(shard)
+    index_bytes = 16 * math.prod(array.chunk_grid) + 4
     size = storage.size(key)
     length = min(size, index_bytes + _RECORD_BYTES + 16 * MAX_CONSTANTS)
     footer = bytes(storage.read_ranges([(key, size - length, length)])[0])
-    index, at = footer[-index_bytes:-4], length - index_bytes - _RECORD_BYTES
-    if at < 0 or len(footer) != length or frames.checksum(index) != footer[-4:]:
+    index = footer[-index_bytes:-4]
+    record_at = length - index_bytes - _RECORD_BYTES
+    if record_at < 0 or len(footer) != length or frames.checksum(index) != footer[-4:]:
         raise ValueError("it is truncated, or its index is corrupt")
-    magic, identity, offset, extent, count, blanks = RECORD.unpack_from(footer, at)
-    first, last = at - 16 * count, at + RECORD.size
-    if (
-        first < 0
-        or magic != MAGIC
-        or frames.checksum(footer[first:last]) != footer[last : last + 4]
-    ):
+    record = RECORD.unpack_from(footer, record_at)
+    magic, identity, statistics_at, statistics_bytes, constant_count, blanks = record
+    constants_at = record_at - 16 * constant_count
+    checksum_at = record_at + RECORD.size
+    checked, checksum = footer[constants_at:checksum_at], footer[checksum_at : checksum_at + 4]
+    if constants_at < 0 or magic != MAGIC or frames.checksum(checked) != checksum:
         raise ValueError("its record is corrupt")
     if identity != array.identity(shard):
         raise ValueError("it is another shard, swapped in or left from other sources")
     entries = np.frombuffer(index, "<u8").reshape(-1, 2)
     starts, lengths = entries[(entries != ABSENT).any(axis=1)].T
     longest = math.prod(array.chunks) * array.dtype.itemsize + frames.OVERHEAD
-    sound = (lengths > frames.HEADER_BYTES + 8) & (lengths <= longest) & (starts < offset)
-    if offset + extent > min(size, 2**32) or not (sound & (starts + lengths <= offset)).all():
+    sound = (lengths > frames.HEADER_BYTES + 8) & (lengths <= longest) & (starts < statistics_at)
+    sound &= starts + lengths <= statistics_at
+    if statistics_at + statistics_bytes > min(size, 2**32) or not sound.all():
         raise ValueError("its index points outside its chunks")
-    constants = np.frombuffer(footer[first:at], "<u8").reshape(-1, 2)
-    seal = size - length + at + len(MAGIC), int.from_bytes(identity[:8], "little", signed=True)
-    return ShardFooter(entries, constants, (offset, extent), blanks, size, seal)
+    constants = np.frombuffer(footer[constants_at:record_at], "<u8").reshape(-1, 2)
+    seal_offset = size - length + record_at + len(MAGIC)
+    seal = seal_offset, int.from_bytes(identity[:8], "little", signed=True)
+    return ShardFooter(entries, constants, (statistics_at, statistics_bytes), blanks, size, seal)

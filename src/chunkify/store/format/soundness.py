@@ -58,7 +58,7 @@ def _without_byte_order(value: Any, document: dict[str, Any]) -> Any:
 
 
 def _agree(found: Any, expected: Any) -> bool:
-    """Return whether two values are equal in all that both have."""
+    """Return whether two JSON values are equal wherever both have a key or an item."""
     if isinstance(found, dict) and isinstance(expected, dict):
         # Another PROJ may know another code for a CRS.
         shared = (name for name in found.keys() & expected.keys() if not name.startswith("proj:"))

@@ -1,4 +1,4 @@
-"""What a window cannot know: moments, class counts, sample positions and a map of valid data.
+"""The statistics of a case: moments, class counts, sampled positions and a map of valid data.
 
 Statistics are a dict of arrays. Those of slabs merge into those of a shard, and those of
 shards into a case's, always in the layout's order, so the result does not depend on who did
@@ -26,6 +26,7 @@ CELL_EDGE = {1: 256, 2: 32, 3: 16}
 """The edge of a cell of the validity map, by the number of axes."""
 
 SHARD_SAMPLES, CASE_SAMPLES = 4096, 16384
+"""The most samples of each kind that are kept for a shard, and for a case."""
 _RUN_BLOCK = 1 << 20
 _START, _LENGTH, _CLASS = range(3)
 """The columns of runs."""
@@ -40,7 +41,7 @@ class Values:
     mask: np.ndarray | None
     nodata: np.ndarray
     jpeg: Jpeg | None = None
-    """What is stored in place of `data`, which it decodes to."""
+    """The JPEG file that decodes to `data`, if that file is stored instead."""
 
 
 def gather(fields: Sequence[Values], box: Box, shape: Shape) -> dict[str, np.ndarray]:
@@ -128,6 +129,11 @@ def merge_moments(moments: np.ndarray) -> np.ndarray:
     return np.stack([*pool(*columns[:3]), columns[ZEROS].sum(axis=0), *extremes], axis=-1)
 
 
+def has_values(moments: np.ndarray) -> np.ndarray:
+    """Return whether each row of moments counts any valid voxel."""
+    return moments[..., NONZERO] + moments[..., ZEROS] > 0
+
+
 def with_zeros(moments: np.ndarray) -> tuple[np.ndarray, ...]:
     """Return the count, mean and sum of squared deviations over all valid voxels."""
     columns = np.moveaxis(moments, -1, 0)
@@ -154,6 +160,7 @@ def valid_values(data: np.ndarray, nodata: float) -> np.ndarray | None:
 
 
 def _valid(field: Values, channel: int) -> np.ndarray | None:
+    """Mark a channel's valid voxels, or return None if all of them are."""
     valid = valid_values(field.data[channel], float(field.nodata[channel]))
     if field.mask is not None:
         valid = field.mask[channel] if valid is None else valid & field.mask[channel]
@@ -161,9 +168,11 @@ def _valid(field: Values, channel: int) -> np.ndarray | None:
 
 
 def _channel_moments(field: Values, channel: int) -> tuple[list[float], np.ndarray | None]:
+    """Return a channel's row of moments, and its valid voxels as `_valid` gives them."""
     from chunkify.store.kernel.moments import moments
 
-    values, valid = field.data[channel].reshape(-1), None
+    values = field.data[channel].reshape(-1)
+    valid = None
     low, high = float(values.min()), float(values.max())
     if (
         field.mask is not None
@@ -218,6 +227,7 @@ def _spread(total: int, count: int) -> np.ndarray:
 
 
 def _sample_runs(runs: np.ndarray, most: int) -> tuple[int, np.ndarray]:
+    """Return the number of voxels in some runs, and the flat indexes of at most `most` of them."""
     ends = np.cumsum(runs[:, _LENGTH])
     total = int(ends[-1]) if len(ends) else 0
     ranks = _spread(total, min(most, total))
@@ -231,6 +241,7 @@ def _per_class(limit: int, classes: int) -> int:
 
 
 def _classes(name: str, runs: np.ndarray, box: Box, shape: Shape) -> dict[str, np.ndarray]:
+    """Count each class in a slab, and sample its positions as flat indexes in the case."""
     most = min(max(math.prod(box_shape(box)) // 2048, 32), SHARD_SAMPLES)
     runs = runs[np.argsort(runs[:, _CLASS], kind="stable")]
     rows = []
@@ -283,7 +294,8 @@ def _invalid_cells(invalid: np.ndarray | None, box: Box, shape: Shape) -> np.nda
     """Return `(flat cell, count of invalid voxels)` rows, for the cells that have any."""
     if invalid is None:
         return np.empty((0, 2), np.int64)
-    edge, counts = CELL_EDGE[len(shape)], invalid.view(np.uint8)
+    edge = CELL_EDGE[len(shape)]
+    counts = invalid.view(np.uint8)
     for axis, part in reversed(list(enumerate(box))):
         cuts = np.maximum(np.arange(-(part.start % edge), part.stop - part.start, edge), 0)
         counts = np.add.reduceat(counts, cuts, axis=axis, dtype=np.uint16)

@@ -13,6 +13,7 @@ from chunkify.store.format.outputs import Input, Op, Output
 from chunkify.store.format.schema import shared_nodata
 
 READ_VOXELS = 1 << 24  # Larger reads go in parts, which bounds the memory of their plans.
+_KEPT_READERS = 64
 
 
 def read_box(
@@ -22,7 +23,8 @@ def read_box(
     with first_use:
         from chunkify.store.read.reader import Reader  # It imports numba, which opening need not.
 
-    index, spec = index.rows, index.schema.fields[field]
+    index = index.rows
+    spec = index.schema.fields[field]
     channels = channels or range(len(spec.channels))
     layout = index.unit_of(case).layout
     dtype, fill = np.dtype(bool), 0.0
@@ -31,7 +33,7 @@ def read_box(
         fill = shared_nodata(index.bands(spec)[case], dtype) or 0
     key = os.getpid(), field, channels, op, dtype, fill
     if (reader := index.readers.get(key)) is None:
-        if len(index.readers) > 64:
+        if len(index.readers) > _KEPT_READERS:
             index.readers.clear()
         source = Input(field, index.plain_parameters(field), channels)
         reader = index.readers[key] = Reader(index, [Output(op, (source,), dtype, fill)])

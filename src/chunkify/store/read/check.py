@@ -11,7 +11,7 @@ from chunkify.store.format.index import Index
 from chunkify.store.format.packing import Packed
 from chunkify.store.format.samples import read_samples
 from chunkify.store.format.schema import Array, CaseRecord, Unit, unit_arrays
-from chunkify.store.format.shard import ABSENT, read_footer
+from chunkify.store.format.shard import ABSENT, MISSING, cause_of, read_footer
 from chunkify.store.format.soundness import is_sound
 from chunkify.store.storage.base import Storage, read_optional
 
@@ -36,7 +36,9 @@ def records_by_unit(records: Sequence[CaseRecord]) -> dict[Unit, list[CaseRecord
 
 
 def check_shared(index: Index) -> list[Damage]:
-    generation, formats = index.history.generation, range(1, FORMAT + 1)
+    """Check the metadata files that belong to no unit."""
+    generation = index.history.generation
+    formats = range(1, FORMAT + 1)
     roots = (metadata.root_document(index.revision, generation, number) for number in formats)
     documents = metadata.shared_documents()
     found = _check_documents(index.storage, documents, ())
@@ -51,27 +53,22 @@ def check_shared(index: Index) -> list[Damage]:
 def check_unit(index: Index, records: Sequence[CaseRecord]) -> list[Damage]:
     """Read every byte of the unit that holds these cases."""
     storage, unit = index.storage, records[0].unit
-    names = {record.slot: record.name for record in records}
     by_slot = {record.slot: record for record in records}
-    everyone = tuple(names.values())
-    found = _check_documents(storage, metadata.unit_documents(index.schema, records), everyone)
+    all_cases = tuple(record.name for record in by_slot.values())
+    found = _check_documents(storage, metadata.unit_documents(index.schema, records), all_cases)
     try:
         read_samples(storage, unit)
     except (FileNotFoundError, ValueError) as error:
-        found.append(Damage(unit.samples_key, _cause(error), everyone))
+        found.append(Damage(unit.samples_key, cause_of(error), all_cases))
     for array in unit_arrays(index.schema, unit):
         for shard in range(unit.shard_count):
-            slots = [slot for slot in unit.slots(shard) if slot in names]
+            in_shard = [by_slot[slot] for slot in unit.slots(shard) if slot in by_slot]
             try:
-                _check_shard(storage, array, shard, [by_slot[slot] for slot in slots])
+                _check_shard(storage, array, shard, in_shard)
             except (FileNotFoundError, ValueError) as error:
-                cases = tuple(names[slot] for slot in slots)
-                found.append(Damage(array.key(shard), _cause(error), cases, array.path, shard))
+                cases = tuple(record.name for record in in_shard)
+                found.append(Damage(array.key(shard), cause_of(error), cases, array.path, shard))
     return found
-
-
-def _cause(error: Exception) -> str:
-    return "the file is missing" if isinstance(error, FileNotFoundError) else str(error)
 
 
 def _check_documents(
@@ -81,14 +78,13 @@ def _check_documents(
     for key, expected in documents.items():
         data = read_optional(storage, key)
         if data is None or not is_sound(key, data, expected):
-            found.append(
-                Damage(key, "the file is missing" if data is None else "it was changed", cases)
-            )
+            found.append(Damage(key, MISSING if data is None else "it was changed", cases))
     return found
 
 
 def _check_shard(storage: Storage, array: Array, shard: int, records: list[CaseRecord]) -> None:
-    footer, data = read_footer(storage, array, shard), storage.read(array.key(shard))
+    footer = read_footer(storage, array, shard)
+    data = storage.read(array.key(shard))
     offset, length = footer.statistics
     if length:
         Packed(data[offset : offset + length])

@@ -11,8 +11,8 @@ from chunkify.store.read.open_shards import OpenShards, ShardFailure
 from chunkify.store.storage.base import Data, Range, Storage
 
 _LOCAL_GAP, _REMOTE_GAP = 4096, 256 << 10
-"""Reading past this many unwanted bytes costs less than one more request."""
-_LONGEST = 8 * MIB
+"""Reading this many unwanted bytes costs less than one more request."""
+_LONGEST_SPAN = 8 * MIB
 _SEAL_BYTES = 8
 
 
@@ -42,12 +42,15 @@ def fetch(shards: OpenShards, pieces: np.ndarray) -> Fetched:
     """Read the pieces' stored chunks, in merged ranges and all at once."""
     spans, numbers, offsets = _merge(shards, pieces)
     # As in the kernel, check that each file is still the one whose index was read.
-    rows, cases = shards.tables.shards, {span.shard: span.case for span in spans}
-    places, values = rows["seal_offset"], rows["seal"]
-    seals = [_Span(shard, case, int(places[shard]), _SEAL_BYTES) for shard, case in cases.items()]
+    rows = shards.tables.shards
+    cases = {span.shard: span.case for span in spans}
+    seal_offsets, seal_values = rows["seal_offset"], rows["seal"]
+    seals = [
+        _Span(shard, case, int(seal_offsets[shard]), _SEAL_BYTES) for shard, case in cases.items()
+    ]
     found = _read(shards, spans + seals)
     for seal in seals:
-        if found[seal] != values[seal.shard].tobytes():
+        if found[seal] != seal_values[seal.shard].tobytes():
             raise ShardFailure(seal.shard, seal.case, CAUSES[REPLACED])
     for span in spans:
         if len(found[span]) != span.length:
@@ -86,8 +89,9 @@ def _merge(shards: OpenShards, pieces: np.ndarray) -> tuple[list[_Span], np.ndar
     begins = np.ones(len(stored), bool)
     begins[1:] = shard[1:] != shard[:-1]
     begins[1:] |= start[1:] > (end + gap)[:-1]
-    begins[1:] |= start[1:] // _LONGEST != start[:-1] // _LONGEST
-    firsts, span = np.flatnonzero(begins), np.cumsum(begins) - 1
+    begins[1:] |= start[1:] // _LONGEST_SPAN != start[:-1] // _LONGEST_SPAN
+    firsts = np.flatnonzero(begins)
+    span = np.cumsum(begins) - 1
     lengths = np.maximum.reduceat(end, firsts) - start[firsts]
     numbers, offsets = np.zeros((2, len(pieces)), np.int64)
     numbers[stored], offsets[stored] = span, start - start[firsts][span]

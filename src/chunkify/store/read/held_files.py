@@ -32,7 +32,7 @@ def _budget() -> int:
 
 
 def _close(table: np.ndarray) -> None:
-    # No arithmetic of NumPy's: in a collection during `errstate`'s exit, that fails.
+    # Avoid NumPy's arithmetic: it fails if the collector calls this while `errstate` is exiting.
     for shard in table[1:].nonzero()[0].tolist():
         file, table[1 + shard] = int(table[1 + shard]) - 1, 0
         table[0] = max(int(table[0]), 0) + 1  # The kernel counts below 0 once the budget is spent.

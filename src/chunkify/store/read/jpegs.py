@@ -16,8 +16,8 @@ from chunkify.store.read.fetch import fetch
 from chunkify.store.read.open_shards import ShardFailure, open_shards
 
 _NEAR_BYTES, _FAR_BYTES = 2 * MIB, 64 * MIB
-"""How much is decoded for one call: what stays in the cache, or what makes requests few."""
-_NEAR_WINDOWS = 12  # The files of so many stay in the cache too.
+"""The decoded bytes in a group. A local group fits the cache, and a remote one saves requests."""
+_NEAR_WINDOWS = 12  # The JPEG files of this many windows also stay in the processor's cache.
 _Key = tuple[int, Part]
 """A case, and what is needed of its pictures."""
 
@@ -42,19 +42,21 @@ def stored_jpegs(index: Index, field: int, cases: np.ndarray) -> list[Jpeg]:
     """Read and check a field's JPEG for each of some cases."""
     shards = open_shards(index)
     found: list[Jpeg] = []
-    details = index.jpegs(index.schema.fields[field])[cases].tolist()
+    lengths_and_turns = index.jpegs(index.schema.fields[field])[cases].tolist()
 
     def read() -> None:
         pieces, counts = shards.jpeg_pieces(index, field, cases)
-        fetched, sizes = fetch(shards, pieces), pieces["edges"][:, -1].tolist()
+        fetched = fetch(shards, pieces)
+        sizes = pieces["edges"][:, -1].tolist()
         decoded = []
         for at, length in enumerate(pieces["length"].tolist()):
             try:
                 decoded.append(frames.decode_bytes(fetched.frame(at, length), sizes[at]))
             except ValueError as error:
                 raise ShardFailure(pieces["shard"][at], pieces["case"][at], error) from None
-        chunks, found[:] = iter(decoded), []
-        for count, (length, turn) in zip(counts, details, strict=True):
+        chunks = iter(decoded)
+        found[:] = []
+        for count, (length, turn) in zip(counts, lengths_and_turns, strict=True):
             *whole, last = itertools.islice(chunks, count)
             found.append(Jpeg(b"".join([*whole, last[: length - len(last) * len(whole)]]), turn))
 
@@ -66,7 +68,8 @@ class Pictures:
     """Decodes some fields' JPEGs. The last case is kept, as windows often come case by case."""
 
     def __init__(self, index: Index, fields: Sequence[int]) -> None:
-        self._index, self._fields = index, sorted(set(filter(index.schema.holds_jpegs, fields)))
+        self._index = index
+        self._fields = sorted(set(filter(index.schema.holds_jpegs, fields)))
         self._channels = {n: len(index.schema.fields[n].channels) for n in self._fields}
         self._threads = threading.local()
         self._last: tuple[_Key, dict[int, np.ndarray]] = (-1, WHOLE), {}
@@ -75,18 +78,18 @@ class Pictures:
         return bool(self._fields)
 
     def groups(self, cases: np.ndarray, parts: Sequence[Part] | None = None) -> Iterator[Group]:
-        """Cut windows into groups whose pictures take little memory.
+        """Cut windows into groups whose decoded pictures take little memory.
 
-        With `parts`, a group's memory is used again for the next, which spares page faults.
+        With `parts`, each group overwrites the memory of the one before, which avoids page faults.
         """
         if not self or not len(cases):
             yield Group(slice(0, len(cases)))
             return
         keys = list(zip(cases.tolist(), parts or [WHOLE] * len(cases), strict=True))
-        run = _NEAR_WINDOWS if self._index.is_near else len(keys)
-        for start in range(0, len(keys), run):
-            yield from self._fetched_together(
-                keys[start : start + run], start, self._room() if parts else None
+        fetched_at_once = _NEAR_WINDOWS if self._index.is_near else len(keys)
+        for start in range(0, len(keys), fetched_at_once):
+            yield from self._fetch_and_decode(
+                keys[start : start + fetched_at_once], start, self._room() if parts else None
             )
 
     def _room(self) -> np.ndarray:
@@ -94,7 +97,7 @@ class Pictures:
             self._threads.room = np.empty(2 * _NEAR_BYTES, np.uint8)
         return self._threads.room
 
-    def _fetched_together(
+    def _fetch_and_decode(
         self, keys: list[_Key], first: int, room: np.ndarray | None
     ) -> Iterator[Group]:
         kept = dict([self._last])
@@ -110,11 +113,13 @@ class Pictures:
         for (case, part), windows in itertools.groupby(keys):
             if size >= (_NEAR_BYTES if self._index.is_near else _FAR_BYTES):
                 yield Group(slice(first, first + len(pictures)), pictures)
-                first, pictures, size = first + len(pictures), [], 0
+                first = first + len(pictures)
+                pictures = []
+                size = 0
             by_field = dict(kept.get((case, part), {}))
             for field in () if by_field else self._fields:
-                left = None if room is None else room[size:]
-                by_field[field] = jpegs[field][case].pixels(self._channels[field], part, left)
+                free_room = None if room is None else room[size:]
+                by_field[field] = jpegs[field][case].pixels(self._channels[field], part, free_room)
                 size += by_field[field].size
             if room is None:
                 self._last = (case, part), by_field

@@ -32,12 +32,12 @@ from chunkify.store.storage.base import Storage
 
 MAX_TABLE_BYTES = 512 * MIB
 _OPENED_AT_ONCE = 16
-_MOST_COPIES = 2  # After so many bad copies of a shard, the store itself is read.
+_MOST_COPIES = 2  # After this many bad copies of a shard, the store itself is read.
 
 _current: "weakref.WeakKeyDictionary[Index, OpenShards]" = weakref.WeakKeyDictionary()
 
 
-class ShardFile(NamedTuple):
+class _ShardFile(NamedTuple):
     """Where a shard is read from: the store, or a copy in its cache."""
 
     storage: Storage
@@ -72,8 +72,9 @@ class OpenShards:
         self.tables = Tables(
             index.rows.places, index.rows.extents, units, index.encodings, first_shards, shards
         )
-        self.process, self.table_bytes = os.getpid(), 0
-        self.files: dict[int, ShardFile] = {}
+        self.process = os.getpid()
+        self.table_bytes = 0
+        self.files: dict[int, _ShardFile] = {}
         self._chunk_tables: dict[int, np.ndarray] = {}
         self._memory: list[np.ndarray] = []
         self._lock, self._reopening = threading.Lock(), threading.Lock()
@@ -88,7 +89,7 @@ class OpenShards:
                 return read()
             except ShardFailure as failure:
                 with self._reopening:
-                    if reopened == self._reopened:  # Or else another thread may have seen to it.
+                    if reopened == self._reopened:  # Otherwise another thread may have fixed it.
                         self._reopen_or_raise(index, failure)
 
     def open_for(self, index: Index, pieces: np.ndarray) -> None:
@@ -104,22 +105,25 @@ class OpenShards:
     def jpeg_pieces(
         self, index: Index, field: int, cases: np.ndarray
     ) -> tuple[np.ndarray, list[int]]:
-        """Open the shards of some cases' JPEGs. Return all their chunks, and each one's count."""
+        """Open the shards of some cases' JPEGs. Return their chunks, and how many each case has."""
         units, slots = index.places["unit"][cases], index.places["slot"][cases]
-        layers, places = np.divmod(slots, index.units["depth"][units])
+        layers, slots_in_shard = np.divmod(slots, index.units["depth"][units])
         shards = np.ravel_multi_index(
             (self.tables.first_shards[units] + layers, field, 0), self._shape
         )
-        chunk, row = index.jpeg_rows[units, field].T
-        counts = ceil_div(index.jpegs(index.schema.fields[field])[cases, 0], chunk)
+        chunk_bytes, row_bytes = index.jpeg_rows[units, field].T
+        counts = ceil_div(index.jpegs(index.schema.fields[field])[cases, 0], chunk_bytes)
         pieces = np.zeros(counts.sum(), PIECE)
         pieces["shard"], pieces["case"] = np.repeat(shards, counts), np.repeat(cases, counts)
-        pieces["edges"][:, -1] = np.repeat(chunk, counts)
+        pieces["edges"][:, -1] = np.repeat(chunk_bytes, counts)
         if not self._chunk_tables.keys() >= set(shards.tolist()):
             pieces["length"] = np.where(self.tables.shards["table"][pieces["shard"]], 0, UNOPENED)
             self.open_for(index, pieces)
         runs = zip(
-            shards.tolist(), (places * (row // chunk)).tolist(), counts.tolist(), strict=True
+            shards.tolist(),
+            (slots_in_shard * (row_bytes // chunk_bytes)).tolist(),
+            counts.tolist(),
+            strict=True,
         )
         entries = np.concatenate([self._chunk_tables[shard][at : at + n] for shard, at, n in runs])
         pieces["offset"], lengths = entries.view("<u4").reshape(-1, 2).T
@@ -142,13 +146,14 @@ class OpenShards:
     def _open(self, index: Index, shard: int, case: int, anew: bool = False) -> None:
         """Read a shard's index and add it to the tables. `case` is only named in errors."""
         unit, array, number = self._locate(index, shard)
-        key, copies = array.key(number), index.copies
+        key = array.key(number)
+        copies = index.copies
         try:
             may_copy = self._bad_copies[shard] < _MOST_COPIES
             if copies and may_copy and (footer := copies.shard(unit, array, number)):
-                file = ShardFile(copies.cache.files, copies.name(unit, key))
+                file = _ShardFile(copies.cache.files, copies.name(unit, key))
             else:
-                file = ShardFile(index.storage, key)
+                file = _ShardFile(index.storage, key)
                 footer = read_footer(index.storage, array, number)
         except (FileNotFoundError, ValueError) as error:
             raise index.damaged(key, error, index.describe([case])) from None
@@ -166,8 +171,8 @@ class OpenShards:
         self._open(index, failure.shard, failure.case, anew=True)
         self._reopened += 1
 
-    def _add(self, shard: int, file: ShardFile, footer: ShardFooter, anew: bool) -> None:
-        table = _table(footer)
+    def _add(self, shard: int, file: _ShardFile, footer: ShardFooter, anew: bool) -> None:
+        table = _chunk_table(footer)
         name = np.frombuffer(file_name(f"{file.storage.url}/{file.key}"), np.uint8)
         with self._lock:
             if self.tables.shards[shard]["table"] and not anew:
@@ -186,7 +191,7 @@ class OpenShards:
             )
 
 
-def _error(index: Index, file: ShardFile, cause: object, cases: str) -> StoreError:
+def _error(index: Index, file: _ShardFile, cause: object, cases: str) -> StoreError:
     cause = cause or _why_unopened(f"{file.storage.url}/{file.key}")
     if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
         return unreadable(file.storage, file.key, cause, cases)
@@ -203,7 +208,7 @@ def _why_unopened(path: str) -> OSError:
     return OSError(errno.EMFILE, os.strerror(errno.EMFILE))
 
 
-def _table(footer: ShardFooter) -> np.ndarray:
+def _chunk_table(footer: ShardFooter) -> np.ndarray:
     """A 32-bit offset and length for each chunk, followed by the constants' values.
 
     With length 0, the offset is the row of a constant's value, or 0 for an absent chunk.

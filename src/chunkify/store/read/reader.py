@@ -23,7 +23,7 @@ from chunkify.store.read.open_shards import OpenShards, ShardFailure, open_shard
 from chunkify.store.read.steps import Steps
 from chunkify.store.read.supplier import Supplier
 
-STREAM_BYTES = 16 * MIB  # So much would leave the processor's cache before it is used.
+STREAM_BYTES = 16 * MIB  # An output of this size would leave the cache before it is used.
 _NO_LIMITS = np.empty(0, LIMIT)
 
 
@@ -62,10 +62,11 @@ class Reader(Supplier):
         dates: np.ndarray | None = None,
         parts: Sequence[Part] | None = None,
     ) -> None:
-        """Fill `(windows, channels, *size)` arrays, one for each output. Some also have dates.
+        """Fill one array for each output: `(windows, channels, *size)`, or with an axis of dates.
 
-        `dates` has a row of them for each window. Without it, the "cases" may be dates themselves.
-        With `parts`, each window is of its JPEG as that part decodes it, at a smaller scale too.
+        `dates` has, for each window, the index's rows of its dates. Without it, `cases` may itself
+        hold rows of dates. `parts` says, for each window, how much of its JPEG is decoded and at
+        which scale. The window's start then counts the pixels of that scale.
         """
         ndim = self.index.ndim
         request = self._request(cases, dates, starts, arrays[0].shape[-ndim:])
@@ -95,7 +96,8 @@ class Reader(Supplier):
     def _request(
         self, cases: ArrayLike, dates: np.ndarray | None, starts: ArrayLike, size: Shape
     ) -> Request:
-        index, cases = self.index, np.array(cases, np.int64)
+        index = self.index
+        cases = np.array(cases, np.int64)
         corners = np.zeros((len(cases), 3), np.int64)
         corners[:, -index.ndim :] = starts
         if len(cases) and not 0 <= cases.min() <= cases.max() < len(index):
@@ -120,7 +122,8 @@ class Reader(Supplier):
         return rows
 
     def _targets(self, views: Sequence[np.ndarray], request: Request) -> np.ndarray:
-        rows, size = [], request.size.tolist()
+        rows = []
+        size = request.size.tolist()
         for output, strided, view in zip(self.outputs, self._strided, views, strict=True):
             address, read_only = view.__array_interface__["data"]
             packed = strided or size[-1] == 1 or view.strides[-1] == view.itemsize
@@ -157,7 +160,8 @@ class Reader(Supplier):
             portable.write_piece(piece, chunk, output, source, is_mask, target)
 
     def _portable_chunk(self, piece: np.void, fetched: Fetched, at: int) -> np.ndarray:
-        dtype, count = DTYPES[piece["type_code"]], math.prod(piece["edges"].tolist())
+        dtype = DTYPES[piece["type_code"]]
+        count = math.prod(piece["edges"].tolist())
         if piece["length"] == CONSTANT:
             return np.frombuffer(piece["offset"].tobytes()[: dtype.itemsize] * count, dtype)
         try:

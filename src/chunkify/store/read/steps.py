@@ -19,12 +19,12 @@ from chunkify.store.kernel.tables import STEP
 _CACHE_BYTES = 256 * MIB  # For each array.
 
 
-class Contribution(NamedTuple):
+class _Contribution(NamedTuple):
     """One step, as the portable path needs it."""
 
     output: int
     source: Input
-    """Its parameters are by row."""
+    """Its parameters are for each row of the index, which includes the dates."""
     is_mask: bool
     pads: bool
     """Whether it writes its output's padding."""
@@ -41,31 +41,35 @@ class Steps:
     ) -> None:
         self._index = index
         self._memory: list[np.ndarray] = []
-        single = [
+        contributions = [
             contribution
             for number, output in enumerate(outputs)
             for contribution in self._contributions(number, output)
         ]
-        table = np.zeros(len(single), STEP)
-        for step, contribution in zip(table, single, strict=True):
+        table = np.zeros(len(contributions), STEP)
+        for step, contribution in zip(table, contributions, strict=True):
             output = outputs[contribution.output]
             self._describe_source(step, contribution, output)
             if native:
                 self._describe_conversion(step, contribution, output, rows[contribution.output])
-        counts = [max(outputs[contribution.output].dates, 1) for contribution in single]
+        counts = [max(outputs[contribution.output].dates, 1) for contribution in contributions]
         self.table = np.repeat(table, counts)  # A step for each date.
         self.table["time"] = np.concatenate([np.arange(0), *map(np.arange, counts)])
         self.table["column"] += self.table["time"]
-        self.contributions = [single[at] for at in np.repeat(np.arange(len(single)), counts)]
+        self.contributions = [
+            contributions[at] for at in np.repeat(np.arange(len(contributions)), counts)
+        ]
 
     def add_caches(self, size: Shape) -> None:
-        """Keep decoded chunks for as long as a sweep of such windows along the first axis needs."""
-        index, axis = self._index, 3 - len(size)
+        """Cache decoded chunks, enough for a sweep of windows of this size along the first axis."""
+        index = self._index
+        axis = 3 - len(size)
         chunked = self.table[self.table["is_picture"] == 0]
         for field, is_mask in set(chunked[["field", "is_mask"]].tolist()):
             holders = index.units_with(index.schema.fields[field])
             encodings, units = index.encodings[holders, field], index.units[holders]
-            channels, edges = encodings["chunk"][:, 0], encodings["chunk"][:, 1:]
+            channels = encodings["chunk"][:, 0]
+            edges = encodings["chunk"][:, 1:]
             chunk_bytes = encodings["chunk"].prod(axis=1) * np.take(
                 ITEMSIZES, encodings["type_code"]
             )
@@ -79,44 +83,46 @@ class Steps:
             dates = int(self.table["time"][rows].max()) + 1
             if slots := min(int(chunks.max()) * dates, _CACHE_BYTES // slot_bytes):
                 self.table["cache"][rows] = self._keep(np.zeros(slots * slot_bytes // 8, np.int64))
-                self.table["cache_slots"][rows], self.table["cache_bytes"][rows] = slots, slot_bytes
+                self.table["cache_slots"][rows] = slots
+                self.table["cache_bytes"][rows] = slot_bytes
 
-    def _contributions(self, number: int, output: Output) -> Iterator[Contribution]:
+    def _contributions(self, number: int, output: Output) -> Iterator[_Contribution]:
         index = self._index
         for given in output.inputs:
             spec = index.schema.fields[given.field]
-            shape, channels = (len(index), len(spec.channels)), given.channels
+            shape = (len(index), len(spec.channels))
+            channels = given.channels
             is_sound = (given.parameters.shape, given.parameters.dtype) == (shape, PARAMETERS)
             if not (is_sound and 0 <= channels.start < channels.stop <= len(spec.channels)):
                 raise ValueError("an input does not fit its field")
             source = replace(given, parameters=parameters_by_row(index, spec, given.parameters))
-            yield Contribution(number, source, is_mask=False, pads=given is output.inputs[0])
+            yield _Contribution(number, source, is_mask=False, pads=given is output.inputs[0])
             if output.op is not Op.COPY and index.encodings["masked"][:, source.field].any():
-                yield Contribution(number, source, is_mask=True, pads=False)
+                yield _Contribution(number, source, is_mask=True, pads=False)
 
-    def _describe_source(self, step: np.void, contribution: Contribution, output: Output) -> None:
+    def _describe_source(self, step: np.void, contribution: _Contribution, output: Output) -> None:
         source = contribution.source
         spec = self._index.schema.fields[source.field]
         step["has_dates"] = spec.has_dates
         step["column"] = output.column if spec.has_dates or output.dates else -1
-        step["field"], step["is_mask"], step["output"] = (
-            source.field,
-            contribution.is_mask,
-            contribution.output,
-        )
-        step["first_channel"], step["channels"] = source.channels.start, len(source.channels)
+        step["field"] = source.field
+        step["is_mask"] = contribution.is_mask
+        step["output"] = contribution.output
+        step["first_channel"] = source.channels.start
+        step["channels"] = len(source.channels)
         step["all_channels"] = len(spec.channels)
         step["is_picture"] = (
             self._index.schema.holds_jpegs(source.field) and not contribution.is_mask
         )
 
     def _describe_conversion(
-        self, step: np.void, contribution: Contribution, output: Output, rows: Rows
+        self, step: np.void, contribution: _Contribution, output: Output, rows: Rows
     ) -> None:
         step["converters"] = self._keep(self._converters(contribution, output, rows))
         step["parameters"] = self._keep(np.ascontiguousarray(contribution.source.parameters))
         step["fill"] = bits_of(output.fill, output.dtype)
-        step["is_valid"], step["itemsize"] = output.op is Op.VALID, output.dtype.itemsize
+        step["is_valid"] = output.op is Op.VALID
+        step["itemsize"] = output.dtype.itemsize
         if contribution.is_mask:
             return
         if contribution.pads:
@@ -131,8 +137,9 @@ class Steps:
                 self._describe_byte_table(step, contribution, output, rows)
 
     def _describe_byte_table(
-        self, step: np.void, contribution: Contribution, output: Output, rows: Rows
+        self, step: np.void, contribution: _Contribution, output: Output, rows: Rows
     ) -> None:
+        """Give a step a table for `label_map`, if one table serves all cases."""
         assert output.classes is not None
         numbers = dict(output.classes.tolist())
         nodata = np.unique(contribution.source.parameters["nodata"]).tolist()
@@ -143,21 +150,19 @@ class Steps:
         step["byte_table"] = self._keep(table)
         step["byte_copier"] = converter(Op.COPY, table.dtype, table.dtype, False, False, rows)
 
-    def _converters(self, contribution: Contribution, output: Output, rows: Rows) -> np.ndarray:
+    def _converters(self, contribution: _Contribution, output: Output, rows: Rows) -> np.ndarray:
         """The converter's address for each stored type that occurs."""
         parameters = contribution.source.parameters
         nodata = not np.isnan(parameters["nodata"]).all()
         clip = bool(np.isfinite([parameters["low"], parameters["high"]]).any())
         addresses = np.zeros(len(DTYPES), np.int64)
-        dtypes = (
-            [np.dtype(np.uint8)]
-            if contribution.is_mask
-            else self._index.dtypes(contribution.source.field)
-        )
-        for dtype in dtypes:
-            if contribution.is_mask:
-                variant = Op.MASK, dtype, output.dtype, False, False
-            elif output.op is Op.COPY:
+        if contribution.is_mask:
+            byte = np.dtype(np.uint8)
+            masker = converter(Op.MASK, byte, output.dtype, False, False, rows)
+            addresses[DTYPES.index(byte)] = masker
+            return addresses
+        for dtype in self._index.dtypes(contribution.source.field):
+            if output.op is Op.COPY:
                 variant = Op.COPY, output.dtype, output.dtype, False, False
             else:
                 variant = output.op, dtype, output.dtype, nodata, clip
@@ -165,5 +170,6 @@ class Steps:
         return addresses
 
     def _keep(self, array: np.ndarray) -> int:
+        """Keep an array alive for the kernel, and return its address."""
         self._memory.append(array)
         return array.ctypes.data

@@ -15,7 +15,7 @@ from chunkify.store.read.held_files import HeldFiles
 from chunkify.store.read.jpegs import Group
 from chunkify.store.read.open_shards import OpenShards, ShardFailure, open_shards
 
-Call = Callable[[Access, np.ndarray], object]
+_Call = Callable[[Access, np.ndarray], object]
 """A compiled function that reads, given one `PROGRESS` record."""
 
 _FROM_FILES = np.empty(0, np.int64)
@@ -44,9 +44,10 @@ class Supplier:
         """Close the files that are held. No read may be under way."""
         self._files.close()
 
-    def supply(self, call: Call, requests: Callable[[], Sequence[Request]], group: Group) -> None:
+    def supply(self, call: _Call, requests: Callable[[], Sequence[Request]], group: Group) -> None:
         """Run `call`, which reads these requests in turn. With open, local shards it runs once."""
-        shards, pictures = open_shards(self.index), group.table(len(self.index.schema.fields))
+        shards = open_shards(self.index)
+        pictures = group.table(len(self.index.schema.fields))
 
         def read() -> None:
             if self.index.is_near and self._run(shards, call, _FROM_FILES, pictures):
@@ -69,15 +70,13 @@ class Supplier:
         return plans
 
     def _run(
-        self, shards: OpenShards, call: Call, frames: np.ndarray, pictures: np.ndarray
+        self, shards: OpenShards, call: _Call, frames: np.ndarray, pictures: np.ndarray
     ) -> bool:
         """Make the call once. Returns False if it stopped because a shard must be opened first."""
         assert self._calls is not None
         progress = np.zeros(1, PROGRESS)
-        call(
-            Access(self._calls, shards.tables, Supply(self._files.table, frames, pictures)),
-            progress,
-        )
+        supply = Supply(self._files.table, frames, pictures)
+        call(Access(self._calls, shards.tables, supply), progress)
         [outcome] = progress
         self.chunks_decoded += int(outcome["chunks_decoded"])
         self.bytes_decoded += int(outcome["bytes_decoded"])

@@ -20,13 +20,13 @@ from chunkify.store.storage.base import Data
 from chunkify.store.storage.local import LocalStorage
 
 T = TypeVar("T")
-IsWanted = Callable[[str], bool] | None
+_IsWanted = Callable[[str], bool] | None
 """Says whether a file must be kept when room is made for a new one."""
 
 _FOLDER = "chunkify-cache"  # Nothing outside it is counted or removed.
 _PARTIAL = ".part"
-_SPARE = 0.05  # Making room frees this share more, so that the folder is seldom listed.
-_FULL_SECONDS = 60.0  # How long a process takes a full cache to stay full.
+_SPARE = 0.05  # Making room frees this extra share, so that the folder is seldom listed.
+_FULL_SECONDS = 60.0  # After finding the cache full, a process adds nothing for this long.
 _STUCK_SECONDS = 30.0
 
 
@@ -53,13 +53,15 @@ class DiskCache:
         self.files = LocalStorage(os.path.join(folder, _FOLDER, "files"))
         self._folder = Path(self.files.url)
         self._ledger = self._folder.with_name("used")
-        self._opened, self._full_at, self._has_warned = time.time(), -math.inf, False
+        self._opened = time.time()
+        self._full_at = -math.inf
+        self._has_warned = False
         self.limit = 0 if size is None else parse_size(size)
         try:
             with self._lock("ledger"):
                 used = self._read_ledger()
                 if size is None:
-                    self.limit = (shutil.disk_usage(self._folder).free + self._count()) // 2
+                    self.limit = (shutil.disk_usage(self._folder).free + self._count_bytes()) // 2
                 if used > self.limit:
                     self._write_ledger(self._evict(self.limit, None, math.inf))
         except OSError as error:
@@ -83,7 +85,7 @@ class DiskCache:
         self,
         name: str,
         fetch: Callable[[], tuple[int, Iterable[Data]]],
-        is_wanted: IsWanted,
+        is_wanted: _IsWanted,
     ) -> bool:
         """Keep a file, unless another process just did. Returns whether the cache has it.
 
@@ -120,7 +122,7 @@ class DiskCache:
         name: str,
         read: Callable[[], bytes],
         parse: Callable[[bytes], T],
-        is_wanted: IsWanted,
+        is_wanted: _IsWanted,
     ) -> T:
         """Read and parse a small file through the cache. `parse` raises ValueError for damage."""
         label = name.encode()
@@ -139,14 +141,14 @@ class DiskCache:
         with contextlib.suppress(OSError):
             (self._folder / name).unlink()
 
-    def _reserve(self, partial: Path, size: int, is_wanted: IsWanted) -> bool:
+    def _reserve(self, partial: Path, size: int, is_wanted: _IsWanted) -> bool:
         """Make the file at its full size, so that whoever counts the folder counts it."""
         if size > self.limit:
             return False
         with self._lock("ledger"):
             used = self._read_ledger()
             if used + size > self.limit:
-                used = self._count()
+                used = self._count_bytes()
             if used + size > self.limit:
                 used = self._evict(int(self.limit * (1 - _SPARE)) - size, is_wanted, self._opened)
             if used + size > self.limit:
@@ -157,7 +159,7 @@ class DiskCache:
                 file.truncate(size)
         return True
 
-    def _evict(self, goal: int, is_wanted: IsWanted, used_before: float) -> int:
+    def _evict(self, goal: int, is_wanted: _IsWanted, used_before: float) -> int:
         """Remove the files that were used longest ago. Returns the bytes that are left."""
         entries = sorted(self._entries())
         total = sum(entry.size for entry in entries)
@@ -187,7 +189,7 @@ class DiskCache:
                 entries.append(_Entry(status.st_mtime, status.st_size, file.name))
         return entries
 
-    def _count(self) -> int:
+    def _count_bytes(self) -> int:
         return sum(entry.size for entry in self._entries())
 
     def _read_ledger(self) -> int:
@@ -195,7 +197,7 @@ class DiskCache:
         try:
             return int(self._ledger.read_bytes())
         except (FileNotFoundError, ValueError):
-            return self._count()
+            return self._count_bytes()
 
     def _write_ledger(self, used: int) -> None:
         self._ledger.write_bytes(b"%d" % used)
@@ -209,7 +211,8 @@ class DiskCache:
         import filelock
 
         self._folder.mkdir(parents=True, exist_ok=True)
-        lock, progressed = filelock.FileLock(self._lock_file(name)), time.time()
+        lock = filelock.FileLock(self._lock_file(name))
+        progressed = time.time()
         while True:
             with contextlib.suppress(filelock.Timeout):
                 lock.acquire(timeout=0)

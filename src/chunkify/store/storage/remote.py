@@ -32,7 +32,8 @@ class RemoteStorage:
         location, query = address, ""
         if is_http(address):
             location, _, query = address.partition("#")[0].partition("?")
-        self._location, self._query = location.rstrip("/"), query and f"?{query}"
+        self._location = location.rstrip("/")
+        self._query = query and f"?{query}"
         self.url = without_secrets(self._location)
         origin, self._folder = split(self._location)
         if "::" in self._folder or "::" in origin or origin.endswith("://"):
@@ -113,7 +114,8 @@ class RemoteStorage:
 
     def _find(self, key: str) -> dict[str, bool]:
         """A key and all the keys below it, each with whether it is a folder."""
-        path, options = self._backend_path(key), {"withdirs": True, "detail": True}
+        path = self._backend_path(key)
+        options = {"withdirs": True, "detail": True}
         try:
             found = self._ask("find", key, options, _UNKNOWN_SIZE)
         except FileNotFoundError:

@@ -18,7 +18,10 @@ def encode_shard_statistics(slots: Sequence[Statistics | None]) -> bytes:
 
 
 def collect_unit(storage: Storage, schema: Schema, unit: Unit) -> tuple[list[bytes], int]:
-    """Read each slot's packed statistics (empty if blank) from the shards, and their size."""
+    """Return each slot's packed statistics, and the total bytes of the unit's shards.
+
+    A blank slot's statistics are empty.
+    """
     parts: list[list[bytes]] = [[] for _ in range(unit.count)]
     size = 0
     for array in unit_arrays(schema, unit):
@@ -39,8 +42,10 @@ def collect_unit(storage: Storage, schema: Schema, unit: Unit) -> tuple[list[byt
 def _merged(parts: list[bytes]) -> bytes:
     if not parts:  # A case all of whose fields have dates.
         return pack({})
-    if len(parts) == 1 or not all(parts):
-        return parts[0] if all(parts) else b""
+    if not all(parts):  # The case is blank in some shard.
+        return b""
+    if len(parts) == 1:
+        return parts[0]
     return pack(merge([Packed(part) for part in parts], CASE_SAMPLES))
 
 
@@ -54,6 +59,7 @@ def write_unit_files(
 
 
 def write_changed(storage: Storage, files: dict[str, bytes]) -> None:
+    """Write the files that differ from what is stored, keeping attributes that users added."""
     for key, data in files.items():
         found = read_optional(storage, key)
         wanted = with_users_attributes(key, found, data)

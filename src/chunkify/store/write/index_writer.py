@@ -27,7 +27,7 @@ from chunkify.store.format.schema import (
 from chunkify.store.format.series import pooled_dates
 from chunkify.store.format.statistics import NO_MOMENTS
 
-_SELDOM_USED = (
+_OMITTED_IF_EMPTY = (
     "member",
     "frames",
     "segments",
@@ -53,26 +53,28 @@ def encode_index(
     dates = {(case_numbers[r.date.case], r.date.time): r for r in records if r.date}
     records = [*cases, *(dates[key] for key in sorted(dates))]
     units = list({record.unit.path: record.unit for record in records}.values())
-    numbers = {unit.path: number for number, unit in enumerate(units)}
-    systems: dict[str | None, int] = {}
+    unit_numbers = {unit.path: number for number, unit in enumerate(units)}
+    crs_numbers: dict[str | None, int] = {}
 
     def grid_json(grid: Grid) -> list[Any]:
-        crs = systems.setdefault(grid.crs, len(systems))
+        crs = crs_numbers.setdefault(grid.crs, len(crs_numbers))
         row = [grid.shape, grid.affine[:-1].tolist(), grid.kind, crs, grid.located]
         return [*row, True] if grid.is_calibrated else row
 
     def provenance_json(provenance: Provenance) -> dict[str, Any]:
         grids = {name: grid_json(grid) for name, grid in provenance.grids.items()}
-        used = {key: v for key, v in vars(provenance).items() if v or key not in _SELDOM_USED}
-        single = {key: grid_json(grid) for key, grid in used.items() if isinstance(grid, Grid)}
-        return used | {"grids": grids} | single
+        used = {key: v for key, v in vars(provenance).items() if v or key not in _OMITTED_IF_EMPTY}
+        single_grids = {
+            key: grid_json(grid) for key, grid in used.items() if isinstance(grid, Grid)
+        }
+        return used | {"grids": grids} | single_grids
 
     def texts(name: str, values: Sequence[object]) -> dict[str, np.ndarray]:
         return ragged(name, [json.dumps(value).encode() for value in values])
 
     columns = {
         "names": np.frombuffer(json.dumps([r.name for r in cases]).encode(), np.uint8),
-        "places": _integers([(numbers[r.unit.path], r.slot) for r in records], PLACE),
+        "places": _integers([(unit_numbers[r.unit.path], r.slot) for r in records], PLACE),
         **texts("grids", [grid_json(record.grid) for record in records]),
         **texts("attrs", [record.attrs for record in records]),
         **texts("provenance", [provenance_json(record.provenance) for record in records]),
@@ -88,11 +90,13 @@ def encode_index(
         columns |= _field_columns(spec, records)
     if dates:
         columns["dates"] = np.array(sorted(dates), "<i8")
-        timeless = np.empty(0, "<i8")
-        columns |= ragged("slot times", [timeless if u.times is None else u.times for u in units])
+        no_times = np.empty(0, "<i8")
+        columns |= ragged("slot times", [no_times if u.times is None else u.times for u in units])
     if any(unit.shapes is not None for unit in units):
-        none = np.empty((0, len(schema.patch)), "<i8")
-        columns |= ragged("slot shapes", [none if u.shapes is None else u.shapes for u in units])
+        no_shapes = np.empty((0, len(schema.patch)), "<i8")
+        columns |= ragged(
+            "slot shapes", [no_shapes if u.shapes is None else u.shapes for u in units]
+        )
     if schema.codec == JPEG:
         rows = [[field.jpeg or (0, 0) for field in unit.layout.encodings] for unit in units]
         columns["jpeg rows"] = np.array(rows, "<i8")
@@ -103,7 +107,7 @@ def encode_index(
     header = {
         "schema": schema.to_json(),
         "history": history.to_json(),
-        "crs": list(systems),
+        "crs": list(crs_numbers),
         "inputs_origin": inputs.origin,
     }
     data = pack({"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **columns})
@@ -112,16 +116,19 @@ def encode_index(
 
 def _field_columns(spec: FieldSpec, records: Sequence[CaseRecord]) -> dict[str, np.ndarray]:
     """Return a field's bands and totals. A row whose unit lacks the field has blank ones."""
-    name, width = spec.name, len(spec.channels)
+    name = spec.name
+    width = len(spec.channels)
     no_bands = np.array([(np.nan, 1, 0)] * width, BAND)
-    nothing = np.empty((0, 2), "<i8") if spec.role.holds_classes else np.array([NO_MOMENTS] * width)
+    no_totals = (
+        np.empty((0, 2), "<i8") if spec.role.holds_classes else np.array([NO_MOMENTS] * width)
+    )
     bands = np.stack([record.bands.get(name, no_bands) for record in records])
-    totals = [record.totals.get(name, nothing) for record in records]
-    dates: dict[str, list[int]] = {}
+    totals = [record.totals.get(name, no_totals) for record in records]
+    date_rows: dict[str, list[int]] = {}
     for row, record in enumerate(records if spec.has_dates else ()):
         if record.date:
-            dates.setdefault(record.date.case, []).append(row)
-    for case, rows in enumerate(dates.values()):
+            date_rows.setdefault(record.date.case, []).append(row)
+    for case, rows in enumerate(date_rows.values()):
         bands[case], totals[case] = pooled_dates(bands[rows], np.stack([totals[n] for n in rows]))
     columns = {f"{name}/bands": as_plain(bands, "<f8")}
     if spec.role.holds_classes:

@@ -22,12 +22,12 @@ from chunkify.runtime.sizes import MIB, format_size
 from chunkify.store.format.schema import Encoding, Layout
 
 ELSEWHERE = np.dtype("u1"), 0, False
-"""Stands for a field that other units hold."""
-MAX_CHUNK_BYTES = 256 * MIB
-MAX_SHARD_BYTES = 2048 * MIB  # Offsets within a shard are kept in 32 bits.
-MAX_SHARD_CHUNKS = 1 << 22
-_SHARD_BYTES = 192 * MIB
-_SHARD_CHUNKS = 1 << 18
+"""The entry in `LayoutRequest.fields` for a field that other units hold."""
+_MAX_CHUNK_BYTES = 256 * MIB
+_MAX_SHARD_BYTES = 2048 * MIB  # Offsets within a shard are kept in 32 bits.
+_MAX_SHARD_CHUNKS = 1 << 22
+_USUAL_SHARD_BYTES = 192 * MIB
+_USUAL_SHARD_CHUNKS = 1 << 18
 _STACK_DEPTH = 1024
 _JPEG_CHUNK_BYTES = 4 << 10, 64 << 10
 _CARRY_BYTES = 256 * MIB  # The most that a row of source tiles may hold in memory.
@@ -77,11 +77,11 @@ class LayoutRequest:
     chunks: Patch | None = None
     shards: Patch | None = None
     most_voxels: int | None = None
-    """Of a shard, if its usual size is too much work to lose or to share."""
+    """The most voxels in a shard, where a shard of the usual size is too much work for one task."""
     filled: float = 1.0
     """In a stack, the share of `shape` that an average case takes."""
     jpegs: tuple[JpegSize | None, ...] = ()
-    """For each field, if any are stored as JPEGs."""
+    """The size of each field's JPEGs, or None. It is empty if no field is stored as JPEGs."""
     has_dates: bool = False
     """Whether a stack is of dates, which may be too large for a shard."""
 
@@ -100,7 +100,7 @@ def plan_layout(request: LayoutRequest, stack: int = 0) -> Layout:
     chunks_per_voxel = voxel_bytes = 0.0
     for (dtype, channels, masked), jpeg in zip(request.fields, jpegs, strict=True):
         if (jpeg and not masked) or not channels:
-            chunks = (channels or 1, *step)  # No array has them.
+            chunks = (channels or 1, *step)  # A placeholder: no array is cut into these.
         else:
             chunks = _plan_chunks(request, dtype.itemsize, channels, step)
             chunks_per_voxel = max(chunks_per_voxel, channels / math.prod(chunks))
@@ -110,7 +110,9 @@ def plan_layout(request: LayoutRequest, stack: int = 0) -> Layout:
         voxel_bytes += jpeg.usual / math.prod(shape) if jpeg else 0
     if not voxel_bytes:
         return Layout(shape, shape, tuple(encodings), max(1, min(stack, _STACK_DEPTH)))
-    voxels = int(min(_SHARD_BYTES / voxel_bytes, _SHARD_CHUNKS / (chunks_per_voxel or 1e-9)))
+    voxels = int(
+        min(_USUAL_SHARD_BYTES / voxel_bytes, _USUAL_SHARD_CHUNKS / (chunks_per_voxel or 1e-9))
+    )
     voxels = min(voxels, request.most_voxels or voxels)
     if request.shards:
         shard = _round_up(resolve(request.shards, shape), step)
@@ -126,18 +128,18 @@ def plan_layout(request: LayoutRequest, stack: int = 0) -> Layout:
         for field, jpeg in zip(request.fields, jpegs, strict=True)
         if jpeg
     )
-    depth = max(1, min(depth, MAX_SHARD_BYTES // largest))
-    if size > MAX_SHARD_BYTES or math.prod(shard) * chunks_per_voxel > MAX_SHARD_CHUNKS:
+    depth = max(1, min(depth, _MAX_SHARD_BYTES // largest))
+    if size > _MAX_SHARD_BYTES or math.prod(shard) * chunks_per_voxel > _MAX_SHARD_CHUNKS:
         raise UsageError(
             f"A shard of {format_shape(shard)} would hold {format_size(size)} in "
             f"{math.prod(shard) * chunks_per_voxel:,.0f} chunks. The limits are 2 GiB and "
-            f"{MAX_SHARD_CHUNKS:,} chunks: give smaller --shards or other --chunks."
+            f"{_MAX_SHARD_CHUNKS:,} chunks: give smaller --shards or other --chunks."
         )
     return Layout(shape, shard, tuple(encodings), depth)
 
 
 def _jpeg_row(size: JpegSize) -> tuple[int, int]:
-    """Return the bytes in a chunk, which is a part of a usual JPEG, and in a case's row."""
+    """Return the bytes in a chunk, which is a fraction of a usual JPEG, and in a case's row."""
     least, most = _JPEG_CHUNK_BYTES
     chunk = min(max(1 << size.usual.bit_length() >> 2, least), most)
     return chunk, round_up(size.most, chunk)
@@ -146,12 +148,13 @@ def _jpeg_row(size: JpegSize) -> tuple[int, int]:
 def amplification(chunks: Shape, size: Shape, shape: Shape) -> float:
     """Return the bytes decoded for each byte wanted, by a window at a random position."""
     return math.prod(
-        _touched(edge, want, n) * edge / min(want, n)
+        _chunks_touched(edge, want, n) * edge / min(want, n)
         for edge, want, n in zip(chunks, size, shape, strict=True)
     )
 
 
-def _touched(edge: int, want: int, extent: int) -> float:
+def _chunks_touched(edge: int, want: int, extent: int) -> float:
+    """Return the mean number of chunks along one axis that a window of length `want` touches."""
     across = ceil_div(extent, edge)
     return across if want >= extent else min(across, 1 + (want - 1) / edge)
 
@@ -171,12 +174,13 @@ def _edges(want: int, extent: int, step: int) -> list[int]:
 
 
 def _plan_chunks(request: LayoutRequest, itemsize: int, channels: int, step: Shape) -> Shape:
+    """Return the chunk shape, channels first, that is cheapest to read a patch from."""
     shape, patch = request.shape, resolve(request.patch, request.shape)
     local = _DATES if request.has_dates else _LOCAL
     costs = _SLOW if request.slow else _SMALL if request.codec == "small" else local
 
     def cost(chunks: Shape) -> float:
-        touched = [_touched(*axis) for axis in zip(chunks[1:], patch, shape, strict=True)]
+        touched = [_chunks_touched(*axis) for axis in zip(chunks[1:], patch, shape, strict=True)]
         count = math.prod(touched) * channels / chunks[0]
         size = math.prod(chunks) * itemsize
         reads = count
@@ -193,7 +197,7 @@ def _plan_chunks(request: LayoutRequest, itemsize: int, channels: int, step: Sha
     else:
         options = [_edges(*axis) for axis in zip(patch, shape, step, strict=True)]
     best = min(itertools.product(sorted({1, channels}), *options), key=cost)
-    if math.prod(best) * itemsize > MAX_CHUNK_BYTES:
+    if math.prod(best) * itemsize > _MAX_CHUNK_BYTES:
         raise UsageError(
             f"A chunk of {format_shape(best)} is over the limit of 256 MiB. Give smaller --chunks."
         )

@@ -12,7 +12,7 @@ from chunkify.store.format.shard import ABSENT, MAGIC, MAX_CONSTANTS, RECORD
 
 
 @dataclass(frozen=True)
-class Encoded:
+class _Encoded:
     """The chunks of a slab, in C order. A constant chunk has length 0, and its value's bits."""
 
     data: memoryview
@@ -27,7 +27,8 @@ class ShardWriter:
         self._file, self._array, self._shard, self._codec = file, array, shard, codec
         self._entries = np.full((*array.chunk_grid, 2), ABSENT, "<u8")
         self._constants: dict[int, tuple[int, int]] = {}
-        self._end, self._corner = 0, box_start(array.unit.box(shard))
+        self._end = 0
+        self._corner = box_start(array.unit.box(shard))
 
     def add(self, slot: int, start: Shape, data: np.ndarray) -> None:
         """Encode `(channels, *spatial)` values that begin on a chunk's corner."""
@@ -48,13 +49,15 @@ class ShardWriter:
 
     def add_bytes(self, slot: int, data: bytes) -> None:
         """Write the start of a case's row, as one run of the file. The rest of it reads as 0."""
-        [length], entries = self._array.chunks, self._entries[slot % self._array.unit.layout.depth]
+        [length] = self._array.chunks
+        entries = self._entries[slot % self._array.unit.layout.depth]
         for number, start in enumerate(range(0, len(data), length)):
             chunk = np.frombuffer(data[start : start + length].ljust(length, b"\0"), np.uint8)
             frame = frames.encode(chunk, self._codec)
             entries[number] = self._append(frame), len(frame)
 
     def finish(self, statistics: bytes, blanks: int) -> None:
+        """Append the statistics, the shard's record and Zarr's index."""
         listed = list(self._constants.items())[:MAX_CONSTANTS]
         constants = np.array([(offset, value) for value, (offset, _) in listed], "<u8").tobytes()
         record = constants + RECORD.pack(
@@ -81,13 +84,13 @@ class ShardWriter:
         return self._end - len(data)
 
 
-def _encode(data: np.ndarray, chunks: Shape, codec: str) -> Encoded:
+def _encode(data: np.ndarray, chunks: Shape, codec: str) -> _Encoded:
     from chunkify.store.kernel import self_test
 
     if calls := self_test.native_calls(codec):
         from chunkify.store.kernel.encode import encode_slab
 
-        return Encoded(*encode_slab(data, chunks, codec, calls))
+        return _Encoded(*encode_slab(data, chunks, codec, calls))
     bits = data.view(f"<u{data.itemsize}")
     parts, values = [], []
     for box in tiles(whole(data.shape), chunks):
@@ -97,4 +100,4 @@ def _encode(data: np.ndarray, chunks: Shape, codec: str) -> Encoded:
         parts.append(b"" if (chunk == first).all() else frames.encode(chunk, codec))
         values.append(first)
     lengths = np.array([len(part) for part in parts])
-    return Encoded(memoryview(b"".join(parts)), lengths, np.array(values, np.uint64))
+    return _Encoded(memoryview(b"".join(parts)), lengths, np.array(values, np.uint64))

@@ -18,7 +18,10 @@ _SLAB_BYTES = 8 * MIB  # Small enough to stay in the processor's cache from read
 
 
 def slab_size_for(layout: Layout, voxel_bytes: int, order: Shape = ()) -> Shape:
-    """Size slabs as whole shard cross-sections, at least a chunk thick. `order`: slowest first."""
+    """Return the shape of a slab: a shard's whole cross-section, at least one chunk thick.
+
+    `order` lists the source's axes, slowest first.
+    """
     if any(encoding.jpeg for encoding in layout.encodings):
         return layout.shard
     order = order or tuple(range(len(layout.shape)))
@@ -34,7 +37,7 @@ def slabs_in_order(box: Box, size: Shape, order: Shape = ()) -> Iterator[Box]:
         yield tuple(slice(p.start + at, p.stop + at) for p, at in zip(part, corner, strict=True))
 
 
-class ShardFiles:
+class _ShardFiles:
     """One shard of each of some arrays of a unit, while they are written."""
 
     def __init__(self, arrays: Sequence[Array], writers: Sequence[ShardWriter]) -> None:
@@ -61,14 +64,14 @@ class ShardFiles:
 @contextlib.contextmanager
 def shard_files(
     storage: Storage, arrays: Sequence[Array], shard: int, codec: str
-) -> Iterator[ShardFiles]:
+) -> Iterator[_ShardFiles]:
     """Open one shard of each array. The files appear, whole, if the block ends without error."""
     with contextlib.ExitStack() as stack:
         writers = [
             ShardWriter(stack.enter_context(storage.create(array.key(shard))), array, shard, codec)
             for array in arrays
         ]
-        files = ShardFiles(arrays, writers)
+        files = _ShardFiles(arrays, writers)
         yield files
         slots = [files.statistics.get(slot) for slot in arrays[0].unit.slots(shard)]
         blanks = sum(found is None for found in slots)

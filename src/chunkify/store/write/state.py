@@ -43,6 +43,7 @@ class State:
 
 
 def read_state(storage: Storage, overwrite: bool, repair: bool) -> State:
+    """Find what the output holds. Damage is an error, unless the run overwrites or repairs it."""
     pending = read_pending(storage)
     try:
         root = read_root(storage)

@@ -43,7 +43,7 @@ class Transaction:
 
     @contextlib.contextmanager
     def locked(self, may_wait: bool = False) -> Iterator[bool]:
-        """Hold the store's lock, and yield whether another run had it first."""
+        """Hold the store's lock, and yield whether this run had to wait for it."""
         with contextlib.ExitStack() as stack:
             for attempt in itertools.count():
                 try:

@@ -18,12 +18,12 @@ from chunkify.store.storage.base import Storage
 from chunkify.store.write.commit import collect_unit, write_unit_files
 from chunkify.store.write.layout import JpegSize, LayoutRequest, plan_layout
 
-STACK_FROM = 32
-"""This many cases of one type are stacked, if each is within `STACKED_CASE_BYTES`."""
-STACKED_CASE_BYTES = 16 * MIB
-MAX_CASE_SHARDS = 1_000_000
+_STACK_FROM = 32
+"""Cases of one type are stacked if there are this many, each within `_STACKED_CASE_BYTES`."""
+_STACKED_CASE_BYTES = 16 * MIB
+_MAX_CASE_SHARDS = 1_000_000
 _MOST_PADDING = 4  # Each case has room in a stack's index for the largest shape.
-_STACK_SHARDS = 16  # Short stacks: a case added before the run is done then redoes little.
+_STACK_SHARDS = 16  # Stacks are short, so that a case added to an unfinished run redoes little.
 
 
 class Member(NamedTuple):
@@ -42,7 +42,10 @@ class UnitCases(NamedTuple):
 
 
 def group_into_units(members: Sequence[Member], may_stack: bool, salt: str) -> list[UnitCases]:
-    """Group cases into units, named by a digest of what decides their bytes so reruns find them."""
+    """Group cases into units.
+
+    A unit is named by a digest of all that decides its bytes, so that a rerun finds it.
+    """
     groups: dict[tuple[object, bool], list[Member]] = {}
     series: dict[tuple[str, object], list[Member]] = {}
     for member in members:
@@ -51,21 +54,25 @@ def group_into_units(members: Sequence[Member], may_stack: bool, salt: str) -> l
             types = tuple(dtype for dtype, _, _ in request.fields)
             series.setdefault((date.case, types), []).append(member)
             continue
-        is_small = math.prod(request.shape) * request.voxel_bytes <= STACKED_CASE_BYTES
+        is_small = math.prod(request.shape) * request.voxel_bytes <= _STACKED_CASE_BYTES
         groups.setdefault((request.fields, is_small or bool(request.jpegs)), []).append(member)
-    units = [_unit(dates, _for_dates(dates), salt, stacked=True) for dates in series.values()]
-    for (_, may_share), group in groups.items():
+    units = [
+        _make_unit(dates, _request_for_dates(dates), salt, stacked=True)
+        for dates in series.values()
+    ]
+    for (_, are_stackable), group in groups.items():
         are_jpegs = bool(group[0].request.jpegs)  # Their array always has an axis of cases.
-        shares = may_stack and may_share and (are_jpegs or len(group) >= STACK_FROM)
-        for alike in _of_like_shapes(group) if shares else ([member] for member in group):
-            request, is_stack = _for_all(alike), are_jpegs or len(alike) > 1
+        is_stacking = may_stack and are_stackable and (are_jpegs or len(group) >= _STACK_FROM)
+        for alike in _group_by_shape(group) if is_stacking else ([member] for member in group):
+            request = _request_for_stack(alike)
+            is_stack = are_jpegs or len(alike) > 1
             length = plan_layout(request, len(alike)).depth * _STACK_SHARDS if is_stack else 1
             for at in range(0, len(alike), length):
-                units.append(_unit(alike[at : at + length], request, salt, is_stack))
+                units.append(_make_unit(alike[at : at + length], request, salt, is_stack))
     return units
 
 
-def _of_like_shapes(members: list[Member]) -> list[list[Member]]:
+def _group_by_shape(members: list[Member]) -> list[list[Member]]:
     """Group cases by the order of magnitude of each edge, and join groups while they pad little."""
     by_size: dict[tuple[int, ...], list[Member]] = {}
     for member in members:
@@ -74,7 +81,11 @@ def _of_like_shapes(members: list[Member]) -> list[list[Member]]:
     groups: list[list[Member]] = []
     for size in sorted(by_size, key=sum, reverse=True):
         alike = by_size[size]
-        fitting = (group for group in groups if _for_all(group + alike).filled > 1 / _MOST_PADDING)
+        fitting = (
+            group
+            for group in groups
+            if _request_for_stack(group + alike).filled > 1 / _MOST_PADDING
+        )
         if (group := next(fitting, None)) is None:
             groups.append(alike)
         else:
@@ -82,14 +93,14 @@ def _of_like_shapes(members: list[Member]) -> list[list[Member]]:
     return groups
 
 
-def _for_dates(members: list[Member]) -> LayoutRequest:
+def _request_for_dates(members: list[Member]) -> LayoutRequest:
     """Return the request of a stack of dates. A field has a mask if any date needs one."""
     fields = zip(*(member.request.fields for member in members), strict=True)
     masked = tuple(max(dates, key=lambda field: field[2]) for dates in fields)
     return replace(members[0].request, fields=masked, has_dates=True)
 
 
-def _for_all(members: list[Member]) -> LayoutRequest:
+def _request_for_stack(members: list[Member]) -> LayoutRequest:
     """Return the request of a stack that can hold any of these cases."""
     requests = [member.request for member in members]
     if len(requests) == 1:
@@ -120,13 +131,15 @@ def finish_units(
     return records, sizes
 
 
-def _unit(members: list[Member], request: LayoutRequest, salt: str, stacked: bool) -> UnitCases:
+def _make_unit(
+    members: list[Member], request: LayoutRequest, salt: str, stacked: bool
+) -> UnitCases:
     headers = tuple(member.header for member in members)
     layout = plan_layout(request, len(members) if stacked else 0)
-    if math.prod(layout.shard_grid) > MAX_CASE_SHARDS:
+    if math.prod(layout.shard_grid) > _MAX_CASE_SHARDS:
         raise SourceError(
             f"{members[0].origin} has {headers[0].grid}, which would take more than "
-            f"{MAX_CASE_SHARDS:,} shards. Check its header, or use --crop or larger --shards."
+            f"{_MAX_CASE_SHARDS:,} shards. Check its header, or use --crop or larger --shards."
         )
     contents = [(header.name, header.provenance.fingerprints[0]) for header in headers]
     encodings: list[object] = [
@@ -136,7 +149,7 @@ def _unit(members: list[Member], request: LayoutRequest, salt: str, stacked: boo
     token = digest(salt, contents, layout.shape, layout.shard, layout.depth, encodings)
     dates = [header.date for header in headers if header.date]
     case = dates[0].case if dates else headers[0].name
-    prefix = "stacks/" if stacked and not dates else f"cases/{_folder(case)}."
+    prefix = "stacks/" if stacked and not dates else f"cases/{_folder_name(case)}."
     times = np.array([date.time for date in dates], "<i8") if dates else None
     shapes = np.array([member.request.shape for member in members], "<i8")
     differing = shapes if (shapes != layout.shape).any() else None
@@ -144,7 +157,7 @@ def _unit(members: list[Member], request: LayoutRequest, salt: str, stacked: boo
     return UnitCases(unit, headers)
 
 
-def _folder(name: str) -> str:
+def _folder_name(name: str) -> str:
     """Return a name that is safe on every file system. The digest after it keeps it unique."""
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
     return re.sub(r"[^A-Za-z0-9-]+", "_", plain).strip("_")[:60] or "case"
