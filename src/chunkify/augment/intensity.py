@@ -13,7 +13,7 @@ _Class = TypeVar("_Class", bound=type)
 _LARGEST = 1e30  # Within float32.
 _SHARED_HELP = """p: The chance that a sample gets this step.
         fields: The images that it changes. By default, all.
-        per_channel: Draw for each channel, and not once for the sample.
+        per_channel: Draw a value for each channel, instead of one for the whole sample.
         channel_p: If the sample gets this step, the chance that a channel does."""
 
 
@@ -62,7 +62,7 @@ class Gain(_Ranged):
 
     Args:
         low: The least factor.
-        high: The greatest. If 1 lies between them, below it is as likely as above it.
+        high: The greatest factor. If the range includes 1, half of the draws are below 1.
         {shared arguments}
 
     Example:
@@ -79,7 +79,7 @@ class Offset(IntensityStep):
     """Add one number to every voxel.
 
     Args:
-        amount: The standard deviation of that number, which is normal about 0.
+        amount: The standard deviation of the number, which is normally distributed with mean 0.
         {shared arguments}
 
     Example:
@@ -102,7 +102,7 @@ class Contrast(_Ranged):
 
     Args:
         low: The least factor.
-        high: The greatest. If 1 lies between them, below it is as likely as above it.
+        high: The greatest factor. If the range includes 1, half of the draws are below 1.
         {shared arguments}
 
     Example:
@@ -116,12 +116,12 @@ class Contrast(_Ranged):
 @_with_shared_help
 @dataclass(frozen=True, repr=False)
 class Gamma(_Ranged):
-    """Raise each value's share of its channel's range in the window to a power.
+    """Rescale each channel's range in the window to 0..1, raise it to a power, and scale back.
 
     Args:
         low: The least power, from 0.01.
-        high: The greatest, up to 100. If 1 lies between them, below it is as likely as above it.
-        invert: Take the share from the top of the range.
+        high: The greatest power, up to 100. If the range includes 1, half of the draws are below 1.
+        invert: Invert the image before the power, and again after it.
         keep_stats: Afterwards, restore the channel's mean and standard deviation.
         {shared arguments}
 
@@ -133,7 +133,8 @@ class Gamma(_Ranged):
     _: KW_ONLY
     invert: bool = False
     keep_stats: bool = False
-    _kind, _limits = tables.GAMMA, (0.01, 100)
+    _kind = tables.GAMMA
+    _limits = (0.01, 100)
 
 
 @_with_shared_help
@@ -142,7 +143,7 @@ class Noise(IntensityStep):
     """Add Gaussian noise, which is independent for every voxel and channel.
 
     Args:
-        sigma: Its standard deviation is uniform between 0 and this.
+        sigma: The largest standard deviation. The actual one is drawn uniformly from 0 to this.
         {shared arguments}
 
     Example:
@@ -165,7 +166,7 @@ class Blur(_Ranged):
 
     Args:
         low: The least deviation, in voxels.
-        high: The greatest, up to 100.
+        high: The greatest deviation, up to 100.
         axes: The spatial axes to blur along. By default, all.
         {shared arguments}
 
@@ -176,7 +177,8 @@ class Blur(_Ranged):
 
     _: KW_ONLY
     axes: Axes = None
-    _kind, _limits = tables.BLUR, (0, 100)
+    _kind = tables.BLUR
+    _limits = (0, 100)
 
 
 @_with_shared_help
@@ -186,7 +188,7 @@ class LowResolution(_Ranged):
 
     Args:
         low: The least share of the voxels that is kept along an axis, from 0.01.
-        high: The greatest, up to 1. All axes get the same.
+        high: The greatest share, up to 1. All axes keep the same share.
         axes: The spatial axes that lose resolution. By default, all.
         {shared arguments}
 
@@ -197,4 +199,5 @@ class LowResolution(_Ranged):
 
     _: KW_ONLY
     axes: Axes = None
-    _kind, _limits = tables.LOW_RESOLUTION, (0.01, 1)
+    _kind = tables.LOW_RESOLUTION
+    _limits = (0.01, 1)

@@ -10,12 +10,13 @@ from chunkify.augment.step import Step
 
 @dataclass(frozen=True, repr=False)
 class Mask(Step):
-    """Set the images to 0 wherever the first label has one number. It follows all other steps.
+    """Set the images to 0 wherever the first label equals `outside`, after all other steps.
 
     Args:
-        outside: That number, as it is in a batch. To blank the padding too, make it `label_fill`.
-        channels: The channels of each image that are blanked, from 0. By default, all.
-        becomes: What the label has there afterwards. By default it stays.
+        outside: A label value, as it appears in a batch. To blank the padding too, give the same
+            value as the loader's `label_fill`.
+        channels: The channels of each image that are blanked, counted from 0. By default, all.
+        becomes: The value that then replaces `outside` in the label. By default it is kept.
 
     Example:
         >>> chunkify.augment.Mask(255, channels=[0, 1], becomes=0)
@@ -29,7 +30,8 @@ class Mask(Step):
     p: float = field(default=1.0, init=False)
 
     def __post_init__(self) -> None:
-        for name in ("outside", *["becomes"] * (self.becomes is not None)):
+        names = ["outside"] if self.becomes is None else ["outside", "becomes"]
+        for name in names:
             if not isinstance(getattr(self, name), int | np.integer):
                 raise self._refuse(name, "Give a whole number.")
 

@@ -10,21 +10,25 @@ from chunkify.augment.step import Step
 from chunkify.errors import UsageError, check_choice, shown
 from chunkify.geometry.boxes import Shape, parse_extent
 
-PRESETS = ("nnunet",)
-_ANISOTROPIC = 3  # A patch whose longest edge is over so many times its first is turned in slices.
-_OBLONG = 1.5  # A picture so much longer than wide is turned only a little.
+_PRESETS = ("nnunet",)
+_ANISOTROPIC = 3
+"""A 3D patch is turned within slices if its longest edge is over this multiple of its first."""
+_OBLONG = 1.5
+"""A 2D patch is turned only a little if the ratio of its edges exceeds this."""
 
 
 @dataclass(init=False)
 class Pipeline:
-    """Steps in order, and how labels are resampled. Edit `steps` before a loader is made of it.
+    """A list of steps, with options that apply to all of them.
+
+    A loader copies its pipeline, so edit `steps` before you make the loader.
 
     Args:
         steps: The steps. The spatial ones come first, as one resampling, and then the others.
-        labels: `"nearest"` takes the nearest voxel's class, and `"linear"` the class of most
-            weight among the neighbours.
-        fill_first: Fill padding and nodata before the intensity steps, which then count and change
-            them as they do real voxels. nnU-Net does so.
+        labels: How labels are resampled. `"nearest"` takes the nearest voxel's class, and
+            `"linear"` the class with the largest interpolation weight among the neighbours.
+        fill_first: Fill padding and nodata before the intensity steps, which then treat them as
+            real voxels. nnU-Net does this.
 
     Example:
         >>> from chunkify import augment as A
@@ -44,7 +48,8 @@ class Pipeline:
         self.fill_first = fill_first
         check_choice("labels", labels, ("nearest", "linear"))
         is_list = isinstance(steps, Iterable) and not isinstance(steps, str)
-        self.steps, self.labels = list(steps) if is_list else [steps], labels  # type: ignore[list-item]
+        self.steps = list(steps) if is_list else [steps]  # type: ignore[list-item]
+        self.labels = labels
         for step in self.steps:
             if not isinstance(step, Step):
                 raise UsageError(
@@ -65,7 +70,7 @@ Augment = Pipeline | Sequence[Step] | str | None
 def as_pipeline(augment: Augment, size: Shape) -> Pipeline | None:
     """`augment=` as a new, checked `Pipeline`, which the user's later edits do not affect."""
     if isinstance(augment, str):
-        check_choice("augment", augment, PRESETS)
+        check_choice("augment", augment, _PRESETS)
         return nnunet(size)
     if isinstance(augment, Pipeline):
         return Pipeline(augment.steps, augment.labels, fill_first=augment.fill_first)
@@ -89,7 +94,7 @@ def nnunet(patch: Sequence[int]) -> Pipeline:
         )
     long = tuple(axis for axis, edge in enumerate(edges) if edge > 1)
     axes = long if 0 < len(long) < len(edges) else None
-    mirrored = axes
+    flip_axes = axes
     if len(long) == 2:
         short, longer = sorted(edges[axis] for axis in long)
         degrees = 15 if longer / short > _OBLONG else 180
@@ -108,6 +113,6 @@ def nnunet(patch: Sequence[int]) -> Pipeline:
         LowResolution(0.5, 1, axes=axes, p=0.25, per_channel=True, channel_p=0.5),
         Gamma(0.7, 1.5, invert=True, keep_stats=True, p=0.1, per_channel=True),
         Gamma(0.7, 1.5, keep_stats=True, p=0.3, per_channel=True),
-        Flip(mirrored),
+        Flip(flip_axes),
     ]
     return Pipeline(steps, labels="linear")

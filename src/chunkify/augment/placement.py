@@ -24,9 +24,9 @@ from chunkify.store.format.index import Index
 from chunkify.store.format.records import in_3d
 from chunkify.store.format.statistics import NONZERO, ZEROS
 
-_SLACK = 1e-3  # Of a voxel: more than the kernel's float32 is off by.
+_SLACK = 1e-3  # In voxels. It exceeds the rounding error of the kernel's float32.
 _LINE_FLOATS = LINE // 4
-_ORDERS = np.array([*itertools.permutations(range(3))])
+_AXIS_ORDERS = np.array([*itertools.permutations(range(3))])
 
 
 class Sites(NamedTuple):
@@ -70,7 +70,8 @@ class Placer:
 
     def place(self, sites: Sites, seeds: np.ndarray) -> np.ndarray:
         """A `SAMPLE` for each window, which depends only on that window and its seed."""
-        drawn, half = self._draw(sites, seeds), (self._size - 1) / 2
+        drawn = self._draw(sites, seeds)
+        half = (self._size - 1) / 2
         linear, bend = drawn.linear, drawn.bend
         corner = drawn.centre - linear @ half
         # A quarter turn of an oblong window can land between voxels, and is moved half a voxel.
@@ -79,7 +80,7 @@ class Placer:
         is_exact &= (corner % 0.5 == 0).all(axis=1)
         corner[is_exact] = np.floor(corner[is_exact])
         smoothing = np.linalg.norm(linear, axis=2) * drawn.cropped[:, None]
-        reach = _times(np.abs(linear), half + bend) + np.maximum(np.ceil(smoothing) - 1, 0)
+        reach = _apply(np.abs(linear), half + bend) + np.maximum(np.ceil(smoothing) - 1, 0)
         reach += _SLACK * ~is_exact[:, None]
         middle = corner + linear @ half
         first = np.floor(middle - reach).astype(np.int64)
@@ -88,26 +89,33 @@ class Placer:
         is_cut = ((low != first) | (high != last)).any(axis=1)
         # The read pads what lies past the case, but knows no other bounds.
         shapes = self._index.shapes[sites.cases]
-        as_case = (low == np.clip(first, 0, shapes)) & (high == np.clip(last, 0, shapes))
-        is_direct = is_exact & as_case.all(axis=1)
+        cut_by_case = (low == np.clip(first, 0, shapes)) & (high == np.clip(last, 0, shapes))
+        is_direct = is_exact & cut_by_case.all(axis=1)
         low[is_direct], high[is_direct] = first[is_direct], last[is_direct]
         is_empty = (low >= high).any(axis=1)
         low[is_empty], high[is_empty] = -1, 0  # One voxel of padding.
 
-        samples, axes = np.zeros(len(seeds), SAMPLE), slice(3 - len(half), 3)
-        samples["case"], samples["seed"], samples["mirrored"] = sites.cases, seeds, drawn.mirrored
+        samples = np.zeros(len(seeds), SAMPLE)
+        axes = slice(3 - len(half), 3)
+        samples["case"] = sites.cases
+        samples["seed"] = seeds
+        samples["mirrored"] = drawn.mirrored
         along_rows = linear[:, -1, -1]
-        way = np.where(along_rows < 0, INTO_MIRRORED_ROWS, INTO_TURNED_ROWS)
-        samples["way"] = np.where(is_direct, np.where(along_rows > 0, INTO_WINDOW, way), INTO_BOX)
+        reordered = np.where(along_rows < 0, INTO_MIRRORED_ROWS, INTO_TURNED_ROWS)
+        direct_way = np.where(along_rows > 0, INTO_WINDOW, reordered)
+        samples["way"] = np.where(is_direct, direct_way, INTO_BOX)
         samples["is_padded"] = is_padded = is_empty | (is_direct & is_cut)
         samples["has_nodata"] = has_nodata = (
             self._has_nodata[sites.cases] | is_padded | sites.lacks_dates
         )
         samples["has_gaps"] = is_cut | has_nodata
-        samples["size"], samples["matrix"][:, :, :3] = 1, np.eye(3)
+        samples["size"] = 1
+        samples["matrix"][:, :, :3] = np.eye(3)
         samples["low"][:, axes], samples["size"][:, axes] = low, high - low
-        samples["matrix"][:, axes, axes], samples["matrix"][:, axes, 3] = linear, corner - low
-        samples["smoothing"][:, axes], samples["bend"][:, axes] = smoothing, bend
+        samples["matrix"][:, axes, axes] = linear
+        samples["matrix"][:, axes, 3] = corner - low
+        samples["smoothing"][:, axes] = smoothing
+        samples["bend"][:, axes] = bend
         samples["strides"] = box_strides(samples)
         return samples
 
@@ -115,13 +123,15 @@ class Placer:
         """The affines from each window's indexes to its case's, without the elastic part."""
         axes = slice(3 - len(self._size), None)
         full = np.zeros((len(samples), 4, 4))
-        full[:, :3], full[:, 3, 3] = samples["matrix"], 1
+        full[:, :3] = samples["matrix"]
+        full[:, 3, 3] = 1
         full[:, :3, 3] += samples["low"]
         return full[:, axes, axes] + 0.0  # A copy, without negative zeros.
 
     def in_windows(self, samples: np.ndarray, points: np.ndarray) -> np.ndarray:
         """Map `(samples, points, axes)` indexes of the cases to indexes of the windows."""
-        ndim, matrices = len(self._size), self.matrices(samples)
+        ndim = len(self._size)
+        matrices = self.matrices(samples)
         inverses = np.linalg.inv(matrices[:, :-1, :-1])
         moved = (points - matrices[:, None, :-1, -1]) @ inverses.swapaxes(1, 2)
         rows = np.flatnonzero(samples["bend"].any(axis=1))
@@ -140,10 +150,12 @@ class Placer:
 
     def _draw(self, sites: Sites, seeds: np.ndarray) -> _Drawn:
         count, ndim = sites.starts.shape
-        linear, centre = np.tile(np.eye(ndim), (count, 1, 1)), sites.starts + (self._size - 1) / 2
+        linear = np.tile(np.eye(ndim), (count, 1, 1))
+        centre = sites.starts + (self._size - 1) / 2
         flags = np.zeros((2, count), bool)
         drawn = _Drawn(linear, centre, np.zeros((count, ndim)), *flags)
-        to_middle, extent = (sites.low + sites.high - 1) / 2 - centre, sites.high - sites.low
+        to_middle = (sites.low + sites.high - 1) / 2 - centre
+        extent = sites.high - sites.low
         for stream, step in self._steps:
             draws = uniform(
                 scramble(seeds, np.array([stream]))[:, None], np.arange(1 + step._draws)
@@ -153,14 +165,14 @@ class Placer:
             if isinstance(step, Rotate):
                 worlds = np.reshape([*map(self._metric, sites.cases[rows].tolist())], before.shape)
                 metric = before.swapaxes(1, 2) @ worlds @ before
-            meets_depth = _times(np.abs(before).swapaxes(1, 2), extent[rows] > 1) > 0
+            meets_depth = _apply(np.abs(before).swapaxes(1, 2), extent[rows] > 1) > 0
             is_thin = (self._size == 1) | ~meets_depth
             frame = Frame(self._size, metric, to_middle[rows], extent[rows], is_thin)
             if isinstance(step, Flip) and step._body_axes:
                 frame = frame._replace(body_axes=self._body_axes(sites.cases[rows], before))
             move = step._move(frame, draws[rows, 1:])
             if move.offset is not None:
-                centre[rows] += _times(before, move.offset)
+                centre[rows] += _apply(before, move.offset)
             if move.linear is not None:
                 linear[rows] = before @ move.linear
             if isinstance(step, Elastic):
@@ -175,7 +187,7 @@ class Placer:
         """For each window, the axis that runs most nearly along each of the world's."""
         steps = np.array([*map(self._body_steps, cases.tolist())]) @ linear
         cosines = np.abs(steps) / np.linalg.norm(steps, axis=1, keepdims=True)
-        return _ORDERS[cosines[:, range(3), _ORDERS].sum(axis=2).argmax(axis=1)]
+        return _AXIS_ORDERS[cosines[:, range(3), _AXIS_ORDERS].sum(axis=2).argmax(axis=1)]
 
     def _case_body_steps(self, case: int) -> np.ndarray:
         grid = self._index.grid(case)
@@ -187,6 +199,7 @@ class Placer:
         return grid.affine[:3, :3]
 
     def _case_metric(self, case: int) -> np.ndarray:
+        """The dot products, in world units, of one-voxel steps along a case's axes."""
         steps = self._index.grid(case).affine[:-1, :-1]
         return steps.T @ steps
 
@@ -205,5 +218,6 @@ def box_strides(samples: np.ndarray) -> np.ndarray:
     return np.column_stack([channel, plane * (depth > 1), pitch * (height > 1)])
 
 
-def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+def _apply(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """Multiply each matrix by its vector."""
     return (matrices @ vectors[..., None])[..., 0]

@@ -31,11 +31,11 @@ from chunkify.store.format.records import in_3d
 from chunkify.store.format.schema import FieldSpec
 from chunkify.store.read.steps import Steps
 
-BOX_BYTES, BOX_WINDOWS = 1024 * MIB, 24
-"""A sample may decode so many bytes, or so many times its window if that is more."""
+BOX_BYTES, _BOX_WINDOWS = 1024 * MIB, 24
+"""A sample's box may take this many bytes, or this many times its window if that is more."""
 _MOST_VOXELS = 2**30  # The kernel numbers a box's voxels in int32.
 _TRIALS = 512
-_SINGLE = np.dtype("f4")
+_FLOAT32 = np.dtype("f4")
 
 
 class Augmentation:
@@ -58,8 +58,9 @@ class Augmentation:
         zeros_are_gaps = any((source.parameters["nodata"] == 0).any() for source in inputs)
         self.placer = Placer(pipeline, index, size, zeros_are_gaps)
         specs = {spec.name: spec for spec in index.schema.fields if spec.name in outputs}
-        self._images = [key for key, spec in specs.items() if spec.role.interpolated]
+        self._interpolated = [key for key, spec in specs.items() if spec.role.interpolated]
         labels = {key: spec for key, spec in specs.items() if spec.role.holds_classes}
+        self._images = [spec.name for spec in index.schema.images]
         self._swaps = dict(swaps)
         self.fields = np.zeros(len(outputs), FIELD)
         self.into_window: list[Output] = []
@@ -74,7 +75,8 @@ class Augmentation:
         for field, key in zip(self.fields, outputs, strict=True):
             layers = specs[key].class_layers if key in specs else ()
             _by_band(self.class_layers, field)[list(layers)] = True
-        self._masking, self._blanked = Masking(-1, 0, 0), np.zeros_like(self.class_layers)
+        self._masking = Masking(-1, 0, 0)
+        self._blanked = np.zeros_like(self.class_layers)
         for step in pipeline:
             if isinstance(step, Mask):
                 self._describe_mask(step, outputs, next(iter(labels), None))
@@ -82,7 +84,7 @@ class Augmentation:
         self.intensity_steps, self.step_applies = self._intensity_tables(list(outputs))
         self.scratches: list[Scratch] = []
         """The memory that no thread is using at present."""
-        self._filters = any(isinstance(step, Blur | LowResolution) for step in pipeline)
+        self._has_filters = any(isinstance(step, Blur | LowResolution) for step in pipeline)
         self._programs: dict[bool, tuple[Program, list[Steps]]] = {}
 
     def program(self, native: bool) -> Program:
@@ -95,8 +97,11 @@ class Augmentation:
         """Return the tables, and the steps that hold what they point to."""
         ways = [(self.into_window, rows) for rows in (Rows.PACKED, Rows.REVERSED, Rows.STRIDED)]
         ways.append((self.into_box, Rows.PACKED))
-        steps = [Steps(self.index, to, [rows] * len(to), native) for to, rows in ways]
-        is_copied, votes = self.fields["interpolated"] == 0, self.fields["votes"] != 0
+        steps = [
+            Steps(self.index, outputs, [rows] * len(outputs), native) for outputs, rows in ways
+        ]
+        is_copied = self.fields["interpolated"] == 0
+        votes = self.fields["votes"] != 0
         has_wide_votes = (is_copied & votes & (self.fields["itemsize"] > 1)).any()
         has_layers = self.class_layers.any()
         program = Program(
@@ -120,7 +125,7 @@ class Augmentation:
         samples = self.placer.place(sites, seeds)
         voxels = samples["size"].prod(axis=1, dtype=float)
         worst = int(voxels.argmax())
-        limit = max(BOX_BYTES / self._voxel_bytes, BOX_WINDOWS * math.prod(self.size))
+        limit = max(BOX_BYTES / self._voxel_bytes, _BOX_WINDOWS * math.prod(self.size))
         if voxels[worst] > min(limit, _MOST_VOXELS):
             is_crop = any(isinstance(step, ResizedCrop) for step in self._pipeline)
             fix = "Convert with --resize max=2048" if is_crop else "Zoom out less"
@@ -129,7 +134,7 @@ class Augmentation:
                 f"{format_shape(samples['size'][worst, -len(self.size) :].tolist())} voxels of "
                 f"{self.index.describe([sites.cases[worst]])}, which take "
                 f"{format_size(voxels[worst] * self._voxel_bytes)}. The limit is 1 GiB, or "
-                f"{BOX_WINDOWS} windows. {fix}, or load fewer fields= or a smaller window."
+                f"{_BOX_WINDOWS} windows. {fix}, or load fewer fields= or a smaller window."
             )
         return samples
 
@@ -141,43 +146,40 @@ class Augmentation:
         self.place(sites, scramble(0, np.arange(_TRIALS)))
 
     def scratch_bytes(self, samples: np.ndarray) -> tuple[int, int, int]:
-        """The sizes of a `Scratch` for these samples."""
+        """Return the bytes of a `Scratch`'s `boxes`, `work` and `spare` for these samples."""
         boxed = samples[samples["way"] == INTO_BOX]
         channel, plane, pitch = boxed["strides"].max(axis=0, initial=0).tolist()
         smoothed = boxed["strides"][(boxed["smoothing"] > 1).any(axis=1), 0].max(initial=0)
-        filtered = max(int(smoothed), math.prod(self.size) if self._filters else 0)
+        filtered = max(int(smoothed), math.prod(self.size) if self._has_filters else 0)
         boxes = channel * self._voxel_bytes + 8 * (plane + pitch + LINE)
         cells = channel * int(self.fields["channels"] @ (self.fields["itemsize"] == 1))
-        return (
-            boxes,
-            self._work_bytes,
-            max(cells, SPARE_COPIES * filtered * _SINGLE.itemsize) + LINE,
-        )
+        spare = max(cells, SPARE_COPIES * filtered * _FLOAT32.itemsize) + LINE
+        return boxes, self._work_bytes, spare
 
     def _describe(
         self, field: np.void, key: str, output: Output, label: FieldSpec | None, channels_last: bool
     ) -> None:
+        """Fill in an output's `FIELD` record, and add what the read must produce for it."""
         into_window = into_box = output
-        changes = [s for s in self._pipeline if not (isinstance(s, SpatialStep) and s._is_exact)]
-        if key in self._images and changes:
+        inexact = [s for s in self._pipeline if not (isinstance(s, SpatialStep) and s._is_exact)]
+        if key in self._interpolated and inexact:
             if output.op is not Op.SCALE:
                 raise UsageError(
-                    f"{changes[0]!r} gives values that dtype={output.dtype} cannot hold. Use a "
+                    f"{inexact[0]!r} gives values that dtype={output.dtype} cannot hold. Use a "
                     "float type, or only Flip, Rot90 and Shift by whole voxels."
                 )
             field["interpolated"] = True
-            into_window = into_box = replace(output, dtype=_SINGLE, fill=np.nan)
+            into_window = into_box = replace(output, dtype=_FLOAT32, fill=np.nan)
         field["fill"] = field["gap"] = bits_of(output.fill, output.dtype)
         if field["interpolated"]:
             field["fill"] = bits_of(output.fill, np.dtype("f8"))
-            field["gap"], field["votes"] = (
-                bits_of(np.nan, _SINGLE),
-                self._pipeline.labels == "linear",
-            )
+            field["gap"] = bits_of(np.nan, _FLOAT32)
+            field["votes"] = self._pipeline.labels == "linear"
             field["is_brain_float"] = output.dtype == BFLOAT16
         if label and self._pipeline.labels == "linear":
-            gap = self._no_class(label, output)
-            field["votes"], field["gap"] = True, -1 if gap is None else gap
+            gap = self._unused_number(label, output)
+            field["votes"] = True
+            field["gap"] = -1 if gap is None else gap
             into_box = output if gap is None else replace(output, fill=gap, paddings=None)
         if output.paddings is not None:  # `into_window` keeps it alive.
             field["paddings"] = output.paddings.ctypes.data
@@ -187,14 +189,14 @@ class Augmentation:
                 output.channels > 1 or counted < self.index.shapes.prod(1).sum()
             )
         if label and key in self._swaps:
-            field["swaps"], field["swap_count"] = (
-                self._swaps[key].ctypes.data,
-                len(self._swaps[key]),
-            )
+            field["swaps"] = self._swaps[key].ctypes.data
+            field["swap_count"] = len(self._swaps[key])
         interleaved = output.channels * (self.size[0] if output.folds_slices else 1)
-        field["channels"], field["dates"] = output.layers, max(output.dates, 1)
+        field["channels"] = output.layers
+        field["dates"] = max(output.dates, 1)
         field["interleaved"] = interleaved if channels_last and interleaved > 1 else 0
-        field["itemsize"], field["output_itemsize"] = into_box.dtype.itemsize, output.dtype.itemsize
+        field["itemsize"] = into_box.dtype.itemsize
+        field["output_itemsize"] = output.dtype.itemsize
         field["work"] = -1
         if into_box.dtype != output.dtype or field["interleaved"]:
             field["work"] = self._work_bytes
@@ -215,13 +217,12 @@ class Augmentation:
                 "in a batch. Give the numbers that label_map= and label_fill= make."
             )
         self._masking = Masking(list(outputs).index(label), *numbers)
-        images = [spec.name for spec in self.index.schema.images]
         for field, key in zip(self.fields, outputs, strict=True):
-            if key in images:
+            if key in self._images:
                 blanked = _by_band(self._blanked, field)
                 blanked[step._blanks(len(blanked))] = True
 
-    def _no_class(self, label: FieldSpec, output: Output) -> int | None:
+    def _unused_number(self, label: FieldSpec, output: Output) -> int | None:
         """A number that can stand for a label's gaps, so that they get no weight."""
         if output.dtype.itemsize > 1:
             return int(np.iinfo(output.dtype).min)
@@ -234,14 +235,13 @@ class Augmentation:
         steps = [(n, s) for n, s in enumerate(self._pipeline) if isinstance(s, IntensityStep)]
         records = np.zeros(len(steps), INTENSITY_STEP)
         step_applies = np.zeros((len(steps), len(keys)), bool)
-        images = [spec.name for spec in self.index.schema.images]
         for record, applies, (stream, step) in zip(records, step_applies, steps, strict=True):
             step._describe(record, len(self.size))
             record["stream"] = stream
-            names = images if step.fields is None else np.ravel(step.fields).tolist()
+            names = self._images if step.fields is None else np.ravel(step.fields).tolist()
             for name in names:
-                if name not in images:
-                    hint = suggestion(name, images)
+                if name not in self._images:
+                    hint = suggestion(name, self._images)
                     raise UsageError(f"{step!r} names {shown(name)}, which is no image. {hint}")
             applies[:] = [key in names for key in keys]
         return records, step_applies

@@ -27,7 +27,8 @@ class AugmentingReader(Reader):
     def __init__(self, augmentation: Augmentation) -> None:
         index = augmentation.index
         super().__init__(index, augmentation.into_box, hold_files=True)
-        self._augmentation, self._scratches = augmentation, augmentation.scratches
+        self._augmentation = augmentation
+        self._scratches = augmentation.scratches
         self._program = augmentation.program(self.native)
         self._shrinks_jpegs = bool(self._steps.table["is_picture"].all())  # All share one box.
 
@@ -38,14 +39,15 @@ class AugmentingReader(Reader):
         arrays: Sequence[np.ndarray],
         reshapes: np.ndarray,
     ) -> None:
-        """Fill contiguous arrays, one for each output, with a row a `SAMPLE`; then reshape."""
+        """Fill one contiguous array for each output, with a row a `SAMPLE`, and run `reshapes`."""
         program = self._program
         row_bytes = program.fields["channels"] * program.fields["output_itemsize"]
         sizes = (len(samples) * int(program.size.prod()) * row_bytes).tolist()
         if [array.nbytes if array.flags.carray else -1 for array in arrays] != sizes:
             raise ValueError("an array does not fit its output")
         outputs = np.array([array.ctypes.data for array in arrays])
-        dates, parts = self._checked_dates(samples["case"], dates), None
+        dates = self._checked_dates(samples["case"], dates)
+        parts = None
         if self._pictures:
             shrinks = np.ones(len(samples), int)
             if self._shrinks_jpegs:
@@ -71,11 +73,22 @@ class AugmentingReader(Reader):
         is_large: bool,
         reshapes: np.ndarray,
     ) -> None:
-        program, first, stop = self._program, group.rows.start, group.rows.stop
+        program = self._program
+        first = group.rows.start
+        stop = group.rows.stop
         samples = samples[:stop]
         self.supply(
-            lambda access, state: augment(
-                access, program, samples, dates, first, outputs, scratch, is_large, reshapes, state
+            lambda access, progress: augment(
+                access,
+                program,
+                samples,
+                dates,
+                first,
+                outputs,
+                scratch,
+                is_large,
+                reshapes,
+                progress,
             ),
             lambda: [request_for(program, samples, dates, row) for row in range(first, stop)],
             group,
@@ -84,7 +97,8 @@ class AugmentingReader(Reader):
     def _read_portably(
         self, samples: np.ndarray, dates: np.ndarray, outputs: np.ndarray, parts: list[Part] | None
     ) -> None:
-        samples["way"], axes = INTO_BOX, slice(3 - self.index.ndim, None)
+        samples["way"] = INTO_BOX
+        axes = slice(3 - self.index.ndim, None)
         with self._scratch(samples) as scratch:
             for row, sample in enumerate(samples):
                 channel, *spatial = sample["strides"].tolist()
@@ -95,9 +109,15 @@ class AugmentingReader(Reader):
                     strides = np.multiply((0, *lead, *(*spatial, 1)[axes]), output.dtype.itemsize)
                     boxes.append(np.ndarray(shape, output.dtype, scratch.boxes, at, tuple(strides)))
                     at += output.layers * channel * output.dtype.itemsize
-                one = slice(row, row + 1)
-                corners = samples["low"][one, axes]
-                self.read(samples["case"][one], corners, boxes, dates[one], parts and parts[one])
+                this_row = slice(row, row + 1)
+                corners = samples["low"][this_row, axes]
+                self.read(
+                    samples["case"][this_row],
+                    corners,
+                    boxes,
+                    dates[this_row],
+                    parts and parts[this_row],
+                )
                 finish(self._program, samples, outputs, row, scratch)
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Let a crop that shrinks its picture be made from the JPEG at a half, a quarter or an eighth."""
+"""Decode a JPEG at a half, a quarter or an eighth of its size, where a crop shrinks it anyway."""
 
 import numpy as np
 
@@ -20,12 +20,13 @@ _RUNS_BACK = np.array(
 def at_smaller_scales(
     samples: np.ndarray, index: Index, size: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return samples whose boxes count the pixels of smaller pictures, and each one's factor."""
+    """Return the samples with their boxes in pixels of the reduced pictures, and the factors."""
     shapes = index.shapes[samples["case"]]
     turns = np.array([index.jpegs(image)[samples["case"], 1] for image in index.schema.images])
     linear, corner = samples["matrix"][:, 1:, 1:3], samples["matrix"][:, 1:, 3]
     half = (size[1:] - 1) / 2
-    middle, reach = samples["low"][:, 1:] + corner + linear @ half, np.abs(linear) @ half
+    middle = samples["low"][:, 1:] + corner + linear @ half
+    reach = np.abs(linear) @ half
     # The last pixel of a smaller picture may reach past the edge, where a window must have a gap.
     is_inside = ((middle - reach >= -0.5) & (middle + reach <= shapes - 0.5)).all(axis=1)
     is_plain = ~(samples["has_nodata"].astype(bool) | samples["bend"].any(axis=1))
@@ -39,7 +40,8 @@ def at_smaller_scales(
     shrinks = 2 ** np.log2(most.clip(1, 8)).astype(np.int64)
     if (shrinks == 1).all():
         return samples, shrinks
-    factors, samples = shrinks[:, None], samples.copy()
+    factors = shrinks[:, None]
+    samples = samples.copy()
     low = samples["low"][:, 1:] + (-shapes % factors) * _RUNS_BACK[turns[0]]
     samples["size"][:, 1:] = -(-(low + samples["size"][:, 1:]) // factors) - low // factors
     samples["low"][:, 1:] = low // factors

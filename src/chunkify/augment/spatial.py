@@ -11,7 +11,7 @@ import numpy as np
 from chunkify.augment.step import Axes, PerAxis, Step
 from chunkify.errors import UsageError
 
-MOST_ZOOM = 32
+_MOST_ZOOM = 32
 Pairs = Sequence[tuple[int | str, int | str]]
 _BODY_AXES = ("LR", "AP", "IS")
 _MOST_VOXELS = 1e6
@@ -35,7 +35,10 @@ class Frame(NamedTuple):
 
 
 class Move(NamedTuple):
-    """A step's map, `linear @ v + offset`, from offsets about the centre after it to before it."""
+    """A step's map, `linear @ v + offset`, from its output to its input.
+
+    Positions on both sides are measured from the window's centre.
+    """
 
     linear: np.ndarray | None = None
     offset: np.ndarray | None = None
@@ -76,7 +79,7 @@ class Flip(SpatialStep):
     Args:
         axes: The spatial axes that may be mirrored, in array order; or the body's `"LR"`, `"AP"`
             and `"SI"`, which are found through each case's affine. By default, all.
-        p: The chance, for each of these axes.
+        p: The chance of a mirror, for each of these axes separately.
         swap: Pairs of keypoints or classes, by name or stored number, that change places after
             an odd number of mirrors. Where numbers could mean either, give the pairs by key, as
             in `{"keypoints": [(0, 1)], "label": [(2, 3)]}`.
@@ -113,7 +116,8 @@ class Flip(SpatialStep):
         return True
 
     def _move(self, frame: Frame, draws: np.ndarray) -> Move:
-        rows, signs = np.arange(len(draws))[:, None], np.ones((len(draws), len(frame.size)))
+        rows = np.arange(len(draws))[:, None]
+        signs = np.ones((len(draws), len(frame.size)))
         if frame.body_axes is None:
             axes = np.array(self._axes(len(frame.size)))
         else:
@@ -163,9 +167,9 @@ class Rotate(SpatialStep):
     """Turn the window about its centre, rigidly in world units whatever the spacing.
 
     Args:
-        degrees: Each angle is uniform between minus this and this.
+        degrees: Each angle is drawn uniformly from `-degrees` to `degrees`.
         axes: The two spatial axes of one plane. By default there is an angle for each plane,
-            but a window of one slice turns only within that.
+            but a window of one slice turns only within that slice.
         p: The chance that a sample gets this step.
 
     Example:
@@ -181,7 +185,8 @@ class Rotate(SpatialStep):
         self._check_numbers("degrees", 0, 360)
 
     def _move(self, frame: Frame, draws: np.ndarray) -> Move:
-        axes, metric = self._axes(len(frame.size)), frame.metric
+        axes = self._axes(len(frame.size))
+        metric = frame.metric
         planes: Sequence[Sequence[int]]
         planes = list(itertools.combinations(axes, 2)) if len(axes) == 3 else [self._plane(axes)]
         if self.axes is None:
@@ -204,10 +209,10 @@ class Zoom(SpatialStep):
 
     Args:
         low: The least factor, from 1/32. Above 1, things look larger.
-        high: The greatest, up to 32. Factors between are equally likely.
+        high: The greatest factor, up to 32. The factor is drawn uniformly from this range.
         axes: The spatial axes that change. By default, all.
-        inverse: The factor is that of the field of view, as nnU-Net draws it: above 1, things
-            look smaller.
+        inverse: Apply the factor to the field of view, as nnU-Net does. Above 1, things then look
+            smaller.
         p: The chance that a sample gets this step.
 
     Example:
@@ -223,7 +228,7 @@ class Zoom(SpatialStep):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_range(1 / MOST_ZOOM, MOST_ZOOM)
+        self._check_range(1 / _MOST_ZOOM, _MOST_ZOOM)
 
     def _move(self, frame: Frame, draws: np.ndarray) -> Move:
         factor = self.low + (self.high - self.low) * draws[:, :1]
@@ -237,8 +242,8 @@ class Shift(SpatialStep):
     """Move the window.
 
     Args:
-        voxels: The offset on each axis is uniform between minus this and this. Give one number,
-            or one for each axis. With `int`s the offsets are whole, and the step is exact.
+        voxels: The offset on each axis is drawn uniformly from `-voxels` to `voxels`. Give one
+            number, or one for each axis. With `int`s the offsets are whole, and the step is exact.
         p: The chance that a sample gets this step.
 
     Example:
@@ -257,7 +262,8 @@ class Shift(SpatialStep):
         return np.asarray(self.voxels).dtype.kind in "iu"
 
     def _move(self, frame: Frame, draws: np.ndarray) -> Move:
-        most, draws = self._per_axis("voxels", len(frame.size)), draws[:, : len(frame.size)]
+        most = self._per_axis("voxels", len(frame.size))
+        draws = draws[:, : len(frame.size)]
         spread = np.floor(draws * (2 * most + 1)) if self._is_exact else draws * 2 * most
         return Move(offset=(spread - most) * ~frame.is_thin)
 
@@ -297,13 +303,13 @@ class Elastic(SpatialStep):
 class ResizedCrop(SpatialStep):
     """Scale a random part of the whole case to the window, without aliasing.
 
-    It comes before the other spatial steps, and takes no notice of where the window was. For one
-    window a case, use `CenteredWindows(None)`.
+    It comes before the other spatial steps, and ignores the window's position. For one window for
+    each case, use `CenteredWindows(None)`.
 
     Args:
         area: The least and greatest share of the case that the part covers.
-        ratio: The least and greatest of its width over its height. If ten draws do not fit the
-            case, the part is the largest one in the middle that has such a ratio.
+        ratio: The least and greatest ratio of its width to its height. If ten draws do not fit the
+            case, the part is the largest central one whose ratio is in this range.
         p: The chance that a sample gets this step.
 
     Example:

@@ -23,9 +23,8 @@ class Step:
     def __repr__(self) -> str:
         """A call that makes it, without the arguments that have their defaults."""
         words = []
-        for argument in sorted(
-            dataclasses.fields(self), key=lambda argument: bool(argument.kw_only)
-        ):
+        keywords_last = sorted(dataclasses.fields(self), key=lambda item: bool(item.kw_only))
+        for argument in keywords_last:
             value = getattr(self, argument.name)
             if argument.default is dataclasses.MISSING:
                 words.append(repr(value))

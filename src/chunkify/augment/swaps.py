@@ -18,7 +18,8 @@ def swaps_by_key(
 ) -> dict[str, np.ndarray]:
     """The pairs of stored numbers that a mirror exchanges, for each key that has any.
 
-    `columns` have one value a window. A pair of numbers applies to them only if given by key.
+    `columns` are the keys with one value for each window. A pair of numbers applies to a column
+    only if it is given under that column's key.
     """
     known = {**columns, **fields}
     given = [step.swap for step in pipeline if isinstance(step, Flip) and step._swaps]
