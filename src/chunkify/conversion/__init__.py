@@ -1,1 +1,1 @@
-"""From a recipe to a store: discovery, checks, tasks and their execution."""
+"""From a request to a store. `plan.py` and `run.py` call the stages in order."""

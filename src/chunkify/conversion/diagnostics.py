@@ -21,7 +21,7 @@ class Diagnostic:
     level: Level
     text: str
     case: str | None = None
-    """An error spoils this case, or without one the whole run."""
+    """The case that an error leaves out. An error without a case stops the whole run."""
     kind: str = ""
     """Of the warnings of one kind, only the first is shown. `--accept` lifts ambiguities by it."""
 
@@ -39,7 +39,7 @@ def error(case: str | None, text: str) -> Diagnostic:
 
 
 def ambiguity(case: str | None, text: str, kind: str = "") -> Diagnostic:
-    """Make an ambiguity. It has a `kind` only if no option settles it."""
+    """Make an ambiguity. Give a `kind` for `--accept` only if no other option settles it."""
     advice = f" If that is meant, add --accept {kind}." if kind else ""
     return Diagnostic(Level.AMBIGUITY, text + advice, case, kind)
 
@@ -74,7 +74,6 @@ def show(diagnostics: Sequence[Diagnostic], console: Console) -> None:
     warnings = []
     for alike in by_kind.values():
         others = len({found.case for found in alike}) - 1
-        warnings.append(
-            alike[0].text + f" The same holds for {counted(others, 'other case')}." * bool(others)
-        )
+        rest = f" The same holds for {counted(others, 'other case')}." if others else ""
+        warnings.append(alike[0].text + rest)
     console.warnings(warnings)

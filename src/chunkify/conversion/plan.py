@@ -29,7 +29,7 @@ class Plan:
     """The cases that can be converted, and why any others cannot."""
 
     resolved: StoreSpec
-    """The spec before the cases settled the rest."""
+    """The spec as the options gave it, without what was then found in the cases."""
     spec: StoreSpec
     schema: Schema
     cases: list[CasePlan]
@@ -37,7 +37,7 @@ class Plan:
     """Whether the user named the cases. Otherwise their names follow from their paths."""
     skipped: dict[str, str]
     unread: set[str]
-    """The files and folders that were met, and gave no case."""
+    """The files and folders that were found, but gave no usable case."""
     inputs: set[str]
     """The files on a disk that the run reads. A folder stands for the files in it."""
     diagnostics: list[Diagnostic]
@@ -69,9 +69,13 @@ def make_plan(request: Request, state: State, console: Console) -> Plan:
     paths = {path for origin in origins for path in origin.paths}
     subject = Subject(alignment.cases, fresh, schema, spec, request, not stored, paths)
     of_cases = (found for case in alignment.cases for found in case.diagnostics)
-    told = [*alignment.diagnostics, *(found for found in of_cases if found.level is not Level.NOTE)]
+    earlier = [
+        *alignment.diagnostics,
+        *(found for found in of_cases if found.level is not Level.NOTE),
+    ]
+    # With nothing to convert, the ambiguities of the whole run do not matter either.
     exempt = {*unchanged, *([] if fresh else [None])}
-    diagnostics = list(decided([*told, *check(subject)], request.accept, exempt))
+    diagnostics = list(decided([*earlier, *check(subject)], request.accept, exempt))
 
     bad = spoiled(diagnostics)
     cases = [case for case in alignment.cases if not bad & {case.name, None}]
@@ -106,6 +110,7 @@ def _refusal(diagnostics: list[Diagnostic], sound_cases: int) -> SourceError:
 
 
 def _inputs(inspection: Inspection, cases: list[CasePlan], request: Request) -> set[str]:
+    """Return the local files that a run reads, leaving out those inside a named folder."""
     found = inspection.cases.values()
     named = {path for case in found for _, path in case.paths}
     named |= set(filter(None, [request.like, *(case.keypoints for case in found)]))

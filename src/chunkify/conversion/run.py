@@ -50,7 +50,9 @@ from chunkify.store.write.units import UnitCases, finish_units
 
 _SHOWN_CLASHES = 3
 _WAITING_WORKERS = 8
-_TINY_BYTES = 16 << 10  # Such a case is all Python, so threads would only compete.
+_WAYS_PER_PART = 4
+_WAYS_ON_A_CLUSTER = 64
+_TINY_BYTES = 16 << 10  # Smaller cases spend their time in Python, where threads do not help.
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,11 @@ def run(request: Request) -> Outcome:
 def _with_sources_compared(job: "_Job", outcome: Outcome) -> Outcome:
     """Convert again the cases whose files changed without a change of their size or time."""
     index = open_index(job.storage).rows
-    cases = [c for c in job.plan.cases if c.name not in outcome.skipped and c.name in index.numbers]
+    cases = [
+        case
+        for case in job.plan.cases
+        if case.name in index.numbers and case.name not in outcome.skipped
+    ]
 
     def differs(case: CasePlan) -> bool:
         return difference_from_sources(index, index.numbers[case.name], case) is not None
@@ -108,9 +114,8 @@ def _with_sources_compared(job: "_Job", outcome: Outcome) -> Outcome:
     request = replace(job.request, repair=False, overwrite=False)
     plan = replace(job.plan, cases=cases, skipped=outcome.skipped, diagnostics=[])
     again = _Job(request, job.changes, plan, stale).complete()
-    return replace(
-        again, converted=min(outcome.converted + again.converted, int(index.first_dates[0]))
-    )
+    case_count = int(index.first_dates[0])  # The rows of the dates follow those of the cases.
+    return replace(again, converted=min(outcome.converted + again.converted, case_count))
 
 
 class _Job:
@@ -123,7 +128,9 @@ class _Job:
         plan: Plan | None = None,
         stale: Collection[str] = (),
     ) -> None:
-        self.request, self.changes, self.storage = request, changes, changes.storage
+        self.request = request
+        self.changes = changes
+        self.storage = changes.storage
         self.console = Console(request.quiet)
         self.state = read_state(self.storage, request.overwrite, request.repair)
         plan = plan or make_plan(request, self.state, self.console)
@@ -138,13 +145,16 @@ class _Job:
         new = self.update.new
         notes = [found for case in new for found in case.diagnostics if found.level is Level.NOTE]
         show([*self.update.diagnostics, *notes], self.console)
-        # A stale case's sizes and times would give its new unit the old name.
+        # A stale case's files have the same sizes and times, so the revision renames its unit.
         salt = digest(plan.spec.to_json(), self.state.generation, stale and self.state.revision)
         layout = plan.spec.layout
         is_slow = layout.slow_storage or not self.storage.local
         self.units = plan_units(new, plan.schema, layout, is_slow, request.stack == "auto", salt)
         # Parts must cut the work alike, whatever machines they are on.
-        ways = 4 * request.part[1] if request.part else 64 if request.scheduler else request.threads
+        if request.part:
+            ways = _WAYS_PER_PART * request.part[1]
+        else:
+            ways = _WAYS_ON_A_CLUSTER if request.scheduler else request.threads
         tasks = make_tasks(self.storage, plan.schema, self.units, ways, request.skip_bad)
         self.tasks = share(tasks, *request.part) if request.part else tasks
 
@@ -164,7 +174,8 @@ class _Job:
             )
 
     def begin(self) -> None:
-        command, generation = self.request.command(), self.state.generation
+        command = self.request.command()
+        generation = self.state.generation
         self.changes.begin(Pending(command, generation, self.plan.resolved, self._like))
 
     def execute(self, tasks: Sequence[Task]) -> list[dict[int, str]]:
@@ -173,7 +184,7 @@ class _Job:
         are_tiny = sum(task.nbytes for task in tasks) < cases * _TINY_BYTES and self.storage.local
         workers = 1 if are_tiny else request.threads
         if any(is_url(source.path) for task in tasks for source in task.sources):
-            # A stack fetches ahead. Other tasks wait for the network, and leave a core to others.
+            # A stack downloads ahead. Other tasks wait for the network, so more of them can run.
             are_stacks = all(task.unit.stacked for task in tasks)
             workers = request.threads if are_stacks else max(request.threads, _WAITING_WORKERS)
         workers = request.workers or workers
@@ -181,8 +192,12 @@ class _Job:
 
     def complete(self) -> Outcome:
         """Convert the new cases, and commit them together with those that stay."""
-        storage, state, request, schema = self.storage, self.state, self.request, self.plan.schema
-        new, kept = self.update.new, self.update.kept
+        storage = self.storage
+        state = self.state
+        request = self.request
+        schema = self.plan.schema
+        new = self.update.new
+        kept = self.update.kept
         if state.unlisted:
             self.console.warnings(
                 [
@@ -198,7 +213,7 @@ class _Job:
         done = [UnitCases(planned.unit, planned.headers) for planned in units]
         written, sizes = finish_units(storage, schema, done)
         if request.repair and state.base:
-            # Only now: a stack's shard is written without the cases that have been replaced.
+            # After converting, so that a stack's shard leaves out the cases just replaced.
             staying = [record for name, record in kept.items() if name not in written]
             sound = self.update.unchanged
             repair(state.base.rows, staying, sound, self.execute, request.threads, self.console)
@@ -213,11 +228,18 @@ class _Job:
         replaces = state.revision if state.has_root else None
         index = self.changes.commit(revision, replaces, request.prune or request.overwrite)
         dates = sum(record.date is not None for record in written.values())
-        return Outcome(Store(View(index)), "", len(written) - dates, skipped, dates)
+        return Outcome(
+            Store(View(index)),
+            converted=len(written) - dates,
+            skipped=skipped,
+            converted_dates=dates,
+        )
 
     def _records(self, written: dict[str, CaseRecord]) -> list[CaseRecord]:
-        """Return the cases to commit, each only once, and with nothing that tells a patient."""
-        base, update, request = self.state.base, self.update, self.request
+        """Return the records to commit, without renamed cases or paths that may name a patient."""
+        base = self.state.base
+        update = self.update
+        request = self.request
         gone = update.gone.values()
         renamed = renamed_cases(base, gone, update.new, written) if base else {}
         for old, name in renamed.items():
@@ -234,20 +256,25 @@ class _Job:
         records = whole_series(records, self.plan.spec.has_dates)
         records = with_patients(records, self.plan.cases, base) if records else []
         is_pseudonymous = request.manifest and self.plan.are_named
-        return [with_paths(r, hidden_path) for r in records] if is_pseudonymous else records
+        return (
+            [with_paths(record, hidden_path) for record in records] if is_pseudonymous else records
+        )
 
     @property
     def _like(self) -> str | None:
+        """The `--like` to record: this run's, or the earlier one unless this recipe is whole."""
         earlier = self.state.base.history if self.state.base else self.state.pending
         is_whole_recipe = "patch" in self.request.rules
         return self.request.like or (earlier.like if earlier and not is_whole_recipe else None)
 
     def _unchanged(self) -> set[str]:
-        """Name the stored cases and dates that are as their files. `--repair` compares them all.
+        """Return the names of the stored cases and dates whose files have not changed.
 
-        A file with an axis of dates changes whenever it gets one more, so its voxels are compared.
+        A file with an axis of dates changes whenever it gains a date, so its voxels are compared.
         """
-        base, stored, spec = self.state.base, self._stored, self.plan.spec
+        base = self.state.base
+        stored = self._stored
+        spec = self.plan.spec
         same = {case.name for case in self.plan.cases if is_unchanged(case, stored)}
         if base is None or all(rules.time_axis is None for rules in spec.fields.values()):
             return same
@@ -266,15 +293,18 @@ class _Job:
         return same
 
     def _displaced(self, same: Collection[str]) -> Displaced:
+        """Find the stored cases whose names this run gives to other files."""
         if self.state.base is None:
             return {}
-        base, stored = self.state.base.rows, self._stored
+        base = self.state.base.rows
+        stored = self._stored
         changed = (
             case for case in self.plan.cases if case.name in stored and case.name not in same
         )
 
         def displaced(case: CasePlan) -> list[str]:
-            number, before = base.numbers[case.name], stored[case.name].provenance
+            number = base.numbers[case.name]
+            before = stored[case.name].provenance
             if not base.provenance(number).is_hidden:
                 return displaced_files(base, number, case)
             has_other_files = before.is_hidden and not case.files <= set(before.paths)
@@ -282,11 +312,12 @@ class _Job:
             return ["other files"] if differs else []
 
         files = ((case.name, displaced(case)) for case in changed)
-        most = None if self.request.prune else _SHOWN_CLASHES  # Telling may read whole files.
+        most = None if self.request.prune else _SHOWN_CLASHES  # Each may read whole files.
         return dict(itertools.islice(((name, paths) for name, paths in files if paths), most))
 
     def _inputs(self) -> Inputs:
-        inputs, base = Inputs.of(self.plan.inputs, self.storage), self.state.base
+        inputs = Inputs.of(self.plan.inputs, self.storage)
+        base = self.state.base
         has_others = self.update.kept.keys() - {case.name for case in self.plan.cases}
         return inputs.joined(inputs_of(base)) if base and has_others else inputs
 
@@ -297,13 +328,18 @@ class _Job:
         for task, by_slot in zip(self.tasks, self.execute(self.tasks), strict=True):
             cases = units[task.unit.path].cases
             failures |= {cases[slot].name: message for slot, message in by_slot.items()}
-        whole = (p for p in self.units if p.unit.stacked or p.cases[0].name not in failures)
-        return list(whole), failures
+        written = [
+            planned
+            for planned in self.units
+            if planned.unit.stacked or planned.cases[0].name not in failures
+        ]
+        return written, failures
 
 
 def _check_outside(storage: Storage, paths: Iterable[str]) -> None:
     """Refuse a source that lies inside the store."""
-    root, real_folder = os.path.realpath(storage.url) + os.sep, functools.cache(os.path.realpath)
+    root = os.path.realpath(storage.url) + os.sep
+    real_folder = functools.cache(os.path.realpath)
     for path in (path for path in paths if storage.local and "://" not in path):
         folder, name = os.path.split(os.path.realpath(path) if os.path.islink(path) else path)
         if os.path.join(real_folder(folder), name).startswith(root):

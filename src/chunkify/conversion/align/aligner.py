@@ -16,7 +16,7 @@ from chunkify.sources.source import Source, blaming
 from chunkify.spec.roles import IMAGE, LABEL, MASK
 from chunkify.spec.rules import FieldRules
 
-_ALIASING_SCALE = 2.01  # Up to twice, each voxel still has some weight.
+_ALIASING_SCALE = 2.01  # Shrinking by up to 2, linear interpolation still uses every voxel.
 
 
 @dataclass(frozen=True)
@@ -35,16 +35,17 @@ class Aligner:
     target: Grid
     may_resample: bool
     may_stretch: bool
-    own: Grid | None = None
+    date_grid: Grid | None = None
     """A date's grid, which may differ from its case's without any option."""
     placed: list[PlacedLabel] = field(default_factory=list)
     diagnostics: list[Diagnostic] = field(default_factory=list)
     blended: list[Source] = field(default_factory=list)
-    """The maps and volumes that are interpolated though nothing says that they may be."""
+    """The located images that get interpolated by default, which would blend any classes."""
 
     def bring(self, source: Source, rules: FieldRules) -> Source:
         """Put a source on the target grid."""
-        role, method = rules.role, rules.interpolation
+        role = rules.role
+        method = rules.interpolation
         source = facing(self.in_reference_frame(source), self.reference.grid)
         grid, reference = source.grid, self.reference.grid
         if not same_grid(grid, reference):
@@ -55,7 +56,9 @@ class Aligner:
             finer = np.prod(grid.spacing) < np.prod(reference.spacing) / 2
             loses_detail = finer and grid.crs == reference.crs and role.interpolated
             is_tile = rules.is_tiled and is_map(source)
-            is_expected = (is_tile and not loses_detail) or (self.own and same_grid(grid, self.own))
+            is_expected = (is_tile and not loses_detail) or (
+                self.date_grid and same_grid(grid, self.date_grid)
+            )
             if not (self.may_resample or lossless or is_expected or role == MASK):
                 advice = "Resample it onto that grid with --align; name classes with --categorical."
                 raise self._mismatch(source, advice)
@@ -78,15 +81,16 @@ class Aligner:
         with blaming(source.path):
             source = facing(source, self.target)
             grid = source.grid
-            is_usual = role == IMAGE and grid.located
-            if is_usual and not (source.categorical or method):
-                self.blended += [source] if placement(grid, self.target) is None else []
+            has_default_method = not (source.categorical or method)
+            is_located_image = role == IMAGE and grid.located
+            if is_located_image and has_default_method and placement(grid, self.target) is None:
+                self.blended.append(source)
             if source.path == self.reference.path and not overlaps(grid, self.target):
                 raise SourceError(
                     f"{source.path} ({grid}) lies outside the target grid ({self.target}). Check "
                     "--like."
                 )
-            may_alias = not (source.categorical or method or grid.kind == "raster")
+            may_alias = has_default_method and grid.kind != "raster"
             if may_alias and not rules.has_early_defaults:
                 shrinks = max(scales_between(grid, self.target)) > _ALIASING_SCALE
                 method = "area" if shrinks else None
@@ -96,7 +100,7 @@ class Aligner:
         self.diagnostics.append(note(text))
 
     def _check_forms(self, source: Source) -> None:
-        """Tell if the two NIfTI transforms would place a source differently on the reference."""
+        """Add an ambiguity if the two NIfTI transforms place a source differently on its image."""
         pair = source, self.reference
         file = next((file for file in pair if file.origin.other_grid), None)
         if file is None:
@@ -172,22 +176,19 @@ class Aligner:
 
     def _is_on_other_form(self, source: Source) -> bool:
         """Whether a source and the reference match under either NIfTI transform."""
-        targets, forms = (
-            (self.reference.grid, self.reference.origin.other_grid),
-            (source.grid, source.origin.other_grid),
-        )
+        targets = self.reference.grid, self.reference.origin.other_grid
+        forms = source.grid, source.origin.other_grid
         if not (targets[1] or forms[1]) or same_grid(source.grid, self.reference.grid):
             return False
         return any(a and b and same_grid(a, b) for a in targets for b in forms)
 
     def _mismatch(self, source: Source, fix: str) -> SourceError:
-        for file in (self.reference, source):
+        pair = self.reference, source
+        for file in pair:
             if file.origin.orientation > 1 and not file.origin.is_turned:
                 fix = f"Viewers turn {file.path} by its EXIF tag: add --exif apply to do so. {fix}"
-        if forms := next(
-            (file for file in (self.reference, source) if file.origin.other_grid), None
-        ):
-            fix = f"The qform and the sform of {forms.path} disagree, and the sform counts. {fix}"
+        if nifti := next((file for file in pair if file.origin.other_grid), None):
+            fix = f"The qform and the sform of {nifti.path} disagree, and the sform counts. {fix}"
         return SourceError(
             f"{source.path} is not on the grid of {self.reference.path}.\n"
             f"      {os.path.basename(source.path)}: {source.grid}\n"

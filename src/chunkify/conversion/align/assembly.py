@@ -15,7 +15,14 @@ from chunkify.conversion.align.joining import joined_image, joined_label
 from chunkify.conversion.align.nonzero import data_grid
 from chunkify.conversion.diagnostics import Diagnostic, note, warning
 from chunkify.conversion.find.findings import Files, FoundCase
-from chunkify.conversion.inspect.parts import Part, Parts, reference_of, respelt, sources_of
+from chunkify.conversion.inspect.parts import (
+    Part,
+    Parts,
+    reference_of,
+    respelt,
+    segments_of,
+    sources_of,
+)
 from chunkify.errors import SourceError
 from chunkify.geometry.crs import same_crs
 from chunkify.geometry.grids import Grid, placement, same_grid
@@ -50,7 +57,7 @@ class CasePlan:
     attrs: dict[str, Any]
     diagnostics: tuple[Diagnostic, ...]
     parts: Parts
-    """What its files gave."""
+    """What its files gave, before that was aligned."""
     placed: tuple[PlacedLabel, ...]
     blended: tuple[Source, ...]
     keypoints: np.ndarray | None = None
@@ -70,8 +77,15 @@ class CasePlan:
             name: np.array([(b.nodata, b.scale, b.offset) for b in source.bands], BAND)
             for name, source in self.fields.items()
         }
-        facts = self.name, self.grid, self.attrs, self.provenance, bands
-        return CaseHeader(*facts, keypoints=self.keypoints, date=self.date)
+        return CaseHeader(
+            self.name,
+            self.grid,
+            self.attrs,
+            self.provenance,
+            bands,
+            keypoints=self.keypoints,
+            date=self.date,
+        )
 
     @property
     def files(self) -> set[str]:
@@ -80,7 +94,7 @@ class CasePlan:
 
 
 class Anchor(NamedTuple):
-    """The grids that all the dates of a case follow, also those of later runs."""
+    """The grids that all the dates of a case follow, including dates that later runs add."""
 
     reference: Grid
     target: Grid
@@ -94,7 +108,8 @@ class Assembler:
     """Makes the fields of one case, or of one date."""
 
     def __init__(self, spec: StoreSpec, parts: Parts, anchor: Anchor | None = None) -> None:
-        self._spec, self._reference = spec, reference_of(parts)
+        self._spec = spec
+        self._reference = reference_of(parts)
         self._parts = {
             name: respelt(listed, rules) if (rules := spec.fields[name]).class_numbers else listed
             for name, listed in parts.items()
@@ -106,12 +121,14 @@ class Assembler:
 
     def plan(self, name: str, found: FoundCase, store: str) -> CasePlan:
         """Assemble every field. `store` is the store's location."""
-        aligner, grid = self._aligner, self._aligner.target
-        spec, is_date = self._spec, found.date is not None
-        own = [name for name, rules in spec.stored_fields.items() if rules.has_dates == is_date]
-        fields = {name: self.field(name) for name in own}
+        aligner = self._aligner
+        grid = self._aligner.target
+        spec = self._spec
+        is_date = found.date is not None
+        names = [name for name, rules in spec.stored_fields.items() if rules.has_dates == is_date]
+        fields = {name: self.field(name) for name in names}
         before = {
-            name: self._grid_of_files(name) for name in (own if is_date else spec.stored_fields)
+            name: self._grid_of_files(name) for name in (names if is_date else spec.stored_fields)
         }
         moved = {name: old for name, old in before.items() if old and not same_grid(old, grid)}
         read = [name for name in self._parts if is_date or not spec.fields[name].has_dates]
@@ -119,7 +136,8 @@ class Assembler:
         stamps = [stamp for origin in origins for stamp in origin.stamps]
         files = {name: found.files[name] for name in read}
         facts: list[object] = [found.member] if found.member else []
-        facts += [found.date and found.date.time, grid.affine.tolist()] if spec.has_dates else []
+        if spec.has_dates:
+            facts += [found.date and found.date.time, grid.affine.tolist()]
         framed = {name: s for name in before for s in sources_of(self._parts[name][:1])} | fields
         provenance = Provenance(
             found.files,
@@ -132,14 +150,17 @@ class Assembler:
             crop=self._crop,
             reference=self._reference.grid if spec.has_dates else None,
         )
-        told = [*(note(text) for origin in origins for text in origin.notes), *aligner.diagnostics]
+        diagnostics = [
+            *(note(text) for origin in origins for text in origin.notes),
+            *aligner.diagnostics,
+        ]
         return CasePlan(
             name,
             grid,
             fields,
             provenance,
             {} if is_date else self._reference.origin.attrs | found.attrs,
-            tuple(replace(diagnostic, case=name) for diagnostic in told),
+            tuple(replace(diagnostic, case=name) for diagnostic in diagnostics),
             self._parts,
             tuple(aligner.placed),
             tuple(aligner.blended),
@@ -148,7 +169,8 @@ class Assembler:
 
     def field(self, name: str) -> Source:
         """Return a field on the case's grid."""
-        rules, parts = self._spec.fields[name], self._parts[name]
+        rules = self._spec.fields[name]
+        parts = self._parts[name]
         masks = self._masks if rules.role is IMAGE else []
         masks = [mask for mask in masks if rules.has_dates or not self._spec.fields[mask].has_dates]
         if not parts:
@@ -164,7 +186,9 @@ class Assembler:
         return source.noting(stamps=tuple(stamps))
 
     def _anchored(self, anchor: Anchor) -> Aligner:
-        rules, first = self._spec.grid, self._reference
+        """Make an aligner onto the grids that the case already has."""
+        rules = self._spec.grid
+        first = self._reference
         reference = first
         if not same_grid(first.grid, anchor.reference):
             reference = replace(first, path="its case's other dates").noting(other_grid=None)
@@ -172,7 +196,8 @@ class Assembler:
         return Aligner(reference, anchor.target, rules.may_resample, bool(rules.resize), first.grid)
 
     def _make_aligner(self) -> Aligner:
-        rules, reference = self._spec.grid, self._reference
+        rules = self._spec.grid
+        reference = self._reference
         aligner = Aligner(reference, reference.grid, rules.may_resample, bool(rules.resize))
         if grids.is_clipped(reference.grid, rules):
             text = (
@@ -206,7 +231,8 @@ class Assembler:
         return values.absent(self._reference.path, self._aligner.target, np.dtype(dtype), bands)
 
     def _label(self, name: str) -> Source:
-        rules, grid = self._spec.fields[name], self._aligner.target
+        rules = self._spec.fields[name]
+        grid = self._aligner.target
         parts = [Part(key, _like_the_others(key, file, rules)) for key, file in self._parts[name]]
         label = _with_value_rules(joined_label(parts, rules, self._aligner), rules)
         if rules.has_early_defaults or not (self._spec.grid.may_resample and sources_of(parts)):
@@ -219,7 +245,8 @@ class Assembler:
         return keeping_classes(label, places)
 
     def _image(self, name: str, masks: Sequence[str]) -> Source:
-        rules, aligner = self._spec.fields[name], self._aligner
+        rules = self._spec.fields[name]
+        aligner = self._aligner
 
         def masked(source: Source) -> Source:
             for mask in masks:
@@ -229,7 +256,7 @@ class Assembler:
         def bring(source: Source) -> Source:
             placed = aligner.in_reference_frame(source)
             if masks and placement(placed.grid, aligner.target) is None:
-                source = masked(placed)  # First, so that a cloud gets no weight beside it.
+                source = masked(placed)  # Before resampling, so that no cloud is blended in.
             return aligner.bring(source, rules)
 
         parts = [
@@ -240,8 +267,9 @@ class Assembler:
         return masked(joined_image(name, parts, rules, bring))
 
     def _validity(self, name: str, grid: Grid) -> Source:
-        """Return a mask on a grid."""
-        rules, parts = self._spec.fields[name], self._parts[name]
+        """Return where a mask says that there is data, on a grid."""
+        rules = self._spec.fields[name]
+        parts = self._parts[name]
         if isinstance(shapes := parts[0].content, Shapes):
             if shapes.segments:
                 raise SourceError(f"--burn gives {shapes.path} names, and --invalid takes numbers.")
@@ -257,7 +285,7 @@ class Assembler:
         return replace(self._aligner, target=grid).bring(validity(mask, rules.invalid), nearest)
 
     def _grid_of_files(self, name: str) -> Grid | None:
-        """Return the grid that a field is exported on: its files', as far as the case reaches."""
+        """Return the grid to export a field on: that of its files, cut to the case's extent."""
         reference = self._reference.grid
         placed = map(self._aligner.in_reference_frame, sources_of(self._parts[name]))
         first, *others = [facing(source, reference).grid for source in placed] or [reference]
@@ -268,9 +296,7 @@ class Assembler:
 
     def _optional_segments(self) -> dict[str, list[str]]:
         return {
-            name: sorted(
-                {found.name for part in self._parts[name] for found in part.segments or ()}
-            )
+            name: sorted({segment.name for segment in segments_of(self._parts[name])})
             for name, rules in self._spec.fields.items()
             if rules.optional and rules.class_numbers is not None
         }
@@ -295,7 +321,7 @@ def _with_value_rules(source: Source, rules: FieldRules) -> Source:
 
 
 def _finer_part(before: Grid, grid: Grid) -> Grid | None:
-    """Return what a grid covers of an earlier one, if that was finer along some axis."""
+    """Return the part of `before` that `grid` covers, if `before` is finer along some axis."""
     least_scale = 1.001 if same_crs(before.crs, grid.crs) else 0.7  # A turn skips voxels too.
     is_finer = placement(before, grid) is None and max(scales_between(before, grid)) > least_scale
     return covering(before, grid) if is_finer else None

@@ -18,9 +18,9 @@ from chunkify.store.format.index import Index
 class Alignment:
     cases: list[CasePlan]
     keypoints: tuple[str, ...]
-    """The names of all."""
+    """The names of all the cases' keypoints."""
     diagnostics: tuple[Diagnostic, ...]
-    """Those of the earlier stages too. Each case has its notes and warnings itself."""
+    """They include those of the earlier stages. A case holds its own notes and warnings."""
 
 
 def align_cases(
@@ -66,8 +66,7 @@ def with_shared_sizes(cases: list[CasePlan]) -> Iterator[CasePlan]:
         }
         shared = sum(size for path, size in sizes.items() if path in seen)
         seen.update(sizes)
-        yield (
-            replace(case, provenance=replace(case.provenance, shared_size=shared))
-            if shared
-            else case
-        )
+        if shared:
+            yield replace(case, provenance=replace(case.provenance, shared_size=shared))
+        else:
+            yield case

@@ -31,7 +31,8 @@ def with_conventions(spec: StoreSpec, cases: Collection[Parts]) -> StoreSpec:
             spec = spec.with_field(name, white=rules.white or white, band_order=order)
     images = [name for name, role in spec.roles.items() if role is IMAGE]
     for name in images[1:]:
-        first, rules = spec.fields[images[0]], spec.fields[name]
+        first = spec.fields[images[0]]
+        rules = spec.fields[name]
         if rules.channels or not rules.band_order:
             continue
         if first.channels and set(first.channels) <= set(rules.band_order):
@@ -51,7 +52,7 @@ def declared_nodata(parts: Iterable[Part], rules: FieldRules) -> dict[str, float
             values.setdefault(key, set()).update(declared)
             types.setdefault(key, set()).add(source.dtype.name)
     single = {key: min(found) for key, found in values.items() if len(found) == 1}
-    # 0 or 255 is nodata only among files of one type. -9999 is nothing else in any.
+    # 0 or 255 may be data in a file of another type, whereas -9999 means nodata in any.
     single = {key: value for key, value in single.items() if value < -1 or len(types[key]) == 1}
     # Many tools call a mask's background nodata.
     usable = (key for key, value in single.items() if value or not rules.is_label)

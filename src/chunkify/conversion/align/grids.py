@@ -26,7 +26,7 @@ def crop_text(rules: GridRules) -> str:
 
 
 def cropped(grid: Grid, rules: GridRules) -> Grid:
-    """Crop to the given indexes. A crop to the data needs the voxels, and is made before this."""
+    """Apply a `--crop` of indexes. `--crop nonzero` needs the voxels, and is applied earlier."""
     if not (spans := _spans(rules)):
         return grid
     axes = zip(spans, grid.shape, strict=False)

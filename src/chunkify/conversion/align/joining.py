@@ -19,7 +19,9 @@ def joined_image(
     name: str, parts: Sequence[Part], rules: FieldRules, bring: Callable[[Source], Source]
 ) -> Source:
     """Stack a field's files, and choose and name its channels. `bring` puts a file on the grid."""
-    keys, sources, channels = [part.key for part in parts], sources_of(parts), rules.channels
+    keys = [part.key for part in parts]
+    sources = sources_of(parts)
+    channels = rules.channels
     lacking = set(channels) - {band.name for band in sources[0].bands}
     if not keys[0] and lacking and lacking <= set(combine.RGB):
         sources = [combine.in_colour(sources[0])]
@@ -79,7 +81,8 @@ def _with_class_layers(
 
 def joined_label(parts: Sequence[Part], rules: FieldRules, aligner: Aligner) -> Source:
     """Merge a label's files into one map, or into a channel for each class."""
-    classes, sources = rules.class_numbers, []
+    classes = rules.class_numbers
+    sources = []
     for part in parts:
         key, content = part
         if isinstance(content, Shapes) and not key:

@@ -27,8 +27,8 @@ from chunkify.sources.keypoints import (
 )
 from chunkify.spec.rules import StoreSpec
 
-MAX_KEYPOINTS = 10_000
-_FITTING = {
+_MOST_KEYPOINTS = 10_000
+_COORDS_BY_ORDER = {
     "xyz": ("xy", "matlab", "index", "world", "lps", "ras"),
     "index": ("xy", "matlab", "index"),
 }
@@ -51,16 +51,18 @@ def place_keypoints(
     """Give each case its keypoints. `known` are the names that the store already has."""
     diagnostics: list[Diagnostic] = []
 
-    def tell(text: str) -> None:
+    def add_note(text: str) -> None:
         diagnostics.append(note(text))
 
-    shared = _from_shared_table(found, request, tell)
+    shared = _from_shared_table(found, request, add_note)
     placed: dict[str, dict[str, np.ndarray]] = {}
-    outside, unnamed = [], []
+    outside = []
+    unnamed = []
     for case in cases:
-        path, grid = str(found[case.name].keypoints), reference_of(case.parts).grid
+        path = str(found[case.name].keypoints)
+        grid = reference_of(case.parts).grid
         try:
-            given = _read(case, path, shared, spec, tell)
+            given = _read(case, path, shared, spec, add_note)
             indexes = _as_indexes(given, grid, request.keypoint_coords)
             placed[case.name] = dict(
                 zip(_names(given), _moved(indexes, grid, case.grid), strict=True)
@@ -80,7 +82,8 @@ def place_keypoints(
             outside.append(case.name)
             if strays == len(present) or not _count_outside(present[:, ::-1], grid):
                 diagnostics.append(_stray(case.name, path))
-        unnamed += [case.name] if len(indexes) and not given.names else []
+        if len(indexes) and not given.names:
+            unnamed.append(case.name)
     if 2 * len(outside) > len(cases):
         diagnostics += (_stray(case, str(found[case].keypoints)) for case in outside)
     names = tuple(dict.fromkeys([*known, *(name for points in placed.values() for name in points)]))
@@ -89,7 +92,7 @@ def place_keypoints(
         absent = np.full(case.grid.ndim, np.nan)
         rows = [placed.get(case.name, {}).get(name, absent) for name in names]
         completed.append(replace(case, keypoints=np.reshape(rows, (-1, case.grid.ndim))))
-    return Placement(completed, names, [*diagnostics, *_check(names, placed, unnamed)])
+    return Placement(completed, names, [*diagnostics, *_check_counts(names, placed, unnamed)])
 
 
 def _count_outside(indexes: np.ndarray, grid: Grid) -> int:
@@ -102,13 +105,14 @@ def _stray(case: str, path: str) -> Diagnostic:
 
 
 def _from_shared_table(
-    found: Mapping[str, FoundCase], request: Request, tell: Note
+    found: Mapping[str, FoundCase], request: Request, add_note: Note
 ) -> dict[str, Keypoints] | None:
     """Return each case's points if one table has those of all, with a column for the case."""
     paths = {case.keypoints for case in found.values() if case.keypoints}
     if len(paths) != 1 or re.search(r"\{(case|attr:\w+)\}", str(request.keypoints)):
         return None
-    [path], is_alone = paths, len(found) == 1
+    [path] = paths
+    is_alone = len(found) == 1
     is_table = path.lower().endswith((".csv", ".tsv", ".txt"))
     text = read_text(path, lambda _: None) if is_table else ""
     if is_alone and not (re.search(r"(?i)\bcase\b", text) or is_from_deeplabcut(text)):
@@ -118,7 +122,7 @@ def _from_shared_table(
             f"{path} would be the keypoints of every case. Put {{case}} in --keypoints, or give "
             "one CSV table with a column 'case'."
         )
-    table = keypoint_table(path, tell)
+    table = keypoint_table(path, add_note)
     column = "case" if table.find("case") else request.case_column or "case"
     everything = from_table(table)
     rows: dict[str | None, list[int]] = {}
@@ -128,10 +132,14 @@ def _from_shared_table(
 
 
 def _read(
-    case: CasePlan, path: str, shared: Mapping[str, Keypoints] | None, spec: StoreSpec, tell: Note
+    case: CasePlan,
+    path: str,
+    shared: Mapping[str, Keypoints] | None,
+    spec: StoreSpec,
+    add_note: Note,
 ) -> Keypoints:
     if shared is None:
-        return read_keypoints(path, case.grid.ndim, ",".join(spec.keypoint_array) or None, tell)
+        return read_keypoints(path, case.grid.ndim, ",".join(spec.keypoint_array) or None, add_note)
     if case.name not in shared:
         raise SourceError(
             f"{path} has no row for case {case.name!r}. Add one, with empty coordinates if it has "
@@ -169,7 +177,10 @@ def _as_indexes(given: Keypoints, grid: Grid, coords: str | None) -> np.ndarray:
 
 
 def _checked_coords(given: Keypoints, grid: Grid, coords: str | None) -> str:
-    if given.order is not None and coords not in (None, *_FITTING.get(given.order, _IN_THE_WORLD)):
+    if given.order is not None and coords not in (
+        None,
+        *_COORDS_BY_ORDER.get(given.order, _IN_THE_WORLD),
+    ):
         raise SourceError(
             f"{given.path} does not hold {coords} coordinates. Drop --keypoint-coords."
         )
@@ -204,15 +215,16 @@ def _moved(indexes: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
     return target.to_indexes(world)
 
 
-def _check(
+def _check_counts(
     names: Sequence[str],
     placed: Mapping[str, Mapping[str, np.ndarray]],
     unnamed: Sequence[str],
 ) -> Iterator[Diagnostic]:
-    if placed and not 0 < len(names) <= MAX_KEYPOINTS:
+    if placed and not 0 < len(names) <= _MOST_KEYPOINTS:
         raise UsageError(
-            f"The cases have {len(names):,} different keypoints, and need 1 to {MAX_KEYPOINTS:,}. "
-            "Check --keypoints, and give a keypoint the same name in every case."
+            f"The cases have {len(names):,} different keypoints, and need 1 to "
+            f"{_MOST_KEYPOINTS:,}. Check --keypoints, and give a keypoint the same name in every "
+            "case."
         )
     for case in (case for case in unnamed if len(placed[case]) < len(names)):
         text = (

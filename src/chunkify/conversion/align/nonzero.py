@@ -13,14 +13,14 @@ from chunkify.spec.roles import IMAGE, LABEL, Role
 from chunkify.spec.rules import StoreSpec
 
 
-def data_grid(parts: Parts, spec: StoreSpec, frame: Aligner) -> Grid:
-    """Return the part of the reference with any image's data or any label; or else all of it."""
-    reference = frame.reference
+def data_grid(parts: Parts, spec: StoreSpec, aligner: Aligner) -> Grid:
+    """Crop the reference grid to the images' data and the labels. Blank images keep it whole."""
+    reference = aligner.reference
 
     def boxes(role: Role) -> list[Box]:
         fields = (parts[name] for name in parts if spec.fields[name].role is role)
         sources = (
-            frame.in_reference_frame(source) for listed in fields for source in sources_of(listed)
+            aligner.in_reference_frame(source) for listed in fields for source in sources_of(listed)
         )
         return list(filter(None, (_extent_on(source, reference.grid) for source in sources)))
 

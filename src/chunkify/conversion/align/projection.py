@@ -17,11 +17,11 @@ from chunkify.geometry.grids import Grid
 from chunkify.sources.gdal import gdal_settings
 from chunkify.sources.ops.longitudes import longitudes_of
 
-_COARSEST = 500  # No grid in degrees is meant to lose more of its resolution than this.
+_COARSEST = 500  # A grid in degrees that gets this many times coarser is a mistake.
 
 
 def reprojected(grid: Grid, crs: str) -> Grid:
-    """GDAL's choice; but a scene across the antimeridian stays in one piece, beyond 180."""
+    """Return GDAL's default grid in a CRS. One across the antimeridian goes on beyond 180."""
     from rasterio.warp import calculate_default_transform
 
     if not grid.crs:
@@ -31,7 +31,7 @@ def reprojected(grid: Grid, crs: str) -> Grid:
         return grid
     outline = grid.outline()
     points = reproject_points(outline, grid.crs, wkt)
-    west, east = longitudes_of(grid, _degrees())
+    west, east = longitudes_of(grid, _wgs84())
     if _is_torn(points) and east - west < FULL_TURN - 1:
         if not is_in_degrees(wkt):
             raise SourceError(
@@ -50,6 +50,7 @@ def reprojected(grid: Grid, crs: str) -> Grid:
 
 
 def check_spacing(grid: Grid, spacing: tuple[float, ...]) -> None:
+    """Refuse a spacing that looks like metres for a grid in degrees."""
     steps = np.divide(spacing, grid.spacing)
     is_one_pixel = (steps > np.array(grid.shape) / 1.5).all() and max(grid.shape) > 1
     if is_in_degrees(grid.crs) and min(spacing) >= 1 and (is_one_pixel or steps.min() > _COARSEST):
@@ -60,17 +61,18 @@ def check_spacing(grid: Grid, spacing: tuple[float, ...]) -> None:
         )
 
 
-def _degrees() -> str:
+def _wgs84() -> str:
     return str(parse_crs("EPSG:4326").to_wkt())
 
 
 def _is_torn(outline: np.ndarray) -> bool:
+    """Whether a reprojected outline jumps from one edge of the map to the other."""
     x = outline[np.isfinite(outline).all(axis=1), 0]
     return len(x) > 1 and bool(np.abs(np.diff(x)).max() > 0.6 * np.ptp(x))
 
 
 def _in_one_piece(grid: Grid, outline: np.ndarray, wkt: str) -> Grid:
-    """With as many pixels along the diagonal as before, as GDAL has it."""
+    """Return a grid across the antimeridian. Like GDAL's, it keeps the diagonal's pixel count."""
     x = np.unwrap(outline[:, 0], period=FULL_TURN)
     x += FULL_TURN if x.min() < -FULL_TURN / 2 else 0
     width, height = np.ptp(x), np.ptp(outline[:, 1])

@@ -12,7 +12,7 @@ from chunkify.conversion.align.assembly import Assembler
 from chunkify.conversion.align.conventions import with_conventions
 from chunkify.conversion.align.grids import target_grid
 from chunkify.conversion.find.patterns import natural
-from chunkify.conversion.inspect.parts import Part, Parts, reference_of, sources_of
+from chunkify.conversion.inspect.parts import Part, Parts, reference_of, segments_of, sources_of
 from chunkify.errors import SourceError, UsageError, suggestion
 from chunkify.geometry.grids import Grid
 from chunkify.sources.ops.class_names import folded, spellings
@@ -44,7 +44,7 @@ def settle(spec: StoreSpec, cases: Collection[Parts], stored: Sequence[Grid]) ->
 
 
 def _directions(cases: Collection[Parts], stored: Sequence[Grid]) -> tuple[int, ...] | None:
-    """Return the way that most cases' axes run. A store that is mixed already stays so."""
+    """Return the commonest directions of the cases' axes, or None if a store has several."""
     grids = stored or [reference_of(parts).grid for parts in cases]
     by_axes = {grid.affine[:-1, :-1].tobytes(): grid for grid in grids}
     known = {axes: grid.directions for axes, grid in by_axes.items()}
@@ -104,7 +104,7 @@ def _with_class_numbers(spec: StoreSpec, cases: Collection[Parts], is_new: bool)
 
 def _one_spelling(labels: Sequence[Sequence[Part]], rules: FieldRules) -> list[Segment]:
     """Return all the cases' segments, each under the known or else the commonest spelling."""
-    by_case = [[found for part in parts for found in part.segments or ()] for parts in labels]
+    by_case = [segments_of(parts) for parts in labels]
     counts = Counter(segment.name for segments in by_case for segment in segments)
     known = rules.class_numbers or {name: n for n, name in rules.class_names.items()}
     usual = {folded(name): name for name, _ in reversed(counts.most_common())}
@@ -120,7 +120,7 @@ def _one_spelling(labels: Sequence[Sequence[Part]], rules: FieldRules) -> list[S
 
 
 def _numbers(rules: FieldRules, segments: Sequence[Segment]) -> dict[str, int]:
-    """Number classes by name. Known ones keep theirs, and a segment its value if that is free."""
+    """Number classes by name. A known class keeps its number, and a new one its value if free."""
     is_by_position = rules.overlap == "channels"
     if rules.classes:
         chosen = enumerate(rules.chosen_classes.items(), 1)

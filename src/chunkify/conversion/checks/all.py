@@ -14,9 +14,9 @@ from chunkify.conversion.checks import (
 from chunkify.conversion.checks.subject import Subject
 from chunkify.conversion.diagnostics import Diagnostic, spoiled
 
-_OF_FORM = cases.other_channels, cases.other_kinds
+_FORM_CHECKS = cases.other_channels, cases.other_kinds
 """The other checks see only the cases that pass these."""
-_OF_MEANING = (
+_MEANING_CHECKS = (
     options.unused_options,
     options.unknown_class_layers,
     cases.mixed_spacing,
@@ -38,9 +38,11 @@ _OF_MEANING = (
 
 
 def check(subject: Subject) -> list[Diagnostic]:
-    diagnostics = [found for run in _OF_FORM for found in run(subject)]
+    diagnostics = [found for run in _FORM_CHECKS for found in run(subject)]
     bad = spoiled(diagnostics)
     sound = [case for case in subject.cases if case.name not in bad]
     fresh = [case for case in subject.fresh if case.name not in bad]
     subject = replace(subject, cases=sound, fresh=fresh)
-    return diagnostics + [found for run in _OF_MEANING if subject.cases for found in run(subject)]
+    return diagnostics + [
+        found for run in _MEANING_CHECKS if subject.cases for found in run(subject)
+    ]

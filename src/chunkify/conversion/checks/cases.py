@@ -17,7 +17,7 @@ from chunkify.sources.ops.values import lacks_nodata, slabs_of
 from chunkify.sources.source import Source
 
 _SAMPLED_FILES = 32
-_AREA = 0.02  # A smaller share of a slab may have the nodata value by chance.
+_LEAST_NODATA_SHARE = 0.02  # A smaller share of a slab may have the nodata value by chance.
 
 
 def other_channels(subject: Subject) -> Iterator[Diagnostic]:
@@ -44,6 +44,7 @@ def other_channels(subject: Subject) -> Iterator[Diagnostic]:
 
 
 def other_kinds(subject: Subject) -> Iterator[Diagnostic]:
+    """Refuse a case of another kind, or with another number of axes, than the store's."""
     kind, ndim = subject.schema.kind, len(subject.schema.patch)
     for case in subject.cases:
         if (case.grid.kind, case.grid.ndim) != (kind, ndim):
@@ -94,7 +95,7 @@ def unlike_images(subject: Subject) -> Iterator[Diagnostic]:
 
 
 def untagged_nodata(subject: Subject) -> Iterator[Diagnostic]:
-    """Refuse files that declare nodata beside files that lack the tag, unless these follow them."""
+    """Refuse files that lack the others' nodata tag, and yet have areas of that value."""
     for name, rules in subject.spec.stored_fields.items():
         parts = [part for case in subject.cases for part in case.parts[name]]
         for key, nodata in declared_nodata(parts, rules).items():
@@ -113,11 +114,12 @@ def untagged_nodata(subject: Subject) -> Iterator[Diagnostic]:
 
 def _has_areas_of(file: Source, value: float) -> bool:
     with contextlib.suppress(SourceError):  # The conversion reports it.
-        return any((slab.data == value).mean() > _AREA for _, slab in slabs_of(file))
+        return any((slab.data == value).mean() > _LEAST_NODATA_SHARE for _, slab in slabs_of(file))
     return False
 
 
 def ambiguous_files(subject: Subject) -> Iterator[Diagnostic]:
+    """Pass on the ambiguities that the readers found in the headers."""
     for case in subject.fresh:
         for part in (part for parts in case.parts.values() for part in parts):
             for question in part.content.origin.questions:

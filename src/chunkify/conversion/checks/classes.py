@@ -7,14 +7,14 @@ import numpy as np
 
 from chunkify.conversion.checks.subject import Subject
 from chunkify.conversion.diagnostics import Diagnostic, ambiguity
-from chunkify.conversion.inspect.parts import sources_of
+from chunkify.conversion.inspect.parts import segments_of
 from chunkify.errors import SourceError, listing
 from chunkify.sources.ops.values import is_valid, slabs_of
 from chunkify.sources.source import Source
 from chunkify.spec.roles import MASK
 
 _SAMPLED_MASKS = 4
-_FEW = 32  # A mask of classes has values below this, and the number of a bit is below it too.
+_FLAG_LIMIT = 32  # The values of a mask of classes are below this, as are the numbers of bits.
 
 
 def missing_classes(subject: Subject) -> Iterator[Diagnostic]:
@@ -23,7 +23,7 @@ def missing_classes(subject: Subject) -> Iterator[Diagnostic]:
         if not (rules.classes and rules.class_numbers) or rules.optional:
             continue
         names = {
-            case.name: {found.name for part in case.parts[name] for found in part.segments or ()}
+            case.name: {segment.name for segment in segments_of(case.parts[name])}
             for case in subject.cases
         }
         for wanted, number in rules.class_numbers.items():
@@ -43,11 +43,13 @@ def unmatched_masks(subject: Subject) -> Iterator[Diagnostic]:
     """Refuse `--invalid` values that look like bits, and are nowhere in a mask of flags."""
     for name, rules in subject.spec.fields.items():
         numbers = [
-            n for n in rules.invalid if isinstance(n, int) and (n < _FEW or n.bit_count() == 1)
+            n
+            for n in rules.invalid
+            if isinstance(n, int) and (n < _FLAG_LIMIT or n.bit_count() == 1)
         ]
         if rules.role is not MASK or rules.threshold is not None or numbers != list(rules.invalid):
             continue
-        files = [file for case in subject.fresh for file in sources_of(case.parts[name])]
+        files = subject.fresh_files(name)
         sample = files[:: len(files) // _SAMPLED_MASKS + 1]
         with contextlib.suppress(SourceError):  # The conversion reports it.
             if sample and all(_has_only_other_flags(file, numbers) for file in sample):
@@ -65,7 +67,7 @@ def _has_only_other_flags(mask: Source, numbers: list[int]) -> bool:
     has_flags = False
     for _, slab in slabs_of(mask):
         values = slab.data[is_valid(mask, slab)]
-        if np.isin(slab.data, numbers).any() or ((values > 0) & (values < _FEW)).any():
+        if np.isin(slab.data, numbers).any() or ((values > 0) & (values < _FLAG_LIMIT)).any():
             return False
         has_flags |= not np.isin(values, (0, 255, 65535)).all()
     return has_flags

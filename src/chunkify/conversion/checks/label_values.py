@@ -20,19 +20,22 @@ from chunkify.sources.source import Source
 from chunkify.spec.rules import FieldRules, StoreSpec
 from chunkify.store.format.schema import CaseRecord, Schema
 
-Counts = Mapping[int, int]
+_Counts = Mapping[int, int]
 """The voxels of each class in one case."""
 
-_SAMPLED_CASES, _SAMPLED_BYTES = 64, 16 * MIB
-_MANY_GREYS = 16  # Counts alone cannot tell fewer from small classes.
+_SAMPLED_CASES = 64
+_SAMPLED_BYTES = 16 * MIB
+_MANY_GREYS = 16  # With fewer values, counts cannot tell a soft edge from small classes.
 _WHITES = {255, 65535}
 
 
 def sampled_classes(subject: Subject) -> Iterator[Diagnostic]:
+    """Refuse soft edges, and masks of 1 beside masks of 255, in a sample of the new labels."""
     for name in _unnamed_labels(subject.schema, subject.spec):
-        rules, pictures = subject.spec.fields[name], set()
+        rules = subject.spec.fields[name]
+        pictures = set()
         found = _inherited(rules)
-        files = [file for case in subject.fresh for file in sources_of(case.parts[name])]
+        files = subject.fresh_files(name)
         count = min(_SAMPLED_CASES, _SAMPLED_BYTES // max((f.nbytes for f in files), default=1))
         for file in files[:: -(-len(files) // count)] if files and count else ():
             if file.dtype.kind == "u" and len(file.bands) == 1 and access.is_plain(file.path):
@@ -43,7 +46,10 @@ def sampled_classes(subject: Subject) -> Iterator[Diagnostic]:
                 found[file.path] = {n: counts[n] for n in counts if n not in rules.nodata}
                 if file.rgb is not None and len(counts) > 4 and not _has_flat_greys(file):
                     pictures.add(file.path)
-        yield from (ambiguity(None, text) for text in (*_smoothed(found, pictures), *_mixed(found)))
+        yield from (
+            ambiguity(None, text)
+            for text in (*_smoothed_edges(found, pictures), *_mixed_whites(found))
+        )
 
 
 def check_stored_classes(
@@ -62,7 +68,10 @@ def check_stored_classes(
             if len(found.get(key, ())) > _MANY_GREYS
             if any(file.rgb is not None for file in sources_of(case.parts[name]))
         }
-        problems = [*_smoothed(found, pictures), *([] if any(_mixed(before)) else _mixed(found))]
+        problems = [
+            *_smoothed_edges(found, pictures),
+            *([] if any(_mixed_whites(before)) else _mixed_whites(found)),
+        ]
         if problems:
             raise SourceError(f"{bullets(problems)} Add --overwrite too: the store has been begun.")
 
@@ -72,7 +81,7 @@ def _unnamed_labels(schema: Schema, spec: StoreSpec) -> list[str]:
     return [name for name in unnamed if spec.fields[name].threshold is None]
 
 
-def _inherited(rules: FieldRules) -> dict[str, Counts]:
+def _inherited(rules: FieldRules) -> dict[str, _Counts]:
     return {"the store of --like": dict.fromkeys(rules.inherited_classes, 1)}
 
 
@@ -88,7 +97,7 @@ def _has_flat_greys(picture: Source) -> bool:
     return False
 
 
-def _smoothed(found: Mapping[str, Counts], pictures: set[str]) -> Iterator[str]:
+def _smoothed_edges(found: Mapping[str, _Counts], pictures: set[str]) -> Iterator[str]:
     """Describe a mask with soft edges: much of its brightest value, and a little of many below."""
     for name in sorted(pictures & found.keys()):
         counts = found[name]
@@ -102,7 +111,7 @@ def _smoothed(found: Mapping[str, Counts], pictures: set[str]) -> Iterator[str]:
             return
 
 
-def _mixed(found: Mapping[str, Counts]) -> Iterator[str]:
+def _mixed_whites(found: Mapping[str, _Counts]) -> Iterator[str]:
     """Describe masks that each have one class, which is 1 in some and white in others."""
     classes = {name: counts.keys() - {0} for name, counts in found.items()}
     examples = {min(numbers): name for name, numbers in classes.items() if numbers}

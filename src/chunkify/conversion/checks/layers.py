@@ -14,7 +14,8 @@ from chunkify.geometry.boxes import box_at
 from chunkify.sources.ops.values import is_valid
 from chunkify.sources.source import Source, Workspace
 
-_FEW_CLASSES, _MOST_CLASSES = 12, 40
+_FEW_CLASSES = 12
+_MOST_CLASSES = 40
 _SAMPLED_EDGE = {1: 4096, 2: 512, 3: 96}
 _SAMPLED_CASES = 4
 
@@ -36,7 +37,7 @@ class _Sample:
 
 
 def blended_classes(subject: Subject) -> Iterator[Diagnostic]:
-    """Refuse such a channel in a new store. Later cases follow what was decided then."""
+    """Refuse to interpolate a channel that looks like classes. Only a new store is checked."""
     images = subject.schema.images
     if not subject.is_new or any(subject.spec.fields[f.name].is_inherited for f in images):
         return
@@ -69,7 +70,8 @@ def _add_samples(samples: dict[tuple[str, str], _Sample], image: str, source: So
         slab = source.open(workspace)(box)
     for band, data, valid in zip(source.bands, slab.data, is_valid(source, slab), strict=True):
         if not band.holds_classes:
-            sample, values = samples.setdefault((image, str(band.name)), _Sample()), data[valid]
+            sample = samples.setdefault((image, str(band.name)), _Sample())
+            values = data[valid]
             sample.values.update(np.unique(values)[: _MOST_CLASSES + 1].tolist())
             sample.voxels += len(values)
             sample.repeats += int(np.count_nonzero(values[1:] == values[:-1]))

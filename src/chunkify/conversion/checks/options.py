@@ -13,8 +13,9 @@ from chunkify.sources.readers import READER_OPTIONS
 
 
 def unused_options(subject: Subject) -> Iterator[Diagnostic]:
-    """Warn of an option that no file supports, or no file of the field that it names."""
-    request, fields = subject.request, subject.spec.fields
+    """Warn of an option that all files ignore, or all files of a field that it names."""
+    request = subject.request
+    fields = subject.spec.fields
     for key in (key for key in (*READER_OPTIONS, "voxel_size") if key in request.rules):
         if key == "array" and request.keypoints:
             continue
@@ -24,9 +25,13 @@ def unused_options(subject: Subject) -> Iterator[Diagnostic]:
             if isinstance(given, PerField)
             else []
         )
-        told = [name for name, rules in fields.items() if getattr(rules, key) not in (None, ())]
-        told = [name for name in told if key != "channel_axis" or not fields[name].is_label]
-        for names in [*named, told]:
+        with_rule = [
+            name for name, rules in fields.items() if getattr(rules, key) not in (None, ())
+        ]
+        with_rule = [
+            name for name in with_rule if key != "channel_axis" or not fields[name].is_label
+        ]
+        for names in [*named, with_rule]:
             files = [
                 part.content
                 for case in subject.cases

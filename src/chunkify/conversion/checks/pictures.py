@@ -12,7 +12,7 @@ from chunkify.sources.ops.colours import palette_of, white_of
 from chunkify.sources.ops.values import slabs_of
 from chunkify.sources.source import Content, Source
 
-_SAMPLED = 8
+_SAMPLED_PICTURES = 8
 _FEW_BITS = 1 << 14  # A 16-bit picture that stays below this is from a sensor with fewer bits.
 
 
@@ -43,9 +43,11 @@ def turned_pictures(subject: Subject) -> Iterator[Diagnostic]:
 
 def _fits_both_ways(content: Content, picture: Source) -> bool:
     shape = picture.grid.shape
-    shape_tells = exchanges_axes(picture.origin.orientation) and shape != shape[::-1]
-    is_told = shape_tells and isinstance(content, Source) and content.grid.shape == shape
-    return not (content.origin.is_turned or is_told)
+    turn_changes_shape = exchanges_axes(picture.origin.orientation) and shape != shape[::-1]
+    fits_only_upright = (
+        turn_changes_shape and isinstance(content, Source) and content.grid.shape == shape
+    )
+    return not (content.origin.is_turned or fits_only_upright)
 
 
 def lossy_labels(subject: Subject) -> Iterator[Diagnostic]:
@@ -62,7 +64,7 @@ def lossy_labels(subject: Subject) -> Iterator[Diagnostic]:
 def mixed_depths(subject: Subject) -> Iterator[Diagnostic]:
     """Refuse pictures of 8 and 16 bits, unless widening the former makes them alike."""
     for name, rules in subject.spec.stored_fields.items():
-        files = [] if rules.is_label else list(subject.files(name))
+        files = [] if rules.is_label else subject.files(name)
         shallow, deep = ([f for f in files if white_of(f) == white] for white in (255, 65535))
         if deep and rules.white != 65535 and (shallow or rules.white):
             text = (
@@ -71,7 +73,7 @@ def mixed_depths(subject: Subject) -> Iterator[Diagnostic]:
                 "pictures together with --overwrite."
             )
             yield ambiguity(None, text, "mixed-depths")
-        elif deep and shallow and subject.fresh and _are_dark(deep[:_SAMPLED]):
+        elif deep and shallow and subject.fresh and _are_dark(deep[:_SAMPLED_PICTURES]):
             text = (
                 f"{shallow[0].path} has 8 bits. {deep[0].path} has 16 and uses only the lower "
                 "ones, so its white is unknown. Save them alike: no --dtype can. chunkify would "
@@ -90,10 +92,12 @@ def mixed_palettes(subject: Subject) -> Iterator[Diagnostic]:
     for field in subject.schema.fields:
         rules = subject.spec.fields[field.name]
         if rules.classes or rules.categorical or (rules.class_names and not rules.palette):
-            continue  # The numbers were said to be what counts.
+            continue  # The options say what the values mean, so palettes do not matter.
         sources = [case.fields[field.name] for case in subject.cases if field.name in case.fields]
-        fix = "--channels red,green,blue, or by number, --categorical " + field.name
-        fix = "--classes NAME=#RRGGBB, or by number, --classes NAME=N" if rules.is_label else fix
+        if rules.is_label:
+            fix = "--classes NAME=#RRGGBB, or by number, --classes NAME=N"
+        else:
+            fix = f"--channels red,green,blue, or by number, --categorical {field.name}"
         if clash := _palette_clash(sources):
             text = f"The palettes of {listing(clash)} disagree. To go by colour, add {fix}."
             yield ambiguity(None, text)

@@ -20,6 +20,7 @@ from chunkify.store.format.schema import hidden_path
 
 
 def stray_shapes(subject: Subject) -> Iterator[Diagnostic]:
+    """Refuse a file of shapes that misses every image, or has features without a geometry."""
     files = [
         (case.name, name, part.content)
         for case in subject.cases
@@ -43,7 +44,7 @@ def stray_shapes(subject: Subject) -> Iterator[Diagnostic]:
 
 
 def moved_labels(subject: Subject) -> Iterator[Diagnostic]:
-    """Tell how each label was put on its image, and refuse one whose position seems wrong."""
+    """Note how each label was put on its image, and refuse one whose position seems wrong."""
     uses = collections.Counter(
         path for case in subject.cases for path in set(case.provenance.paths)
     )
@@ -76,11 +77,13 @@ def _is_shifted(label: PlacedLabel) -> bool:
 
 
 def _placed_without_loss(label: PlacedLabel) -> tuple[list[str], bool]:
-    """Return what to say if a label fits its image's voxels, and whether it misses the image."""
-    source, matrix = label.source, placement(label.source.grid, label.image)
+    """Return a note if a label needs no resampling, and whether it mostly misses its image."""
+    source = label.source
+    matrix = placement(label.source.grid, label.image)
     if matrix is None:
         return [], False
-    needed, everything = mapped_box(matrix, whole(label.image.shape)), whole(source.grid.shape)
+    needed = mapped_box(matrix, whole(label.image.shape))
+    everything = whole(source.grid.shape)
     ways = {
         "flipped": (matrix[:-1, :-1] < 0).any(),
         "transposed": not matrix.diagonal().all(),

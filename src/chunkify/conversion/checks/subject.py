@@ -1,6 +1,6 @@
 """What every check is given."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from chunkify.conversion.align.assembly import CasePlan
@@ -15,7 +15,7 @@ from chunkify.store.format.schema import Schema
 class Subject:
     cases: Sequence[CasePlan]
     fresh: Sequence[CasePlan]
-    """Those that are about to be converted. Only their voxels may be read."""
+    """The cases that are about to be converted. Only their voxels may be read."""
     schema: Schema
     spec: StoreSpec
     request: Request
@@ -24,8 +24,10 @@ class Subject:
     stored_paths: Collection[str]
     """The source files of the store's cases, or their digests."""
 
-    def files(self, *fields: str) -> Iterator[Source]:
-        """Yield what some fields' files gave in all cases, before it was aligned."""
-        for case in self.cases:
-            for field in fields:
-                yield from sources_of(case.parts[field])
+    def files(self, field: str) -> list[Source]:
+        """Return what a field's files gave in all cases, before it was aligned."""
+        return [file for case in self.cases for file in sources_of(case.parts[field])]
+
+    def fresh_files(self, field: str) -> list[Source]:
+        """Return the same for only the cases that are about to be converted."""
+        return [file for case in self.fresh for file in sources_of(case.parts[field])]

@@ -1,1 +1,1 @@
-"""Step one: which files make up each case. None is opened."""
+"""Find the files that make up each case, without reading their headers."""

@@ -21,7 +21,7 @@ def chosen_channels(name: str, rules: FieldRules, keys: Sequence[str]) -> tuple[
     alike = [[key for key in keys if _are_alike(key, channel)] for channel in wanted]
     if all(len(matches) == 1 for matches in alike):
         matched = tuple(key for [key] in alike)
-        # Several channels of one file are called after that file and their band.
+        # Channels that match the same file are its bands, and keep their stored names.
         return matched if len(set(matched)) == len(matched) else wanted
     raise SourceError(
         f"The files of {name} are the channels {listing(keys)}, and --like has {listing(wanted)}. "

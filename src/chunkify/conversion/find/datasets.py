@@ -24,8 +24,8 @@ class DataSet:
     path: str
     cases: dict[str, tuple[list[str], str]]
     """Each case's images and label."""
-    promised: object
-    """Its count of the cases."""
+    stated_count: object
+    """The number of cases that it states, as `numTraining`."""
     notes: list[str]
     channels: tuple[str, ...]
     classes: dict[int, str]
@@ -34,15 +34,16 @@ class DataSet:
     region_classes: dict[str, int] = field(default_factory=dict)
     """The class that each region is painted with."""
     folds: dict[str, object] = field(default_factory=dict)
-    """Those that a data list gives its training cases."""
+    """The fold of each training case, if a data list gives them."""
     validation: frozenset[str] = frozenset()
 
 
 def read_dataset(path: str) -> DataSet:
     notes: list[str] = []
-    described, folder = read_json(path, notes.append), os.path.dirname(path)
+    described = read_json(path, notes.append)
+    folder = os.path.dirname(path)
     try:
-        is_list = "training" in described  # MONAI's need name neither channels nor classes.
+        is_list = "training" in described  # MONAI's lists need not name channels or classes.
         has_channels = not is_list or described.keys() & {"channel_names", "modality"}
         channels = tuple(_channel_names(described)) if has_channels else ()
         classes = _classes(described.get("labels", {}) if is_list else described["labels"])
@@ -66,14 +67,15 @@ def read_dataset(path: str) -> DataSet:
     if not cases:
         raise SourceError(f"{path} has no cases in {folder}/imagesTr. Check its file_ending.")
     cases = {composed(case): cases[case] for case in sorted(cases, key=natural)}
-    promised = described.get("numTraining", len(cases) - len(validation))
+    stated_count = described.get("numTraining", len(cases) - len(validation))
     return DataSet(
-        path, cases, promised, notes, channels, folds=folds, validation=validation, **classes
+        path, cases, stated_count, notes, channels, folds=folds, validation=validation, **classes
     )
 
 
 def from_dataset(search: Search, dataset: DataSet) -> None:
-    folder, count = os.path.dirname(dataset.path), len(dataset.cases) - len(dataset.validation)
+    folder = os.path.dirname(dataset.path)
+    count = len(dataset.cases) - len(dataset.validation)
     search.are_named = True
     for text in dataset.notes:
         search.note(text)
@@ -81,10 +83,10 @@ def from_dataset(search: Search, dataset: DataSet) -> None:
         for number, image in enumerate(images):
             search.add(case, "image", f"{number:04}" if len(images) > 1 else "", image)
         search.add(case, "label", "", label)
-    if str(dataset.promised) not in (str(count), str(len(dataset.cases))):
+    if str(dataset.stated_count) not in (str(count), str(len(dataset.cases))):
         text = (
-            f"numTraining is {dataset.promised} in {dataset.path}, and {count:,} cases were found. "
-            "Check that the data set is whole, and correct the number."
+            f"numTraining is {dataset.stated_count} in {dataset.path}, and {count:,} cases were "
+            "found. Check that the data set is whole, and correct the number."
         )
         search.question(None, text, "case-count")
     if not is_http(folder) and (tests := visible(join(folder, "imagesTs"))):
@@ -149,17 +151,20 @@ def _listed(value: Any) -> list[Any]:
 
 def _files(entry: dict[str, Any], folder: str, channels: int) -> tuple[list[str], str]:
     images = [_path(folder, text) for text in _listed(entry["image"])]
-    # nnU-Net's first version lists one file for all the channels that it keeps apart.
+    # nnU-Net's first version lists one name, and has a numbered file for each channel.
     name = os.path.basename(images[0])
     ending = name.removeprefix(stem(name))
-    apart = [f"{images[0].removesuffix(ending)}_{n:04}{ending}" for n in range(channels)]
-    is_apart = apart and not access.may_exist(images[0]) and access.may_exist(apart[0])
-    return apart if is_apart else images, _path(folder, entry["label"])
+    by_channel = [f"{images[0].removesuffix(ending)}_{n:04}{ending}" for n in range(channels)]
+    has_channel_files = (
+        by_channel and not access.may_exist(images[0]) and access.may_exist(by_channel[0])
+    )
+    return by_channel if has_channel_files else images, _path(folder, entry["label"])
 
 
 def _cases_by_name(described: dict[str, Any], folder: str) -> dict[str, tuple[list[str], str]]:
     """Find cases by their file names. A colour picture is one file with all the channels."""
-    ending, images = str(described["file_ending"]), join(folder, "imagesTr")
+    ending = str(described["file_ending"])
+    images = join(folder, "imagesTr")
     names = (re.fullmatch(rf"(.+)_(\d{{4}}){re.escape(ending)}", name) for name in visible(images))
     files = [(match[1], int(match[2])) for match in names if match]
     count = max((number + 1 for _, number in files), default=0)

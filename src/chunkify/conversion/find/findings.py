@@ -19,7 +19,7 @@ class FoundCase:
     files: Files
     attrs: dict[str, Any] = field(default_factory=dict)
     keypoints: str | None = None
-    """The file that has them."""
+    """The path of its file of keypoints."""
     member: str = ""
     """The case's name in its files, if they hold several."""
     date: Date | None = None
@@ -33,7 +33,7 @@ class FoundCase:
 
 @dataclass(frozen=True)
 class Findings:
-    """The cases that were found, also those with errors."""
+    """The cases that were found, including those with errors."""
 
     cases: dict[str, FoundCase]
     diagnostics: tuple[Diagnostic, ...]
@@ -42,20 +42,20 @@ class Findings:
     passed_over: frozenset[str]
     """The folders in which a search met files and found no image."""
     channels: dict[str, tuple[str, ...]]
-    """For a field with another store's channels, the names that they have among these files."""
+    """For each field that follows `--like`, what these files call that store's channels."""
     are_named: bool
     """Whether the user named the cases. Otherwise their names follow from their paths."""
     times: dict[tuple[str, str], int]
     """What `{time}` stood for, by field and path."""
     tiled: frozenset[str]
-    """The fields for which one pattern found several files in one place."""
+    """The fields whose pattern found several files for the same case, channel and date."""
     shared_tiles: Files
     """The files of patterns such as `cover/*.tif`. Each case gets those that it touches."""
 
 
 @dataclass
 class Search:
-    """Collects the findings. It never leaves this folder."""
+    """The `Findings` while they are being collected. Only the modules of `find/` use it."""
 
     cases: dict[str, Files] = field(default_factory=dict)
     attrs: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -86,7 +86,8 @@ class Search:
         if other and not may_be_tile:
             self.refuse(case, two_files(f"{name} {key}".strip(), f"case {case!r}", other, path))
             return
-        self.tiled |= {name} if other else set()
+        if other:
+            self.tiled.add(name)
         self._paths.setdefault(place, path)
         self.cases.setdefault(case, {}).setdefault(name, []).append((key, path))
 

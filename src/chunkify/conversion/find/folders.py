@@ -27,7 +27,7 @@ def loose_cases(search: Search, source: str) -> Iterator[tuple[str, str]]:
 
 
 def _folder_cases(search: Search, folder: str, prefix: str) -> Iterator[tuple[str, str]]:
-    series = has_unknown_files = False
+    has_series = has_unknown_files = False
     is_folder = access.listing(folder)
     access.list_ahead(join(folder, name) for name in visible(folder) if is_folder[name])
     for name in visible(folder):
@@ -40,12 +40,12 @@ def _folder_cases(search: Search, folder: str, prefix: str) -> Iterator[tuple[st
                 yield from _folder_cases(search, path, f"{prefix}{name}/")
         elif has_source_suffix(name):
             yield prefix + stem(name), path
-        elif not is_clutter(name) and not series:
-            if series := is_dicom(path):
+        elif not is_clutter(name) and not has_series:
+            if has_series := is_dicom(path):
                 search.searched.add(folder)
                 yield prefix.rstrip("/") or os.path.basename(folder).removesuffix(".zip"), folder
             elif name.upper() not in ("DICOMDIR", "DIRFILE"):
                 has_unknown_files = True
                 search.note(f"Passed over {path}. To convert it, name it or use a pattern.")
-    if has_unknown_files and not series:  # They may be the damaged slices of a stored case.
+    if has_unknown_files and not has_series:  # They may be the damaged slices of a stored case.
         search.passed_over.add(folder)

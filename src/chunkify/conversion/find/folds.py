@@ -11,7 +11,8 @@ from chunkify.files.text import read_json
 from chunkify.files.urls import join
 from chunkify.store.splits import BOTH, FOLD, LEFT_OUT, SIDES, TRAINED, VALIDATED
 
-_SPLITS, _PREPROCESSED = "splits_final.json", "nnUNet_preprocessed"
+_SPLITS = "splits_final.json"
+_PREPROCESSED = "nnUNet_preprocessed"
 _LETTERS = {
     (True, False): TRAINED,
     (False, True): VALIDATED,
@@ -23,8 +24,9 @@ _LETTERS = {
 def add_folds(
     search: Search, dataset: str, listed_folds: Mapping[str, object], validation: Set[str]
 ) -> None:
-    """Give each case its fold, and also its sides where the folds alone do not tell the splits.
+    """Give each case its fold and, unless the splits are a plain cross-validation, its sides.
 
+    The sides have a letter for each split, which says whether it trains or validates on the case.
     A data list's `validation` cases are one split, or lie outside all of its folds.
     """
     training = search.cases.keys() - validation

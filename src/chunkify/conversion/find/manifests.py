@@ -16,8 +16,10 @@ from chunkify.spec.rules import StoreSpec
 
 
 def from_manifest(search: Search, request: Request, spec: StoreSpec, manifest: str) -> None:
-    specs = {name: [*map(str.strip, text.split(","))] for name, text in request.patterns.items()}
-    columns = [column for listed in specs.values() for column in listed]
+    columns_of = {
+        name: [*map(str.strip, text.split(","))] for name, text in request.patterns.items()
+    }
+    columns = [column for listed in columns_of.values() for column in listed]
     columns += [request.keypoints] if request.keypoints else []
     table = read_table(manifest, [*columns, *filter(None, [request.case_column])], search.note)
     paths = {column: [_cell_path(table, cell) for cell in table.text(column)] for column in columns}
@@ -25,7 +27,7 @@ def from_manifest(search: Search, request: Request, spec: StoreSpec, manifest: s
     first_paths = [next(filter(None, row), "") for row in zip(*paths.values(), strict=True)]
     is_optional = next(iter(spec.fields.values())).optional
     search.are_named = bool(case_column)
-    for name, listed in specs.items():
+    for name, listed in columns_of.items():
         channels = chosen_channels(name, spec.fields[name], listed if len(listed) > 1 else ())
         if channels != spec.fields[name].channels:
             search.channels[name] = channels
@@ -52,7 +54,7 @@ def from_manifest(search: Search, request: Request, spec: StoreSpec, manifest: s
         search.attrs[case] = attrs[row]
         search.cases[case] = {
             name: [(column if len(listed) > 1 else "", paths[column][row]) for column in listed]
-            for name, listed in specs.items()
+            for name, listed in columns_of.items()
         }
         if request.keypoints:
             search.keypoint_files[case] = paths[request.keypoints][row]
@@ -61,7 +63,9 @@ def from_manifest(search: Search, request: Request, spec: StoreSpec, manifest: s
             if not filled or spec.fields[name].is_label:
                 search.cases[case][name] = filled
         needed = [
-            key or specs[name][0] for name, pairs in search.cases[case].items() for key, _ in pairs
+            key or columns_of[name][0]
+            for name, pairs in search.cases[case].items()
+            for key, _ in pairs
         ]
         empty = [column for column in columns if not paths[column][row]]
         empty = [column for column in empty if column in (*needed, request.keypoints)]
@@ -71,7 +75,7 @@ def from_manifest(search: Search, request: Request, spec: StoreSpec, manifest: s
 
 
 def _columns_of_paths(table: Table, used: Sequence[str]) -> list[str]:
-    """Return the other columns that name files, which might tell a patient's name too."""
+    """Return the unused columns that hold paths. Those may name a patient, so are no attrs."""
 
     def folders(column: str) -> set[str]:
         return {os.path.dirname(cell.replace("\\", "/")) for cell in table.text(column)} - {""}

@@ -17,8 +17,8 @@ def cases_of_hits(
 ) -> dict[tuple[str, str], list[str]]:
     """Return the cases that each field's path belongs to, and give them their attrs.
 
-    The pattern with the most attrs makes the cases. Another's file belongs to all of them that
-    agree with what it has.
+    The pattern with the most attrs makes the cases. A file of another pattern belongs to every
+    case that agrees with its placeholders.
     """
     leader = max(patterns, key=lambda name: len(patterns[name].attrs), default=None)
     if leader is None or not patterns[leader].attrs:
@@ -48,9 +48,9 @@ def cases_of_hits(
     _make_numbers(list(search.attrs.values()))
     cases = {}
     for key, identity in identities.items():
-        rivals = names if identity[0] is None else variants.get(identity[0], ())
-        fitting = (rival for rival in rivals if all(map(_agrees, identity, rival)))
-        cases[key] = sorted(names[rival] for rival in fitting) or list(filter(None, identity[:1]))
+        candidates = names if identity[0] is None else variants.get(identity[0], ())
+        fitting = (other for other in candidates if all(map(_agrees, identity, other)))
+        cases[key] = sorted(names[other] for other in fitting) or list(filter(None, identity[:1]))
     return cases
 
 

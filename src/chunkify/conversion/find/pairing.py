@@ -19,10 +19,11 @@ from chunkify.spec.rules import FieldRules, StoreSpec
 
 
 def from_patterns(search: Search, request: Request, spec: StoreSpec) -> None:
+    """Add the cases of the loose sources and of each field's pattern."""
     patterns = {name: Pattern.parse(text) for name, text in request.patterns.items()}
     hits = {name: _matches(pattern, request) for name, pattern in patterns.items()}
     for name, pattern in patterns.items():
-        search.times |= _times(name, pattern, hits[name], spec.fields[name])
+        search.times |= _times_in_names(name, pattern, hits[name], spec.fields[name])
         wrong = pattern.placeholders - {"case", "z", "time", spec.fields[name].role.placeholder}
         wrong = {placeholder for placeholder in wrong if not placeholder.startswith(ATTR)}
         if wrong:
@@ -36,28 +37,27 @@ def from_patterns(search: Search, request: Request, spec: StoreSpec) -> None:
     point_hits = dict(points.matches()) if points else {}
     for name, matched in hits.items():
         hits[name] = {path: values for path, values in matched.items() if path not in point_hits}
-    no_images = {*point_hits, *(path for name in hits.keys() - images for path in hits[name])}
+    not_images = {*point_hits, *(path for name in hits.keys() - images for path in hits[name])}
     for source in request.sources:
         cases = [
-            (name, path) for name, path in loose_cases(search, source) if path not in no_images
+            (name, path) for name, path in loose_cases(search, source) if path not in not_images
         ]
         if not cases:
             search.refuse(None, Pattern.parse(source).nothing_found())
         for name, path in cases:
             search.add(composed(name), "image", "", path)
-    told = cases_of_hits(search, patterns, hits)
+    cases_of_file = cases_of_hits(search, patterns, hits)
     # A pattern without {case} is shared by the cases that the others find, or makes the only one.
-    for name in sorted(
-        patterns, key=lambda name: not any((name, path) in told for path in hits[name])
-    ):
+    naming_cases = {name for name, _ in cases_of_file}
+    for name in sorted(patterns, key=lambda name: name not in naming_cases):
         if not hits[name]:
             search.refuse(None, patterns[name].nothing_found())
-        _add_hits(search, name, patterns[name], hits[name], told, spec.fields[name])
+        _add_hits(search, name, patterns[name], hits[name], cases_of_file, spec.fields[name])
     search.cases = dict(sorted(search.cases.items(), key=lambda item: natural(item[0])))
     for name, rules in spec.fields.items():
         if name in search.shared_tiles:
             search.shared_tiles[name] = _in_order(
-                search.shared_tiles[name], _keys(search, name, rules)
+                search.shared_tiles[name], _ordered_keys(search, name, rules)
             )
         elif name not in patterns or hits[name]:
             _check_field(search, name, patterns.get(name), rules)
@@ -70,26 +70,28 @@ def _add_hits(
     name: str,
     pattern: Pattern,
     hits: Hits,
-    told: dict[tuple[str, str], list[str]],
+    cases_of_file: dict[tuple[str, str], list[str]],
     rules: FieldRules,
 ) -> None:
-    """Give a field's files to their cases. `told` has those that a placeholder names."""
-    has_slices, others = "z" in pattern.placeholders, list(search.cases)
+    """Give a field's files to the cases that their placeholders name, or else to all cases."""
+    has_slices = "z" in pattern.placeholders
+    others = list(search.cases)
     for path, values in sorted(hits.items(), key=lambda hit: int(hit[1].get("z", 0))):
         key = values.get(rules.role.placeholder, "")
-        if (name, path) not in told and others and pattern.has_wildcard and not has_slices:
+        if (name, path) not in cases_of_file and others and pattern.has_wildcard and not has_slices:
             search.shared_tiles.setdefault(name, []).append((key, path))
             continue
-        for case in told.get((name, path), others or [_only_name(pattern, hits)]):
+        for case in cases_of_file.get((name, path), others or [_name_of_only_case(pattern, hits)]):
             z = int(values["z"]) if has_slices else None
             search.add(case, name, key, path, z, may_be_tile=not has_slices)
     if has_slices:
         _check_slices(search, name, pattern, hits)
 
 
-def _times(
+def _times_in_names(
     name: str, pattern: Pattern, hits: Hits, rules: FieldRules
 ) -> dict[tuple[str, str], int]:
+    """Return the time that `{time}` stands for, by field and path."""
     if "time" not in pattern.placeholders:
         return {}
     if rules.role is LABEL:
@@ -108,7 +110,7 @@ def _times(
     return {(name, path): times[values["time"]] for path, values in hits.items()}
 
 
-def _matches(pattern: Pattern, request: Request) -> dict[str, dict[str, str]]:
+def _matches(pattern: Pattern, request: Request) -> Hits:
     if not pattern.text.startswith(ARRAY_PREFIX):
         return dict(pattern.matches())
     prefix = pattern.fill(case="")
@@ -116,16 +118,13 @@ def _matches(pattern: Pattern, request: Request) -> dict[str, dict[str, str]]:
     return {name: {"case": composed(name.removeprefix(prefix))} for name in names}
 
 
-def _check_slices(
-    search: Search, name: str, pattern: Pattern, hits: dict[str, dict[str, str]]
-) -> None:
+def _check_slices(search: Search, name: str, pattern: Pattern, hits: Hits) -> None:
     """Refuse a gap in the slices' numbers, which would move all those after it."""
     for case, files in search.cases.items():
         stacks: dict[tuple[str, int | None], list[int]] = {}
         for key, path in files.get(name, ()):
-            stacks.setdefault((key, search.times.get((name, path))), []).append(
-                int(hits[path]["z"])
-            )
+            time = search.times.get((name, path))
+            stacks.setdefault((key, time), []).append(int(hits[path]["z"]))
         for numbers in stacks.values():
             gaps = [after - before for before, after in itertools.pairwise(numbers)]
             if len(set(gaps)) > 1:
@@ -137,7 +136,8 @@ def _check_slices(
                 search.refuse(case, problem)
 
 
-def pair_keypoints(search: Search, pattern: Pattern, hits: dict[str, dict[str, str]]) -> None:
+def pair_keypoints(search: Search, pattern: Pattern, hits: Hits) -> None:
+    """Give each case the file of keypoints whose placeholders match its own."""
     placeholders = sorted(pattern.placeholders)
     if any(name != "case" and not name.startswith(ATTR) for name in placeholders):
         raise UsageError(f"{pattern.text} is for keypoints, and can have only {{case}} and attrs.")
@@ -162,9 +162,12 @@ def pair_keypoints(search: Search, pattern: Pattern, hits: dict[str, dict[str, s
 
 
 def _settle_double_matches(
-    images: list[str], patterns: dict[str, Pattern], hits: dict[str, dict[str, dict[str, str]]]
+    images: list[str], patterns: dict[str, Pattern], hits: dict[str, Hits]
 ) -> None:
-    """Give a file that an image and another field match to the other, unless it is less exact."""
+    """Decide who gets a file that both an image's pattern and another field's match.
+
+    The other field does, unless the image's pattern is more specific and has no `{channel}`.
+    """
     for image in images:
         for label in patterns.keys() - images:
             exact = patterns[image].fixed_length > patterns[label].fixed_length
@@ -174,7 +177,7 @@ def _settle_double_matches(
                     del hits[loser][path]
 
 
-def _only_name(pattern: Pattern, hits: Hits) -> str:
+def _name_of_only_case(pattern: Pattern, hits: Hits) -> str:
     is_one_file = len(hits) == 1 and not pattern.placeholders
     name = (
         stem(os.path.basename(next(iter(hits))))
@@ -189,10 +192,10 @@ def _placeholder_values(search: Search, case: str) -> dict[str, str]:
     return {"case": case.rpartition("/")[2] if attrs else case, **attrs}
 
 
-def _keys(search: Search, name: str, rules: FieldRules) -> list[str]:
+def _ordered_keys(search: Search, name: str, rules: FieldRules) -> list[str]:
     """Return the channels or classes that a field's files stand for, in the order to store."""
-    everyones = [search.shared_tiles, *search.cases.values()]
-    keys = sorted({key for files in everyones for key, _ in files.get(name, [])}, key=natural)
+    all_files = [search.shared_tiles, *search.cases.values()]
+    keys = sorted({key for files in all_files for key, _ in files.get(name, [])}, key=natural)
     channels = () if rules.role is LABEL else chosen_channels(name, rules, keys)
     if channels and channels != rules.channels:
         search.channels[name] = channels
@@ -212,7 +215,7 @@ def _in_order(pairs: list[tuple[str, str]], keys: list[str]) -> list[tuple[str, 
 
 def _check_field(search: Search, name: str, pattern: Pattern | None, rules: FieldRules) -> None:
     """Put each case's files in order, and report those that are missing."""
-    keys = _keys(search, name, rules)
+    keys = _ordered_keys(search, name, rules)
     for case, files in search.cases.items():
         present = dict(files.get(name, []))
         missing_keys = [key for key in keys if key not in present]

@@ -15,13 +15,13 @@ from chunkify.sources.readers import is_clutter
 from chunkify.store.format.schema import PRIVATE
 
 _PLACEHOLDERS = ("case", "channel", "class", "time", "z")
-_MATCHED = {"case": "[^/]+", "z": r"(?<![0-9])[0-9]{1,18}"}
-_WITH_TIMES: tuple[dict[str, str], ...] = (
+_PLACEHOLDER_REGEXES = {"case": "[^/]+", "z": r"(?<![0-9])[0-9]{1,18}"}
+_REGEXES_WITH_TIME: tuple[dict[str, str], ...] = (
     {"case": "[^/]+?", "time": DATE},
-    {"time": _MATCHED["z"]},
+    {"time": _PLACEHOLDER_REGEXES["z"]},
     {},
 )
-"""What `{time}` is tried as: a date, a number, and any text, which is then refused by name."""
+"""`{time}` is tried as a date, then as a number, then as any text, which an error then quotes."""
 ATTR = "attr:"
 _PLACEHOLDER = re.compile(r"\{((?:attr:)?\w+)\}")
 _TOKEN = re.compile(r"(\{(?:attr:)?\w+\}|\*\*/|\*+|\?)")
@@ -103,7 +103,7 @@ class Pattern:
             if access.exists(self.text) or is_zarr(self.text):
                 yield self.text, {}
             return
-        ways = _WITH_TIMES if "time" in self.placeholders else [{}]
+        ways = _REGEXES_WITH_TIME if "time" in self.placeholders else [{}]
         regexes = [_regex(self.rest, way) for way in ways]
         paths = dict.fromkeys(_walk(self.folder, self.rest.split("/")))
         for path in paths:
@@ -145,7 +145,8 @@ class Pattern:
 
 
 def _regex(pattern: str, matched: Mapping[str, str]) -> re.Pattern[str]:
-    parts, seen = [], set()
+    parts = []
+    seen = set()
     tokens = _TOKEN.split(composed(pattern))
     for at, token in enumerate(tokens):
         name = token[1:-1].replace(ATTR, "attr_")
@@ -160,7 +161,9 @@ def _regex(pattern: str, matched: Mapping[str, str]) -> re.Pattern[str]:
             parts.append(f"(?P={name})")
         else:
             seen.add(name)
-            parts.append(f"(?P<{name}>{matched.get(name) or _MATCHED.get(name, '[^/]+?')})")
+            parts.append(
+                f"(?P<{name}>{matched.get(name) or _PLACEHOLDER_REGEXES.get(name, '[^/]+?')})"
+            )
     return re.compile("".join(parts), re.DOTALL)
 
 

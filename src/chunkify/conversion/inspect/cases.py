@@ -13,7 +13,7 @@ from chunkify.conversion.inspect.dates import (
     with_dates,
     with_usual_date,
 )
-from chunkify.conversion.inspect.headers import Header, HeaderReader, Key, Sharing
+from chunkify.conversion.inspect.headers import Header, HeaderReader, Headers, Key, Sharing
 from chunkify.conversion.inspect.parts import Parts, parts_of
 from chunkify.conversion.inspect.tiles import with_shared_tiles
 from chunkify.conversion.options.request import Request
@@ -23,20 +23,19 @@ from chunkify.sources.source import Content, MultiCase, NoImageError, Source
 from chunkify.spec.rules import StoreSpec
 from chunkify.store.storage.locations import open_storage
 
-Cases = dict[str, FoundCase]
-Headers = Mapping[Key, Header]
+_Cases = dict[str, FoundCase]
 
 
 @dataclass(frozen=True)
 class Inspection:
     spec: StoreSpec
-    """It now says which fields have dates or tiles."""
-    cases: Cases
-    """All of them, now with one for each member of a file. Each is followed by its dates."""
+    """The given spec, which now also says which fields have dates or tiles."""
+    cases: _Cases
+    """Every case, with one for each member of a file of several; and then every date."""
     parts: dict[str, Parts]
-    """Those of the cases that have no error."""
+    """The parts of each case and date that has no error."""
     diagnostics: tuple[Diagnostic, ...]
-    """Those of the search too."""
+    """They include those of the search."""
     passed_over: frozenset[str]
     """The folders that hold files, and no image."""
 
@@ -66,13 +65,14 @@ def inspect_cases(
         cases[name] = _without_missing_fields(case, spec, headers)
         problems = _problems(cases[name], spec, headers, findings.times)
         diagnostics += (error(name, text) for text in problems)
-    cases, clashes = _divided(cases, headers, spoiled(diagnostics))
+    cases, clashes = _split_into_members(cases, headers, spoiled(diagnostics))
     attrs, of_tables = read_attrs(request.attrs, cases, request.case_column)
     for name, given in attrs.items():
         cases[name] = replace(cases[name], attrs=overlaid(cases[name].attrs, given))
     diagnostics += clashes + of_tables
 
-    bad, sorter = spoiled(diagnostics), _Sorter(spec, headers, findings.times, cases)
+    bad = spoiled(diagnostics)
+    sorter = _Sorter(spec, headers, findings.times, cases)
     for name, case in list(cases.items()) if None not in bad else ():
         if name not in bad:
             sorter.add(name, case)
@@ -83,8 +83,11 @@ def inspect_cases(
 class _Sorter:
     """Sorts the headers of cases into parts. It adds each one's dates to `cases`."""
 
-    def __init__(self, spec: StoreSpec, headers: Headers, times: Mapping[Key, int], cases: Cases):
-        self._spec, self._headers, self._times, self._cases = spec, headers, times, cases
+    def __init__(self, spec: StoreSpec, headers: Headers, times: Mapping[Key, int], cases: _Cases):
+        self._spec = spec
+        self._headers = headers
+        self._times = times
+        self._cases = cases
         self.parts: dict[str, Parts] = {}
         self.diagnostics: list[Diagnostic] = []
 
@@ -125,7 +128,7 @@ class _Sorter:
 
 
 def _folders_without_images(findings: Findings, headers: Headers) -> dict[str, Key]:
-    """Return the cases that are only reports, localisers or other series, unless all are."""
+    """Return the cases whose DICOM folders hold no image to convert, unless that is all cases."""
     empty = {
         name: key
         for name, case in findings.cases.items()
@@ -135,7 +138,7 @@ def _folders_without_images(findings: Findings, headers: Headers) -> dict[str, K
     return empty if len(empty) < len(findings.cases) else {}
 
 
-def _repeated_sets(cases: Cases, headers: Headers) -> dict[str, str]:
+def _repeated_sets(cases: _Cases, headers: Headers) -> dict[str, str]:
     """Return the cases to drop, with why: each file of an OME-TIFF set is the whole image."""
     seen: dict[frozenset[str], str] = {}
     repeats = {}
@@ -153,13 +156,13 @@ def _first_header(case: FoundCase, headers: Headers) -> Header | None:
 
 
 def _without_missing_fields(case: FoundCase, spec: StoreSpec, headers: Headers) -> FoundCase:
-    """Drop the files of optional fields that are there, and lack their field."""
+    """Drop an optional field's files that turn out not to hold that field."""
     lacking = {
         (name, path)
         for name, path in case.paths
         if spec.fields[name].optional and len(spec.fields) > 1
         if isinstance(headers[name, path], NoImageError)
-        or _is_image((name, path), case, spec, headers)
+        or _repeats_an_image((name, path), case, spec, headers)
     }
     files = {
         name: [(key, path) for key, path in pairs if (name, path) not in lacking]
@@ -171,18 +174,18 @@ def _without_missing_fields(case: FoundCase, spec: StoreSpec, headers: Headers) 
 def _problems(
     case: FoundCase, spec: StoreSpec, headers: Headers, dated: Container[Key]
 ) -> Iterator[str]:
-    """Yield what spoils a whole case. A file of one date spoils only that."""
+    """Yield the errors of a whole case. A bad file of one date leaves out only that date."""
     for name, path in (key for key in case.paths if key not in dated):
         if isinstance(header := headers[name, path], SourceError):
             yield str(header)
-        elif _is_image((name, path), case, spec, headers):
+        elif _repeats_an_image((name, path), case, spec, headers):
             yield (
                 f"{path} gives {name} nothing but the image itself. Add its SEG or RTSTRUCT, name "
                 f"its array with --array {name}:NAME, or give --optional {name}."
             )
 
 
-def _is_image(label: Key, case: FoundCase, spec: StoreSpec, headers: Headers) -> bool:
+def _repeats_an_image(label: Key, case: FoundCase, spec: StoreSpec, headers: Headers) -> bool:
     """Whether a label's file gives one of the case's images again."""
     if not spec.fields[label[0]].is_label or not (identities := _identities(headers[label])):
         return False
@@ -200,11 +203,12 @@ def _identities(header: Header) -> set[tuple[str, str]]:
     return {(path, "") for source in series for path in source.origin.files}
 
 
-def _divided(
-    cases: Cases, headers: Headers, bad: set[str | None]
-) -> tuple[Cases, list[Diagnostic]]:
+def _split_into_members(
+    cases: _Cases, headers: Headers, bad: set[str | None]
+) -> tuple[_Cases, list[Diagnostic]]:
     """Make one case for each member of a case's first file."""
-    divided, clashes = {}, []
+    divided = {}
+    clashes = []
     for name, case in cases.items():
         first = _first_header(case, headers)
         if name in bad or not isinstance(first, MultiCase):

@@ -1,14 +1,15 @@
 """Find each case's dates, and the files of each."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from chunkify.conversion.find.findings import Files, FoundCase
-from chunkify.conversion.inspect.headers import Header, Key
-from chunkify.conversion.inspect.parts import Parts, reference_of
+from chunkify.conversion.inspect.headers import Header, Headers, Key, first_source
+from chunkify.conversion.inspect.parts import Parts, grid_key, reference_of
 from chunkify.errors import SourceError, UsageError, listing
-from chunkify.sources.source import Dates, MultiCase, Source
+from chunkify.sources.source import Dates
 from chunkify.spec.dates import Date
 from chunkify.spec.roles import IMAGE, MASK
 from chunkify.spec.rules import StoreSpec
@@ -16,9 +17,9 @@ from chunkify.store.format.schema import JPEG
 
 
 def with_dates(
-    spec: StoreSpec, headers: Mapping[Key, Header], times: Mapping[Key, int], store: str | None
+    spec: StoreSpec, headers: Headers, times: Mapping[Key, int], store: str | None
 ) -> StoreSpec:
-    """Settle which fields have dates. Those of a `store` that exists must stay as they are."""
+    """Record which fields have dates. `store` names an existing store, which must agree."""
     readable = {
         name for (name, _), header in headers.items() if not isinstance(header, SourceError)
     }
@@ -31,11 +32,11 @@ def with_dates(
                 "output."
             )
         spec = spec.with_field(name, has_dates=name in dated)
-    _check(spec, [key for key in headers if key[0] in readable])
+    _check_options(spec, [key for key in headers if key[0] in readable])
     return spec
 
 
-def _check(spec: StoreSpec, files: list[Key]) -> None:
+def _check_options(spec: StoreSpec, files: list[Key]) -> None:
     dated = {rules.role for rules in spec.fields.values() if rules.has_dates}
     for name, path in files if not dated else ():
         if (rules := spec.fields[name]).time_axis is not None and not rules.is_inherited:
@@ -50,22 +51,21 @@ def _check(spec: StoreSpec, files: list[Key]) -> None:
 
 
 def _dates_of(header: Header) -> Dates | None:
-    source = header.first if isinstance(header, MultiCase) else header
-    return source.dates if isinstance(source, Source) else None
+    source = first_source(header)
+    return source.dates if source else None
 
 
 def dates_of_case(
     name: str,
     case: FoundCase,
     spec: StoreSpec,
-    headers: Mapping[Key, Header],
+    headers: Headers,
     times: Mapping[Key, int],
 ) -> Iterator[FoundCase]:
-    """Yield a case's dates, oldest first. Each has its own files, and the masks of all dates."""
+    """Yield a case's dates, oldest first. Each has its own files, and any masks without dates."""
     shared = {
-        field: pairs if rules.role is MASK and not rules.has_dates else []
+        field: case.files[field] if rules.role is MASK and not rules.has_dates else []
         for field, rules in spec.fields.items()
-        for pairs in [case.files[field]]
     }
     by_time: dict[int, Files] = {}
     for field in (field for field, rules in spec.fields.items() if rules.has_dates):
@@ -91,11 +91,18 @@ def check_complete(date: FoundCase, case: FoundCase, spec: StoreSpec) -> None:
     """Refuse a date that lacks a field or a channel."""
     assert date.date is not None
     for field, rules in spec.fields.items():
-        keys, own = (dict(found.files[field]) for found in (case, date))
-        if not rules.has_dates or keys.keys() <= own.keys() or (rules.optional and not own):
+        expected = dict(case.files[field])
+        present = dict(date.files[field])
+        if (
+            not rules.has_dates
+            or expected.keys() <= present.keys()
+            or (rules.optional and not present)
+        ):
             continue
-        fix = "choose channels with --channels" if own else f"allow that with --optional {field}"
-        lacking = f"{field} {listing(key for key in keys if key not in own)}".strip()
+        fix = (
+            "choose channels with --channels" if present else f"allow that with --optional {field}"
+        )
+        lacking = f"{field} {listing(key for key in expected if key not in present)}".strip()
         raise SourceError(
             f"{date.date.name} has {next(date.paths)[1]}, and no {lacking}. Add it, {fix}, or "
             "leave the date out with --skip-bad."
@@ -105,14 +112,12 @@ def check_complete(date: FoundCase, case: FoundCase, spec: StoreSpec) -> None:
 def with_usual_date(
     case: FoundCase, dates: list[tuple[FoundCase, Parts]], spec: StoreSpec
 ) -> FoundCase:
-    """Keep, of a case's files with dates, those of one on the commonest grid."""
-    grids = [reference_of(parts).grid for _, parts in dates]
-    keys = [(grid.shape, grid.crs, grid.affine.tobytes()) for grid in grids]
-    first = next(name for name, rules in spec.fields.items() if rules.has_dates)
-    counts = Counter(key for key, (_, parts) in zip(keys, dates, strict=True) if parts[first])
-    places = range(len(dates))
-    usual = max(places, key=lambda at: (bool(dates[at][1][first]), counts[keys[at]]))
-    files = {
-        name: own for name, own in dates[usual][0].files.items() if spec.fields[name].has_dates
-    }
+    """Give a case's fields with dates the files of one date, which is on the commonest grid."""
+    dated_fields = [name for name, rules in spec.fields.items() if rules.has_dates]
+    grids = [grid_key(reference_of(parts).grid) for _, parts in dates]
+    has_first_field = [bool(parts[dated_fields[0]]) for _, parts in dates]
+    counts = Counter(itertools.compress(grids, has_first_field))
+    usual = max(range(len(dates)), key=lambda at: (has_first_field[at], counts[grids[at]]))
+    date, _ = dates[usual]
+    files = {name: pairs for name, pairs in date.files.items() if name in dated_fields}
     return replace(case, files=case.files | files)

@@ -20,7 +20,7 @@ from chunkify.files.urls import ARRAY_PREFIX, is_url
 from chunkify.runtime.threads import thread_pool
 from chunkify.sources.ops.values import nonzero_extent
 from chunkify.sources.readers import inspect, inspect_array
-from chunkify.sources.source import Content, Source
+from chunkify.sources.source import Content, MultiCase, Source
 from chunkify.sources.stamps import changed
 from chunkify.spec.roles import MASK
 from chunkify.spec.rules import StoreSpec
@@ -30,12 +30,14 @@ from chunkify.store.storage.base import SCRATCH, Storage, read_optional, write
 Key = tuple[str, str]
 """A file's field and its path."""
 Header = Content | SourceError
+Headers = Mapping[Key, Header]
 
-_BLOCK, _BLOCKS_A_PART = 256, 4
+_BLOCK_FILES = 256
+_BLOCKS_PER_PART = 4
 _QUICK_SECONDS = 5e-4  # A header that takes less waits for no disk, so threads would only compete.
 _HEADER_MODULES = ("chunkify.sources.", "chunkify.geometry.")
 _CORE = "numpy.core" if np.__version__.startswith("1.") else "numpy._core"
-_HEADER_PARTS = {
+_HEADER_GLOBALS = {
     *(("builtins", name) for name in ("slice", "range")),
     ("functools", "partial"),
     *(("numpy", name) for name in ("dtype", "ndarray")),
@@ -55,9 +57,15 @@ def read_header(spec: StoreSpec, name: str, path: str, arrays: Mapping[str, Any]
     return content
 
 
+def first_source(header: Header) -> Source | None:
+    """Return a header's pixels, or those of its first case. Shapes and errors have none."""
+    source = header.first if isinstance(header, MultiCase) else header
+    return source if isinstance(source, Source) else None
+
+
 @dataclass(frozen=True)
 class Sharing:
-    """Which of how many parts this run is, from 1, and the store where they meet."""
+    """The store through which parts share headers, and this part's number, counted from 1."""
 
     storage: Storage
     part: int
@@ -65,15 +73,19 @@ class Sharing:
 
 
 class HeaderReader:
+    """Reads headers in blocks, on threads while that helps. A bad file gives its error."""
+
     def __init__(
         self, spec: StoreSpec, arrays: Mapping[str, Any], workers: int, sharing: Sharing | None
     ) -> None:
-        self._spec, self._arrays, self._workers = spec, arrays, workers
+        self._spec = spec
+        self._arrays = arrays
+        self._workers = workers
         self._sharing = None if arrays else sharing
 
     def read(self, keys: Sequence[Key], advance: Callable[[int], None]) -> dict[Key, Header]:
-        ways = _BLOCKS_A_PART * self._sharing.parts if self._sharing else 1
-        size = max(1, min(_BLOCK, len(keys) // ways))
+        ways = _BLOCKS_PER_PART * self._sharing.parts if self._sharing else 1
+        size = max(1, min(_BLOCK_FILES, len(keys) // ways))
         blocks = [keys[at : at + size] for at in range(0, len(keys), size)]
         if self._sharing:  # Each part begins elsewhere, and finds the rest done by the others.
             first = len(blocks) * (self._sharing.part - 1) // self._sharing.parts
@@ -89,8 +101,9 @@ class HeaderReader:
                 found |= self._shared(name, block)
                 missing = [key for key in block if key not in found]
                 if missing:
-                    began, each = time.perf_counter(), map if is_quick else pool.map
-                    found |= zip(missing, each(self._header, missing), strict=True)
+                    began = time.perf_counter()
+                    mapped = map if is_quick else pool.map
+                    found |= zip(missing, mapped(self._header, missing), strict=True)
                     is_quick = time.perf_counter() - began < len(missing) * _QUICK_SECONDS
                     self._share(name, [found[key] for key in block])
                 advance(len(block))
@@ -135,7 +148,7 @@ class _HeaderUnpickler(pickle.Unpickler):
     """Loads only what headers are made of, since others may be able to write to the store."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) in _HEADER_PARTS:
+        if (module, name) in _HEADER_GLOBALS:
             return super().find_class(module, name)
         if module.startswith(_HEADER_MODULES) and "." not in name:
             found = super().find_class(module, name)

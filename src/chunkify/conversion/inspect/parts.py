@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from chunkify.conversion.find.findings import FoundCase, two_files
 from chunkify.errors import SourceError, listing
+from chunkify.geometry.grids import Grid
 from chunkify.sources.formats.dicom.labels import Contours
 from chunkify.sources.formats.pictures import exchanges_axes, upright
 from chunkify.sources.formats.vectors import placed_on
@@ -51,22 +52,33 @@ def sources_of(parts: Iterable[Part]) -> list[Source]:
     return [part.content for part in parts if isinstance(part.content, Source)]
 
 
+def segments_of(parts: Iterable[Part]) -> list[Segment]:
+    """Return the named classes of all of a label's parts."""
+    return [segment for part in parts for segment in part.segments or ()]
+
+
+def grid_key(grid: Grid) -> Hashable:
+    """Return a key that only identical grids share."""
+    return grid.shape, grid.crs, grid.affine.tobytes()
+
+
 def respelt(parts: Sequence[Part], rules: FieldRules) -> list[Part]:
-    """Call the segments of a case's label as the store calls their classes."""
-    names = [segment.name for part in parts for segment in part.segments or ()]
-    meant = spellings(names, rules) if names else {}
+    """Rename a label's segments to the store's spelling of their classes."""
+    names = [segment.name for segment in segments_of(parts)]
+    stored_names = spellings(names, rules) if names else {}
 
     def renamed(part: Part) -> Part:
         key, content = part
         if key or not content.segments:
-            return Part(meant.get(key, key), content)
-        segments = (replace(s, name=meant.get(s.name, s.name)) for s in content.segments)
+            return Part(stored_names.get(key, key), content)
+        segments = (replace(s, name=stored_names.get(s.name, s.name)) for s in content.segments)
         content = replace(content, segments=tuple(segments))
         return Part(
-            key, replace(content, spellings=meant) if isinstance(content, Shapes) else content
+            key,
+            replace(content, spellings=stored_names) if isinstance(content, Shapes) else content,
         )
 
-    return [renamed(part) if meant else part for part in parts]
+    return [renamed(part) if stored_names else part for part in parts]
 
 
 def reference_of(parts: Parts) -> Source:
@@ -114,6 +126,7 @@ def parts_of(case: FoundCase, spec: StoreSpec, header: Callable[[str, str], Cont
 
 
 def _of_date(content: Content, case: FoundCase) -> Content:
+    """Pick the case's date from a file that has an axis of dates."""
     if not (isinstance(content, Source) and content.dates):
         return content
     is_on_axis = case.date and case.date.time in content.dates.positions
@@ -131,10 +144,11 @@ def _as_shown(content: Content, rules: FieldRules) -> Content:
 
 
 def _turned_with(content: Content, image: Content) -> Content:
-    """Turn a mask upright with its picture, if it has only the shape from before that turn."""
+    """Turn a mask upright as its picture was, if its shape fits only the unturned picture."""
     if not (isinstance(content, Source) and isinstance(image, Source) and image.origin.is_turned):
         return content
-    shape, tag = image.grid.shape, image.origin.orientation
+    shape = image.grid.shape
+    tag = image.origin.orientation
     is_as_saved = exchanges_axes(tag) and content.grid.shape == shape[::-1] != shape
     if is_as_saved and content.origin.orientation == 1:
         return upright(content.noting(orientation=tag))
@@ -198,7 +212,7 @@ def _member(content: Content, member: str, first: Content) -> Content:
 
 
 def _placed(content: Content, images: Sequence[Source]) -> Sequence[Source | Shapes]:
-    """Lay what was drawn on an image onto it."""
+    """Place contours or shapes on the images that they were drawn on."""
     if isinstance(content, Contours):
         return content.on_images(images)
     if isinstance(content, Shapes):
@@ -211,7 +225,7 @@ def _finished(part: Part, rules: FieldRules, is_flat: bool) -> Part:
     key, source = part
     if not isinstance(source, Source):
         return part
-    source = _sized(as_plane(source) if is_flat else source, rules.voxel_size)
+    source = _with_voxel_size(as_plane(source) if is_flat else source, rules.voxel_size)
     return Part(key, _with_classes(source, rules) if rules.role is LABEL else source)
 
 
@@ -227,7 +241,7 @@ def _with_classes(source: Source, rules: FieldRules) -> Source:
     return colours.as_grey(source)
 
 
-def _sized(source: Source, voxel_size: tuple[float, ...] | None) -> Source:
+def _with_voxel_size(source: Source, voxel_size: tuple[float, ...] | None) -> Source:
     grid = source.grid
     if voxel_size is None:
         return source

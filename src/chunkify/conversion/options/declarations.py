@@ -40,8 +40,12 @@ class Option:
     """What the help calls the value. A switch has none."""
     help: str
     sets: Literal["grid", "layout"] | Collection[Role] | None = None
-    """The part of the `StoreSpec` that has a rule of this name; or the roles of the fields that get
-    it without `FIELD:`. Any other option is a field of the `Request`."""
+    """Where the value goes.
+
+    "grid" or "layout" is the part of the `StoreSpec` that has a rule of this name. Roles mean a
+    rule of each field, and say which fields get a value without `FIELD:`. None means a field of the
+    `Request`.
+    """
     adds_up: bool = False
     """Whether the parser takes all the repeats of a flag. Otherwise they must agree."""
     short: str | None = None

@@ -23,7 +23,7 @@ from chunkify.spec.values import ClassChoice, Condition, Edge, Span
 T = TypeVar("T")
 
 FIELD_NAME = r"[A-Za-z][A-Za-z0-9_-]*"
-MAX_PARTS = 1_000_000
+_MOST_PARTS = 1_000_000
 
 
 class Context(NamedTuple):
@@ -78,8 +78,7 @@ def some_of(choices: tuple[str, ...]) -> Parser:
 def optional(value: Any, context: Context) -> PerField[bool]:
     for name in _names(value):
         if name not in context.fields:
-            hint = suggestion(name, context.fields)
-            raise UsageError(f"{context.flag} names {name!r}, which is no field. {hint}")
+            raise _no_such_field(context.flag, name, context.fields)
     return PerField(named=dict.fromkeys(_names(value), True))
 
 
@@ -91,9 +90,7 @@ def list_per_field(parse_text: Callable[[str], object], extra_field: str = "") -
         texts = _by_field(entries(context.flag, value, fields))
         for text in (text for listed in texts.values() for text in listed):
             if ":" in text and parse_text is not str:
-                name = text.partition(":")[0]
-                hint = suggestion(name, fields)
-                raise UsageError(f"{context.flag} names {name!r}, which is no field. {hint}")
+                raise _no_such_field(context.flag, text.partition(":")[0], fields)
         return _per_field(texts, lambda listed: tuple(dict.fromkeys(map(parse_text, listed))))
 
     return parse
@@ -126,12 +123,11 @@ def as_text(value: object) -> str:
 
 
 def number(text: str) -> float | int:
-    _require(math.isfinite(float(text)))
-    if re.fullmatch(r"\s*[-+]?\d{16,20}\s*", text) and int(text) != float(text):
+    value = float(text)
+    _require(math.isfinite(value))
+    if re.fullmatch(r"\s*[-+]?\d{16,20}\s*", text) and int(text) != value:
         return int(text)  # A 64-bit integer that no float holds.
-    return (
-        int(float(text)) if float(text).is_integer() and abs(float(text)) < 2**53 else float(text)
-    )
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def number_or_bit(text: str) -> float | int | str:
@@ -170,7 +166,8 @@ def series(value: Any, context: Context) -> PerField[tuple[Condition, ...]]:
     """Parse `TAG=VALUE` conditions. A further value without a tag is an alternative."""
     if isinstance(value, Mapping) and not value.keys() <= set(context.fields):
         value = [f"{tag}={text}" for tag, wanted in value.items() for text in _texts(wanted)]
-    conditions, tag = [], ""
+    conditions = []
+    tag = ""
     for name, text in entries(context.flag, value, list(context.fields)):
         tag, _, wanted = text.partition("=") if "=" in text else (tag, "", text)
         _require(bool(re.fullmatch(r"\w+", tag.strip())))
@@ -179,7 +176,7 @@ def series(value: Any, context: Context) -> PerField[tuple[Condition, ...]]:
 
 
 def classes(value: Any, context: Context) -> PerField[tuple[ClassChoice, ...]]:
-    """Parse names; or, for all of a field's, `NAME=N` or `NAME=#RRGGBB`."""
+    """Parse each field's classes: all as plain names, all as `NAME=N`, or all as colours."""
     value = _class_texts(value)
     if isinstance(value, Mapping):
         value = {name: _class_texts(chosen) for name, chosen in value.items()}
@@ -295,13 +292,13 @@ def parse_part(value: Any, ranks: tuple[int, int] | None = None) -> tuple[int, i
     if value == "auto":
         return slurm.automatic_part(None, ranks)
     index, count = value.split("/") if isinstance(value, str) else value
-    if index == "auto" and 1 <= int(count) <= MAX_PARTS:
+    if index == "auto" and 1 <= int(count) <= _MOST_PARTS:
         return slurm.automatic_part(int(count), ranks)
-    if index != "auto" and 1 <= int(index) <= int(count) <= MAX_PARTS:
+    if index != "auto" and 1 <= int(index) <= int(count) <= _MOST_PARTS:
         return int(index), int(count)
     raise UsageError(
         f"--part cannot be {shown(value)}. Give I/N, with I from 1 to N and N up to "
-        f"{MAX_PARTS:,}; or auto, or auto/N."
+        f"{_MOST_PARTS:,}; or auto, or auto/N."
     )
 
 
@@ -327,15 +324,17 @@ def pattern(value: Any, context: Context) -> str:
 
 def fields(value: Any, context: Context) -> dict[str, str]:
     """Return each field's name, with its pattern or, with a manifest, its columns."""
-    specs = _fields(context.flag.removeprefix("--"), value, context.folder)
-    if context.has_manifest:
-        return {name: os.fspath(spec) for name, spec in specs.items()}
-    return {name: _absolute(spec, context.folder) for name, spec in specs.items()}
+    specs = _patterns_by_name(context.flag.removeprefix("--"), value, context.folder)
+    return {name: pattern(spec, context) for name, spec in specs.items()}
 
 
 def _require(condition: bool) -> None:
     if not condition:
         raise ValueError
+
+
+def _no_such_field(flag: str, name: str, fields: Iterable[str]) -> UsageError:
+    return UsageError(f"{flag} names {name!r}, which is no field. {suggestion(name, fields)}")
 
 
 def _names(value: Any) -> tuple[str, ...]:
@@ -368,12 +367,12 @@ def _items(value: Any) -> list[Any]:
 
 def _absolute(path: str | os.PathLike[str], folder: str) -> str:
     text = os.path.expanduser(os.fspath(path)).removeprefix("file://")
-    if not text:
-        raise ValueError
+    _require(bool(text))
     return name_of(with_slashes(text, folder), folder)
 
 
-def _fields(role: str, value: Any, folder: str) -> dict[str, Any]:
+def _patterns_by_name(role: str, value: Any, folder: str) -> dict[str, Any]:
+    """Split each `[NAME=]PATTERN`. A field without a name is called after its role."""
     if isinstance(value, Mapping):
         return dict(value)
     specs: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""Options about fields: a value is for the usual fields, or after `FIELD:` for one."""
+"""Options whose value may differ by field. `FIELD:` in front of a value names its field."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +16,7 @@ class Repeated(tuple[str, ...]):
 @dataclass(frozen=True)
 class PerField(Generic[T]):
     usual: T | None = None
+    """The value without `FIELD:`, which goes to the fields of the option's roles."""
     named: dict[str, T] = field(default_factory=dict)
 
     def of(self, name: str, is_usual: bool) -> T | None:
@@ -25,7 +26,7 @@ class PerField(Generic[T]):
 def entries(
     flag: str, value: Any, fields: Sequence[str], split: bool = True
 ) -> Iterator[tuple[str, str]]:
-    """Yield each text of an option with its field, which is '' for the usual ones.
+    """Yield each text of an option with the field that it names, or else ''.
 
     `value` is `"A,B"`, `"FIELD:A,B"`, a list of such texts, or a mapping by field. Without `split`,
     the items of a list are whole texts, which may have commas in them.
@@ -40,7 +41,8 @@ def entries(
     is_list = hasattr(value, "__iter__") and not isinstance(value, str | type)
     keeps_commas = is_list and not split and not isinstance(value, Repeated)
     for item in value if is_list else [value]:
-        name, text = "", getattr(item, "__name__", str(item))  # As for numpy.float32.
+        name = ""
+        text = getattr(item, "__name__", str(item))  # As for numpy.float32.
         for part in [text] if keeps_commas else text.split(","):
             prefix, colon, rest = part.strip().partition(":")
             name, part = (prefix, rest) if colon and prefix in fields else (name, part)

@@ -17,12 +17,12 @@ from chunkify.files.text import Note, given_name, print_note, read_text
 from chunkify.files.urls import ARRAY_PREFIX, is_http, is_url, join
 from chunkify.spec.roles import IMAGE, LABEL, MASK, TARGET, Role
 
-Given = dict[str, tuple[Any, str]]
+_Given = dict[str, tuple[Any, str]]
 """Each option's value as it was given, with the folder that its paths start from."""
 
 _RESERVED = ("case", "start", "center", "target", "valid", "labels", "spatial_ref", *"cxyz")
 _OPTIONS_BY_SUFFIX = {".toml": "--config", ".csv": "--manifest or --attrs"}
-_NEEDS = {"invalid": MASK, "mask": IMAGE, "categorical": IMAGE, "classes": LABEL}
+_NEEDED_ROLES = {"invalid": MASK, "mask": IMAGE, "categorical": IMAGE, "classes": LABEL}
 _EXCLUSIVE = {
     "spacing": ("resize",),
     "like": ("spacing", "resize", "orient"),
@@ -32,7 +32,7 @@ _EXCLUSIVE = {
 
 def make_request(arguments: Mapping[str, Any], config: str | os.PathLike[str] | None) -> Request:
     """Parse each option once. Arguments that are not None override the recipe's keys."""
-    given: Given = {}
+    given: _Given = {}
     if config:
         note = (lambda text: None) if arguments.get("quiet") else print_note
         config = given_name(config)
@@ -53,7 +53,7 @@ def make_request(arguments: Mapping[str, Any], config: str | os.PathLike[str] | 
     )
 
 
-def _take_arrays(given: Given) -> dict[str, Any]:
+def _take_arrays(given: _Given) -> dict[str, Any]:
     """Put patterns in place of the arrays in memory, and return those by their new names."""
     arrays: dict[str, Any] = {}
     if "sources" in given and "image" not in given and _by_case(given["sources"][0]):
@@ -73,7 +73,7 @@ def _take_arrays(given: Given) -> dict[str, Any]:
     return arrays
 
 
-def _take_setup(given: Given) -> dict[str, Any]:
+def _take_setup(given: _Given) -> dict[str, Any]:
     """Remove a `Setup` that was given as `like`, and return the request's fields for it."""
     spec = getattr(given.get("like", [None])[0], "_preparation", None)
     if spec is None:
@@ -114,8 +114,9 @@ def _take_dataset(values: dict[str, Any]) -> str | None:
     return str(values.pop("sources")[0])
 
 
-def _parsed(key: str, given: Given, fields: dict[str, Role]) -> Any:
-    option, (value, folder) = OPTIONS[key], given[key]
+def _parsed(key: str, given: _Given, fields: dict[str, Role]) -> Any:
+    option = OPTIONS[key]
+    value, folder = given[key]
     context = Context(flag(key), folder, "manifest" in given, fields)
     try:
         if isinstance(value, Repeated) and not option.adds_up:
@@ -154,7 +155,8 @@ def _read_config(config: str, note: Note) -> dict[str, Any]:
 
 
 def _check_sources(values: Mapping[str, Any], dataset: str | None) -> None:
-    sources, manifest = values.get("sources", ()), values.get("manifest")
+    sources = values.get("sources", ())
+    manifest = values.get("manifest")
     if len(sources) == 1:  # Among several, such a file may only have matched a glob.
         [path] = sources
         if option := _OPTIONS_BY_SUFFIX.get(os.path.splitext(path)[1].lower()):
@@ -204,7 +206,7 @@ def _roles(values: Mapping[str, Any], dataset: str | None) -> dict[str, Role]:
 
 
 def _check_together(values: Mapping[str, Any], roles: Mapping[str, Role]) -> None:
-    unmet = [(key, role.name) for key, role in _NEEDS.items() if role not in roles.values()]
+    unmet = [(key, role.name) for key, role in _NEEDED_ROLES.items() if role not in roles.values()]
     unmet += [("keypoint_coords", "keypoints")] * (not values.get("keypoints"))
     for key, needed in unmet:
         if values.get(key):

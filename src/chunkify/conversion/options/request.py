@@ -36,7 +36,7 @@ class Request:
     attrs: tuple[str, ...] = ()
     like: str | None = None
     like_spec: StoreSpec | None = None
-    """That of a `Setup` in memory, for which `like` is only a name."""
+    """The spec of a `Setup` in memory. `like` is then only a name for it."""
     accept: tuple[str, ...] = ()
     stack: str = "auto"
     workers: int | None = None
@@ -61,12 +61,16 @@ class Request:
             role = self.roles[name].name
             arguments.append((flag(role), pattern if name == role else f"{name}={pattern}"))
         for key in ("keypoints", "keypoint_coords", "manifest", "case_column"):
-            arguments += [(flag(key), value) for value in [getattr(self, key)] if value]
+            if value := getattr(self, key):
+                arguments.append((flag(key), value))
         arguments += [("--attrs", path) for path in self.attrs]
         arguments += [("--accept", kind) for kind in self.accept]
-        arguments += [("--stack", self.stack)] * (self.stack != "auto")
-        words = [*([self.dataset] if self.dataset else self.sources)]
-        words += [word for pair in arguments for word in pair] + ["--skip-bad"] * self.skip_bad
+        if self.stack != "auto":
+            arguments.append(("--stack", self.stack))
+        words = [self.dataset] if self.dataset else list(self.sources)
+        words += [word for pair in arguments for word in pair]
+        if self.skip_bad:
+            words.append("--skip-bad")
         names = [*words, *self.patterns.values()]
         if self.arrays or not all(map(_can_be_typed, names)):
             return "the command or call that began it, without --part"

@@ -38,7 +38,7 @@ def grid_of_file(path: str, first_field: FieldRules) -> Grid:
 def inherited_spec(location: str, request: Request) -> StoreSpec:
     """Return the spec that prepares the request's fields as those of another store were."""
     model = request.like_spec or _model_spec(location)
-    masks, model_masks = (_named(roles, MASK) for roles in (request.roles, model.roles))
+    masks, model_masks = (_fields_with_role(roles, MASK) for roles in (request.roles, model.roles))
     is_masked = IMAGE in request.roles.values() and "no-mask" not in request.accept
     if is_masked and len(masks) < len(model_masks):
         raise UsageError(
@@ -63,5 +63,5 @@ def _is_setup(path: str) -> bool:
     return path.lower().endswith(".json")
 
 
-def _named(roles: dict[str, Role], role: Role) -> list[str]:
+def _fields_with_role(roles: dict[str, Role], role: Role) -> list[str]:
     return [name for name in roles if roles[name] is role]

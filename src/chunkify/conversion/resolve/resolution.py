@@ -21,7 +21,7 @@ from chunkify.store.write.state import State
 
 def resolve(request: Request, state: State, dataset: DataSet | None) -> StoreSpec:
     """Return the spec of a new store, or that of an existing one if the request agrees with it."""
-    earlier = _earlier(request, state)
+    earlier = _earlier_run(request, state)
     if earlier is None or earlier.spec is None:
         return _new_spec(request, dataset)
     stored = earlier.spec
@@ -46,13 +46,15 @@ def resolve(request: Request, state: State, dataset: DataSet | None) -> StoreSpe
     if dataset is None:
         return stored
     is_same_set = state.base is None or set(state.base.names) <= dataset.cases.keys()
-    return _with_names(stored, dataset, None if is_same_set else request.output)
+    return _with_dataset_names(stored, dataset, None if is_same_set else request.output)
 
 
-def _earlier(request: Request, state: State) -> History | Pending | None:
+def _earlier_run(request: Request, state: State) -> History | Pending | None:
     """Return the record of the run that began the store, if this run is bound by it."""
-    base, pending = state.base, state.pending
-    if base.history.is_prediction if base else pending and pending.prediction and state.has_data:
+    base = state.base
+    pending = state.pending
+    has_begun_prediction = pending and pending.prediction and state.has_data
+    if base.history.is_prediction if base else has_begun_prediction:
         raise UsageError(
             f"{request.output} holds a prediction. Choose another output, or use --overwrite."
         )
@@ -65,7 +67,7 @@ def _earlier(request: Request, state: State) -> History | Pending | None:
 def _new_spec(request: Request, dataset: DataSet | None) -> StoreSpec:
     if request.like and has_spec(request.like):
         inherited = inherited_spec(request.like, request)
-        spec = _with_stored_names(_with_options(inherited, request), inherited)
+        spec = _with_inherited_channel_names(_with_options(inherited, request), inherited)
     elif "patch" not in request.rules:
         raise UsageError("Give the size of a training window with --patch, such as --patch 96.")
     else:
@@ -84,7 +86,7 @@ def _new_spec(request: Request, dataset: DataSet | None) -> StoreSpec:
         spec = spec.with_field(name, **_reading_rules(spec, rules))
     if dataset is None:
         return spec
-    return _with_names(_with_ignored_class(spec, dataset), dataset, request.like)
+    return _with_dataset_names(_with_ignored_class(spec, dataset), dataset, request.like)
 
 
 def _blank(request: Request) -> StoreSpec:
@@ -108,8 +110,11 @@ def _with_options(spec: StoreSpec, request: Request) -> StoreSpec:
     return replace(spec, keypoint_array=arrays or spec.keypoint_array)
 
 
-def _with_stored_names(spec: StoreSpec, inherited: StoreSpec) -> StoreSpec:
-    """Let `--channels` stand for the channels of `--like`, if it names as many others."""
+def _with_inherited_channel_names(spec: StoreSpec, inherited: StoreSpec) -> StoreSpec:
+    """Keep the channel names of `--like` only if `--channels` gives a stand-in for each.
+
+    They are dropped if it chooses another number of channels, or any by those names.
+    """
     for name, rules in spec.fields.items():
         is_given = rules.channels != inherited.fields[name].channels
         is_other_choice = len(rules.channels) != len(rules.channel_names) or any(
@@ -122,11 +127,12 @@ def _with_stored_names(spec: StoreSpec, inherited: StoreSpec) -> StoreSpec:
 
 def _reading_rules(spec: StoreSpec, rules: FieldRules) -> dict[str, Any]:
     """Return what a field's reader must know of the patch and the grid."""
-    grid, patch = spec.grid, spec.layout.patch
+    grid = spec.grid
+    patch = spec.layout.patch
     slice_spacing = rules.slice_spacing
     if slice_spacing is None and grid.spacing:
-        # Straight to the spacing that is asked for where that is known, so that it takes one step.
-        # A series may yet be turned, so no axis must be meant to be finer.
+        # Resample uneven slices straight to the requested spacing, to interpolate only once. A
+        # series may still be reoriented, so do that only if no other axis is to be finer.
         is_known = isinstance(grid.spacing, tuple) and grid.spacing[0] == min(grid.spacing)
         is_known &= not rules.is_inherited
         slice_spacing = float(grid.spacing[0]) if is_known else 0.0
@@ -149,7 +155,7 @@ def _with_ignored_class(spec: StoreSpec, dataset: DataSet | None) -> StoreSpec:
     return spec.with_field("label", nodata=(dataset.ignored,))
 
 
-def _with_names(spec: StoreSpec, dataset: DataSet, other: str | None) -> StoreSpec:
+def _with_dataset_names(spec: StoreSpec, dataset: DataSet, other: str | None) -> StoreSpec:
     """Add a data set's names. They must agree with those that came from the `other` store."""
     label = spec.fields["label"]
     known = label.class_names | dict.fromkeys(map(int, label.nodata), "ignore") if other else {}
@@ -181,11 +187,13 @@ def _with_names(spec: StoreSpec, dataset: DataSet, other: str | None) -> StoreSp
 def _changes(stored: StoreSpec, asked: StoreSpec) -> Iterator[str]:
     """Describe each option whose rule differs between two specs."""
     for key, option in OPTIONS.items():
+        if option.sets is None:
+            continue
         if isinstance(option.sets, str):
             pairs = [(getattr(stored, option.sets), getattr(asked, option.sets))]
         else:
             pairs = list(zip(stored.fields.values(), asked.fields.values(), strict=True))
-        for before, now in pairs if option.sets is not None else ():
+        for before, now in pairs:
             was, wanted = getattr(before, key), getattr(now, key)
             if _comparable(key, was) != _comparable(key, wanted):
                 yield f"{flag(key)} was {_shown(was)} and is {_shown(wanted)}"

@@ -12,7 +12,7 @@ from chunkify.store.preparation import vocabularies_of
 def with_vocabularies(
     spec: StoreSpec, index: Index | None, attrs: Iterable[Mapping[str, Any]]
 ) -> StoreSpec:
-    """Record the words of each attr that an update adds to, so that none gets another number."""
+    """Record the stored words of each attr that gains new ones, so they keep their numbers."""
     stored = vocabularies_of(index) if index else {}
     words = {(name, word) for name in stored for word in stored[name]}
     cells = ((name, row.get(name)) for row in attrs for name in stored)

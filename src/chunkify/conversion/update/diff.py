@@ -14,7 +14,7 @@ from chunkify.errors import UsageError, listing
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import CaseRecord, Provenance, digest, hidden_path
 
-Stored = Mapping[str, CaseRecord]
+_Records = Mapping[str, CaseRecord]
 Displaced = Mapping[str, Sequence[str]]
 """For a case, its earlier files that still exist and differ from those that take their place."""
 
@@ -24,13 +24,13 @@ class UpdatePlan:
     new: list[CasePlan]
     """The cases to convert."""
     kept: dict[str, CaseRecord]
-    """The records that stay unless one of those replaces them, with today's attrs and paths."""
+    """The records that stay unless a new case replaces them, with this run's attrs and paths."""
     unchanged: dict[str, CasePlan]
     gone: dict[str, CaseRecord]
-    """The records whose sources this run did not meet."""
+    """The records whose sources this run did not find."""
     diagnostics: list[Diagnostic]
 
-    def records(self, written: Stored) -> list[CaseRecord]:
+    def records(self, written: _Records) -> list[CaseRecord]:
         """Return the cases after the run. One whose file failed to convert is not pruned."""
         unwritten = (case for case in self.new if case.name not in written)
         failed = {path for case in unwritten for path in case.provenance.paths}
@@ -57,11 +57,12 @@ def with_paths(record: CaseRecord, change: Callable[[str], str]) -> CaseRecord:
     return replace(record, provenance=record.provenance.with_paths(change))
 
 
-def with_stored_names(plan: Plan, stored: Stored) -> Plan:
-    """Let each case keep its name, although further files would now make that another."""
+def with_stored_names(plan: Plan, stored: _Records) -> Plan:
+    """Give cases their stored names, where added files have changed the names from paths."""
     if plan.are_named or not stored or plan.spec.has_dates:
         return plan
-    by_files, taken = _by_files(stored.values()), {case.name for case in plan.cases}
+    by_files = _by_files(stored.values())
+    taken = {case.name for case in plan.cases}
     uses = collections.Counter(_files_key(case) for case in plan.cases)
 
     def named(case: CasePlan) -> CasePlan:
@@ -72,20 +73,21 @@ def with_stored_names(plan: Plan, stored: Stored) -> Plan:
     return replace(plan, cases=list(map(named, plan.cases)))
 
 
-def is_unchanged(case: CasePlan, stored: Stored) -> bool:
+def is_unchanged(case: CasePlan, stored: _Records) -> bool:
     fingerprints = stored[case.name].provenance.fingerprints if case.name in stored else ()
     return not set(fingerprints).isdisjoint(case.provenance.fingerprints)
 
 
 def diff(
-    stored: Stored, plan: Plan, request: Request, displaced: Displaced, same: Collection[str]
+    stored: _Records, plan: Plan, request: Request, displaced: Displaced, same: Collection[str]
 ) -> UpdatePlan:
     """Compare the planned cases with the stored ones. Those that are the `same` are kept."""
-    by_files, gone = _by_files(stored.values()), _gone(stored, plan)
+    by_files = _by_files(stored.values())
+    gone = _gone(stored, plan)
     diagnostics = []
 
     def attrs_of(case: CasePlan) -> dict[str, Any]:
-        """Return a case's attrs. Without a table it keeps those that it has, under any name."""
+        """Return a case's attrs. Without a table it keeps its stored ones, even if renamed."""
         old = stored and (by_files.get(_files_key(case)) or stored.get(case.name))
         if not old or not old.attrs or request.attrs or request.manifest:
             return case.attrs
@@ -99,8 +101,9 @@ def diff(
     new = [replace(case, attrs=attrs_of(case)) for case in plan.cases if case.name not in unchanged]
     kept = {name: record for name, record in stored.items() if not (request.prune and name in gone)}
     for name, case in unchanged.items():
-        today: dict[str, Any] = {"provenance": case.provenance, "keypoints": case.keypoints}
-        kept[name] = replace(stored[name], attrs=attrs_of(case), **today)
+        kept[name] = replace(
+            stored[name], attrs=attrs_of(case), provenance=case.provenance, keypoints=case.keypoints
+        )
     if not request.prune:
         _refuse_renamed(new, gone.values(), request.output)
         _refuse_displaced(new, stored, displaced, request.output)
@@ -119,6 +122,7 @@ def _files_key(case: CasePlan | CaseRecord) -> str:
 
 
 def _first_paths(provenance: Provenance) -> list[str]:
+    """Return the paths of the first field that has files."""
     return [path for _, path in next(filter(None, provenance.files.values()), [])]
 
 
@@ -129,10 +133,10 @@ def _by_files(records: Iterable[CaseRecord]) -> dict[str, CaseRecord]:
     return {key: record for key, record in keyed if uses[key] == 1}
 
 
-def _gone(stored: Stored, plan: Plan) -> dict[str, CaseRecord]:
-    """Return the stored cases whose sources this run did not meet.
+def _gone(stored: _Records, plan: Plan) -> dict[str, CaseRecord]:
+    """Return the stored cases whose sources this run did not find.
 
-    A file that it met and could not read may hold any number of cases, under any names.
+    A file that it found and could not read may hold any number of cases, under any names.
     """
     met = {*plan.skipped, *(case.name for case in plan.cases)}
     return {
@@ -157,7 +161,7 @@ def _refuse_renamed(new: Sequence[CasePlan], gone: Iterable[CaseRecord], store: 
 
 
 def _refuse_displaced(
-    new: Sequence[CasePlan], stored: Stored, displaced: Displaced, store: str
+    new: Sequence[CasePlan], stored: _Records, displaced: Displaced, store: str
 ) -> None:
     """Refuse files of the same name from another folder in the place of a case."""
     problems = [

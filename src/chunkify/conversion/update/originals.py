@@ -40,14 +40,14 @@ def original_case(index: Index, case: int) -> CasePlan:
             plan = _assembled(index, case, files)
             if set(plan.provenance.fingerprints) & set(before.fingerprints):
                 return plan
-            # A copy has other times. A file elsewhere of another size is only a namesake.
+            # A copied file has another time, but one of another size is a different file.
             if files == before.files or plan.provenance.size == before.size:
                 plans.append(plan)
     return plans[0] if plans else _assembled(index, case, before.files)
 
 
 def check_no_input(index: Index, paths: Iterable[Path]) -> None:
-    """Refuse to replace or delete a file that a store, or the one behind it, was made from."""
+    """Refuse to replace or delete a source of a store, or of the store it was predicted from."""
     for path in filter(Path.exists, paths):
         if inputs_of(index).includes(str(path), index.storage):
             raise UsageError(
@@ -58,7 +58,7 @@ def check_no_input(index: Index, paths: Iterable[Path]) -> None:
 
 @functools.lru_cache(maxsize=1)
 def inputs_of(index: Index) -> Inputs:
-    """Return a store's input files. Where it has no digests of them, they follow from its paths."""
+    """Return a store's input files. If it recorded no digests of them, use its cases' paths."""
     if index.inputs is not None:
         return index.inputs
     records = map(index.provenance, range(len(index)))
@@ -84,19 +84,15 @@ def displaced_files(index: Index, case: int, new: CasePlan) -> list[str]:
     dropped, added = earlier - new.files, new.files - earlier
     if not dropped or not added:
         return []
-    contents = set(map(_content, added))
-    return [path for path in sorted(dropped) if _content(path) not in contents]
+    contents = set(map(_content_digest, added))
+    return [path for path in sorted(dropped) if _content_digest(path) not in contents]
 
 
-def _content(path: str) -> bytes:
+def _content_digest(path: str) -> bytes:
     if not access.is_file(path):  # A folder of chunks, or an array in memory.
         return os.fsencode(path)
     with access.open_file(path) as file:
         return hashlib.file_digest(file, "sha256").digest()
-
-
-def _paths(files: Files) -> Iterable[str]:
-    return (path for pairs in files.values() for _, path in pairs)
 
 
 def _places(index: Index, case: int) -> Iterator[Files]:
@@ -119,12 +115,12 @@ def _places(index: Index, case: int) -> Iterator[Files]:
             field: [(key, _moved(path, old, new)) for key, path in pairs]
             for field, pairs in before.files.items()
         }
-        if all(map(access.exists, _paths(moved))):
+        if all(access.exists(path) for pairs in moved.values() for _, path in pairs):
             yield moved
 
 
 def _moves(index: Index, path: str) -> Iterator[tuple[Path, Path]]:
-    """Yield each folder above a file, with each above the store that it may have become."""
+    """Yield each pair of a folder above a file and a folder above the store."""
     pairs = itertools.product(reversed(Path(path).parents), Path(index.storage.url).parents)
     return ((old, new) for old, new in pairs if old != new)
 
@@ -135,7 +131,8 @@ def _moved(path: str, old: Path, new: Path) -> str:
 
 
 def _assembled(index: Index, case: int, files: Files) -> CasePlan:
-    spec, member = index.history.spec, index.provenance(case).member
+    spec = index.history.spec
+    member = index.provenance(case).member
 
     def header(name: str, path: str) -> Content:
         read = functools.partial(read_header, spec, name, path, {})

@@ -1,1 +1,1 @@
-"""Step three: run the tasks, and commit or repair the store."""
+"""Cut the new cases into tasks and run them; compare and repair what is stored."""

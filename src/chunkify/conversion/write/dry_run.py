@@ -35,7 +35,8 @@ def describe_plan(
     if not plans:
         return "\n".join(lines)
     unit = max(plans, key=lambda plan: raw_size([plan])).unit
-    layout, patch = unit.layout, resolve(schema.patch, unit.layout.shape)
+    layout = unit.layout
+    patch = resolve(schema.patch, unit.layout.shape)
     stacked = (
         f", {layout.depth:,} {'dates' if unit.has_dates else 'cases'} each" if unit.stacked else ""
     )

@@ -17,15 +17,16 @@ from chunkify.runtime.resources import usable_memory
 from chunkify.runtime.sizes import format_size
 from chunkify.runtime.threads import thread_pool
 
-MEMORY_SHARE = 0.7
-"""Of the memory that a process may use, what its tasks may count on."""
+_MEMORY_SHARE = 0.7
+"""The share of a process's usable memory that its tasks may take."""
 
 
-class _Gate:
+class _MemoryGate:
     """Holds a task back until those that run in this process leave it enough memory."""
 
     def __init__(self) -> None:
-        self._used, self._changed = 0, threading.Condition()
+        self._used = 0
+        self._changed = threading.Condition()
 
     @contextlib.contextmanager
     def admit(self, need: int, budget: float) -> Iterator[None]:
@@ -40,7 +41,7 @@ class _Gate:
                 self._changed.notify_all()
 
 
-_gate = _Gate()
+_gate = _MemoryGate()
 
 
 def check_memory(tasks: Sequence[Task], budget: float, whose: str = "this run may use") -> None:
@@ -54,7 +55,7 @@ def check_memory(tasks: Sequence[Task], budget: float, whose: str = "this run ma
 
 
 def memory_budget(memory: int | None) -> float:
-    return memory or usable_memory() * MEMORY_SHARE
+    return memory or usable_memory() * _MEMORY_SHARE
 
 
 def execute(
@@ -72,8 +73,8 @@ def execute(
 def _on_threads(
     tasks: Sequence[Task], workers: int, budget: float, advance: Callable[[int], None]
 ) -> list[dict[int, str]]:
-    # Threads do, because inflating, GDAL and the encoder all run without the GIL. They start at
-    # once, and the caller's script needs no `__main__` guard.
+    # Threads are enough, because inflating, GDAL and the encoder all release the GIL. They start
+    # at once, and the caller's script needs no `__main__` guard.
     stop = threading.Event()
 
     def run(task: Task) -> dict[int, str]:
@@ -94,6 +95,7 @@ def _on_threads(
 
 @functools.lru_cache(maxsize=1)
 def _begin_on_worker(run: str) -> None:
+    """Clear what a worker remembers of earlier runs. The cache makes it happen once a run."""
     forget()
     forget_secrets()
 
@@ -111,7 +113,7 @@ def _run_on_worker(
     _begin_on_worker(run)
     learn(secrets)
     limit = distributed.get_worker().memory_manager.memory_limit
-    budget = memory_budget(memory or int((limit or 0) * MEMORY_SHARE))
+    budget = memory_budget(memory or int((limit or 0) * _MEMORY_SHARE))
     check_memory([task], budget, "a worker has")
     with _gate.admit(task.memory, budget):
         return run_task(task)

@@ -17,7 +17,7 @@ AHEAD_BYTES = 64 * MIB
 _CASES_AHEAD = 16
 
 
-def small_files(sources: Sequence[Source]) -> list[Stamp]:
+def _small_files(sources: Sequence[Source]) -> list[Stamp]:
     """Return a case's small files at URLs, if it needs most of their bytes."""
     stamps = dict.fromkeys(stamp for source in sources for stamp in source.origin.stamps)
     files = [s for s in stamps if is_url(s.path) and s.identity and ".zip/" not in s.path.lower()]
@@ -29,7 +29,7 @@ def small_files(sources: Sequence[Source]) -> list[Stamp]:
 @contextlib.contextmanager
 def fetching(cases: Mapping[int, Sequence[Source]]) -> Iterator[Callable[[int], None]]:
     """Yield a function to call before each of these slots is read, in their order."""
-    waiting = collections.deque((slot, small_files(sources)) for slot, sources in cases.items())
+    waiting = collections.deque((slot, _small_files(sources)) for slot, sources in cases.items())
     if not any(stamps for _, stamps in waiting):
         yield lambda slot: None
         return

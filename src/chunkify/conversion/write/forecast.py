@@ -30,14 +30,20 @@ def source_size(plans: Sequence[UnitPlan]) -> int:
 
 
 def expected_size(schema: Schema, plans: Sequence[UnitPlan], thorough: bool) -> int:
-    """Estimate the store's size by compressing a few slabs. Only `thorough` reads into streams."""
+    """Estimate the store's size by compressing a few slabs.
+
+    A file that can only be read in order is sampled at its start, unless `thorough`.
+    """
     cases = [(plan, case) for plan in plans for case in plan.cases if case.fields]
-    count = 0 if not cases else 9 if thorough else 3
+    trials = 9 if thorough else 3
+    count = trials if cases else 0
     raw = stored = 0
     for n in range(count):
         plan, case = cases[(2 * n + 1) * len(cases) // (2 * count)]
-        lead, layout = leading(case.sources), plan.unit.layout
-        voxels, shape = _TRIAL_BYTES // voxel_bytes(case.sources), case.grid.shape
+        lead = leading(case.sources)
+        layout = plan.unit.layout
+        voxels = _TRIAL_BYTES // voxel_bytes(case.sources)
+        shape = case.grid.shape
         size = (
             layout.shard
             if schema.codec == JPEG
@@ -66,7 +72,8 @@ def expected_size(schema: Schema, plans: Sequence[UnitPlan], thorough: bool) -> 
         except SourceError:
             continue  # The conversion reports it, or skips the case.
         for array in unit_arrays(schema, trial):
-            file, slab = io.BytesIO(), slabs[array.field.name]
+            file = io.BytesIO()
+            slab = slabs[array.field.name]
             writer = ShardWriter(file, array, 0, schema.chunk_codec)
             if array.jpeg and slab.jpeg:
                 writer.add_bytes(0, slab.jpeg.data)
@@ -83,7 +90,8 @@ def check_size(
 ) -> None:
     """Stop if the store cannot fit, and warn if it will dwarf its sources."""
     free = storage.free_space() if isinstance(storage, LocalStorage) else math.inf
-    raw, sources = raw_size(plans), source_size(plans)
+    raw = raw_size(plans)
+    sources = source_size(plans)
     if raw < free / 2 and (raw < _MUCH_LARGER * sources or raw < MIB):
         return
     expected = expected_size(schema, plans, thorough=raw > free)
@@ -108,9 +116,8 @@ def check_size(
 
 
 def _smaller_codec(plans: Sequence[UnitPlan]) -> str:
-    are_photographs = any(
-        s.origin.is_lossy for c in plans[0].cases if not c.date for s in c.sources[:1]
-    )
+    cases = (case for case in plans[0].cases if not case.date)
+    are_photographs = any(source.origin.is_lossy for case in cases for source in case.sources[:1])
     return "--codec jpeg (which keeps the JPEGs' own bytes)" if are_photographs else "--codec small"
 
 

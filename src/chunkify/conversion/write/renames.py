@@ -39,12 +39,16 @@ def renamed_cases(
 
 
 def _summary(record: CaseRecord) -> str:
+    """Return a digest that equal images share, to find candidates without reading voxels."""
     totals = next(iter(record.totals.values())).tolist()
     return digest(record.grid.shape, record.grid.affine.round(3).tolist(), totals)
 
 
 def _may_have_vanished(record: CaseRecord) -> bool:
-    """Whether its first field's files are gone, or hidden. A blank case is like any other."""
+    """Whether the files of a case's first field are gone, or may be since its paths are hidden.
+
+    A blank case with hidden paths does not count, as it would match any other blank one.
+    """
     totals = next(iter(record.totals.values()))
     is_image = totals.dtype.kind == "f"
     is_blank = (totals[:, MINIMUM] >= totals[:, MAXIMUM]).all() if is_image else len(totals) < 2

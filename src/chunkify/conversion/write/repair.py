@@ -21,13 +21,14 @@ def repair(
     workers: int,
     console: Console,
 ) -> None:
-    """Rewrite the damaged files of `records`, the cases that stay. `cases` have their sources."""
+    """Rewrite the damaged files of `records`, from the sources of the planned `cases`."""
     groups = records_by_unit(records)
     with thread_pool(workers, "check") as pool:
         reports = dict(
             zip(groups, pool.map(lambda r: check_unit(index, r), groups.values()), strict=True)
         )
-    tasks, problems = [], []
+    tasks = []
+    problems = []
     for unit, damages in reports.items():
         shards = [damage for damage in damages if damage.shard is not None]
         needed = {name for damage in shards for name in damage.cases}
@@ -40,7 +41,7 @@ def repair(
             pairs = frozenset((damage.array or "", damage.shard or 0) for damage in shards)
             members = {r.slot: cases[r.name].sources for r in groups[unit] if r.name in needed}
             numbers = sorted({shard for _, shard in pairs})
-            by_layer: dict[int, list[int]] = {}  # A task that cuts its slots has only one.
+            by_layer: dict[int, list[int]] = {}  # If shards cut slots, a task gets only one slot.
             for shard in numbers:
                 by_layer.setdefault(unit.position(shard)[0] * unit.cuts_slots, []).append(shard)
             for run in map(tuple, by_layer.values()):

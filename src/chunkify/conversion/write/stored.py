@@ -1,4 +1,4 @@
-"""A stored field as a source, and whether it equals its files."""
+"""Read a stored field as a `Source`, and compare it with its source files."""
 
 from dataclasses import replace
 from typing import Any
@@ -21,7 +21,8 @@ from chunkify.store.write.slabs import slabs_in_order
 
 def stored_source(index: Index, case: int, field: int, channels: range | None = None) -> Source:
     """Return a field of a case, or of a date."""
-    index, spec = index.rows, index.schema.fields[field]
+    spec = index.schema.fields[field]
+    index = index.rows
     channels = channels or range(len(spec.channels))
     encoding = index.unit_of(case).layout.encodings[field]
     rows = index.bands(spec)[case].tolist()
@@ -58,7 +59,7 @@ def difference_from_sources(
 ) -> str | None:
     """Return how a case first differs from `plan`, by default its own files, or None.
 
-    `kept` is for the `Workspace`, if one thread compares a case's dates in order.
+    In `kept`, a reader leaves what the next dates need, if one thread compares them in order.
     """
     try:
         found = _first_difference(index, case, plan or original_case(index, case), kept)
@@ -74,12 +75,14 @@ def _first_difference(
 ) -> str | None:
     if not plan.fields:
         return None
-    layout, names = index.unit_of(case).layout, list(plan.fields)
+    layout = index.unit_of(case).layout
+    names = list(plan.fields)
     pairs = [(stored_source(index, case, index.field_number(n)), plan.fields[n]) for n in names]
     for old, new in pairs:
         if not same_grid(old.grid, new.grid) or not _same_bands(old, new):
             return f"the grid, type or bands of {new.path} are no longer those stored."
-    size, order = slab_size(layout, plan.sources), leading(plan.sources).order
+    size = slab_size(layout, plan.sources)
+    order = leading(plan.sources).order
     with Workspace(kept=kept) as workspace:
         readers = [(old.open(workspace), new.open(workspace)) for old, new in pairs]
         for box in slabs_in_order(whole(plan.grid.shape), size, order):
@@ -101,10 +104,12 @@ def _same_bands(old: Source, new: Source) -> bool:
 
 
 def differences(source: Source, stored: Slab, read: Slab) -> np.ndarray:
+    """Return where two slabs differ, in their bits or in which voxels are valid."""
     bits = f"u{source.dtype.itemsize}"
     different = stored.data.view(bits) != np.ascontiguousarray(read.data, source.dtype).view(bits)
     for channel, band in enumerate(source.bands if stored.mask is not None else ()):
-        valid, mask = valid_values(read.data[channel], band.nodata), read.full_mask()[channel]
+        valid = valid_values(read.data[channel], band.nodata)
+        mask = read.full_mask()[channel]
         different[channel] |= stored.full_mask()[channel] != (
             mask if valid is None else mask & valid
         )

@@ -56,7 +56,8 @@ class Task:
     @property
     def memory(self) -> int:
         """A generous estimate of the most that the task holds at once."""
-        layout, sources = self.unit.layout, self.sources
+        layout = self.unit.layout
+        sources = self.sources
         slab = math.prod(slab_size(layout, sources)) * voxel_bytes(sources)
         carried = sum(
             math.prod(source.block[:-1]) * layout.shard[-1] * voxel_bytes([source])
@@ -104,8 +105,8 @@ def run_task(
     ):
         try:
             for shard, arrays in todo.items():
-                last = is_whole or shard == next(reversed(todo))
-                failures |= _write_shard(cursor, shard, arrays, last, advance)
+                is_last = is_whole or shard == next(reversed(todo))
+                failures |= _write_shard(cursor, shard, arrays, is_last, advance)
         except SourceError as error:
             if not task.skip_bad:
                 raise
@@ -130,7 +131,9 @@ class _Cursor(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self._wait_for = wait_for
-        self.task, self._stop, self._slot = task, stop, -1
+        self.task = task
+        self._stop = stop
+        self._slot = -1
         self._readers: list[Read] = []
         self._kept: dict[int, Any] | None = None if task.unit.cuts_slots else {}
         self.workspace = Workspace()
@@ -152,10 +155,11 @@ class _Cursor(contextlib.ExitStack):
 
 
 def _write_shard(
-    cursor: _Cursor, shard: int, arrays: list[Array], last: bool, advance: Callable[[int], None]
+    cursor: _Cursor, shard: int, arrays: list[Array], is_last: bool, advance: Callable[[int], None]
 ) -> dict[int, str]:
     """Write one shard, and return why each slot of a stack that is left blank failed."""
-    task, failures = cursor.task, {}
+    task = cursor.task
+    failures = {}
     size = slab_size(task.unit.layout, task.sources)
     order = leading(task.sources).order if task.sources else ()
     with shard_files(task.storage, arrays, shard, task.schema.chunk_codec) as files:
@@ -164,7 +168,7 @@ def _write_shard(
                 continue
             boxes = list(slabs_in_order(task.unit.box(shard, slot), size, order))
             try:
-                files.add_case(slot, _slabs(cursor, slot, boxes, last, advance))
+                files.add_case(slot, _slabs(cursor, slot, boxes, is_last, advance))
             except SourceError as error:
                 if not (task.skip_bad and task.unit.stacked):
                     raise
@@ -173,10 +177,11 @@ def _write_shard(
 
 
 def _slabs(
-    cursor: _Cursor, slot: int, boxes: list[Box], last: bool, advance: Callable[[int], None]
+    cursor: _Cursor, slot: int, boxes: list[Box], is_last: bool, advance: Callable[[int], None]
 ) -> Iterator[tuple[Box, list[Values]]]:
-    """Yield one case's slabs in a shard. It ends only once its sources pass their checks."""
-    task, sources = cursor.task, cursor.task.members[slot]
+    """Yield one case's slabs in a shard, and then check that its sources were sound."""
+    task = cursor.task
+    sources = cursor.task.members[slot]
     with _unchanged(sources):
         for box in boxes:
             fields = zip(
@@ -188,13 +193,13 @@ def _slabs(
             ]
             yield box, values
             advance(math.prod(box_shape(box)) * voxel_bytes(task.sources))
-        if last:
+        if is_last:
             cursor.workspace.finish()
 
 
 @contextlib.contextmanager
 def _unchanged(sources: Sequence[Source]) -> Iterator[None]:
-    """Refuse what the block read if a file has changed. That also explains any failure in it."""
+    """Raise if a source file changed while the block ran, in place of any other error."""
     try:
         yield
     except Exception:

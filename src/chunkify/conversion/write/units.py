@@ -28,8 +28,11 @@ class UnitPlan:
     cases: tuple[CasePlan, ...]
 
 
-def layout_request(case: CasePlan, schema: Schema, rules: LayoutRules, slow: bool) -> LayoutRequest:
-    ndim, sources = case.grid.ndim, [case.fields.get(spec.name) for spec in schema.fields]
+def _layout_request(
+    case: CasePlan, schema: Schema, rules: LayoutRules, slow: bool
+) -> LayoutRequest:
+    ndim = case.grid.ndim
+    sources = [case.fields.get(spec.name) for spec in schema.fields]
     blocks = [(1,) * ndim, *(source.block for source in case.sources if source.block)]
     jpegs = tuple(
         JpegSize(*jpeg_bytes(source)) if source and schema.holds_jpegs(at) else None
@@ -58,7 +61,7 @@ def plan_units(
     salt: str,
 ) -> list[UnitPlan]:
     members = [
-        Member(case.header(), case.path, layout_request(case, schema, rules, slow))
+        Member(case.header(), case.path, _layout_request(case, schema, rules, slow))
         for case in cases
     ]
     by_name = {case.name: case for case in cases}
@@ -87,22 +90,26 @@ def make_tasks(
 
 def _runs(plan: UnitPlan, count: int) -> Iterator[np.ndarray]:
     """Cut a unit's shards into about `count` runs, each in its files' order."""
-    unit, shards = plan.unit, np.arange(plan.unit.shard_count)
+    unit = plan.unit
+    shards = np.arange(plan.unit.shard_count)
     if not unit.cuts_slots:
         yield from np.array_split(shards, min(len(shards), count))
         return
-    for case, own in zip(plan.cases, np.split(shards, unit.count), strict=True):
+    for case, of_case in zip(plan.cases, np.split(shards, unit.count), strict=True):
         lead = leading(case.sources)
         order = lead.order or range(len(unit.layout.shape))
         order = order if lead.sequential else order[::-1]  # Else go down each strip of tiles.
-        ordered = sorted(own, key=lambda shard: [unit.position(shard)[1][axis] for axis in order])
-        parts = 1 if lead.sequential else min(len(own), ceil_div(count, unit.count))
+        ordered = sorted(
+            of_case, key=lambda shard: [unit.position(shard)[1][axis] for axis in order]
+        )
+        parts = 1 if lead.sequential else min(len(of_case), ceil_div(count, unit.count))
         yield from np.array_split(ordered, parts)
 
 
 def share(tasks: Sequence[Task], part: int, parts: int) -> list[Task]:
     """Return one part's tasks. Every part assigns them alike: the largest to the least loaded."""
-    loads, assigned = np.zeros(parts, np.int64), []
+    loads = np.zeros(parts, np.int64)
+    assigned = []
     for task in sorted(tasks, key=lambda task: -task.nbytes):
         lightest = int(loads.argmin())
         loads[lightest] += task.nbytes
