@@ -51,12 +51,12 @@ def command(
 def echo_speeds(speeds: "Speeds") -> None:
     from chunkify.geometry.boxes import format_shape
 
-    sources, gain = f"not measured: {speeds.sources_problem}", ""
     if speeds.sources:
-        sources, gain = (
-            f"{speeds.sources:,.1f} samples/s{', not augmented' if speeds.augment else ''}",
-            f" ({speeds.store / speeds.sources:,.0f} times as many)",
-        )
+        sources = f"{speeds.sources:,.1f} samples/s{', not augmented' if speeds.augment else ''}"
+        gain = f" ({speeds.store / speeds.sources:,.0f} times as many)"
+    else:
+        sources = f"not measured: {speeds.sources_problem}"
+        gain = ""
     echo_rows(
         [
             [

@@ -9,16 +9,19 @@ import click
 
 from chunkify.errors import without_secrets
 
-F = TypeVar("F", bound=Callable[..., Any])
+_Command = TypeVar("_Command", bound=Callable[..., Any])
 
-store_argument = click.argument("store", type=click.Path(readable=False))
+PATH = click.Path(readable=False)
+"""Lets the shell complete file names. It checks nothing, since a path may be a URL."""
+
+store_argument = click.argument("store", type=PATH)
 augment_option = click.option(
     "--augment", type=click.Choice(["nnunet"]), help="Normalise, and augment with this preset."
 )
 size_option = click.option("--size", metavar="SIZE", help="The window, if not the store's patch.")
 
 
-def verbosity(command: F) -> F:
+def verbosity(command: _Command) -> _Command:
     """Add `-q` and `-v`, which work both before and after a command's name."""
 
     def quiet(ctx: click.Context, _: click.Parameter, given: bool) -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from chunkify.cli.common import is_quiet, say, verbosity
+from chunkify.cli.common import PATH, is_quiet, say, verbosity
 from chunkify.conversion.options import parsers
 from chunkify.conversion.options.declarations import OPTIONS, Option, flag
 from chunkify.conversion.options.per_field import Repeated
@@ -14,7 +14,6 @@ from chunkify.errors import counted, without_secrets
 if TYPE_CHECKING:
     from chunkify.conversion.run import Outcome
 
-_PATH = click.Path(readable=False)  # So that the shell completes file names.
 _SECTIONS = {
     "Most conversions need only these": "output patch image label like dry_run config",
     "Tables of cases, and more fields": "manifest case_column attrs target optional",
@@ -34,7 +33,7 @@ def _click_option(key: str, option: Option) -> click.Option:
     names = [option.short, flag(key)] if option.short else [flag(key)]
     if option.metavar is None:
         return click.Option(names, is_flag=True, help=option.help)
-    kind = _PATH if option.parse in (parsers.path, parsers.paths, parsers.source) else None
+    kind = PATH if option.parse in (parsers.path, parsers.paths, parsers.source) else None
     return click.Option(names, type=kind, multiple=True, metavar=option.metavar, help=option.help)
 
 
@@ -64,9 +63,9 @@ class _Grouped(click.Command):
     no_args_is_help=True,
     short_help="Make, finish or update a store.",
 )
-@click.argument("sources", nargs=-1, type=_PATH)
+@click.argument("sources", nargs=-1, type=PATH)
 @click.option(
-    "--config", type=_PATH, metavar="TOML", help="A recipe with these options as its keys."
+    "--config", type=PATH, metavar="TOML", help="A recipe with these options as its keys."
 )
 @verbosity
 def command(config: str | None, **options: Any) -> None:
@@ -118,7 +117,8 @@ def echo_summary(outcome: "Outcome") -> None:
     if (store := outcome.store) is None:
         return
     index = as_view(store).index
-    size, path = sizes(index), index.storage.url
+    size = sizes(index)
+    path = index.storage.url
     if path.startswith(os.getcwd() + os.sep):
         path = os.path.relpath(path)
     counts = [f"{outcome.converted:,} converted"]

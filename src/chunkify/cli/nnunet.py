@@ -11,7 +11,7 @@ _PYTHONS_GC_THRESHOLD = 700
 @click.command(
     "nnunet",
     short_help="Run nnUNetv2_train with chunkify's loaders.",
-    # No short option is ours, since click would find -h in -pretrained_weights.
+    # It has no short options, since click would find -h in -pretrained_weights.
     context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]},
 )
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)

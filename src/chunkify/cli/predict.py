@@ -4,25 +4,24 @@ from typing import Any
 
 import click
 
-from chunkify.cli.common import is_quiet, verbosity
+from chunkify.cli.common import PATH, is_quiet, verbosity
 
-_PATH = click.Path(readable=False)
 _PATTERN = "[NAME=]PATTERN"
 
 
 @click.command(
     "predict", short_help="Run a model on new files, and export the results.", no_args_is_help=True
 )
-@click.argument("paths", nargs=-1, required=True, type=_PATH, metavar="MODEL... [SOURCES]...")
-@click.option("--setup", required=True, type=_PATH, metavar="JSON", help="From loader.setup.save.")
+@click.argument("paths", nargs=-1, required=True, type=PATH, metavar="MODEL... [SOURCES]...")
+@click.option("--setup", required=True, type=PATH, metavar="JSON", help="From loader.setup.save.")
 @click.option(
-    "-o", "--output", required=True, type=_PATH, help="Files, with {case}; or a store, *.zarr."
+    "-o", "--output", required=True, type=PATH, help="Files, with {case}; or a store, *.zarr."
 )
 @click.option(
     "--image", multiple=True, metavar=_PATTERN, help="In place of SOURCES, as in convert."
 )
 @click.option("--mask", multiple=True, metavar=_PATTERN, help="Where the images have data.")
-@click.option("--manifest", type=_PATH, metavar="CSV", help="One row a case, as in convert.")
+@click.option("--manifest", type=PATH, metavar="CSV", help="One row a case, as in convert.")
 @click.option("--case-column", metavar="NAME", help="The column that names the cases.")
 @click.option("--accept", multiple=True, metavar="KIND", help="Lift a refusal of convert.")
 @click.option("--classes", is_flag=True, help="Write the likeliest class, and not the scores.")

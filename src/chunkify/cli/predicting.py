@@ -23,7 +23,7 @@ from chunkify.torch.model_files import load_model
 from chunkify.torch.tensors import best_device
 
 _MODEL_SUFFIXES = (".pt2", ".pt", ".pth", ".ts", ".torchscript", ".ckpt", ".pkl")
-_FINDING = ("image", "mask", "manifest", "case_column", "accept")
+_CONVERT_OPTIONS = ("image", "mask", "manifest", "case_column", "accept")
 _ARGUMENT = re.compile(
     r"\b(classes|threshold|activation|mirror|covers|size)=(?:True|'(\w+)'|(\d+\.?\d*))?"
 )
@@ -37,7 +37,7 @@ def predict_files(
     overwrite: bool,
     **options: Any,
 ) -> list[str]:
-    """Return what was written, which is nothing after a part."""
+    """Convert, predict and export. Return the paths written, which are none after a part."""
     files = [path for path in paths if path.lower().endswith(_MODEL_SUFFIXES)]
     if not files:
         raise UsageError(
@@ -48,20 +48,20 @@ def predict_files(
     share = _share(part) if part else None
     options |= {"device": best_device(device), "part": share}
     models = [load_model(path, options["device"]) for path in files]
-    options["resume"] = digest(list(map(_content, files)))
-    finding = {key: options.pop(key) or None for key in _FINDING}
+    options["resume"] = digest(list(map(_file_digest, files)))
+    convert_options = {key: options.pop(key) or None for key in _CONVERT_OPTIONS}
     work = _work_folder(output)
     sources = [path for path in paths if path not in files]
-    store = _converted(sources, finding, options["setup"], work, options["quiet"])
+    store = _converted(sources, convert_options, options["setup"], work, options["quiet"])
     if output.rstrip("/").lower().endswith(".zarr"):
         found = _predicted(models, store, output, overwrite, options)
         written = [output] if found else []
     else:
-        begun = work / f"exporting-{options['resume']}"
-        planned_files(as_view(store), output, overwrite or begun.exists())
+        export_marker = work / f"exporting-{options['resume']}"
+        planned_files(as_view(store), output, overwrite or export_marker.exists())
         found = _predicted(models, store, work / "found.zarr", True, options)
         if found:
-            begun.touch()  # After an interruption, the files that are there are ours.
+            export_marker.touch()  # A rerun may then overwrite the files that this one began.
         written = list(map(str, chunkify.export(found, output, overwrite=True) if found else ()))
     if found:
         shutil.rmtree(work, ignore_errors=True)
@@ -77,7 +77,7 @@ def _share(part: str) -> tuple[int, int]:
         raise UsageError(f"--part cannot be {shown(part)}. Give I/N, auto or auto/N.") from None
 
 
-def _content(path: str) -> str:
+def _file_digest(path: str) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -92,15 +92,19 @@ def _work_folder(output: str) -> Path:
 
 
 def _converted(
-    sources: list[str], finding: dict[str, Any], setup: chunkify.Setup, work: Path, quiet: bool
+    sources: list[str],
+    convert_options: dict[str, Any],
+    setup: chunkify.Setup,
+    work: Path,
+    quiet: bool,
 ) -> Store:
-    if len(sources) == 1 and not any(finding.values()) and _is_store(sources[0]):
+    if len(sources) == 1 and not any(convert_options.values()) and _is_store(sources[0]):
         return chunkify.open(sources[0])
     work.mkdir(parents=True, exist_ok=True)
-    path = work / f"{digest(setup._to_json(), sources, finding)[:12]}.zarr"
+    path = work / f"{digest(setup._to_json(), sources, convert_options)[:12]}.zarr"
     try:
         with filelock.FileLock(work / "lock"):  # One part converts, and the others wait for it.
-            options = {"like": setup, "prune": True, "quiet": quiet, **finding}
+            options = {"like": setup, "prune": True, "quiet": quiet, **convert_options}
             store = chunkify.convert(sources or None, path, **options)
     except ChunkifyError as error:
         text = str(error).replace(f"setup://{setup._preparation.model_digest}", "The setup")
@@ -118,6 +122,7 @@ def _is_store(path: str) -> bool:
 def _predicted(
     models: list[Any], store: Store, output: str | os.PathLike[str], overwrite: bool, options: Any
 ) -> Any:
+    """Predict, and reword any error for the command line."""
     try:
         return predict(models, store, output, overwrite=overwrite, **options)
     except UsageError as error:

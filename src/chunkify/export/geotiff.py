@@ -42,7 +42,8 @@ def write_geotiff(path: str, channels: Channels) -> None:
     import rasterio.shutil
     from rasterio._err import CPLE_BaseError
 
-    source, plain = channels(None), f"{path}.plain"
+    source = channels(None)
+    plain = f"{path}.plain"
     if source.grid.ndim != 2:
         raise UsageError(
             f"{source.path} has one axis, and a TIFF has two or three. Export it as .npy."
@@ -104,7 +105,8 @@ def _write_plain_tiff(path: str, source: Source) -> list[_Written]:
     """Write a TIFF without overviews, and return the checksums of its windows."""
     import rasterio
 
-    grid, dtype = source.grid, common_type(source.dtype)
+    grid = source.grid
+    dtype = common_type(source.dtype)
     nodata_values = {None if math.isnan(band.nodata) else band.nodata for band in source.bands}
     profile = {
         "driver": "GTiff",
@@ -120,8 +122,9 @@ def _write_plain_tiff(path: str, source: Source) -> list[_Written]:
     }
     if grid.located:
         profile |= {"crs": grid.crs, "transform": rasterio.Affine(*grid.transform)}
-    has_palette = isinstance(source.rgb, np.ndarray) and len(source.bands) == 1
-    if has_palette := has_palette and dtype.name in ("uint8", "uint16"):
+    fits_palette = len(source.bands) == 1 and dtype.name in ("uint8", "uint16")
+    has_palette = fits_palette and isinstance(source.rgb, np.ndarray)
+    if has_palette:
         profile["photometric"] = "palette"
     written = []
     with rasterio.open(path, "w", **profile) as file:
@@ -132,18 +135,17 @@ def _write_plain_tiff(path: str, source: Source) -> list[_Written]:
                 1, **{f"CLASS_{n}": _as_xml(name) for n, name in source.class_names.items()}
             )
         file.descriptions = [_as_xml(band.name or "") for band in source.bands]
-        file.scales, file.offsets = zip(
-            *((band.scale, band.offset) for band in source.bands), strict=True
-        )
+        file.scales = tuple(band.scale for band in source.bands)
+        file.offsets = tuple(band.offset for band in source.bands)
         for box, slab in slabs_to_write(source):
             window = rasterio.windows.Window.from_slices(*box)
-            data, mask = slab.data.astype(dtype, order="C"), None
+            data = slab.data.astype(dtype, order="C")
+            mask = None
             file.write(data, window=window)
             if nodata_values == {None} and file.nodata is None and np.isnan(slab.data).any():
                 file.nodata = math.nan
-            if (
-                source.masked or len(nodata_values) > 1
-            ):  # A GeoTIFF has one nodata value and one mask.
+            # A GeoTIFF has one nodata value and one mask for all its bands.
+            if source.masked or len(nodata_values) > 1:
                 valid = slab.full_mask() & (slab.data != source.nodata[:, None, None])
                 mask = valid.all(axis=0)
                 file.write_mask(mask, window=window)

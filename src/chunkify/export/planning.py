@@ -37,8 +37,9 @@ _WRITERS: dict[str, _Writer] = {
 def planned_files(
     view: View, output: str | os.PathLike[str], overwrite: bool, has_dates: bool = False
 ) -> tuple[_Writer, dict[Path, list[int]]]:
-    """Return the writer, and the cases or dates that each file gets. Or refuse the output."""
-    index, pattern = view.index, output_path(output)
+    """Return the writer, and the rows of the cases or dates that each file gets."""
+    index = view.index
+    pattern = output_path(output)
     writers = (write for suffix, write in _WRITERS.items() if pattern.lower().endswith(suffix))
     if (writer := next(writers, None)) is None:
         raise UsageError(

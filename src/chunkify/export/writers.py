@@ -16,7 +16,8 @@ Channels = Callable[[range | None], Source]
 """A source for some of a field's channels, or for all."""
 
 _SLAB_VALUES = 1 << 23
-_NIFTI_MM, _SCANNER = 2, 1
+_NIFTI_MM = 2
+_NIFTI_SCANNER_CODE = 1
 _NRRD_TYPES = {"float32": "float", "float64": "double"}
 _META_INTEGERS = {1: "CHAR", 2: "SHORT", 4: "INT", 8: "LONG_LONG"}
 _IMAGEJ_TYPES = ("uint8", "uint16", "float32")
@@ -24,7 +25,7 @@ _PLAIN_TIFF_BYTES = 2**31  # A larger stack is a BigTIFF, with room for what doe
 
 
 def slabs_to_write(source: Source) -> Iterator[tuple[Box, Slab]]:
-    """In C order, so that their bytes can follow one another."""
+    """Yield a source's slabs in C order, so that their bytes can be written one after another."""
     shape = source.grid.shape
     size = slab_shape(shape, (1,) * len(shape), _SLAB_VALUES // len(source.bands))
     with Workspace() as workspace:
@@ -34,7 +35,7 @@ def slabs_to_write(source: Source) -> Iterator[tuple[Box, Slab]]:
 
 
 def common_type(dtype: np.dtype) -> np.dtype:
-    """For formats without bool and float16."""
+    """Return a little-endian type that all formats have: bool and float16 are widened."""
     return np.dtype({"?": "u1", "e": "<f4"}.get(dtype.char, dtype.newbyteorder("<")))
 
 
@@ -42,6 +43,11 @@ def _write_channel_after_channel(file: Any, channels: Channels, dtype: np.dtype)
     for number in range(len(channels(None).bands)):
         for _, slab in slabs_to_write(channels(range(number, number + 1))):
             file.write(slab.data.astype(dtype).tobytes())
+
+
+def _interleaved(slab: Slab, dtype: np.dtype) -> bytes:
+    """Return a slab's bytes with the channels as the fastest axis."""
+    return np.moveaxis(slab.data, 0, -1).astype(dtype).tobytes()
 
 
 def _gzip(file: Any) -> Any:
@@ -64,14 +70,18 @@ def write_npy(path: str, channels: Channels) -> None:
 
 def write_nrrd(path: str, channels: Channels) -> None:
     source = channels(None)
-    grid, dtype, vector = source.grid, common_type(source.dtype), len(source.bands) > 1
+    grid = source.grid
+    dtype = common_type(source.dtype)
+    is_vector = len(source.bands) > 1
     unit = source.origin.frame.get("nrrd_unit")
     columns = (grid.affine[:-1].T / (millimetres(unit) or 1)).tolist()
     vectors = [f"({','.join(map(repr, column))})" for column in columns]
-    sizes, directions = list(map(str, grid.shape[::-1])), vectors[-2::-1]
+    sizes = list(map(str, grid.shape[::-1]))
+    directions = vectors[-2::-1]
     kinds = ["domain"] * grid.ndim
-    if vector:  # The channels are the fastest axis.
-        sizes, directions = [str(len(source.bands)), *sizes], ["none", *directions]
+    if is_vector:  # The channels are the fastest axis.
+        sizes = [str(len(source.bands)), *sizes]
+        directions = ["none", *directions]
         kinds = ["vector", *kinds]
     header = {
         "type": _NRRD_TYPES.get(dtype.name, dtype.name),
@@ -96,14 +106,15 @@ def write_nrrd(path: str, channels: Channels) -> None:
         )
         with _gzip(file) as stream:
             for _, slab in slabs_to_write(source):
-                stream.write(np.moveaxis(slab.data, 0, -1).astype(dtype).tobytes())
+                stream.write(_interleaved(slab, dtype))
 
 
 def write_metaimage(path: str, channels: Channels) -> None:
     from isal import isal_zlib
 
     source = channels(None)
-    grid, dtype = source.grid, common_type(source.dtype)
+    grid = source.grid
+    dtype = common_type(source.dtype)
     spacing = np.array(grid.spacing[::-1])
     kind = _NRRD_TYPES.get(dtype.name) or "U" * (dtype.kind == "u") + _META_INTEGERS[dtype.itemsize]
 
@@ -127,9 +138,10 @@ def write_metaimage(path: str, channels: Channels) -> None:
         return "".join(f"{key} = {text}\n" for key, text in texts.items()).encode()
 
     with open(path, "wb") as file:
-        start, stream = file.write(header(0)), isal_zlib.compressobj()
+        start = file.write(header(0))
+        stream = isal_zlib.compressobj()
         for _, slab in slabs_to_write(source):
-            file.write(stream.compress(np.moveaxis(slab.data, 0, -1).astype(dtype).tobytes()))
+            file.write(stream.compress(_interleaved(slab, dtype)))
         file.write(stream.flush())
         size = file.tell() - start
         file.seek(0)
@@ -141,7 +153,8 @@ def write_stack(path: str, channels: Channels) -> None:
     import tifffile
 
     source = channels(None)
-    grid, dtype = source.grid, common_type(source.dtype)
+    grid = source.grid
+    dtype = common_type(source.dtype)
     is_large = source.nbytes > _PLAIN_TIFF_BYTES
     is_imagej = dtype.name in _IMAGEJ_TYPES and not is_large
     details: dict[str, Any] = {"metadata": {"axes": "ZCYX"}}
@@ -169,13 +182,12 @@ def write_nifti(path: str, channels: Channels, compress: bool = False) -> None:
     import nibabel
 
     source = channels(None)
-    grid, dtype = source.grid, common_type(source.dtype)
+    grid = source.grid
+    dtype = common_type(source.dtype)
     affine = np.eye(4)
-    affine[: grid.ndim, : grid.ndim], affine[: grid.ndim, 3] = (
-        grid.affine[:-1, -2::-1],
-        grid.affine[:-1, -1],
-    )
-    affine[:2] *= -1
+    affine[: grid.ndim, : grid.ndim] = grid.affine[:-1, -2::-1]
+    affine[: grid.ndim, 3] = grid.affine[:-1, -1]
+    affine[:2] *= -1  # From LPS to RAS.
     shape = grid.shape[::-1]
     if len(source.bands) > 1:
         shape = (*shape, *[1] * (3 - grid.ndim), len(source.bands))
@@ -193,13 +205,13 @@ def write_nifti(path: str, channels: Channels, compress: bool = False) -> None:
 
 
 def _set_forms(header: Any, affine: np.ndarray, source: Source) -> None:
-    """With the source's own codes and units, so that each tool puts the two in one place."""
+    """Set the qform and the sform with the source's codes and units, so that the two overlay."""
     frame = source.origin.frame
     units = frame.get("xyzt_units", _NIFTI_MM)
     affine[:3] /= UNIT_MM.get(units % 8, 1.0)
     qform = np.array(frame.get("qform_from_sform", np.eye(4))) @ affine
     codes = [frame.get(name, 0) for name in ("qform_code", "sform_code")]
-    qform_code, sform_code = codes if any(codes) else (_SCANNER, _SCANNER)
+    qform_code, sform_code = codes if any(codes) else (_NIFTI_SCANNER_CODE, _NIFTI_SCANNER_CODE)
     header.set_qform(qform, qform_code)
     header.set_sform(affine, sform_code)
     if not source.grid.located and np.allclose(affine, header.get_base_affine()):

@@ -25,6 +25,7 @@ from chunkify.spec.dates import Times
 from chunkify.store.store import Store, as_view
 
 _DATES = 8
+_SOURCE_WINDOWS = 4096  # The sources are timed on this many windows, in a cycle.
 
 
 @dataclass(frozen=True)
@@ -49,35 +50,40 @@ def bench(
     seconds: float,
     augment: str | None = None,
 ) -> Speeds:
-    """Random windows, normalised, for about `seconds` from each."""
-    index, threads = as_view(store).index, threads or cores_for_loading()
+    """Time random windows from a store and then from its sources, for about `seconds` each."""
+    index = as_view(store).index
+    threads = threads or cores_for_loading()
     windows = RandomWindows(1 << 40, size=size)
     normalize = "zscore" if index.schema.images else None
     times = Times(min(_DATES, np.diff(index.first_dates).min())) if index.schema.has_dates else None
     pipeline = SamplePipeline(
         store, windows, SampleOptions(normalize, augment=augment, times=times), None
     )
-    bound, batcher = pipeline.bound, pipeline.batcher(Arrays())
+    bound = pipeline.bound
+    batcher = pipeline.batcher(Arrays())
     batch_size = batch_size or int(np.clip(16 * MIB // batcher.sample_bytes, 2, 256))
-    numbers, wanted = np.arange(4096), 0
+    numbers = np.arange(_SOURCE_WINDOWS)
+    wanted_bytes = 0
     picks = pipeline.with_dates(bound.take(numbers, 0, 0), numbers, 0, 0)
     for job in pipeline.jobs(batcher, np.arange(32), 0, 0, 1):
         batcher.fill(job, slice(0, 1))
         [case] = job.windows.cases.tolist()
         fields = [store[index.names[case]][name] for name in store.fields]
-        voxel = sum(
+        voxel_bytes = sum(
             pipeline.spec.outputs[field.name].layers * field.dtype.itemsize for field in fields
         )
-        wanted += voxel * int(np.minimum(bound.size, index.shapes[case]).prod())
+        wanted_bytes += voxel_bytes * int(np.minimum(bound.size, index.shapes[case]).prod())
     batcher.reader.close()
 
-    def reread(row: int) -> int:
-        case, start = int(picks.cases[row % 4096]), picks.starts[row % 4096].tolist()
-        dates = [] if picks.dates is None else picks.dates[row % 4096].tolist()
+    def reread(number: int) -> int:
+        row = number % _SOURCE_WINDOWS
+        case = int(picks.cases[row])
+        start = picks.starts[row].tolist()
+        dates = [] if picks.dates is None else picks.dates[row].tolist()
         box = box_at(start, bound.size)
         box = intersect(box, whole(index.shapes[case])) or box
         with Workspace() as workspace:
-            for plan in (original_case(index, number) for number in (case, *dates)):
+            for plan in (original_case(index, at) for at in (case, *dates)):
                 for source in plan.sources:
                     source.open(workspace)(box).data.astype(np.float32)
         return 1
@@ -92,7 +98,8 @@ def bench(
         times=times,
     )
     from_store = _rate((len(batch["case"]) for batch in loader), seconds)
-    from_sources, problem = None, ""
+    from_sources = None
+    problem = ""
     try:
         with ThreadPoolExecutor(threads) as pool:
             rounds = (
@@ -101,7 +108,7 @@ def bench(
             from_sources = _rate(rounds, seconds)
     except SourceError as error:
         problem = str(error)
-    ratio = batcher.reader.bytes_decoded / wanted
+    ratio = batcher.reader.bytes_decoded / wanted_bytes
     return Speeds(
         bound.size,
         batch_size,
@@ -117,7 +124,8 @@ def bench(
 
 def _rate(counts: Iterator[int], seconds: float) -> float:
     next(counts)  # Imports and compiling are not part of the rate.
-    began, total = time.perf_counter(), 0
+    began = time.perf_counter()
+    total = 0
     while time.perf_counter() - began < seconds or not total:
         total += next(counts)
     return total / (time.perf_counter() - began)

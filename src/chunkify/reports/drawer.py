@@ -51,7 +51,8 @@ class Drawer:
     limits: tuple[float, float] | None
 
     def draw(self, scene: bool) -> Image.Image:
-        first, index = self.samples[0], self.pipeline and self.pipeline.view.index
+        first = self.samples[0]
+        index = self.pipeline and self.pipeline.view.index
         specs = {spec.name: spec for spec in index.schema.fields} if index else {}
         labels = [key for key in first if key in specs and specs[key].role.holds_classes]
         images = [key for key in first if key in specs and key not in labels]
@@ -61,7 +62,7 @@ class Drawer:
         pixels = self._channels_first(first[field])
         names = specs[field].channels if field in specs else ()
         names = names if len(names) == len(pixels) else tuple(map(str, range(len(pixels))))
-        picked = _channels(names, self.channels, pixels.ndim - 1)
+        picked = _channels_to_show(names, self.channels, pixels.ndim - 1)
         values = [self._values(sample, field, picked) for sample in self.samples]
         step = max(1, sum(valid.size for _, valid in values) // _STRETCH_VALUES) | 1
         pooled = np.hstack([data[:, valid][:, ::step] for data, valid in values]) * (field != label)
@@ -72,13 +73,14 @@ class Drawer:
         ]
         class_names = self._class_names(specs.get(label or ""), windows)
         palette = {number: colour(at) for at, number in enumerate(class_names)}
-        cards, seen = [], set()
+        cards = []
+        seen = set()
         for at, (window, detail) in enumerate(windows):
-            name = str(self.samples[at].get("case", ""))
+            sample = self.samples[at]
+            name = str(sample.get("case", ""))
             title = f"{at + 1}: {name}" if scene else name
-            title += (
-                f" {format_time(self.samples[at]['date'])}" if "date" in self.samples[at] else ""
-            )
+            if "date" in sample:
+                title += f" {format_time(sample['date'])}"
             image, classes = card(window, self._grid(name, window), palette, title, detail)
             cards.append(image)
             seen |= classes
@@ -177,7 +179,8 @@ class Drawer:
         return {n: f"{n} {', '.join(names.get(n, ()))}".strip() for n in drawn}
 
     def _grid(self, case: str, window: Picture) -> Grid:
-        index, size = self.pipeline and self.pipeline.view.index, window.colours.shape[:-1]
+        index = self.pipeline and self.pipeline.view.index
+        size = window.colours.shape[:-1]
         is_known = index and index.ndim == len(size) and case in index.numbers
         return index.grid(index.numbers[case]) if index and is_known else Grid.plain(size)
 
@@ -190,7 +193,7 @@ class Drawer:
         return legend
 
 
-def _channels(names: Sequence[str], wanted: Sequence[str] | None, ndim: int) -> list[int]:
+def _channels_to_show(names: Sequence[str], wanted: Sequence[str] | None, ndim: int) -> list[int]:
     if not wanted:
         first = names[: 3 if ndim == 2 and len(names) >= 3 else 1]
         wanted = _TRUE_COLOUR if set(_TRUE_COLOUR) <= set(names) else first

@@ -31,7 +31,8 @@ def summary(index: Index) -> dict[str, Any]:
     """Summarise a store as plain values for JSON. Statistics have scale and offset applied."""
     grids = [index.grid(case) for case in range(len(index))]
     spacings = np.array([grid.spacing for grid in grids if grid.has_spacing])
-    shapes, patch = index.shapes, index.schema.patch
+    shapes = index.shapes
+    patch = index.schema.patch
     hints = list(zero_borders(index))
     small = np.flatnonzero((shapes < [edge or 0 for edge in patch]).any(axis=1))
     if len(small):
@@ -98,7 +99,7 @@ def summary(index: Index) -> dict[str, Any]:
 
 
 def _usual_layout(index: Index, field: FieldSpec) -> Layout:
-    """Return that of the largest unit which holds a field."""
+    """Return the layout of the largest unit that holds a field."""
     numbers = index.units_with(field)
     units = index.units[numbers]
     return index.unit(int(numbers[(units["extent"].prod(axis=1) * units["cases"]).argmax()])).layout
@@ -108,9 +109,8 @@ def _raw_bytes(index: Index, field: int) -> int:
     spec = index.schema.fields[field]
     rows = index.rows_with(spec)
     codes = index.encodings["type_code"][index.rows.places["unit"][rows], field]
-    return int(index.rows.shapes[rows].prod(axis=1) @ np.take(ITEMSIZES, codes)) * len(
-        spec.channels
-    )
+    voxels = index.rows.shapes[rows].prod(axis=1)
+    return int(voxels @ np.take(ITEMSIZES, codes)) * len(spec.channels)
 
 
 def _dates(index: Index) -> dict[str, Any]:
@@ -150,8 +150,10 @@ def _cases(index: Index, cases: np.ndarray) -> str:
 
 
 def _channels(index: Index, spec: FieldSpec, hints: list[str]) -> dict[str, Any]:
+    """Return the statistics of each channel, and add to `hints`."""
     moments = physical(index.moments(spec), index.bands(spec))
-    stats, voxels = summarize(merge_moments(moments)), index.voxels(spec).sum()
+    stats = summarize(merge_moments(moments))
+    voxels = index.voxels(spec).sum()
     empty = moments[..., NONZERO] + moments[..., ZEROS] == 0
     for what, found in (
         ("all nodata", empty),
@@ -181,6 +183,7 @@ def _channels(index: Index, spec: FieldSpec, hints: list[str]) -> dict[str, Any]
 
 
 def _classes(index: Index, spec: FieldSpec, hints: list[str]) -> dict[str, Any]:
+    """Return the counts of each class, and add to `hints`."""
     table = index.class_counts(spec)
     empty = np.setdiff1d(np.arange(len(index)), table["case"][table["number"] != 0])
     if len(empty):
@@ -189,7 +192,8 @@ def _classes(index: Index, spec: FieldSpec, hints: list[str]) -> dict[str, Any]:
     rows = np.searchsorted(list(names), table["number"])
     voxels = np.zeros(len(names), np.int64)
     np.add.at(voxels, rows, table["voxels"])
-    cases, total = np.bincount(rows, minlength=len(names)).tolist(), max(int(voxels.sum()), 1)
+    cases = np.bincount(rows, minlength=len(names)).tolist()
+    total = max(int(voxels.sum()), 1)
     classes: list[dict[str, Any]] = [
         {"number": number, "name": name, "voxels": count, "share": count / total, "cases": found}
         for (number, name), count, found in zip(names.items(), voxels.tolist(), cases, strict=True)

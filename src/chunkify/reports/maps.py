@@ -46,14 +46,14 @@ def zero_borders(index: Index) -> Iterator[str]:
         if not value_channels or spec.palette:
             continue
         zeros = moments[..., ZEROS].min(axis=1) / index.shapes.prod(axis=1)
-        zeros[
-            (moments[..., NONZERO].max(axis=1) == 0) | (moments[..., MAXIMUM].max(axis=1) == 1)
-        ] = 0
+        is_blank = moments[..., NONZERO].max(axis=1) == 0
+        is_binary = moments[..., MAXIMUM].max(axis=1) == 1
+        zeros[is_blank | is_binary] = 0
         rows = index.rows_with(spec)
         for case in rows[np.argsort(-zeros[rows], kind="stable")[:_INSPECTED_CASES]].tolist():
-            if zeros[case] > 0.005 and _edge_share(index, case, spec.name, value_channels) > max(
-                0.2, min(1.2 * zeros[case], 0.99)
-            ):
+            # A border has more zeros along the edges than the case has as a whole.
+            least = max(0.2, min(1.2 * zeros[case], 0.99))
+            if zeros[case] > 0.005 and _edge_share(index, case, spec.name, value_channels) > least:
                 yield (
                     f"{spec.name} has a border of zeros in {index.describe([case])}, "
                     f"{zeros[case]:.0%} of it, which counts as data. If it is none, convert with "

@@ -24,7 +24,7 @@ from chunkify.sampling.windows import Size
 from chunkify.spec.dates import Times
 from chunkify.store.store import Store, as_store, as_view
 
-MOST_SAMPLES = 200
+_MOST_SAMPLES = 200
 _SHEET_TAG = "Software", "chunkify preview"
 _NO_CLASS = np.iinfo(np.int64).min
 
@@ -67,18 +67,19 @@ def preview(
         raise UsageError(f"The sheet is a PNG file, so {output} must end in .png.")
     if isinstance(loader, Store | str | os.PathLike):
         loader = windows_to_show(as_store(loader), count, field=field, label=label)
-    if not isinstance(count, int) or not 1 <= count <= MOST_SAMPLES:
-        raise UsageError(f"count cannot be {shown(count)}. Give 1 to {MOST_SAMPLES}.")
+    if not isinstance(count, int) or not 1 <= count <= _MOST_SAMPLES:
+        raise UsageError(f"count cannot be {shown(count)}. Give 1 to {_MOST_SAMPLES}.")
     is_loader = isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
     samples = list(itertools.islice(samples_of(loader), count)) if is_loader else []
     if not samples:
         raise UsageError(f"{shown(loader)} gives no samples. Give preview a loader that does.")
     given = channels.split(",") if isinstance(channels, str) else np.array(channels, ndmin=1)
     wanted = None if channels is None else list(map(str, given))
-    samples = by_date(samples, pipeline_of(loader))
-    page = Drawer(pipeline_of(loader), samples, field, label, wanted, _limits(window)).draw(scene)
+    pipeline = pipeline_of(loader)
+    samples = by_date(samples, pipeline)
+    page = Drawer(pipeline, samples, field, label, wanted, _limits(window)).draw(scene)
     if path:
-        _save(page, path, pipeline_of(loader))
+        _save(page, path, pipeline)
     return page
 
 
@@ -117,13 +118,14 @@ def windows_to_show(
     index = view.index
     field = field or index.schema.fields[0].name
     label = label or next((spec.name for spec in index.schema.labels), None)
-    background, share = None, 0.0
+    background = None
+    share = 0.0
     if label:
         spec = index.schema.fields[index.field_number(label)]
-        background, counts = background_class(index, spec), index.class_counts(spec)
-        share = (
-            0.75 if (view.contains[counts["case"]] & (counts["number"] != background)).any() else 0
-        )
+        background = background_class(index, spec)
+        counts = index.class_counts(spec)
+        has_foreground = (view.contains[counts["case"]] & (counts["number"] != background)).any()
+        share = 0.75 if has_foreground else 0
     windows = RandomWindows(
         count, size=size, foreground=share, label=label, background=background, seed=seed
     )

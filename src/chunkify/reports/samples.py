@@ -32,10 +32,11 @@ def samples_of(loader: Any) -> Iterator[dict[str, Any]]:
 
 
 def by_date(samples: list[dict[str, Any]], pipeline: SamplePipeline | None) -> list[dict[str, Any]]:
-    """Replace each sample that has dates by its first, middle and last. `date` has each's time."""
+    """Replace each sample that has dates by its first, middle and last, each with a `date`."""
     if pipeline is None or pipeline.options.times is None:
         return samples
-    axis, ndim = int(not pipeline.spec.channels_last), pipeline.view.index.ndim + 2
+    axis = int(not pipeline.spec.channels_last)
+    ndim = pipeline.view.index.ndim + 2
     single = []
     for sample in samples:
         dated = [key for key in pipeline.spec.outputs if np.ndim(sample.get(key, 0)) == ndim]

@@ -63,7 +63,8 @@ def _read_subsampled(
     reader: Reader, outputs: Sequence[Output], case: int, date: int, shape: tuple[int, ...]
 ) -> list[np.ndarray]:
     """Read every n-th row and column of a case, so that it fits in `SCENE_EDGE` pixels."""
-    step, rows = ceil_div(max(shape), SCENE_EDGE), []
+    step = ceil_div(max(shape), SCENE_EDGE)
+    rows = []
     for row in range(min(step // 2, shape[0] - 1), shape[0], step):
         lines = [np.empty((1, out.channels, 1, shape[1]), out.dtype) for out in outputs]
         reader.read([case], [(row, 0)], lines, np.array([[date]]))

@@ -11,9 +11,14 @@ from PIL import Image, ImageDraw, ImageFont
 from chunkify.geometry.grids import Grid
 
 Colour = tuple[int, ...]
-_PANEL, _GAP, _LINE = 232, 8, 17
+_PANEL = 232
+_GAP = 8
+_LINE = 17
 SCENE_EDGE = 960
-PAPER, _INK, _DIM, INVALID = (22, 24, 28), (235, 235, 235), (150, 156, 166), (70, 30, 90)
+PAPER = 22, 24, 28
+_INK = 235, 235, 235
+_DIM = 150, 156, 166
+INVALID = 70, 30, 90
 _COLOURS = [
     (255, 70, 70),
     (60, 220, 90),
@@ -104,8 +109,10 @@ class Stretch:
 
 
 def _flat_panels(window: Picture, grid: Grid) -> list[_Panel]:
-    extra, spacing = (None,) * (2 - grid.ndim), (1.0, *grid.spacing)[-2:]
-    colours, points = window.colours[extra], np.pad(window.points, ((0, 0), (3 - grid.ndim, 0)))
+    extra = (None,) * (2 - grid.ndim)
+    spacing = (1.0, *grid.spacing)[-2:]
+    colours = window.colours[extra]
+    points = np.pad(window.points, ((0, 0), (3 - grid.ndim, 0)))
     if not grid.has_spacing:  # Square pixels, as the model sees them; but rows are made legible.
         spacing = max(1.0, colours.shape[1] / colours.shape[0] / 2), 1.0
     plain = Picture(colours, None, points)
@@ -123,13 +130,15 @@ def _slice_panels(window: Picture, grid: Grid, drawn: Sequence[int]) -> list[_Pa
     if window.classes is not None and np.isin(window.classes, drawn).any():
         marked = np.argwhere(np.isin(window.classes, drawn))
     centre = marked[np.abs(marked - shape // 2).sum(axis=1).argmin()] if len(marked) else shape // 2
-    letters, panels = grid.orientation[::-1], []
+    letters = grid.orientation[::-1]
+    panels = []
     for axis in range(3):
         rest = [other for other in range(3) if other != axis]
         # As radiologists look at it: head and front up, the patient's left on the right.
         rest.sort(key=lambda other: "SIAPLR".index(letters[other]) if letters else other)
         steps = [-1 if letters and letters[other] in "SAR" else 1 for other in rest]
-        order, cut = [axis, *rest], (centre[axis], *(slice(None, None, step) for step in steps))
+        order = [axis, *rest]
+        cut = centre[axis], *(slice(None, None, step) for step in steps)
         origin = centre[axis], *np.where(np.less(steps, 0), shape[rest] - 1, 0)
         picture = Picture(
             window.colours.transpose(*order, 3)[cut],
@@ -143,7 +152,8 @@ def _slice_panels(window: Picture, grid: Grid, drawn: Sequence[int]) -> list[_Pa
 
 def _draw_panel(panel: _Panel, palette: dict[int, Colour], edge: int = _PANEL) -> Image.Image:
     """Draw a panel at its true aspect ratio, as large as fits. Only a sliver is widened."""
-    view, shape = panel.picture, np.array(panel.picture.colours.shape[:2])
+    view = panel.picture
+    shape = np.array(panel.picture.colours.shape[:2])
     lengths = shape * panel.spacing
     pixels = np.maximum(np.rint(lengths / lengths.max() * edge), edge // 10).astype(int)
     nearest = np.ix_(
@@ -166,7 +176,8 @@ def _draw_panel(panel: _Panel, palette: dict[int, Colour], edge: int = _PANEL) -
     draw = ImageDraw.Draw(image)
     places = (view.points[:, 1:] + 0.5) * pixels / shape - 0.5
     for number in np.flatnonzero((np.abs(places) < 2 * edge).all(axis=1)).tolist():
-        (y, x), tint = places[number], colour(number)
+        y, x = places[number]
+        tint = colour(number)
         fill, outline = (tint, (0, 0, 0)) if abs(view.points[number, 0]) < _NEAR else (None, tint)
         draw.ellipse((x - 3, y - 3, x + 3, y + 3), fill, outline)
     return image
@@ -179,9 +190,11 @@ def card(
     is_flat = grid.ndim < 3
     panels = _flat_panels(window, grid) if is_flat else _slice_panels(window, grid, list(palette))
     image = Image.new("RGB", (len(panels) * (_PANEL + 2), _PANEL + 2 * _LINE + 4), PAPER)
-    draw, font = ImageDraw.Draw(image), ImageFont.load_default(13)
+    draw = ImageDraw.Draw(image)
+    font = ImageFont.load_default(13)
     for at, panel in enumerate(panels):
-        tile, left = _draw_panel(panel, palette), at * (_PANEL + 2)
+        tile = _draw_panel(panel, palette)
+        left = at * (_PANEL + 2)
         draw.rectangle((left, 0, left + _PANEL - 1, _PANEL - 1), (0, 0, 0))
         image.paste(tile, (left + (_PANEL - tile.width) // 2, (_PANEL - tile.height) // 2))
         draw.text((left + 4, 2), panel.title, _INK, font, stroke_width=2, stroke_fill=(0, 0, 0))
@@ -195,7 +208,8 @@ def with_scenes(
     page: Image.Image, scenes: Sequence[Scene], palette: dict[int, Colour]
 ) -> Image.Image:
     """Return the page with each whole case below it, and the outlines of its windows."""
-    columns, font = min(2, len(scenes)), ImageFont.load_default(14)
+    columns = min(2, len(scenes))
+    font = ImageFont.load_default(14)
     edge = min(page.width // columns - 2 * _GAP, SCENE_EDGE)
     images = [_draw_panel(_Panel(scene.picture, scene.spacing), palette, edge) for scene in scenes]
     height = max(image.height for image in images) + _LINE + 2 * _GAP
@@ -216,9 +230,13 @@ def with_scenes(
 
 
 def sheet(cards: list[Image.Image], title: str, legend: list[tuple[Colour, str]]) -> Image.Image:
-    font, (width, height) = ImageFont.load_default(14), cards[0].size
+    font = ImageFont.load_default(14)
+    width, height = cards[0].size
     columns = max(1, 1500 // (width + 2 * _GAP))
-    total, places, x, y = columns * (width + 2 * _GAP), [], _GAP, _GAP + _LINE + 6
+    total = columns * (width + 2 * _GAP)
+    places = []
+    x = _GAP
+    y = _GAP + _LINE + 6
     for _, text in legend:
         length = int(font.getlength(text)) + 34
         x, y = (x, y) if x + length < total else (_GAP, y + _LINE + 2)
@@ -239,8 +257,7 @@ def sheet(cards: list[Image.Image], title: str, legend: list[tuple[Colour, str]]
 
 
 def class_map(label: np.ndarray) -> np.ndarray:
-    return (
-        label[0]
-        if len(label) == 1
-        else np.where((label > 0).any(axis=0), label.argmax(axis=0) + 1, 0)
-    )
+    """Return a label as one map. Channels count from 1, and the highest value wins."""
+    if len(label) == 1:
+        return label[0]
+    return np.where((label > 0).any(axis=0), label.argmax(axis=0) + 1, 0)

@@ -52,16 +52,17 @@ def verify(index: Index, sources: bool, console: Console, recipe: str | None = N
     if sources:
         damaged = {name for damage in damages if damage.shard is not None for name in damage.cases}
         cases = [case for case, name in enumerate(index.names) if name not in damaged]
-        if unfiled := {case for case in cases if _is_from_memory(index, case)}:
-            what = index.describe(sorted(unfiled))
+        if from_memory := {case for case in cases if _is_from_memory(index, case)}:
+            what = index.describe(sorted(from_memory))
             console.warnings([f"No file can be compared with {what}, from arrays in memory."])
-            cases = [case for case in cases if case not in unfiled]
+            cases = [case for case in cases if case not in from_memory]
         with (
             thread_pool(usable_cores(), "verify") as pool,
             console.progress("Comparing with sources", len(cases), "cases") as advance,
         ):
             for problem in pool.map(difference, cases):
-                problems += [problem] if problem else []
+                if problem:
+                    problems.append(problem)
                 advance(1)
     return problems
 
