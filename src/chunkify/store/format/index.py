@@ -427,6 +427,10 @@ class _Rows(Index):
         self.rows = self
         self.readers = {}
         self.plain_parameters = functools.cache(self._plain_parameters)
+        self._cases = cases
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._cases, "rows")
 
     @cached_property
     def names(self) -> list[str]:
