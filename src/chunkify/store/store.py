@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -138,7 +138,8 @@ class Store(Mapping[str, Case]):
         """
         cases = self._view.cases
         if names is not None:
-            names = dict.fromkeys([names] if isinstance(names, str) else names)
+            is_single = isinstance(names, str) or not np.iterable(names)
+            names = dict.fromkeys(cast(Iterable[str], [names] if is_single else names))
             cases = np.array([self._view.number_of(name) for name in names], np.int64)
         for key, wanted in attrs.items():
             several = isinstance(wanted, Iterable) and not isinstance(wanted, str)
