@@ -10,11 +10,11 @@ from numbers import Integral
 
 from chunkify.spelling import spelt
 
-_USER = re.compile(
+_URL_CREDENTIALS = re.compile(
     r"(?<=://)[^/\s:@]*:[^/\s]*@"  # With a password.
     r"|(?:(?<=http://)|(?<=https://))(?!query-)[^/\s]+@"  # On the web, a token may stand alone.
 )
-_QUERY = re.compile(r"(://[^\n?]+(?=\?[^\s=]+=)|https?://[^\s?]+)\?\S*[^\s.,:'\")]")
+_URL_QUERY = re.compile(r"(://[^\n?]+(?=\?[^\s=]+=)|https?://[^\s?]+)\?\S*[^\s.,:'\")]")
 
 
 class ChunkifyError(Exception):
@@ -66,6 +66,7 @@ class ChunkifyWarning(UserWarning):
 
 
 def missing_extra(need: str, extra: str) -> MissingExtraError:
+    """Make the error for a missing package. `need` says what needs it, and `extra` has it."""
     return MissingExtraError(f"{need}. In chunkify's folder, run: pip install '.[{extra}]'")
 
 
@@ -76,12 +77,12 @@ def warn(message: str) -> None:
 
 def without_secrets(text: str) -> str:
     """Remove passwords and queries from the URLs in a text, since messages end up in logs."""
-    return _QUERY.sub(r"\1", _USER.sub("", text))
+    return _URL_QUERY.sub(r"\1", _URL_CREDENTIALS.sub("", text))
 
 
 class _ShortRepr(reprlib.Repr):
     def repr_str(self, text: str, level: int) -> str:
-        return super().repr_str(without_secrets(text), level)  # Once cut, a URL is not found.
+        return super().repr_str(without_secrets(text), level)  # Before a cut can hide a URL.
 
 
 def shown(value: object) -> str:

@@ -1,4 +1,4 @@
-"""Messages are written with the command's flags. In Python they are shown with arguments."""
+"""Show the flags in a message, such as `--nodata 0`, as arguments when Python is the caller."""
 
 import contextlib
 import re
@@ -6,10 +6,12 @@ from collections.abc import Iterator
 
 _SWITCHES = ("align", "dry-run", "overwrite", "prune", "repair", "skip-bad", "slow-storage")
 _TAKE_ANY_WORD = ("accept", "categorical", "optional")
+"""Flags whose value may be any word, such as a field's name."""
 _CHOICES = (
     *("apply", "ignore", "jpeg", "small", "nonzero", "median", "finest", "channel", "channels"),
     *("mask", "first", "last", "linear", "xy", "matlab", "index", "world", "lps", "ras", "auto"),
 )
+"""After other flags, only these words are values. Any other continues the sentence."""
 _COMMAND = r"`[^`\n]*`|chunkify convert .*"
 _FLAG = r"(?<![^\s(])--(?P<flag>[a-z]+(?:-[a-z]+)*)(?![\w/]|\.\w)"
 _VALUE = r"(?: (?P<value>'[^'\n]*'|(?!--[a-z]|\()\S*[^\s.,;:)]))?"
@@ -28,7 +30,7 @@ def with_flags() -> Iterator[None]:
 
 
 def spelt(message: str) -> str:
-    """Return a message for whoever called: `--nodata 0` is `nodata=0` in Python."""
+    """Spell a message for its reader: outside a command, `--nodata 0` becomes `nodata=0`."""
     return message if _commands_running else _MENTION.sub(_as_argument, message)
 
 
@@ -38,7 +40,9 @@ def _as_argument(mention: re.Match[str]) -> str:
         return mention[0]
     name = flag.replace("-", "_")
     is_prose = following.isalpha() and following.islower() and following not in _CHOICES
-    if flag in _SWITCHES or not following or (is_prose and flag not in _TAKE_ANY_WORD):
-        return f"{name}={'True' * (flag in _SWITCHES)} {following}".rstrip()
+    if flag in _SWITCHES:
+        return f"{name}=True {following}".rstrip()
+    if not following or (is_prose and flag not in _TAKE_ANY_WORD):
+        return f"{name}= {following}".rstrip()
     is_literal = re.fullmatch(r"-?[\d.]+(e[-+]?\d+)?|N|'.*'", following)
     return f"{name}={following if is_literal else repr(following)}"

@@ -24,8 +24,7 @@ from chunkify.runtime.threads import thread_pool
 REQUESTS_AT_ONCE = 32
 _ZIP = re.compile(r"\.zip(?=[/\\]|$)", re.IGNORECASE)
 _OTHER_ARCHIVE = re.compile(r"\.(tar(\.\w{2,3})?|tgz|7z|rar)(?=[/\\]|$)", re.IGNORECASE)
-_MEMBER_START = MIB
-
+_MEMBER_START = MIB  # How much of a member is unpacked into memory when it is opened.
 
 _archives: Memo[Archive] = Memo(64)
 _copies: Memo[LocalCopy] = Memo(16)
@@ -133,16 +132,19 @@ def files_below(folder: str) -> Iterator[str]:
 
 def open_file(path: str) -> Any:
     """Open a file as a seekable binary stream."""
-    inside = _in_archive(path) if ".zip" in path.lower() else None
+    inside = _in_archive(path)
     if not inside or not inside[1]:
         return _open_direct(path)
     found = _file_entry(path)
     with _archive(inside[0]).open(inside[1]) as stream:
         start = stream.read(_MEMBER_START + 1)
-    return io.BytesIO(start) if len(start) == found.size else _Member(path, start).buffered()
+    if len(start) == found.size:
+        return io.BytesIO(start)
+    return io.BufferedReader(_Member(path, start))
 
 
 def read_start(path: str, count: int = -1) -> bytes:
+    """Read the first `count` bytes of a file, or by default all of it."""
     with open_file(path) as file:
         return bytes(file.read(count))
 
@@ -153,7 +155,7 @@ def on_disk(path: str, companions: Iterable[str] = ()) -> Iterator[str]:
     if is_plain(path):
         yield path
     else:
-        copy = _copy(path, tuple(companions))
+        copy = _local_copy(path, tuple(companions))
         yield copy.path
 
 
@@ -165,17 +167,15 @@ class _Member(remote.SizedFile):
         self._path, self._start = path, start
         self._unpacked: tuple[LocalCopy, IO[bytes]] | None = None
 
-    def buffered(self) -> io.BufferedReader:
-        return io.BufferedReader(self)
-
     def bytes_at(self, start: int, count: int) -> bytes:
         if start + count <= len(self._start):
             return self._start[start : start + count]
         if self._unpacked is None:
-            copy = _copy(self._path, ())
+            copy = _local_copy(self._path, ())
             self._unpacked = copy, open(copy.path, "rb")  # noqa: SIM115
-        self._unpacked[1].seek(start)
-        return self._unpacked[1].read(count)
+        _, file = self._unpacked  # The copy is held only so that it is not deleted.
+        file.seek(start)
+        return file.read(count)
 
     def close(self) -> None:
         if self._unpacked:
@@ -184,7 +184,7 @@ class _Member(remote.SizedFile):
         super().close()
 
 
-def _copy(path: str, companions: tuple[str, ...]) -> LocalCopy:
+def _local_copy(path: str, companions: tuple[str, ...]) -> LocalCopy:
     @needing_room()
     def make() -> LocalCopy:
         copy = LocalCopy(os.path.basename(path))
@@ -192,15 +192,18 @@ def _copy(path: str, companions: tuple[str, ...]) -> LocalCopy:
             target = os.path.normpath(os.path.join(copy.folder, name))
             if target.startswith(copy.folder + os.sep):  # A header may name any path.
                 os.makedirs(os.path.dirname(target), exist_ok=True)
-                with _stream(join(os.path.dirname(path), name)) as source, open(target, "wb") as to:
+                with (
+                    _open_for_copying(join(os.path.dirname(path), name)) as source,
+                    open(target, "wb") as to,
+                ):
                     shutil.copyfileobj(source, to, 8 * MIB)
         return copy
 
     return _copies.get((path, _file_entry(path), companions), make)
 
 
-def _stream(path: str) -> Any:
-    _file_entry(path)
+def _open_for_copying(path: str) -> Any:
+    _file_entry(path)  # It raises if the file is missing.
     inside = _in_archive(path)
     return _archive(inside[0]).open(inside[1]) if inside else _open_direct(path)
 

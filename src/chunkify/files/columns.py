@@ -11,7 +11,7 @@ import numpy as np
 from chunkify.errors import SourceError, shown, warn
 from chunkify.files.tables import MISSING, NUMBER, is_plain_number
 
-Describe = Callable[[int], str]
+_Describe = Callable[[int], str]
 """Names a row's cell for a message, such as `plots.csv, line 4: the target`."""
 
 _MEASUREMENT = re.compile(rf"[<>~\u2248\u2264\u2265$\u20ac\u00a3=\s]*{NUMBER.pattern}\s*\D*")
@@ -30,14 +30,15 @@ class Targets(NamedTuple):
 
 
 def as_targets(
-    column: Iterable[object], describe: Describe, known: Sequence[str] = (), is_attr: bool = False
+    column: Iterable[object], describe: _Describe, known: Sequence[str] = (), is_attr: bool = False
 ) -> Targets:
     """Number a column. `known` words keep their numbers, and an attr keeps all its digits."""
     cells: list[Any] = column.tolist() if isinstance(column, np.ndarray) else list(column)
     empty = [row for row, cell in enumerate(cells) if is_empty(cell)]
     cells = _without_unit(cells)
     is_text = any(isinstance(cell, str) for cell in cells)
-    if not is_text and not (known and any(isinstance(c, str) for c in _without_unit([*known]))):
+    was_text = any(isinstance(word, str) for word in _without_unit(list(known)))
+    if not is_text and not was_text:
         return Targets(_as_numbers(cells, describe, is_attr), [], empty)
     _check_is_text(cells, describe)
     vocabulary = vocabulary_of(cells, known)
@@ -47,6 +48,7 @@ def as_targets(
 
 
 def vocabulary_of(cells: Iterable[object], known: Sequence[str]) -> list[str]:
+    """Return the `known` words, followed by the column's other words in alphabetical order."""
     return [*known, *sorted({str(cell) for cell in cells if not is_empty(cell)} - set(known))]
 
 
@@ -84,7 +86,7 @@ def _has_fractions(words: Iterable[str]) -> bool:
     return any(is_plain_number(word) and re.search("[.,]", word) for word in words)
 
 
-def _measurements(words: set[str]) -> set[str]:
+def _likely_amounts(words: set[str]) -> set[str]:
     """Return the words of a text column that look more like amounts than names or codes."""
     numbers = set(filter(NUMBER.fullmatch, words))
     if numbers == words:
@@ -96,12 +98,12 @@ def _measurements(words: set[str]) -> set[str]:
     return set()
 
 
-def _check_is_text(cells: list[Any], describe: Describe) -> None:
+def _check_is_text(cells: list[Any], describe: _Describe) -> None:
     """Refuse a text column that is really measurements. Only warn of grades such as 2, 3, 3a."""
     words = {str(cell) for cell in cells if not is_empty(cell)}
     row = odd_row(cells)
     if row is None:
-        suspects = _measurements(words)
+        suspects = _likely_amounts(words)
         if suspects:
             row = next(row for row, cell in enumerate(cells) if str(cell) in suspects)
             text = f"{describe(row)} is the text {shown(cells[row])}"
@@ -125,7 +127,7 @@ def _check_is_text(cells: list[Any], describe: Describe) -> None:
     warn(f"{message} The whole column is numbered as classes. {fix}")
 
 
-def _as_numbers(cells: list[Any], describe: Describe, is_attr: bool) -> np.ndarray:
+def _as_numbers(cells: list[Any], describe: _Describe, is_attr: bool) -> np.ndarray:
     cells = [0 if cell is None else cell for cell in cells]
     whole = all(isinstance(cell, Integral | np.bool_) for cell in cells)
     limit = 2**63 - 1 if whole else float(np.finfo(np.float32).max)
@@ -164,7 +166,7 @@ def _rounding_matters(exact: np.ndarray) -> bool:
 
 
 def _loses_typed_digits(exact: np.ndarray) -> bool:
-    """Return whether float32 changes a column that was not merely computed to full precision."""
+    """Return whether float32 changes a column of typed numbers, which have at most 14 digits."""
     values = np.unique(exact[np.isfinite(exact)]).tolist()
     is_typed = all(float(f"{value:.14g}") == value for value in values)
     return is_typed and any(

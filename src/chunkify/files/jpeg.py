@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-QUALITY = 95
+from chunkify.geometry.boxes import ceil_div
+
+_QUALITY = 95
 _BASELINE_FRAME, _SCAN = 0xC0, 0xDA
-_NEIGHBOURS = 4  # A row's colours are interpolated from the rows around it.
+_EXTRA_ROWS = 4  # A row's colours are interpolated from the rows around it.
 TURNS = {
     1: (False, 1, 1),
     2: (False, 1, -1),
@@ -21,7 +23,7 @@ TURNS = {
 }
 """By EXIF's number: whether the axes are exchanged, and how the file's rows and columns run."""
 
-_HARMLESS = re.compile(
+_HARMLESS_ERRORS = re.compile(
     r"before marker 0x(?!d[0-79])|: \d extraneous|JFIF|Adobe|Invalid SOS param|subsampling"
 )
 """What libjpeg-turbo says of the oddities that cameras and editors leave. They change no pixel."""
@@ -31,7 +33,7 @@ class Part(NamedTuple):
     """How much of a picture is needed."""
 
     shrink: int = 1
-    """1, 2, 4 or 8: by how much it may be smaller."""
+    """The factor by which it may be scaled down: 1, 2, 4 or 8."""
     rows: int = 1 << 16
     """How many rows from the top, at that scale."""
 
@@ -51,40 +53,40 @@ class Jpeg(NamedTuple):
 
         space, sampling = ("GRAY", "Gray") if len(pixels) == 1 else ("RGB", "420")
         interleaved = np.ascontiguousarray(np.moveaxis(pixels, 0, -1))
-        return cls(simplejpeg.encode_jpeg(interleaved, QUALITY, space, sampling, fastdct=False))
+        return cls(simplejpeg.encode_jpeg(interleaved, _QUALITY, space, sampling, fastdct=False))
 
     def pixels(
         self, channels: int, part: Part = WHOLE, room: np.ndarray | None = None
     ) -> np.ndarray:
         """Decode to a view of `(channels, rows, columns)`, in `room` if that has enough bytes.
 
-        Damage is a ValueError or an OSError.
+        Damaged data raises ValueError or OSError.
         """
         is_exchanged, down, across = TURNS[self.turn]
         try:
             runs_down = down > 0 and not is_exchanged
-            decoded = _by_turbo(self.data, part if runs_down else Part(part.shrink), room)
+            decoded = _decode_with_turbo(self.data, part if runs_down else Part(part.shrink), room)
         except ValueError as error:
-            if not _HARMLESS.search(str(error)):
+            if not _HARMLESS_ERRORS.search(str(error)):
                 raise
-            decoded = _by_pillow(self.data, part.shrink)
+            decoded = _decode_with_pillow(self.data, part.shrink)
         view = decoded[::down, ::across].transpose((2, 1, 0) if is_exchanged else (2, 0, 1))
         return view if len(view) == channels else np.broadcast_to(view, (channels, *view.shape[1:]))
 
 
-def _by_turbo(data: bytes, part: Part, room: np.ndarray | None) -> np.ndarray:
+def _decode_with_turbo(data: bytes, part: Part, room: np.ndarray | None) -> np.ndarray:
     import simplejpeg
 
     height, width, space, _ = simplejpeg.decode_jpeg_header(data)
     space = {"Gray": "GRAY", "CMYK": "CMYK", "YCCK": "CMYK"}.get(space, "RGB")
-    rows = (part.rows + _NEIGHBOURS) * part.shrink
+    rows = (part.rows + _EXTRA_ROWS) * part.shrink
     shortened = _with_height(data, rows) if rows < height else None
-    smaller = -(-height // part.shrink), -(-width // part.shrink)
+    new_height, new_width = ceil_div(height, part.shrink), ceil_div(width, part.shrink)
     decoded: np.ndarray = simplejpeg.decode_jpeg(
         shortened or data,
         space,
-        min_width=smaller[1] if part.shrink > 1 else 0,
-        buffer=room if room is not None and len(room) >= 4 * smaller[0] * smaller[1] else None,
+        min_width=new_width if part.shrink > 1 else 0,
+        buffer=room if room is not None and len(room) >= 4 * new_height * new_width else None,
         strict=not shortened,  # It has bytes left over, which a strict decoder calls damage.
     )
     if space == "CMYK":  # Its inks are stored inverted.
@@ -102,7 +104,7 @@ def _with_height(data: bytes, rows: int) -> bytes | None:
     return b"".join([data[: at + 5], rows.to_bytes(2), memoryview(data)[at + 7 :]])
 
 
-def _by_pillow(data: bytes, shrink: int) -> np.ndarray:
+def _decode_with_pillow(data: bytes, shrink: int) -> np.ndarray:
     from PIL.JpegImagePlugin import JpegImageFile
 
     picture = JpegImageFile(io.BytesIO(data))

@@ -19,7 +19,7 @@ from chunkify.network.server import Server
 from chunkify.runtime.sizes import MIB
 
 _BLOCK = 16 << 10  # Most headers fit in one.
-_LONGEST_HOP = 256 << 10
+_LONGEST_HOP = 256 << 10  # A shorter jump forwards still counts as reading in order.
 _MOST_READ_AHEAD = 8 * MIB
 _VERSION_FIELDS = ("ETag", "etag", "Last-Modified", "mtime", "last_modified", "updated", "created")
 """The backends' names for metadata that changes when a file is written, the best first."""
@@ -58,17 +58,14 @@ def may_exist(url: str) -> bool:
     """Whether a guessed URL exists. A refusal means no: some servers refuse missing files."""
 
     def probe() -> Entry | None:
-        if is_http(url):  # Asking for a missing file's entry takes two requests.
-            _request(url, "cat_file", {"start": 0, "end": 1})
-        return _look_up(url)
-
-    def quietly() -> Entry | None:
         try:
-            return probe()
+            if is_http(url):  # Asking for a missing file's entry takes two requests.
+                _request(url, "cat_file", {"start": 0, "end": 1})
+            return _look_up(url)
         except (FileNotFoundError, SourceError):
             return None
 
-    return _entries.get(url, quietly) is not None
+    return _entries.get(url, probe) is not None
 
 
 def listing(url: str) -> dict[str, Entry]:
@@ -141,7 +138,7 @@ class _RangeFile(SizedFile):
         longest_gap = _LONGEST_HOP if count <= _BLOCK else _BLOCK
         follows = 0 <= start - (self._start + len(self._data)) < longest_gap
         length = max(count, min(2 * len(self._data), _MOST_READ_AHEAD) if follows else 0)
-        if length <= _BLOCK and not start % _BLOCK + length > _BLOCK:
+        if start % _BLOCK + length <= _BLOCK:  # It lies within one block, which is cached.
             start -= start % _BLOCK
             length = min(_BLOCK, self.size - start)
             key = self._url, self._entry, start
@@ -184,6 +181,8 @@ def _look_up(url: str) -> Entry | None:
 
 
 def _allowed_listing(folder: str) -> dict[str, Entry] | None:
+    """Return a folder's listing, or None if the server refuses it. A refusal is remembered."""
+
     def is_allowed() -> Entry | None:
         with contextlib.suppress(SourceError):
             listing(folder)
@@ -213,6 +212,7 @@ def _list(url: str) -> dict[str, Entry]:
 
 
 def _children(url: str, infos: list[dict[str, Any]]) -> Iterator[tuple[str, Entry]]:
+    """Yield a listing's entries without the folder itself, and without links to elsewhere."""
     folder_path = "/" + url.partition("://")[2].rpartition("@")[2]
     key = "/" + split(url)[1]
     for info in infos:

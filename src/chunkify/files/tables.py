@@ -16,12 +16,12 @@ from typing import NamedTuple
 from chunkify.errors import SourceError, bullets, suggestion
 from chunkify.files.text import Note, print_note, read_text
 
-Value = str | int | float | None
+_Value = str | int | float | None
 
-MAX_COLUMNS = 100_000
+_MOST_COLUMNS = 100_000
 NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
-_CODE = re.compile(r"[+-]?(0\d.*|\d{16,})")  # Identifiers, which a number would change.
+_IDENTIFIER = re.compile(r"[+-]?(0\d.*|\d{16,})")  # Identifiers, which a number would change.
 _BARE_EXPONENT = re.compile(r"\d+E\d+")  # Spreadsheets write 2.00E+05, and people 2e5.
 _IN_THOUSANDS = {
     decimal: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{group}]\d{{3}})+([{decimal}]\d+)?")
@@ -53,12 +53,12 @@ class Table:
     @functools.cached_property
     def _positions(self) -> dict[str, int]:
         """Each column's position, by its exact name and its folded name. The first one wins."""
-        folded = {_fold(name): at for at, name in reversed(list(enumerate(self.columns)))}
+        folded = {_folded_name(name): at for at, name in reversed(list(enumerate(self.columns)))}
         return folded | {name: at for at, name in enumerate(self.columns)}
 
     def find(self, column: str) -> str | None:
         """Return a column's name as the file spells it, or None if there is no such column."""
-        at = self._positions.get(column, self._positions.get(_fold(column)))
+        at = self._positions.get(column, self._positions.get(_folded_name(column)))
         return None if at is None else self.columns[at]
 
     def text(self, column: str) -> list[str]:
@@ -70,6 +70,7 @@ class Table:
         return [row[at] for row in self.rows]
 
     def some(self, rows: Sequence[int]) -> "Table":
+        """Return a table of only these rows."""
         cells, lines = [self.rows[row] for row in rows], [self.lines[row] for row in rows]
         return Table(self.path, self.columns, cells, lines)
 
@@ -87,7 +88,7 @@ class Table:
             raise SourceError(bullets(problems))
         return self._decimals(column, cells)
 
-    def values(self, column: str) -> list[Value]:
+    def values(self, column: str) -> list[_Value]:
         """Return a column as numbers if every cell is one, else as text. Empty cells are None."""
         cells = self._ungrouped(column)
         given = [cell for cell in cells if cell.lower() not in MISSING]
@@ -99,7 +100,7 @@ class Table:
 
     @functools.cached_property
     def _decimal_marks(self) -> set[str]:
-        """The marks that stand in some column of numbers where they cannot part thousands."""
+        """The marks that some column of numbers proves to be decimal marks, as 1,5 does."""
         marks = set()
         for cells in zip(*self.rows, strict=True):
             given = {_in_plain_digits(cell) for cell in cells if cell.lower() not in MISSING}
@@ -147,7 +148,7 @@ def _decimal_mark(cell: str) -> str | None:
 
 def is_plain_number(cell: str) -> bool:
     """Whether a cell is a number, and not an identifier such as 007."""
-    return bool(NUMBER.fullmatch(cell)) and not _CODE.fullmatch(cell)
+    return bool(NUMBER.fullmatch(cell)) and not _IDENTIFIER.fullmatch(cell)
 
 
 def _are_identifiers(cells: list[str]) -> bool:
@@ -168,12 +169,12 @@ def read_table(
     """
     lines = io.StringIO(read_text(path, note), newline="").readlines()
     lines = ["\n" if line.startswith("```") else line for line in lines]  # As pasted from Markdown.
-    keys = {_fold(name) for name in wanted}
+    keys = {_folded_name(name) for name in wanted}
     guesses = [_likeliest_header(lines, separator, keys) for separator in _SEPARATORS]
     guess = max(guesses, key=lambda guess: guess.rank)
-    if guess.width > MAX_COLUMNS:
+    if guess.width > _MOST_COLUMNS:
         raise SourceError(
-            f"{path} has {guess.width:,} columns, and the limit is {MAX_COLUMNS:,}. Remove those "
+            f"{path} has {guess.width:,} columns, and the limit is {_MOST_COLUMNS:,}. Remove those "
             "that are not needed."
         )
     rows = list(_rows(path, lines, guess.separator))
@@ -190,6 +191,11 @@ def read_table(
         body = [row for row in every_row if row.line in within and row.cells != header]
     if len(body) > 1 and _is_total(body[-1]):
         note(f"{path}, line {body.pop().line} is a total, and is left out.")
+    return _checked_table(path, header, body, wanted)
+
+
+def _checked_table(path: str, header: list[str], body: list[_Row], wanted: Sequence[str]) -> Table:
+    """Make a table of the named columns. Refuse missing or repeated columns, and surplus cells."""
     named = [at for at, name in enumerate(header) if name]
     columns = [header[at] for at in named]
     problems = [
@@ -207,19 +213,20 @@ def read_table(
     cells = [[row[at] for at in named] for row in padded]
     table = Table(os.fspath(path), columns, cells, [row.line for row in body])
     for name in wanted:
-        table.text(name)
+        table.text(name)  # It raises if the column is missing.
     if problems:
         raise SourceError(bullets(problems))
     return table
 
 
 def _is_total(row: _Row) -> bool:
+    """Whether a row holds only a word such as "Total", followed by numbers."""
     first, *others = list(filter(None, row.cells)) or [""]
-    is_called_so = _TOTAL.fullmatch(first.casefold().rstrip(": "))
-    return bool(is_called_so) and None not in map(_decimal_mark, others)
+    has_total_word = _TOTAL.fullmatch(first.casefold().rstrip(": "))
+    return bool(has_total_word) and None not in map(_decimal_mark, others)
 
 
-class _Header(NamedTuple):
+class _HeaderGuess(NamedTuple):
     """A guess at the header: which row it is under a separator, and how well it fits."""
 
     separator: str
@@ -238,30 +245,26 @@ class _Header(NamedTuple):
         return self.wanted_columns, self.fits, self.fits and self.is_worded, self.width, -self.row
 
 
-def _likeliest_header(lines: list[str], separator: str, keys: set[str]) -> _Header:
-    best = _Header(separator, 0, -1, 0)
+def _likeliest_header(lines: list[str], separator: str, keys: set[str]) -> _HeaderGuess:
+    best = _HeaderGuess(separator, 0, -1, 0)
     rows: list[_Row] = []
     # Under a wrong separator a wide row is one overlong cell, which is no fault of the file.
     with contextlib.suppress(SourceError):
         rows.extend(itertools.islice(_rows("", lines, separator), _HEADER_ROWS))
     for at, row in enumerate(rows):
-        found = len(keys & set(map(_fold, row.cells)))
+        found = len(keys & set(map(_folded_name, row.cells)))
         width = sum(map(bool, row.cells))
         follows_title = found == best.wanted_columns and best.width < min(2, width)
         if found > best.wanted_columns or follows_title:
             alike = sum(len(below.cells) == len(row.cells) for below in rows[at + 1 :])
             fits = width > 1 and 2 * alike > len(rows) - at - 1
-            spaced, is_worded = (
-                f"{separator} " in row.text[0],
-                not any(map(NUMBER.fullmatch, row.cells)),
-            )
-            best = _Header(separator, at, found, width, spaced, fits, is_worded)
+            spaced = f"{separator} " in row.text[0]
+            is_worded = not any(map(NUMBER.fullmatch, row.cells))
+            best = _HeaderGuess(separator, at, found, width, spaced, fits, is_worded)
     return best
 
 
-def _rows(
-    path: object, lines: list[str], separator: str, keep_empty: bool = False
-) -> Iterator[_Row]:
+def _rows(path: str, lines: list[str], separator: str, keep_empty: bool = False) -> Iterator[_Row]:
     """Parse lines into rows, skipping blank ones."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     start = 0
@@ -280,7 +283,7 @@ def _rows(
         ) from error
 
 
-def _check_quotes(path: object, row: _Row, header: _Header) -> None:
+def _check_quotes(path: str, row: _Row, header: _HeaderGuess) -> None:
     """Refuse a row in which a stray quote has swallowed the cells or the rows after it.
 
     The whole file is not read strictly, since a cell such as `"big" oak` loses nothing.
@@ -302,13 +305,13 @@ def _check_quotes(path: object, row: _Row, header: _Header) -> None:
         raise _unclosed_quote(path, row.line)
 
 
-def _unclosed_quote(path: object, line: int) -> SourceError:
+def _unclosed_quote(path: str, line: int) -> SourceError:
     return SourceError(
         f'{path}, line {line}: a quote (") opens a cell and is not closed in its row, so all that '
         "follows would be lost in that cell. Close the quote on that line, or remove it."
     )
 
 
-def _fold(name: str) -> str:
+def _folded_name(name: str) -> str:
     """Normalise a column's name, so that case, spaces, hyphens and underscores do not matter."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())

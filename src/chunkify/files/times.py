@@ -19,13 +19,14 @@ DATE = (
 )
 """A regular expression for all the spellings. It has no group."""
 _UNIX_DIGITS = {9: 1, 10: 1, 12: 1000, 13: 1000}
-"""How many ticks a second has, by the number of digits."""
+"""By a timestamp's number of digits, what to divide it by to get seconds."""
 
 
 def parse_times(texts: Collection[str]) -> dict[str, int]:
     """Return the Unix seconds of some dates, which are in UTC unless they say otherwise.
 
-    Small numbers that are not all years stay as they are. A `ValueError` has the odd text.
+    Small numbers that are not all years are counters, and keep their values. If a text cannot be
+    read, a `ValueError` is raised with that text as its argument.
     """
     dates = {text: _seconds(text) for text in texts}
     if None not in dates.values():

@@ -94,7 +94,7 @@ def address_of(name: str) -> str:
     return f"{server}/{quote(key) if is_http(name) else key}{query}"
 
 
-def public_name(url: str) -> str:
+def _public_name(url: str) -> str:
     """Strip a URL of its secrets. The part of a query that selects the file becomes a digest."""
     pairs = [pair for pair in _query(url).split("&") if pair]
     keys = [pair.partition("=")[0] for pair in pairs]
@@ -103,12 +103,12 @@ def public_name(url: str) -> str:
         for pair, key in zip(pairs, keys, strict=True)
         if not _CREDENTIAL.fullmatch(key) and not ("sig" in keys and _AZURE_SIGNED.fullmatch(key))
     ]
-    return _name(url, "&".join(selectors))
+    return _stripped(url, "&".join(selectors))
 
 
 def is_whole(name: str) -> bool:
     """Whether a name alone reaches its file, because no secret was stripped from it."""
-    return not _has_secrets(_addresses.get(name, name)) if is_url(name) else True
+    return not (is_url(name) and _has_secrets(_addresses.get(name, name)))
 
 
 def secrets_for(names: Iterable[str]) -> dict[str, str]:
@@ -117,6 +117,7 @@ def secrets_for(names: Iterable[str]) -> dict[str, str]:
 
 
 def learn(secrets: Mapping[str, str]) -> None:
+    """Record the full URLs of some names, and use their secrets for their folders too."""
     for name, address in secrets.items():
         _addresses[name] = _addresses[_fixed_folder(name)] = address
 
@@ -128,7 +129,7 @@ def forget_secrets() -> None:
 def _remember(url: str) -> str:
     """Record a URL so that `address_of` can find it, and return its name."""
     url = url.partition("#")[0] if is_http(url) else url
-    name = public_name(url)
+    name = _public_name(url)
     if f"://{_DIGEST}" in split(url)[0]:
         return name
     if not _has_secrets(url):
@@ -138,13 +139,13 @@ def _remember(url: str) -> str:
         return name
     earlier = _addresses.get(name, url)
     if earlier != url and _has_secrets(earlier):  # What looks like a secret may choose the file.
-        name = _name(url, url)
+        name = _stripped(url, url)
     learn({name: url})
     return name
 
 
 def _has_secrets(url: str) -> bool:
-    return bool(_query(url)) or split(_name(url, ""))[0] != split(url)[0]
+    return bool(_query(url)) or split(_stripped(url, ""))[0] != split(url)[0]
 
 
 def _fixed_folder(name: str) -> str:
@@ -156,7 +157,8 @@ def _query(url: str) -> str:
     return url.partition("#")[0].partition("?")[2] if is_http(url) else ""
 
 
-def _name(url: str, selector: str) -> str:
+def _stripped(url: str, selector: str) -> str:
+    """Remove a URL's password and query. A digest of `selector`, if any, becomes its user."""
     found = _URL.fullmatch(url)
     if found is None:
         return url
@@ -167,4 +169,5 @@ def _name(url: str, selector: str) -> str:
         user = _DIGEST + hashlib.sha256(selector.encode()).hexdigest()[:12]
     elif ":" in user or (is_http(url) and not user.startswith(_DIGEST)):
         user = ""
-    return f"{found['scheme']}{user and user + '@'}{found['host']}{path}".rstrip("/")
+    prefix = f"{user}@" if user else ""
+    return f"{found['scheme']}{prefix}{found['host']}{path}".rstrip("/")

@@ -101,14 +101,7 @@ def parse_extent(value: Any, option: str, ndim: int | None = None) -> Patch:
     """Parse a size such as `96`, `(32, None)` or `"32,all"`. With `ndim`, one number repeats."""
     try:
         parts = re.split(r"\s*[,x]\s*", value.strip().lower()) if isinstance(value, str) else value
-        edges = tuple(
-            None
-            if part in (None, "all")
-            else int(part)
-            if isinstance(part, str)
-            else operator.index(part)
-            for part in (parts if np.iterable(parts) else [parts])
-        )
+        edges = tuple(map(_parse_edge, parts if np.iterable(parts) else [parts]))
     except (TypeError, ValueError):
         edges = ()
     if not 1 <= len(edges) <= 3 or not all(edge is None or 0 < edge < 2**31 for edge in edges):
@@ -122,6 +115,12 @@ def parse_extent(value: Any, option: str, ndim: int | None = None) -> Patch:
             "each axis: slices of a volume are 1,256,256."
         )
     return edges * ndim if ndim and len(edges) == 1 else edges
+
+
+def _parse_edge(edge: Any) -> int | None:
+    if edge in (None, "all"):
+        return None
+    return int(edge) if isinstance(edge, str) else operator.index(edge)
 
 
 def resolve(size: Patch, shape: Sequence[int]) -> Shape:
@@ -144,6 +143,7 @@ def box_sums(sums: np.ndarray, first: np.ndarray, last: np.ndarray) -> np.ndarra
 
 
 def running_sums(counts: np.ndarray) -> np.ndarray:
+    """Return a summed-area table, in which each entry is the sum of all the counts before it."""
     sums = np.pad(counts.astype(np.int64), [(1, 0)] * counts.ndim)
     for axis in range(sums.ndim):
         sums = sums.cumsum(axis=axis)

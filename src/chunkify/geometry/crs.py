@@ -41,14 +41,15 @@ def reproject_points(points: np.ndarray, source: str, target: str) -> np.ndarray
     """Rows of `(x, y)` in another CRS; NaN for a point that has no place there."""
     import rasterio.warp
 
+    source_crs, target_crs = parse_crs(source), parse_crs(target)
+
     def project(part: np.ndarray) -> np.ndarray:
         try:
-            return np.transpose(rasterio.warp.transform(systems[0], systems[1], *part.T))
+            return np.transpose(rasterio.warp.transform(source_crs, target_crs, *part.T))
         except Exception:  # One impossible point fails them all, with a private exception.
             halves = np.array_split(part, 2)
             return np.vstack([*map(project, halves)]) if len(part) > 1 else part * np.nan
 
-    systems = parse_crs(source), parse_crs(target)
     with rasterio.Env():
         projected = project(points)
     return np.where(np.isfinite(projected), projected, np.nan)
@@ -56,7 +57,7 @@ def reproject_points(points: np.ndarray, source: str, target: str) -> np.ndarray
 
 @functools.lru_cache(maxsize=256)
 def is_in_degrees(crs: str | None) -> bool:
-    """Of WKT. It needs no rasterio."""
+    """Whether a CRS, given as WKT, is geographic and in degrees. It does not import rasterio."""
     kinds = set(re.findall(r"\b(GEOG|PROJ)CR?S\[", crs or ""))
     return kinds == {"GEOG"} and '"degree"' in str(crs).lower()
 
@@ -70,7 +71,7 @@ def nearest_longitudes(points: np.ndarray, middle: Any) -> np.ndarray:
 
 @functools.lru_cache(maxsize=256)
 def _horizontal(crs: str) -> Any:
-    """Without its heights, which do not move a pixel."""
+    """Return a CRS without its vertical part, which does not move a pixel."""
     import rasterio
     from rasterio.crs import CRS
 

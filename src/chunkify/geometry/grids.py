@@ -76,7 +76,8 @@ class Grid:
     @property
     def directions(self) -> tuple[int, ...]:
         """For each axis, the nearest world axis, counted from 1, and negative if it runs back."""
-        cosines, axes = (self.affine[:-1, :-1] / self.spacing)[:, ::-1], range(self.ndim)
+        cosines = (self.affine[:-1, :-1] / self.spacing)[:, ::-1]
+        axes = range(self.ndim)
         world = max(itertools.permutations(axes), key=lambda p: abs(cosines[p, axes]).sum())
         return tuple((w + 1) * (1 if cosines[w, i] > 0 else -1) for i, w in enumerate(world))[::-1]
 
@@ -98,9 +99,10 @@ class Grid:
 
     def outline(self, count: int = 17) -> np.ndarray:
         """World points once around the outer edge of a grid of two axes."""
-        steps, ends = np.linspace(0, 1, count), (np.zeros(count), np.ones(count))
-        rows = np.concatenate([ends[0], steps, ends[1], steps[::-1]])
-        columns = np.concatenate([steps, ends[1], steps[::-1], ends[0]])
+        steps = np.linspace(0, 1, count)
+        zeros, ones = np.zeros(count), np.ones(count)
+        rows = np.concatenate([zeros, steps, ones, steps[::-1]])
+        columns = np.concatenate([steps, ones, steps[::-1], zeros])
         return self.to_world(np.stack([rows, columns], axis=1) * self.shape - 0.5)
 
     def remap(self, shape: Sequence[int], matrix: np.ndarray) -> Grid:
@@ -135,7 +137,8 @@ class Grid:
         current = self.directions
         if current == tuple(directions):
             return self
-        matrix, shape = np.diag([*[0.0] * self.ndim, 1]), []
+        matrix = np.diag([*[0.0] * self.ndim, 1])
+        shape = []
         for axis, way in enumerate(directions):
             old = [abs(found) for found in current].index(abs(way))
             flipped = current[old] != way

@@ -16,7 +16,7 @@ from chunkify.network.ranges import RangeClient
 from chunkify.network.signing import Signer
 from chunkify.runtime.threads import POLL_SECONDS, check_stopped
 
-CONNECTIONS = 64
+_CONNECTIONS = 64
 SILENCE_SECONDS = 12.0
 """How long a server may say nothing."""
 _FIRST_RATE, _SLOWEST_RATE = 1_000_000, 15_000
@@ -24,6 +24,7 @@ _FIRST_RATE, _SLOWEST_RATE = 1_000_000, 15_000
 _LISTING_SECONDS = 3600
 """For all the pages of a bucket's listing. Each page is still held to `SILENCE_SECONDS`."""
 _MOST_MISSES = 8
+"""After this many failures without one success, the range client is no longer tried."""
 _LEGAL_IN_URL = "!$%&'()*+,/:;=?@[]|^"
 _INSTALL = "For s3:// and http:// install the s3 extra: pip install '.[s3]' in chunkify's folder."
 _S3_ADDRESS_AND_KEYS = {"anon", "endpoint_url", "key", "profile", "secret", "token"}
@@ -46,7 +47,7 @@ class Request:
     size: int = 0
     """About how many bytes it moves."""
     arguments: tuple[Any, ...] = ()
-    """What follows the path, where backends differ in its name."""
+    """Positional arguments after the path, for those that backends give different names."""
 
 
 class Connection:
@@ -61,11 +62,15 @@ class Connection:
         """If so, its folders are only prefixes of keys."""
         if is_s3(url):
             self._files.retries = 1  # It counts tries. Failures are retried in one place only.
-        self._is_http, self._has_read_directly = _is_http(url), False
+        self._is_http = _is_http(url)
         self._signer = Signer(self._files) if is_s3(url) else None
-        self._direct = RangeClient(CONNECTIONS, SILENCE_SECONDS) if _is_plain(url) else None
+        self._range_client = (
+            RangeClient(_CONNECTIONS, SILENCE_SECONDS) if _allows_direct_reads(url) else None
+        )
         self._addresses: dict[str, str] = {}
-        self._misses, self._rate = 0, _FIRST_RATE
+        self._has_read_directly = False
+        self._direct_failures = 0
+        self._rate = _FIRST_RATE
 
     def path(self, key: str) -> str:
         if not self._is_http:
@@ -118,20 +123,23 @@ class Connection:
 
         try:
             async with asyncio.timeout(seconds):
-                await asyncio.gather(*(send_waiting() for _ in requests[:CONNECTIONS]))
+                await asyncio.gather(*(send_waiting() for _ in requests[:_CONNECTIONS]))
         except TimeoutError:
             self._rate = min(self._rate, max(rate // 4, _SLOWEST_RATE))
         return answers
 
     async def _answer(self, request: Request) -> Any:
+        """Send one request. A range goes through the range client, with fsspec as the fallback."""
         is_range = request.options.keys() == {"start", "end"} and request.size
         if self._signer:
             await self._signer.listen()
-        if not (self._direct and is_range) or (self._signer and not self._signer.has_answered):
+        if not (self._range_client and is_range) or (
+            self._signer and not self._signer.has_answered
+        ):
             return await self._start(f"_{request.method}", request)
-        direct = self._direct
+        client = self._range_client  # Another request may drop it while this one waits.
         try:
-            data = await direct.read(await self._address(request.key), **request.options)
+            data = await client.read(await self._address(request.key), **request.options)
         except Exception as error:
             if self._has_read_directly and isinstance(error, OSError):
                 raise  # The network failed, as it would for fsspec.
@@ -140,9 +148,9 @@ class Connection:
             return data
         self._addresses.pop(request.key, None)  # Its signature may have expired.
         data = await self._start(f"_{request.method}", request)
-        self._misses += 1
-        if self._misses >= _MOST_MISSES and not self._has_read_directly:
-            self._direct = None  # This server needs more than the plain client knows.
+        self._direct_failures += 1
+        if self._direct_failures >= _MOST_MISSES and not self._has_read_directly:
+            self._range_client = None  # This server needs more than that client can do.
         return data
 
     async def _address(self, key: str) -> str:
@@ -171,6 +179,7 @@ def is_s3(url: str) -> bool:
 
 @functools.cache
 def _connection(process: int, url: str, *route: object) -> Connection:
+    """Connect once for each process and `route`, which are only the cache's key."""
     return Connection(url)
 
 
@@ -178,8 +187,8 @@ def _is_http(url: str) -> bool:
     return url.startswith(("http://", "https://"))
 
 
-def _is_plain(url: str) -> bool:
-    """Whether requests go straight to the server, with nothing that the user has set added."""
+def _allows_direct_reads(url: str) -> bool:
+    """Whether the range client can be used: there is no proxy, and no custom fsspec setting."""
     if not (is_s3(url) or _is_http(url)):
         return False
     return not _has_proxy(url) and not _configured(url).keys() - _S3_ADDRESS_AND_KEYS
@@ -201,7 +210,7 @@ def _settings(url: str) -> dict[str, Any]:
     """Timeouts and limits for a backend. What the user has set in fsspec's configuration wins."""
     if is_s3(url):
         botocore = {
-            "max_pool_connections": CONNECTIONS,
+            "max_pool_connections": _CONNECTIONS,
             "connect_timeout": SILENCE_SECONDS,
             "read_timeout": SILENCE_SECONDS,
             "retries": {"total_max_attempts": 1},

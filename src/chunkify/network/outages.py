@@ -40,7 +40,7 @@ class RefusedError(StoreError):
 
 
 class Outage:
-    """The failures of one caller since its last answer. Make it at the first of them."""
+    """Tracks the failures of one caller since its last answer. Create it at the first one."""
 
     def __init__(self, url: str, has_answered: bool) -> None:
         self._url, self._has_answered = url, has_answered
@@ -49,15 +49,20 @@ class Outage:
 
     def wait_or_raise(self, key: str, error: Exception) -> None:
         """Wait until the next try, or give up. `error` may hold secrets, so it is not chained."""
-        cause = describe(error)
-        if not is_transient(error):
+        cause = _describe(error)
+        if not _is_transient(error):
             refusal = RefusedError(
                 f"Cannot reach {self._url}/{key}: {cause}. Check the address and the credentials"
-                + (", and note that HTTP can only be read." if self._is_http() else ".")
+                + (
+                    ", and note that HTTP can only be read."
+                    if self._url.startswith("http")
+                    else "."
+                )
             )
             refusal.status = status_of(error)
             raise refusal
-        is_unknown = not self._has_answered and _has(error, ConnectionRefusedError, socket.gaierror)
+        is_unreachable = _is_caused_by(error, ConnectionRefusedError, socket.gaierror)
+        is_unknown = is_unreachable and not self._has_answered
         patience = _NO_SUCH_HOST_SECONDS if is_unknown else PATIENCE_SECONDS
         lasted = time.monotonic() - self._began
         if self._tried - self._began >= patience:
@@ -65,18 +70,17 @@ class Outage:
                 f"Cannot reach {self._url}/{key} after {lasted:.0f} s of trying ({cause}), so "
                 "check the address, the server and the network, and then run this again."
             )
-        if (lasted >= _QUIET_SECONDS or _has(error, TimeoutError)) and not is_unknown:
+        if (lasted >= _QUIET_SECONDS or _is_caused_by(error, TimeoutError)) and not is_unknown:
             self._warn_once(cause)
         pause(self._pause * _jitter.uniform(0.5, 1))  # Ranks should not all return at once.
-        self._pause, self._tried = min(2 * self._pause, _LONGEST_PAUSE), time.monotonic()
-
-    def _is_http(self) -> bool:
-        return self._url.startswith("http")
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        self._tried = time.monotonic()
 
     def _warn_once(self, cause: str) -> None:
         """Warn of an outage once, however many threads meet it."""
         now = time.monotonic()
-        before, _warned_at[self._url] = _warned_at.get(self._url, -math.inf), now
+        before = _warned_at.get(self._url, -math.inf)
+        _warned_at[self._url] = now
         if now - before > PATIENCE_SECONDS:
             warn(f"{self._url} is not answering ({cause}). Trying again for about a minute.")
 
@@ -105,8 +109,8 @@ def is_missing(error: BaseException) -> bool:
     return not _is_from_network(error)
 
 
-def is_transient(error: BaseException) -> bool:
-    if _has(error, TimeoutError):
+def _is_transient(error: BaseException) -> bool:
+    if _is_caused_by(error, TimeoutError):
         return True
     if (status := status_of(error)) is not None:
         return status in _TRANSIENT_STATUSES or (
@@ -115,11 +119,11 @@ def is_transient(error: BaseException) -> bool:
     lacks_credentials = any(
         _CREDENTIAL_ERRORS.search(type(cause).__name__) for cause in _causes(error)
     )
-    return not (lacks_credentials or _has(error, *_PERMANENT_ERRORS))
+    return not (lacks_credentials or _is_caused_by(error, *_PERMANENT_ERRORS))
 
 
-def describe(error: BaseException) -> str:
-    if _has(error, TimeoutError):
+def _describe(error: BaseException) -> str:
+    if _is_caused_by(error, TimeoutError):
         return "the request timed out"
     if (status := status_of(error)) is not None:
         answers = (getattr(cause, "response", None) for cause in _causes(error))
@@ -131,12 +135,12 @@ def describe(error: BaseException) -> str:
 
 
 def _is_from_network(error: BaseException) -> bool:
-    return _has(error, TimeoutError) or any(
+    return _is_caused_by(error, TimeoutError) or any(
         type(cause).__module__.startswith("aiohttp") for cause in _causes(error)
     )
 
 
-def _has(error: BaseException, *kinds: type[BaseException]) -> bool:
+def _is_caused_by(error: BaseException, *kinds: type[BaseException]) -> bool:
     return any(isinstance(cause, kinds) for cause in _causes(error))
 
 

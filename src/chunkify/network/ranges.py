@@ -28,7 +28,8 @@ class RangeClient:
     """Reads ranges on one event loop. `silence` is how many seconds a server may say nothing."""
 
     def __init__(self, connections: int, silence: float) -> None:
-        self._slots, self._silence = asyncio.Semaphore(connections), silence
+        self._slots = asyncio.Semaphore(connections)
+        self._silence = silence
         self._idle: dict[str, list[_HttpConnection]] = collections.defaultdict(list)
 
     async def read(self, url: str, start: int, end: int) -> memoryview:
@@ -63,17 +64,22 @@ class _HttpConnection(asyncio.BufferedProtocol):
     """A connection, with one request at a time. It ends after a silence, in use or not."""
 
     def __init__(self, silence: float) -> None:
-        self._loop, self._silence = asyncio.get_running_loop(), silence
-        self._buffer, self._filled = _IDLE_BUFFER, 0  # It takes both the head and the body.
-        self._body_start, self._length, self._is_last = 0, 0, False
+        self._loop = asyncio.get_running_loop()
+        self._silence = silence
+        self._buffer = _IDLE_BUFFER  # It receives both the head and the body.
+        self._filled = 0
+        self._body_start = 0  # It stays 0 until the whole head has arrived.
+        self._length = 0
+        self._is_last = False  # Whether the server closes the connection after this answer.
         self._answer: asyncio.Future[memoryview] | None = None
         self._expected: tuple[bytes, ...] = ()
         self._heard_at = self._loop.time()
 
     def ask(self, head: bytes, start: int, end: int) -> asyncio.Future[memoryview]:
-        span, length = b"%d-%d" % (start, end - 1), end - start
+        span = b"%d-%d" % (start, end - 1)
+        self._length = length = end - start
         self._expected = b"\ncontent-range:bytes%s/" % span, b"\ncontent-length:%d\r" % length
-        self._buffer, self._length = np.empty(_HEAD_BYTES + length, np.uint8).data, length
+        self._buffer = np.empty(_HEAD_BYTES + length, np.uint8).data
         self._heard_at = self._loop.time()
         self._answer = answer = self._loop.create_future()
         self.transport.write(b"%sRange: bytes=%s\r\n\r\n" % (head, span))
@@ -81,10 +87,10 @@ class _HttpConnection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self.transport = transport
-        self._watch()
+        self._watch_for_silence()
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._end(error or ConnectionResetError("the server hung up"))
+        self._end_request(error or ConnectionResetError("the server hung up"))
 
     def get_buffer(self, size_hint: int) -> memoryview:
         return self._buffer[self._filled :]
@@ -92,14 +98,15 @@ class _HttpConnection(asyncio.BufferedProtocol):
     def buffer_updated(self, count: int) -> None:
         if self._answer is None:  # Nobody asked for these bytes.
             return self.transport.abort()
-        self._heard_at, self._filled = self._loop.time(), self._filled + count
+        self._heard_at = self._loop.time()
+        self._filled += count
         try:
             self._body_start = self._body_start or self._read_head()
         except UnusualAnswerError as error:
-            return self._end(error)
+            return self._end_request(error)
         surplus = self._filled - self._body_start - self._length
         if self._body_start and surplus >= 0:
-            self._end(UnusualAnswerError() if surplus else None)
+            self._end_request(UnusualAnswerError() if surplus else None)
 
     def _read_head(self) -> int:
         """Check the answer's head and return its length, or 0 if it has not all arrived."""
@@ -115,16 +122,19 @@ class _HttpConnection(asyncio.BufferedProtocol):
         self._is_last = b"\nconnection:close" in head
         return end.end()
 
-    def _watch(self) -> None:
+    def _watch_for_silence(self) -> None:
         deadline = self._heard_at + self._silence
         if self._loop.time() >= deadline:
-            self._end(TimeoutError())
+            self._end_request(TimeoutError())
         elif not self.transport.is_closing():
-            self._loop.call_at(deadline, self._watch)
+            self._loop.call_at(deadline, self._watch_for_silence)
 
-    def _end(self, error: Exception | None) -> None:
-        answer, body = self._answer, self._buffer[self._body_start : self._filled]
-        self._answer, self._buffer, self._filled, self._body_start = None, _IDLE_BUFFER, 0, 0
+    def _end_request(self, error: Exception | None) -> None:
+        answer = self._answer
+        body = self._buffer[self._body_start : self._filled]
+        self._answer = None
+        self._buffer = _IDLE_BUFFER
+        self._filled = self._body_start = 0
         if error or self._is_last:
             self.transport.abort()
         if answer is None or answer.cancelled():

@@ -14,7 +14,7 @@ from chunkify.network.outages import Outage, is_missing, status_of
 class Server:
     """A host or a bucket. A key that does not exist is a `FileNotFoundError`."""
 
-    _has_answered = False  # It goes with a store into workers, which then trust the address.
+    _has_answered = False  # It is pickled with a store, so that workers trust the address too.
 
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
@@ -26,7 +26,8 @@ class Server:
         answers: dict[int, Any] = {}
         outage = None
         while waiting := [number for number in range(len(requests)) if number not in answers]:
-            before, failure = len(answers), None
+            answered_before = len(answers)
+            failure = None
             replies = connect(self.url).send([requests[number] for number in waiting])
             for number, reply in zip(waiting, replies, strict=True):
                 if not isinstance(reply, Exception):
@@ -39,8 +40,9 @@ class Server:
                     raise self._without_address(reply, requests[number].key)
                 else:
                     failure = requests[number].key, reply
-            if len(answers) > before:
-                self._has_answered, outage = True, None
+            if len(answers) > answered_before:
+                self._has_answered = True
+                outage = None
             if failure:
                 outage = outage or Outage(self.url, self._has_answered)
                 outage.wait_or_raise(*failure)

@@ -1,4 +1,4 @@
-"""Signed URLs for an S3 bucket, so that the plain client can read its ranges."""
+"""Signed URLs for an S3 bucket, so that the range client can read its ranges."""
 
 from typing import Any
 
@@ -17,15 +17,16 @@ class Signer:
         """Whether the bucket has answered. Until then, its region is a guess."""
 
     async def listen(self) -> None:
+        """Start to watch botocore's answers for the bucket's region. Later calls do nothing."""
         if self._region is None:
             client = await self._files.set_session()
             self._region = client.meta.region_name or ""
-            client.meta.events.register("needs-retry.s3", self._note, unique_id="chunkify")
+            client.meta.events.register("needs-retry.s3", self._note_region, unique_id="chunkify")
 
     async def url(self, path: str) -> str:
         return await self._regional._url(path)
 
-    def _note(self, response: Any = None, **_: Any) -> None:
+    def _note_region(self, response: Any = None, **_: Any) -> None:
         if response is None:
             return
         answer, parsed = response

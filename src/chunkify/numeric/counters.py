@@ -32,14 +32,15 @@ def choose(draws: np.ndarray, cumulative: np.ndarray) -> np.ndarray:
 
 def permute(key: int, indexes: np.ndarray, count: int) -> np.ndarray:
     """Where a shuffle of `range(count)` sends the indexes: a cycle-walking Feistel network."""
-    half = np.uint64(max(2, ceil_div((count - 1).bit_length(), 2)))
-    low = (np.uint64(1) << half) - np.uint64(1)
+    half_bits = np.uint64(max(2, ceil_div((count - 1).bit_length(), 2)))
+    low_mask = (np.uint64(1) << half_bits) - np.uint64(1)
     keys = [key_of(key, number) for number in range(6)]
-    values, todo = indexes.astype(np.uint64), np.arange(len(indexes))
+    values = indexes.astype(np.uint64)
+    todo = np.arange(len(indexes))
     while len(todo):
-        left, right = values[todo] >> half, values[todo] & low
+        left, right = values[todo] >> half_bits, values[todo] & low_mask
         for round_key in keys:
-            left, right = right, left ^ scramble(round_key, right) & low
-        values[todo] = left << half | right
+            left, right = right, left ^ scramble(round_key, right) & low_mask
+        values[todo] = left << half_bits | right
         todo = todo[values[todo] >= count]
     return values.astype(np.int64)

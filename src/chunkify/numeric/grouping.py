@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
 
-_FAN = 64
+_FAN_OUT = 64
 
 
 def rows_by_value(values: np.ndarray) -> dict[int, np.ndarray]:
@@ -23,7 +23,8 @@ def linked_groups(count: int, links: Iterable[tuple[int, int]]) -> np.ndarray:
 
     def root(row: int) -> int:
         while parents[row] != row:
-            parents[row] = row = parents[parents[row]]
+            parents[row] = parents[parents[row]]  # This halves the path for later searches.
+            row = parents[row]
         return row
 
     for pair in links:
@@ -44,20 +45,20 @@ class BoxFinder:
     def __init__(self, low: np.ndarray, high: np.ndarray) -> None:
         count, ndim = low.shape
         ranks = np.argsort(np.argsort(low, axis=0), axis=0)
-        strips = int((count / _FAN) ** (1 / ndim)) + 1
+        strips = int((count / _FAN_OUT) ** (1 / ndim)) + 1
         self._rows = np.lexsort([ranks[:, -1], *(ranks[:, :-1] * strips // max(count, 1)).T])
         self._levels = [(low[self._rows], high[self._rows])]
-        """From the root down. Each box of a level is around `_FAN` boxes of the next."""
-        while len(self._levels[0][0]) > _FAN:
+        """From the root down. Each box of a level is around `_FAN_OUT` boxes of the next."""
+        while len(self._levels[0][0]) > _FAN_OUT:
             low, high = self._levels[0]
-            firsts = np.arange(0, len(low), _FAN)
+            firsts = np.arange(0, len(low), _FAN_OUT)
             self._levels.insert(0, (np.fmin.reduceat(low, firsts), np.fmax.reduceat(high, firsts)))
 
     def meeting(self, first: np.ndarray, last: np.ndarray) -> np.ndarray:
         """The rows, in ascending order, that overlap or touch the box between two corners."""
         found = np.zeros(1, np.int64)
         for low, high in self._levels:
-            found = (found[:, None] * _FAN + np.arange(_FAN)).reshape(-1)
+            found = (found[:, None] * _FAN_OUT + np.arange(_FAN_OUT)).reshape(-1)
             found = found[found < len(low)]
             found = found[((low[found] <= last) & (first <= high[found])).all(axis=1)]
         return np.sort(self._rows[found])

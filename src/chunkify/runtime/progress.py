@@ -23,11 +23,11 @@ class Console:
 
     def notes(self, notes: Sequence[str]) -> None:
         if not self._quiet:
-            for note in _first(notes):
+            for note in _abridged(notes):
                 print(spelt(without_secrets(note)), file=sys.stderr)
 
     def warnings(self, messages: Sequence[str]) -> None:
-        for message in _first(messages):
+        for message in _abridged(messages):
             warn(message)
 
     @contextlib.contextmanager
@@ -42,7 +42,8 @@ class Console:
             yield _ProgressLines(title, total, unit).advance
 
 
-def _first(messages: Sequence[str]) -> list[str]:
+def _abridged(messages: Sequence[str]) -> list[str]:
+    """Drop repeated messages, and replace those past the limit with their count."""
     unique = list(dict.fromkeys(messages))
     if len(unique) <= _SHOWN or log.isEnabledFor(logging.INFO):
         return unique
@@ -68,13 +69,15 @@ class _ProgressLines:
 
     def __init__(self, title: str, total: int, unit: str) -> None:
         self._title, self._total, self._unit = title, total, unit
-        self._done, self._next = 0, time.monotonic() + _QUIET_SECONDS
+        self._done = 0
+        self._next_line_at = time.monotonic() + _QUIET_SECONDS
         self._lock = threading.Lock()
 
     def advance(self, amount: int) -> None:
         with self._lock:
             self._done += amount
-            if time.monotonic() >= self._next or (self._done == self._total and not self._unit):
-                self._next = time.monotonic() + _LINE_SECONDS
+            has_moved_all_bytes = self._done == self._total and not self._unit
+            if time.monotonic() >= self._next_line_at or has_moved_all_bytes:
+                self._next_line_at = time.monotonic() + _LINE_SECONDS
                 total = f"{self._total:,} {self._unit}" if self._unit else format_size(self._total)
                 print(f"{self._title}: {self._done / self._total:.0%} of {total}", file=sys.stderr)

@@ -30,10 +30,10 @@ def usable_cores() -> int:
 
 def ranks_sharing_cores(guess: int) -> int:
     """How many processes of a training run have the same `usable_cores` as this one."""
-    told = os.environ.get("LOCAL_WORLD_SIZE", "")  # By torchrun.
-    if slurm.tasks_on_node() > 1 and not told.isdigit():
+    local_ranks = os.environ.get("LOCAL_WORLD_SIZE", "")  # By torchrun.
+    if slurm.tasks_on_node() > 1 and not local_ranks.isdigit():
         return 1  # Each task has cores of its own.
-    return max(1, int(told) if told.isdigit() else guess)
+    return max(1, int(local_ranks) if local_ranks.isdigit() else guess)
 
 
 def usable_memory() -> int:

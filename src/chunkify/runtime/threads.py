@@ -30,7 +30,7 @@ _cache_lock = threading.Lock()
 
 
 def hold_across_forks(*locks: Any) -> None:
-    """Let no fork happen while another thread has one of these. They are taken in this order."""
+    """Make forks wait until no other thread holds these locks, which are taken in this order."""
     if hasattr(os, "register_at_fork"):
         for lock in reversed(locks):  # The hooks before a fork run from the last to the first.
             os.register_at_fork(
@@ -64,7 +64,8 @@ def thread_pool(workers: int, name: str) -> Iterator[ThreadPoolExecutor]:
 
     Work that has begun is waited for, and ends at its next `pause` or `check_stopped`.
     """
-    stop, process = threading.Event(), os.getpid()
+    stop = threading.Event()
+    process = os.getpid()
     stops = (*_stops.get(), stop, _exiting)
     pool = ThreadPoolExecutor(workers, f"chunkify-{name}", _stops.set, (stops,))
     try:
@@ -92,7 +93,7 @@ def check_stopped() -> None:
     """Raise if this thread's work was called off."""
     stopped = [stop for stop in _stops.get() if stop.is_set()]
     if _exiting in stopped:
-        raise SystemExit  # It ends a thread without a word.
+        raise SystemExit  # This ends a thread without a traceback.
     if stopped:
         raise CancelledError
 

@@ -76,11 +76,10 @@ class Times:
     def __post_init__(self) -> None:
         check_count("count", self.count, _MOST_DATES)
         check_choice("pick", self.pick, _PICKS)
-        if self.lead is not None and not (
-            isinstance(self.lead, int | np.integer) and self.lead >= 0
-        ):
+        is_count = isinstance(self.lead, int | np.integer) and self.lead >= 0
+        if self.lead is not None and not is_count:
             raise UsageError(f"lead cannot be {shown(self.lead)}. Give a number of dates, from 0.")
-        self._span()
+        self._span()  # It raises if `between` is wrong.
 
     def _span(self) -> tuple[float, float]:
         """Return `between` in seconds."""

@@ -46,9 +46,9 @@ class FieldRules:
     interpolation: str | None = None
 
     spatial_axes: int | None = None
-    """How many the patch has, if it says."""
+    """The number of spatial axes, if the patch tells it."""
     slice_spacing: float | None = None
-    """What uneven slices may be resampled to; 0 for their usual gap."""
+    """The spacing to resample uneven slices to: 0 for their median gap, None to refuse them."""
     is_inherited: bool = False
     """Whether the rules came from another store, whose files may have had more axes or arrays."""
     has_early_defaults: bool = False
@@ -160,7 +160,7 @@ class Legend:
     """What the numbers of a label mean. A prediction needs that also where there is no label."""
 
     classes: dict[int, str] = field(default_factory=dict)
-    """Those without a name are called by their number."""
+    """The name of each class. A class without one is named by its number."""
     palette: tuple[int, ...] = ()
     regions: dict[str, tuple[int, ...]] = field(default_factory=dict)
     region_classes: dict[str, int] = field(default_factory=dict)
@@ -178,7 +178,7 @@ class StoreSpec:
     vocabularies: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """For an attr of text, the words that already have numbers. Others follow alphabetically."""
     legends: dict[str, Legend] = field(default_factory=dict)
-    """Those of the labels of the store that this one was prepared like."""
+    """The legend of each label of the store that `--like` named."""
     model_digest: str = ""
     """A digest of that store's rules. Any rule here that differs was given as an option."""
 
@@ -200,12 +200,15 @@ class StoreSpec:
         return next((rules.regions for rules in self.fields.values() if rules.role is LABEL), {})
 
     def partner_of(self, name: str, roles: Mapping[str, Role]) -> str | None:
-        """Return the field here that stands for another store's. Those left over pair in order."""
-        role, own = roles[name], self.roles
-        if own.get(name) is role:
+        """Return the field here that matches the field `name` of a store with these `roles`.
+
+        Fields match by name and role. The rest of each role are paired in order.
+        """
+        role, own_roles = roles[name], self.roles
+        if own_roles.get(name) is role:
             return name
-        unpaired = [key for key in roles if roles[key] is role and own.get(key) is not role]
-        free = [key for key in own if own[key] is role and roles.get(key) is not role]
+        unpaired = [key for key in roles if roles[key] is role and own_roles.get(key) is not role]
+        free = [key for key in own_roles if own_roles[key] is role and roles.get(key) is not role]
         return dict(zip(unpaired, free, strict=False)).get(name)
 
     def with_field(self, name: str, **changes: Any) -> Self:
