@@ -8,7 +8,8 @@ from typing import Any
 from chunkify.errors import SourceError, missing_extra
 from chunkify.files import access
 from chunkify.geometry.boxes import Box
-from chunkify.sources.formats.arrays import ArrayHeader, array_source
+from chunkify.sources.formats.arrays import array_source
+from chunkify.sources.formats.axes import ArrayHeader
 from chunkify.sources.source import MultiCase, Source, Workspace
 from chunkify.spec.rules import FieldRules
 

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from chunkify.geometry.boxes import Box
-from chunkify.sources.formats.arrays import ArrayHeader
+from chunkify.sources.formats.axes import ArrayHeader
 from chunkify.sources.ops.values import as_held
 from chunkify.sources.source import Band, Workspace
 
 
 @dataclass(frozen=True)
 class _Missing:
-    """The values that are missing without being the nodata value, which they are turned into."""
+    """Further missing values and a valid range, which are turned into the one nodata value."""
 
     nodata: float
     others: tuple[float, ...]
@@ -40,7 +40,8 @@ def with_attributes(
     """
     if header.dtype.kind not in "iuf":
         return header
-    stored, dtype = header.dtype, _signed_as_declared(header.dtype, attributes)
+    stored = header.dtype
+    dtype = _signed_as_declared(stored, attributes)
     scale = next(iter(_numbers(attributes, "scale_factor").tolist()), 0) or 1.0
     offset = next(iter(_numbers(attributes, "add_offset").tolist()), 0.0)
     declared = [
@@ -53,7 +54,7 @@ def with_attributes(
     held = (as_held(n, dtype) if math.isfinite(n) else n for n in declared)
     fills = list(dict.fromkeys(n for n in held if not math.isnan(n)))
     low, high = _valid_range(attributes, stored, dtype, scale, offset)
-    nodata = fills[0] if fills else _beyond(low, high, dtype)
+    nodata = fills[0] if fills else _value_outside(low, high, dtype)
     is_limited = (low, high) != (-math.inf, math.inf)
     can_mark = dtype.kind == "f" or not math.isnan(nodata)
     has_others = can_mark and (len(fills) > 1 or is_limited)
@@ -100,12 +101,14 @@ def _valid_range(
     return (low, high) if low <= high else (-math.inf, math.inf)
 
 
-def _beyond(low: float, high: float, dtype: np.dtype) -> float:
+def _value_outside(low: float, high: float, dtype: np.dtype) -> float:
     """Return an integer outside a valid range. NaN if the type has none, or is a float's."""
     if dtype.kind == "f":
         return math.nan
     limits = np.iinfo(dtype)
-    return limits.min if limits.min < low else limits.max if limits.max > high else math.nan
+    if limits.min < low:
+        return limits.min
+    return limits.max if limits.max > high else math.nan
 
 
 def _open(

@@ -13,15 +13,8 @@ import numpy as np
 from chunkify.errors import SourceError, missing_extra
 from chunkify.files import access
 from chunkify.geometry.boxes import Box
-from chunkify.sources.formats.arrays import (
-    SPACE,
-    UNKNOWN,
-    ArrayHeader,
-    array_source,
-    as_channels,
-    chosen_names,
-    letters_of,
-)
+from chunkify.sources.formats.arrays import chosen_names, source_of_arrays
+from chunkify.sources.formats.axes import SPACE, UNKNOWN, ArrayHeader, letters_of
 from chunkify.sources.formats.cf import with_attributes
 from chunkify.sources.formats.netcdf import inspect_netcdf
 from chunkify.sources.source import MultiCase, Source, Workspace
@@ -47,17 +40,17 @@ def inspect_hdf5(path: str, rules: FieldRules) -> Source | MultiCase:
             return inspect_netcdf(path, rules)
         names: list[str] = []
 
-        def note(name: str) -> None:
+        def collect(name: str) -> None:
             item = file.get(name)
             if isinstance(item, h5py.Dataset) and item.shape and not item.is_scale:
                 names.append(name)
 
-        file.visit_links(note)
+        file.visit_links(collect)
         headers = {
             name: _header(path, name, file[name], rules)
             for name in chosen_names(path, names, rules)
         }
-    return as_channels({name: array_source(header, rules) for name, header in headers.items()})
+    return source_of_arrays(headers, rules)
 
 
 def _header(path: str, name: str, array: Any, rules: FieldRules) -> ArrayHeader:
@@ -108,7 +101,7 @@ def _check_filters(path: str, array: Any) -> None:
         if h5py.h5z.filter_avail(number):
             continue
         need = f"{path} is compressed with HDF5's filter {number}"
-        if not _has_plugins():
+        if not _register_plugins():
             raise missing_extra(f"{need}, which needs hdf5plugin", "hdf5")
         raise SourceError(f"{need}, which hdf5plugin lacks. Set HDF5_PLUGIN_PATH to its folder.")
 
@@ -121,14 +114,14 @@ def _linked_files(path: str, name: str, array: Any) -> Iterator[str]:
         if array.is_virtual or array.external:
             raise SourceError(f"{name} in {path} lies in other files. Copy them all to a disk.")
         return
-    own = array.file.filename
-    yield from {own} - {path}
+    holder = array.file.filename
+    yield from {holder} - {path}
     for part in array.virtual_sources() if array.is_virtual else ():
-        folder = os.path.dirname(own)
+        folder = os.path.dirname(holder)
         places = [
             os.path.join(folder, n) for n in (part.file_name, os.path.basename(part.file_name))
         ]
-        file = own if part.file_name == "." else next(filter(os.path.exists, places), None)
+        file = holder if part.file_name == "." else next(filter(os.path.exists, places), None)
         with h5py.File(file, "r") if file else contextlib.nullcontext({}) as parts:
             if part.dset_name not in parts:
                 raise SourceError(
@@ -140,8 +133,8 @@ def _linked_files(path: str, name: str, array: Any) -> Iterator[str]:
 
 
 @functools.cache
-def _has_plugins() -> bool:
-    """Register the compression filters of hdf5plugin, if it is installed."""
+def _register_plugins() -> bool:
+    """Register the compression filters of hdf5plugin. Return whether it is installed."""
     try:
         import hdf5plugin
     except ImportError:
@@ -154,7 +147,7 @@ def _has_plugins() -> bool:
 def _hdf5_file(path: str) -> Iterator[Any]:
     import h5py
 
-    _has_plugins()
+    _register_plugins()
     with contextlib.ExitStack() as stack:
         given = path if access.is_plain(path) else stack.enter_context(access.open_file(path))
         yield stack.enter_context(h5py.File(given, "r"))

@@ -72,14 +72,18 @@ def inspect_metaimage(path: str) -> Source:
     name = fields["ElementDataFile"]
     if re.match(r"LIST|.*%", name) or ("BinaryData" in fields and not flag("BinaryData")):
         return inspect_whole(path, grid)
-    big = flag("BinaryDataByteOrderMSB", "ElementByteOrderMSB")
-    dtype = pixel_dtype(reader).newbyteorder(">" if big else "<")
+    is_big_endian = flag("BinaryDataByteOrderMSB", "ElementByteOrderMSB")
+    dtype = pixel_dtype(reader).newbyteorder(">" if is_big_endian else "<")
     shape, axes = (*spatial, components), (ndim, *range(ndim))
     if len(size) == 4:
         shape, axes = (size[3], *spatial), (0, 1, 2, 3)
-    local, header_size = name.upper() == "LOCAL", int(fields.get("HeaderSize", 0))
-    file = path if local else join(os.path.dirname(path), name)
-    offset = header_size if header_size > 0 else offset if local else 0
+    is_attached = name.upper() == "LOCAL"
+    file = path if is_attached else join(os.path.dirname(path), name)
+    header_size = int(fields.get("HeaderSize", 0))
+    if header_size > 0:
+        offset = header_size
+    elif not is_attached:
+        offset = 0
     encoding = "zlib" if flag("CompressedData") else "raw"
     payload = Payload(file, offset, encoding, dtype, shape, axes, min(header_size, 0))
     return payload_source(path, grid, payload)
@@ -131,9 +135,8 @@ def inspect_whole(path: str, grid: Grid) -> Source:
         raise unreadable(path, "its axes are in a form that is only read from a single data file")
     check_count(path, reader.GetNumberOfComponents(), MOST_CHANNELS, "channels")
     bands = (Band(),) * reader.GetNumberOfComponents()
-    source = Source(
-        path, grid, pixel_dtype(reader), bands, functools.partial(_open_whole, path, names, grid)
-    )
+    opener = functools.partial(_open_whole, path, names, grid)
+    source = Source(path, grid, pixel_dtype(reader), bands, opener)
     files = tuple(join(os.path.dirname(path), name) for name in names)
     return replace(source, sequential=True, memory=2 * source.nbytes).noting(files=files)
 

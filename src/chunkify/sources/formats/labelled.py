@@ -13,7 +13,7 @@ import numpy as np
 
 from chunkify.geometry.crs import FULL_TURN, parse_crs
 from chunkify.geometry.grids import Grid
-from chunkify.sources.formats.arrays import SPACE, UNKNOWN, ArrayHeader, letters_of
+from chunkify.sources.formats.axes import SPACE, UNKNOWN, ArrayHeader, letters_of
 from chunkify.sources.formats.calendars import times_of
 from chunkify.sources.source import checked_grid
 from chunkify.sources.units import millimetres
@@ -73,9 +73,9 @@ def with_labels(header: ArrayHeader, array: Any, rules: FieldRules) -> ArrayHead
         has_coordinates=bool(coords),
         channel_names=_channel_names(array, letters, axis),
     )
-    steps = {letter: _step(values) for letter, values in coords.items()}
     if is_map:
         return _on_a_map(header, array, dims, coords, crs)
+    steps = {letter: _step(values) for letter, values in coords.items()}
     if not (units and all(units.values()) and all(steps.values())):
         return header
     spacing = {n: step * (units[n] or 1) for n, step in steps.items() if step}
@@ -106,6 +106,7 @@ def _letter(array: Any, name: Any) -> str:
 
 
 def _says(coordinate: Any, words: str) -> bool:
+    """Whether a coordinate's units or standard name match the regular expression `words`."""
     texts = (str(coordinate.attrs.get(key, "")).lower() for key in ("units", "standard_name"))
     return any(re.fullmatch(words, text) for text in texts)
 
@@ -120,9 +121,8 @@ def _crs(array: Any, dims: Mapping[str, Any]) -> str | None:
 
     for name in _GRID_MAPPINGS[::-1]:
         is_named = "grid_mapping" in array.attrs | array.encoding
-        array = (
-            array.rio.write_grid_mapping(name) if name in array.coords and not is_named else array
-        )
+        if name in array.coords and not is_named:
+            array = array.rio.write_grid_mapping(name)
     found = array.rio.crs or array.attrs.get("proj:code") or array.attrs.get("_CRS", {}).get("wkt")
     in_degrees = all(
         dims[n] in array.coords
@@ -199,12 +199,8 @@ def _on_a_map(
 def _channel_names(array: Any, letters: str, time: int | None) -> tuple[str, ...]:
     """Return the words along an axis of channels, or the bands' names as rioxarray keeps them."""
     for axis, (name, letter) in enumerate(zip(array.dims, letters, strict=True)):
-        if (
-            letter not in SPACE
-            and axis != time
-            and name in array.coords
-            and array[name].dtype.kind in "OSUT"
-        ):
+        is_channels = letter not in SPACE and axis != time
+        if is_channels and name in array.coords and array[name].dtype.kind in "OSUT":
             words = array[name].values.tolist()
             return tuple(word.decode() if isinstance(word, bytes) else str(word) for word in words)
     names = array.attrs.get("long_name")

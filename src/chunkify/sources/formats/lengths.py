@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from chunkify.files import access
+from chunkify.geometry.boxes import round_up
 from chunkify.runtime.sizes import format_size
 from chunkify.sources.source import unreadable
 
@@ -40,7 +41,7 @@ def _netcdf_length(file: BinaryIO) -> int:
         return int.from_bytes(file.read(size))
 
     def skip(itemsize: int = 1) -> None:
-        file.seek(-(-number() * itemsize // 4) * 4, os.SEEK_CUR)
+        file.seek(round_up(number() * itemsize, 4), os.SEEK_CUR)
 
     def items() -> range:
         number(4)  # The list's tag.
@@ -51,7 +52,8 @@ def _netcdf_length(file: BinaryIO) -> int:
             skip()
             skip(_NETCDF_ITEMSIZES[number(4)])
 
-    records, dimensions = number(), []
+    records = number()
+    dimensions = []
     for _ in items():
         skip()
         dimensions.append(number())

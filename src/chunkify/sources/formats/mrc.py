@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.sources.formats.arrays import ArrayHeader, array_source
+from chunkify.sources.formats.arrays import array_source
+from chunkify.sources.formats.axes import ArrayHeader
 from chunkify.sources.formats.payload import (
     Payload,
     check_room,
@@ -16,7 +17,8 @@ from chunkify.sources.formats.payload import (
 from chunkify.sources.source import MultiCase, Source, checked_grid, volume_grid
 from chunkify.spec.rules import FieldRules
 
-_HEADER_BYTES, _ANGSTROM_MM = 1024, 1e-7
+_HEADER_BYTES = 1024
+_ANGSTROM_MM = 1e-7
 
 
 def inspect_mrc(path: str, rules: FieldRules) -> Source | MultiCase:
@@ -29,8 +31,8 @@ def inspect_mrc(path: str, rules: FieldRules) -> Source | MultiCase:
         header, sizes = file.header, file.voxel_size.item()
     if header is None:
         raise ValueError("it is too short for an MRC header")
-    shape, dtype = utils.data_shape_from_header(header), utils.data_dtype_from_header(header)
-    shape = tuple(map(int, shape))
+    shape = tuple(map(int, utils.data_shape_from_header(header)))
+    dtype = utils.data_dtype_from_header(header)
     encoding = encoding_of(path)
     payload = Payload(path, 0, encoding, dtype, shape, (), _HEADER_BYTES + int(header.nsymbt))
     check_room(path, payload)
@@ -43,13 +45,12 @@ def inspect_mrc(path: str, rules: FieldRules) -> Source | MultiCase:
     }
     opener = functools.partial(open_values, path, payload)
     # Some programs give a place in ångströms, and others the first voxel's index.
-    corner, starts = header.origin.item(), (header.nzstart, header.nystart, header.nxstart)
-    origin = {
-        letter: corner[at - 1] * _ANGSTROM_MM
-        if any(corner)
-        else int(start) * spacing.get(letter, 0)
-        for letter, at, start in zip("zyx", along, starts, strict=True)
-    }
+    corner = header.origin.item()
+    starts = header.nzstart, header.nystart, header.nxstart
+    if any(corner):
+        origin = {n: corner[at - 1] * _ANGSTROM_MM for n, at in zip("zyx", along, strict=True)}
+    else:
+        origin = {n: int(start) * spacing.get(n, 0) for n, start in zip("zyx", starts, strict=True)}
     letters = "tzyx"[-len(shape) :]
     details: dict[str, Any] = {"origin": origin, "is_stream": encoding != "raw"}
     angles = header.cellb.item()

@@ -9,13 +9,8 @@ from typing import Any
 
 from chunkify.files import access
 from chunkify.geometry.boxes import Box
-from chunkify.sources.formats.arrays import (
-    ArrayHeader,
-    array_source,
-    as_channels,
-    chosen_names,
-    letters_of,
-)
+from chunkify.sources.formats.arrays import chosen_names, source_of_arrays
+from chunkify.sources.formats.axes import ArrayHeader, letters_of
 from chunkify.sources.formats.cf import with_attributes
 from chunkify.sources.formats.labelled import with_coordinates, with_labels
 from chunkify.sources.formats.lengths import check_netcdf_length
@@ -27,7 +22,7 @@ _UNDECODED: dict[str, Any] = dict.fromkeys(
     ("mask_and_scale", "decode_times", "decode_timedelta", "decode_coords", "concat_characters"),
     False,
 )
-"""`open_groups` ignores `decode_cf=False`."""
+"""Each kind of decoding is turned off by name, since `open_groups` ignores `decode_cf=False`."""
 _lock = threading.RLock()  # NetCDF's library must never run on two threads.
 
 
@@ -53,7 +48,7 @@ def inspect_netcdf(path: str, rules: FieldRules) -> Source | MultiCase:
             plain = _header(path, group, groups[group][name])
             labelled = with_labels(plain, decoded[group][name], rules)
             headers[key] = _as_plane_or_array(plain, labelled, rules, len(planes) == 1)
-    return as_channels({name: array_source(header, rules) for name, header in headers.items()})
+    return source_of_arrays(headers, rules)
 
 
 def _header(path: str, group: str, raw: Any) -> ArrayHeader:
@@ -77,9 +72,11 @@ def _as_plane_or_array(
 ) -> ArrayHeader:
     """Make a variable a picture with bands, if the patch is flat and no option names an axis.
 
-    A store of format 1 or 2 has the position only of such maps, and else their last row first.
+    A store of format 1 or 2 takes a position only from such pictures. It reads those that have
+    no position from their last row.
     """
-    count, is_early = len(plain.shape), rules.has_early_defaults
+    count = len(plain.shape)
+    is_early = rules.has_early_defaults
     names_axes = rules.case_axis is not None or (
         rules.channel_axis is not None and not rules.is_label
     )

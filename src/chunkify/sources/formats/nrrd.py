@@ -47,8 +47,7 @@ _FIELDS = (
     *("centerings", "line skip", "byte skip", "data file"),
 )
 _SPATIAL_KINDS = ("domain", "space", "???", "none")
-_SIGNS = {"ras|rightanteriorsuperior": (-1, -1, 1), "las|leftanteriorsuperior": (1, -1, 1)}
-"""What takes a space to LPS."""
+_SIGNS_TO_LPS = {"ras|rightanteriorsuperior": (-1, -1, 1), "las|leftanteriorsuperior": (1, -1, 1)}
 
 
 def inspect_nrrd(path: str, rules: FieldRules) -> Source:
@@ -86,7 +85,8 @@ def inspect_nrrd(path: str, rules: FieldRules) -> Source:
         offset, skip = offset + skip, 0
     payload = Payload(name, offset, encoding, _dtype(path, header, encoding), shape, axes, skip)
     source = payload_source(path, grid, payload)
-    segments, notes = _segments(path, pairs, len(source.bands)), source.origin.notes
+    segments = _segments(path, pairs, len(source.bands))
+    notes = source.origin.notes
     if segments:
         names, told = told_apart(path, [s.name for s in segments], [""] * len(segments), rules)
         segments = tuple(replace(s, name=name) for s, name in zip(segments, names, strict=True))
@@ -114,9 +114,8 @@ def _read_header(path: str, file: BinaryIO) -> tuple[dict[str, Any], dict[str, s
     known = {name.replace(" ", ""): name for name in _FIELDS} | {"centers": "centerings"}
     fields: dict[str, str] = {}
     pairs = {}
-    for line in itertools.takewhile(
-        bool, (_text(raw).rstrip() for raw in header_lines(path, file))
-    ):
+    lines = (_text(raw).rstrip() for raw in header_lines(path, file))
+    for line in itertools.takewhile(bool, lines):  # An empty line ends the header.
         if line.startswith("#"):
             continue
         if not (match := re.fullmatch(r"(.*?)(:=|: ?)(.*)", line)):
@@ -185,25 +184,32 @@ def _grid(header: dict[str, Any], shape: Shape, spatial: list[int]) -> Grid:
     if not shape:
         return Grid.plain(shape)
     if not directions:
-        spacings, mins, maxs = (
-            np.asarray(header.get(name, np.full(4, np.nan)))[spatial]
-            for name in ("spacings", "axis mins", "axis maxs")
-        )
-        centres = header.get("centerings", ["cell"] * 4)
-        cells = np.array([centres[axis] != "node" for axis in spatial])
-        spanned = (maxs - mins) / np.maximum(np.subtract(shape, ~cells, dtype=float), 1)
-        spacings = np.nan_to_num(np.where(np.isnan(spacings), spanned, spacings), nan=1.0)
-        origin = np.nan_to_num(mins + spacings / 2 * cells)
-        grid = volume_grid(shape, np.diag(spacings)[::-1], origin[::-1])
-        return replace(grid, located="axis mins" in header)
+        return _axis_aligned_grid(header, shape, spatial)
     columns = np.stack([directions[axis] for axis in spatial], axis=1)[:3]  # type: ignore[misc]
     origin = np.nan_to_num(header.get("space origin", np.zeros(len(columns))))[:3]
     space = re.sub("[^a-z]", "", header.get("space", "").lower())
-    signs = next((found for names, found in _SIGNS.items() if re.match(names, space)), (1, 1, 1))
+    signs = next(
+        (found for names, found in _SIGNS_TO_LPS.items() if re.match(names, space)), (1, 1, 1)
+    )
     units = [*header.get("space units", []), "mm", "mm", "mm"]
     factors = np.array([s * (millimetres(u) or 1.0) for s, u in zip(signs, units, strict=False)])
     factors = factors[: len(columns)]
     return volume_grid(shape, columns * factors[:, None], origin * factors)
+
+
+def _axis_aligned_grid(header: dict[str, Any], shape: Shape, spatial: list[int]) -> Grid:
+    """Make the grid of a header without directions, from its spacings or the ends of its axes."""
+    spacings, mins, maxs = (
+        np.asarray(header.get(name, np.full(4, np.nan)))[spatial]
+        for name in ("spacings", "axis mins", "axis maxs")
+    )
+    centres = header.get("centerings", ["cell"] * 4)
+    cells = np.array([centres[axis] != "node" for axis in spatial])
+    spanned = (maxs - mins) / np.maximum(np.subtract(shape, ~cells, dtype=float), 1)
+    spacings = np.nan_to_num(np.where(np.isnan(spacings), spanned, spacings), nan=1.0)
+    origin = np.nan_to_num(mins + spacings / 2 * cells)
+    grid = volume_grid(shape, np.diag(spacings)[::-1], origin[::-1])
+    return replace(grid, located="axis mins" in header)
 
 
 def _segments(path: str, pairs: dict[str, str], layers: int) -> tuple[Segment, ...] | None:

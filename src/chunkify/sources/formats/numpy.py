@@ -16,14 +16,8 @@ from chunkify.files import access
 from chunkify.geometry.boxes import Box, Shape, slab_shape, tiles, whole
 from chunkify.geometry.grids import Grid
 from chunkify.runtime.sizes import MIB, format_size
-from chunkify.sources.formats.arrays import (
-    ArrayHeader,
-    array_source,
-    as_channels,
-    axes_of,
-    chosen_names,
-    letters_of,
-)
+from chunkify.sources.formats.arrays import array_source, as_channels, chosen_names
+from chunkify.sources.formats.axes import ArrayHeader, axes_of, letters_of
 from chunkify.sources.formats.cf import with_attributes
 from chunkify.sources.formats.labelled import with_labels
 from chunkify.sources.formats.payload import (
@@ -63,7 +57,7 @@ def inspect_in_memory(name: str, array: Any, rules: FieldRules) -> Source | Mult
         raise SourceError(f"{name} is a masked array. Give array.filled(N), with nodata=N.")
     dtype = np.asarray(array[tuple(slice(0, 1) for _ in shape)]).dtype
     letters = letters_of(getattr(array, "dims", ()))
-    header = ArrayHeader(name, shape, dtype, functools.partial(_held, array), letters)
+    header = ArrayHeader(name, shape, dtype, functools.partial(_open_in_memory, array), letters)
     facts: list[object] = [shape, dtype.str]
     if hasattr(array, "coords") and not rules.has_early_defaults:
         header = with_labels(with_attributes(header, _attributes(array)), array, rules)
@@ -71,13 +65,12 @@ def inspect_in_memory(name: str, array: Any, rules: FieldRules) -> Source | Mult
         facts += [grid, header.spacing, header.origin, header.backwards, header.band]
         facts += header.times
     source = array_source(header, rules)
-    content = hashlib.blake2b(repr(tuple(facts)).encode(), digest_size=16)
-    for box in tiles(
-        whole(shape), slab_shape(shape, (1,) * len(shape), 64 * MIB // dtype.itemsize)
-    ):
-        content.update(np.ascontiguousarray(array[box]).view(np.uint8).data)
+    digest = hashlib.blake2b(repr(tuple(facts)).encode(), digest_size=16)
+    slab = slab_shape(shape, (1,) * len(shape), 64 * MIB // dtype.itemsize)
+    for box in tiles(whole(shape), slab):
+        digest.update(np.ascontiguousarray(array[box]).view(np.uint8).data)
     size = math.prod(shape) * dtype.itemsize
-    return source.noting(stamps=(Stamp(name, size, int.from_bytes(content.digest()), "", None),))
+    return source.noting(stamps=(Stamp(name, size, int.from_bytes(digest.digest()), "", None),))
 
 
 def _attributes(array: Any) -> dict[str, Any]:
@@ -87,7 +80,7 @@ def _attributes(array: Any) -> dict[str, Any]:
     return {k: v for k, v in array.attrs.items() if not (is_unpacked and k.startswith("valid_"))}
 
 
-def _held(array: Any, _: Workspace) -> Callable[[Box], Any]:
+def _open_in_memory(array: Any, _: Workspace) -> Callable[[Box], Any]:
     return array.__getitem__
 
 
@@ -100,7 +93,8 @@ def _source(
 ) -> Source | MultiCase:
     shape, fortran, dtype = _header(file)
     stored_dtype(path, dtype)
-    in_file, encoding = shape[::-1] if fortran else shape, "zip" if member else "raw"
+    in_file = shape[::-1] if fortran else shape
+    encoding = "zip" if member else "raw"
     payload = Payload(path, 0, encoding, dtype, in_file, (), file.tell(), member)
     if archive and payload.skip + payload.nbytes > archive.getinfo(member).file_size:
         raise unreadable(path, f"{member} is truncated")
@@ -143,11 +137,11 @@ def _inflated(path: str, member: str, version: object) -> np.ndarray:
 def _header(file: IO[bytes]) -> tuple[Shape, bool, np.dtype]:
     is_short = np.lib.format.read_magic(file) == (1, 0)
     length = file.read(2 if is_short else 4)
-    return _parsed(length + file.read(min(int.from_bytes(length, "little"), MIB)), is_short)
+    return _parse_header(length + file.read(min(int.from_bytes(length, "little"), MIB)), is_short)
 
 
 @functools.lru_cache(maxsize=256)  # Among many small files, this is most of the work.
-def _parsed(header: bytes, is_short: bool) -> tuple[Shape, bool, np.dtype]:
+def _parse_header(header: bytes, is_short: bool) -> tuple[Shape, bool, np.dtype]:
     if is_short:
         return np.lib.format.read_array_header_1_0(io.BytesIO(header))
     return np.lib.format.read_array_header_2_0(io.BytesIO(header))

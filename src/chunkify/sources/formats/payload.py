@@ -38,7 +38,7 @@ from chunkify.sources.source import (
 )
 
 _BUFFER = 4 * MIB
-_INFLATED = 256 << 10  # A stream inflates into memory of its own, which should stay in the cache.
+_INFLATED_AT_ONCE = 256 << 10  # A stream inflates into its own buffer, which should stay in cache.
 _BEST_RATIO = {"raw": 1, "gzip": 1033, "zlib": 1033, "zip": 46e6, "bzip2": 46e6, "text": 4}
 """The most bytes of values that one byte of a file can give."""
 
@@ -64,11 +64,11 @@ class Payload:
 
 
 def check_room(path: str, payload: Payload) -> None:
+    """Refuse a file that is too small to hold its values, even at the best compression."""
     held = access.size(payload.file) - payload.offset
-    if (
-        payload.nbytes + max(payload.skip, 0)
-        > (held + (payload.encoding == "text")) * _BEST_RATIO[payload.encoding]
-    ):
+    last_separator = 1 if payload.encoding == "text" else 0  # Text needs none after its end.
+    most = (held + last_separator) * _BEST_RATIO[payload.encoding]
+    if payload.nbytes + max(payload.skip, 0) > most:
         raise unreadable(
             path,
             f"its header promises {format_size(payload.nbytes)} of values, more than the "
@@ -118,7 +118,7 @@ def _order(axes: Shape) -> Shape:
 
 
 def _open(path: str, payload: Payload, workspace: Workspace) -> Read:
-    values = _Bytes(path, payload, workspace)
+    values = _PayloadReader(path, payload, workspace)
     native = stored_dtype(path, payload.dtype)
 
     def read(box: Box) -> Slab:
@@ -136,7 +136,7 @@ def _open(path: str, payload: Payload, workspace: Workspace) -> Read:
 
 def open_values(path: str, payload: Payload, workspace: Workspace) -> Callable[[Box], np.ndarray]:
     """Return a function from a box in the file's own axes to its values."""
-    values = _Bytes(path, payload, workspace)
+    values = _PayloadReader(path, payload, workspace)
 
     def read(box: Box) -> np.ndarray:
         out = np.empty(box_shape(box), payload.dtype)
@@ -155,7 +155,8 @@ def _fill(
     if out.shape[1:] == shape[1:]:
         read_into(base, out)
     elif row <= _BUFFER and row - out[0].nbytes <= 16384 * math.prod(out.shape[1:-1]):
-        for at in range(0, len(out), count := _BUFFER // row):
+        count = _BUFFER // row
+        for at in range(0, len(out), count):
             rows = np.empty((len(out[at : at + count]), *shape[1:]), out.dtype)
             read_into(base + at * row, rows)
             out[at : at + count] = rows[:, *box[1:]]
@@ -164,7 +165,7 @@ def _fill(
             _fill(read_into, out[at], base + at * row, shape[1:], box[1:])
 
 
-class _Bytes:
+class _PayloadReader:
     """A payload's bytes. A stream that is asked to go backwards is spilled to scratch first."""
 
     def __init__(self, path: str, payload: Payload, workspace: Workspace) -> None:
@@ -179,29 +180,33 @@ class _Bytes:
                 end - payload.nbytes if payload.skip < 0 else payload.offset + payload.skip
             )
             return
-        self._file, self._at = _open_stream(payload, workspace), 0
+        self._file = _open_stream(payload, workspace)
+        self._position = 0
         workspace.final_checks.append(self._drain)
         if payload.skip < 0:
             self.spill()
 
     def read_into(self, offset: int, out: np.ndarray) -> None:
-        if not self._seekable and self._start + offset < self._at:
+        if not self._seekable and self._start + offset < self._position:
             self.spill()
         if self._seekable:
             self._file.seek(self._start + offset)
         else:
-            self._pass_over(self._start + offset - self._at)
-            self._at += out.nbytes
+            self._pass_over(self._start + offset - self._position)
+            self._position += out.nbytes
         view = out.reshape(-1).view(np.uint8).data
         while len(view):
-            if not (got := self._file.readinto(view if self._seekable else view[:_INFLATED])):
+            if not (
+                got := self._file.readinto(view if self._seekable else view[:_INFLATED_AT_ONCE])
+            ):
                 raise self._truncated()
             view = view[got:]
 
     def spill(self) -> None:
+        """Unpack the whole stream into a scratch file, which can be read in any order."""
         if self._seekable:
             return
-        stream = _open_stream(self._payload, self._workspace) if self._at else self._file
+        stream = _open_stream(self._payload, self._workspace) if self._position else self._file
         with needing_room(self._workspace.scratch):
             copy = tempfile.TemporaryFile(dir=self._workspace.scratch)  # noqa: SIM115
             self._workspace.enter_context(copy)
@@ -220,12 +225,13 @@ class _Bytes:
             self._workspace.check_running()
             if not (got := len(self._file.read(min(count, _BUFFER)))):
                 raise self._truncated()
-            count, self._at = count - got, self._at + got
+            count -= got
+            self._position += got
 
     def _drain(self) -> None:
         if not self._seekable:
             with blaming(self._path):
-                self._pass_over(self._start + self._payload.nbytes - self._at)
+                self._pass_over(self._start + self._payload.nbytes - self._position)
                 while self._file.read(_BUFFER):
                     self._workspace.check_running()
 
@@ -246,7 +252,9 @@ def _open_stream(payload: Payload, workspace: Workspace) -> Any:
     elif payload.encoding == "zip":
         stream = zipfile.ZipFile(file).open(payload.member)  # noqa: SIM115
     else:
-        stream = _Blocks(_inflate(file) if payload.encoding == "zlib" else _parse(file, payload))
+        stream = _Blocks(
+            _inflate(file) if payload.encoding == "zlib" else _parse_text(file, payload)
+        )
     workspace.callback(stream.close)
     return stream
 
@@ -255,7 +263,8 @@ def _without_last_newline(file: BinaryIO, payload: Payload) -> Any:
     """Drop the newline that some writers put after the size that ends a gzip stream."""
     end = file.seek(0, os.SEEK_END)
     file.seek(max(payload.offset, end - 6))
-    tail, size = file.read(), ((payload.skip + payload.nbytes) % 2**32).to_bytes(4, "little")
+    tail = file.read()
+    size = ((payload.skip + payload.nbytes) % 2**32).to_bytes(4, "little")
     file.seek(payload.offset)
     for newline in (b"\n", b"\r\n"):
         if tail.endswith(size + newline) and not tail.endswith(size):
@@ -277,7 +286,8 @@ class _Blocks(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         self._held = self._held or memoryview(next(self._blocks, b""))
         count = min(len(buffer), len(self._held))
-        buffer[:count], self._held = self._held[:count], self._held[count:]
+        buffer[:count] = self._held[:count]
+        self._held = self._held[count:]
         return count
 
 
@@ -291,9 +301,10 @@ def _inflate(file: BinaryIO) -> Iterator[bytes]:
         yield block
 
 
-def _parse(file: BinaryIO, payload: Payload) -> Iterator[bytes]:
+def _parse_text(file: BinaryIO, payload: Payload) -> Iterator[bytes]:
     """Parse numbers written as text. A value that its type cannot hold is an error."""
-    number, rest = float if payload.dtype.kind == "f" else _whole_number, b""
+    number = float if payload.dtype.kind == "f" else _whole_number
+    rest = b""
     for block in itertools.chain(iter(lambda: file.read(MIB), b""), [b" "]):
         text = (rest + block).replace(b",", b" ")
         words = text.split()

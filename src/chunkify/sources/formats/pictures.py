@@ -17,7 +17,7 @@ from chunkify.sources.source import Band, Read, Slab, Source, Workspace, blaming
 
 PILLOW_SUFFIXES = (".bmp", ".pbm", ".pgm", ".ppm", ".pnm")
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "PPM")
-_ORIENTATION = 274
+_ORIENTATION_TAG = 274
 
 
 def orientation(path: str, driver: str) -> int:
@@ -28,18 +28,19 @@ def orientation(path: str, driver: str) -> int:
         import tifffile
 
         with access.open_file(path) as file, tifffile.TiffFile(file, name="") as tiff:
-            found = tiff.pages.first.tags.valueof(_ORIENTATION)
+            found = tiff.pages.first.tags.valueof(_ORIENTATION_TAG)
     elif driver in _FORMATS:
         with access.open_file(path) as file:
-            picture, exif = _header(path, file), Image.Exif()
+            picture = _open_lazily(file)
             if driver != "JPEG" and (frames := getattr(picture, "n_frames", 1)) > 1:
                 raise SourceError(
                     f"{path} is an animation of {frames} frames. Save them as files of their own, "
                     "and give those as cases, or as one volume with {z} in a pattern."
                 )
+        exif = Image.Exif()
         try:
             exif.load(picture.info.get("exif", b""))
-            found = exif.get(_ORIENTATION)
+            found = exif.get(_ORIENTATION_TAG)
         except (SyntaxError, ValueError, struct.error):  # Viewers pass over damaged tags too.
             found = None
     else:
@@ -77,8 +78,9 @@ def inspect_picture(path: str) -> Source:
     from PIL import ImageMode
 
     with access.open_file(path) as file:
-        picture = _header(path, file)
-    mode, shape = ImageMode.getmode(picture.mode), picture.size[::-1]
+        picture = _open_lazily(file)
+    mode = ImageMode.getmode(picture.mode)
+    shape = picture.size[::-1]
     dtype = np.dtype({"1": "u1", "I": "u2"}.get(picture.mode, mode.typestr))
     channels = len(mode.bands) - ("A" in mode.bands)
     rgb: Any = [0, 1, 2] if channels == 3 else [0, 0, 0]
@@ -99,7 +101,7 @@ def inspect_picture(path: str) -> Source:
     )
 
 
-def _header(path: str, file: Any) -> Any:
+def _open_lazily(file: Any) -> Any:
     """Open a picture with its format's own class, which avoids Pillow's limit on size."""
     from PIL import Image
 
@@ -114,7 +116,7 @@ def _header(path: str, file: Any) -> Any:
 
 def _open_picture(path: str, dtype: np.dtype, channels: int, _: Workspace) -> Read:
     with blaming(path), access.open_file(path) as file:
-        planes = np.moveaxis(np.atleast_3d(_header(path, file)).astype(dtype), -1, 0)
+        planes = np.moveaxis(np.atleast_3d(_open_lazily(file)).astype(dtype), -1, 0)
     data = planes[:channels]
     mask = np.broadcast_to(planes[-1] != 0, data.shape) if len(planes) > channels else None
     return lambda box: Slab(data, mask)[:, *box]

@@ -44,7 +44,7 @@ from chunkify.spec.rules import FieldRules
 
 _CATEGORIES = "PAMRasterBand[1]/CategoryNames/Category"
 _HUGE = 1e30
-_BY_RANGES = ("GTiff", "JP2OpenJPEG", "PNG", "JPEG", "WEBP")
+_STREAMED_DRIVERS = ("GTiff", "JP2OpenJPEG", "PNG", "JPEG", "WEBP")
 _NEAR = 1e-5  # GDAL takes a float for nodata only if it is nearer to it than this share.
 
 
@@ -73,24 +73,24 @@ def opened_raster(path: str, **options: str) -> Iterator[Any]:
         if access.is_plain(path):  # The system's errors are clearer than GDAL's.
             access.read_start(path, 0)
         file = stack.enter_context(dataset(gdal_name(path), **options))
-        companions = None if options or access.is_plain(path) else _needs_copy(path, file)
+        companions = None if options or access.is_plain(path) else _sidecars_to_copy(path, file)
         if companions is not None:
             local = stack.enter_context(access.on_disk(path, companions))
             file = stack.enter_context(dataset(local, **options))
         yield file
 
 
-def _needs_copy(path: str, file: Any) -> list[str] | None:
-    """Return the names of the files to copy with it, if GDAL cannot read it through Python.
+def _sidecars_to_copy(path: str, file: Any) -> list[str] | None:
+    """Return the sidecars to copy to a disk with a raster, or None if it needs no copy.
 
-    There it is told wrongly where a file ends, and so reads no world file and no `.prj`.
+    Through Python, GDAL is told wrongly where a file ends, so it reads no world file or `.prj`.
     """
     if file.driver == "VRT" or (file.driver == "GTiff" and not file.transform.is_identity):
         return None
     _ = file.transform, file.crs, file.files  # It looks for sidecars only when it is asked.
     others = sorted(os.path.basename(name) for name in files_found() - {path})
     is_binary = all(name.lower().endswith((".aux.xml", ".msk", ".ovr")) for name in others)
-    return None if file.driver in _BY_RANGES and is_binary else others
+    return None if file.driver in _STREAMED_DRIVERS and is_binary else others
 
 
 def inspect_raster(path: str, rules: FieldRules) -> Source:
@@ -113,10 +113,12 @@ def raster_source(path: str, file: Any, rules: FieldRules) -> Source:
     _check_single(path, file)
     check_envi_length(path, file)
     colours = dict(zip(file.indexes, file.colorinterp, strict=True))
-    tagged = [n for n in file.indexes[1:] if colours[n] == ColorInterp.alpha and alpha != "channel"]
-    numbers = tuple(n for n in file.indexes if n not in tagged[:1])
-    names = [file.dtypes[n - 1].replace("complex_int16", "complex64") for n in numbers]
-    dtypes = [stored_dtype(path, np.dtype(name)) for name in names]
+    alpha_bands = [
+        n for n in file.indexes[1:] if colours[n] == ColorInterp.alpha and alpha != "channel"
+    ]
+    numbers = tuple(n for n in file.indexes if n not in alpha_bands[:1])
+    type_names = [file.dtypes[n - 1].replace("complex_int16", "complex64") for n in numbers]
+    dtypes = [stored_dtype(path, np.dtype(name)) for name in type_names]
     details = list(zip(file.descriptions, file.nodatavals, file.scales, file.offsets, strict=True))
     bands = tuple(_band(dtype, *details[n - 1]) for n, dtype in zip(numbers, dtypes, strict=True))
     flags = file.mask_flag_enums
@@ -140,10 +142,10 @@ def raster_source(path: str, file: Any, rules: FieldRules) -> Source:
         common_dtype(dtypes, path),
         block[0],
         has_mask,
-        (tagged or [None])[0],
+        alpha_bands[0] if alpha_bands else None,
         may_be_data,
         tuple(band.nodata for band in bands),
-        _opening(file.driver, bool(files)),
+        _open_options(file.driver, bool(files)),
     )
     opener = functools.partial(_open, raster)
     return Source(
@@ -152,7 +154,7 @@ def raster_source(path: str, file: Any, rules: FieldRules) -> Source:
         raster.dtype,
         bands,
         opener,
-        masked=has_mask or bool(tagged),
+        masked=has_mask or bool(alpha_bands),
         block=block,
         sequential=file.driver in ("PNG", "JPEG") or block == grid.shape,
         memory=2 * math.prod(block) * file.count * raster.dtype.itemsize,
@@ -191,7 +193,7 @@ def _compression(file: Any) -> str:
     return file.tags(ns="IMAGE_STRUCTURE").get("COMPRESSION", "")
 
 
-def _opening(driver: str, has_sidecars: bool) -> dict[str, str]:
+def _open_options(driver: str, has_sidecars: bool) -> dict[str, str]:
     """Return options to skip a GeoTIFF's CRS, which is most of opening it. Pixels need none.
 
     The option also hides sidecars, whose nodata is what a sparse file's missing tiles hold.
@@ -266,32 +268,35 @@ def _open(raster: _Raster, workspace: Workspace) -> Read:
     """Read whole rows of blocks, and keep the rest for the next slab, so each is decoded once."""
     with reading(raster.path):
         file = workspace.enter_context(opened_raster(raster.path, **raster.opening))
-    held: list[tuple[Box, Slab]] = []
+    held: tuple[Box, Slab] | None = None
 
     def read(box: Box) -> Slab:
+        nonlocal held
         rows, columns = box
         head = None
-        if (
-            held
-            and held[0][0][1] == columns
-            and held[0][0][0].start <= rows.start < held[0][0][0].stop
-        ):
-            head = held[0][1][:, *relative(box, held[0][0])]
-            if rows.stop <= held[0][0][0].stop:
+        if held and _begins_in(box, held[0]):
+            held_stop = held[0][0].stop
+            head = held[1][:, *relative(box, held[0])]
+            if rows.stop <= held_stop:
                 return head
             head = _join([head])  # A copy, so that the old rows can go before the new ones come.
-            rows = slice(held[0][0][0].stop, rows.stop)
-        held.clear()
+            rows = slice(held_stop, rows.stop)
+        held = None
         stop = min(round_up(rows.stop, raster.block_height), file.height)
         area = slice(rows.start, stop), columns
         with reading(raster.path):
             slab = _read_window(raster, file, area)
         if stop > rows.stop:
-            held.append((area, slab))
+            held = area, slab
         slab = slab[:, : rows.stop - rows.start]
         return slab if head is None else _join([head, slab])
 
     return read
+
+
+def _begins_in(box: Box, area: Box) -> bool:
+    """Whether a box has an area's columns, and its first row is among the area's rows."""
+    return box[1] == area[1] and area[0].start <= box[0].start < area[0].stop
 
 
 def _join(slabs: list[Slab]) -> Slab:
@@ -307,7 +312,7 @@ def _read_window(raster: _Raster, file: Any, box: Box) -> Slab:
     else:
         data = np.stack([file.read(n, window=window).astype(raster.dtype) for n in raster.bands])
     for plane, number, nodata in zip(data, raster.bands, raster.nodata, strict=True):
-        if file.dtypes[number - 1].startswith("float") and _nearly_holds(plane, nodata):
+        if file.dtypes[number - 1].startswith("float") and _has_nearly_nodata(plane, nodata):
             is_masked = file.read_masks(number, window=window) == 0
             plane[is_masked & _is_near(plane, nodata)] = nodata
     mask = file.read_masks(raster.bands, window=window) != 0 if raster.has_mask else None
@@ -324,7 +329,7 @@ def _read_window(raster: _Raster, file: Any, box: Box) -> Slab:
     return Slab(data, mask)
 
 
-def _nearly_holds(values: np.ndarray, nodata: float) -> bool:
+def _has_nearly_nodata(values: np.ndarray, nodata: float) -> bool:
     """Return whether a nodata tag may be rounded. GDAL then says which pixels it stands for."""
     if not math.isfinite(nodata) or nodata == 0:
         return False

@@ -12,7 +12,8 @@ from chunkify.sources.source import Source, blaming
 _BAND_FILE = re.compile(r"(.*)/GRANULE/.*_B(\d[\dA])(_\d\dm)?\.jp2", re.DOTALL)
 _BANDS = ("01", "02", "03", "04", "05", "06", "07", "08", "8A", "09", "10", "11", "12")
 _METADATA = ("MTD_MSIL2A.xml", "MTD_MSIL1C.xml")
-_OFFSET, _FIRST_BASELINE_WITH_OFFSET = -1000.0, 400
+_OFFSET = -1000.0
+_FIRST_BASELINE_WITH_OFFSET = 400
 
 
 def with_product_metadata(source: Source) -> Source:
@@ -26,7 +27,7 @@ def with_product_metadata(source: Source) -> Source:
         offset = offsets.get(_BANDS.index(found[2]), 0.0)
         source = source.noting(files=(*source.origin.files, metadata))
     elif baseline := re.search(r"S2\w_MSIL\w+_N(\d{4})_[^/\\]*$", root):
-        offset = _OFFSET * (int(baseline[1]) >= _FIRST_BASELINE_WITH_OFFSET)
+        offset = _OFFSET if int(baseline[1]) >= _FIRST_BASELINE_WITH_OFFSET else 0.0
     else:
         return source
     bands = (

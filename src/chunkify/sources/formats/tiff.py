@@ -15,7 +15,8 @@ from chunkify.errors import SourceError
 from chunkify.files import access
 from chunkify.files.urls import join
 from chunkify.geometry.boxes import Box, Shape, box_shape
-from chunkify.sources.formats.arrays import ArrayHeader, array_source, as_channels, chosen_names
+from chunkify.sources.formats.arrays import chosen_names, source_of_arrays
+from chunkify.sources.formats.axes import ArrayHeader
 from chunkify.sources.formats.payload import Payload, check_room, open_values
 from chunkify.sources.formats.pictures import picture_grid
 from chunkify.sources.formats.raster import opened_raster, raster_source
@@ -25,7 +26,7 @@ from chunkify.sources.source import MultiCase, Source, Workspace, given_options,
 from chunkify.spec.rules import FieldRules
 
 _BIG_TIFF = 43
-_CUT = "it is truncated: some of its pages are missing"
+_TRUNCATED = "it is truncated: some of its pages are missing"
 _UNDESCRIBED = ("generic", "shaped", "uniform")
 """The kinds of series in which only a page's own mark tells an overview."""
 
@@ -34,7 +35,7 @@ def inspect_tiff(path: str, rules: FieldRules) -> Source | MultiCase:
     with opened_raster(path) as file:
         if not _may_be_stack(file):
             if file.driver == "GTiff" and _page_after(path, None) >= access.size(path):
-                raise unreadable(path, _CUT)
+                raise unreadable(path, _TRUNCATED)
             source = raster_source(path, file, rules)
             unused = given_options(rules, ("array", "case_axis"))
             text = file.get_tag_item("TIFFTAG_IMAGEDESCRIPTION") or ""
@@ -84,7 +85,7 @@ def _inspect_stack(path: str, rules: FieldRules) -> Source | MultiCase:
             name: _header(path, file, *found[names.index(name)], rules)
             for name in chosen_names(path, names, rules)
         }
-    return as_channels({name: array_source(header, rules) for name, header in headers.items()})
+    return source_of_arrays(headers, rules)
 
 
 def _all_series(path: str, file: Any, rules: FieldRules) -> list[tuple[int, Any]]:
@@ -95,7 +96,7 @@ def _all_series(path: str, file: Any, rules: FieldRules) -> list[tuple[int, Any]
     if rules.has_early_defaults:
         return list(enumerate(file.series))
     levels = [(n, level) for n, series in enumerate(file.series) for level in series.levels]
-    planes = sum(math.prod(n.shape) // math.prod(n.keyframe.shape) for _, n in levels)
+    planes = sum(_plane_count(level) for _, level in levels)
     if file.series[0].kind in ("imagej", "ome"):
         others = (file.pages[at].aspage() for at in range(planes, len(file.pages)))
         if not all(page.is_reduced for page in others):
@@ -110,6 +111,10 @@ def _all_series(path: str, file: Any, rules: FieldRules) -> list[tuple[int, Any]
         if level is file.series[n] or (level.kind in _UNDESCRIBED and not level.keyframe.is_subifd)
     ]
     return images or levels[:1]
+
+
+def _plane_count(series: Any) -> int:
+    return math.prod(series.shape) // math.prod(series.keyframe.shape)
 
 
 @contextlib.contextmanager
@@ -141,10 +146,10 @@ def _path_of(page: Any, file: Any, path: str) -> str:
 def _check_whole(path: str, file: Any) -> None:
     """Refuse a file that ends within its page list. tifffile only logs it, and reads the start."""
     promised = (file.imagej_metadata or {}).get("images", 0)
-    planes = sum(math.prod(item.shape) // math.prod(item.keyframe.shape) for item in file.series)
+    planes = sum(map(_plane_count, file.series))
     is_short = promised > planes * file.pages[0].samplesperpixel
     if is_short or _page_after(path, file.pages[len(file.pages) - 1].offset):
-        raise unreadable(path, _CUT)
+        raise unreadable(path, _TRUNCATED)
 
 
 def _page_after(path: str, page: int | None) -> int:
@@ -163,13 +168,15 @@ def _page_after(path: str, page: int | None) -> int:
 
 
 def _header(path: str, file: Any, number: int, series: Any, rules: FieldRules) -> ArrayHeader:
-    shape, dtype, key = series.shape, series.dtype, series.keyframe
+    shape, dtype, keyframe = series.shape, series.dtype, series.keyframe
     letters = axis_letters(series, rules)
     sidecars: tuple[str, ...] = ()
     spacing, names = spacing_and_names(file, number, rules)
     is_volume = len(shape) == 3 and letters[1:] == "yx" and not rules.has_early_defaults
     if is_volume and (beside := spacing_beside(path)):
-        letters, sidecars, spacing = "zyx", beside[:1], beside[1]
+        sidecar, spacing = beside
+        sidecars = (sidecar,)
+        letters = "zyx"
     details: dict[str, Any] = {"letters": letters, "spacing": spacing, "channel_names": names}
     if series.dataoffset is not None and not series.is_multifile:
         payload = Payload(
@@ -179,16 +186,15 @@ def _header(path: str, file: Any, number: int, series: Any, rules: FieldRules) -
         opener = functools.partial(open_values, path, payload)
         return ArrayHeader(path, shape, dtype, opener, files=sidecars, **details)
     pages = list(series)
-    if not all(page and page.offset for page in pages) or len(pages) * math.prod(
-        key.shape
-    ) != math.prod(shape):
+    is_complete = len(pages) * math.prod(keyframe.shape) == math.prod(shape)
+    if not is_complete or not all(page and page.offset for page in pages):
         raise SourceError(f"Some planes of {path} are missing. Put all its files in one folder.")
-    if key.imagedepth > 1:
+    if keyframe.imagedepth > 1:
         raise SourceError(
             f"{path} has tiles in 3D, which chunkify does not read. Save it as pages."
         )
     places = tuple((_path_of(page, file, path), page.offset) for page in pages)
-    opener = functools.partial(_open_pages, places, shape, key.shape, key.axes, dtype)
+    opener = functools.partial(_open_pages, places, shape, keyframe.shape, keyframe.axes, dtype)
     files = tuple(dict.fromkeys(name for name, _ in places if name != path))
     return ArrayHeader(path, shape, dtype, opener, files=files + sidecars, **details)
 

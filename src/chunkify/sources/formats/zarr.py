@@ -12,15 +12,9 @@ import numpy as np
 from chunkify.errors import SourceError, listing
 from chunkify.files import access
 from chunkify.files.urls import join
-from chunkify.geometry.boxes import Box
-from chunkify.sources.formats.arrays import (
-    SPACE,
-    ArrayHeader,
-    array_source,
-    as_channels,
-    chosen_names,
-    letters_of,
-)
+from chunkify.geometry.boxes import Box, ceil_div
+from chunkify.sources.formats.arrays import chosen_names, source_of_arrays
+from chunkify.sources.formats.axes import SPACE, ArrayHeader, letters_of
 from chunkify.sources.formats.cf import with_attributes
 from chunkify.sources.formats.labelled import with_coordinates, with_labels
 from chunkify.sources.source import MultiCase, Source, Workspace
@@ -59,10 +53,10 @@ def inspect_zarr(path: str, rules: FieldRules) -> Source | MultiCase:
     if "" in nodes and not rules.array:  # One image, which OME's labels do not make ambiguous.
         nodes = {n: nodes[n] for n in labels} if rules.is_label and labels else {"": nodes[""]}
         notes = (f"{path} also holds {listing(labels)}, which --label can take.",)
-    names = list(nodes) if list(nodes) == [""] and not rules.array else None
-    names = names or chosen_names(path, list(nodes), rules)
+    is_root_only = list(nodes) == [""] and not rules.array
+    names = [""] if is_root_only else chosen_names(path, list(nodes), rules)
     headers = {name: _header(path, root, nodes[name], rules) for name in names}
-    source = as_channels({name: array_source(header, rules) for name, header in headers.items()})
+    source = source_of_arrays(headers, rules)
     notes = notes if labels and not rules.is_label else ()
     stamp = Stamp.of_folder(path, (key for name in names for key in _keys(nodes[name])))
     return source.noting(stamps=(stamp,), notes=source.origin.notes + notes)
@@ -74,7 +68,7 @@ def _keys(node: Any) -> Iterator[str]:
     documents = ["zarr.json"] if array.metadata.zarr_format == 3 else [".zarray", ".zattrs"]
     yield from (posixpath.join(owner.path, name) for owner in (node, array) for name in documents)
     edges = array.shards or array.chunks
-    counts = (-(-length // edge) for length, edge in zip(array.shape, edges, strict=True))
+    counts = (ceil_div(length, edge) for length, edge in zip(array.shape, edges, strict=True))
     for position in np.ndindex(*counts):
         yield posixpath.join(array.path, array.metadata.encode_chunk_key(position))
 
@@ -84,8 +78,8 @@ def _full_resolution(node: Any) -> Any:
     return node[scales["datasets"][0]["path"]] if scales else node
 
 
-def _images(node: Any, name: str) -> Any:
-    """Return each array or OME image by its path, but no coordinates and no lower resolutions."""
+def _images(node: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Yield each array or OME image by its path, but no coordinates and no lower resolutions."""
     import zarr
 
     if isinstance(node, zarr.Array):

@@ -19,30 +19,32 @@ class Drawing:
 
     path: str
     series: frozenset[str]
-    """Those that it says it was drawn on."""
+    """The UIDs of the series that it says it was drawn on."""
     parts: tuple[tuple[str, tuple[Any, ...]], ...]
     has_contours: bool
     values: tuple[tuple[int, int], ...] = ()
     """For each part with frames, the lowest and highest value that belong to it."""
     notes: tuple[str, ...] = ()
     thickness: float = 0.0
-    """That of its frames, if it declares one."""
+    """The thickness of its frames, if it declares one."""
 
 
 def read_drawing(file: DicomFile, rules: FieldRules) -> Drawing:
     with blaming(file.path):
-        drawing, details = _contours(file) if file.has_contours else _segments(file)
-    names, notes = told_apart(file.path, [name for name, _ in drawing.parts], details, rules)
+        drawing, descriptions = _contours(file) if file.has_contours else _segments(file)
+    names, notes = told_apart(file.path, [name for name, _ in drawing.parts], descriptions, rules)
     parts = tuple((name, part) for name, (_, part) in zip(names, drawing.parts, strict=True))
     return replace(drawing, parts=parts, notes=drawing.notes + notes)
 
 
 def _segments(file: DicomFile) -> tuple[Drawing, list[str]]:
     """Read a SEG, and the description of each part."""
-    tags, frames, kind = file.tags, frames_of(file), file.text("SegmentationType")
+    tags = file.tags
+    frames = frames_of(file)
+    kind = file.text("SegmentationType")
     numbers = [first_tag(groups_of(file, n), "ReferencedSegmentNumber") for n in range(len(frames))]
-    half = int(tags.get("MaximumFractionalValue", 255)) // 2 + 1 if kind == "FRACTIONAL" else 1
-    parts, values, details = [], [], []
+    lowest = int(tags.get("MaximumFractionalValue", 255)) // 2 + 1 if kind == "FRACTIONAL" else 1
+    parts, values, descriptions = [], [], []
     for segment in tags.SegmentSequence:
         number = int(segment.SegmentNumber)
         part = [
@@ -50,39 +52,43 @@ def _segments(file: DicomFile) -> tuple[Drawing, list[str]]:
         ]
         if number:  # A label map lists its background too.
             parts.append((str(segment.get("SegmentLabel") or f"Segment_{number}"), tuple(part)))
-            values.append((number, number) if kind == "LABELMAP" else (half, 1 << 16))
-            details.append(str(segment.get("SegmentDescription") or ""))
+            values.append((number, number) if kind == "LABELMAP" else (lowest, 1 << 16))
+            descriptions.append(str(segment.get("SegmentDescription") or ""))
     series = frozenset(
         str(item.SeriesInstanceUID) for item in tags.get("ReferencedSeriesSequence", ())
     )
     notes = (f"{file.path} holds fractions. A voxel is labelled where more than half of it is.",)
     groups = groups_of(file, 0)
     declared = first_tag(groups, "SpacingBetweenSlices") or first_tag(groups, "SliceThickness")
-    drawing = Drawing(file.path, series, tuple(parts), False, tuple(values), notes * (half > 1))
-    return replace(drawing, thickness=abs(float(declared or 0))), details
+    drawing = Drawing(
+        file.path, series, tuple(parts), False, tuple(values), notes if lowest > 1 else ()
+    )
+    return replace(drawing, thickness=abs(float(declared or 0))), descriptions
 
 
 def _contours(file: DicomFile) -> tuple[Drawing, list[str]]:
     """Read an RTSTRUCT, and the description of each part."""
     tags = file.tags
     drawn = {int(roi.ReferencedROINumber): roi for roi in tags.get("ROIContourSequence", ())}
-    parts, open_ones, details = [], [], []
+    parts, unclosed, descriptions = [], [], []
     for region in tags.get("StructureSetROISequence", ()):
         name = str(region.get("ROIName") or f"ROI_{region.ROINumber}")
         contours = drawn.get(int(region.ROINumber), {}).get("ContourSequence") or ()
         closed = [item for item in contours if item.ContourGeometricType.startswith("CLOSED")]
-        open_ones += [name] * (len(closed) < len(contours))
+        if len(closed) < len(contours):
+            unclosed.append(name)
         if closed or not contours:
             parts.append((name, tuple(_points(item) for item in closed)))
-            details.append(str(region.get("ROIDescription") or ""))
+            descriptions.append(str(region.get("ROIDescription") or ""))
     series = frozenset(
         str(series.SeriesInstanceUID)
         for frame in tags.get("ReferencedFrameOfReferenceSequence", ())
         for study in frame.get("RTReferencedStudySequence", ())
         for series in study.get("RTReferencedSeriesSequence", ())
     )
-    notes = (f"The points and lines of {listing(open_ones)} in {file.path} enclose no voxels.",)
-    return Drawing(file.path, series, tuple(parts), True, notes=notes * bool(open_ones)), details
+    notes = (f"The points and lines of {listing(unclosed)} in {file.path} enclose no voxels.",)
+    drawing = Drawing(file.path, series, tuple(parts), True, notes=notes if unclosed else ())
+    return drawing, descriptions
 
 
 def _points(contour: Any) -> np.ndarray:

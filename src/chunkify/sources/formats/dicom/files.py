@@ -16,8 +16,8 @@ from chunkify.spec.values import Condition
 
 PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _DEFERRED_BYTES = 64  # Longer values, such as the pixels, are read only when they are used.
-_SEGMENTS = ("1.2.840.10008.5.1.4.1.1.66.4", "1.2.840.10008.5.1.4.1.1.66.7")
-_CONTOURS = "1.2.840.10008.5.1.4.1.1.481.3"
+_SEG_CLASSES = ("1.2.840.10008.5.1.4.1.1.66.4", "1.2.840.10008.5.1.4.1.1.66.7")
+_RTSTRUCT_CLASS = "1.2.840.10008.5.1.4.1.1.481.3"
 _UIH_TILES = 0x0065, 0x51, "Image Private Header"
 _NEVER_IMAGES = ("DICOMDIR", "DIRFILE")
 
@@ -34,11 +34,11 @@ class DicomFile:
 
     @property
     def has_segments(self) -> bool:
-        return self.text("SOPClassUID") in _SEGMENTS
+        return self.text("SOPClassUID") in _SEG_CLASSES
 
     @property
     def has_contours(self) -> bool:
-        return self.text("SOPClassUID") == _CONTOURS
+        return self.text("SOPClassUID") == _RTSTRUCT_CLASS
 
     @property
     def is_label(self) -> bool:
@@ -74,10 +74,10 @@ class DicomFile:
         value = self.tags.get(keyword)
         if value is None and keyword == "SOPClassUID":
             value = self.tags.file_meta.get("MediaStorageSOPClassUID")
+        if value is None:
+            return ""
         is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes)
-        return (
-            "\\".join(map(str, value)) if is_list else "" if value is None else str(value).strip()
-        )
+        return "\\".join(map(str, value)) if is_list else str(value).strip()
 
     def describe(self) -> str:
         words = (self.text(name) for name in ("SeriesNumber", "Modality", "SeriesDescription"))
@@ -119,7 +119,7 @@ def read_file(path: str) -> DicomFile:
             return DicomFile(path, pydicom.dcmread(path, defer_size=_DEFERRED_BYTES, force=True))
         stream: Any = _Reopening(path)
         tags = pydicom.dcmread(stream, defer_size=_DEFERRED_BYTES, force=True)
-        stream.let_go()
+        stream.release()
         return DicomFile(path, tags)
 
 
@@ -133,7 +133,7 @@ class _Reopening:
     def _file(self) -> Any:
         return access.open_file(self._path)
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         vars(self).pop("_file").close()
 
     def read(self, count: int = -1) -> bytes:

@@ -30,13 +30,13 @@ def inspect_dicom(path: str, rules: FieldRules) -> Content:
         return read_contours(path, labels, rules)
     images = [file for file in chosen if file.is_image and not (is_folder and file.is_localiser)]
     if not images:
-        raise NoImageError(_why_none(path, files, rules))
-    groups = _groups(images)
+        raise NoImageError(_why_no_image(path, files, rules))
+    groups = _by_series(images)
     members = {name: _stamped(series_source(path, group, rules)) for name, group in groups.items()}
-    first = next(iter(members.values()))
     kept = set(images)
     notes = _passed_over(path, [file for file in chosen if file not in kept])
-    members[next(iter(members))] = first = first.noting(notes=(*first.origin.notes, *notes))
+    first_name, first = next(iter(members.items()))
+    members[first_name] = first = first.noting(notes=(*first.origin.notes, *notes))
     return MultiCase(path, members) if len(members) > 1 else first
 
 
@@ -45,7 +45,7 @@ def _stamped(series: Source) -> Source:
     return series.noting(stamps=stamps_of(series.origin.files))
 
 
-def _groups(images: Sequence[DicomFile]) -> dict[str, list[DicomFile]]:
+def _by_series(images: Sequence[DicomFile]) -> dict[str, list[DicomFile]]:
     """Group files by series number. An image without a position (a radiograph) stands alone."""
     groups: dict[tuple[str, str], list[DicomFile]] = {}
     for file in images:
@@ -67,7 +67,7 @@ def _listed(files: Sequence[DicomFile]) -> str:
     return listing(dict.fromkeys(repr(file.describe()) for file in files))
 
 
-def _why_none(path: str, files: Sequence[DicomFile], rules: FieldRules) -> str:
+def _why_no_image(path: str, files: Sequence[DicomFile], rules: FieldRules) -> str:
     if rules.series:
         return f"No series of {path} has {listing(rules.series)}. It holds {_listed(files)}."
     if any(file.is_label for file in files):
@@ -79,4 +79,6 @@ def _why_none(path: str, files: Sequence[DicomFile], rules: FieldRules) -> str:
 
 def _passed_over(path: str, others: Sequence[DicomFile]) -> tuple[str, ...]:
     others = [file for file in others if not file.is_label]
-    return (f"Passed over {_listed(others)} in {path}: no image, or a localiser.",) * bool(others)
+    if not others:
+        return ()
+    return (f"Passed over {_listed(others)} in {path}: no image, or a localiser.",)

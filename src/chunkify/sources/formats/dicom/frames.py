@@ -13,12 +13,13 @@ import numpy as np
 
 from chunkify.errors import SourceError
 from chunkify.files import access
+from chunkify.geometry.boxes import box_shape
 from chunkify.sources.formats.dicom.files import DicomFile
 from chunkify.sources.formats.dicom.pixels import Pixels, as_gdcm_gives, stored_pixels
 from chunkify.sources.formats.itk import read_information
 from chunkify.sources.source import blaming
 
-_ORDER = (
+_ORDER_TAGS = (
     *("TemporalPositionIndex", "TemporalPositionIdentifier", "FrameReferenceTime"),
     *("NominalCardiacTriggerDelayTime", "TriggerTime"),
     *("EffectiveEchoTime", "EchoNumbers", "EchoTime"),
@@ -26,14 +27,15 @@ _ORDER = (
     "InstanceNumber",
 )
 """What tells apart the slices at one position, the most significant first."""
-_IDENTITY = (
+_VOLUME_TAGS = (
     *("ImageType", "FrameType", "ComplexImageComponent", "InversionTime", "InversionTimes"),
     *("FlipAngle", "DiffusionBValue", "DiffusionGradientOrientation", "EchoNumbers", "EchoTime"),
     *("EffectiveEchoTime", "TemporalPositionIndex", "TemporalPositionIdentifier"),
 )
 """What may be the same in all slices of one volume, and differ between a series' volumes."""
 _WHOLE_SLIDE = "1.2.840.10008.5.1.4.1.1.77.1.6"
-_PROTOCOL, _SIEMENS_AXES = (0x0029, 0x1020), ("Sag", "Cor", "Tra")
+_SIEMENS_PROTOCOL = 0x0029, 0x1020
+_SIEMENS_AXES = ("Sag", "Cor", "Tra")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +43,7 @@ class Frame:
     pixels: Pixels
     number: int
     position: np.ndarray
-    """Of its first pixel."""
+    """The world position of its first pixel."""
     steps: np.ndarray
     """As columns: to the next slice (a guess), to the next row, and to the next value."""
     order: tuple[float, ...]
@@ -67,9 +69,7 @@ class Frame:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (
-            tuple(part.stop - part.start for part in self.tile) if self.tile else self.pixels.shape
-        )
+        return box_shape(self.tile) if self.tile else self.pixels.shape
 
     @property
     def dtype(self) -> np.dtype:
@@ -109,13 +109,13 @@ def frames_of(file: DicomFile) -> list[Frame]:
         tags, pixels = file.tags, stored_pixels(file)
         has_groups = "PerFrameFunctionalGroupsSequence" in tags
         if has_groups and first_tag(groups_of(file, 0), "ImagePositionPatient"):
-            return [_enhanced(file, pixels, number) for number in range(pixels.frames)]
+            return [_from_tags(pixels, n, groups_of(file, n)) for n in range(pixels.frames)]
         if "DoseGridScaling" in tags:
             return list(_dose(file, pixels))
         if file.tiles:
-            return list(_listed_tiles(file, pixels))
+            return list(_united_imaging_mosaic(file, pixels))
         if "MOSAIC" in file.text("ImageType").upper():
-            return list(_mosaic(file, pixels))
+            return list(_siemens_mosaic(file, pixels))
         return list(_ordinary(file, pixels))
 
 
@@ -133,8 +133,8 @@ def first_tag(groups: list[Any], keyword: str) -> Any:
     return next((value for value in values if value is not None and value != ""), None)
 
 
-def _enhanced(file: DicomFile, pixels: Pixels, number: int) -> Frame:
-    groups = groups_of(file, number)
+def _from_tags(pixels: Pixels, number: int, groups: list[Any]) -> Frame:
+    """Make a frame with the position and the scaling that its tags give."""
     return _scaled(_placed(pixels, number, groups), groups)
 
 
@@ -148,9 +148,9 @@ def _dose(file: DicomFile, pixels: Pixels) -> Iterator[Frame]:
         yield replace(frame, number=number, position=frame.position + offset * normal)
 
 
-def _mosaic(file: DicomFile, pixels: Pixels) -> Iterator[Frame]:
+def _siemens_mosaic(file: DicomFile, pixels: Pixels) -> Iterator[Frame]:
     """Yield the slices tiled in a Siemens mosaic. Its position tag is the whole picture's."""
-    frame = _scaled(_placed(pixels, 0, [file.tags]), [file.tags])
+    frame = _from_tags(pixels, 0, [file.tags])
     count, normal = _from_image_header(file) or _from_protocol(file)
     if not count or normal is None:
         raise SourceError(
@@ -165,13 +165,12 @@ def _mosaic(file: DicomFile, pixels: Pixels) -> Iterator[Frame]:
         yield replace(frame, position=corner + number * step, tile=_tile(size, number, across))
 
 
-def _listed_tiles(file: DicomFile, pixels: Pixels) -> Iterator[Frame]:
+def _united_imaging_mosaic(file: DicomFile, pixels: Pixels) -> Iterator[Frame]:
     """Yield the slices of United Imaging's mosaic, which has as few rows as it can."""
     across = math.ceil(math.sqrt(len(file.tiles)))
     size = np.array(pixels.shape) // (math.ceil(len(file.tiles) / across), across)
     for number, item in enumerate(file.tiles):
-        groups = [item, file.tags]
-        frame = _scaled(_placed(pixels, 0, groups), groups)
+        frame = _from_tags(pixels, 0, [item, file.tags])
         yield replace(frame, tile=_tile(size, number, across))
 
 
@@ -190,8 +189,13 @@ def _from_image_header(file: DicomFile) -> tuple[int, Any] | None:
 
 
 def _from_protocol(file: DicomFile) -> tuple[int, Any]:
-    """Read count and normal from the scanner settings (zeros omitted), often kept if anonymised."""
-    text = bytes(file.tags[_PROTOCOL].value or b"") if _PROTOCOL in file.tags else b""
+    """Read a mosaic's number of slices, and their normal, from the scanner's settings.
+
+    Anonymisers often keep these. A setting that is 0 is left out of them.
+    """
+    text = (
+        bytes(file.tags[_SIEMENS_PROTOCOL].value or b"") if _SIEMENS_PROTOCOL in file.tags else b""
+    )
 
     def setting(name: str) -> float:
         found = re.search(rb"\nsSliceArray\.%s\s*=\s*(\S+)" % re.escape(name).encode(), text)
@@ -208,12 +212,13 @@ def _ordinary(file: DicomFile, stored: Pixels) -> Iterator[Frame]:
     from pydicom.uid import RLELossless
 
     if not stored.suits_gdcm and "ImagePositionPatient" in file.tags and stored.frames == 1:
-        yield _scaled(_placed(stored, 0, [file.tags]), [file.tags])
+        yield _from_tags(stored, 0, [file.tags])
         return
+    tags = file.tags
     with access.on_disk(file.path) as local:
-        tags, reader = file.tags, read_information(local, "GDCMImageIO")
+        reader = read_information(local, "GDCMImageIO")
     steps = (np.reshape(reader.GetDirection(), (3, 3)) * reader.GetSpacing())[:, ::-1]
-    frame = Frame(stored, 0, np.array(reader.GetOrigin()), steps, *_marks([tags]))
+    frame = Frame(stored, 0, np.array(reader.GetOrigin()), steps, *_sorting_keys([tags]))
     is_deep_colour = stored.samples > 1 and stored.dtype.itemsize > 1
     is_scrambled = is_deep_colour and stored.syntax == RLELossless
     if "ModalityLUTSequence" in tags or is_scrambled or not stored.suits_gdcm:
@@ -232,13 +237,10 @@ def _placed(pixels: Pixels, number: int, groups: list[Any]) -> Frame:
     along_row, along_column = np.array(tag("ImageOrientationPatient"), float).reshape(2, 3)
     thickness = abs(float(tag("SpacingBetweenSlices") or tag("SliceThickness") or 1))
     directions = np.stack([np.cross(along_row, along_column), along_column, along_row], axis=1)
-    steps = (
-        directions
-        / np.linalg.norm(directions, axis=0)
-        * [thickness, *map(float, tag("PixelSpacing"))]
-    )
+    spacing = [thickness, *map(float, tag("PixelSpacing"))]
+    steps = directions / np.linalg.norm(directions, axis=0) * spacing
     position = np.array(tag("ImagePositionPatient"), float)
-    return Frame(pixels, number, position, steps, *_marks(groups))
+    return Frame(pixels, number, position, steps, *_sorting_keys(groups))
 
 
 def _scaled(frame: Frame, groups: list[Any]) -> Frame:
@@ -253,7 +255,7 @@ def _scaled(frame: Frame, groups: list[Any]) -> Frame:
     return replace(frame, slope=float(slope or 1), intercept=float(intercept or 0))
 
 
-def _marks(groups: list[Any]) -> tuple[tuple[float, ...], tuple[int, ...], tuple[str, ...]]:
+def _sorting_keys(groups: list[Any]) -> tuple[tuple[float, ...], tuple[int, ...], tuple[str, ...]]:
     """Return a frame's `order`, `dimensions` and `identity`."""
 
     def number(keyword: str) -> float:
@@ -263,5 +265,5 @@ def _marks(groups: list[Any]) -> tuple[tuple[float, ...], tuple[int, ...], tuple
             return 0.0
 
     dimensions = tuple(np.ravel(first_tag(groups, "DimensionIndexValues") or ()).tolist())
-    identity = tuple(sys.intern(str(first_tag(groups, keyword))) for keyword in _IDENTITY)
-    return tuple(map(number, _ORDER)), dimensions, identity
+    identity = tuple(sys.intern(str(first_tag(groups, keyword))) for keyword in _VOLUME_TAGS)
+    return tuple(map(number, _ORDER_TAGS)), dimensions, identity

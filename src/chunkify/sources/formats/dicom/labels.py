@@ -52,7 +52,7 @@ def read_contours(path: str, files: Sequence[DicomFile], rules: FieldRules) -> C
 
 
 def _on_images(path: str, drawings: Sequence[Drawing], images: Sequence[Source]) -> list[Source]:
-    drawing, image = _choose(path, drawings, images)
+    drawing, image = _drawing_and_image(path, drawings, images)
     if image.grid.ndim != 3 or not image.grid.located:
         raise SourceError(
             f"{drawing.path} is placed in space, and {image.path} ({image.grid}) is not. Give it "
@@ -65,14 +65,14 @@ def _on_images(path: str, drawings: Sequence[Drawing], images: Sequence[Source])
     return [first.noting(notes=(*drawing.notes, *first.origin.notes)), *others]
 
 
-def _choose(
+def _drawing_and_image(
     path: str, drawings: Sequence[Drawing], images: Sequence[Source]
 ) -> tuple[Drawing, Source]:
     if not images:
         raise SourceError(f"{path} is drawn on an image. Give that too, with --image.")
+    uids = {image: image.origin.series and image.origin.series.uid for image in images}
     pairs = []
     for drawing in drawings:
-        uids = {image: image.origin.series and image.origin.series.uid for image in images}
         named = [image for image in images if uids[image] in drawing.series]
         unknown = [image for image in images if not (uids[image] and drawing.series)]
         pairs += [(drawing, image) for image in (named or unknown)[:1]]
@@ -90,7 +90,7 @@ def _choose(
     return pairs[0]
 
 
-def _planes(image: Source, normal: np.ndarray) -> tuple[Grid, Series]:
+def _slices_along(image: Source, normal: np.ndarray) -> tuple[Grid, Series]:
     """Return the image's grid with the axis along a normal first, and its slices."""
     grid = image.grid
     cosines = np.abs(normal @ grid.affine[:3, :3]) / grid.spacing
@@ -122,7 +122,8 @@ def _on_slices(
     between two slices.
     """
     by_slice: dict[int, list[_Item]] = {}
-    beyond, low, high = 0, slices.min(), slices.max()
+    beyond = 0
+    low, high = slices.min(), slices.max()
     for depth in sorted(planes, key=lambda depth: max(low - depth, depth - high)):
         offsets = slices - depth
         nearest = int(np.abs(offsets).argmin())
@@ -135,7 +136,7 @@ def _on_slices(
         elif low < depth < high:
             raise ValueError
         else:  # An end slice reaches half a gap outward.
-            taken = [nearest] * bool(share <= 0.5 and nearest not in by_slice)
+            taken = [nearest] if share <= 0.5 and nearest not in by_slice else []
         for at in taken:
             by_slice.setdefault(at, []).extend(planes[depth])
         beyond += 0 if taken else len(planes[depth])
@@ -155,7 +156,9 @@ def _stride(depths: Sequence[float], gap: float) -> float:
 def _contour_sources(drawing: Drawing, image: Source) -> list[Source]:
     contours = [points for _, part in drawing.parts for points in part]
     areas = [np.cross(xyz - xyz[0], np.roll(xyz - xyz[0], 1, 0)).sum(axis=0) for xyz in contours]
-    grid, series = _planes(image, max(areas, key=np.linalg.norm, default=image.grid.affine[:3, 0]))
+    grid, series = _slices_along(
+        image, max(areas, key=np.linalg.norm, default=image.grid.affine[:3, 0])
+    )
     slices = _depths(grid, series.positions)
     gap = _usual_gap(slices, grid)
     stride = _stride([_depths(grid, points).mean() for points in contours], gap)
@@ -170,31 +173,34 @@ def _contour_sources(drawing: Drawing, image: Source) -> list[Source]:
                 if np.ptp(depths) > 2 * _OFF_PLANE * gap:
                     raise ValueError
                 planes.setdefault(depths.mean().round(2), []).append(grid.to_indexes(points)[:, 1:])
-            by_slice, lost = _on_slices(planes, slices, gap, stride or _stride([*planes], gap))
+            by_slice, part_beyond = _on_slices(
+                planes, slices, gap, stride or _stride([*planes], gap)
+            )
         except ValueError:
             raise SourceError(
                 f"The contours of {name!r} in {drawing.path} lie between or across the slices "
                 f"of {image.path}. Give the image that they were drawn on."
             ) from None
-        beyond += lost
+        beyond += part_beyond
         by_plane = {z: by_slice[at] for z, at in enumerate(series.nearest) if at in by_slice}
         opener = functools.partial(open_contours, by_plane, has_rims)
         sources.append(_mask(drawing, grid, name, opener))
-    return _with_losses(sources, drawing, image, beyond, len(contours), "contours")
+    return _noting_losses(sources, drawing, image, beyond, len(contours), "contours")
 
 
 def _segment_sources(drawing: Drawing, image: Source) -> list[Source]:
     frames = list({id(frame): frame for _, part in drawing.parts for frame in part}.values())
     if not frames:
         return []
-    grid, series = _planes(image, frames[0].steps[:, 0])
+    grid, series = _slices_along(image, frames[0].steps[:, 0])
     steps = np.diff(np.unique(_depths(grid, np.array([f.position for f in frames])).round(2)))
     is_thick = drawing.thickness > _THICK * _usual_gap(_depths(grid, series.positions), grid)
     is_thick &= steps.min(initial=np.inf) > drawing.thickness - ROUNDING_MM
     try:
         if not all(_covers_slices(grid, frame) for frame in frames):
             raise ValueError
-        return _masks_of_frames(drawing, image, grid, series, drawing.thickness * is_thick)
+        thickness = drawing.thickness if is_thick else 0.0
+        return _masks_of_frames(drawing, image, grid, series, thickness)
     except ValueError:  # It is cropped, turned or finer, and is placed as any other label is.
         grid, series = _planes_of_frames(drawing.path, frames, grid, is_thick)
         return _masks_of_frames(drawing, image, grid, series, 0.0)
@@ -207,12 +213,12 @@ def _masks_of_frames(
     sources, beyond = [], 0
     for (name, part), values in zip(drawing.parts, drawing.values, strict=True):
         planes = {float(_depths(grid, frame.position)): [frame] for frame in part}
-        by_slice, lost = _on_slices(planes, slices, _usual_gap(slices, grid), thickness)
-        beyond += lost
+        by_slice, part_beyond = _on_slices(planes, slices, _usual_gap(slices, grid), thickness)
+        beyond += part_beyond
         by_plane = {z: by_slice[at][-1] for z, at in enumerate(series.nearest) if at in by_slice}
         sources.append(_mask(drawing, grid, name, functools.partial(open_frames, by_plane, values)))
     total = sum(len(part) for _, part in drawing.parts)
-    return _with_losses(sources, drawing, image, beyond, total, "frames")
+    return _noting_losses(sources, drawing, image, beyond, total, "frames")
 
 
 def _covers_slices(grid: Grid, frame: Frame) -> bool:
@@ -238,15 +244,17 @@ def _planes_of_frames(
     for step in choices if is_thick else [image_step, *choices]:
         counts = np.rint(offsets @ normal / (step @ normal))
         if np.abs(offsets - np.outer(counts, step)).max() <= ROUNDING_MM:
-            steps[:, 0], count = step, int(counts.max()) + 1
+            steps[:, 0] = step
+            count = int(counts.max()) + 1
             grid = checked_grid(path, volume_grid((count, *frames[0].shape), steps, first))
             return grid, Series("", first + np.outer(range(count), step), tuple(range(count)))
     raise SourceError(f"The frames of {path} lie on no even grid. Export it on its image's slices.")
 
 
-def _with_losses(
+def _noting_losses(
     sources: list[Source], drawing: Drawing, image: Source, beyond: int, total: int, what: str
 ) -> list[Source]:
+    """Note how many contours or frames lie beyond the image. If all do, refuse the drawing."""
     if not beyond:
         return sources
     message = f"{beyond:,} of the {total:,} {what} of {drawing.path} lie beyond {image.path}."

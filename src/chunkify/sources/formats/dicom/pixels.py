@@ -19,7 +19,7 @@ from chunkify.sources.formats.dicom.files import PIXEL_KEYWORDS, DicomFile
 from chunkify.sources.formats.itk import pixel_dtype, read_information
 from chunkify.sources.source import blaming, unreadable
 
-Decode = Callable[[int], np.ndarray]
+_Decode = Callable[[int], np.ndarray]
 """From a frame's number to its `(rows, columns, samples)`."""
 
 _RLE, _DEFLATED_FRAMES = "1.2.840.10008.1.2.5", "1.2.840.10008.1.2.8.1"
@@ -38,7 +38,7 @@ class Pixels:
     dtype: np.dtype
     samples: int
     by_gdcm: bool = False
-    """Then its values are final, as SimpleITK gives them; else they are the stored ones."""
+    """Whether GDCM decodes it, which also rescales. Otherwise its values are the stored ones."""
 
     @property
     def frames(self) -> int:
@@ -59,10 +59,10 @@ class Pixels:
         is_shallow = self.syntax in _JPEG_LS and self.options["bits_stored"] < 8
         return not is_shallow and self.syntax != _DEFLATED_FRAMES
 
-    def open(self) -> Decode:
+    def open(self) -> _Decode:
         if self.by_gdcm:
             with blaming(self.path):
-                return _by_gdcm(self.path, (self.frames, *self.shape, -1)).__getitem__
+                return _decode_with_gdcm(self.path, (self.frames, *self.shape, -1)).__getitem__
         return self._decode
 
     def _decode(self, frame: int) -> np.ndarray:
@@ -72,16 +72,17 @@ class Pixels:
 
         with blaming(self.path), self._file() as file:
             file.seek(self.offset)
-            options, is_bits = self.options, self.options["bits_allocated"] == 1
+            options = self.options
+            is_bits = options["bits_allocated"] == 1
             if self.syntax == _DEFLATED_FRAMES or (is_bits and self.syntax == _RLE):
                 return self._unpacked(get_frame(file, frame, number_of_frames=self.frames))
             decoder = get_decoder(UID(self.syntax))
             if decoder.is_native and is_bits:
-                values = _bits(file, frame, math.prod(self.shape))
+                values = _read_bit_frame(file, frame, math.prod(self.shape))
             elif decoder.is_available and not _is_deep_jpeg(self.syntax, options):
                 values = decoder.as_array(file, index=frame, **options)[0]
             elif self.suits_gdcm:
-                values = self._alone_by_gdcm(file, frame)
+                values = self._decode_frame_with_gdcm(file, frame)
             else:
                 need = f"{self.path} is JPEG-LS of fewer than 8 bits, which needs pyjpegls"
                 raise missing_extra(need, "jpegls")
@@ -108,7 +109,7 @@ class Pixels:
             return io.BytesIO(_inflated(self))
         return access.open_file(self.path)
 
-    def _alone_by_gdcm(self, file: Any, frame: int) -> np.ndarray:
+    def _decode_frame_with_gdcm(self, file: Any, frame: int) -> np.ndarray:
         """Decode a frame via a file, which SimpleITK needs. pydicom lacks most JPEG decoders."""
         import pydicom
         from pydicom.encaps import encapsulate, get_frame
@@ -126,7 +127,7 @@ class Pixels:
         alone.PixelData = encapsulate([get_frame(file, frame, number_of_frames=self.frames)])
         with needing_room(), tempfile.TemporaryDirectory() as folder:
             alone.save_as(path := os.path.join(folder, "frame.dcm"), enforce_file_format=True)
-            return _by_gdcm(path, (-1,))
+            return _decode_with_gdcm(path, (-1,))
 
 
 def stored_pixels(file: DicomFile) -> Pixels:
@@ -161,7 +162,7 @@ def as_gdcm_gives(stored: Pixels, reader: Any) -> Pixels:
     return replace(stored, dtype=pixel_dtype(reader), samples=samples, by_gdcm=True)
 
 
-def _by_gdcm(path: str, shape: tuple[int, ...]) -> np.ndarray:
+def _decode_with_gdcm(path: str, shape: tuple[int, ...]) -> np.ndarray:
     import SimpleITK
 
     with access.on_disk(path) as local:
@@ -169,7 +170,7 @@ def _by_gdcm(path: str, shape: tuple[int, ...]) -> np.ndarray:
     return np.reshape(SimpleITK.GetArrayFromImage(image), shape)
 
 
-def _bits(file: Any, frame: int, count: int) -> np.ndarray:
+def _read_bit_frame(file: Any, frame: int, count: int) -> np.ndarray:
     """Unpack a 1-bit frame. Frames have no padding, so one may begin within a byte."""
     first, skipped = divmod(frame * count, 8)
     file.seek(first, os.SEEK_CUR)

@@ -34,7 +34,8 @@ _SAME_PLACE_MM, _SAME_STEP_MM = 0.01, 1e-3
 _GAP = 1.5  # Times the usual step: a slice would fit in between.
 _NOBODY = re.compile(r"[\W0_]*|(anon(ymous|ymi[sz]ed)?|unknown|none|null|n/?a)\W*", re.IGNORECASE)
 """What anonymisers write in place of an ID or a name."""
-_IDENTITY = ("SOPInstanceUID", "ImagePositionPatient", "InstanceNumber")
+_COPY_TAGS = ("SOPInstanceUID", "ImagePositionPatient", "InstanceNumber")
+"""Two files that agree in all of these are copies of each other."""
 _ATTRS = {"modality": "Modality", "series_description": "SeriesDescription"}
 
 
@@ -49,8 +50,10 @@ def series_source(path: str, files: Sequence[DicomFile], rules: FieldRules) -> S
         "Export it again with all its tags. chunkify would follow the order of the frames."
     )
     questions = [] if is_settled else [Question("frame-order", text)]
-    first, positions = slices[0][0], np.array([plane[0].position for plane in slices])
-    steps, places = first.steps.copy(), np.arange(len(slices), dtype=float)
+    first = slices[0][0]
+    positions = np.array([plane[0].position for plane in slices])
+    steps = first.steps.copy()
+    places = np.arange(len(slices), dtype=float)
     notes: tuple[str, ...] = ()
     if len(slices) > 1:
         steps[:, 0] = (positions[-1] - positions[0]) / (len(slices) - 1)
@@ -66,13 +69,12 @@ def series_source(path: str, files: Sequence[DicomFile], rules: FieldRules) -> S
     grid = volume_grid((len(places), *first.shape), steps, positions[0])
     dtype = np.result_type(*{frame.dtype for frame in frames})
     nearest = tuple(np.rint(places).astype(int).tolist())
-    plan = slices, tuple(places.tolist()), dtype, rules.is_label
     return Source(
         path,
         checked_grid(path, grid),
         dtype,
         (Band(),) * (len(slices[0]) * first.pixels.samples),
-        functools.partial(_open, *plan),
+        functools.partial(_open, slices, tuple(places.tolist()), dtype, rules.is_label),
         sequential=first.pixels.by_gdcm and first.pixels.frames > 1,
         memory=first.pixels.memory * len(slices[0]),
         origin=Origin(
@@ -81,13 +83,17 @@ def series_source(path: str, files: Sequence[DicomFile], rules: FieldRules) -> S
             questions=tuple(questions),
             attrs={name: text for name, tag in _ATTRS.items() if (text := files[0].text(tag))},
             series=Series(
-                files[0].series, positions, nearest, _is_reversed(slices), _patient(files[0])
+                files[0].series,
+                positions,
+                nearest,
+                _is_reversed(slices),
+                _patient_digests(files[0]),
             ),
         ),
     )
 
 
-def _patient(file: DicomFile) -> tuple[str, ...]:
+def _patient_digests(file: DicomFile) -> tuple[str, ...]:
     texts = (file.text(keyword) for keyword in ("PatientID", "PatientName", "StudyInstanceUID"))
     return tuple(
         "" if _NOBODY.fullmatch(text) else hashlib.sha256(text.encode()).hexdigest()
@@ -112,7 +118,7 @@ def _check_alike(path: str, files: Sequence[DicomFile], frames: Sequence[Frame])
     first = frames[0]
     seen: dict[tuple[str, ...], DicomFile] = {}
     for file in files:
-        other = seen.setdefault(tuple(map(file.text, _IDENTITY)), file)
+        other = seen.setdefault(tuple(map(file.text, _COPY_TAGS)), file)
         if other is not file and file.text("SOPInstanceUID"):
             raise SourceError(f"{file.path} is a copy of {other.path}. Remove one of them.")
     for frame in frames:

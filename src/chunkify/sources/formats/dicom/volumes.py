@@ -18,22 +18,25 @@ def by_volume(positions: Sequence[Sequence[Frame]]) -> tuple[Slices, bool]:
     ordered = [sorted(frames, key=lambda f: (f.order, f.dimensions)) for frames in positions]
     if len(ordered[0]) == 1 or len(ordered) == 1:
         return tuple(map(tuple, ordered)), True
-    marks = [[(*frame.identity, *frame.dimensions) for frame in frames] for frames in ordered]
-    columns = range(min(len(mark) for listed in marks for mark in listed))
-    telling = [at for at in columns if _are_alike([[mark[at] for mark in m] for m in marks])]
-    keys = [[tuple(mark[at] for at in telling) for mark in listed] for listed in marks]
-    if not _are_alike(keys):
-        keys = [[()] * len(listed) for listed in keys]
-    is_settled = all(
-        len({(key, f.order, f.dimensions) for key, f in zip(listed, frames, strict=True)})
-        == len(frames)
-        for listed, frames in zip(keys, ordered, strict=True)
-    )
-    volumes = _counted(keys[0])
-    by_key = (
-        dict(zip(_counted(k), frames, strict=True)) for k, frames in zip(keys, ordered, strict=True)
-    )
-    return tuple(tuple(frames[volume] for volume in volumes) for frames in by_key), is_settled
+    keys_by_position = _volume_keys(ordered)
+    volumes = _counted(keys_by_position[0])
+    slices = []
+    is_settled = True
+    for keys, frames in zip(keys_by_position, ordered, strict=True):
+        distinct = {(key, f.order, f.dimensions) for key, f in zip(keys, frames, strict=True)}
+        is_settled &= len(distinct) == len(frames)
+        by_key = dict(zip(_counted(keys), frames, strict=True))
+        slices.append(tuple(by_key[volume] for volume in volumes))
+    return tuple(slices), is_settled
+
+
+def _volume_keys(positions: Sequence[Sequence[Frame]]) -> list[list[tuple[object, ...]]]:
+    """Return, for each frame at each position, the values of the tags that tell volumes apart."""
+    tags = [[(*frame.identity, *frame.dimensions) for frame in frames] for frames in positions]
+    columns = range(min(len(row) for rows in tags for row in rows))
+    telling = [at for at in columns if _are_alike([[row[at] for row in rows] for rows in tags])]
+    keys = [[tuple(row[at] for at in telling) for row in rows] for rows in tags]
+    return keys if _are_alike(keys) else [[()] * len(frames) for frames in positions]
 
 
 def _are_alike(lists: Sequence[Sequence[object]]) -> bool:
