@@ -33,7 +33,8 @@ _mount_lock = threading.Lock()
 _closing_lock = threading.RLock()
 _thread = threading.local()
 _cache_lock = threading.Lock()
-_cache_sizes: list[int] = []  # What each block under way found. The first is the user's own.
+_cache_sizes: list[int] = []
+"""The size that each open `_small_cache` found on entry. The first is the user's own."""
 
 
 @contextlib.contextmanager
@@ -53,7 +54,7 @@ def _small_cache() -> Iterator[None]:
 
 @contextlib.contextmanager
 def gdal_settings() -> Iterator[None]:
-    """Apply our settings. One thread's blocks may end in any order, which rasterio's may not."""
+    """Apply our settings. Unlike `rasterio.Env`, a thread may leave these blocks in any order."""
     import rasterio
 
     # catch_warnings is not safe in threads, and a raster without a position is ordinary here.
@@ -116,7 +117,7 @@ def plain_name(name: str) -> str:
 
 @contextlib.contextmanager
 def raising_failures() -> Iterator[None]:
-    """Raise an error held back from GDAL, which would take it for a missing file or tile."""
+    """Raise the error that `_keeping_failure` kept during the block, if there is one."""
     try:
         yield
     finally:
@@ -126,6 +127,7 @@ def raising_failures() -> Iterator[None]:
 
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[None]:
+    """Report any failure of a block that uses GDAL as an error that names `path`."""
     with blaming(path), raising_failures():
         yield
 
@@ -140,7 +142,8 @@ def _mount() -> tuple[Any, contextvars.Context]:
     import rasterio
     from rasterio.abc import FileContainer
 
-    context, files = contextvars.Context(), type("Files", (_Files, FileContainer), {})()
+    context = contextvars.Context()
+    files = type("Files", (_Files, FileContainer), {})()
     with gdal_settings():
         anchor = context.run(rasterio.open, _ANCHOR, opener=files)
     atexit.register(context.run, anchor.close)  # It can be closed only where it was opened.
@@ -149,6 +152,7 @@ def _mount() -> tuple[Any, contextvars.Context]:
 
 @contextlib.contextmanager
 def _keeping_failure() -> Iterator[None]:
+    """Keep an error from GDAL, which would take it for a missing file or tile."""
     try:
         yield
     except BaseException as error:
@@ -195,7 +199,8 @@ class _Files:
 class _File(contextlib.closing[Any]):
     def __init__(self, file: Any) -> None:
         super().__init__(file)
-        self._file, self.seek, self.tell = file, file.seek, file.tell
+        self._file = file
+        self.seek, self.tell = file.seek, file.tell
 
     def __enter__(self) -> "_File":
         return self

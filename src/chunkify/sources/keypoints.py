@@ -18,7 +18,7 @@ from chunkify.sources.source import blaming
 _NAME_KEYS = ("name", "label", "keypoint", "landmark")
 _AXIS_KEYS = {"xyz": ("x", "y", "z"), "index": ("col", "row", "slice")}
 """The keys that may hold a point, each from the last axis of the array to the first."""
-_NAME_THEM = "Give each point a row or a record, with its axes named x, y and z, or row and col."
+_AXES_ADVICE = "Give each point a row or a record, with its axes named x, y and z, or row and col."
 _FLAG_KEYS = ("v", "vis", "visible", "visibility")
 _ABSENT = ("0", "0.0", "0,0", "false", "no")
 _FCSV_STATUS, _DEFINED = 14, "2"
@@ -49,9 +49,8 @@ def read_keypoints(path: str, ndim: int, array: str | None, note: Note) -> Keypo
         if suffix == ".json":
             return _from_json(path, read_json(path, note), ndim, array)
         if suffix == ".npy":
-            return Keypoints(
-                path, _as_rows(path, np.load(io.BytesIO(access.read_start(path))), ndim)
-            )
+            points = np.load(io.BytesIO(access.read_start(path)))
+            return Keypoints(path, _as_rows(path, points, ndim))
         if suffix == ".mat":
             return _from_mat(path, ndim, array)
     raise SourceError(
@@ -67,7 +66,7 @@ def keypoint_table(path: str, note: Note) -> Table:
         return _deeplabcut_table(path, text)
     words = set(re.findall(r"\w+", text.lower()))
     if "x" not in words and not {"row", "col"} <= words:
-        raise SourceError(f"{path} does not say which columns are the axes. {_NAME_THEM}")
+        raise SourceError(f"{path} does not say which columns are the axes. {_AXES_ADVICE}")
     keys = _AXIS_KEYS["xyz" if "x" in words else "index"]
     is_named = bool(words & {*_NAME_KEYS, "case"})  # Or else an empty row holds a point's place.
     return read_table(path, [key for key in keys[:2] if key in words], note, not is_named)
@@ -81,17 +80,17 @@ def _deeplabcut_table(path: str, text: str) -> Table:
     """Turn DeepLabCut's table, with a row for each picture, into one with a row for each point."""
     separator = re.findall(r"[,;\t]", text)[0]
     rows = list(csv.reader(io.StringIO(text, newline=""), delimiter=separator))
-    depth = next((at for at, row in enumerate(rows) if row[:1] == ["coords"]), None)
-    if depth is None:
+    coords_row = next((at for at, row in enumerate(rows) if row[:1] == ["coords"]), None)
+    if coords_row is None:
         raise SourceError(f"{path} lacks DeepLabCut's row of coords. Save it again from there.")
-    axes = rows[depth]
-    xs = [at for at, axis in enumerate(axes) if axes[at : at + 2] == ["x", "y"]]
-    names = {at: "_".join(row[at] for row in rows[1:depth]) for at in xs}
+    axes = rows[coords_row]
+    x_columns = [at for at, axis in enumerate(axes) if axes[at : at + 2] == ["x", "y"]]
+    names = {at: "_".join(row[at] for row in rows[1:coords_row]) for at in x_columns}
     cells, lines = [], []
-    for line, row in enumerate(rows[depth + 1 :], depth + 2):
+    for line, row in enumerate(rows[coords_row + 1 :], coords_row + 2):
         row = [cell.strip() for cell in row] + [""] * len(axes)
-        for at in xs if any(row) else ():
-            cells.append(["/".join(row[: xs[0]]), names[at], row[at], row[at + 1]])
+        for at in x_columns if any(row) else ():
+            cells.append(["/".join(row[: x_columns[0]]), names[at], row[at], row[at + 1]])
             lines.append(line)
     return Table(path, ["case", "name", "x", "y"], cells, lines)
 
@@ -140,9 +139,8 @@ def _number(cell: str) -> float:
 def _from_fcsv(path: str, text: str) -> Keypoints:
     comments = dict(re.findall(r"^#\s*(\w+)\s*=\s*(.*?)\s*$", text, re.MULTILINE))
     columns = comments.get("columns", _FCSV_COLUMNS).split(",")
-    text = re.sub(
-        r"\s*[\r\n],(\d,\d)\s*$", r",\1", text, flags=re.MULTILINE
-    )  # Slicer breaks lines.
+    # Slicer may put a row's last two cells on a line of their own.
+    text = re.sub(r"\s*[\r\n],(\d,\d)\s*$", r",\1", text, flags=re.MULTILINE)
     lines = [line for line in text.splitlines() if line.strip() and not line.startswith("#")]
     rows, points = [], []
     for cells in csv.reader(lines):
@@ -164,63 +162,74 @@ def _from_slicer(path: str, points: list[Any], names: list[str], system: str) ->
 
 
 def _from_json(path: str, data: Any, ndim: int, array: str | None) -> Keypoints:
-    if isinstance(data, Mapping) and "markups" in data:
-        markups = {entry.get("name", str(n)): entry for n, entry in enumerate(data["markups"])}
-        markup = _chosen(path, markups, array)
-        marks = markup.get("controlPoints", [])
-        points = [
-            mark["position"] if mark.get("positionStatus", "defined") == "defined" else [None] * 3
-            for mark in marks
-        ]
-        names = [mark.get("label", "") for mark in marks]
-        return _from_slicer(path, points, names, markup.get("coordinateSystem", "LPS"))
-    if isinstance(data, Mapping) and {"x", "y"} <= _folded(data).keys():
-        data = _folded(data)
-        columns = _numeric(path, [data[key] for key in _AXIS_KEYS["xyz"] if key in data])
-        rows = np.atleast_2d(columns.T)
-        for key in data.keys() & set(_FLAG_KEYS):
-            rows[[str(flag).lower() in _ABSENT for flag in np.ravel(data[key])]] = np.nan
-        return Keypoints(path, rows, None, "xyz")
     if isinstance(data, Mapping):
+        if "markups" in data:
+            return _from_markups(path, data["markups"], array)
+        if {"x", "y"} <= _with_lower_keys(data).keys():
+            return _from_axis_lists(path, _with_lower_keys(data))
         data = {key: value for key, value in data.items() if not isinstance(value, str)}
-    if isinstance(data, Mapping) and not all(map(_is_point, data.values())):
-        lists = {key: value for key, value in data.items() if _holds_points(value)}
-        data = _chosen(path, lists, array)
+        if not all(map(_is_point, data.values())):
+            lists = {key: value for key, value in data.items() if _holds_points(value)}
+            data = _chosen(path, lists, array)
     keys = tuple(data) if isinstance(data, Mapping) else None
-    items = [_folded(item) for item in (data.values() if keys else data)]
-    records = [item for item in items if isinstance(item, Mapping)]
-    if not records:
-        listed = [[None] * ndim if item is None else item for item in items]
-        if not keys:
-            return Keypoints(path, _as_rows(path, listed, ndim))
-        return Keypoints(path, _without_flags(_numeric(path, listed), ndim), keys)
-    order = "xyz" if "x" in records[0] else "index"
-    axes = [key for key in _AXIS_KEYS[order] if key in records[0]]
+    items = [_with_lower_keys(item) for item in (data.values() if keys else data)]
+    if any(isinstance(item, Mapping) for item in items):
+        return _from_records(path, items, keys)
+    listed = [[None] * ndim if item is None else item for item in items]
+    if not keys:
+        return Keypoints(path, _as_rows(path, listed, ndim))
+    return Keypoints(path, _without_flags(_numeric(path, listed), ndim), keys)
+
+
+def _from_markups(path: str, markups: list[Any], array: str | None) -> Keypoints:
+    """Read the control points of one of Slicer's markups."""
+    by_name = {markup.get("name", str(n)): markup for n, markup in enumerate(markups)}
+    markup = _chosen(path, by_name, array)
+    marks = markup.get("controlPoints", [])
+    points = [
+        mark["position"] if mark.get("positionStatus", "defined") == "defined" else [None] * 3
+        for mark in marks
+    ]
+    names = [mark.get("label", "") for mark in marks]
+    return _from_slicer(path, points, names, markup.get("coordinateSystem", "LPS"))
+
+
+def _from_axis_lists(path: str, data: Mapping[str, Any]) -> Keypoints:
+    """Read JSON such as `{"x": [1, 2], "y": [3, 4]}`."""
+    columns = _numeric(path, [data[key] for key in _AXIS_KEYS["xyz"] if key in data])
+    rows = np.atleast_2d(columns.T)
+    for key in data.keys() & set(_FLAG_KEYS):
+        rows[[str(flag).lower() in _ABSENT for flag in np.ravel(data[key])]] = np.nan
+    return Keypoints(path, rows, None, "xyz")
+
+
+def _from_records(path: str, items: list[Any], names: tuple[str, ...] | None) -> Keypoints:
+    """Read points such as `{"x": 1, "y": 3}`. Without `names`, each may hold its own name."""
+    first = next(item for item in items if isinstance(item, Mapping))
+    order = "xyz" if "x" in first else "index"
+    axes = [key for key in _AXIS_KEYS[order] if key in first]
     if not axes or any(
         item and (not isinstance(item, Mapping) or set(axes) - set(item)) for item in items
     ):
-        raise SourceError(f"Some point of {path} lacks an axis. {_NAME_THEM}")
+        raise SourceError(f"Some point of {path} lacks an axis. {_AXES_ADVICE}")
     listed = [[item[axis] if _is_present(item) else None for axis in axes] for item in items]
-    name = next((key for key in _NAME_KEYS if all(item and key in item for item in items)), None)
-    named = (
-        tuple("" if item[name] is None else str(item[name]).strip() for item in items)
-        if name
-        else None
-    )
-    return Keypoints(path, _numeric(path, listed), keys or named, order)
+    key = next((key for key in _NAME_KEYS if all(item and key in item for item in items)), None)
+    if key and not names:
+        names = tuple("" if item[key] is None else str(item[key]).strip() for item in items)
+    return Keypoints(path, _numeric(path, listed), names, order)
 
 
 def _is_present(record: Any) -> bool:
     return bool(record) and not any(str(record.get(key)).lower() in _ABSENT for key in _FLAG_KEYS)
 
 
-def _folded(item: Any) -> Any:
+def _with_lower_keys(item: Any) -> Any:
     return {k.lower(): v for k, v in item.items()} if isinstance(item, Mapping) else item
 
 
 def _is_point(value: Any) -> bool:
     if isinstance(value, Mapping):
-        return not isinstance(_folded(value).get("x", value.get("col", [])), list)
+        return not isinstance(_with_lower_keys(value).get("x", value.get("col", [])), list)
     numbers = isinstance(value, list) and all(isinstance(n, int | float | None) for n in value)
     return value is None or numbers
 

@@ -37,40 +37,16 @@ READER_OPTIONS = ("array", "channel_axis", "case_axis", "time_axis", "series", "
 _AXES = ("channel_axis", "case_axis", "time_axis")
 _SIDECARS = (
     *(".xml", ".ovr", ".msk", ".aux", ".prj", ".wld", ".tfw", ".tifw", ".pgw", ".jgw", ".j2w"),
-    *(
-        ".hdr.gz",
-        ".raw",
-        ".raw.gz",
-        ".raw.bz2",
-        ".zraw",
-        ".hdr",
-        ".rpb",
-        ".imd",
-        ".qml",
-        ".dbf",
-        ".shx",
-        ".qix",
-        ".cpg",
-    ),
-    *(
-        ".json",
-        ".bval",
-        ".bvec",
-        ".txt",
-        ".md",
-        ".csv",
-        ".tsv",
-        ".toml",
-        "thumbs.db",
-        "desktop.ini",
-    ),
+    *(".hdr.gz", ".raw", ".raw.gz", ".raw.bz2", ".zraw", ".hdr", ".rpb", ".imd", ".qml"),
+    *(".dbf", ".shx", ".qix", ".cpg", ".json", ".bval", ".bvec"),
+    *(".txt", ".md", ".csv", ".tsv", ".toml", "thumbs.db", "desktop.ini"),
 )
 
 
 @dataclass(frozen=True)
-class Format:
+class _Format:
     suffixes: tuple[str, ...]
-    """Those by which a search of a folder takes a file for a source, the longest first."""
+    """The suffixes that mark a file as a source when a folder is searched, the longest first."""
     read_header: Callable[[str, FieldRules], Content]
     recognises: Callable[[str], bool] = lambda path: False
     """Whether a file with another suffix is of this format."""
@@ -105,25 +81,25 @@ def _inspect_unknown(path: str, rules: FieldRules) -> Source:
         ) from None
 
 
-_NIFTI = Format((".nii.gz", ".nii.bz2", ".nii"), lambda path, _: inspect_nifti(path))
-_VECTORS = Format(VECTOR_SUFFIXES, inspect_vectors, takes=("array", "burn"))
+_NIFTI = _Format((".nii.gz", ".nii.bz2", ".nii"), lambda path, _: inspect_nifti(path))
+_VECTORS = _Format(VECTOR_SUFFIXES, inspect_vectors, takes=("array", "burn"))
 FORMATS = (
-    Format((".ome.zarr", ".zarr"), inspect_zarr, is_zarr, ("array", *_AXES)),
-    Format((".seg.nrrd", ".nrrd", ".nhdr"), inspect_nrrd),
+    _Format((".ome.zarr", ".zarr"), inspect_zarr, is_zarr, ("array", *_AXES)),
+    _Format((".seg.nrrd", ".nrrd", ".nhdr"), inspect_nrrd),
     _NIFTI,
-    Format((".npy",), inspect_npy, takes=_AXES),
-    Format((".npz",), inspect_npz, takes=("array", *_AXES)),
-    Format((".b2nd",), inspect_b2nd, takes=_AXES),
-    Format((".mha", ".mhd"), lambda path, _: inspect_metaimage(path)),
-    Format((), inspect_dicom, _is_dicom_source, ("series",)),
-    Format(_TIFFS, inspect_tiff, _is_tiff, ("array", "alpha", *_AXES)),
-    Format((".nc", ".nc4"), inspect_netcdf, is_classic_netcdf, ("array", *_AXES)),
-    Format((".h5", ".hdf5", ".he5"), inspect_hdf5, is_hdf5, ("array", *_AXES)),
-    Format(_MRC, inspect_mrc, _is_mrc, _AXES),
-    Format(_RASTERS, inspect_raster, takes=("alpha",)),
-    Format((), _inspect_unknown, lambda path: True, ("alpha",)),
+    _Format((".npy",), inspect_npy, takes=_AXES),
+    _Format((".npz",), inspect_npz, takes=("array", *_AXES)),
+    _Format((".b2nd",), inspect_b2nd, takes=_AXES),
+    _Format((".mha", ".mhd"), lambda path, _: inspect_metaimage(path)),
+    _Format((), inspect_dicom, _is_dicom_source, ("series",)),
+    _Format(_TIFFS, inspect_tiff, _is_tiff, ("array", "alpha", *_AXES)),
+    _Format((".nc", ".nc4"), inspect_netcdf, is_classic_netcdf, ("array", *_AXES)),
+    _Format((".h5", ".hdf5", ".he5"), inspect_hdf5, is_hdf5, ("array", *_AXES)),
+    _Format(_MRC, inspect_mrc, _is_mrc, _AXES),
+    _Format(_RASTERS, inspect_raster, takes=("alpha",)),
+    _Format((), _inspect_unknown, lambda path: True, ("alpha",)),
 )
-"""A file's suffix chooses among them, and else the first that recognises it."""
+"""A file's suffix chooses its format. Failing that, the first that recognises it is used."""
 _SUFFIXES = (*(suffix for entry in FORMATS for suffix in entry.suffixes), ".img.gz")
 
 
@@ -132,7 +108,8 @@ def inspect(path: str, rules: FieldRules) -> Content:
     access.check_not_special(path)
     access.check_not_in_other_archive(path)
     with blaming(path):
-        # First, so that a change while the header is read shows. A web server knows no folders.
+        # Stamp first, to notice a change while the header is read. Zarr on the web is a folder,
+        # which a web server cannot report.
         stamps = () if _is_zarr_on_the_web(path) else stamps_of([path])
         chosen = _format_of(path, rules)
         content = chosen.read_header(path, rules)
@@ -170,7 +147,7 @@ def _is_zarr_on_the_web(path: str) -> bool:
     return is_http(path) and is_zarr(path)
 
 
-def _format_of(path: str, rules: FieldRules) -> Format:
+def _format_of(path: str, rules: FieldRules) -> _Format:
     if pair_of(path):
         return _NIFTI
     if is_vectors(path, rules):
@@ -192,7 +169,6 @@ def is_clutter(name: str) -> bool:
 
 def stem(name: str) -> str:
     """Return a file's name without its format's suffix. Other dots stay."""
-    suffix = next(
-        (s for s in (*_SUFFIXES, *VECTOR_SUFFIXES, ".dcm") if name.lower().endswith(s)), ""
-    )
+    known = (*_SUFFIXES, *VECTOR_SUFFIXES, ".dcm")
+    suffix = next((suffix for suffix in known if name.lower().endswith(suffix)), "")
     return name[: len(name) - len(suffix)]

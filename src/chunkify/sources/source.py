@@ -24,7 +24,7 @@ from chunkify.spec.rules import FieldRules
 GDALS_PREFIX = re.compile(r"/vsiriopener_\w+/")
 """What GDAL puts before the name of a file that it reads through Python."""
 MOST_CASES, MOST_CHANNELS = 10_000_000, 1_000_000
-"""In one file."""
+"""The limits for one file."""
 _MOST_HEADER_BYTES = 16 << 20
 _NOT_THE_FILES_FAULT = (
     errno.ENOSPC,
@@ -82,7 +82,7 @@ class Slab:
 Read = Callable[[Box], Slab]
 
 
-class Cancelled(BaseException):
+class _Cancelled(BaseException):
     """The run was stopped. Like KeyboardInterrupt, it is no fault of a source."""
 
 
@@ -97,18 +97,19 @@ class Workspace(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self.kept = kept
-        """Where a reader may leave what the next dates need, if those are read next."""
-        self.scratch, self._stop = scratch, stop
+        """A cache in which readers keep slabs for the next dates. None if those do not follow."""
+        self.scratch = scratch
+        self._stop = stop
         self.final_checks: list[Callable[[], None]] = []
 
     def finish(self) -> None:
-        """Read each stream to its end: only there does its checksum vouch for what came before."""
+        """Read each stream to its end, where its checksum is verified."""
         while self.final_checks:
             self.final_checks.pop()()
 
     def check_running(self) -> None:
         if self._stop is not None and self._stop.is_set():
-            raise Cancelled
+            raise _Cancelled
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +118,7 @@ class Series:
 
     uid: str
     positions: np.ndarray
-    """Of each original slice's first pixel."""
+    """The world position of each original slice's first pixel."""
     nearest: tuple[int, ...]
     """The original slice at each plane of the grid."""
     is_reversed: bool = False
@@ -149,11 +150,11 @@ class Origin:
     """The arrays that were chosen, in a file of named arrays."""
     series: Series | None = None
     is_of_slices: bool = False
-    """Whether `{z}` put it together."""
+    """Whether it was stacked from the files of a `{z}` pattern."""
     orientation: int = 1
     """A picture's EXIF orientation."""
     is_turned: bool = False
-    """Whether that was applied."""
+    """Whether the EXIF orientation was applied."""
     has_coordinates: bool = False
     """Whether coordinates, as xarray has them, tell which way its axes run."""
     is_flipped: bool = False
@@ -195,7 +196,7 @@ class Dates:
     open: Callable[[int, Workspace], Read]
     """Opens the date at a position."""
     bands: tuple[Band, ...] = ()
-    """That of each position, if the dates were a raster's bands."""
+    """The band at each position, if the dates were a raster's bands."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -222,16 +223,16 @@ class Source(Content):
     segments: tuple[Segment, ...] | None = None
     class_names: dict[int, str] = field(default_factory=dict)
     jpeg_opener: object = None
-    """For a JPEG file, the `open` that gives its pixels. Whatever changes them replaces `open`."""
+    """For a JPEG file, its original `open`. A step that changes the pixels replaces `open`."""
     dates: Dates | None = None
-    """If the file has several. The rest then describes its first."""
+    """The file's dates, if it has several. The other fields then describe the first."""
 
     @property
     def is_intact_jpeg(self) -> bool:
         return self.jpeg_opener is self.open
 
     def as_intact_as(self, before: Source) -> Source:
-        """Vouch that a step from `before` left a JPEG's pixels as a viewer may show them."""
+        """Mark this as an intact JPEG if `before` was one. For steps that keep the picture."""
         return replace(self, jpeg_opener=self.open) if before.is_intact_jpeg else self
 
     @property
@@ -328,9 +329,8 @@ def header_lines(path: str, file: BinaryIO) -> Iterator[bytes]:
 def checked_grid(path: str, grid: Grid) -> Grid:
     checked_shape(path, grid.shape)
     linear = grid.affine[:-1, :-1]
-    if not np.isfinite(grid.affine).all() or abs(np.linalg.det(linear)) <= 1e-6 * math.prod(
-        grid.spacing
-    ):
+    is_finite = np.isfinite(grid.affine).all()
+    if not is_finite or abs(np.linalg.det(linear)) <= 1e-6 * math.prod(grid.spacing):
         raise SourceError(
             f"{path} has no usable geometry: its axes are {linear.T.tolist()}. Correct the "
             "spacing and directions in its header."
@@ -341,15 +341,15 @@ def checked_grid(path: str, grid: Grid) -> Grid:
 def volume_grid(shape: Shape, directions: np.ndarray, origin: np.ndarray) -> Grid:
     """Make a grid from one direction a column, in array order.
 
-    A plane has two world axes: the two of x, y and z that are nearest to it, laid into it.
+    A plane gets two world axes: the two of x, y and z that are nearest to it, projected onto it.
     """
     ndim = len(shape)
     affine = np.eye(ndim + 1)
     linear = np.asarray(directions, float)
     if len(linear) > ndim and linear[ndim:].any() and np.isfinite(linear).all():
-        onto = linear @ np.linalg.pinv(linear)
-        nearest = np.sort(np.argsort(-onto.diagonal().round(6), kind="stable")[:ndim])
-        basis, signs = np.linalg.qr(onto[:, nearest])
+        projection = linear @ np.linalg.pinv(linear)
+        nearest = np.sort(np.argsort(-projection.diagonal().round(6), kind="stable")[:ndim])
+        basis, signs = np.linalg.qr(projection[:, nearest])
         frame = (basis * np.sign(signs.diagonal())).T
         linear, origin = frame @ linear, frame @ origin
     affine[:-1, :-1], affine[:-1, -1] = linear[:ndim], origin[:ndim]

@@ -34,7 +34,10 @@ class Stamp:
     @classmethod
     def of(cls, path: str) -> "Stamp":
         if not access.is_plain(path):
-            return cls._of_entry(path, access.entry(path))
+            found = access.entry(path)
+            if found is None:
+                raise FileNotFoundError(errno.ENOENT, "No such file", path)
+            return cls(path, found.size, found.version, "", (0, 0))
         status = os.stat(path)
         identity = status.st_ino, status.st_ctime_ns
         return cls(path, status.st_size, status.st_mtime_ns, socket.gethostname(), identity)
@@ -55,20 +58,16 @@ class Stamp:
         size = modified = 0
         for folder, _, names in os.walk(path):
             for status in (os.stat(os.path.join(folder, name)) for name in names):
-                size, modified = size + status.st_size, max(modified, status.st_mtime_ns)
+                size += status.st_size
+                modified = max(modified, status.st_mtime_ns)
         return cls(path, size, modified, socket.gethostname(), None)
-
-    @classmethod
-    def _of_entry(cls, path: str, found: Entry | None) -> "Stamp":
-        if found is None:
-            raise FileNotFoundError(errno.ENOENT, "No such file", path)
-        return cls(path, found.size, found.version, "", (0, 0))
 
     @property
     def entry(self) -> Entry:
         return Entry(self.size, self.modified)
 
     def holds(self) -> bool:
+        """Whether the file is still in this state."""
         if self.identity is None:
             return True
         if not self.host:  # It is at a URL, or in an archive.

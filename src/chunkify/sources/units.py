@@ -8,12 +8,12 @@ _PREFIXES = {
     **{"k": "kilo", "": "", "m": "milli", "u": "micro", "n": "nano", "p": "pico", "f": "femto"},
     **{"a": "atto", "z": "zepto", "y": "yocto"},
 }
-"""From 10**24 down, in steps of a thousand."""
+"""The metric prefixes from 10**24 down, in steps of a thousand."""
 _POWERS = {prefix: 24 - 3 * at for at, pair in enumerate(_PREFIXES.items()) for prefix in pair} | {
     **{"h": 2, "hecto": 2, "da": 1, "deca": 1, "deka": 1},
     **{"d": -1, "deci": -1, "c": -2, "centi": -2},
 }
-_OTHERS = {
+_OTHER_UNITS_MM = {
     "microns?": 1e-3,
     "å|angstroms?": 1e-7,
     "thou": 0.0254,
@@ -37,4 +37,4 @@ def millimetres(unit: object) -> float | None:
     metric = re.fullmatch(r"(\w*?)(m|met(er|re)s?)", word)
     if metric and metric[1] in _POWERS:
         return float(f"1e{_POWERS[metric[1]] + 3}")
-    return next((mm for names, mm in _OTHERS.items() if re.fullmatch(names, word)), None)
+    return next((mm for names, mm in _OTHER_UNITS_MM.items() if re.fullmatch(names, word)), None)

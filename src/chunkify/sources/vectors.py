@@ -23,7 +23,8 @@ Bounds = tuple[float, float, float, float]
 
 _SHAPEFILE_PARTS = (".shx", ".dbf", ".prj", ".cpg")
 _SCANNED_BYTES = MIB  # A larger file gets a spatial index first.
-_PAGE = 10_000
+_PAGE = 10_000  # Features that are read at once.
+_JSON_LIST = re.compile(rb"(\xef\xbb\xbf)?\s*\[")
 _copies: Memo[LocalCopy] = Memo(16)
 
 
@@ -68,7 +69,8 @@ def open_layer(path: str, wanted: str | None) -> Layer:
     bounds = (*low.min(axis=1).tolist(), *high.max(axis=1).tolist()) if low.size else None
     if bounds and np.isnan(bounds).any():
         raise _broken(path)
-    columns, is_indexed = tuple(info["fields"]), info["capabilities"]["fast_spatial_filter"]
+    columns = tuple(info["fields"])
+    is_indexed = info["capabilities"]["fast_spatial_filter"]
     shapeless = bool(is_shapeless.any())
     return Layer(path, name, info["crs"], bounds, columns, is_indexed, companions, shapeless)
 
@@ -89,15 +91,13 @@ def shapes_in(layer: Layer, column: str | None, box: Bounds) -> Iterator[tuple[A
     with _searchable(layer, columns) as (pyogrio, place):
         found, _ = pyogrio.read_bounds(*place, bbox=box)
         # Without an index, a feature is no quicker to find by its number.
-        pages = [{"bbox": box}] * bool(len(found))
+        pages = [{"bbox": box}] if len(found) else []
         if len(found) > _PAGE:
             pages = [{"fids": found[at : at + _PAGE]} for at in range(0, len(found), _PAGE)]
         for page in pages:
             _, _, geometry, values = pyogrio.raw.read(*place, columns=columns, **page)
-            yield (
-                _shapes(layer, geometry),
-                values[0] if column else np.ones(len(geometry), np.uint8),
-            )
+            values = values[0] if column else np.ones(len(geometry), np.uint8)
+            yield _shapes(layer, geometry), values
 
 
 def _shapes(layer: Layer, geometry: np.ndarray) -> np.ndarray:
@@ -137,9 +137,7 @@ def _opened(path: str, companions: Sequence[str]) -> Iterator[tuple[Any, str]]:
     except ImportError:
         raise missing_extra(f"{path} holds vectors, which need pyogrio", "vectors") from None
     warnings.filterwarnings("ignore", module="pyogrio", message="Measured|Non closed|Several feat")
-    if path.lower().endswith("json") and re.match(
-        rb"(\xef\xbb\xbf)?\s*\[", access.read_start(path, 64)
-    ):
+    if path.lower().endswith("json") and _JSON_LIST.match(access.read_start(path, 64)):
         copy = _copies.get((path, access.entry(path)), lambda: _as_collection(path))
         yield pyogrio, copy.path
         return

@@ -44,7 +44,7 @@ class Shapes(Content):
     spellings: dict[str, str] = field(default_factory=dict)
     """The class that a name stands for, where that is called otherwise."""
     misses: bool = False
-    """Whether all of them lie outside their image."""
+    """Whether all the shapes lie outside their image."""
     pixel: tuple[float, ...] = (1, 1)
     """The size of their unit on the image's grid. On a picture they count pixels."""
 
@@ -74,14 +74,14 @@ def _wkt(crs: str) -> str:
     return str(parse_crs(crs).to_wkt())
 
 
-def _is_elsewhere(layer: Layer, grid: Grid) -> bool:
+def _has_other_crs(layer: Layer, grid: Grid) -> bool:
     return bool(layer.crs and grid.crs and not same_crs(_wkt(layer.crs), grid.crs))
 
 
 def search_boxes(layer: Layer, grid: Grid) -> Iterator[Bounds]:
     """Yield a grid's bounds among the shapes. In degrees, they may be on both sides of the map."""
     points, turns = grid.outline(), [0.0]
-    if _is_elsewhere(layer, grid):
+    if _has_other_crs(layer, grid):
         points = reproject_points(points, str(grid.crs), _wkt(layer.crs))
         points = points[np.isfinite(points).all(axis=1)]
     if layer.bounds is None or not len(points):
@@ -90,7 +90,7 @@ def search_boxes(layer: Layer, grid: Grid) -> Iterator[Bounds]:
     if grid.crs and in_degrees(layer):
         low[0], high[0] = longitudes_of(grid, _wkt(layer.crs))
         turns += [-FULL_TURN, FULL_TURN]
-        if high[0] - low[0] > FULL_TURN - 1 and _is_elsewhere(layer, grid):  # It holds a pole.
+        if high[0] - low[0] > FULL_TURN - 1 and _has_other_crs(layer, grid):  # It holds a pole.
             low[1], high[1] = (-90, high[1]) if high[1] < 0 else (low[1], 90)
     margin = 0.02 * (high - low).max()  # For what bends between the points.
     for turn in turns:
@@ -102,18 +102,20 @@ def search_boxes(layer: Layer, grid: Grid) -> Iterator[Bounds]:
 
 
 def burnt(shapes: Shapes, grid: Grid, classes: Mapping[str, int] | None, overlap: str) -> Source:
+    """Return a label on `grid`, whose pixels hold the class of the shape at their centre."""
     path = shapes.layer.path
     if classes is not None and shapes.highest is not None and shapes.layer.bounds:
         raise SourceError(
             f"{path} gives only class numbers, while other labels name their classes. Give --burn "
             "a column that holds names in all of them."
         )
-    bands, highest = (Band(),), max((classes or {}).values(), default=shapes.highest or 1)
+    bands: tuple[Band, ...] = (Band(),)
+    highest = max((classes or {}).values(), default=shapes.highest or 1)
     if classes is not None and overlap == "channels":
-        bands, highest = tuple(map(Band, classes)), 1  # type: ignore[assignment]
-    dtype = (
-        np.dtype(np.int64) if shapes.is_signed or highest >= 2**32 else np.min_scalar_type(highest)
-    )
+        bands = tuple(map(Band, classes))
+        highest = 1
+    needs_int64 = shapes.is_signed or highest >= 2**32
+    dtype = np.dtype(np.int64) if needs_int64 else np.min_scalar_type(highest)
     opener = functools.partial(_open, shapes, shapes.frame(grid), classes, overlap, dtype)
     return Source(path, grid, dtype, bands, opener, categorical=True, memory=_MEMORY)
 
@@ -129,6 +131,7 @@ def keeping_small_shapes(
 def _small_shapes(
     shapes: Shapes, grid: Grid, classes: Mapping[str, int] | None, present: Collection[int]
 ) -> dict[int, np.ndarray]:
+    """Find the pixels of shapes that cover no centre, for each class that is not `present`."""
     import shapely
 
     known = (classes or {}).values() if classes is not None or shapes.column else [1]
@@ -163,7 +166,8 @@ def _open(
             yield geometry, numbers
 
     def read_channels(box: Box) -> Slab:
-        out, part = np.zeros((len(classes or ()), *box_shape(box)), dtype), grid.crop(box)
+        out = np.zeros((len(classes or ()), *box_shape(box)), dtype)
+        part = grid.crop(box)
         for geometry, numbers in pages(box):
             for number in np.unique(numbers).tolist():
                 of_class = geometry[numbers == number]
@@ -172,16 +176,19 @@ def _open(
 
     def read_map(box: Box) -> Slab:
         """Burn a box. Each pixel's highest and lowest class tell where two overlap."""
-        part, signs = grid.crop(box), {"first": [-1], "last": [1]}.get(overlap, [1, -1])
+        part = grid.crop(box)
         if not shapes.column:
             out = np.zeros(part.shape, dtype)
             for geometry, numbers in pages(box):
                 _burn(geometry, numbers, part, out)
             return Slab(out[None])
+        # With the sign 1, a pixel keeps its highest class. With -1, it keeps its lowest, negated.
+        signs = {"first": [-1], "last": [1]}.get(overlap, [1, -1])
         tops = np.full((len(signs), *part.shape), -np.inf)
         for geometry, numbers in pages(box):
             for top, sign in zip(tops, signs, strict=True):
-                order, page = np.argsort(sign * numbers), np.full(part.shape, -np.inf)
+                order = np.argsort(sign * numbers)
+                page = np.full(part.shape, -np.inf)
                 _burn(geometry[order], sign * numbers[order], part, page)
                 np.maximum(top, page, out=top)
         tops[np.isinf(tops)] = 0
@@ -223,16 +230,16 @@ def _pages(
                 names = map(class_name, values.tolist())
                 numbers = np.array([classes.get(shapes.spellings.get(n, n), 0) for n in names])
                 wanted = numbers != 0
-            moved = _moved(geometry, shapes.layer, grid.crop(box), area)
+            moved = _in_crs_of_grid(geometry, shapes.layer, grid.crop(box), area)
             keep = wanted & ~shapely.is_missing(moved) & ~shapely.is_empty(moved)
             yield moved[keep], numbers[keep]
 
 
-def _moved(geometry: np.ndarray, layer: Layer, grid: Grid, area: Bounds) -> np.ndarray:
+def _in_crs_of_grid(geometry: np.ndarray, layer: Layer, grid: Grid, area: Bounds) -> np.ndarray:
     import shapely
 
     low, high = np.reshape(area, (2, 2))
-    if _is_elsewhere(layer, grid):
+    if _has_other_crs(layer, grid):
         # What lies far away may have no place in the grid's CRS.
         size = (high - low).max()
         is_vast = np.ptp(shapely.bounds(geometry).reshape(-1, 2, 2), axis=1).max(axis=1) > 4 * size

@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from chunkify.sources.ops.combine import in_colour, pick
 from chunkify.sources.ops.values import is_valid, open_whole
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace
 
-_WIDENING = 257
+_WIDENING = 257  # It takes 255 to 65,535.
 _RINGING = 48  # How far JPEG moves values, away from an edge.
 _Rule = Callable[[Source, Slab, Box], np.ndarray]
 """From a slab of a source to its class numbers."""
@@ -30,15 +29,16 @@ def by_colour(source: Source, colours: Mapping[int, int]) -> Source:
             "--classes NAME=1."
         )
     dtype = np.min_scalar_type(max(colours.values()))
-    return _classified(in_colour(source), functools.partial(_colours, dict(colours)), dtype)
+    return _classified(
+        in_colour(source), functools.partial(_classes_by_colour, dict(colours)), dtype
+    )
 
 
 def thresholded(source: Source, threshold: float) -> Source:
     """Return 1 where a value, or the brightest of a colour's three, is above the threshold."""
-    source = (
-        in_colour(source) if isinstance(source.rgb, np.ndarray) and source.categorical else source
-    )
-    return _classified(source, functools.partial(_above, threshold), np.dtype(np.uint8))
+    if isinstance(source.rgb, np.ndarray) and source.categorical:
+        source = in_colour(source)
+    return _classified(source, functools.partial(_is_above, threshold), np.dtype(np.uint8))
 
 
 def as_grey(source: Source) -> Source:
@@ -122,9 +122,16 @@ def _classified(source: Source, rule: _Rule, dtype: np.dtype) -> Source:
     source = replace(source, bands=bands)
     masked = source.masked or any(band.nodata_declared for band in bands)
     opener = functools.partial(_open, source, rule, dtype, masked)
-    changes: dict[str, Any] = {"rgb": None, "segments": None, "class_names": {}}
-    source = source.noting(is_lossy=False)
-    return replace(source, dtype=dtype, bands=(Band(),), open=opener, masked=masked, **changes)
+    return replace(
+        source.noting(is_lossy=False),
+        dtype=dtype,
+        bands=(Band(),),
+        open=opener,
+        masked=masked,
+        rgb=None,
+        segments=None,
+        class_names={},
+    )
 
 
 def _open(source: Source, rule: _Rule, dtype: np.dtype, masked: bool, workspace: Workspace) -> Read:
@@ -139,7 +146,7 @@ def _open(source: Source, rule: _Rule, dtype: np.dtype, masked: bool, workspace:
     return read
 
 
-def _above(threshold: float, source: Source, slab: Slab, box: Box) -> np.ndarray:
+def _is_above(threshold: float, source: Source, slab: Slab, box: Box) -> np.ndarray:
     if slab.mask is None and (missing := np.isnan(slab.data).any(axis=0)).any():
         raise SourceError(
             f"{source.path} holds NaN at {first_index(missing, box)}. Declare that as its nodata."
@@ -151,15 +158,15 @@ def _grey(source: Source, slab: Slab, box: Box) -> np.ndarray:
     coloured = (slab.data != slab.data[:1]).any(axis=0) & slab.full_mask()[0]
     if coloured.any():
         raise SourceError(
-            f"{source.path} has the colour {_hex(_codes(slab.data)[coloured][0])} at "
+            f"{source.path} has the colour {_hex(_rgb_codes(slab.data)[coloured][0])} at "
             f"{first_index(coloured, box)}, but a label holds class numbers. Name its colours, as "
             "in --classes ground=#000000,crown=#ff0000, or make it 0 and 1 with --threshold N."
         )
     return slab.data[0]
 
 
-def _colours(colours: dict[int, int], source: Source, slab: Slab, box: Box) -> np.ndarray:
-    known, codes = np.array(sorted(colours)), _codes(slab.data)
+def _classes_by_colour(colours: dict[int, int], source: Source, slab: Slab, box: Box) -> np.ndarray:
+    known, codes = np.array(sorted(colours)), _rgb_codes(slab.data)
     if source.origin.is_lossy:
         found, inverse = np.unique(codes, return_inverse=True)
         distances = sum((_level(found, n)[:, None] - _level(known, n)) ** 2 for n in range(3))
@@ -177,7 +184,7 @@ def _colours(colours: dict[int, int], source: Source, slab: Slab, box: Box) -> n
     return np.array([colours[code] for code in known.tolist()])[places]
 
 
-def _codes(data: np.ndarray) -> np.ndarray:
+def _rgb_codes(data: np.ndarray) -> np.ndarray:
     red, green, blue = data.astype(np.int32)
     return red << 16 | green << 8 | blue
 

@@ -14,7 +14,7 @@ from chunkify.spec.dates import format_time
 
 _USUAL_RUN_BYTES, _MOST_RUN_BYTES = 8 * MIB, 256 * MIB
 OpenRun = Callable[[range, Workspace], Read]
-"""Opens some dates at once. A slab has the channels of one after those of the other."""
+"""Opens a run of dates. A slab holds the channels of the first date, then of the next."""
 
 
 def positions_of(path: str, times: Sequence[int]) -> dict[int, int]:
@@ -40,7 +40,7 @@ def _at_position(source: Source, position: int) -> Source:
 
 
 def stacked_dates(sources: Sequence[Source]) -> Source:
-    """Stack the arrays of one file as channels. One without dates is the same at all."""
+    """Stack the arrays of one file as channels. An array without dates serves for every date."""
     dated = [source.dates for source in sources if source.dates]
     if any(dates.positions != dated[0].positions for dates in dated):
         raise SourceError(
@@ -69,11 +69,8 @@ def channels_as_dates(source: Source) -> Source:
     bands = tuple(replace(band, name=None) for band in source.bands)
     dates = Dates(positions_of(source.path, times), opener, bands)
     memory = source.memory + min(source.nbytes, 2 * _MOST_RUN_BYTES)
-    return _first(replace(source, rgb=None, memory=memory, dates=dates))
-
-
-def _first(source: Source) -> Source:
-    return replace(_at_position(source, 0), dates=source.dates)
+    dated = replace(source, rgb=None, memory=memory, dates=dates)
+    return replace(_at_position(dated, 0), dates=dates)
 
 
 def _open_channel(source: Source, run: int, position: int, workspace: Workspace) -> Read:
@@ -100,7 +97,7 @@ def open_in_runs(
 ) -> Read:
     """Open a date by reading a run of them, which is kept for the next.
 
-    `key` is a number for the array, and its case.
+    `key` identifies the array and its case. Each array keeps only its latest run.
     """
     if workspace.kept is None or length == 1:
         return open_run(positions[position : position + 1], workspace)
@@ -115,7 +112,8 @@ def open_in_runs(
         place = box_start(box), box_shape(box)
         if place not in slabs:
             slabs[place] = opened()(box)
-        width, at = len(slabs[place].data) // len(run), position - run.start
-        return slabs[place][(list(range(at * width, (at + 1) * width)),)]
+        channels = len(slabs[place].data) // len(run)
+        first = (position - run.start) * channels
+        return slabs[place][(list(range(first, first + channels)),)]
 
     return read

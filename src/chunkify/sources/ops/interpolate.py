@@ -12,8 +12,8 @@ from chunkify.sources.gdal import gdal_settings
 _GDAL_METHODS = {"linear": "bilinear", "cubic": "cubic", "area": "average"}
 _ITK_METHODS = {"nearest": "sitkNearestNeighbor", "linear": "sitkLinear", "cubic": "sitkBSpline"}
 _NO_CRS = "EPSG:3857"  # The warper needs a CRS, and any does if both sides have it.
-_EXACT, _CLOSE = 1e-9, 1e-3
-"""By how many pixels GDAL may miss a position in another CRS: for the nearest value, and else."""
+_NEAREST_TOLERANCE, _BLEND_TOLERANCE = 1e-9, 1e-3
+"""GDAL's allowed error in pixels, for nearest neighbours and for interpolation."""
 
 
 def interpolate(
@@ -63,7 +63,8 @@ def _warp(
         if same_crs(old.crs, new.crs):
             # Pixel units, away from the identity and from whatever the real CRS wraps around.
             frame = Grid.from_transform(old.shape, (2, 0, 10, 0, -2, -10), _NO_CRS)
-            goal, out = frame.remap(new.shape, index_map(old, new)), np.full(new.shape, np.nan)
+            goal = frame.remap(new.shape, index_map(old, new))
+            out = np.full(new.shape, np.nan)
             places = {
                 f"{end}_{key}": value
                 for end, grid in (("src", frame), ("dst", goal))
@@ -72,7 +73,8 @@ def _warp(
             reproject(values, out, dst_nodata=np.nan, **places, **options)
             return out
         # Only a VRT takes a tolerance in every version of rasterio.
-        options |= {"tolerance": _CLOSE if scales else _EXACT, "nodata": np.nan, **_place(new)}
+        tolerance = _BLEND_TOLERANCE if scales else _NEAREST_TOLERANCE
+        options |= {"tolerance": tolerance, "nodata": np.nan, **_place(new)}
         if is_in_degrees(old.crs):  # Or GDAL would look only from -180 to 180.
             wkt = parse_crs(old.crs).to_wkt()
             middle = f',EXTENSION["CENTER_LONG","{old.middle[0]}"]]'

@@ -13,7 +13,8 @@ from chunkify.geometry.boxes import Box, format_shape, whole
 from chunkify.sources.ops.values import nodata_as_mask
 from chunkify.sources.source import Read, Slab, Source, Workspace, blaming
 
-_MOST_PIXELS, _LONGEST_EDGE = 200_000_000, 65_500
+_MOST_PIXELS = 200_000_000
+_LONGEST_EDGE = 65_500
 _HEADER_BYTES = 2048
 
 
@@ -21,12 +22,8 @@ def as_jpeg(source: Source) -> Source:
     """Return the values that a store of JPEGs will give. A slab of all of them has its JPEG too."""
     shape = source.grid.shape
     has_classes = source.categorical or any(band.holds_classes for band in source.bands)
-    if (
-        len(shape) != 2
-        or source.dtype != np.uint8
-        or len(source.bands) not in (1, 3)
-        or has_classes
-    ):
+    is_picture = len(shape) == 2 and source.dtype == np.uint8 and len(source.bands) in (1, 3)
+    if has_classes or not is_picture:
         raise SourceError(
             f"{source.path} has {len(source.bands)} x {format_shape(shape)} "
             f"{'classes' if has_classes else source.dtype}, and a JPEG holds a picture of 8-bit "
@@ -39,7 +36,8 @@ def as_jpeg(source: Source) -> Source:
         )
     if not (source.is_intact_jpeg or np.isnan(source.nodata).all()):
         source = nodata_as_mask(source)  # Encoding would move values on and off it.
-    opener, memory = functools.partial(_open, source), source.memory + 3 * source.nbytes
+    opener = functools.partial(_open, source)
+    memory = source.memory + 3 * source.nbytes
     return replace(source, open=opener, block=(), order=(), memory=memory).as_intact_as(source)
 
 
@@ -53,20 +51,19 @@ def jpeg_bytes(source: Source) -> tuple[int, int]:
 
 
 def _open(source: Source, workspace: Workspace) -> Read:
-    everything, origin = whole(source.grid.shape), source.origin
-    is_needed = source.masked or not source.is_intact_jpeg
-    before = source.open(workspace)(everything) if is_needed else None
+    everything = whole(source.grid.shape)
+    needs_original = source.masked or not source.is_intact_jpeg
+    original = source.open(workspace)(everything) if needs_original else None
     with blaming(source.path):
-        if before is None or source.is_intact_jpeg:
-            jpeg = Jpeg(
-                access.read_start(source.path), origin.orientation if origin.is_turned else 1
-            )
+        if original is None or source.is_intact_jpeg:
+            turn = source.origin.orientation if source.origin.is_turned else 1
+            jpeg = Jpeg(access.read_start(source.path), turn)
         else:
-            jpeg = Jpeg.of(before.data)
+            jpeg = Jpeg.of(original.data)
         pixels = jpeg.pixels(len(source.bands))
         if pixels.shape[1:] != source.grid.shape:
             raise ValueError("its size is not that of its header")
-    slab = Slab(pixels, None if before is None else before.mask, jpeg)
+    slab = Slab(pixels, None if original is None else original.mask, jpeg)
 
     def read(box: Box) -> Slab:
         return slab if box == everything else slab[:, *box]

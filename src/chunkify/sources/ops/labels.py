@@ -38,23 +38,22 @@ def as_label(source: Source) -> Source:
 
 
 def _open_label(source: Source, dtype: np.dtype, nodata: float, workspace: Workspace) -> Read:
-    inner, limits = source.open(workspace), np.iinfo(dtype)
+    inner = source.open(workspace)
+    limits = np.iinfo(dtype)
 
     def read(box: Box) -> Slab:
         slab = inner(box)
         if slab.data.dtype.kind == "b":
             return Slab(slab.data.astype(dtype), slab.mask)
-        data, missing = slab.data, np.zeros(slab.data.shape, bool)
+        data = slab.data
+        missing = np.zeros(data.shape, bool)
         if not math.isnan(nodata):
             missing = (data == source.bands[0].nodata) | (data != data)
         rounded = np.rint(data) if data.dtype.kind == "f" else data
         with np.errstate(invalid="ignore", over="ignore"):
             fits = np.abs(rounded) < (float(limits.max) if data.itemsize > 2 else np.inf)
-            good = (
-                (np.abs(data - rounded) <= _ROUNDING + source.origin.rounding)
-                & fits
-                & (rounded != nodata)
-            )
+            is_whole = np.abs(data - rounded) <= _ROUNDING + source.origin.rounding
+            good = is_whole & fits & (rounded != nodata)
         bad = ~(good | missing) & slab.full_mask()
         if bad.any():
             raise SourceError(

@@ -9,10 +9,10 @@ from chunkify.errors import SourceError
 from chunkify.geometry.boxes import Box, relative
 from chunkify.geometry.crs import FULL_TURN, is_in_degrees, reproject_points, same_crs
 from chunkify.geometry.grids import TOLERANCE, Grid
-from chunkify.sources.ops.place import blank, needs_mask
+from chunkify.sources.ops.place import blank, needs_mask, paste
 from chunkify.sources.source import Read, Slab, Source, Workspace
 
-_SPARE = 8
+_SPARE_COLUMNS = 8
 
 
 def longitudes_of(grid: Grid, crs: str) -> tuple[float, float]:
@@ -30,7 +30,8 @@ def facing(source: Source, target: Grid) -> Source:
     grid = source.grid
     if grid is target or not (is_in_degrees(grid.crs) and target.crs):
         return source
-    (west, east), (left, right) = (longitudes_of(each, str(grid.crs)) for each in (grid, target))
+    west, east = longitudes_of(grid, str(grid.crs))
+    left, right = longitudes_of(target, str(grid.crs))
     slack = TOLERANCE * min(grid.spacing)
     if west - slack <= left and right <= east + slack:
         return source
@@ -55,29 +56,30 @@ def _rolled(source: Source, middle: float) -> Source:
             f"The edge of {source.path} runs through the grid that it is needed on, and its "
             "columns do not divide 360 degrees of longitude evenly. Warp it there with gdalwarp."
         )
-    first = round((middle - grid.affine[0, -1]) / grid.affine[0, 1]) - period // 2 - _SPARE
+    first = round((middle - grid.affine[0, -1]) / grid.affine[0, 1]) - period // 2 - _SPARE_COLUMNS
     return replace(
         source,
-        grid=grid.crop((slice(0, grid.shape[0]), slice(first, first + period + 2 * _SPARE))),
+        grid=grid.crop(
+            (slice(0, grid.shape[0]), slice(first, first + period + 2 * _SPARE_COLUMNS))
+        ),
         open=functools.partial(_open_rolled, source, first, period),
         masked=source.masked or (grid.shape[1] < period and needs_mask(source)),
     )
 
 
 def _open_rolled(source: Source, first: int, period: int, workspace: Workspace) -> Read:
-    inner, width = source.open(workspace), min(source.grid.shape[1], period)
+    inner = source.open(workspace)
+    width = min(source.grid.shape[1], period)
 
     def read(box: Box) -> Slab:
-        out, (rows, columns) = blank(source, box), box
+        rows, columns = box
+        out = blank(source, box)
         for turn in range((first + columns.start) // period, (first + columns.stop) // period + 1):
             origin = turn * period - first  # Where the file's first column lies.
             start, stop = max(columns.start, origin), min(columns.stop, origin + width)
             if start < stop:
                 part = inner((rows, slice(start - origin, stop - origin)))
-                where = (slice(None), *relative((rows, slice(start, stop)), box))
-                out.data[where] = part.data
-                if out.mask is not None:
-                    out.mask[where] = part.full_mask()
+                paste(out, relative((rows, slice(start, stop)), box), part)
         return out
 
     return read

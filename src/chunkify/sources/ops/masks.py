@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from chunkify.sources.source import Band, Read, Slab, Source, Workspace
 def validity(mask: Source, invalid: Sequence[float | str]) -> Source:
     """Return a source that is 1 where there is data, and 0 elsewhere, also beyond its edges.
 
-    The mask's own nodata tells nothing; but many tools call a clear sky's 0 so, and that stays.
+    The mask's own nodata counts as invalid, unless it is 0: many tools tag a clear sky so.
     """
     bits = sum({1 << int(n.removeprefix("bit")) for n in invalid if isinstance(n, str)})
     if bits and (mask.dtype.kind not in "iu" or bits >> 8 * mask.dtype.itemsize):
@@ -26,8 +25,8 @@ def validity(mask: Source, invalid: Sequence[float | str]) -> Source:
         )
     values = tuple(n for n in invalid if not isinstance(n, str))
     opener = functools.partial(_open_validity, mask, values, bits)
-    changes: dict[str, Any] = {"dtype": np.dtype(np.uint8), "masked": False, "categorical": True}
-    return replace(mask, bands=(Band(nodata=0),), open=opener, **changes)
+    dtype, bands = np.dtype(np.uint8), (Band(nodata=0),)
+    return replace(mask, dtype=dtype, bands=bands, open=opener, masked=False, categorical=True)
 
 
 def masked_by(source: Source, valid: Source) -> Source:

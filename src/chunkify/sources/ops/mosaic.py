@@ -11,7 +11,7 @@ import numpy as np
 from chunkify.errors import SourceError
 from chunkify.geometry.boxes import Box, box_at, box_start, first_index, intersect, relative
 from chunkify.geometry.crs import same_crs
-from chunkify.geometry.grids import TOLERANCE, Grid, placement
+from chunkify.geometry.grids import TOLERANCE, Grid, index_map, placement
 from chunkify.numeric.grouping import BoxFinder
 from chunkify.sources.ops.combine import common_dtype
 from chunkify.sources.ops.place import blank
@@ -21,7 +21,8 @@ from chunkify.sources.source import Read, Slab, Source, Workspace
 
 _OPEN_TILES = 16
 _MOST_COMPARED = 1000  # More tiles are not searched for gaps.
-_ODD_SHARE, _FEWEST_COMPARED = 0.1, 64
+_ODD_SHARE = 0.1  # Resampled tiles may disagree in this share of their common pixels.
+_FEWEST_COMPARED = 64  # With fewer common pixels, they are not compared.
 
 
 def is_map(source: object) -> bool:
@@ -81,7 +82,7 @@ def _box_around(tile: Grid, base: Grid) -> Box:
     rows, columns = np.meshgrid(*(np.linspace(-0.5, n - 0.5, 17) for n in tile.shape))
     points = np.stack([rows.ravel(), columns.ravel()])
     if same_crs(tile.crs, base.crs):  # Without wrapping longitudes, which would tear a large tile.
-        points = (np.linalg.solve(base.affine, tile.affine) @ [*points, points[0] * 0 + 1])[:2]
+        points = (index_map(base, tile) @ [*points, np.ones(points.shape[1])])[:2]
     else:
         points = indexes_in(base, tile, points)
     if np.isnan(points).all():
@@ -118,10 +119,12 @@ def _joined(tiles: Sequence[Source], overlap: str, compare: _Compare) -> Source:
         regrid(tile, first.grid.crop(box)) for tile, box in zip(tiles, boxes, strict=True)
     )
     nodata = np.array([tile.nodata for tile in tiles])
-    is_shared = bool((nodata == nodata[0]).all())
-    are_whole = np.isnan(nodata).all() and all(tile.dtype.kind != "f" for tile in tiles)
-    has_gaps = not (is_shared or (are_whole and _fill_their_box(low, high)))
-    bands = first.bands if is_shared else tuple(replace(b, nodata=math.nan) for b in first.bands)
+    shares_nodata = bool((nodata == nodata[0]).all())
+    lack_nodata = np.isnan(nodata).all() and all(tile.dtype.kind != "f" for tile in tiles)
+    has_gaps = not (shares_nodata or (lack_nodata and _fill_their_box(low, high)))
+    bands = (
+        first.bands if shares_nodata else tuple(replace(b, nodata=math.nan) for b in first.bands)
+    )
     joined = replace(
         first,
         grid=grid,
@@ -159,7 +162,8 @@ class _OpenTiles:
     """Opens each tile when it is first read, and keeps only the latest few open."""
 
     def __init__(self, tiles: Sequence[Source], workspace: Workspace) -> None:
-        self._tiles, self._scratch = tiles, workspace.scratch
+        self._tiles = tiles
+        self._scratch = workspace.scratch
         self._kept = workspace.kept
         self._open: dict[int, tuple[Workspace, Callable[[], Read]]] = {}
         workspace.callback(self._close)
@@ -168,12 +172,15 @@ class _OpenTiles:
     def read(self, number: int, box: Box) -> Slab:
         if number not in self._open:
             if len(self._open) == _OPEN_TILES:
-                with self._open.pop(next(iter(self._open)))[0] as oldest:
+                oldest, _ = self._open.pop(next(iter(self._open)))
+                with oldest:
                     oldest.finish()
-            own = Workspace(self._scratch, kept=self._kept)
-            self._open[number] = own, functools.cache(lambda: self._tiles[number].open(own))
-        self._open[number] = self._open.pop(number)
-        return self._open[number][1]()(box)
+            workspace = Workspace(self._scratch, kept=self._kept)
+            opened = functools.cache(lambda: self._tiles[number].open(workspace))
+            self._open[number] = workspace, opened
+        self._open[number] = self._open.pop(number)  # It becomes the latest.
+        _, reader = self._open[number]
+        return reader()(box)
 
     def _finish(self) -> None:
         for workspace, _ in self._open.values():
@@ -185,11 +192,12 @@ class _OpenTiles:
 
 
 def _open(joined: Source, tiling: _Tiling, workspace: Workspace) -> Read:
-    finder, opened = BoxFinder(tiling.low, tiling.high), _OpenTiles(tiling.tiles, workspace)
+    finder = BoxFinder(tiling.low, tiling.high)
+    opened = _OpenTiles(tiling.tiles, workspace)
 
     def read(box: Box) -> Slab:
         data = blank(joined, box).data
-        givers = np.full(data.shape, -1, np.int32)
+        owners = np.full(data.shape, -1, np.int32)  # The tile that each value came from.
         stop = np.array([part.stop for part in box])
         for number in finder.meeting(np.array(box_start(box)), stop).tolist():
             workspace.check_running()
@@ -197,17 +205,19 @@ def _open(joined: Source, tiling: _Tiling, workspace: Workspace) -> Read:
             area = box_at(tiling.low[number].tolist(), tile.grid.shape)
             if (shared := intersect(area, box)) is None:
                 continue
-            slab, where = opened.read(number, relative(shared, area)), relative(shared, box)
-            values, giver, valid = data[:, *where], givers[:, *where], is_valid(tile, slab)
-            if tiling.compare and (both := valid & (giver >= 0)).any():
+            slab = opened.read(number, relative(shared, area))
+            valid = is_valid(tile, slab)
+            where = relative(shared, box)
+            values, owner = data[:, *where], owners[:, *where]
+            if tiling.compare and (both := valid & (owner >= 0)).any():
                 odd = tiling.compare(values, slab.data, both)
                 if odd.any():
-                    other = tiling.tiles[giver[odd][0]]
+                    other = tiling.tiles[owner[odd][0]]
                     raise _disagreement(other, tile, joined.grid, odd.max(axis=0), shared)
-            is_new = valid & (giver < 0)
+            is_new = valid & (owner < 0)
             np.copyto(values, slab.data, where=is_new)
-            giver[is_new] = number
-        return Slab(data, givers >= 0 if joined.masked else None)
+            owner[is_new] = number
+        return Slab(data, owners >= 0 if joined.masked else None)
 
     return read
 
@@ -219,7 +229,7 @@ def _differ(first: np.ndarray, second: np.ndarray, both: np.ndarray) -> np.ndarr
 def _differ_much(first: np.ndarray, second: np.ndarray, both: np.ndarray) -> np.ndarray:
     """Compare resampled tiles: a value is odd if it lies beyond all the other tile's around it."""
     if both.sum() < _FEWEST_COMPARED:
-        return both & False
+        return np.zeros_like(both)
     around = np.pad(np.where(both, first, np.nan), ((0, 0), (1, 1), (1, 1)), "edge")
     windows = np.lib.stride_tricks.sliding_window_view(around, (3, 3), (1, 2))[both]
     values, odd = second[both], np.zeros_like(both)

@@ -26,13 +26,16 @@ def resample_tile(
     source: Source, slab: Slab, old: Grid, new: Grid, order: list[int], method: str | None
 ) -> Slab:
     """Resample a slab on `old`. A voxel is valid if its nearest source voxel is."""
-    matrix, out = index_map(old, new), blank(source, whole(new.shape))
+    matrix = index_map(old, new)
+    out = blank(source, whole(new.shape))
     axes = [
         separable.Axis(matrix[was, -1], matrix[was, axis], new.shape[axis], old.shape[was])
         for axis, was in enumerate(order)
     ]
+    if not all(len(axis.nearest) for axis in axes):  # The tile lies outside the source.
+        return out
     inside = tuple(axis.inside for axis in axes)
-    for channel, band in enumerate(source.bands if all(len(a.nearest) for a in axes) else ()):
+    for channel, band in enumerate(source.bands):
         values = slab.data[channel].transpose(order)
         mask = None if slab.mask is None else slab.mask[channel].transpose(order)
         if out.mask is not None:
@@ -59,8 +62,10 @@ def _known(values: np.ndarray, mask: np.ndarray | None, nodata: float) -> np.nda
 def _voted(
     values: np.ndarray, mask: np.ndarray | None, nodata: float, axes: Sequence[separable.Axis]
 ) -> np.ndarray:
-    known, nearest = _known(values, mask, nodata), separable.nearest(values, axes)
-    result, taps = nearest.copy(), [axis.taps("linear") for axis in axes]
+    known = _known(values, mask, nodata)
+    nearest = separable.nearest(values, axes)
+    result = nearest.copy()
+    taps = [axis.taps("linear") for axis in axes]
     separable.vote(values, np.ones(values.shape, bool) if known is None else known, taps, result)
     return result if known is None else np.where(separable.nearest(known, axes), result, nearest)
 

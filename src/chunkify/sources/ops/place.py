@@ -37,6 +37,13 @@ def blank(source: Source, box: Box) -> Slab:
     return Slab(data, np.zeros(data.shape, bool) if needs_mask(source) or source.masked else None)
 
 
+def paste(out: Slab, box: Box, part: Slab) -> None:
+    """Copy `part` into a box of `out`, with its mask if `out` has one."""
+    out.data[:, *box] = part.data
+    if out.mask is not None:
+        out.mask[:, *box] = part.full_mask()
+
+
 def place(source: Source, target: Grid, matrix: np.ndarray) -> Source:
     """Put a source on `target` without loss. `matrix` is `placement(source.grid, target)`."""
     ndim = target.ndim
@@ -67,10 +74,7 @@ def _open(source: Source, matrix: np.ndarray, axes: list[int], workspace: Worksp
         inside = intersect(needed, whole(source.grid.shape))
         slab = inner(needed) if inside == needed else blank(source, needed)
         if inside is not None and inside != needed:
-            part, where = inner(inside), (slice(None), *relative(inside, needed))
-            slab.data[where] = part.data
-            if slab.mask is not None:
-                slab.mask[where] = part.full_mask()
+            paste(slab, relative(inside, needed), inner(inside))
         return Slab(turned(slab.data), None if slab.mask is None else turned(slab.mask))
 
     return read

@@ -15,30 +15,33 @@ from chunkify.sources.ops.resample import indexes_in
 from chunkify.sources.ops.values import class_counts, is_valid, open_whole, slabs_of
 from chunkify.sources.source import Read, Slab, Source, Workspace
 
-Places = Callable[[Collection[int]], dict[int, np.ndarray]]
-"""Given the classes that a label has, finds points of each other class, as rows of its indexes."""
-Marks = list[tuple[Shape, int]]
+_FindPlaces = Callable[[Collection[int]], dict[int, np.ndarray]]
+"""Takes the classes that a label has. Returns where each lost class lay, as rows of indexes."""
+_Marks = list[tuple[Shape, int]]
 """Voxels, each with the class that it gets."""
 
 _HELD_BYTES = 128 * MIB  # A label up to this size is made once, and not again to find its classes.
 _MOST_POINTS = 4096  # Of one class in one slab.
-_marks: Memo[Marks] = Memo(64)
+_marks: Memo[_Marks] = Memo(64)
 """The tasks that share a case search it once."""
 
 
 @dataclass(frozen=True, eq=False)
 class _Keeper:
+    """A label and its search. Its identity is the key under which the marks are cached."""
+
     label: Source
-    places: Places
+    places: _FindPlaces
 
 
-def keeping_classes(label: Source, places: Places) -> Source:
+def keeping_classes(label: Source, places: _FindPlaces) -> Source:
+    """Return the label with one voxel of each class that it has lost, which `places` finds."""
     opener = functools.partial(_open, _Keeper(label, places))
     return replace(label, open=opener, memory=label.memory + 2 * min(label.nbytes, _HELD_BYTES))
 
 
 def places_in(finer: Source, grid: Grid, present: Collection[int]) -> dict[int, np.ndarray]:
-    """The `Places` on `grid` of the classes that a label had before it was resampled."""
+    """Find where on `grid` the classes of `finer` lie that are no longer `present`."""
     lost = [number for number in class_counts(finer) if number and number not in present]
     found: dict[int, list[np.ndarray]] = {number: [] for number in lost}
     for box, slab in slabs_of(finer) if lost else ():
@@ -73,9 +76,10 @@ def _open(keeper: _Keeper, workspace: Workspace) -> Read:
     return read
 
 
-def _find_marks(label: Source, read: Read, places: Places) -> Marks:
+def _find_marks(label: Source, read: Read, places: _FindPlaces) -> _Marks:
     """Choose a voxel for each lost class. It never takes the last voxel of another class."""
-    counts, marks = class_counts(label), {}
+    counts = class_counts(label)
+    marks = {}
     for number, points in sorted(places(set(counts)).items()):
         for voxel in _candidates(points, label.grid.shape):
             values = read(box_at(voxel, [1] * len(voxel))).data.ravel().tolist()

@@ -28,7 +28,7 @@ from chunkify.geometry.grids import TOLERANCE, Grid, index_map, placement
 from chunkify.sources.ops.interpolate import interpolate
 from chunkify.sources.ops.longitudes import facing
 from chunkify.sources.ops.parallel_tiles import parallel_axes, resample_tile
-from chunkify.sources.ops.place import blank, needs_mask, place
+from chunkify.sources.ops.place import blank, needs_mask, paste, place
 from chunkify.sources.ops.separable import SPLINE_REACH
 from chunkify.sources.source import Read, Slab, Source, Workspace, blaming
 
@@ -47,7 +47,7 @@ def regrid(
 
     By default amounts are interpolated linearly, and classes take the nearest value. The method
     never changes which voxels are valid. `extend` repeats the edge one voxel further. `by_itk`
-    gives SimpleITK's very roundings, also where a faster way would do.
+    gives exactly SimpleITK's results, even where a faster way exists.
     """
     source = facing(source, target)
     matrix = placement(source.grid, target)
@@ -157,7 +157,7 @@ def _open(
     workspace: Workspace,
 ) -> Read:
     inner = source.open(workspace)
-    kept: dict[Shape, tuple[Box, Slab]] = {}
+    kept: dict[Shape, Slab] = {}  # By their first voxel, the tiles that the next slab needs too.
     margins = [_margin(method, target, scale) for scale in scales]
 
     def compute(box: Box) -> Slab:
@@ -175,7 +175,7 @@ def _open(
         with blaming(source.path):
             if order is not None:
                 return resample_tile(source, slab, old, new, order, method)
-            return _resample_tile(source, slab, old, new, scales, method)
+            return _interpolate_tile(source, slab, old, new, scales, method)
 
     def read(box: Box) -> Slab:
         out = blank(source, box)
@@ -186,17 +186,11 @@ def _open(
         before = kept.copy()
         kept.clear()
         for area in tiles(aligned, tile):
-            entry = before.pop(box_start(area), None) or (area, compute(area))
-            if area[0].stop > box[0].stop:  # The next slab needs the rest.
-                kept[box_start(area)] = entry
+            slab = before.pop(box_start(area), None) or compute(area)
+            if area[0].stop > box[0].stop:
+                kept[box_start(area)] = slab
             shared = intersect(area, box) or box
-            part, where = (
-                entry[1][:, *relative(shared, area)],
-                (slice(None), *relative(shared, box)),
-            )
-            out.data[where] = part.data
-            if out.mask is not None:
-                out.mask[where] = part.full_mask()
+            paste(out, relative(shared, box), slab[:, *relative(shared, area)])
         return out
 
     return read
@@ -209,10 +203,11 @@ def _margin(method: str | None, target: Grid, scale: float) -> float:
     return {"cubic": float(SPLINE_REACH), "area": scale / 2 + 1}.get(method or "", 1.0)
 
 
-def _resample_tile(
+def _interpolate_tile(
     source: Source, slab: Slab, old: Grid, new: Grid, scales: tuple[float, ...], method: str | None
 ) -> Slab:
     # Resampling each voxel's own index serves every channel and type, bit for bit.
+    """Resample a slab on `old` with GDAL or SimpleITK, which take any pair of grids."""
     numbers = np.arange(math.prod(old.shape), dtype=np.float64).reshape(old.shape)
     nearest = interpolate(numbers, old, new, None)
     inside = ~np.isnan(nearest)
@@ -221,7 +216,7 @@ def _resample_tile(
     for channel, band in enumerate(source.bands):
         values, result = slab.data[channel], out.data[channel]
         result[inside] = values.reshape(-1)[picks]
-        valid = slab.full_mask()[channel] if slab.mask is not None else None
+        valid = None if slab.mask is None else slab.mask[channel]
         if out.mask is not None:
             out.mask[channel][inside] = True if valid is None else valid.reshape(-1)[picks]
         if source.categorical or band.holds_classes or source.dtype.kind == "b":
@@ -260,7 +255,8 @@ def _vote(
 ) -> None:
     """Give each voxel the class of most weight. Where the nearest voxel is nodata, that stays."""
     known = values != nodata if valid is None else valid & (values != nodata)
-    most, may_change = np.zeros(new.shape), result != nodata
+    most = np.zeros(new.shape)
+    may_change = result != nodata
     for number in np.unique(values[known]):
         weight = interpolate((known & (values == number)).astype(float), old, new, scales)
         wins = may_change & (weight > most + 1e-9)

@@ -118,10 +118,8 @@ def slabs_of(source: Source, within: Box | None = None) -> Iterator[tuple[Box, S
     )
     with Workspace() as workspace:
         read = source.open(workspace)
-        for box in sorted(
-            tiles(within or whole(shape), size),
-            key=lambda box: [box[n].start for n in source.order],
-        ):
+        boxes = tiles(within or whole(shape), size)
+        for box in sorted(boxes, key=lambda box: [box[n].start for n in source.order]):
             yield box, read(box)
 
 
@@ -143,8 +141,10 @@ def as_held(value: float, dtype: np.dtype) -> float:
 
 
 def is_valid(source: Source, slab: Slab) -> np.ndarray:
+    """Return where a slab has data: values that are not masked, NaN or nodata."""
     nodata = source.nodata.reshape(-1, *[1] * source.grid.ndim)
-    valid = slab.data == slab.data if slab.mask is None else slab.mask & (slab.data == slab.data)
+    is_number = slab.data == slab.data
+    valid = is_number if slab.mask is None else slab.mask & is_number
     if np.isnan(nodata).all():
         return valid
     if slab.data.dtype.kind == "f" or slab.data.itemsize < 8:
@@ -156,6 +156,7 @@ def is_valid(source: Source, slab: Slab) -> np.ndarray:
 
 
 def nodata_as_mask(source: Source) -> Source:
+    """Replace a source's nodata values by a mask, with 0 under it."""
     bands = tuple(replace(band, nodata=math.nan, nodata_declared=False) for band in source.bands)
     return replace(source, bands=bands, masked=True, open=functools.partial(_open_masked, source))
 
