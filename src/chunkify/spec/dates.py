@@ -85,7 +85,7 @@ class Times:
         """Return `between` in seconds."""
         try:
             first, stop = (None if end is None else _seconds(end) for end in self.between)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             raise UsageError(
                 f"between cannot be {shown(self.between)}. Give two dates, either of which may be "
                 "None, as in ('2023-01-01', None)."
@@ -94,4 +94,7 @@ class Times:
 
 
 def _seconds(time: Any) -> int:
-    return int(np.datetime64(int(time) if isinstance(time, np.integer) else time, "s").astype(int))
+    date = np.datetime64(int(time) if isinstance(time, np.integer) else time, "s")
+    if np.isnat(date):  # NumPy reads empty text as NaT, which would count as the earliest time.
+        raise ValueError(time)
+    return int(date.astype(int))
