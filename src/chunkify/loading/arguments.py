@@ -9,20 +9,20 @@ _Documented = TypeVar("_Documented")
 _SAMPLE = """\
 store: A store, a view of one, or a path.
 windows: Which windows, such as `RandomWindows(1000)` or `GridWindows()`.
-times: For a store with dates: which of them, such as `Times(8)`. A field with dates is then
-    `(channels, dates, *size)`, and `time` and `time_mask` are added.
+times: Which dates a sample gets, such as `Times(8)`, if the store has dates. A field with dates is
+    then `(channels, dates, *size)`, and the keys `time` and `time_mask` are added.
 augment: Steps of `chunkify.augment`, as a list or a `Pipeline`; or `"nnunet"`.
 transform: A function from one sample's dict to another, which runs last. If it has a parameter
     `rng`, that gets a NumPy generator which is seeded for the sample.
 normalize: `"zscore"`, `"case"`, `"ct"`, `"percentile"` or a `Normalize`; or a mapping with one for
-    each image or channel. By default, the stored values. A split's views use its first side's
-    statistics.
+    each image or channel. By default, the stored values. All views of a split use the statistics of
+    its first view.
 fields: The fields to read. By default, all.
 dtype: The images' type. By default, float32.
 channels_last: Put the channel axis after the spatial ones.
 image_fill: What an image's padding and nodata become, after normalising.
-label_fill: The same for labels. By default `ignore_index`, but padding around a fully labelled case
-    is background.
+label_fill: What a label's padding and nodata become. By default `ignore_index`, but padding around
+    a fully labelled case is background.
 label_map: New numbers for classes, as in `{4: 3}`, or for one label, `{"cover": {4: 3}}`.
 regions: Make the first label one 0/1 channel for each region, as in `{"whole": (1, 2, 4)}`.
 as_2d: For a 2D model on volumes: an image's slices become channels, and a label keeps its middle.
@@ -49,24 +49,26 @@ model: Takes `(batch, channels, *size)`. If it returns a map of that window, ove
     blended. If it returns one answer a window, each voxel takes the nearest answer. A list is an
     ensemble, whose outputs are averaged.
 store: A store, a view of its cases or blocks, or a path.
-setup: The training loader's `setup`, or its file. It gives each argument below that is "as in
-    training" and is left at None. A store that was prepared otherwise is refused.
+setup: The training loader's `setup`, or its file. It supplies each argument below that says "as in
+    training", unless you give one. A store that was prepared differently is refused.
 normalize: As in training: the fitted `Normalize`, or `"case"`.
 size: The window, as in training. Without a setup, the store's patch.
 fields: The images that are joined as the model's channels, as in training. Without a setup, all.
-times: The dates, as in training. Random ones become even steps, and consecutive ones the last.
+times: The dates, as in training. In place of random dates, evenly spaced ones are taken.
+    Consecutive dates are the latest ones.
 image_fill: What padding and nodata become, as in training.
 channels_last: The model takes and returns its channels last, as in training.
 as_2d: A window's slices are channels, as in training, and the middle one is predicted.
 label_map: The map of classes, as in training.
 regions: The regions, as in training. `{}` says that there were none.
 swap: The pairs of classes that a mirror exchanges, as in training's `Flip`.
-transform: The loader's transform, if the model needs it. No setup holds one.
+transform: The loader's transform, if the model needs it. A setup does not store it.
 overlap: The share of a window that it has in common with the next, or one for each axis.
-step: For one answer a window: a window is centred on every so many voxels.
-covers: What a smaller output stands for: the whole `"window"`, coarser, or its `"middle"`.
+step: For a model that gives one answer a window: the voxels from one window's centre to the next.
+covers: What an output that is smaller than the window stands for: the whole `"window"` at a
+    coarser resolution, or its `"middle"`.
 mirror: Average over the mirror images along all axes, or along those given. With `swap`, True
-    takes only the axes that the training flipped; or without a setup, that from left to right.
+    takes only the axes that the training flipped, or the left-right axis if there is no setup.
 batch_size: By default 4, or 1,024 for one answer a window; fewer if they are large.
 activation: `"softmax"`, `"sigmoid"` or a function, applied after blending.
 classes: Give the likeliest class, and not the scores.

@@ -28,7 +28,7 @@ def batch_attrs(
                 f"The attr {name!r} has the name of a sample's key. Rename its column, or name "
                 "the other attrs in attrs=."
             )
-        found[name] = _numbered(index, name, cells)
+        found[name] = _as_numbers(index, name, cells)
         lacking = np.intersect1d(found[name].empty_rows, cases).astype(int)
         if len(lacking):
             raise UsageError(
@@ -41,7 +41,8 @@ def batch_attrs(
 def presence(index: Index) -> tuple[list[str], np.ndarray]:
     """Return the names of the fields and of optional labels' classes, and which each case has."""
     rules = index.history.spec.stored_fields
-    fields, optional = list(rules), [field for field in rules if rules[field].optional]
+    fields = list(rules)
+    optional = [field for field in rules if rules[field].optional]
     classes = [(field, name) for field in optional for name in rules[field].class_numbers or ()]
     rows = [
         [
@@ -53,7 +54,7 @@ def presence(index: Index) -> tuple[list[str], np.ndarray]:
     return [*fields, *(f"{field}:{name}" for field, name in classes)], np.array(rows, bool)
 
 
-def _numbered(index: Index, name: str, cells: list[object]) -> Targets:
+def _as_numbers(index: Index, name: str, cells: list[object]) -> Targets:
     def describe(case: int) -> str:
         return f"The attr {name!r} of {index.describe([case])}"
 

@@ -27,7 +27,7 @@ from chunkify.store.format.index import Index
 from chunkify.store.kernel.reshape import reshape
 from chunkify.store.read.reader import Reader
 
-_SURELY_FITS = 1024 * MIB
+_UNCHECKED_BYTES = 1024 * MIB  # A batch up to this size is assumed to fit in memory.
 _BOOKKEEPING_BYTES = 256  # For each window: its draws, its plan and its small keys.
 Collate = Callable[[list[Sample]], Any]
 
@@ -53,12 +53,10 @@ class Arrays:
     def collate(self, values: list[Any]) -> Any:
         if isinstance(values[0], Mapping):
             return {key: self.collate([value[key] for value in values]) for key in values[0]}
-        numeric = hasattr(values[0], "shape") or isinstance(values[0], int | float)
-        return (
-            np.stack([np.asarray(value) for value in values])
-            if numeric and not isinstance(values[0], str)
-            else values
-        )
+        is_numeric = hasattr(values[0], "shape") or isinstance(values[0], int | float)
+        if is_numeric and not isinstance(values[0], str):
+            return np.stack([np.asarray(value) for value in values])
+        return values
 
     def seeded(self, seed: int) -> AbstractContextManager[object]:
         """Return a context in which the library's global random numbers follow from the seed."""
@@ -82,6 +80,7 @@ class Job:
     keys: np.ndarray
     arrays: list[np.ndarray]
     transformed: list[Any]
+    """With a transform: each sample before and after it. Otherwise empty."""
 
 
 class Batcher:
@@ -111,7 +110,8 @@ class Batcher:
         self.pools = [Pool(library.allocate, spare=4) for _ in self._layouts]
         self.sample_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._layouts)
         self.process = os.getpid()
-        # Longer jobs would outrun the kept chunks, or hold more of a remote store in memory.
+        # Whether several batches may share a job. Longer jobs would outrun the chunks that are kept
+        # for reuse, or hold more of a remote store in memory.
         self.may_group = transform is None and collate is None and not reuse and index.is_near
 
     def start(self, windows: WindowBatch, indexes: np.ndarray, keys: np.ndarray) -> Job:
@@ -123,7 +123,8 @@ class Batcher:
         return Job(windows, indexes, keys, arrays, [None] * len(indexes) if self._transform else [])
 
     def fill(self, job: Job, rows: slice) -> None:
-        windows, arrays = job.windows[rows], [array[rows] for array in job.arrays]
+        windows = job.windows[rows]
+        arrays = [array[rows] for array in job.arrays]
         self._read(windows, arrays)
         if self._transform:
             samples = self.split(self._as_dict(windows, arrays))
@@ -139,21 +140,7 @@ class Batcher:
         batch = {}
         for key in dict.fromkeys(key for _, after in job.transformed for key in after):
             try:
-                values = [after[key] for _, after in job.transformed]
-                in_place = key in arrays and all(
-                    before[key] is value and self._is_view(value, row)
-                    for (before, _), value, row in zip(
-                        job.transformed, values, arrays[key], strict=True
-                    )
-                )
-                if key == LEVELS and self._spec.reshaping.scales is not None:
-                    batch[key] = [
-                        self.library.collate([*level]) for level in zip(*values, strict=True)
-                    ]
-                else:
-                    batch[key] = (
-                        self.library.wrap(arrays[key]) if in_place else self.library.collate(values)
-                    )
+                batch[key] = self._stacked(job, key, arrays)
             except (KeyError, ValueError, TypeError, RuntimeError) as error:
                 raise TransformError(
                     f"The transform's {key!r} cannot be stacked into a batch: {error!r}. Return "
@@ -166,13 +153,34 @@ class Batcher:
         columns = [self._rows(key, values) for key, values in batch.items()]
         return [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
 
+    def check_memory(self, windows: int) -> None:
+        needed = windows * (self.sample_bytes + _BOOKKEEPING_BYTES)
+        if needed > _UNCHECKED_BYTES and needed > usable_memory():
+            raise UsageError(
+                f"{windows:,} windows of {format_shape(self._size)} take {format_size(needed)}, "
+                f"and this process may use {format_size(usable_memory())}. Use a smaller "
+                "batch_size or size."
+            )
+
+    def _stacked(self, job: Job, key: str, arrays: Mapping[str, Any]) -> Any:
+        """Stack one key of the transformed samples, or reuse its array if they are still in it."""
+        values = [after[key] for _, after in job.transformed]
+        if key == LEVELS and self._spec.reshaping.scales is not None:
+            return [self.library.collate([*level]) for level in zip(*values, strict=True)]
+        is_in_place = key in arrays and all(
+            before[key] is value and self._is_view(value, row)
+            for (before, _), value, row in zip(job.transformed, values, arrays[key], strict=True)
+        )
+        return self.library.wrap(arrays[key]) if is_in_place else self.library.collate(values)
+
     def _rows(self, key: str, values: Any) -> Sequence[Any]:
         if key == LEVELS:
             return list(map(list, zip(*map(self.library.rows, values), strict=True)))
         return values if isinstance(values, list) else self.library.rows(values)
 
     def _read(self, windows: WindowBatch, arrays: list[np.ndarray]) -> None:
-        reshaping, outputs = self._spec.reshaping, self._spec.outputs.values()
+        reshaping = self._spec.reshaping
+        outputs = self._spec.outputs.values()
         reshapes = reshaping.table(arrays)
         if isinstance(self.reader, AugmentingReader) and windows.augmented is not None:
             read = arrays[: len(outputs)]
@@ -191,15 +199,6 @@ class Batcher:
         except Exception as error:
             cases = self._index.describe(job.windows.cases)
             raise TransformError(f"collate_fn failed on windows of {cases}: {error!r}") from error
-
-    def check_memory(self, windows: int) -> None:
-        needed = windows * (self.sample_bytes + _BOOKKEEPING_BYTES)
-        if needed > _SURELY_FITS and needed > usable_memory():
-            raise UsageError(
-                f"{windows:,} windows of {format_shape(self._size)} take {format_size(needed)}, "
-                f"and this process may use {format_size(usable_memory())}. Use a smaller "
-                "batch_size or size."
-            )
 
     def _is_view(self, value: Any, row: np.ndarray) -> bool:
         """Whether a value is still the batch's own row, so that stacking would only copy it."""
@@ -226,9 +225,8 @@ class Batcher:
             width = int(margins[window, axis, end])
             margin = slice(-width, None) if end else slice(width)
             for view, output in zip(views, self._spec.outputs.values(), strict=True):
-                view[window].swapaxes(0, axis - len(self._size))[margin] = output.padding(
-                    cases[window]
-                )
+                padding = output.padding(cases[window])
+                view[window].swapaxes(0, axis - len(self._size))[margin] = padding
 
     def _apply(self, transform: PerThread, job: Job, row: int, sample: Sample) -> Sample:
         seed = key_of(int(job.keys[row]), int(job.indexes[row]))

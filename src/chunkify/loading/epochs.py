@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from chunkify.errors import UsageError
 from chunkify.numeric.counters import key_of, permute
 
 
@@ -35,8 +36,8 @@ class RankSchedule:
     def batches(self) -> int:
         full, rest = divmod(self.count - self.position, self.batch_size * self.world_size)
         # In training, ranks would wait forever for one that has no last batch.
-        last = rest > self.rank if self.exact else rest >= self.world_size
-        return full + ((last or self.is_evened) and not self.drop_last)
+        has_last = rest > self.rank if self.exact else rest >= self.world_size
+        return full + ((has_last or self.is_evened) and not self.drop_last)
 
     def after(self, batches: int) -> int:
         """Return the position in the order after this many batches."""
@@ -47,6 +48,13 @@ class RankSchedule:
     def positions(self, first: int, stop: int) -> np.ndarray:
         """Return this rank's positions in the order, for batches `first` up to `stop`."""
         return np.arange(self.after(first) + self.rank, self.after(stop), self.world_size)
+
+
+def check_rank(rank: int, world_size: int) -> None:
+    if not 0 <= rank < world_size:
+        raise UsageError(
+            f"rank={rank} does not fit world_size={world_size}. Give both, with rank from 0."
+        )
 
 
 def window_indexes(
@@ -72,7 +80,8 @@ class Bookmark:
 
     def move(self, epoch: int, position: int, next_epoch: int = 0) -> None:
         """Set where the next loop starts, and the lowest epoch of the loop after it."""
-        self._start, self._next_epoch = Loop(epoch, position), max(next_epoch, epoch + 1)
+        self._start = Loop(epoch, position)
+        self._next_epoch = max(next_epoch, epoch + 1)
         self._open: list[Loop] = []
         self._current: Loop | None = None
 
@@ -81,7 +90,8 @@ class Bookmark:
 
     def take_epoch(self) -> Loop:
         """Return the next loop and move on by one epoch, without tracking that loop's progress."""
-        loop, self._start = self._start, Loop(self._next_epoch, 0)
+        loop = self._start
+        self._start = Loop(self._next_epoch, 0)
         self._next_epoch += 1
         return loop
 
@@ -91,15 +101,22 @@ class Bookmark:
         return loop
 
     def advance(self, loop: Loop, position: int) -> None:
-        loop.position, loop.batches = position, loop.batches + 1
+        loop.position = position
+        loop.batches = loop.batches + 1
         self._track(loop)
 
     def end(self, loop: Loop, is_complete: bool) -> None:
-        """Close a loop and go back to an open one. One that is behind it counts as abandoned."""
+        """Close a loop, and go back to tracking the latest one that is still open.
+
+        An open loop that has had fewer batches than this one counts as abandoned.
+        """
         self._open = [other for other in self._open if other is not loop]
         if self._current is loop:
             outer = [other for other in self._open if other.batches >= loop.batches]
-            self._current = outer[-1] if outer else None if is_complete else loop
+            if outer:
+                self._current = outer[-1]
+            elif is_complete:
+                self._current = None
 
     def state(self) -> dict[str, int]:
         loop = self._current or self._start

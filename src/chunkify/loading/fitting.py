@@ -1,4 +1,7 @@
-"""Fit a normaliser's numbers, from the statistics that a store keeps or from a sample."""
+"""Fit a normaliser's numbers, from the statistics that a store keeps or from a sample.
+
+Each `fit_` function returns four rows (mean, std, low and high), with a column for each channel.
+"""
 
 from typing import Any
 
@@ -19,11 +22,12 @@ from chunkify.store.splits import View
 _CT_PERCENTILES = (0.005, 0.995)
 _PERCENTILES = (2, 98)
 _TILE_EDGE = {1: 256, 2: 16, 3: 8}
-_FEW_ZEROS = 0.01  # Up to this share, they are values and no background.
-_TILES, _MOST_ROUNDS = 2048, 8
+_FEW_ZEROS = 0.01  # Up to this share, zeros are ordinary values and not a background.
+_TILES_A_ROUND = 2048
+_MOST_ROUNDS = 8
 
 
-def usable(std: np.ndarray) -> np.ndarray:
+def usable_std(std: np.ndarray) -> np.ndarray:
     """Replace a standard deviation of 0 with 1, so that a constant channel is only centred."""
     return np.where(std > 0, std, 1.0)
 
@@ -32,7 +36,8 @@ def case_moments(
     index: Index, cases: Any, spec: FieldSpec, nonzero: bool
 ) -> tuple[np.ndarray, ...]:
     """Return each case's count, mean and sum of squared deviations, in physical values."""
-    if nonzero and spec.has_dates and index is not index.rows:  # Only dates know their zeros.
+    if nonzero and spec.has_dates and index is not index.rows:
+        # Zeros can be left out only date by date, so the dates are pooled again here.
         by_row = np.array(case_moments(index.rows, slice(None), spec, nonzero))
         by_case = [pool(*by_row[:, index.dates_of(n)]) for n in np.arange(len(index))[cases]]
         return tuple(np.swapaxes(by_case, 0, 1))
@@ -43,8 +48,8 @@ def case_moments(
     return tuple(np.moveaxis(scaled, -1, 0)[:3])
 
 
-def pooled(view: View, spec: FieldSpec, nonzero: bool) -> np.ndarray:
-    """Fit "zscore": rows of mean, std, low and high over all the cases, with no clipping."""
+def fit_zscore(view: View, spec: FieldSpec, nonzero: bool) -> np.ndarray:
+    """Pool the statistics of all the cases, with no clipping."""
     if view.blocks:
         channels = _sampled(view, spec, nonzero)
         mean, std = np.transpose([(v.mean(), v.std()) if len(v) else (0, 0) for v in channels])
@@ -57,9 +62,10 @@ def pooled(view: View, spec: FieldSpec, nonzero: bool) -> np.ndarray:
     return np.stack([mean, std, -limit, limit])
 
 
-def foreground(view: View, spec: FieldSpec, nonzero: bool) -> np.ndarray:
-    """Fit "ct" from a sample of the labelled voxels."""
-    index, channels = view.index, [(np.empty(0), np.empty(0))]
+def fit_ct(view: View, spec: FieldSpec, nonzero: bool) -> np.ndarray:
+    """Take the statistics and the clipping limits from a sample of the labelled voxels."""
+    index = view.index
+    channels = [(np.empty(0), np.empty(0))]
     if index.schema.labels and (view.blocks or spec.has_dates):
         channels = [(v, np.ones(len(v))) for v in _sampled(view, spec, nonzero, is_labelled=True)]
     elif index.schema.labels:
@@ -87,7 +93,8 @@ def _stored_foreground(
     index = view.index
 
     def sample_of(case: int) -> tuple[np.ndarray, np.ndarray]:
-        samples, bands = index.samples(case), index.bands(spec)[case]
+        samples = index.samples(case)
+        bands = index.bands(spec)[case]
         raw = samples[f"{spec.name}/foreground"]
         values = np.where((raw == 0) & nonzero, np.nan, raw * bands["scale"] + bands["offset"])
         return values, np.full(len(raw), samples["foreground"][0] / max(len(raw), 1))
@@ -97,29 +104,17 @@ def _stored_foreground(
     return [(channel, weights) for channel in values.T]
 
 
-def in_raw_units(index: Index, field: int) -> np.ndarray:
-    """Return read parameters that leave values as stored, unless the cases' scales differ."""
-    spec, plain = index.schema.fields[field], index.plain_parameters(field)
-    bands, (scale, offset) = index.bands(spec), np.transpose(index.raw_units(spec))
-    parameters, layers = plain.copy(), list(spec.class_layers)
-    parameters["centre"] = (offset - bands["offset"]) / bands["scale"]
-    parameters["gain"] = bands["scale"] / scale
-    parameters[:, layers] = plain[:, layers]
-    return parameters
-
-
 def physical_parameters(index: Index, field: int) -> np.ndarray:
     """Return the read parameters that apply each case's scale and offset."""
-    parameters, bands = (
-        index.plain_parameters(field).copy(),
-        index.bands(index.schema.fields[field]),
-    )
-    parameters["centre"], parameters["gain"] = -bands["offset"] / bands["scale"], bands["scale"]
+    parameters = index.plain_parameters(field).copy()
+    bands = index.bands(index.schema.fields[field])
+    parameters["centre"] = -bands["offset"] / bands["scale"]
+    parameters["gain"] = bands["scale"]
     return parameters
 
 
-def percentiles(view: View, spec: FieldSpec, nonzero: bool) -> np.ndarray:
-    """Fit "percentile": map each channel's 2nd percentile to 0, and its 98th to 1."""
+def fit_percentile(view: View, spec: FieldSpec, nonzero: bool) -> np.ndarray:
+    """Map each channel's 2nd percentile to 0, and its 98th to 1."""
     channels = _sampled(view, spec, nonzero)
     low, high = np.transpose(
         [np.percentile(channel if len(channel) else 0, _PERCENTILES) for channel in channels]
@@ -134,35 +129,40 @@ def _sampled(
     from chunkify.store.read.reader import Reader
 
     index, edge = view.index, _TILE_EDGE[view.index.ndim]
-    field, regions = index.field_number(spec.name), regions_of(view, (1,) * index.ndim)
+    field = index.field_number(spec.name)
+    regions = regions_of(view, (1,) * index.ndim)
     parameters = physical_parameters(index, field)
     source = Input(field, parameters, range(len(spec.channels)))
     outputs = [Output(Op.SCALE, (source,), np.dtype("f8"), np.nan)]
     if is_labelled:
         outputs.append(LabelEncoding(index, index.schema.labels[0], fill=0).output())
     reader = Reader(index, outputs)
-    dates = np.diff(index.first_dates)[regions.cases] if spec.has_dates else 0 * regions.cases + 1
+    date_counts = np.diff(index.first_dates) if spec.has_dates else np.ones(len(index), np.int64)
+    dates = date_counts[regions.cases]
     lattice = Lattice(np.column_stack([dates, ceil_div(regions.high - regions.low, edge)]))
-    count = min(lattice.count, _TILES * _MOST_ROUNDS)
-    chosen, parts, found = np.random.default_rng(0).choice(lattice.count, count, False), [], 0
+    count = min(lattice.count, _TILES_A_ROUND * _MOST_ROUNDS)
+    chosen = np.random.default_rng(0).choice(lattice.count, count, False)
+    parts = []
+    found = 0
     offsets = np.indices((edge,) * index.ndim).reshape(index.ndim, -1)
-    # More rounds are read only while too few values count.
-    while len(chosen) and found < _TILES * edge**index.ndim / 2:
-        rows, places = lattice.locate(chosen[:_TILES])
-        cases, starts = regions.cases[rows], regions.low[rows] + places[:, 1:] * edge
+    # More rounds are read only while too few usable values have been found.
+    while len(chosen) and found < _TILES_A_ROUND * edge**index.ndim / 2:
+        rows, places = lattice.locate(chosen[:_TILES_A_ROUND])
+        cases = regions.cases[rows]
+        starts = regions.low[rows] + places[:, 1:] * edge
         tiles = [np.empty((len(rows), o.channels, *[edge] * index.ndim), o.dtype) for o in outputs]
-        sources = index.first_dates[cases] + places[:, 0] if spec.has_dates else cases
-        reader.read(cases, starts, tiles, sources[:, None])
+        index_rows = index.first_dates[cases] + places[:, 0] if spec.has_dates else cases
+        reader.read(cases, starts, tiles, index_rows[:, None])
         values, *labels = (tile.reshape(*tile.shape[:2], -1) for tile in tiles)
-        zeros = index.rows.bands(spec)["offset"][sources, :, None]
-        counts = np.asarray((offsets < (regions.high[rows] - starts)[..., None]).all(axis=1))
+        zeros = index.rows.bands(spec)["offset"][index_rows, :, None]
+        is_counted = np.asarray((offsets < (regions.high[rows] - starts)[..., None]).all(axis=1))
         for label in labels:
-            counts &= label.any(axis=1)
-        values[~counts[:, None] | (np.isclose(values, zeros, rtol=1e-14, atol=0) & nonzero)] = (
-            np.nan
-        )
+            is_counted &= label.any(axis=1)
+        is_ignored_zero = np.isclose(values, zeros, rtol=1e-14, atol=0) & nonzero
+        values[~is_counted[:, None] | is_ignored_zero] = np.nan
         parts.append([row[np.isfinite(row)] for row in values.swapaxes(0, 1)])
-        chosen, found = chosen[_TILES:], found + min(map(len, parts[-1]))
+        chosen = chosen[_TILES_A_ROUND:]
+        found += min(map(len, parts[-1]))
     return list(map(np.concatenate, zip(*parts, strict=True)))
 
 

@@ -57,14 +57,15 @@ class KerasDataset(PyDataset):
 
 
 class _Epoch:
-    """One epoch's batches. If Keras shuffles, our own order is used, so it can be read ahead."""
+    """One epoch's batches. If Keras shuffles, we pick the order, so as to read ahead."""
 
     def __init__(
         self, read: Callable[[int, int], Any], epoch: int, length: int, threads: int
     ) -> None:
         self._read, self._epoch = read, epoch
         self._pool = ThreadPoolExecutor(threads, "chunkify-keras")
-        self._waiting, self._is_shuffled = collections.deque(range(length)), False
+        self._waiting = collections.deque(range(length))
+        self._is_shuffled = False
         self._given: dict[int, int] = {}
         """The batch that was returned for each number that Keras asked for."""
         self._reads: dict[int, Future[Any]] = {}
@@ -88,4 +89,5 @@ class _Epoch:
     def _shuffle(self) -> None:
         rest = list(self._waiting)
         random.Random(self._epoch).shuffle(rest)
-        self._waiting, self._is_shuffled = collections.deque(rest), True
+        self._waiting = collections.deque(rest)
+        self._is_shuffled = True

@@ -17,7 +17,7 @@ LabelMap = ClassMap | Mapping[str, ClassMap]
 def maps_by_label(
     label_map: LabelMap | None, index: Index, loaded: Sequence[FieldSpec]
 ) -> dict[str, ClassMap]:
-    """Return the map of each label. One that names no field is for all the `loaded` ones."""
+    """Return the map of each label. A map that names no label applies to all `loaded` labels."""
     if label_map is None:
         return {}
     if names_fields(label_map):
@@ -35,6 +35,7 @@ def maps_by_label(
 
 
 def names_fields(label_map: object) -> bool:
+    """Whether `label_map` has the form `{"cover": {4: 3}}`, and not `{4: 3}`."""
     return isinstance(label_map, Mapping) and any(isinstance(key, str) for key in label_map)
 
 

@@ -50,11 +50,11 @@ class LabelEncoding:
         self.regions = {} if regions is None else numbered_regions(regions, by_name)
         """The classes of each region, as a batch numbers them."""
         self.ignore_index = shared_ignore_index([self], fill)
-        """What the voxels that nobody labelled become. Labels that are loaded together share it."""
+        """The value of unlabelled voxels. Labels that are loaded together share it."""
 
     @property
     def fill(self) -> int:
-        """What nodata becomes: by default `ignore_index`, unless the user gave it a number."""
+        """What nodata becomes: `label_fill`, its number in `label_map`, or else `ignore_index`."""
         if self._given_fill is not None:
             return self._given_fill
         mapped = {self.numbers[value] for value in self.nodata if value in (self.class_map or ())}
@@ -74,19 +74,22 @@ class LabelEncoding:
     @property
     def classes(self) -> list[int]:
         """The numbers that classes have in a batch."""
-        stored = [0, 1] if self.has_channels else [*self.names, *[0] * self._has_tagged_background]
-        return stored if self.has_channels else [self.numbers.get(n, n) for n in stored]
+        if self.has_channels:
+            return [0, 1]
+        stored = [*self.names, 0] if self._has_tagged_background else self.names
+        return [self.numbers.get(number, number) for number in stored]
 
     @property
     def ignored_in_regions(self) -> int | None:
-        """The fill, if it occurs and is no class, and so stays in every region's channel."""
+        """The value of unlabelled voxels in each region's channel, or None if they need none."""
         occurs = self._paddings.any() or self._given_fill is not None
         return self.fill if occurs and self.fill not in (0, 1, *self.classes) else None
 
     def output(self) -> Output:
         """Return what the read path is asked for."""
         field = self._index.field_number(self.label.name)
-        parameters, stored = self._index.plain_parameters(field), set(self.names)
+        parameters = self._index.plain_parameters(field)
+        stored = set(self.names)
         if self._has_tagged_background:
             parameters = plain_parameters(
                 np.where(parameters["nodata"], parameters["nodata"], np.nan)
@@ -113,25 +116,26 @@ class LabelEncoding:
 
     @property
     def _paddings(self) -> np.ndarray:
-        """For each case: 0 if it is labelled throughout and 0 is background, and else the fill."""
-        index, label = self._index, self.label
+        """Each case's padding: 0 if it is fully labelled and 0 is background, or else the fill."""
         is_background = self._given_fill is None and not self.nodata and self._pads_with_zero()
         if not is_background:
-            return np.full(len(index), self.fill, np.int64)
-        return np.where(self._is_labelled_throughout(label), 0, self.fill).astype(np.int64)
+            return np.full(len(self._index), self.fill, np.int64)
+        return np.where(self._is_labelled_throughout(), 0, self.fill).astype(np.int64)
 
-    def _is_labelled_throughout(self, label: FieldSpec) -> np.ndarray:
-        index = self._index
-        is_masked = index.encodings["masked"][index.places["unit"], index.field_number(label.name)]
-        if (
-            self.has_channels or self._has_tagged_background
-        ):  # Their counts do not add up to the case.
+    def _is_labelled_throughout(self) -> np.ndarray:
+        """Return, for each case, whether every voxel has a class."""
+        index, label = self._index, self.label
+        if self.has_channels or self._has_tagged_background:
+            # The class counts of such a label do not add up to the case's voxels.
+            field = index.field_number(label.name)
+            is_masked = index.encodings["masked"][index.places["unit"], field]
             return np.asarray(is_masked == 0)
         counts = index.class_counts(label)
         labelled = np.bincount(counts["case"], counts["voxels"], len(index))
         return np.asarray(labelled == index.shapes.prod(axis=1))
 
     def _pads_with_zero(self) -> bool:
+        """Whether 0 in a batch means background, and so can stand for padding."""
         if self.has_channels or self._has_tagged_background:
             return True
         if 0 not in self.names:  # A map of the classes 10 and 20 has no background.
@@ -183,14 +187,13 @@ def numbered_regions(regions: Regions, by_name: Mapping[str, int]) -> dict[str, 
 
 
 def shared_ignore_index(labels: Collection[LabelEncoding], fill: int | None) -> int:
-    """Return a number that is no class: `label_fill`, the labels' nodata, 255 or -100 if it can."""
+    """Return the first that is no class of: `label_fill`, the labels' nodata, 255, -100, -101..."""
     taken = {number for label in labels for number in label.classes}
     nodata = {value for label in labels for value in label.nodata}
     if any(label.regions or label.has_channels or not label.nodata for label in labels):
         taken |= {0, 1}
     preferred = [] if fill is None else [int(fill)]
-    preferred += nodata if len(nodata) == 1 else ()
-    free = (
-        n for n in itertools.chain(preferred, [255], itertools.count(-100, -1)) if n not in taken
-    )
-    return next(free)
+    if len(nodata) == 1:
+        preferred += nodata
+    candidates = itertools.chain(preferred, [255], itertools.count(-100, -1))
+    return next(number for number in candidates if number not in taken)

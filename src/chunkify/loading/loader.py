@@ -12,27 +12,30 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from chunkify.augment.pipeline import Augment
-from chunkify.errors import UsageError, check_count, listing, suggestion
+from chunkify.errors import UsageError, check_count
 from chunkify.geometry.boxes import format_shape
 from chunkify.loading.arguments import with_shared_help
 from chunkify.loading.batcher import Arrays, Batcher, Collate, Job, unlike_shapes
-from chunkify.loading.epochs import Bookmark, RankSchedule, window_indexes
+from chunkify.loading.epochs import Bookmark, RankSchedule, check_rank, window_indexes
 from chunkify.loading.label_maps import LabelMap
 from chunkify.loading.labels import Regions
 from chunkify.loading.normalize import Normalize, Normalizing
 from chunkify.loading.pipeline import SamplePipeline
 from chunkify.loading.pool import Pool
 from chunkify.loading.prefetch import PREFETCH_BYTES, cut, job_length, prefetch, threads_for
-from chunkify.loading.reshaping import LEVELS, Scales
+from chunkify.loading.reshaping import Scales
 from chunkify.loading.samples import SampleOptions
 from chunkify.loading.setup import Setup, setup_of
-from chunkify.loading.transforms import Sample, Transform
+from chunkify.loading.transforms import Transform
+from chunkify.loading.tuples import batch_as_tuple
 from chunkify.runtime.threads import MOST_THREADS
 from chunkify.sampling.windows import Windows
 from chunkify.spec.dates import Times
 from chunkify.store.store import Store, as_store
 
-_BLOCK_WINDOWS, _BLOCK_JOBS = 16384, 64  # Windows are computed for many jobs at a time.
+# Windows are drawn for a block of many jobs at once, up to these limits.
+_BLOCK_WINDOWS = 16384
+_BLOCK_JOBS = 64
 _MOST_WINDOWS = 2**63 - 1
 
 
@@ -96,7 +99,8 @@ class Loader:
         self._collate, self._as_tuple = collate_fn, as_tuple
         if seed is None and augment is not None:
             seed = getattr(windows, "seed", None)
-        self._seed, self._fallback_seed = None if seed is None else int(seed), secrets.randbits(63)
+        self._seed = None if seed is None else int(seed)
+        self._fallback_seed = secrets.randbits(63)
         options = SampleOptions.among(locals())
         self._pipeline = SamplePipeline(as_store(store), windows, options, transform)
         if self._pipeline.bound.whole_axes and self.batch_size > 1:
@@ -120,7 +124,7 @@ class Loader:
 
     @property
     def ignore_index(self) -> int:
-        """The value of a label where nobody labelled. It is no class: give it to the loss."""
+        """The label value of unlabelled voxels. No class has it, so pass it to the loss."""
         return self._pipeline.spec.ignore_index
 
     @property
@@ -137,9 +141,11 @@ class Loader:
         return self._schedule(0).batches
 
     def __iter__(self) -> Iterator[Any]:
-        seed, batcher = self._effective_seed(), self._batcher()
+        seed = self._effective_seed()
+        batcher = self._batcher()
         loop, is_complete = self._bookmark.begin(), False
-        schedule, length = self._schedule(loop.position), job_length(batcher, self.batch_size)
+        schedule = self._schedule(loop.position)
+        length = job_length(batcher, self.batch_size)
         self._waited = self._elapsed = 0.0
         jobs = self._jobs(batcher, schedule, seed, loop.epoch, length, range(schedule.batches))
         with contextlib.ExitStack() as stack:
@@ -156,9 +162,10 @@ class Loader:
                 if done == 1:
                     began = asked = now
                 waited += now - asked
-                self._waited, self._elapsed = waited, now - began
+                self._waited = waited
+                self._elapsed = now - began
                 self._bookmark.advance(loop, schedule.after(done))
-                yield self._formatted(batch)
+                yield self._tuple_of(batch) if self._as_tuple else batch
                 asked = time.perf_counter()
             is_complete = True
 
@@ -177,7 +184,7 @@ class Loader:
         self._bookmark.choose_epoch(int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the loop's position as plain values. Only batches that it has received count.
+        """Return the loop's position as plain values. Batches still being read ahead do not count.
 
         Example:
             >>> loader = chunkify.Loader("ct.zarr", chunkify.RandomWindows(8), 2, seed=0)
@@ -216,9 +223,8 @@ class Loader:
                 "This state is of another loader, with as many windows but other ones. Use the "
                 "same cases, split and windows, or start the epoch anew with set_epoch."
             )
-        self._bookmark.move(
-            *(int(state.get(key, 0)) for key in ("epoch", "position", "next_epoch"))
-        )
+        place = [int(state.get(key, 0)) for key in ("epoch", "position", "next_epoch")]
+        self._bookmark.move(*place)
         self._seed = int(state["seed"])
 
     def keras(self) -> Any:
@@ -231,16 +237,15 @@ class Loader:
         """
         from chunkify.loading.keras_dataset import KerasDataset
 
-        batcher, schedule, seed = self._batcher(), self._schedule(0), self._effective_seed()
+        batcher = self._batcher()
+        schedule = self._schedule(0)
+        seed = self._effective_seed()
 
         def batch(number: int, epoch: int) -> Any:
-            job = next(
-                self._jobs(
-                    batcher, schedule, seed, epoch, self.batch_size, range(number, number + 1)
-                )
-            )
+            only = range(number, number + 1)
+            job = next(self._jobs(batcher, schedule, seed, epoch, self.batch_size, only))
             batcher.fill(job, slice(0, len(job.indexes)))
-            return self._pair(batcher.finish(job))
+            return self._tuple_of(batcher.finish(job))
 
         def take_epoch() -> int:
             return self._bookmark.take_epoch().epoch
@@ -281,10 +286,7 @@ class Loader:
         rank, world_size = self._found_ranks()
         rank = rank if self._rank is None else self._rank
         world_size = world_size if self._world_size is None else self._world_size
-        if not 0 <= rank < world_size:
-            raise UsageError(
-                f"rank={rank} does not fit world_size={world_size}. Give both, with rank from 0."
-            )
+        check_rank(rank, world_size)
         if self._pipeline.bound.count < world_size and not self._exact:
             raise UsageError(
                 f"{self._pipeline.bound.count} windows are too few for {world_size} ranks. Use "
@@ -301,12 +303,13 @@ class Loader:
         )
 
     def _effective_seed(self) -> int:
-        # Ranks must agree without talking, since only some of them may run a given loader.
+        # Ranks need one seed, and cannot exchange it: only some of them may run a given loader.
         unseeded = self._fallback_seed if self._schedule(0).world_size == 1 else 0
         return unseeded if self._seed is None else self._seed
 
     def _order(self) -> str:
-        windows, cases = self._pipeline.bound.count, len(self._pipeline.view.cases)
+        windows = self._pipeline.bound.count
+        cases = len(self._pipeline.view.cases)
         return f"{windows} windows of {cases} cases, shuffle={self._shuffle}"
 
     def _windows_digest(self) -> str:
@@ -333,36 +336,5 @@ class Loader:
             indexes = window_indexes(positions, schedule.count, self._shuffle, seed, epoch)
             yield from self._pipeline.jobs(batcher, indexes, seed, epoch, length)
 
-    def _formatted(self, batch: Sample) -> Any:
-        return self._pair(batch) if self._as_tuple else batch
-
-    def _pair(self, batch: Any) -> Any:
-        """Make the tuple: by default the image, and a target, label, keypoints or attr."""
-        if not isinstance(batch, Mapping):
-            return batch  # A collate_fn has given it a form of its own.
-        keys = self._default_keys(batch) if isinstance(self._as_tuple, bool) else self._as_tuple
-        for key in keys:
-            if key not in batch:
-                hint = suggestion(key, batch)
-                raise UsageError(f"as_tuple names {key!r}, which a batch lacks. {hint}")
-        return tuple(batch[key] for key in keys)
-
-    def _default_keys(self, batch: Mapping[str, Any]) -> tuple[str, ...]:
-        """Return the image's key and the answer's. Refuse if there are several of either."""
-        spec = self._pipeline.spec
-        images = [key for key in spec.images if key in batch]
-        fields = [key for key in spec.outputs if key not in (*spec.images, "valid")]
-        ranked = (
-            ["target"] if self._pipeline.bound.has_target else [],
-            [*fields, "keypoints"],
-            ["target"],
-            [key for key in spec.attrs if key != "present"],
-        )
-        answers = next(filter(None, ([key for key in keys if key in batch] for keys in ranked)), [])
-        if len(images) > 1 or len(answers) > 1:
-            raise UsageError(
-                f"A tuple (x, y) cannot hold all of {listing([*images, *answers])}. Name its keys, "
-                f"as in as_tuple={(*images, *answers)}, or load fewer fields=."
-            )
-        answers = [LEVELS] if LEVELS in batch and answers == [spec.reshaping.label] else answers
-        return (*(images or spec.images[:1]), *answers)
+    def _tuple_of(self, batch: Any) -> Any:
+        return batch_as_tuple(batch, self._as_tuple, self._pipeline)

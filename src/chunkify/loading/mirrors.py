@@ -12,7 +12,7 @@ from chunkify.store.format.index import Index
 
 
 class Mirror:
-    """The pairs of a batch's labels, keypoints and keys of numbered text, by `vocabulary`."""
+    """Finds the pairs that a mirror exchanges, and applies them to a batch's small arrays."""
 
     def __init__(
         self,
@@ -30,24 +30,24 @@ class Mirror:
         }
         columns |= {"target": windows.target_classes} if windows.target_classes else {}
         self.swaps = swaps_by_key(pipeline, fields, columns)
-        """Pairs of stored numbers, by key."""
-        self._values = {key: self.swaps[key] for key in self.swaps.keys() - fields}
+        """Pairs of stored numbers, for each label, the keypoints and each key of numbered text."""
+        self._value_pairs = {key: self.swaps[key] for key in self.swaps.keys() - fields}
         if windows.target_label in self.swaps:
-            self._values["target"] = self.swaps[windows.target_label]
-        self._orders: dict[str, np.ndarray] = {}
+            self._value_pairs["target"] = self.swaps[windows.target_label]
+        self._column_orders: dict[str, np.ndarray] = {}
         if "keypoints" in self.swaps:
-            self._orders["keypoints"] = exchanged(
+            self._column_orders["keypoints"] = exchanged(
                 np.arange(len(keypoints)), self.swaps["keypoints"]
             )
         if "present" in vocabulary:
-            self._orders["present"] = self._present_order(vocabulary["present"], labels)
+            self._column_orders["present"] = self._present_order(vocabulary["present"], labels)
 
     def apply(self, columns: Mapping[str, np.ndarray], mirrored: np.ndarray) -> None:
         """Change the `mirrored` rows of a batch's small arrays."""
-        for key in columns.keys() & self._values:
-            columns[key][mirrored] = exchanged(columns[key][mirrored], self._values[key])
-        for key in columns.keys() & self._orders:
-            columns[key][mirrored] = columns[key][mirrored][:, self._orders[key]]
+        for key in columns.keys() & self._value_pairs:
+            columns[key][mirrored] = exchanged(columns[key][mirrored], self._value_pairs[key])
+        for key in columns.keys() & self._column_orders:
+            columns[key][mirrored] = columns[key][mirrored][:, self._column_orders[key]]
 
     def _present_order(self, names: list[str], labels: Mapping[str, Names]) -> np.ndarray:
         order = np.arange(len(names))

@@ -28,11 +28,11 @@ def matched_images(
     names = {name: found for name in images if (found := spec.partner_of(name, trained.roles))}
     problems = [f"It has no image {name!r}." for name in images if name not in names]
     for name, found in names.items():
-        problems += _of_values(index, found, trained.fields[name], is_raw)
-    problems += _of_grids(view, trained)
-    # In a store that is like the training's, other rules are options that its files needed.
+        problems += _value_problems(index, found, trained.fields[name], is_raw)
+    problems += _grid_problems(view, trained)
+    # A store that was converted `--like` the training's may differ in rules that its files needed.
     if spec.model_digest != trained.model_digest:
-        problems += _of_rules(spec, trained, names)
+        problems += _rule_problems(spec, trained, names)
     if problems:
         raise UsageError(
             f"{index.storage.url} was not prepared as the setup says. {bullets(problems)}\n"
@@ -48,7 +48,7 @@ def _differs(what: str, found: object, wanted: object) -> str:
     return f"{what} is {found or 'none'}, and was {wanted or 'none'} in training."
 
 
-def _of_values(index: Index, name: str, trained: FieldRules, is_raw: bool) -> Iterator[str]:
+def _value_problems(index: Index, name: str, trained: FieldRules, is_raw: bool) -> Iterator[str]:
     field = index.schema.fields[index.field_number(name)]
     if field.channels != trained.channel_names:
         yield _differs(f"The list of channels of {name}", field.channels, trained.channel_names)
@@ -65,21 +65,22 @@ def _of_values(index: Index, name: str, trained: FieldRules, is_raw: bool) -> It
         yield _differs(f"White in {name}", white, trained.white)
 
 
-def _of_grids(view: View, trained: StoreSpec) -> Iterator[str]:
-    """Name the first case that differs, for each way of differing."""
+def _grid_problems(view: View, trained: StoreSpec) -> Iterator[str]:
+    """Yield a message for each property of a grid that differs, naming the first such case."""
     index, axes = view.index, len(trained.layout.patch)
     if index.ndim != axes:
         yield _differs("The number of axes", index.ndim, axes)
         return
     found: dict[str, str] = {}
     for case in view.cases.tolist():
-        for what, value, wanted in _of_grid(index.grid(case), trained.grid):
+        for what, value, wanted in _grid_differences(index.grid(case), trained.grid):
             if what not in found:
                 found[what] = _differs(f"The {what} of {index.describe([case])}", value, wanted)
     yield from found.values()
 
 
-def _of_grid(grid: Grid, trained: GridRules) -> Iterator[tuple[str, object, object]]:
+def _grid_differences(grid: Grid, trained: GridRules) -> Iterator[tuple[str, object, object]]:
+    """Yield each property that differs, with its value here and its value in training."""
     spacing = trained.target_spacing
     if spacing and not np.allclose(grid.spacing, spacing, _SPACING_TOLERANCE, 0):
         yield "spacing", grid.has_spacing and format_shape(grid.spacing), format_shape(spacing)
@@ -93,7 +94,7 @@ def _of_grid(grid: Grid, trained: GridRules) -> Iterator[tuple[str, object, obje
         yield "CRS", grid.crs and crs_name(grid.crs), crs_name(trained.crs)
 
 
-def _of_rules(spec: StoreSpec, trained: StoreSpec, names: dict[str, str]) -> Iterator[str]:
+def _rule_problems(spec: StoreSpec, trained: StoreSpec, names: dict[str, str]) -> Iterator[str]:
     for rule in ("crop", "resize"):
         if getattr(spec.grid, rule) != getattr(trained.grid, rule):
             yield _differs(f"--{rule}", getattr(spec.grid, rule), getattr(trained.grid, rule))

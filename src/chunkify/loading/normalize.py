@@ -20,11 +20,10 @@ from chunkify.files.text import given_name, read_text
 from chunkify.loading.fitting import (
     case_moments,
     check_zeros_are_unblended,
-    foreground,
-    in_raw_units,
-    percentiles,
-    pooled,
-    usable,
+    fit_ct,
+    fit_percentile,
+    fit_zscore,
+    usable_std,
 )
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import FieldSpec
@@ -32,6 +31,7 @@ from chunkify.store.splits import View
 from chunkify.store.store import Store, as_view
 
 _UNCHANGED = np.array([[0], [1], [-np.inf], [np.inf]])
+_FITS = {"zscore": fit_zscore, "ct": fit_ct, "percentile": fit_percentile}
 _METHODS = ("zscore", "case", "ct", "percentile")
 
 
@@ -42,9 +42,9 @@ class Normalize:
 
     Args:
         mean: One number, or one for each channel of the images.
-        std: Likewise.
-        clip: The lowest and the highest value, each likewise.
-        channels: The channels' names. A store whose channels have others is then refused.
+        std: The standard deviation: one number, or one for each channel.
+        clip: The lowest and the highest value. Each is one number, or one for each channel.
+        channels: The channels' names. A store whose channels have other names is then refused.
         keep_zero: Stored zeros stay 0, as the background of a skull-stripped scan should.
 
     Example:
@@ -52,10 +52,10 @@ class Normalize:
         Normalize(mean=[40], std=[100], clip=([-160], [240]))
     """
 
-    # Objects that were pickled without these get them from here.
+    # Defaults for objects that were pickled before these attributes existed.
     _keep_zero = False
     _parts: dict[str, Normalize | None] | None = None
-    """The normaliser of each image, or of each `IMAGE:CHANNEL`. It replaces all the rest."""
+    """The normaliser of each image, or of each `IMAGE:CHANNEL`. If set, nothing else is used."""
 
     def __init__(
         self,
@@ -71,21 +71,21 @@ class Normalize:
                 mean, std, *(clip if clip is not None else (-np.inf, np.inf))
             )
             numbers = np.array(given, float).reshape(4, -1)
-            sound = (
+            is_valid = (
                 np.isfinite(numbers[:2]).all()
                 and (numbers[1] > 0).all()
                 and (numbers[2] <= numbers[3]).all()
             )
         except (TypeError, ValueError, OverflowError):
-            sound = False
-        if not sound:
+            is_valid = False
+        if not is_valid:
             raise UsageError(
                 "Normalize takes a finite mean, a std above 0 and clip=(low, high), each one "
                 "number or one for each channel. For a store's own, use Normalize.fit(store)."
             )
-        self._numbers = numbers + 0.0  # Without -0.0, which equals 0.0 and hashes otherwise.
+        self._numbers = numbers + 0.0  # Turns -0.0 into 0.0, so that equal numbers hash alike.
         self._channels = None if channels is None else tuple(channels)
-        self._fields: tuple[tuple[str, int], ...] = ()  # Those fitted, each with its width.
+        self._fields: tuple[tuple[str, int], ...] = ()  # Fitted images and their channel counts.
         self._per_case: dict[str, bool] | None = None
         self._keep_zero = bool(keep_zero)
 
@@ -93,7 +93,7 @@ class Normalize:
     def fit(
         cls,
         store: Store | str | os.PathLike[str],
-        method: str | Mapping[str, Method] = "zscore",
+        method: str | Mapping[str, Normalize | str | None] = "zscore",
         *,
         center: bool = True,
         nonzero: bool = False,
@@ -108,15 +108,16 @@ class Normalize:
                 and takes their mean and deviation. `"percentile"` clips to the 2nd and 98th
                 percentiles, and takes those to 0 and 1. A mapping gives each image or channel its
                 own method, its own `Normalize`, or None.
-            center: False only divides.
-            nonzero: Leave zeros uncounted.
+            center: Subtract the mean. With False, values are only divided.
+            nonzero: Leave zeros out of the statistics.
             keep_zero: Stored zeros stay 0.
 
         Example:
             >>> chunkify.Normalize.fit("ct.zarr", "ct").mean.shape
             (1,)
         """
-        view, options = as_view(store), (center, nonzero, keep_zero)
+        view = as_view(store)
+        options = (center, nonzero, keep_zero)
         images = {spec.name: spec for spec in view.index.schema.fields if spec.role.normalised}
         if not images or not len(view.cases):
             raise UsageError(f"{store!r} has no image to normalise. Leave normalize= out.")
@@ -149,12 +150,11 @@ class Normalize:
             fitted = cls()
             fitted._per_case = {"center": center, "nonzero": nonzero}
         else:
-            fit = {"ct": foreground, "zscore": pooled, "percentile": percentiles}[method]
-            parts = [fit(view, spec, nonzero) for spec in images]
+            parts = [_FITS[method](view, spec, nonzero) for spec in images]
             for spec, part in zip(images, parts, strict=True):
                 part[:, list(spec.class_layers)] = _UNCHANGED
             mean, std, low, high = np.hstack(parts)
-            fitted = cls(mean * center, usable(std), clip=(low, high))
+            fitted = cls(mean * center, usable_std(std), clip=(low, high))
         fitted._keep_zero = bool(keep_zero)
         fitted._channels = tuple(channel for spec in images for channel in spec.channels)
         fitted._fields = tuple((spec.name, len(spec.channels)) for spec in images)
@@ -219,7 +219,9 @@ class Normalize:
         numbers = [[n if np.isfinite(n) else None for n in row] for row in self._numbers.tolist()]
         return {
             **dict(zip(("mean", "std", "low", "high"), numbers, strict=True)),
-            **{"channels": self._channels, "fields": self._fields, "per_case": self._per_case},
+            "channels": self._channels,
+            "fields": self._fields,
+            "per_case": self._per_case,
             **({"keep_zero": True} if self._keep_zero else {}),
         }
 
@@ -236,7 +238,8 @@ class Normalize:
             for key, limit in (("low", -np.inf), ("high", np.inf))
         )
         loaded = cls(data["mean"], data["std"], clip=(low, high), channels=data["channels"])
-        loaded._fields, loaded._per_case = tuple(map(tuple, data["fields"])), data["per_case"]
+        loaded._fields = tuple(map(tuple, data["fields"]))
+        loaded._per_case = data["per_case"]
         loaded._keep_zero = bool(data.get("keep_zero"))
         return loaded
 
@@ -274,13 +277,11 @@ class Normalize:
         """Return a field's columns of the numbers, after checking that its channels match."""
         widths = dict(self._fields or ((field.name, len(field.channels)) for field in loaded))
         total, names = sum(widths.values()), list(widths)
-        at = (
-            sum(widths[name] for name in names[: names.index(spec.name)])
-            if spec.name in widths
-            else total
-        )
-        part = slice(at, at + widths.get(spec.name, 0))
-        fits = part.stop - at == len(spec.channels) and self._numbers.shape[1] in (1, total)
+        before = names[: names.index(spec.name)] if spec.name in widths else names
+        first = sum(widths[name] for name in before)
+        width = widths.get(spec.name, 0)
+        part = slice(first, first + width)
+        fits = width == len(spec.channels) and self._numbers.shape[1] in (1, total)
         if not fits or (self._channels is not None and self._channels[part] != spec.channels):
             known = (
                 listing(self._channels, 16)
@@ -295,8 +296,8 @@ class Normalize:
         return np.broadcast_to(self._numbers, (4, total))[:, part]
 
 
-Method = Normalize | str | None
-Normalizing = Method | Mapping[str, Method]
+_Method = Normalize | str | None
+Normalizing = _Method | Mapping[str, _Method]
 
 
 def _keys_for(name: str, choice: object, images: Mapping[str, FieldSpec]) -> list[str]:
@@ -311,9 +312,12 @@ def _keys_for(name: str, choice: object, images: Mapping[str, FieldSpec]) -> lis
     return [name] if name in images else keys
 
 
-def _by_parts(parts: Mapping[str, Normalize | None], index: Index, field: int) -> np.ndarray:
+def _parameters_by_channel(
+    parts: Mapping[str, Normalize | None], index: Index, field: int
+) -> np.ndarray:
     """Return the read parameters of a field whose channels may each have a normaliser."""
-    spec, parameters = index.schema.fields[field], index.plain_parameters(field).copy()
+    spec = index.schema.fields[field]
+    parameters = index.plain_parameters(field).copy()
     of_field = functools.cache(lambda part: kernel_parameters(part, index, field, [spec]))
     for at, channel in enumerate(spec.channels):
         keys = [key for key in (f"{spec.name}:{channel}", spec.name) if key in parts]
@@ -340,18 +344,17 @@ def kernel_parameters(
     normalize: Normalize | None, index: Index, field: int, loaded: Sequence[FieldSpec]
 ) -> np.ndarray:
     """Return the read parameters that normalise a field, given each case's scale and offset."""
-    parameters, spec = index.plain_parameters(field), index.schema.fields[field]
-    if normalize is not None and normalize._parts is not None:
-        return _by_parts(normalize._parts, index, field)
     if normalize is None:
-        return in_raw_units(index, field)
+        return _raw_parameters(index, field)
+    if normalize._parts is not None:
+        return _parameters_by_channel(normalize._parts, index, field)
+    spec = index.schema.fields[field]
+    parameters = index.plain_parameters(field)
     mean, std, low, high = normalize._columns(index, spec, loaded)
     if normalize._per_case:
         count, mean, m2 = case_moments(index, slice(None), spec, normalize._per_case["nonzero"])
-        mean, std = (
-            mean * normalize._per_case["center"],
-            usable(np.sqrt(m2 / np.maximum(count, 1))),
-        )
+        mean = mean * normalize._per_case["center"]
+        std = usable_std(np.sqrt(m2 / np.maximum(count, 1)))
     # The kernel sees stored values, so the numbers are turned back into those.
     bands, scaled = index.bands(spec), parameters.copy()
     scale, offset = bands["scale"], bands["offset"]
@@ -368,3 +371,17 @@ def kernel_parameters(
     layers = list(spec.class_layers)
     scaled[:, layers] = parameters[:, layers]
     return scaled
+
+
+def _raw_parameters(index: Index, field: int) -> np.ndarray:
+    """Return read parameters that leave values as stored, unless the cases' scales differ."""
+    spec = index.schema.fields[field]
+    plain = index.plain_parameters(field)
+    bands = index.bands(spec)
+    scale, offset = np.transpose(index.raw_units(spec))
+    parameters = plain.copy()
+    layers = list(spec.class_layers)
+    parameters["centre"] = (offset - bands["offset"]) / bands["scale"]
+    parameters["gain"] = bands["scale"] / scale
+    parameters[:, layers] = plain[:, layers]
+    return parameters

@@ -29,19 +29,23 @@ class SamplePipeline:
     def __init__(
         self, store: Store, windows: Windows, options: SampleOptions, transform: Transform | None
     ) -> None:
-        self.view, self.windows, self.transform = as_view(store), windows, transform
+        self.view = as_view(store)
+        self.windows = windows
+        self.transform = transform
         _check_times(self.view, options.times)
         self.bound = bind(windows, self.view.with_times(options.times))
         options = replace(options, augment=as_pipeline(options.augment, self.bound.size))
-        self.options, self._arguments = options, (store, windows, options, transform)
+        self.options = options
+        self._arguments = (store, windows, options, transform)
         self.spec = SampleSpec(self.view, options, self.bound, transform is not None)
         self._picker = None
         if options.times:
-            view, share = self.view.with_times(options.times), getattr(windows, "min_valid", 0)
-            self._picker = DatePicker(view, self.bound.size, share, options.takes_latest)
+            view = self.view.with_times(options.times)
+            min_valid = getattr(windows, "min_valid", 0)
+            self._picker = DatePicker(view, self.bound.size, min_valid, options.takes_latest)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SamplePipeline, self._arguments  # All else is large, and is made again.
+        return SamplePipeline, self._arguments  # The rest is large, so it is rebuilt.
 
     @property
     def vocabulary(self) -> dict[str, list[str]]:
@@ -85,13 +89,15 @@ class SamplePipeline:
     def with_dates(
         self, windows: WindowBatch, indexes: np.ndarray, seed: int, epoch: int
     ) -> WindowBatch:
-        """Add each window's dates. They follow the windows' own seed, and stay if those do."""
+        """Add each window's dates. The windows' own `seed` and `fixed` apply to these too."""
         if self._picker is None:
             return windows
         if getattr(self.windows, "fixed", False):
             seed = epoch = 0
-        own = getattr(self.windows, "seed", None)
-        seeds = scramble(key_of(seed if own is None else int(own), epoch, "dates"), indexes)
+        windows_seed = getattr(self.windows, "seed", None)
+        if windows_seed is not None:
+            seed = int(windows_seed)
+        seeds = scramble(key_of(seed, epoch, "dates"), indexes)
         return replace(windows, dates=self._picker.pick(windows.cases, windows.starts, seeds))
 
     def _draw(self, indexes: np.ndarray, seed: int, epoch: int) -> tuple[WindowBatch, np.ndarray]:
@@ -114,8 +120,8 @@ class SamplePipeline:
         facts = [self.bound.identity, self.bound.size, view.names, view.shapes.tolist(), split]
         facts += [blocks.shift] if blocks and blocks.shift else []
         if times := self.options.times:
-            rows = map(view.index.dates_of, view.cases.tolist())
-            dates = [view.index.times[own].tolist() for own in rows]
+            rows_by_case = map(view.index.dates_of, view.cases.tolist())
+            dates = [view.index.times[rows].tolist() for rows in rows_by_case]
             facts += [times.count, times.pick, times.lead, times._span(), dates]
         return digest(*facts)
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from chunkify.geometry.boxes import Shape
 
-Allocate = Callable[[int], np.ndarray]
+_Allocate = Callable[[int], np.ndarray]
 
 
 class Pool:
     """Hands out arrays, and takes one's memory back only when its last view is gone."""
 
-    def __init__(self, allocate: Allocate, spare: int) -> None:
+    def __init__(self, allocate: _Allocate, spare: int) -> None:
         self._allocate, self._spare = allocate, spare
         self._free: list[np.ndarray] = []
 

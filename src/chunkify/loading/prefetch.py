@@ -19,11 +19,15 @@ from chunkify.runtime.threads import thread_pool
 from chunkify.store.format.index import Index
 
 _MOST_THREADS = 16
-_WAITING_THREADS = 8  # For a remote store, to hide the network's latency.
+_REMOTE_THREADS = 8  # The least for a remote store, to hide the network's latency.
 _THREAD_BYTES = MIB // 2  # Less than this is read faster than a thread starts.
 _PART_BYTES = 16 * MIB  # Larger batches are shared among threads, so that fewer are in flight.
 PREFETCH_BYTES = 512 * MIB  # The most that is read ahead, unless two batches are more.
-_JOB_BYTES, _JOB_WINDOWS, _JOB_BATCHES = 8 * MIB, 1024, 16
+
+# The limits of a job that several small batches share.
+_JOB_BYTES = 8 * MIB
+_JOB_WINDOWS = 1024
+_JOB_BATCHES = 16
 
 
 def job_length(batcher: Batcher, batch_size: int) -> int:
@@ -51,7 +55,7 @@ def cores_for_loading(ranks_here: int = 1) -> int:
 
 
 def threads_for(index: Index, ranks_here: int) -> int:
-    return max(cores_for_loading(ranks_here), 1 if index.is_near else _WAITING_THREADS)
+    return max(cores_for_loading(ranks_here), 1 if index.is_near else _REMOTE_THREADS)
 
 
 def fill_now(batcher: Batcher, job: Job, threads: int) -> None:
@@ -81,19 +85,19 @@ def prefetch(
     # Where memory allows only a few jobs, more threads share each.
     parts = max(job_bytes // _PART_BYTES, ceil_div(threads, most_jobs))
     parts = max(1, min(threads, length, parts))
-    ahead = min(most_jobs, max(2, -(-2 * threads // parts)))
+    ahead = min(most_jobs, max(2, ceil_div(2 * threads, parts)))
     waiting: collections.deque[list[Future[list[Any]]]] = collections.deque()
 
-    def work(job: Job, rows: slice, left: list[int]) -> list[Any]:
+    def work(job: Job, rows: slice, unfinished: list[int]) -> list[Any]:
         """Fill some rows of a job. Only the part that ends last returns the batch."""
         batcher.fill(job, rows)
-        return [] if left.pop() else [batcher.library.send(batcher.finish(job))]
+        return [] if unfinished.pop() else [batcher.library.send(batcher.finish(job))]
 
     def submit(count: int) -> None:
         for job in itertools.islice(jobs, count):
             shares = _split(len(job.indexes), parts)
-            left = list(range(len(shares)))
-            waiting.append([pool.submit(work, job, rows, left) for rows in shares])
+            unfinished = list(range(len(shares)))
+            waiting.append([pool.submit(work, job, rows, unfinished) for rows in shares])
 
     def take() -> Any:
         if batcher.process != os.getpid():

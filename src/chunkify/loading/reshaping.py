@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import UsageError, shown
-from chunkify.geometry.boxes import Shape, format_shape
+from chunkify.geometry.boxes import Shape, ceil_div, format_shape
 from chunkify.loading.labels import LabelEncoding
 from chunkify.store.format.outputs import Output
 from chunkify.store.kernel.reshape import IGNORED, REGIONS_A_TABLE, RESHAPE
@@ -19,12 +19,12 @@ _LONGEST_RUN = 1 << 16  # Whole rows are joined up to so many values, which stay
 
 
 @dataclass(frozen=True, eq=False)
-class Derived:
+class _Derived:
     """An array that the kernel makes from one that was read."""
 
     key: str
     source: int
-    """The number of that output."""
+    """The place, among the outputs, of the array that it is made from."""
     shape: Shape
     dtype: np.dtype
     record: np.ndarray
@@ -34,6 +34,8 @@ class Derived:
 
 
 class Reshaping:
+    """The shapes in which a batch's arrays are read, and the arrays that are derived from them."""
+
     def __init__(
         self,
         outputs: Mapping[str, Output],
@@ -53,9 +55,9 @@ class Reshaping:
         self._outputs, self._images, self._size = outputs, images, size
         self._as_2d, self._channels_last = as_2d, channels_last
         self.label = next((key for key in labels if key in outputs), "")
-        """The key that has levels."""
-        self.scales = None if scales is None else self._checked(scales, size[as_2d:])
-        self.derived: list[Derived] = []
+        """The key of the first loaded label, from which deep supervision's levels are made."""
+        self.scales = None if scales is None else self._checked_scales(scales, size[as_2d:])
+        self.derived: list[_Derived] = []
         for key in outputs:
             is_cut = as_2d and size[0] > 1 and key not in (*images, "valid")
             if is_cut or (key in labels and labels[key].regions):
@@ -75,7 +77,7 @@ class Reshaping:
         return (*others, channels) if self._channels_last else (channels, *others)
 
     def channels_first(self, output: Output, array: np.ndarray) -> np.ndarray:
-        """Return a `(windows, channels, *size)` view of an array in that shape."""
+        """View a batch's array, whose samples are as `shape_of` says, with its channels first."""
         if output.folds_slices:
             return array.transpose(0, 3, 4, 1, 2)
         return np.moveaxis(array, -1, 1) if self._channels_last else array
@@ -90,47 +92,47 @@ class Reshaping:
         return table
 
     def named(self, arrays: Sequence[np.ndarray]) -> dict[str, Any]:
-        """Return those arrays by their keys in a batch."""
+        """Return a job's arrays by their keys in a batch."""
         batch: dict[str, Any] = dict(zip(self._outputs, arrays, strict=False))
         made = list(zip(self.derived, arrays[len(batch) :], strict=True))
         replaced = {derived.key: array for derived, array in made if derived.key != LEVELS}
         for key in batch.keys() - replaced if self._as_2d else ():
-            batch[key] = self._flat(key, batch[key])
+            batch[key] = self._slices_as_channels(key, batch[key])
         batch |= replaced
         if self._has_levels:
-            batch[LEVELS] = [
-                batch[self.label],
-                *(a for derived, a in made if derived.key == LEVELS),
-            ]
+            smaller = [array for derived, array in made if derived.key == LEVELS]
+            batch[LEVELS] = [batch[self.label], *smaller]
         return batch
 
     def levels_of(self, label: Any) -> list[Any]:
         """Return the levels of one sample's label, which is an array or a tensor."""
         assert self.scales is not None
-        first, levels = int(not self._channels_last), [label]
+        first = int(not self._channels_last)
+        levels = [label]
         for scale in self.scales:
-            shape, level = label.shape[first:][: len(scale)], label
+            shape = label.shape[first:][: len(scale)]
+            level = label
             for axis, length in enumerate(_scaled(shape, scale)):
                 level = level[*[slice(None)] * (first + axis), _nearest(shape[axis], length)]
             levels.append(level)
         return levels
 
-    def _flat(self, key: str, array: np.ndarray) -> np.ndarray:
+    def _slices_as_channels(self, key: str, array: np.ndarray) -> np.ndarray:
         """Make each slice of a channel a channel. Only `valid` needs a copy for that."""
         if key == "valid" and self._size[0] > 1:
             return np.asarray(array.all(axis=1 if self._channels_last else 2))
         plane = self._size[1:]
         return array.reshape(len(array), *((*plane, -1) if self._channels_last else (-1, *plane)))
 
-    def _checked(self, scales: Scales, shape: Shape) -> list[tuple[float, ...]]:
+    def _checked_scales(self, scales: Scales, shape: Shape) -> list[tuple[float, ...]]:
         if not self.label:
             raise UsageError("deep_supervision= needs a label. Load one, or drop it.")
         try:
             rows = [tuple(np.broadcast_to(np.array(s, float), len(shape)).tolist()) for s in scales]
-            is_sound = all(0 < factor <= 1 for row in rows for factor in row)
+            is_valid = all(0 < factor <= 1 for row in rows for factor in row)
         except (TypeError, ValueError):
-            is_sound = False
-        if not is_sound or not all(min(_scaled(shape, row)) for row in rows):
+            is_valid = False
+        if not is_valid or not all(min(_scaled(shape, row)) for row in rows):
             raise UsageError(
                 f"deep_supervision cannot be {shown(scales)} for a label of {format_shape(shape)}. "
                 "Give a list of scales up to 1 that leave at least a voxel, each one number or one "
@@ -138,13 +140,15 @@ class Reshaping:
             )
         return rows
 
-    def _derive(self, key: str, source: str, label: LabelEncoding | None, shape: Shape) -> Derived:
-        output, record = self._outputs[source], np.zeros((), RESHAPE)
+    def _derive(self, key: str, source: str, label: LabelEncoding | None, shape: Shape) -> _Derived:
+        """Plan the array `key` of this spatial shape, which is made from the output `source`."""
+        output = self._outputs[source]
+        record = np.zeros((), RESHAPE)
         before = (1,) * (3 - len(self._size)) + self._size
         after = (1,) * (3 - len(shape)) + shape
         picks = [_nearest(old, new) for old, new in zip(before, after, strict=True)]
         picks[0] = np.array([before[0] // 2]) if self._as_2d else picks[0]
-        if after[1:] == before[1:]:
+        if after[1:] == before[1:]:  # Planes keep their shape, so rows are joined into longer runs.
             rows = max(
                 n
                 for n in range(1, before[1] + 1)
@@ -153,19 +157,22 @@ class Reshaping:
             before, after = ((axes[0], axes[1] // rows, axes[2] * rows) for axes in (before, after))
         tables: list[np.ndarray] = [pick.astype(np.int32) for pick in picks]
         record["picks"] = [
-            t.ctypes.data * (old != new) for t, old, new in zip(tables, before, after, strict=True)
+            0 if old == new else table.ctypes.data
+            for table, old, new in zip(tables, before, after, strict=True)
         ]
         channels, dtype = output.channels, output.dtype
         if label and label.regions:
             ignored = label.ignored_in_regions
-            channels, dtype = len(label.regions), _BYTE if ignored is None else dtype
+            channels = len(label.regions)
+            dtype = _BYTE if ignored is None else dtype
             classes = (
                 np.arange(256)
                 if output.dtype == _BYTE
                 else np.unique([*label.classes, ignored or 0])
             )
             tables += [classes, _region_bits(classes, list(label.regions.values()), ignored)]
-            record["tables"], record["class_count"] = tables[-1].ctypes.data, len(classes)
+            record["tables"] = tables[-1].ctypes.data
+            record["class_count"] = len(classes)
             record["classes"] = 0 if output.dtype == _BYTE else classes.ctypes.data
             record["ignored"] = ignored or 0
         record["shape"] = channels, *after
@@ -173,10 +180,10 @@ class Reshaping:
         record["source_steps"] = self._steps(output.channels, before) * output.dtype.itemsize
         record["target_steps"] = self._steps(channels, after) * dtype.itemsize
         full = (*shape, channels) if self._channels_last else (channels, *shape)
-        return Derived(key, list(self._outputs).index(source), full, dtype, record, tuple(tables))
+        return _Derived(key, list(self._outputs).index(source), full, dtype, record, tuple(tables))
 
     def _steps(self, channels: int, shape: Shape) -> np.ndarray:
-        """Return the values from one sample, channel, slice, row and voxel to the next."""
+        """Return the strides, in values, of the sample, channel, slice, row and voxel axes."""
         voxels, *steps = np.cumprod([1, *shape[::-1]])[::-1].tolist()
         if self._channels_last:
             return np.array([channels * voxels, 1, *(channels * step for step in steps)])
@@ -188,13 +195,14 @@ def _scaled(shape: Sequence[int], scale: Sequence[float]) -> Shape:
 
 
 def _nearest(old: int, new: int) -> np.ndarray:
-    """Return the index that each new one takes, rounded as by torch's `nearest-exact`."""
+    """Return the old index that each new index reads, as torch's `nearest-exact` rounds it."""
     places = (np.arange(new) + 0.5) * float(np.float32(old) / np.float32(new))
     return np.minimum(places.astype(np.float32).astype(np.int64), old - 1)
 
 
 def _region_bits(classes: np.ndarray, regions: list[list[int]], ignored: int | None) -> np.ndarray:
-    tables = np.zeros((-(-len(regions) // REGIONS_A_TABLE), len(classes)), np.uint8)
+    """Return lookup tables that give each class one bit for each region that it is in."""
+    tables = np.zeros((ceil_div(len(regions), REGIONS_A_TABLE), len(classes)), np.uint8)
     for number, members in enumerate(regions):
         table, bit = divmod(number, REGIONS_A_TABLE)
         tables[table, np.isin(classes, members)] |= 1 << bit

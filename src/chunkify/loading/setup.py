@@ -56,9 +56,9 @@ class Samples:
     answer: str
     """The key of a batch whose classes the model learnt, if there is one."""
     answer_classes: dict[int, str]
-    """Its classes, if it is no label."""
+    """The classes of `answer`, unless it is a label, whose legend has them."""
     swap: list[tuple[int, int]]
-    """Those of them that a mirror exchanges, as they are stored."""
+    """The pairs of the answer's classes that a mirror exchanges, by their stored numbers."""
     flipped_axes: list[int]
     times: Times | None = None
 
@@ -80,7 +80,7 @@ class Setup:
 
     @property
     def size(self) -> Patch:
-        """The training window. None is a whole axis."""
+        """The size of the training windows. None stands for the whole of an axis."""
         return self._samples.size
 
     @property
@@ -117,8 +117,7 @@ class Setup:
         with one_run():
             preparation, samples = read_setup(given_name(path))
         try:
-            hook = lambda _, data: Normalize._from_json(data)  # noqa: E731
-            return cls(preparation, msgspec.convert(samples, Samples, str_keys=True, dec_hook=hook))
+            return cls(preparation, _samples_from_json(samples))
         except (ValueError, KeyError, TypeError, AttributeError):
             raise no_setup(given_name(path)) from None
 
@@ -126,7 +125,7 @@ class Setup:
         """Return the arguments with which a loader gives a store's samples as in training.
 
         Args:
-            store: A store, a view of one, or a path. One that was prepared otherwise is refused.
+            store: A store, a view of one, or a path. One that was prepared differently is refused.
 
         Example:
             >>> setup = chunkify.Loader("ct.zarr", chunkify.RandomWindows(8), normalize="ct").setup
@@ -136,11 +135,15 @@ class Setup:
             >>> loader.normalize == setup.normalize
             True
         """
-        view, samples, roles = as_view(store), self._samples, self._preparation.roles
+        view = as_view(store)
+        samples = self._samples
+        roles = self._preparation.roles
         images = [name for name in samples.fields if roles[name] is IMAGE]
         names = matched_images(view, self._preparation, images, samples.normalize is None)
         found = {spec.name: spec.role for spec in view.index.schema.fields}
-        answers = [key for key in samples.fields if found.get(key) is roles[key] is not IMAGE]
+        answers = [
+            key for key in samples.fields if key not in images and found.get(key) is roles[key]
+        ]
         has_label = any(roles[name].holds_classes for name in answers)
         maps = {name: samples.label_map[name] for name in answers if name in samples.label_map}
         return {
@@ -157,7 +160,7 @@ class Setup:
 
     @property
     def _legend(self) -> Legend:
-        """That of what the model learnt."""
+        """The legend of the key that the model learnt."""
         samples = self._samples
         return self._preparation.legends.get(samples.answer, Legend(samples.answer_classes))
 
@@ -183,9 +186,10 @@ class Setup:
 def setup_of(pipeline: SamplePipeline) -> Setup:
     index, spec, options = pipeline.view.index, pipeline.spec, pipeline.options
     preparation = spec_for_others(index)
-    words = _harmless_vocabularies(index, preparation, pipeline.vocabulary)
+    words = _anonymous_vocabularies(index, preparation, pipeline.vocabulary)
     answer, classes = _answer(pipeline, words)
-    first_label, times = next(iter(spec.labels.values()), None), options.times
+    first_label = next(iter(spec.labels.values()), None)
+    times = options.times
     samples = Samples(
         size=pipeline.bound.patch,
         fields=tuple(name for name in spec.outputs if name in preparation.fields),
@@ -209,12 +213,20 @@ def setup_of(pipeline: SamplePipeline) -> Setup:
     return Setup(replace(preparation, vocabularies=words), samples)
 
 
+def _samples_from_json(data: Any) -> Samples:
+    def decode_normalize(_: type, normalize: Any) -> Normalize:
+        return Normalize._from_json(normalize)
+
+    return msgspec.convert(data, Samples, str_keys=True, dec_hook=decode_normalize)
+
+
 def _flipped_axes(pipeline: SamplePipeline) -> list[int]:
-    ways = list(map(abs, pipeline.view.index.grid(pipeline.view.cases[0]).directions))
+    """Return the array axes that any `Flip` of the training mirrors."""
+    world_axes = list(map(abs, pipeline.view.index.grid(pipeline.view.cases[0]).directions))
     axes: set[int] = set()
     for flip in (step for step in pipeline.options.augment or () if isinstance(step, Flip)):
-        of_body = [ways.index(world + 1) for world in flip._body_axes]
-        axes.update(of_body or map(int, flip._axes(len(ways))))
+        body_axes = [world_axes.index(world + 1) for world in flip._body_axes]
+        axes.update(body_axes or map(int, flip._axes(len(world_axes))))
     return sorted(axes)
 
 
@@ -232,18 +244,18 @@ def _answer(
     return (texts[0], dict(enumerate(words[texts[0]]))) if len(texts) == 1 else ("", {})
 
 
-def _harmless_vocabularies(
+def _anonymous_vocabularies(
     index: Index, spec: StoreSpec, loaded: dict[str, list[str]]
 ) -> dict[str, tuple[str, ...]]:
-    """Leave out the attrs whose words may tell a case, a patient or a path."""
+    """Return the attrs' vocabularies, without those that may reveal a case, a patient or a path."""
     rows = map(index.attrs, range(len(index))) if spec.vocabularies else ()
     filled = Counter(name for row in rows for name, cell in row.items() if cell is not None)
     all_names = "\n".join(index.names)
 
-    def is_harmless(name: str, words: tuple[str, ...]) -> bool:
+    def is_anonymous(name: str, words: tuple[str, ...]) -> bool:
         if any(word in index.numbers or _PATH.search(word) for word in words):
             return False
         is_in_names = (len(word) > 2 and word in all_names for word in words)
         return name in loaded or (len(words) < filled[name] and not any(is_in_names))
 
-    return {name: words for name, words in spec.vocabularies.items() if is_harmless(name, words)}
+    return {name: words for name, words in spec.vocabularies.items() if is_anonymous(name, words)}

@@ -21,7 +21,9 @@ Transform = Callable[..., Sample]
 _Reseed = Callable[[int], object]
 
 _RESEED_METHODS = ("set_random_state", "set_random_seed")  # MONAI's and Albumentations'.
-_DEPTH, _WIDTH = 4, 100  # How far a function's variables are searched for generators.
+# A function's variables are searched for generators so deep, in containers below this length.
+_SEARCH_DEPTH = 4
+_SEARCH_WIDTH = 100
 _MOST_OBJECTS = 20_000  # How many `reseed_in_place` looks at.
 
 
@@ -29,7 +31,7 @@ class PerThread:
     """Calls a per-thread copy of a transform. A shared random one would misalign image and label.
 
     Without `threaded`, the caller is the user's own thread, and a transform that holds no
-    generator is called itself, so that changes to it take effect.
+    generator is called directly, so that later changes to it take effect.
     """
 
     def __init__(self, transform: Transform, threaded: bool = True) -> None:
@@ -37,7 +39,9 @@ class PerThread:
             raise UsageError(
                 f"transform cannot be {shown(transform)}. Give a function of one sample."
             )
-        self._transform, self._threaded, self._local = transform, threaded, threading.local()
+        self._transform = transform
+        self._threaded = threaded
+        self._local = threading.local()
         try:
             self._takes_rng = "rng" in inspect.signature(transform).parameters
         except (TypeError, ValueError):
@@ -45,15 +49,7 @@ class PerThread:
 
     def __call__(self, sample: Sample, seed: int) -> Sample:
         if not hasattr(self._local, "state"):
-            copies: dict[int, Any] = {}
-            copied = _copy(self._transform, copies)
-            reseeders = list(_reseeders(list(copies.values())))
-            self._local.state = (
-                copied if reseeders or self._threaded else self._transform,
-                reseeders,
-            )
-            scopes = (f.__globals__ for f in copies.values() if type(f) is types.FunctionType)
-            self._local.scopes = [scope for scope in scopes if type(scope) is _LiveGlobals]
+            self._set_up_thread()
         transform, reseeders = self._local.state
         for name, reseed in reseeders:
             reseed(key_of(seed, name) % 2**32)
@@ -63,6 +59,16 @@ class PerThread:
         finally:
             for scope in self._local.scopes:
                 scope.write_through()
+
+    def _set_up_thread(self) -> None:
+        """Copy the transform for this thread, and find the generators in the copy."""
+        copies: dict[int, Any] = {}
+        copied = _copy(self._transform, copies)
+        reseeders = list(_reseeders(list(copies.values())))
+        transform = copied if reseeders or self._threaded else self._transform
+        self._local.state = transform, reseeders
+        scopes = (f.__globals__ for f in copies.values() if type(f) is types.FunctionType)
+        self._local.scopes = [scope for scope in scopes if type(scope) is _LiveGlobals]
 
 
 def reseed_in_place(transform: Transform | None, seed: int) -> None:
@@ -85,7 +91,7 @@ def _referents(item: Any) -> list[Any]:
     if isinstance(item, type):
         return [*vars(item).values(), *item.__bases__]
     parts = [] if isinstance(item, types.ModuleType) else gc.get_referents(item)
-    return parts if len(parts) < _MOST_OBJECTS // 10 else []  # So many are data.
+    return parts if len(parts) < _MOST_OBJECTS // 10 else []  # A larger container holds data.
 
 
 def _reseeders(items: list[Any]) -> Iterator[tuple[int | str, _Reseed]]:
@@ -141,7 +147,8 @@ class _LiveGlobals(dict[str, Any]):
         # Python looks these up without asking `__missing__`.
         special = {name: value for name, value in module.copy().items() if name.startswith("__")}
         super().__init__(special | copies)
-        self._module, self._initial_names = module, set(self)
+        self._module = module
+        self._initial_names = set(self)
 
     def write_through(self) -> None:
         """Move the globals that the function has set, which Python puts here, to its module."""
@@ -179,7 +186,7 @@ def _rebuild(function: types.FunctionType, copies: dict[int, Any]) -> types.Func
     return rebuilt
 
 
-def _is_random(value: Any, module: str, seen: set[int], depth: int = _DEPTH) -> bool:
+def _is_random(value: Any, module: str, seen: set[int], depth: int = _SEARCH_DEPTH) -> bool:
     """Whether a value keeps random state, or holds something that does."""
     if _plain_reseeder(value) or _numpy_reseeder(value) or _method_reseeder(value):
         return True
@@ -192,7 +199,7 @@ def _is_random(value: Any, module: str, seen: set[int], depth: int = _DEPTH) -> 
         return any(_is_random(part, module, seen) for part in variables)
     if callable(value) and not isinstance(value, type):
         value = getattr(value, "__dict__", None)  # A wrapper, such as torchvision's Compose.
-    if not isinstance(value, dict | list | tuple) or len(value) >= _WIDTH or depth == 1:
+    if not isinstance(value, dict | list | tuple) or len(value) >= _SEARCH_WIDTH or depth == 1:
         return False
     parts = list(value.values() if isinstance(value, dict) else value)
     # `deepcopy` would leave a function among these as it is.
@@ -208,7 +215,8 @@ def _contents(cell: types.CellType) -> Any:
 
 def _globals(function: types.FunctionType) -> dict[str, Any]:
     """Return the globals that a function names."""
-    codes, names = _codes(function.__code__), function.__globals__
+    codes = _codes(function.__code__)
+    names = function.__globals__
     return {name: names[name] for code in codes for name in code.co_names if name in names}
 
 
