@@ -1,8 +1,8 @@
 """The blocks of a spatial split, and the side that each is on.
 
 Each case is cut into blocks of its own. Where georeferenced cases overlap, those could put one
-piece of ground on two sides. The later case then cuts its blocks back to the ground that is
-its alone, and borrows those of the earlier cases.
+piece of ground on two sides. The later case then cuts its blocks back to the ground that no
+earlier case covers. For the shared ground, it borrows the blocks of the earlier cases.
 """
 
 import functools
@@ -38,8 +38,12 @@ class _Lattice:
     """What is left of each block, indexed like `sides`, if some were cut back."""
 
     def places(self, points: np.ndarray) -> np.ndarray:
+        """The place of each point's block: its index into `sides`."""
         last = np.array(self.sides.shape) - 1
         return np.clip(np.floor(points / self.edge), 0, last).astype(np.int64)
+
+    def all_places(self) -> np.ndarray:
+        return np.argwhere(np.ones(self.sides.shape, bool))
 
     def boxes(self, places: np.ndarray) -> Boxes:
         if self.trimmed is None:
@@ -48,9 +52,15 @@ class _Lattice:
 
     def whole_on(self, side: int) -> np.ndarray:
         """Which blocks are on a side, and were not cut back."""
-        places = np.argwhere(np.ones(self.sides.shape, bool))
-        is_whole = np.equal(self.boxes(places), self.whole_boxes(places)).all(axis=(0, 2))
-        return (self.sides == side) & is_whole.reshape(self.sides.shape)
+        return (self.sides == side) & self.is_whole(self.all_places()).reshape(self.sides.shape)
+
+    def is_whole(self, places: np.ndarray) -> np.ndarray:
+        """Which of these blocks were not cut back."""
+        return np.asarray(np.equal(self.boxes(places), self.whole_boxes(places)).all(axis=(0, 2)))
+
+    def fits_window(self, low: np.ndarray, high: np.ndarray, size: Shape) -> np.ndarray:
+        """Which boxes can hold a window, or the whole case on an axis where that is shorter."""
+        return np.asarray((high - low >= np.minimum(size, self.shape)).all(axis=1))
 
     def whole_boxes(self, places: np.ndarray) -> Boxes:
         is_last = places + 1 == self.sides.shape
@@ -86,7 +96,7 @@ class SplitBlocks:
         case = self._first_on_grid.get(case, case)
         lattice = self._checked_lattice(case, size)
         low, high = lattice.boxes(np.argwhere(lattice.sides == side))
-        fits_window = (high - low >= np.minimum(size, lattice.shape)).all(axis=1)
+        fits_window = lattice.fits_window(low, high, size)
         parts = [(low[fits_window], high[fits_window])]
         for lender in self._lenders(case, size):
             parts.append(self._borrowed(case, lender, side, size)[1])
@@ -96,7 +106,8 @@ class SplitBlocks:
     def holds(self, case: int, side: int, starts: np.ndarray, size: Shape) -> np.ndarray:
         """Which windows touch only blocks of this side."""
         case = self._first_on_grid.get(case, case)
-        lattice, held = self._checked_lattice(case, size), np.ones(len(starts), bool)
+        lattice = self._checked_lattice(case, size)
+        held = np.ones(len(starts), bool)
         for corner in itertools.product(*((0, n - 1) for n in size)):
             places = lattice.places(starts + corner)
             held &= lattice.sides[tuple(places.T)] == side
@@ -119,10 +130,10 @@ class SplitBlocks:
         case = self._first_on_grid.get(case, case)
         lattice = self._lattice(case)
         places = lattice.places(points)
-        (low, high), found = lattice.boxes(places), lattice.sides[tuple(places.T)] == side
+        low, high = lattice.boxes(places)
+        found = lattice.sides[tuple(places.T)] == side
         if lattice.trimmed:
-            fits_window = (high - low >= np.minimum(size, lattice.shape)).all(axis=1)
-            found &= fits_window & _within(points, points + 1, low, high)
+            found &= lattice.fits_window(low, high, size) & _within(points, points + 1, low, high)
         for lender in self._lenders(case, size):
             lent = self._lattice(lender)
             numbers, (lent_low, lent_high) = self._borrowed(case, lender, side, size)
@@ -149,9 +160,11 @@ class SplitBlocks:
             return
         outlines = Outlines([self._grids[case] for case in cases.tolist()])
         for at, others in outlines.earlier_neighbours():
-            case, neighbours = int(cases[at]), cases[others]
+            case = int(cases[at])
+            neighbours = cases[others]
             sides = self._lattice(case).sides.reshape(-1)
-            touched, leaks = np.zeros(len(sides), bool), False
+            touched = np.zeros(len(sides), bool)
+            leaks = False
             for side, overlaps in self._overlaps_by_side(case, neighbours.tolist()):
                 touched |= overlaps
                 leaks |= bool((overlaps & (sides != side)).any())
@@ -164,8 +177,9 @@ class SplitBlocks:
     def _cut_back(self, case: int, holes: Boxes, touched: np.ndarray) -> _Lattice:
         """Shrink each touched block to its largest box outside the holes, taken in order."""
         lattice = self._lattice(case)
-        low, high = lattice.boxes(np.argwhere(np.ones(lattice.sides.shape, bool)))
-        (hole_low, hole_high), rows = holes, np.flatnonzero(touched)
+        low, high = lattice.boxes(lattice.all_places())
+        hole_low, hole_high = holes
+        rows = np.flatnonzero(touched)
         while len(rows) and len(hole_low):
             low[rows], high[rows] = _largest_outside(
                 low[rows], high[rows], hole_low[0], hole_high[0]
@@ -201,7 +215,7 @@ class SplitBlocks:
             lattice = self._lattice(case)
             places = np.argwhere(lattice.sides != _UNUSED)
             low, high = lattice.boxes(places)
-            is_whole = np.equal((low, high), lattice.whole_boxes(places)).all(axis=(0, 2))
+            is_whole = lattice.is_whole(places)
             widths = ((high - low) * pixels[case]).min(axis=1)
             can_lend[case] = (is_whole | (widths >= (shortest - TOLERANCE) * finest)).any()
         return can_lend
@@ -211,7 +225,7 @@ class SplitBlocks:
     ) -> Iterator[tuple[int, np.ndarray]]:
         """For each side of each neighbour, which of this case's blocks overlap it."""
         lattice = self._lattice(case)
-        boxes = lattice.boxes(np.argwhere(np.ones(lattice.sides.shape, bool)))
+        boxes = lattice.boxes(lattice.all_places())
         for other in neighbours:
             adjacent = self._lattice(other)
             low, high = footprints(self._grids[case], self._grids[other], *boxes)
@@ -221,15 +235,17 @@ class SplitBlocks:
     def _borrow(self, case: int, lender: int, side: int, size: Shape) -> tuple[np.ndarray, Boxes]:
         """The flat numbers of a lender's blocks, and the box of this case within each."""
         grid, lender_grid = self._grids[case], self._grids[lender]
-        lattice, shape = self._lattice(lender), np.array(grid.shape)
+        lattice = self._lattice(lender)
+        shape = np.array(grid.shape)
         numbers = np.flatnonzero(lattice.sides == side)
         block_low, block_high = lattice.boxes(np.argwhere(lattice.sides == side))
         low, high = footprints(lender_grid, grid, block_low, block_high)
         rows = np.flatnonzero(((low < shape) & (high > 0) & (low < high)).all(axis=1))
         numbers, block_low, block_high = numbers[rows], block_low[rows], block_high[rows]
         low, high = np.ceil(low[rows] - TOLERANCE), np.floor(high[rows] + TOLERANCE)
-        # A turned block has corners outside its bounds' box, which shrinks until it fits.
-        steps, todo = np.maximum(1, (high - low) // 100), np.arange(len(rows))
+        # The bounding box of a rotated block reaches outside the block, so shrink it until it fits.
+        steps = np.maximum(1, (high - low) // 100)
+        todo = np.arange(len(rows))
         while len(todo):
             reach = footprints(grid, lender_grid, low[todo], high[todo])
             todo = todo[~_within(*reach, block_low[todo], block_high[todo])]

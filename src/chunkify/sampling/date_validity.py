@@ -17,8 +17,11 @@ _CACHE_BYTES = 512 * MIB
 _CELLS_AT_ONCE = 1 << 21
 
 
-class Gaps(NamedTuple):
-    """The voxels without data in some windows, as `(windows, dates)`. Padding counts."""
+class _Gaps(NamedTuple):
+    """How many voxels lack data, padding included: two bounds and an estimate.
+
+    Each is an array of `(windows, dates)`.
+    """
 
     least: np.ndarray
     likely: np.ndarray
@@ -26,34 +29,40 @@ class Gaps(NamedTuple):
 
 
 class DateValidity:
-    """Answers from the validity maps, and reads only when asked for an exact count."""
+    """Counts the gaps of windows from the validity maps. Only `valid_voxels` reads the data."""
 
     def __init__(self, index: Index, size: Shape) -> None:
-        self._index, self._size, self._edge = index, np.array(size), CELL_EDGE[index.ndim]
-        self._counted = {spec.has_dates for spec in index.schema.images or index.schema.fields[:1]}
+        self._index = index
+        self._size = np.array(size)
+        self._edge = CELL_EDGE[index.ndim]
+        fields = index.schema.images or index.schema.fields[:1]
+        self._has_undated = not all(spec.has_dates for spec in fields)
+        self._has_dated = any(spec.has_dates for spec in fields)
         self.cells = sized_cache(_CACHE_BYTES, lambda cells: cells.nbytes + 256)(self._count_cells)
         self._reader = functools.cache(functools.partial(validity_reader, index))
 
-    def gaps(self, case: int, starts: np.ndarray, dates: range) -> Gaps:
+    def gaps(self, case: int, starts: np.ndarray, dates: range) -> _Gaps:
         """Bound the gaps of windows in one case, on the dates with these rows."""
-        shape, cells = self._index.shapes[case], self.cells(case)
+        shape = self._index.shapes[case]
+        cells = self.cells(case)
         low, high = np.clip(starts, 0, shape), np.clip(starts + self._size, 0, shape)
         padding = (self._size.prod() - (high - low).prod(axis=1))[:, None]
         if not cells.size:
-            return Gaps(*[np.broadcast_to(padding, (len(starts), len(dates)))] * 3)
+            return _Gaps(*[np.broadcast_to(padding, (len(starts), len(dates)))] * 3)
         reach = ceil_div(np.minimum(self._size, shape) - 1, self._edge) + 1
         count = max(1, _CELLS_AT_ONCE // (int(reach.prod()) * cells.shape[-1]))
         parts = [
             self._in_cells(cells, shape, low[at : at + count], high[at : at + count], reach)
             for at in range(0, len(starts), count)
         ]
+        # Column 0 is for the images without dates, whose gaps count on every date.
         first = dates.start - self._index.first_dates[case] + 1
         least, likely, most = np.concatenate(parts, axis=1)
-        own = slice(first, first + len(dates))
-        return Gaps(
-            padding + np.maximum(least[:, own], least[:, :1]),
-            padding + likely[:, own],
-            padding + most[:, own] + most[:, :1],
+        dated = slice(first, first + len(dates))
+        return _Gaps(
+            padding + np.maximum(least[:, dated], least[:, :1]),
+            padding + likely[:, dated],
+            padding + most[:, dated] + most[:, :1],
         )
 
     def valid_voxels(self, case: int, starts: np.ndarray, dates: np.ndarray) -> np.ndarray:
@@ -69,7 +78,7 @@ class DateValidity:
         high: np.ndarray,
         reach: np.ndarray,
     ) -> np.ndarray:
-        """Return the three counts of `Gaps` for each window, and each column of `cells`."""
+        """Return the three counts of `_Gaps` for each window, and each column of `cells`."""
         flat = np.zeros((len(low), 1), np.int64)
         shared = whole = flat + 1
 
@@ -90,7 +99,7 @@ class DateValidity:
         return np.stack([bound.sum(axis=1, dtype=np.float64) for bound in bounds])
 
     def _count_cells(self, case: int) -> np.ndarray:
-        """Count the invalid voxels in each cell: of the case's own images, and then of each date.
+        """Count the invalid voxels in each cell: of the images without dates, then of each date.
 
         The result is empty if there are none.
         """
@@ -99,7 +108,8 @@ class DateValidity:
         listed = {
             at: found
             for at, row in enumerate(rows)
-            if bool(at) in self._counted and len(found := index.samples(row)["invalid"])
+            if (self._has_dated if at else self._has_undated)
+            and len(found := index.samples(row)["invalid"])
         }
         shape = ceil_div(index.shapes[case], self._edge).tolist()
         cells = np.zeros((math.prod(shape), len(rows) if listed else 0), np.uint16)

@@ -1,6 +1,7 @@
 """Choose the dates of each window."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -9,10 +10,9 @@ from chunkify.geometry.boxes import Shape
 from chunkify.numeric.counters import uniform
 from chunkify.numeric.grouping import rows_by_value
 from chunkify.sampling.date_validity import DateValidity
-from chunkify.sampling.validity import Validity
+from chunkify.sampling.validity import Validity, points_in_cells, voxels_needed
 from chunkify.spec.dates import Times
 from chunkify.store.format.index import Index
-from chunkify.store.format.statistics import CELL_EDGE
 from chunkify.store.splits import View
 
 MISSING = -1
@@ -21,27 +21,35 @@ _PAIRS_AT_ONCE = 1 << 21
 
 
 def validity_for(view: View, size: Shape, share: float) -> "Validity | DatePicker":
-    """Return what tells whether windows have a share of real data."""
+    """Return the test of whether windows have this share of real data, with or without dates."""
     has_dates = view.index.schema.has_dates
     return DatePicker(view, size, share) if has_dates else Validity(view.index, size, share)
 
 
 def usable_dates(index: Index, times: Times) -> tuple[np.ndarray, np.ndarray]:
-    """Return the row of each case's first date that a sample may have, and how many it may."""
-    cases, (start, stop) = index.first_dates[0], times._span()
-    owners, seconds = index.owners[cases:], index.times[cases:]
-    before, below = (np.bincount(owners[seconds < end], minlength=cases) for end in (start, stop))
-    return index.first_dates[:-1] + before, below - before - (times.lead or 0)
+    """Return each case's first usable date, as a row of the index, and its number of usable dates.
+
+    Those lie within `times.between`, and leave room for a target that is `times.lead` dates later.
+    """
+    case_count = index.first_dates[0]  # The rows of the dates follow those of the cases.
+    owners, seconds = index.owners[case_count:], index.times[case_count:]
+    before_start, before_stop = (
+        np.bincount(owners[seconds < end], minlength=case_count) for end in times._span()
+    )
+    return index.first_dates[:-1] + before_start, before_stop - before_start - (times.lead or 0)
 
 
 class DatePicker:
-    """Picks by a view's `times`, among the dates on which a window has `min_valid` of real data.
+    """Picks each window's dates as the view's `times` says.
 
-    With `latest`, consecutive dates are the last ones.
+    Only dates on which the window has `min_valid` of real data are eligible. With `latest`,
+    consecutive dates are the last ones. A date's "place" counts from its case's first usable date.
     """
 
     def __init__(self, view: View, size: Shape, min_valid: float, latest: bool = False) -> None:
-        self._index, self._times, self._latest = view.index, view.times or Times(1), latest
+        self._index = view.index
+        self._times = view.times or Times(1)
+        self._latest = latest
         self._firsts, self._counts = usable_dates(view.index, self._times)
         if len(lacking := view.cases[self._counts[view.cases] < 1]):
             needed = counted((self._times.lead or 0) + 1, "date")
@@ -50,17 +58,18 @@ class DatePicker:
                 "Change lead= or between=, or select other cases."
             )
         self._voxels = math.prod(size)
-        self._allowed = self._voxels - math.ceil(min_valid * self._voxels - 1e-9)
+        self._most_gaps = self._voxels - voxels_needed(size, min_valid)
+        """The most voxels without data that a window may have on a date."""
         self._validity = DateValidity(view.index, size)
 
     def pick(self, cases: np.ndarray, starts: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-        """Return the rows of each window's dates. With a lead, that of its target follows."""
+        """Return the rows of each window's dates. With a lead, the last is the target's."""
         times, counts = self._times, self._counts[cases]
         draws = uniform(seeds[:, None], np.arange(times.count))
-        places = self._among_all(counts, draws)
-        if times.pick == "clearest" or self._allowed < self._voxels:
+        places = self._pick_among_all(counts, draws)
+        if times.pick == "clearest" or self._most_gaps < self._voxels:
             for case, rows in self._groups(cases):
-                places[rows] = self._by_validity(case, starts[rows], draws[rows])
+                places[rows] = self._pick_among_eligible(case, starts[rows], draws[rows])
         if times.lead is not None:
             places = np.column_stack([places, places.max(axis=1) + times.lead])
         return np.where(places == MISSING, MISSING, self._firsts[cases, None] + places)
@@ -73,27 +82,25 @@ class DatePicker:
         return result
 
     def valid_points(self, case: int, draws: np.ndarray) -> np.ndarray:
-        """Return points in the cells that are clearest, from `(points, 1 + axes)` uniform draws."""
-        cells, shape = self._validity.cells(case), self._index.shapes[case]
-        if not cells.size:
-            return (draws[:, 1:] * shape).astype(np.int64)
-        gaps, edge = cells.sum(axis=-1), CELL_EDGE[len(shape)]
-        clear = np.argwhere((gaps < gaps.max()) | (gaps == gaps.min()))
-        corners = clear[(draws[:, 0] * len(clear)).astype(np.int64)] * edge
-        return np.minimum(corners + (draws[:, 1:] * edge).astype(np.int64), shape - 1)
+        """Draw points outside the cells with the most gaps. See `points_in_cells` for `draws`."""
+        cells = self._validity.cells(case)
+        clear = None
+        if cells.size:
+            gaps = cells.sum(axis=-1)
+            clear = np.argwhere((gaps < gaps.max()) | (gaps == gaps.min()))
+        return points_in_cells(clear, self._index.shapes[case], draws)
 
-    def _groups(self, cases: np.ndarray) -> list[tuple[int, np.ndarray]]:
-        """Group windows by case, so that no group's table of dates is large."""
-        return [
-            (case, part)
-            for case, rows in rows_by_value(cases).items()
-            for step in [max(1, _PAIRS_AT_ONCE // self._counts[case])]
-            for part in (rows[at : at + step] for at in range(0, len(rows), step))
-        ]
+    def _groups(self, cases: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield each case with its windows' rows, in parts so that no table of dates is large."""
+        for case, rows in rows_by_value(cases).items():
+            step = max(1, _PAIRS_AT_ONCE // self._counts[case])
+            for at in range(0, len(rows), step):
+                yield case, rows[at : at + step]
 
-    def _among_all(self, counts: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    def _pick_among_all(self, counts: np.ndarray, draws: np.ndarray) -> np.ndarray:
         """Return ascending places below each count, followed by `MISSING` if there are too few."""
-        wanted, steps = self._times.count, np.arange(self._times.count)
+        wanted = self._times.count
+        steps = np.arange(self._times.count)
         spare = np.maximum(counts - wanted, 0)[:, None]
         if self._times.pick == "consecutive":
             places = steps + (spare if self._latest else (draws[:, :1] * (spare + 1)).astype(int))
@@ -104,7 +111,7 @@ class DatePicker:
             places = steps + np.floor(spare * shares + 0.5).astype(int)
         return np.where(steps < counts[:, None], places, MISSING)
 
-    def _by_validity(self, case: int, starts: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    def _pick_among_eligible(self, case: int, starts: np.ndarray, draws: np.ndarray) -> np.ndarray:
         eligible, gaps = self._eligible(case, starts)
         total = eligible.shape[1]
         wanted = min(self._times.count, total)
@@ -112,38 +119,41 @@ class DatePicker:
             spread = np.broadcast_to((np.arange(total) * _GOLDEN + 0.5) % 1, gaps.shape)
             chosen = np.sort(np.lexsort([spread, gaps.round(1), ~eligible])[:, :wanted])
         elif self._times.pick == "consecutive":
-            begins = _full_runs(eligible, wanted)
+            begins = _run_starts(eligible, wanted)
             ranks = (draws[:, :1] * begins.sum(axis=1, keepdims=True)).astype(int)
             chosen = _places_of(begins, ranks) + np.arange(wanted)
         else:
-            chosen = _places_of(eligible, self._among_all(eligible.sum(axis=1), draws)[:, :wanted])
+            chosen = _places_of(
+                eligible, self._pick_among_all(eligible.sum(axis=1), draws)[:, :wanted]
+            )
         return np.pad(chosen, ((0, 0), (0, self._times.count - wanted)), constant_values=MISSING)
 
     def _eligible(self, case: int, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the dates that each window may have, and their likely gaps.
 
-        Dates that the maps leave in doubt are read only for a window that has too few others.
+        Where the validity maps cannot decide, the voxels are read, but only for a window that has
+        too few eligible dates without them.
         """
         first = int(self._firsts[case])
         gaps = self._validity.gaps(case, starts, range(first, first + self._counts[case]))
-        eligible = np.minimum(gaps.most, self._voxels) <= self._allowed
-        possible = gaps.least <= self._allowed
+        eligible = np.minimum(gaps.most, self._voxels) <= self._most_gaps
+        possible = gaps.least <= self._most_gaps
         in_doubt = ~self._can_pick(eligible) & self._can_pick(possible)
         windows, dates = np.nonzero(possible & ~eligible & in_doubt[:, None])
         if len(windows):
             valid = self._validity.valid_voxels(case, starts[windows], first + dates)
-            eligible[windows, dates] = self._voxels - valid <= self._allowed
+            eligible[windows, dates] = self._voxels - valid <= self._most_gaps
         return eligible, gaps.likely
 
     def _can_pick(self, eligible: np.ndarray) -> np.ndarray:
         wanted = min(self._times.count, eligible.shape[1])
         if self._times.pick == "consecutive":
-            return np.asarray(_full_runs(eligible, wanted).any(axis=1))
+            return np.asarray(_run_starts(eligible, wanted).any(axis=1))
         return np.asarray(eligible.sum(axis=1) >= wanted)
 
 
 def _without_repeats(spare: np.ndarray, draws: np.ndarray) -> np.ndarray:
-    """Draw a sorted set for each row, from as many more places as are `spare`. Floyd's method."""
+    """For each row of n draws, pick n different places below n + `spare`, by Floyd's method."""
     places = np.empty(draws.shape, np.int64)
     for step in range(draws.shape[1]):
         top = spare + step
@@ -153,12 +163,12 @@ def _without_repeats(spare: np.ndarray, draws: np.ndarray) -> np.ndarray:
     return np.sort(places)
 
 
-def _full_runs(flags: np.ndarray, length: int) -> np.ndarray:
-    """Return where in each row a run of so many true values begins."""
+def _run_starts(flags: np.ndarray, length: int) -> np.ndarray:
+    """Return a mask of the places in each row where a run of `length` true values begins."""
     sums = np.pad(flags.cumsum(axis=1), ((0, 0), (1, 0)))
     return np.asarray(sums[:, length:] - sums[:, :-length] == length)
 
 
 def _places_of(flags: np.ndarray, ranks: np.ndarray) -> np.ndarray:
-    """Return the places of each row's true values that have these ranks."""
+    """Return the place of each row's n-th true value, for each n in that row of `ranks`."""
     return np.take_along_axis(np.argsort(~flags, axis=1, kind="stable"), ranks, axis=1)

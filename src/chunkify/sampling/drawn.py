@@ -25,13 +25,13 @@ class DrawnWindows:
     """Windows that your own function draws.
 
     Args:
-        draw: It gets the window's number in the epoch and a NumPy `Generator`, which follows from
-            that, the seed and the epoch. It returns a case's name and the window's start. A loader
-            calls it some batches ahead, on the thread of your loop.
+        draw: A function `(number, rng)` that returns a case's name and the window's start. `number`
+            counts the windows of an epoch. `rng` is a NumPy `Generator`, seeded from that number,
+            the seed and the epoch. A loader calls it some batches ahead, on your loop's thread.
         count: The windows in an epoch, over all ranks. By default the epoch never ends.
         size: The window. By default, the store's patch.
-        context: The size of a box around the window. Augmentation takes all that lies outside
-            that for padding. By default it may read the whole case.
+        context: The size of a box around the window. Augmentation treats everything outside
+            the box as padding. By default it may read the whole case.
 
     Example:
         >>> def near_the_corner(number, rng):
@@ -69,7 +69,8 @@ class DrawnWindows:
             drawn = [self.draw(n, np.random.default_rng([key, n])) for n in indexes.tolist()]
             return _checked(view, drawn, size)
 
-        count, identity = int(self.count or _ENDLESS), digest("drawn", context)
+        count = int(self.count or _ENDLESS)
+        identity = digest("drawn", context)
         return BoundWindows(size, count, take, identity, changes_by_epoch=True, context=context)
 
 
@@ -87,7 +88,8 @@ def _checked(view: View, drawn: list[Window], size: Shape) -> WindowBatch:
                 f"draw returned {shown(window)}. Return a case's name and {len(size)} whole "
                 f"numbers for the start, as in {(view.names[0], (0,) * len(size))}."
             )
-        cases[row], starts[row] = view.number_of(window[0]), start
+        cases[row] = view.number_of(window[0])
+        starts[row] = start
     if view.blocks and len(strays := np.flatnonzero(~in_view(view, cases, starts, size))):
         raise UsageError(
             f"draw returned {shown(drawn[strays[0]])}, which touches a block on another side of "

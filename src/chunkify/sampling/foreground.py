@@ -21,10 +21,11 @@ from chunkify.store.format.statistics import class_positions
 from chunkify.store.splits import View
 
 POSITIONS_CACHE_BYTES = 256 * MIB
-_CELL_EDGES, _LEAST_CELL_EDGE = (1, 4096, 64, 16), 16
+_LEAST_CELL_EDGE = 16
+_CELL_EDGES = (1, 4096, 64, 16)
 """A cell's largest edge, by the number of axes on which the window is over one voxel long."""
-_FEW = 32
-"""With fewer of a class's sampled positions in a view's blocks, those blocks are searched."""
+_FEW_POSITIONS = 32
+"""If a view's blocks hold fewer of a class's sampled positions, the blocks are searched for it."""
 _READ_VALUES = 1 << 20
 
 
@@ -32,6 +33,7 @@ class _Sample(NamedTuple):
     positions: np.ndarray
     """Flat indexes in the case."""
     is_complete: bool
+    """Whether these are all the voxels of the class."""
 
 
 class LabelledVoxels:
@@ -44,9 +46,11 @@ class LabelledVoxels:
         self._index = index = view.index
         edge = _CELL_EDGES[sum(length > 1 for length in size)]
         self._cell = tuple(1 if n == 1 else min(max(n, _LEAST_CELL_EDGE), edge) for n in size)
-        field, classes = index.field_number(label.name), index.classes(label)
+        field = index.field_number(label.name)
+        classes = index.classes(label)
         is_small = all(0 <= number < 255 for number in classes)
-        self._dtype, no_class = np.dtype("u1" if is_small else "i8"), 255 if is_small else -(2**63)
+        self._dtype = np.dtype("u1" if is_small else "i8")
+        no_class = 255 if is_small else -(2**63)
         source = Input(field, index.plain_parameters(field), range(len(label.channels)))
         self._reader = Reader(index, [Output(Op.CAST, (source,), self._dtype, no_class)])
         self._samples = sized_cache(POSITIONS_CACHE_BYTES, _sample_bytes)(self._read_samples)
@@ -68,7 +72,8 @@ class LabelledVoxels:
                 is_complete[rows] = sample.is_complete
 
         self._index.map_cases(take_sampled, list(rows_of))
-        sampled, todo = points.copy(), np.flatnonzero(~is_complete)
+        sampled = points.copy()
+        todo = np.flatnonzero(~is_complete)
         at_once = max(1, _READ_VALUES // (math.prod(self._cell) * len(self._label.channels)))
         for at in range(0, len(todo), at_once):
             rows = todo[at : at + at_once]
@@ -104,18 +109,20 @@ class LabelledVoxels:
         for number, (positions, is_complete) in samples.items():
             inside = positions[self._is_in_view(case, self._points(case, positions))]
             samples[number] = _Sample(inside, is_complete)
-            if len(inside) < _FEW and not is_complete:
-                steps[number] = max(1, stored[number][0] // (len(positions) * _FEW))
+            if len(inside) < _FEW_POSITIONS and not is_complete:
+                steps[number] = max(1, stored[number][0] // (len(positions) * _FEW_POSITIONS))
         return samples | (self._search(case, steps) if steps else {})
 
     def _search(self, case: int, steps: dict[int, int]) -> dict[int, _Sample]:
         """Scan the view's blocks, and keep every `steps[n]`-th voxel of each class `n`."""
         found: dict[int, list[np.ndarray]] = {n: [np.empty(0, np.int64)] for n in steps}
-        chunk, shape = self._index.unit_of(case).layout.step, self._index.shapes[case]
+        chunk = self._index.unit_of(case).layout.step
+        shape = self._index.shapes[case]
         for low, high in zip(*self._regions.of_case(case), strict=True):
             slab = slab_shape(tuple((high - low).tolist()), chunk, _READ_VALUES)
             for box in tiles(tuple(map(slice, low.tolist(), high.tolist())), slab):
-                start, size = np.array(box_start(box)), box_shape(box)
+                start = np.array(box_start(box))
+                size = box_shape(box)
                 values = self._read(np.array([case]), start[None], size)
                 for number, step in steps.items():
                     flat = np.flatnonzero(_is_class(values, np.array([number])))[::step]
@@ -131,7 +138,10 @@ class LabelledVoxels:
 
 
 def _is_class(values: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """Which voxels have their row's class. With several channels, k is class k + 1, and none 0."""
+    """Return which voxels have their row's class.
+
+    In a label of several channels, channel k is class k + 1, and class 0 is where none is set.
+    """
     if values.shape[1] == 1:
         return values[:, 0] == numbers[:, None].astype(values.dtype)
     matches = values[np.arange(len(values)), numbers - 1] == 1

@@ -35,8 +35,10 @@ class Lattice:
         self.count = int(self._bounds[-1])
 
     def locate(self, indexes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the region of each numbered point, and its place in that region's lattice."""
         region = np.searchsorted(self._bounds, indexes, side="right") - 1
-        rest, places = indexes - self._bounds[region], self._counts[region]
+        rest = indexes - self._bounds[region]
+        places = self._counts[region]
         for axis in reversed(range(places.shape[1])):
             rest, places[:, axis] = np.divmod(rest, places[:, axis])
         return region, places
@@ -84,7 +86,8 @@ class GridWindows:
         if view.blocks or self.min_valid:
             size = window_size(view, self.size)
         varies = np.not_equal(least, size)
-        regions, steps = regions_of(view, size), grid_steps(size, self.overlap)
+        regions = regions_of(view, size)
+        steps = grid_steps(size, self.overlap)
         lattice = Lattice(grid_counts(regions.high - regions.low, size, steps))
 
         def take(indexes: np.ndarray, seed: int, epoch: int) -> WindowBatch:
@@ -100,7 +103,8 @@ class GridWindows:
 
 
 def _with_enough_data(bound: BoundWindows, view: View, share: float) -> BoundWindows:
-    validity, parts = validity_for(view, bound.size, share), []
+    validity = validity_for(view, bound.size, share)
+    parts = []
     for start in range(0, bound.count, _CHECKED_AT_ONCE):
         indexes = np.arange(start, min(start + _CHECKED_AT_ONCE, bound.count))
         windows = bound.take(indexes, 0, 0)
@@ -119,7 +123,8 @@ class CenteredWindows:
     """Windows centred on a lattice of voxels. A batch's `center` is that voxel in each window.
 
     Args:
-        step: Every so many voxels, or one step for each axis. None takes only an axis's middle.
+        step: The voxels from one centre to the next, or one step for each axis. None takes only
+            the middle of an axis.
         edge: At a case's edge a window is padded (`"pad"`), moved inside (`"shift"`) or left out
             (`"skip"`).
         size: The window. By default, the store's patch.
@@ -139,9 +144,12 @@ class CenteredWindows:
         parse_extent(self.step, "step")
 
     def _bind(self, view: View) -> BoundWindows:
-        index, size = view.index, window_size(view, self.size)
-        regions, given = regions_of(view, size), parse_extent(self.step, "step", index.ndim)
-        shapes, before = index.shapes[regions.cases], np.array(size) // 2
+        index = view.index
+        size = window_size(view, self.size)
+        regions = regions_of(view, size)
+        given = parse_extent(self.step, "step", index.ndim)
+        shapes = index.shapes[regions.cases]
+        before = np.array(size) // 2
         middle = np.array([step is None for step in given])
         origins = np.where(middle, shapes // 2, 0)
         steps = np.where(middle, shapes, [step or 1 for step in given])

@@ -38,9 +38,8 @@ def read_points(points: Any, roles: dict[str, Any], may_be_blank: bool) -> Point
         columns = {role: _column(points, given) for role, given in roles.items()}
         if len({len(values) for values in columns.values()}) > 1:
             raise UsageError("The points' columns differ in length. Give one value for each point.")
-        return PointTable(
-            "The points", columns, np.arange(len(next(iter(columns.values()), ()))), "row"
-        )
+        count = len(next(iter(columns.values()), ()))
+        return PointTable("The points", columns, np.arange(count), "row")
     path = given_name(points)
     for role, name in roles.items():
         if not isinstance(name, str):
@@ -109,11 +108,8 @@ def _geojson(path: str, roles: dict[str, Any]) -> PointTable:
         for number, feature in enumerate(features):
             geometry = feature["geometry"] or {"type": "empty"}
             _check_is_point(path, number, geometry["type"])
-            for x, y, *_ in (
-                [geometry["coordinates"]]
-                if geometry["type"] == "Point"
-                else geometry["coordinates"]
-            ):
+            coordinates = geometry["coordinates"]
+            for x, y, *_ in [coordinates] if geometry["type"] == "Point" else coordinates:
                 if isinstance(x, list) or isinstance(y, list):
                     raise _too_deep(path)
                 rows.append(number)

@@ -29,9 +29,11 @@ from chunkify.store.splits import View, filled_attr
 
 _Draw = Callable[[str], np.ndarray]  # One uniform number for each window, by a stream's name.
 _WEIGHTS = ("equal", "size")
-_SAME_CASE, _GUIDED, _ATTEMPTS = 8, 24, 400
-"""With `min_valid`: the attempts after which a window may change its case, aims at valid cells,
-and is given up."""
+
+# With `min_valid`, a window is drawn again until it has enough data. After so many attempts:
+_SAME_CASE = 8  # it may move to another case,
+_GUIDED = 24  # it is aimed at cells that have data,
+_ATTEMPTS = 400  # and the search fails.
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,10 +44,11 @@ class RandomWindows:
         count: The windows in an epoch, over all ranks.
         size: The window. By default, the store's patch.
         foreground: The share of the windows that is centred on a labelled voxel.
-        class_weights: The chance of each class for those, by number or name. By default, equal.
-        background: The class that is no foreground, or None.
-        label: The label for `foreground`. By default, the first; and for a value of `balance`, the
-            first that has foreground there.
+        class_weights: How often such a window is centred on each class, by number or name. By
+            default, all classes are equally likely.
+        background: The class that does not count as foreground, or None.
+        label: The label for `foreground`. By default, the first. With `balance`, each value of
+            the attr takes the first label that has foreground in its cases.
         min_valid: The least share of a window that must be real data.
         weight: `"equal"` makes the cases equally likely, and `"size"` their voxels. Any other
             name is an attr that has each case's weight, from 0.
@@ -148,10 +151,8 @@ class _Sampler:
         region_groups = self._groups[regions.cases]
         if windows.balance:
             weights /= np.bincount(region_groups, weights)[region_groups]
-        self._region_sums, self._among_regions = (
-            np.cumsum(weights),
-            _WeightedChoice(weights, region_groups),
-        )
+        self._region_sums = np.cumsum(weights)
+        self._among_regions = _WeightedChoice(weights, region_groups)
         self._validity = validity_for(view, size, windows.min_valid) if windows.min_valid else None
         self._voxels: list[LabelledVoxels] = []
         self._label_of_group = np.full(len(self._group_names), -1)
@@ -161,8 +162,9 @@ class _Sampler:
 
     def take(self, indexes: np.ndarray, seed: int, epoch: int) -> WindowBatch:
         windows = self._windows
-        seed = int(windows.seed) if windows.seed is not None else 0 if windows.fixed else seed
-        key = key_of(seed, 0 if windows.fixed else epoch)
+        if windows.fixed:
+            seed = epoch = 0
+        key = key_of(seed if windows.seed is None else int(windows.seed), epoch)
         first_regions = choose(_draw(key, 0, indexes, "case"), self._region_sums)
         groups = self._groups[self._regions.cases[first_regions]]
         labelled = _is_foreground_window(key, indexes, windows.foreground, int(windows.count))
@@ -209,7 +211,8 @@ class _Sampler:
     def _on_label(self, draw: _Draw, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         stream = "class" if self._windows.balance else "case"  # "case" chose the group.
         pairs = self._pairs[self._among_pairs.draw(draw(stream), groups)]
-        cases, draws = pairs["case"], np.column_stack([draw("voxel"), draw("neighbour")])
+        cases = pairs["case"]
+        draws = np.column_stack([draw("voxel"), draw("neighbour")])
         points = np.empty((len(pairs), len(self._size)), np.int64)
         for label, rows in rows_by_value(self._label_of_group[groups]).items():
             points[rows] = self._voxels[label].draw(cases[rows], pairs["number"][rows], draws[rows])
@@ -229,12 +232,12 @@ class _Sampler:
         pairs, chances = [], []
         labels = self._labels()
         for label in labels:
-            is_open = (case_weights > 0) & (self._label_of_group[self._groups] < 0)
-            if not is_open.any():
+            needs_label = (case_weights > 0) & (self._label_of_group[self._groups] < 0)
+            if not needs_label.any():
                 break
             self._voxels.append(LabelledVoxels(self._view, self._regions, label, self._size))
             weights = self._class_weights(label, labels)
-            found = self._pairs_of(label, list(weights), is_open)
+            found = self._pairs_of(label, list(weights), needs_label)
             groups, shares = self._groups[found["case"]], case_weights[found["case"]]
             self._label_of_group[groups] = len(self._voxels) - 1
             kinds = np.column_stack([groups, found["number"]])
@@ -255,7 +258,8 @@ class _Sampler:
 
     def _labels(self) -> list[FieldSpec]:
         """The labels that foreground may come from, the preferred one first."""
-        windows, labels = self._windows, list(self._index.schema.labels)
+        windows = self._windows
+        labels = list(self._index.schema.labels)
         if windows.label:
             labels = [spec for spec in labels if spec.name == windows.label]
         if not labels:
@@ -267,7 +271,8 @@ class _Sampler:
 
     def _class_weights(self, label: FieldSpec, labels: list[FieldSpec]) -> dict[int, float]:
         """The weights of a label's foreground classes. Each name must be in one of `labels`."""
-        windows, numbers = self._windows, _numbers_by_name(self._index.classes(label))
+        windows = self._windows
+        numbers = _numbers_by_name(self._index.classes(label))
         known = [name for spec in labels for name in _numbers_by_name(self._index.classes(spec))]
         background = [windows.background] if isinstance(windows.background, str) else []
         for name in windows.class_weights or background:
@@ -279,10 +284,10 @@ class _Sampler:
         unwanted = numbers.get(background[0]) if background else windows.background
         return {number: 1.0 for number in numbers.values() if number != unwanted}
 
-    def _pairs_of(self, label: FieldSpec, wanted: list[int], is_open: np.ndarray) -> np.ndarray:
-        """The (case, class) pairs of the wanted classes in the view, for the cases in `is_open`."""
+    def _pairs_of(self, label: FieldSpec, wanted: list[int], needs_label: np.ndarray) -> np.ndarray:
+        """The view's (case, class) pairs of the wanted classes, in the cases that need a label."""
         pairs = self._index.class_counts(label)[["case", "number"]]
-        pairs = pairs[np.isin(pairs["number"], wanted) & is_open[pairs["case"]]]
+        pairs = pairs[np.isin(pairs["number"], wanted) & needs_label[pairs["case"]]]
         if self._view.blocks is None:
             return pairs
         cases = np.unique(pairs["case"]).tolist()
@@ -323,9 +328,9 @@ def _is_foreground_window(key: int, indexes: np.ndarray, share: float, count: in
     low, high = (run * rare.denominator // rare.numerator for run in (runs, runs + 1))
     offsets = (uniform(key_of(key, "turn"), runs) * (np.minimum(high, count) - low)).astype(int)
     is_picked = indexes == low + offsets
-    return (
-        ~is_picked | (runs >= int(count * rare)) if is_majority else is_picked
-    )  # The share is rounded up.
+    if not is_majority:
+        return is_picked
+    return ~is_picked | (runs >= int(count * rare))  # The share of foreground is rounded up.
 
 
 def _draw(key: int, attempt: int, indexes: np.ndarray, stream: str) -> np.ndarray:

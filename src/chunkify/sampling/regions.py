@@ -81,22 +81,21 @@ def readable_around(view: View, windows: WindowBatch, size: Shape) -> Boxes:
 
     It is the whole case, less any voxel on another side of a split or in a record's padding.
     """
-    starts, shapes = windows.starts, view.index.shapes[windows.cases]
+    starts = windows.starts
+    shapes = view.index.shapes[windows.cases]
     margins = np.zeros((1, 1, 2), int) if windows.margins is None else windows.margins
     if view.blocks is None and windows.margins is None:
         return np.zeros_like(shapes), shapes
     low = np.clip(starts + margins[..., 0], 0, shapes)
     high = np.clip(starts + size - margins[..., 1], 0, shapes)
-    # A window that lies in one block may use all of that block. Any other has only itself.
+    # A window that lies in one block may read all of that block. Any other stays in its own box.
     unpadded = np.flatnonzero(~np.broadcast_to(margins.any(axis=(1, 2)), len(starts)))
     for case, among in rows_by_value(windows.cases[unpadded]).items():
         rows = unpadded[among]
         (first, last), is_in_view = region_around(view, case, low[rows], size)
         inside = (is_in_view & (high[rows] <= last).all(axis=1))[:, None]
-        low[rows], high[rows] = (
-            np.where(inside, first, low[rows]),
-            np.where(inside, last, high[rows]),
-        )
+        low[rows] = np.where(inside, first, low[rows])
+        high[rows] = np.where(inside, last, high[rows])
     return low, high
 
 

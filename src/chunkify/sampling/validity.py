@@ -36,12 +36,15 @@ class Validity:
     """Tests whether windows have enough valid voxels: by the coarse map, or else by reading."""
 
     def __init__(self, index: Index, size: Shape, share: float) -> None:
-        self._index, self._size, self._edge = index, size, CELL_EDGE[index.ndim]
-        self._needed = math.ceil(share * math.prod(size) - 1e-9)
+        self._index = index
+        self._size = size
+        self._edge = CELL_EDGE[index.ndim]
+        self._needed = voxels_needed(size, share)
         self._reader = validity_reader(index)
         self._cells = sized_cache(_CELL_CACHE_BYTES, _cell_bytes)(self._count_cells)
 
     def enough(self, cases: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """Return which windows have enough valid voxels."""
         shapes = self._index.shapes[cases]
         low, high = np.clip(starts, 0, shapes), np.clip(starts + self._size, 0, shapes)
         inside = (high - low).prod(axis=1)
@@ -65,12 +68,8 @@ class Validity:
         return result
 
     def valid_points(self, case: int, draws: np.ndarray) -> np.ndarray:
-        """Points in cells that hold valid data, from `(points, 1 + axes)` uniform draws."""
-        cells, shape = self._cells(case)[0], self._index.shapes[case]
-        if cells is None or not len(cells):
-            return (draws[:, 1:] * shape).astype(np.int64)
-        corners = cells[(draws[:, 0] * len(cells)).astype(np.int64)] * self._edge
-        return np.minimum(corners + (draws[:, 1:] * self._edge).astype(np.int64), shape - 1)
+        """Draw points in the cells that hold valid data. See `points_in_cells` for `draws`."""
+        return points_in_cells(self._cells(case)[0], self._index.shapes[case], draws)
 
     def _count_cells(self, case: int) -> tuple[np.ndarray | None, np.ndarray | None]:
         """The cells with a valid voxel, and running sums of invalid ones; None if all is valid."""
@@ -89,6 +88,23 @@ def _cell_bytes(arrays: tuple[np.ndarray | None, ...]) -> int:
     return sum(array.nbytes for array in arrays if array is not None)
 
 
+def voxels_needed(size: Shape, share: float) -> int:
+    """Return the fewest voxels that make up this share of a window."""
+    return math.ceil(share * math.prod(size) - 1e-9)
+
+
+def points_in_cells(cells: np.ndarray | None, shape: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """Return random points in the listed cells of a case, or anywhere in it if none is listed.
+
+    `draws` are `(points, 1 + axes)` uniform numbers: one picks the cell, and the others the voxel.
+    """
+    if cells is None or not len(cells):
+        return (draws[:, 1:] * shape).astype(np.int64)
+    edge = CELL_EDGE[len(shape)]
+    corners = cells[(draws[:, 0] * len(cells)).astype(np.int64)] * edge
+    return np.minimum(corners + (draws[:, 1:] * edge).astype(np.int64), shape - 1)
+
+
 def count_valid(
     reader: "Reader",
     cases: np.ndarray,
@@ -97,7 +113,8 @@ def count_valid(
     dates: np.ndarray | None = None,
 ) -> np.ndarray:
     """Count the valid voxels of each window, through a `validity_reader`."""
-    counts, step = np.empty(len(cases), np.int64), max(1, _CHECK_VOXELS // math.prod(size))
+    counts = np.empty(len(cases), np.int64)
+    step = max(1, _CHECK_VOXELS // math.prod(size))
     for rows in (slice(at, at + step) for at in range(0, len(cases), step)):
         valid = np.empty((len(cases[rows]), 1, *size), bool)
         reader.read(cases[rows], starts[rows], [valid], None if dates is None else dates[rows])

@@ -68,7 +68,7 @@ class BoundWindows:
     context: Shape | None = None
     """The size of the box around each that augmentation may read, if it is limited."""
     whole_axes: tuple[int, ...] = ()
-    """The axes on which each window is as long as its case, if that varies. `size` is the most."""
+    """The axes on which a window spans its case, where cases differ. `size` is the largest."""
 
     @property
     def patch(self) -> Patch:
@@ -90,20 +90,21 @@ def bind(windows: Windows, view: View) -> BoundWindows:
     return bound
 
 
-def window_edges(view: View, size: Size) -> Patch:
+def _window_edges(view: View, size: Size) -> Patch:
     """The size asked for, or the patch."""
     return view.index.schema.patch if size is None else parse_extent(size, "size", view.index.ndim)
 
 
 def size_range(view: View, size: Size) -> tuple[Shape, Shape]:
     """The smallest and the largest that a window is in any case."""
-    edges, shapes = window_edges(view, size), view.shapes
+    edges, shapes = _window_edges(view, size), view.shapes
     return resolve(edges, shapes.min(axis=0)), resolve(edges, shapes.max(axis=0))
 
 
 def window_size(view: View, size: Size) -> Shape:
     """The window's size, which must be the same in every case."""
-    edges, (low, high) = window_edges(view, size), size_range(view, size)
+    edges = _window_edges(view, size)
+    low, high = size_range(view, size)
     if low != high:
         raise UsageError(
             f"A window of {format_shape(edges)} is {format_shape(low)} in one case and "
@@ -130,5 +131,6 @@ def centred_on(
 
 
 def describe(windows: object, **values: object) -> str:
+    """Return a repr that looks like a call, without the arguments that are None."""
     given = (f"{name}={value!r}" for name, value in values.items() if value is not None)
     return f"{type(windows).__name__}({', '.join(given)})"
