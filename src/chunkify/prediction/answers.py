@@ -44,10 +44,11 @@ class Answer:
     def painting(self) -> tuple[list[int], list[int]]:
         """Return the order in which the regions are painted, and the stored classes from 0 on.
 
-        Unless a data set says, the largest comes first. A region then shows where no smaller one
-        does, so it stands for the lowest class that they lack.
+        Unless the data set gives an order, the largest region is painted first. A region then stays
+        visible where no smaller one covers it, so it stands for its lowest class that they lack.
         """
-        regions, legend = list(self.regions.values()), self.legend
+        regions = list(self.regions.values())
+        legend = self.legend
         stated = [set(legend.regions[name]) for name in legend.region_classes]
         given = list(map(set, regions))
         if len(stated) == len(given) and all(members in given for members in stated):

@@ -17,6 +17,7 @@ class Batch(NamedTuple):
     windows: WindowBatch
     """Those that are not skipped."""
     ids: np.ndarray
+    """A number for each of those windows that is unique in the store. It seeds their draws."""
 
 
 def batch_of(
@@ -26,7 +27,8 @@ def batch_of(
     columns = []
     for case, numbers in parts:
         shape = tuple(index.shapes[case].tolist())
-        axes, flat = footprint.axes(shape), np.arange(numbers.start, numbers.stop)
+        axes = footprint.axes(shape)
+        flat = np.arange(numbers.start, numbers.stop)
         places = np.unravel_index(flat, [len(axis.starts) for axis in axes])
         starts = np.transpose([axis.starts[at] for axis, at in zip(axes, places, strict=True)])
         may_skip = np.full(len(flat), footprint.stays_in_window(shape))

@@ -38,7 +38,8 @@ class Coverage:
 
     def __init__(self, view: View, inputs: Sequence[str], window: Shape) -> None:
         self._index, self._window = view.index, window
-        index, fields = view.index, [view.index.field_number(name) for name in inputs]
+        index = view.index
+        fields = [view.index.field_number(name) for name in inputs]
         specs = [index.schema.fields[field] for field in fields]
         self._outputs = [
             Output(
@@ -59,6 +60,7 @@ class Coverage:
         self._dates = usable_dates(index, view.times) if has_dates and view.times else None
         self._regions = regions_of(view, (1,) * index.ndim) if view.blocks else None
         self.is_partial = self._regions is not None
+        """Whether the view has only some blocks of its cases."""
         self.cases = view.cases[np.isin(view.cases, (self._regions or view).cases)]
         self._validity = validity_for(view, window, 1 / math.prod(window))
 
@@ -66,7 +68,8 @@ class Coverage:
         """Return a mask of the windows that hold at least one voxel to predict."""
         keep = np.ones(len(cases), bool)
         for case, rows in rows_by_value(cases).items() if self._regions else ():
-            (low, high), window_starts = self._boxes(case), starts[rows, None]
+            low, high = self._boxes(case)
+            window_starts = starts[rows, None]
             # A voxel beside a block has weight in it when the scores are resampled.
             touches = (window_starts <= high) & (low <= window_starts + self._window)
             keep[rows] = touches.all(axis=2).any(axis=1)
@@ -75,13 +78,14 @@ class Coverage:
             uncertain = uncertain[~self._validity.enough(cases[uncertain], starts[uncertain])]
         count = max(1, _READ_VALUES // (self._channels * math.prod(self._window)))
         for rows in (uncertain[at : at + count] for at in range(0, len(uncertain), count)):
-            found = self._has_data(cases[rows], starts[rows], self._window)
+            found = self._read_has_data(cases[rows], starts[rows], self._window)
             keep[rows] = found.reshape(len(rows), -1).any(axis=1)
         return keep
 
     def mask(self, case: int, target: Grid | None) -> Source | None:
         """Return a mask of the voxels to predict, on `target` or the store's grid. None if all."""
-        index, opener = self._index, functools.partial(self._open, case)
+        index = self._index
+        opener = functools.partial(self._open, case)
         source = Source(index.storage.url, index.grid(case), np.dtype(bool), (Band(),), opener)
         source = replace(source, categorical=True)
         source = source if target is None else regrid_back(source, target, index.crop(case))
@@ -103,9 +107,8 @@ class Coverage:
         found = np.ones(box_shape(box), bool)
         size = slab_shape(box_shape(box), (1,) * len(box), _READ_VALUES // self._channels)
         for part in tiles(box, size) if self._has_gaps[case] else ():
-            found[relative(part, box)] = self._has_data([case], [box_start(part)], box_shape(part))[
-                0
-            ]
+            [in_part] = self._read_has_data([case], [box_start(part)], box_shape(part))
+            found[relative(part, box)] = in_part
         return found
 
     def _boxes(self, case: int) -> tuple[np.ndarray, np.ndarray]:
@@ -116,22 +119,26 @@ class Coverage:
     def _reader(self) -> Reader:
         return Reader(self._index, self._outputs)
 
-    def _has_data(self, cases: Sequence[int] | np.ndarray, starts: Any, size: Shape) -> np.ndarray:
+    def _read_has_data(
+        self, cases: Sequence[int] | np.ndarray, starts: Any, size: Shape
+    ) -> np.ndarray:
+        """Return which voxels of some boxes have data in any channel, on any usable date."""
         cases, starts = np.asarray(cases), np.asarray(starts)
         if self._dates is None:
-            return self._has_data_on(cases, starts, size, None)
+            return self._read_has_data_on(cases, starts, size, None)
         firsts, counts = (column[cases] for column in self._dates)
-        found, rows = np.zeros((len(cases), *size), bool), np.arange(len(cases))
+        found = np.zeros((len(cases), *size), bool)
+        rows = np.arange(len(cases))
         for place in itertools.count():
             rows = rows[(place < counts[rows]) & ~found[rows].reshape(len(rows), -1).all(axis=1)]
             if not len(rows):
                 break
-            found[rows] |= self._has_data_on(
+            found[rows] |= self._read_has_data_on(
                 cases[rows], starts[rows], size, firsts[rows, None] + place
             )
         return found
 
-    def _has_data_on(
+    def _read_has_data_on(
         self, cases: np.ndarray, starts: np.ndarray, size: Shape, dates: np.ndarray | None
     ) -> np.ndarray:
         arrays = [np.empty((len(cases), out.channels, *size), out.dtype) for out in self._outputs]

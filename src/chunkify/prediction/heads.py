@@ -17,6 +17,8 @@ FIELD = "prediction"
 
 @dataclass(frozen=True)
 class Head:
+    """The last step of a prediction, and the field that it fills."""
+
     spec: FieldSpec
     dtype: np.dtype
     apply: Callable[[Array], Array]
@@ -29,7 +31,7 @@ class Head:
         return len(self.spec.channels)
 
     def check(self, values: np.ndarray, case: str) -> None:
-        """Refuse classes that were chosen among scores that are no numbers."""
+        """Refuse classes that were chosen among scores that are NaN."""
         if self.undefined is not None and (values == self.undefined).any():
             raise UsageError(
                 f"The model gives NaN in {case}, where no class can then be chosen. Check its "
@@ -52,9 +54,10 @@ def score_head(activation: Callable[[Array], Array], width: int, answer: Answer)
 def class_head(
     device: Device, scores: Head, threshold: float | None, answer: Answer, as_learnt: bool
 ) -> Head:
-    """Make the head that stores the scores' class: without a threshold, the likeliest channel's.
+    """Make the head that stores classes: by a threshold, or else the likeliest channel.
 
-    `as_learnt` leaves the training's `label_map` and regions in place, and else they are undone.
+    With `as_learnt`, classes keep the numbers and regions that the model learnt. Without it, the
+    training's `label_map` and regions are undone, which gives the numbers of the stored label.
     """
     if as_learnt and answer.regions and threshold is not None:
         return _region_head(device, scores, threshold)
@@ -80,7 +83,7 @@ def class_head(
 
 
 def _painted(values: Array, order: list[int], threshold: float) -> Array:
-    """Return the rank, from 1, of the last channel above the threshold; or -1 beside a NaN."""
+    """Return the rank, from 1, of the last channel above the threshold; or -1 where any is NaN."""
     chosen = (values[order[0]] > threshold) * 1
     for rank, channel in enumerate(order[1:], 2):
         chosen[values[channel] > threshold] = rank
@@ -89,6 +92,7 @@ def _painted(values: Array, order: list[int], threshold: float) -> Array:
 
 
 def _region_head(device: Device, scores: Head, threshold: float) -> Head:
+    """Make the head that stores one channel of 0 and 1 for each region."""
     byte = device.send(np.zeros(1, np.uint8))
 
     def choose(block: Array) -> Array:

@@ -12,12 +12,15 @@ from chunkify.store.format.history import Trial
 
 _PLAIN = (int, float, str)
 _TRIAL_VALUES = 48
-_TOLERANCE = 2e-3  # Of the largest value. Another GPU rounds otherwise.
+_TOLERANCE = 2e-3  # Relative to the largest value, since GPUs differ in their rounding.
 
 
 @dataclass(frozen=True)
 class Identity:
-    """No digest sees all that a model holds, so its result on a trial window is compared too."""
+    """Identifies a run by a digest and by the model's result on a trial window.
+
+    The trial is needed because a model may hold state that the digest does not cover.
+    """
 
     digest: str
     """Of the weights and the settings."""

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from chunkify.errors import UsageError
 from chunkify.geometry.boxes import whole
 from chunkify.loading.batcher import Arrays
+from chunkify.loading.epochs import check_rank
 from chunkify.loading.pipeline import SamplePipeline
 from chunkify.loading.samples import SampleOptions
 from chunkify.prediction.batches import batch_of
-from chunkify.prediction.device import spool
 from chunkify.prediction.heads import FIELD
 from chunkify.prediction.models import Ensemble
 from chunkify.prediction.options import Options
 from chunkify.prediction.predictor import Predictor
+from chunkify.prediction.spool import spool
 from chunkify.prediction.stitching import stitcher_for
 from chunkify.sampling.lattice import GridWindows
 from chunkify.sampling.windows import size_range
@@ -32,24 +32,23 @@ def predicted_cases(
 ) -> Iterator[dict[str, Any]]:
     """Check the call now, and return an iterator over this rank's cases."""
     found_rank, found_size = ensemble.ranks or (0, 1)
-    rank, world_size = found_rank if rank is None else rank, world_size or found_size
-    if not 0 <= rank < world_size:
-        raise UsageError(
-            f"rank={rank} does not fit world_size={world_size}. Give both, with rank from 0."
-        )
+    rank = found_rank if rank is None else rank
+    world_size = world_size or found_size
+    check_rank(rank, world_size)
     least, most = size_range(view, options.size)
+    has_one_size = least == most  # Otherwise each case needs a predictor of its own.
 
     def predictor_for(cases: np.ndarray) -> Predictor:
         with ensemble.evaluating():
             return Predictor(ensemble, view.with_cases(cases), options, as_learnt=True)
 
-    first = predictor_for(view.cases if least == most else view.cases[:1])
+    first = predictor_for(view.cases if has_one_size else view.cases[:1])
     answers = _Answers(view, options, first)
-    cases = first.coverage.cases if least == most else view.cases
+    cases = first.coverage.cases if has_one_size else view.cases
 
     def results() -> Iterator[dict[str, Any]]:
         for case in cases[rank::world_size].tolist():
-            predictor = first if least == most else predictor_for(np.array([case]))
+            predictor = first if has_one_size else predictor_for(np.array([case]))
             with ensemble.evaluating():  # The caller's own modes hold between two cases.
                 arrays = {FIELD: _predicted(predictor, view, case)} | answers.of(case, predictor)
             if options.channels_last:
@@ -61,21 +60,30 @@ def predicted_cases(
 
 
 def _predicted(predictor: Predictor, view: View, case: int) -> np.ndarray:
-    model, head, coverage = predictor.inference, predictor.head, predictor.coverage
-    shape, size = tuple(view.index.shapes[case].tolist()), model.batch_size
-    numbers = range(model.footprint.count(shape))
+    inference, head, coverage = predictor.inference, predictor.head, predictor.coverage
+    shape = tuple(view.index.shapes[case].tolist())
+    size = inference.batch_size
+    numbers = range(inference.footprint.count(shape))
     parts = [numbers[at : at + size] for at in numbers[::size]]
-    batches = (batch_of([(case, part)], view.index, model.footprint, coverage) for part in parts)
+    batches = (
+        batch_of([(case, part)], view.index, inference.footprint, coverage) for part in parts
+    )
     to_stitch, to_load = itertools.tee(batches)
     wanted = ((batch.windows, batch.ids) for batch in to_load if len(batch.ids))
-    values, has_data = np.zeros((head.width, *shape), head.dtype), coverage.has_data(case)
-    with spool(model.device, None) as held, contextlib.closing(model.outputs(wanted)) as outputs:
-        stitcher = stitcher_for(model.footprint, shape, model.device, held)
+    values = np.zeros((head.width, *shape), head.dtype)
+    has_data = coverage.has_data(case)
+    with (
+        spool(inference.device, None) as held,
+        contextlib.closing(inference.outputs(wanted)) as outputs,
+    ):
+        stitcher = stitcher_for(inference.footprint, shape, inference.device, held)
         for part, batch in zip(parts, to_stitch, strict=True):
             scores = next(outputs) if len(batch.ids) else None
             for box, block in stitcher.add(slice(0, shape[0]), part, scores, batch.places):
                 is_covered = coverage.in_blocks(case, box) & (has_data(box) if has_data else True)
-                np.copyto(values[:, *box], model.device.fetch(head.apply(block)), where=is_covered)
+                np.copyto(
+                    values[:, *box], inference.device.fetch(head.apply(block)), where=is_covered
+                )
     head.check(values, view.index.describe([case]))
     return values
 
@@ -98,7 +106,8 @@ class _Answers:
         )
         if answer.regions and answer.name in names and not answer.legend.has_channels:
             samples = replace(samples, regions=answer.regions)
-        cases, windows = Store(View(view.index, view.cases)), GridWindows(size="all")
+        cases = Store(View(view.index, view.cases))
+        windows = GridWindows(size="all")
         self._pipeline = SamplePipeline(cases, windows, samples, None) if names else None
         self._numbers = {case: number for number, case in enumerate(view.cases.tolist())}
 

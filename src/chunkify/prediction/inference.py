@@ -18,8 +18,11 @@ from chunkify.prediction.options import Options
 from chunkify.runtime.sizes import MIB
 from chunkify.sampling.windows import WindowBatch
 
-_BATCH, _ANSWERS_BATCH, _BATCH_BYTES = 4, 1024, 256 * MIB
-_TRIAL_WINDOWS, _TRIAL_VOXELS = 8, 1 << 22
+_BATCH = 4
+_ANSWERS_BATCH = 1024  # For a model that gives one answer a window.
+_BATCH_BYTES = 256 * MIB
+_TRIAL_WINDOWS = 8
+_TRIAL_VOXELS = 1 << 22
 _MOST_SHIFT = 32  # Pooling makes a model follow only shifts by a power of two.
 
 
@@ -27,7 +30,9 @@ class Inference:
     """Runs an ensemble on batches of windows. It first probes the output on one window."""
 
     def __init__(self, ensemble: Ensemble, pipeline: SamplePipeline, options: Options) -> None:
-        self._ensemble, self._pipeline, self._inputs = ensemble, pipeline, options.fields or ()
+        self._ensemble = ensemble
+        self._pipeline = pipeline
+        self._inputs = options.fields or ()
         self.device = ensemble.device
         self.trial, *self.probes = self.try_out()
         self.footprint = footprint_of(
@@ -49,7 +54,7 @@ class Inference:
         self.batch_size = options.batch_size or ensemble.batch_size or fitting
 
     def mirror(self, axes: list[int], swapped: np.ndarray | None) -> None:
-        """Average over the mirrors of these axes. An odd number gives the channels `swapped`."""
+        """Average over the mirrors of these axes from now on. See `Ensemble.mean` for `swapped`."""
         self.axes, self._swapped = axes, swapped
 
     def try_out(self) -> list[Array]:
@@ -59,9 +64,8 @@ class Inference:
         numbers = ((np.arange(count) + 0.5) * bound.count / count).astype(np.int64)
         found = bound.take(numbers, 0, 0)
         centres = np.zeros_like(found.starts) + np.array(bound.size) // 2
-        [batch] = self._batches(
-            iter([(WindowBatch(found.cases, found.starts, centres), numbers)]), count
-        )
+        windows = WindowBatch(found.cases, found.starts, centres)
+        [batch] = self._batches(iter([(windows, numbers)]), count)
         spreads = np.nan_to_num(self.device.fetch(batch).reshape(count, -1).std(axis=1))
         trial = self.device.take(batch, spreads.argmax(keepdims=True), 0)
         return [trial, *self._ensemble.probe(trial)]
@@ -93,7 +97,7 @@ class Inference:
                 yield parts[0] if len(parts) == 1 else self._joined(parts)
 
     def _joined(self, parts: list[Array]) -> Array:
-        """Join images as channels. One without dates is repeated for each of the others'."""
+        """Join images as channels. An image without dates is repeated for every date."""
         longest = max(parts, key=lambda part: part.ndim)
         repeats = np.zeros(longest.shape[2], np.int64)
         parts = [
@@ -103,7 +107,10 @@ class Inference:
         return self.device.join(parts, 1)
 
     def _check_is_middle(self) -> None:
-        """Refuse a smaller output, unless a shift of the input moves it just as far."""
+        """Refuse an output that is smaller than the window, unless it is the window's middle.
+
+        It is the middle if shifting the input shifts the output by as many voxels.
+        """
         footprint, device = self.footprint, self.device
         spatial = range(-min(self.trial.ndim - 2, len(footprint.window)), 0)
         axes = [axis for axis in spatial if 1 < footprint.output[axis] < footprint.window[axis]]

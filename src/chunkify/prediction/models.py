@@ -25,13 +25,15 @@ class Ensemble:
         self.models: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
         if not self.models or not all(map(callable, self.models)):
             raise UsageError(f"model cannot be {shown(given)}. Give a model, or a list of them.")
-        self.device, self.arrays, self._channels_last = Device(), Arrays(), channels_last
+        self.device = Device()
+        self.arrays = Arrays()
+        self._channels_last = channels_last
         self.ranks: tuple[int, int] | None = None
         """This process's rank and the number of ranks, if it is one of several."""
         self.ranks_here = 1
         self.takes_dates = False
         self.batch_size: int | None = None
-        """The one that the models were exported for, if they take no other."""
+        """The batch size that the models were exported for, if they take no other."""
 
     @property
     def ends_in_sigmoid(self) -> bool:
@@ -67,9 +69,11 @@ class Ensemble:
     ) -> Array:
         """Average the output over the models, and over all mirrors of `axes`.
 
-        Those count from the end. `swapped` is the channels' order in an odd number of mirrors.
+        `axes` count from the end. `swapped` is the order of the output's channels when an odd
+        number of axes is mirrored.
         """
-        device, shape = self.device, (-1, footprint.channels, *footprint.returned)
+        device = self.device
+        shape = (-1, footprint.channels, *footprint.returned)
         mirrors = [part for n in range(len(axes) + 1) for part in itertools.combinations(axes, n)]
         count = len(mirrors) * len(self.models)
         if count == 1:
@@ -98,7 +102,8 @@ class Ensemble:
         return getattr(model, "predict_on_batch", model)(inputs)
 
     def _call(self, model: Any, inputs: Array) -> Array:
-        device, spatial = self.device, range(2, inputs.ndim)
+        device = self.device
+        spatial = range(2, inputs.ndim)
         if self._channels_last:
             inputs = device.contiguous(device.turn(inputs, (0, *spatial, 1)))
         result = device.as_float(main_output(self._run(model, inputs)))
@@ -131,7 +136,7 @@ def _enlarged(scores: Array, shape: Shape, device: Device) -> Array:
         if (count := scores.shape[axis]) == length:
             continue
         places = ((np.arange(length) + 0.5) * count / length - 0.5).clip(0, count - 1)
-        # Strides that take 513 to 65 keep the first and the last voxel in place.
+        # A strided model that turns 513 voxels into 65 keeps the first and the last in place.
         if length % count and (length - 1) % (count - 1) == 0:
             places = np.linspace(0, count - 1, length)
         before = np.floor(places).astype(np.int64)

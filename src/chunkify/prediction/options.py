@@ -29,7 +29,11 @@ Swap = Sequence[tuple[int | str, int | str]] | Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Options:
-    """None leaves one to the setup. `label_map` and `swap` are completed by the `Answer`."""
+    """The arguments of `predict` and `predictions`.
+
+    `completed` fills those that are None from the setup, except for `label_map` and `swap`, which
+    `answer_of` resolves.
+    """
 
     setup: Any
     normalize: Normalizing
@@ -54,6 +58,7 @@ class Options:
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "Options":
+        """Pick the options from a function's `locals()`, check them, and load a setup's file."""
         options = cls(**{field.name: arguments[field.name] for field in dataclasses.fields(cls)})
         options._check()
         if isinstance(options.setup, str | os.PathLike):
@@ -61,7 +66,7 @@ class Options:
         return options
 
     def completed(self, view: View) -> "Options":
-        """Take what is not given from the setup, once the store is seen to be prepared as that."""
+        """Check that the store was prepared as the setup says, and take missing options from it."""
         given = [self.fields] if isinstance(self.fields, str) else list(self.fields or ())
         if self.setup is None:
             images = [spec.name for spec in view.index.schema.images]

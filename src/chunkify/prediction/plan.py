@@ -16,8 +16,9 @@ from chunkify.store.format.schema import CaseHeader, Provenance, Schema
 from chunkify.store.write.layout import LayoutRequest
 from chunkify.store.write.units import Member, UnitCases, group_into_units
 
-_TASKS, _TASK_VOXELS = 64, 1 << 24
-"""Aim for many small shards: parts divide work by shards, and a killed run loses open ones."""
+# Aim for many small shards: parts divide work by shards, and a killed run loses open ones.
+_TASKS = 64
+_TASK_VOXELS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -52,16 +53,18 @@ class Plan:
     def units(self, run: str, generation: int, window: Shape, slow: bool) -> list[UnitCases]:
         cases = self.coverage.cases.tolist()
         headers = [self._header(case, run) for case in cases]
-        share = sum(math.prod(header.grid.shape) for header in headers) // _TASKS
+        task_voxels = sum(math.prod(header.grid.shape) for header in headers) // _TASKS
         members = [
-            Member(header, header.name, self._request(case, header.grid, share, window, slow))
+            Member(header, header.name, self._request(case, header.grid, task_voxels, window, slow))
             for case, header in zip(cases, headers, strict=True)
         ]
         return group_into_units(members, may_stack=True, salt=str(generation))
 
     def _header(self, case: int, run: str) -> CaseHeader:
         """Make an output case's header, with its input's attrs and first field's export grid."""
-        index, other, before = self.index, self.other_grid(case), self.index.provenance(case)
+        index = self.index
+        other = self.other_grid(case)
+        before = self.index.provenance(case)
         name = self.first_input
         # The run's id serves as the fingerprint, so that no other run's shard is reused.
         provenance = Provenance(
@@ -78,10 +81,11 @@ class Plan:
         return CaseHeader(index.names[case], grid, index.attrs(case), provenance, bands)
 
     def _request(
-        self, case: int, grid: Grid, share: int, window: Shape, slow: bool
+        self, case: int, grid: Grid, task_voxels: int, window: Shape, slow: bool
     ) -> LayoutRequest:
         """Ask for shards that follow the windows' order, and are at least two windows thick."""
-        other, shape = self.other_grid(case), self.index.shapes[case]
+        other = self.other_grid(case)
+        shape = self.index.shapes[case]
         thinnest = math.prod(grid.shape) * min(1, 2 * window[0] / shape[0])
         is_masked = self.coverage.mask(case, other) is not None
         return LayoutRequest(
@@ -92,5 +96,5 @@ class Plan:
             block=(1,) * grid.ndim,
             codec=self.index.schema.chunk_codec,
             slow=slow,
-            most_voxels=max(min(share, _TASK_VOXELS), math.ceil(thinnest)),
+            most_voxels=max(min(task_voxels, _TASK_VOXELS), math.ceil(thinnest)),
         )

@@ -1,7 +1,5 @@
 """A model, a store and the options, checked against one another and ready to run."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from chunkify.errors import UsageError
@@ -24,24 +22,30 @@ from chunkify.store.store import Store
 
 
 class Predictor:
-    """Make it while the ensemble is `evaluating`, from options that are completed."""
+    """The inference, the head and the coverage of one prediction.
+
+    Make it from `Options.completed`, inside `ensemble.evaluating()`, since it runs the model.
+    """
 
     def __init__(self, ensemble: Ensemble, view: View, options: Options, as_learnt: bool) -> None:
         self._ensemble, self._view, self._options = ensemble, view, options
         self.inputs = list(options.fields or ())
         self.times = options.fixed_times(keeps_lead=as_learnt)
         ensemble.takes_dates = self.times is not None
-        samples = SampleOptions(options.normalize, self.inputs, as_2d=bool(options.as_2d))
-        self._pipeline = SamplePipeline(
-            Store(View(view.index, view.cases)),
-            GridWindows(options.overlap, window_size(view, options.size)),
-            replace(
-                samples, image_fill=options.image_fill or 0, times=self.times, takes_latest=True
-            ),
-            options.transform,
+        samples = SampleOptions(
+            normalize=options.normalize,
+            fields=self.inputs,
+            image_fill=options.image_fill or 0,
+            as_2d=bool(options.as_2d),
+            times=self.times,
+            takes_latest=True,
         )
+        windows = GridWindows(options.overlap, window_size(view, options.size))
+        whole_cases = Store(View(view.index, view.cases))
+        self._pipeline = SamplePipeline(whole_cases, windows, samples, options.transform)
         self.inference = Inference(ensemble, self._pipeline, options)
         width = self.inference.footprint.channels
+        # Made-up scores of one voxel, which show what the activation does.
         self._ramp = np.linspace(-1, 2, width, dtype=np.float32).reshape(-1, *[1] * view.index.ndim)
         self._activated_ramp = self._activated(self._ramp)
         self.answer = answer_of(view.index, options, len(self._activated_ramp))
@@ -76,10 +80,11 @@ class Predictor:
         axes = mirrored_axes(self._options.mirror, inference.footprint, inference.trial.ndim - 2)
         swapped = self.answer.mirrored_channels(inference.footprint.channels) if axes else None
         if swapped is not None and self._options.mirror is True:
-            # What another mirror does to left and right is nothing that the model has learnt.
-            grid, setup = self._view.index.grid(self._view.cases[0]), self._options.setup
-            across = np.abs(grid.directions).argmin() if grid.orientation else ndim - 1
-            learnt = (setup and setup._samples.flipped_axes) or [across]
+            # The model has learnt how left and right swap only for the axes that training flipped.
+            grid = self._view.index.grid(self._view.cases[0])
+            setup = self._options.setup
+            left_right = np.abs(grid.directions).argmin() if grid.orientation else ndim - 1
+            learnt = (setup and setup._samples.flipped_axes) or [left_right]
             axes = [axis for axis in axes if axis + ndim in learnt]
         inference.mirror(axes, swapped)
 
@@ -118,7 +123,8 @@ class Predictor:
                 f"threshold= is for one channel or for regions=, and the model gives {width}. Use "
                 "classes=True."
             )
-        activated, sigmoid = self._activated_ramp, 1 / (1 + np.exp(-self._ramp))
+        activated = self._activated_ramp
+        sigmoid = 1 / (1 + np.exp(-self._ramp))
         is_sigmoid = activated.shape == sigmoid.shape and np.allclose(activated, sigmoid, 0, 1e-3)
         if is_sigmoid if self._options.activation else self._ensemble.ends_in_sigmoid:
             raise UsageError(
@@ -129,8 +135,8 @@ class Predictor:
 
     def _activated_threshold(self) -> float:
         low, high = (self._activated(np.full_like(self._ramp, end)) for end in (-30, 30))
-        is_chance = 0 <= low.min() <= low.max() <= 0.5 and high.max() <= 1
-        if not is_chance or self._ensemble.ends_in_sigmoid:
+        is_probability = 0 <= low.min() <= low.max() <= 0.5 and high.max() <= 1
+        if not is_probability or self._ensemble.ends_in_sigmoid:
             raise UsageError(
                 "This activation does not turn the model's logits into probabilities, so 0.5 is no "
                 "threshold for it. Give threshold=, or leave the activation out."

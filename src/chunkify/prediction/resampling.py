@@ -26,7 +26,7 @@ _PIECE_VALUES = 1 << 22
 _REACH = 0.99  # A new spacing rounds the shape, which can leave out half a voxel at the end.
 
 
-class Piece(NamedTuple):
+class _Piece(NamedTuple):
     """Scores on the target's grid."""
 
     box: Box
@@ -60,12 +60,13 @@ class Resampler:
         low, high = math.floor(rows.min() - slack), math.floor(rows.max() + slack) + 2
         return slice(max(0, min(low, extent - 1)), min(extent, max(high, 1)))
 
-    def pieces(self, box: Box, scores: Array) -> Iterator[Piece]:
+    def pieces(self, box: Box, scores: Array) -> Iterator[_Piece]:
         if self._target is self._store:
-            yield Piece(box, scores)
+            yield _Piece(box, scores)
         elif self._has_data is None:
             yield from self._resampled(box, scores)
-        else:  # Voxels without data get no weight. A last channel gathers that of the others.
+        else:
+            # Voxels without data get no weight. An added channel sums the weights that remain.
             is_real = self._has_data(box)
             scores[:, self._device.send(~is_real)] = 0
             weights = self._device.send(is_real[None].astype(np.float32))
@@ -73,7 +74,7 @@ class Resampler:
                 total = piece.scores[-1:]
                 yield piece._replace(scores=piece.scores[:-1] / (total + (total == 0)))
 
-    def _resampled(self, box: Box, scores: Array) -> Iterator[Piece]:
+    def _resampled(self, box: Box, scores: Array) -> Iterator[_Piece]:
         if self._matrix is None:
             return self._scattered(box, self._with_faces(box, scores))
         return self._separable(box, self._with_faces(box, scores), self._matrix)
@@ -81,7 +82,8 @@ class Resampler:
     def _with_faces(self, box: Box, scores: Array) -> Array:
         """Prepend one voxel on each axis, taken from the neighbouring block's last face."""
         for axis in reversed(range(len(box))):
-            corner, lead = list(box_start(box)), (slice(None),) * (axis + 1)
+            corner = list(box_start(box))
+            lead = (slice(None),) * (axis + 1)
             face = self._faces.pop((axis, *corner), scores[*lead, :1])
             scores = self._device.join([face, scores], axis + 1)
             corner[axis] = box[axis].stop
@@ -98,9 +100,10 @@ class Resampler:
         in_block = inside & (part.start <= after) & (after < part.stop)
         return in_block, after - part.start, (places - after + 1).astype(np.float32)
 
-    def _separable(self, box: Box, scores: Array, matrix: np.ndarray) -> Iterator[Piece]:
+    def _separable(self, box: Box, scores: Array, matrix: np.ndarray) -> Iterator[_Piece]:
         """Interpolate one axis after another, for grids whose axes are aligned."""
-        device, order = self._device, np.abs(matrix[:-1, :-1]).argmax(axis=1).tolist()
+        device = self._device
+        order = np.abs(matrix[:-1, :-1]).argmax(axis=1).tolist()
         located, covered = [], []
         for axis, target_axis in enumerate(order):
             places = (
@@ -112,7 +115,8 @@ class Resampler:
                 return
             located.append((before, share))
             covered.append(slice(int(indexes[0]), int(indexes[-1]) + 1))
-        shape, back = box_shape(tuple(covered)), np.argsort(order).tolist()
+        shape = box_shape(tuple(covered))
+        back = np.argsort(order).tolist()
         size = slab_shape(shape, (1,) * len(box), _PIECE_VALUES // len(scores))
         for part in tiles(tuple(covered), size):
             values = scores
@@ -121,11 +125,11 @@ class Resampler:
                 low, high = (device.take(values, before[span] + n, axis + 1) for n in (0, 1))
                 values = low * (1 - weight)
                 device.add_product(values, high, weight)
-            yield Piece(
+            yield _Piece(
                 tuple(part[n] for n in back), device.turn(values, [0, *(n + 1 for n in back)])
             )
 
-    def _scattered(self, box: Box, scores: Array) -> Iterator[Piece]:
+    def _scattered(self, box: Box, scores: Array) -> Iterator[_Piece]:
         """Interpolate point by point, for grids that are rotated or in different CRS."""
         grown = tuple(slice(part.start - 2, part.stop + 2) for part in box)
         outline = source_indexes(self._target, self._store, grown)
@@ -150,7 +154,7 @@ class Resampler:
                 taken = self._device.take(scores.reshape(len(scores), -1), flat, 1)
                 self._device.add_product(values, taken, weight)
             shape = box_shape(part)
-            yield Piece(part, values.reshape(-1, *shape), where.reshape(shape))
+            yield _Piece(part, values.reshape(-1, *shape), where.reshape(shape))
 
 
 def aligned_map(store: Grid, target: Grid) -> np.ndarray | None:

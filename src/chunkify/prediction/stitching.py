@@ -13,12 +13,13 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from chunkify.geometry.boxes import Box, Shape, box_shape, ceil_div, whole
-from chunkify.prediction.device import Array, Device, Spool
+from chunkify.prediction.device import Array, Device
 from chunkify.prediction.footprints import Axis, Footprint
+from chunkify.prediction.spool import Spool
 from chunkify.runtime.sizes import MIB
 from chunkify.runtime.threads import sized_cache
 
-Blocks = Iterator[tuple[Box, Array]]
+_Blocks = Iterator[tuple[Box, Array]]
 """Boxes of a case with their `(channels, *box)` scores, each after those at lower indexes."""
 
 _SIGMA = 1 / 8  # Of the output's edge, as in nnU-Net and MONAI.
@@ -30,7 +31,7 @@ class Stitcher(Protocol):
     def windows_for(self, rows: slice) -> range:
         """Return the numbers, in C order, of the windows that these rows of the case need."""
 
-    def add(self, rows: slice, numbers: range, outputs: Array, places: np.ndarray) -> Blocks:
+    def add(self, rows: slice, numbers: range, outputs: Array, places: np.ndarray) -> _Blocks:
         """Add outputs, and yield finished blocks. `places` is each window's row, -1 if skipped."""
 
 
@@ -53,19 +54,21 @@ class _Cuts:
         self.last = np.searchsorted(axis.starts, [p.stop for p in self.parts]) - 1
         """With `first`, the range of windows that touch each block."""
         distinct, kinds = np.unique(_weights(axis, length), axis=0, return_inverse=True)
-        self.weights, self.kinds = distinct, kinds.ravel().tolist()
+        self.weights = distinct
+        self.kinds = kinds.ravel().tolist()
+        """For each window, its row of `weights`. Windows with equal weights share one."""
 
     def _overlaps(self, start: int, length: int, extent: int) -> Iterator[_Overlap]:
-        for block in range(
-            max(start, 0) // self.edge, ceil_div(min(start + length, extent), self.edge)
-        ):
+        first = max(start, 0) // self.edge
+        stop = ceil_div(min(start + length, extent), self.edge)
+        for block in range(first, stop):
             part = self.parts[block]
             low, high = max(start, part.start), min(start + length, part.stop)
             in_block = slice(low - part.start, high - part.start)
             yield _Overlap(block, in_block, slice(low - start, high - start))
 
 
-class Blender:
+class _Blender:
     """Sums outputs with Gaussian weights, on the device."""
 
     def __init__(self, footprint: Footprint, shape: Shape, device: Device, spool: Spool) -> None:
@@ -74,16 +77,18 @@ class Blender:
         edges = _block_shape(axes, footprint)
         self._cuts = list(map(_Cuts, axes, footprint.output, edges))
         self._counts = [cuts.count for cuts in self._cuts]
-        self._weights = sized_cache(_WEIGHT_BYTES, lambda weights: weights.nbytes)(
-            self._make_weights
-        )
+        cache = sized_cache(_WEIGHT_BYTES, lambda weights: weights.nbytes)
+        self._weights = cache(self._make_weights)
 
     def windows_for(self, rows: slice) -> range:
-        layers, cuts, across = self._layers(rows), self._cuts[0], math.prod(self._counts[1:])
+        layers = self._layers(rows)
+        cuts = self._cuts[0]
+        across = math.prod(self._counts[1:])
         return range(cuts.first[layers[0]] * across, (cuts.last[layers[-1]] + 1) * across)
 
-    def add(self, rows: slice, numbers: range, outputs: Array, places: np.ndarray) -> Blocks:
-        layers, windows = self._layers(rows), np.transpose(np.unravel_index(numbers, self._counts))
+    def add(self, rows: slice, numbers: range, outputs: Array, places: np.ndarray) -> _Blocks:
+        layers = self._layers(rows)
+        windows = np.transpose(np.unravel_index(numbers, self._counts))
         for window, place in zip(windows.tolist(), places.tolist(), strict=True):
             along = list(zip(self._cuts, window, strict=True))
             weights = self._weights(*(cuts.kinds[at] for cuts, at in along))
@@ -119,7 +124,7 @@ class Blender:
         return functools.reduce(lambda a, b: a * b, map(self._device.send, lines))
 
 
-class Spreader:
+class _Spreader:
     """Stitches a model with one output per window: each voxel takes the nearest window's."""
 
     def __init__(self, footprint: Footprint, shape: Shape, device: Device, spool: Spool) -> None:
@@ -131,32 +136,39 @@ class Spreader:
             for axis, count in zip(axes, self._counts, strict=True)
         ]
         rows = min(footprint.window[0], _BLOCK_VALUES // (self._channels * math.prod(shape[1:])))
-        self._across = math.prod(self._counts[1:])
-        self._group = max(1, rows // axes[0].step) * self._across
-        """The number of windows in one block."""
+        self._windows_a_layer = math.prod(self._counts[1:])
+        self._windows_a_block = max(1, rows // axes[0].step) * self._windows_a_layer
         self._answers: list[Array] = []
 
     def windows_for(self, rows: slice) -> range:
-        first, last = self._nearest[0][[rows.start, rows.stop - 1]] * self._across // self._group
-        return range(first * self._group, min((last + 1) * self._group, math.prod(self._counts)))
+        first, last = (
+            self._nearest[0][[rows.start, rows.stop - 1]]
+            * self._windows_a_layer
+            // self._windows_a_block
+        )
+        return range(
+            first * self._windows_a_block,
+            min((last + 1) * self._windows_a_block, math.prod(self._counts)),
+        )
 
-    def add(self, rows: slice, numbers: range, outputs: Array, places: np.ndarray) -> Blocks:
+    def add(self, rows: slice, numbers: range, outputs: Array, places: np.ndarray) -> _Blocks:
         answers = self._device.zeros((1, self._channels))  # For those that were skipped.
         if outputs is not None:
             answers = self._device.join([answers, outputs.reshape(len(outputs), -1)], 0)
         wanted = self.windows_for(rows)
         at, stop = max(numbers.start, wanted.start), min(numbers.stop, wanted.stop)
         while at < stop:
-            first = at // self._group * self._group
-            end = min(first + self._group, wanted.stop)
+            first = at // self._windows_a_block * self._windows_a_block
+            end = min(first + self._windows_a_block, wanted.stop)
             block_places = places[at - numbers.start : min(end, stop) - numbers.start]
             self._answers.append(self._device.take(answers, block_places + 1, 0))
             at += len(block_places)
             if at == end:
-                yield self._block(first // self._across, end // self._across)
+                yield self._block(first // self._windows_a_layer, end // self._windows_a_layer)
 
     def _block(self, first: int, stop: int) -> tuple[Box, Array]:
-        answers, self._answers = self._device.join(self._answers, 0), []
+        answers = self._device.join(self._answers, 0)
+        self._answers = []
         scores = answers.T.reshape(self._channels, stop - first, *self._counts[1:])
         rows = slice(*np.searchsorted(self._nearest[0], [first, stop]).tolist())
         for axis, nearest in enumerate([self._nearest[0][rows] - first, *self._nearest[1:]], 1):
@@ -165,7 +177,7 @@ class Spreader:
 
 
 def stitcher_for(footprint: Footprint, shape: Shape, device: Device, spool: Spool) -> Stitcher:
-    return (Spreader if footprint.is_one_answer else Blender)(footprint, shape, device, spool)
+    return (_Spreader if footprint.is_one_answer else _Blender)(footprint, shape, device, spool)
 
 
 def _block_shape(axes: tuple[Axis, ...], footprint: Footprint) -> list[int]:

@@ -13,10 +13,11 @@ import numpy as np
 
 from chunkify.geometry.boxes import Box, Shape, box_shape, intersect, relative, round_up
 from chunkify.prediction.batches import Batch, batch_of
-from chunkify.prediction.device import Array, Spool, spool
+from chunkify.prediction.device import Array
 from chunkify.prediction.inference import Inference
 from chunkify.prediction.plan import Plan
 from chunkify.prediction.resampling import Resampler
+from chunkify.prediction.spool import Spool, spool
 from chunkify.prediction.stitching import Stitcher, stitcher_for
 from chunkify.prediction.writing import Fragment, Task, write_shard
 from chunkify.runtime.progress import Console
@@ -26,7 +27,7 @@ from chunkify.store.storage.base import Storage
 from chunkify.store.storage.local import LocalStorage
 
 _WRITES_AHEAD = 2
-_LAST = (math.inf,)
+_DUE_LAST = (math.inf,)  # Finished blocks are the first to be spilled to files.
 
 
 @dataclass
@@ -55,16 +56,16 @@ _Parts = list[tuple[_CaseSpan, range]]
 
 
 def run_tasks(
-    storage: Storage, plan: Plan, model: Inference, tasks: Sequence[Task], console: Console
+    storage: Storage, plan: Plan, inference: Inference, tasks: Sequence[Task], console: Console
 ) -> None:
     """Run the model and stitch in this thread, while other threads read ahead and write."""
     scratch = str(storage.scratch()) if isinstance(storage, LocalStorage) else None
     with (
-        spool(model.device, scratch) as held,
+        spool(inference.device, scratch) as held,
         thread_pool(1, "predict") as writer,
         console.progress("Predicting", sum(task.voxels for task in tasks), "voxels") as advance,
     ):
-        _Worker(storage, plan, model, held, writer, advance).run(tasks)
+        _Worker(storage, plan, inference, held, writer, advance).run(tasks)
 
 
 class _Worker:
@@ -72,14 +73,15 @@ class _Worker:
         self,
         storage: Storage,
         plan: Plan,
-        model: Inference,
+        inference: Inference,
         held: Spool,
         writer: Executor,
         advance: Callable[[int], None],
     ) -> None:
-        self._storage, self._plan, self._model = storage, plan, model
+        self._storage, self._plan, self._inference = storage, plan, inference
         self._spool, self._writer, self._advance = held, writer, advance
-        self._footprint, self._keys = model.footprint, itertools.count()
+        self._footprint = inference.footprint
+        self._keys = itertools.count()
         self._stitcher = functools.lru_cache(maxsize=4)(self._make_stitcher)
         self._fragments: dict[Task, list[tuple[Hashable, Fragment]]] = collections.defaultdict(list)
         self._writes: collections.deque[Future[None]] = collections.deque()
@@ -87,7 +89,7 @@ class _Worker:
     def run(self, tasks: Sequence[Task]) -> None:
         to_stitch, to_load = itertools.tee(self._batches(tasks))
         wanted = ((batch.windows, batch.ids) for _, batch in to_load if len(batch.ids))
-        with contextlib.closing(self._model.outputs(wanted)) as outputs:
+        with contextlib.closing(self._inference.outputs(wanted)) as outputs:
             for parts, batch in to_stitch:
                 self._stitch(parts, batch.places, next(outputs) if len(batch.ids) else None)
         for write in self._writes:
@@ -95,7 +97,7 @@ class _Worker:
 
     def _batches(self, tasks: Sequence[Task]) -> Iterator[tuple[_Parts, Batch]]:
         """Yield batches that are the same in every run: a result can depend on its whole batch."""
-        size = self._model.batch_size
+        size = self._inference.batch_size
         for group in _groups(tasks):
             parts: _Parts = []
             room = size
@@ -111,11 +113,12 @@ class _Worker:
                 yield self._batch(parts)
 
     def _case_span(self, group: Sequence[Task], slot: int) -> _CaseSpan:
-        index, size = self._plan.index, self._model.batch_size
+        index, size = self._plan.index, self._inference.batch_size
         case = index.numbers[group[0].headers[slot].name]
         grid = index.grid(case)
-        target, has_data = self._plan.other_grid(case) or grid, self._plan.coverage.has_data(case)
-        resampler = Resampler(grid, target, self._model.device, has_data)
+        target = self._plan.other_grid(case) or grid
+        has_data = self._plan.coverage.has_data(case)
+        resampler = Resampler(grid, target, self._inference.device, has_data)
         needs = {task: resampler.rows_for(task.box(slot)) for task in group}
         rows = slice(min(n.start for n in needs.values()), max(n.stop for n in needs.values()))
         stitcher = self._stitcher(grid.shape)
@@ -124,7 +127,8 @@ class _Worker:
         windows = range(needed.start // size * size, min(round_up(needed.stop, size), count))
         waiting = {task: need.stop for task, need in needs.items()}
         voxels = sum(math.prod(box_shape(task.box(slot))) for task in group)
-        crop, nothing = index.crop(case), (slice(0, 0),) * grid.ndim
+        crop = index.crop(case)
+        nothing = (slice(0, 0),) * grid.ndim
         inside = (crop and box_of(crop, target)) if target is not grid else None
         kept = {
             task: intersect(task.box(slot), inside or task.box(slot)) or nothing for task in group
@@ -132,7 +136,7 @@ class _Worker:
         return _CaseSpan(case, slot, rows, windows, stitcher, resampler, voxels, waiting, kept)
 
     def _make_stitcher(self, shape: Shape) -> Stitcher:
-        return stitcher_for(self._footprint, shape, self._model.device, self._spool)
+        return stitcher_for(self._footprint, shape, self._inference.device, self._spool)
 
     def _batch(self, parts: _Parts) -> tuple[_Parts, Batch]:
         ranges = ((span.case, numbers) for span, numbers in parts)
@@ -151,10 +155,11 @@ class _Worker:
             values = self._plan.head.apply(piece.scores)
             for task in span.waiting:
                 if shared := intersect(piece.box, span.kept[task]):
-                    in_piece, key = relative(shared, piece.box), ("fragment", next(self._keys))
+                    in_piece = relative(shared, piece.box)
+                    key = ("fragment", next(self._keys))
                     is_whole = shared == piece.box
-                    part = values if is_whole else self._model.device.copy(values[:, *in_piece])
-                    self._spool.put(key, part, _LAST)
+                    part = values if is_whole else self._inference.device.copy(values[:, *in_piece])
+                    self._spool.put(key, part, _DUE_LAST)
                     where = None if piece.where is None else piece.where[in_piece]
                     self._fragments[task].append((key, Fragment(span.slot, shared, where)))
         shape = self._plan.index.shapes[span.case]

@@ -15,7 +15,7 @@ from chunkify.store.splits import View
 from chunkify.store.store import Store
 
 Part = str | tuple[int, int] | None
-_FILES = (".nii", ".nii.gz", ".nrrd", ".mha", ".tif", ".tiff", ".npy")
+_FILE_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha", ".tif", ".tiff", ".npy")
 
 
 def predict_into_store(
@@ -29,28 +29,30 @@ def predict_into_store(
     resume: bool | str,
     part: Part,
 ) -> Store | None:
-    if os.fspath(output).lower().endswith(_FILES):
+    if os.fspath(output).lower().endswith(_FILE_SUFFIXES):
         raise UsageError(f"predict writes a store. Name it *.zarr, and export that to {output}.")
     check_choice("grid", grid or "store", ("source", "store"))
-    share = _share(part, ensemble.ranks)
+    numbered_part = _parsed_part(part, ensemble.ranks)
     with ensemble.evaluating():
         predictor = Predictor(ensemble, view, options, as_learnt=False)
-        first, head, model = predictor.inputs[0], predictor.head, predictor.inference
-        if grid is None and head.spec.role.holds_classes and any(model.footprint.steps):
-            grid = "source" if _was_resampled(view, first) else "store"
-        plan = Plan(view.index, first, grid == "source", head, predictor.coverage)
+        first_input = predictor.inputs[0]
+        head = predictor.head
+        inference = predictor.inference
+        if grid is None and head.spec.role.holds_classes and any(inference.footprint.steps):
+            grid = "source" if _was_resampled(view, first_input) else "store"
+        plan = Plan(view.index, first_input, grid == "source", head, predictor.coverage)
         identity = predictor.identity(resume if isinstance(resume, str) else None, plan.on_source)
-        if identity is None and (resume or share):
+        if identity is None and (resume or numbered_part):
             raise UsageError(
                 "A plain function has no weights that tell it from another. Name its version, as "
                 "in resume='unet-v3', in every call."
             )
         has_peers = ensemble.ranks is not None
-        run = Run(output, identity, bool(resume), share, overwrite, quiet, has_peers)
-        return write_prediction(run, plan, model)
+        run = Run(output, identity, bool(resume), numbered_part, overwrite, quiet, has_peers)
+        return write_prediction(run, plan, inference)
 
 
-def _share(part: Any, ranks: tuple[int, int] | None) -> tuple[int, int] | None:
+def _parsed_part(part: Any, ranks: tuple[int, int] | None) -> tuple[int, int] | None:
     try:
         return None if part is None else parse_part(part, ranks)
     except (TypeError, ValueError, UsageError) as error:

@@ -45,17 +45,19 @@ class Fragment(NamedTuple):
     slot: int
     box: Box
     where: np.ndarray | None
+    """Which voxels of the box have values, if not all do."""
 
 
 def tasks_of(plan: Plan, units: Sequence[UnitCases]) -> Iterator[Task]:
     for unit, headers in units:
-        order, shards = plan.order(plan.index.numbers[headers[0].name]), range(unit.shard_count)
+        order = plan.order(plan.index.numbers[headers[0].name])
+        shards = range(unit.shard_count)
         places = {n: (unit.position(n)[0], [unit.position(n)[1][a] for a in order]) for n in shards}
         for rank, shard in enumerate(sorted(shards, key=places.__getitem__)):
             yield Task(unit, headers, shard, rank)
 
 
-def share(tasks: Sequence[Task], part: int, parts: int) -> list[Task]:
+def tasks_of_part(tasks: Sequence[Task], part: int, parts: int) -> list[Task]:
     """Return one part's tasks. Neighbours stay together, since parts repeat windows at a seam."""
     sizes = np.array([task.voxels for task in tasks], float)
     middles = (sizes.cumsum() - sizes / 2) / sizes.sum()
@@ -94,7 +96,8 @@ def write_shard(
         with Workspace() as workspace:
             read_mask = source.open(workspace) if source else None
             for box in slabs_in_order(held, size):
-                values, mask = np.ascontiguousarray(data[:, *relative(box, held)]), None
+                values = np.ascontiguousarray(data[:, *relative(box, held)])
+                mask = None
                 if read_mask:
                     found = read_mask(box)
                     mask = np.broadcast_to(found.data & found.full_mask(), values.shape)
