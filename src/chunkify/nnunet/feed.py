@@ -18,9 +18,9 @@ from chunkify.nnunet.prepared import Prepared, case_name, identifier_of
 from chunkify.nnunet.transforms import OUTSIDE, Recipe, Untranslatable
 from chunkify.sampling.drawn import DrawnWindows, Window
 from chunkify.torch.loader import PatchLoader
-from chunkify.torch.tensors import Tensors, each
+from chunkify.torch.tensors import Tensors, map_tensors
 
-Batch = dict[str, Any]
+_Batch = dict[str, Any]
 """nnU-Net's `data`, `target` and `keys`."""
 
 
@@ -36,12 +36,10 @@ class Feed:
         threads: int | None,
     ) -> None:
         self.generator = generator  # nnU-Net writes its transforms into `debug.json`.
-        self._recipe, self._prepared, self._device, self._threads = (
-            recipe,
-            prepared,
-            device,
-            threads,
-        )
+        self._recipe = recipe
+        self._prepared = prepared
+        self._device = device
+        self._threads = threads
         windows = self._windows()
 
         def draw(number: int, rng: np.random.Generator) -> Window:
@@ -54,7 +52,7 @@ class Feed:
     def __iter__(self) -> "Feed":
         return self
 
-    def __next__(self) -> Batch:
+    def __next__(self) -> _Batch:
         return _renamed(next(self._batches))
 
     def __repr__(self) -> str:
@@ -64,7 +62,7 @@ class Feed:
         self._batches.close()  # type: ignore[attr-defined]
 
     def check(self) -> None:
-        """Unless it augments, compare a batch with nnU-Net's own from the same random numbers."""
+        """Compare a batch with nnU-Net's from the same random numbers, if nothing is augmented."""
         if self._recipe.steps:
             return
         with _drawing_from(np.random.default_rng(0)):
@@ -91,7 +89,7 @@ class Feed:
         if recipe.masked_channels:
             outside = max(0, *store.classes) + 1
             steps.append(A.Mask(outside, channels=recipe.masked_channels, becomes=0))
-        regions = recipe.regions and {str(at): own for at, own in enumerate(recipe.regions)}
+        regions = recipe.regions and {str(at): classes for at, classes in enumerate(recipe.regions)}
         loader = _TargetLoader(
             store,
             DrawnWindows(draw, count, size=recipe.size, context=crop_of(self.generator)),
@@ -124,11 +122,15 @@ class _Targets(Tensors):
 
     def send(self, batch: dict[str, Any]) -> Any:
         key = LEVELS if LEVELS in batch else "label"
-        sent = {"image": batch["image"], "case": batch["case"], key: each(batch[key], self._cast)}
+        sent = {
+            "image": batch["image"],
+            "case": batch["case"],
+            key: map_tensors(batch[key], self._cast),
+        }
         if self._trained_on.type != "cuda":
             return sent
         with torch.cuda.device(self._trained_on):
-            return each(sent, torch.Tensor.pin_memory)
+            return map_tensors(sent, torch.Tensor.pin_memory)
 
     def _cast(self, label: torch.Tensor) -> torch.Tensor:
         values = label.numpy()
@@ -146,7 +148,7 @@ class _TargetLoader(PatchLoader):
         return self.targets
 
 
-def _renamed(batch: dict[str, Any]) -> Batch:
+def _renamed(batch: dict[str, Any]) -> _Batch:
     target = batch[LEVELS] if LEVELS in batch else batch["label"]
     keys = np.array([*map(identifier_of, batch["case"])])
     return {"data": batch["image"], "target": target, "keys": keys}
@@ -154,13 +156,13 @@ def _renamed(batch: dict[str, Any]) -> Batch:
 
 @contextlib.contextmanager
 def _drawing_from(rng: np.random.Generator) -> Iterator[None]:
-    """Lend `np.random`, which nnU-Net draws from, other random numbers than the trainer's."""
-    trainers = get_bit_generator()
+    """Make `np.random`, which nnU-Net uses, draw from `rng`. The trainer's own stream is kept."""
+    previous = get_bit_generator()
     set_bit_generator(rng.bit_generator)
     try:
         yield
     finally:
-        set_bit_generator(trainers)
+        set_bit_generator(previous)
 
 
 def _are_equal(ours: Any, theirs: Any) -> bool:

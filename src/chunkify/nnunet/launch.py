@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from chunkify.errors import ChunkifyError
-from chunkify.nnunet.trainer import accelerate, changed
+from chunkify.nnunet.trainer import accelerate, version_mismatch
 
 _MODULE = "nnunetv2.run.run_training"
 _NEEDED = ("recursive_find_trainer_class_by_name", "run_ddp", "run_training_entry")
@@ -33,10 +33,8 @@ def _with_accelerated_trainers() -> Any:
         ) from error
     for name in _NEEDED:
         if not hasattr(module, name):
-            raise ChunkifyError(
-                f"{changed(f'{_MODULE} has no {name}')}. Use nnUNetv2_train, or run: pip install "
-                "nnunetv2==2.8.1"
-            )
+            cause = version_mismatch(f"{_MODULE} has no {name}")
+            raise ChunkifyError(f"{cause}. Use nnUNetv2_train, or run: pip install nnunetv2==2.8.1")
     find = module.recursive_find_trainer_class_by_name
     module.recursive_find_trainer_class_by_name = lambda name: accelerate(find(name))
     return module

@@ -23,13 +23,13 @@ from chunkify.runtime.progress import Console
 from chunkify.store.format.schema import digest
 from chunkify.store.store import as_view
 
-STORES = "CHUNKIFY_NNUNET_STORES"
+_STORES_VARIABLE = "CHUNKIFY_NNUNET_STORES"
 _STORE, _LOCATIONS, _CONTENTS = "store.zarr", "class_locations", "contents.json"
 _IMAGE, _LABEL, _PROPERTIES = ".b2nd", "_seg.b2nd", ".pkl"
-_VERSION = 1  # Of the two files beside the store. Another makes them anew.
+_VERSION = 1  # The format of the two files beside the store. A change rebuilds them.
 _COLUMNS = 4  # A location is a channel and three indexes.
 
-Locations = dict[int | tuple[int, ...], np.ndarray]
+_Locations = dict[int | tuple[int, ...], np.ndarray]
 """Some voxels of each class or region, among which nnU-Net draws its foreground."""
 
 
@@ -42,19 +42,21 @@ class Prepared:
 
     def __init__(self, folder: str, patch: Shape) -> None:
         source = Path(folder).absolute()
-        self.home, stamp = _home_of(source), _stamp_of(source)
-        contents = _finished(self.home, stamp) or _make(source, self.home, stamp, patch)
+        self.home = _home_of(source)
+        stamp = _stamp_of(source)
+        contents = _current_contents(self.home, stamp) or _make(source, self.home, stamp, patch)
         self.store = chunkify.open(self.home / _STORE)
-        self._view, self._runs = as_view(self.store), contents["runs"]
+        self._view = as_view(self.store)
+        self._runs = contents["runs"]
         rows = np.memmap(self.home / _LOCATIONS, contents["dtype"], "r")
         self._rows = np.asarray(rows).reshape(-1, _COLUMNS)
-        self._locations: dict[str, Locations] = {}
+        self._locations: dict[str, _Locations] = {}
 
     def shape(self, identifier: str) -> Shape:
         number = self._view.number_of(case_name(identifier))
         return tuple(self._view.index.shapes[number].tolist())
 
-    def locations(self, identifier: str) -> Locations:
+    def locations(self, identifier: str) -> _Locations:
         if identifier not in self._locations:
             self._locations[identifier] = {
                 tuple(key) if isinstance(key, list) else key: self._rows[first:stop]
@@ -72,8 +74,8 @@ identifier_of = unquote
 
 
 def _home_of(source: Path) -> Path:
-    """By default it is inside the folder, so that a new preprocessing deletes it."""
-    if root := os.environ.get(STORES):
+    """Return the store's folder: by default inside `source`, so preprocessing again deletes it."""
+    if root := os.environ.get(_STORES_VARIABLE):
         name = f"{source.parent.name}-{source.name}-{digest(str(source.resolve()))[:8]}"
         return Path(root).expanduser().absolute() / name
     return source / "chunkify"
@@ -85,22 +87,21 @@ def _stamp_of(source: Path) -> str:
     return digest(_VERSION, stats)
 
 
-def _finished(home: Path, stamp: str) -> dict[str, Any] | None:
-    """Return the table of contents, which is written last, if it is of today's files."""
+def _current_contents(home: Path, stamp: str) -> dict[str, Any] | None:
+    """Return the table of contents, which is written last, if it matches the source files."""
     try:
         contents: dict[str, Any] = json.loads((home / _CONTENTS).read_bytes())
         is_whole = (home / _LOCATIONS).stat().st_size == contents["bytes"]
     except (OSError, ValueError):
         return None
-    return (
-        contents if is_whole and contents["stamp"] == stamp and (home / _STORE).is_dir() else None
-    )
+    is_current = is_whole and contents["stamp"] == stamp and (home / _STORE).is_dir()
+    return contents if is_current else None
 
 
 def _make(source: Path, home: Path, stamp: str, patch: Shape) -> dict[str, Any]:
     try:
-        with _alone(home):
-            if contents := _finished(home, stamp):
+        with _locked(home):
+            if contents := _current_contents(home, stamp):
                 return contents
             (home / _CONTENTS).unlink(missing_ok=True)
             print(f"Making {home} from the preprocessed files. This happens once.", file=sys.stderr)
@@ -117,8 +118,8 @@ def _make(source: Path, home: Path, stamp: str, patch: Shape) -> dict[str, Any]:
     except (OSError, StoreError) as error:
         cause = str(error).partition(". ")[0]  # The rest is advice for `chunkify convert`.
         raise StoreError(
-            f"Cannot make {home}: {cause}. Set {STORES} to a folder that you can write and that "
-            "has room."
+            f"Cannot make {home}: {cause}. Set {_STORES_VARIABLE} to a folder that you can write "
+            "and that has room."
         ) from error
     except SourceError as error:
         raise SourceError(
@@ -127,7 +128,7 @@ def _make(source: Path, home: Path, stamp: str, patch: Shape) -> dict[str, Any]:
 
 
 @contextmanager
-def _alone(home: Path) -> Iterator[None]:
+def _locked(home: Path) -> Iterator[None]:
     """Wait for other folds and ranks. The system drops the lock of one that dies."""
     home.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(home / "lock")
@@ -185,10 +186,10 @@ def _copy_locations(
         return {"dtype": dtype, "bytes": file.tell(), "runs": runs}
 
 
-def _read_locations(path: Path) -> Locations:
+def _read_locations(path: Path) -> _Locations:
     try:
         properties = pickle.loads(path.read_bytes())  # As nnU-Net's own loader does.
     except (OSError, EOFError, pickle.UnpicklingError) as error:
         raise SourceError(f"{path} cannot be read: {error}") from None
-    locations: Locations = properties["class_locations"]
+    locations: _Locations = properties["class_locations"]
     return locations

@@ -15,7 +15,7 @@ from chunkify.runtime.threads import MOST_THREADS
 
 _Trainer = TypeVar("_Trainer", bound=type)
 _WORKERS = "nnUNet_n_proc_DA"
-_CHANGES = (AttributeError, ImportError, LookupError, TypeError, ValueError)
+_MISMATCH_ERRORS = (AttributeError, ImportError, LookupError, TypeError, ValueError)
 """What is raised where nnU-Net's code is not what this was written for."""
 
 
@@ -39,7 +39,7 @@ def accelerate(trainer: _Trainer) -> _Trainer:
     if not hasattr(trainer, "get_dataloaders"):
         raise UsageError(
             f"{trainer.__name__} has no get_dataloaders. Give a subclass of nnUNetTrainer; if it "
-            f"is one, {changed('that method is gone')}."
+            f"is one, {version_mismatch('that method is gone')}."
         )
     if issubclass(trainer, _Accelerated):
         return trainer
@@ -47,7 +47,7 @@ def accelerate(trainer: _Trainer) -> _Trainer:
     return cast(_Trainer, type(trainer.__name__, (_Accelerated, trainer), names))
 
 
-def changed(detail: str) -> str:
+def version_mismatch(detail: str) -> str:
     version = importlib.metadata.version("nnunetv2")
     return f"nnU-Net {version} differs inside from 2.8.1, which chunkify follows ({detail})"
 
@@ -60,8 +60,10 @@ class _Accelerated:
             training, validation = _feeds(self, stock)
         except ChunkifyError:
             raise
-        except (Untranslatable, *_CHANGES) as error:
-            reason = str(error) if isinstance(error, Untranslatable) else changed(repr(error))
+        except (Untranslatable, *_MISMATCH_ERRORS) as error:
+            reason = (
+                str(error) if isinstance(error, Untranslatable) else version_mismatch(repr(error))
+            )
             self.print_to_log_file(f"chunkify is NOT used, and nnU-Net's own loader is: {reason}.")
             return super().get_dataloaders()  # type: ignore[misc]
         self.print_to_log_file(f"chunkify loads the batches: {training!r}")
@@ -77,12 +79,14 @@ class _Accelerated:
 @contextlib.contextmanager
 def _without_workers() -> Iterator[None]:
     """Have nnU-Net build its loaders in this process, where they can be read."""
-    given, os.environ[_WORKERS] = os.environ.get(_WORKERS), "0"
+    given = os.environ.get(_WORKERS)
+    os.environ[_WORKERS] = "0"
     try:
         yield
     finally:
         del os.environ[_WORKERS]
-        os.environ.update({} if given is None else {_WORKERS: given})
+        if given is not None:
+            os.environ[_WORKERS] = given
 
 
 def _feeds(trainer: Any, stock: tuple[Any, Any]) -> list[Feed]:
@@ -118,8 +122,9 @@ def _generator_in(augmenter: Any) -> Any:
 
 
 def _inherits(instance: object, kind: type, *methods: str) -> bool:
-    own = (getattr(getattr(instance, name, None), "__func__", None) for name in methods)
-    return list(own) == [getattr(kind, name) for name in methods]
+    """Whether an object uses these methods of a class, with none overridden."""
+    used = (getattr(getattr(instance, name, None), "__func__", None) for name in methods)
+    return list(used) == [getattr(kind, name) for name in methods]
 
 
 def _recipe_of(generator: Any) -> Recipe:

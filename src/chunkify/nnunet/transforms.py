@@ -19,10 +19,10 @@ from chunkify.geometry.boxes import Shape
 OUTSIDE = -1
 """The label of padding, and of what lies outside a case's nonzero mask."""
 
-_FLAT, _DEEP = "Convert3DTo2DTransform", "Convert2DTo3DTransform"
+_TO_2D, _TO_3D = "Convert3DTo2DTransform", "Convert2DTo3DTransform"
 _PER_CHANNEL = ("p_per_channel", "synchronize_channels")
 _LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
-_IDLE_IN_WARP = (
+_IGNORED_IN_WARP = (
     *("patch_center_dist_from_border", "elastic_deform_scale", "elastic_deform_magnitude"),
     *("p_synchronize_def_scale_across_axes", "center_deformation", "bg_style_seg_sampling"),
     *("padding_value_image", "_grid_cache"),
@@ -49,7 +49,8 @@ class Recipe:
 
 def translate(transforms: Any, crop: Shape, is_2d: bool) -> Recipe:
     """Translate the transforms of a loader that reads crops of this size."""
-    recipe, rest = Recipe(crop, is_2d), list(_flattened(transforms))
+    recipe = Recipe(crop, is_2d)
+    rest = list(_flattened(transforms))
 
     def take(*names: str) -> Any:
         """Remove the next transforms if they are these, and return the middle one."""
@@ -58,7 +59,7 @@ def translate(transforms: Any, crop: Shape, is_2d: bool) -> Recipe:
         return [rest.pop(0) for _ in names][len(names) // 2]
 
     try:
-        if warp := take(_FLAT, "SpatialTransform", _DEEP) or take("SpatialTransform"):
+        if warp := take(_TO_2D, "SpatialTransform", _TO_3D) or take("SpatialTransform"):
             _add_warp(recipe, warp)
         while rest and (steps := _steps_for(rest[0], recipe)) is not None:
             recipe.steps += steps
@@ -161,7 +162,14 @@ def _add_warp(recipe: Recipe, warp: Any) -> None:
     drawn = ("p_rotation", "rotation", "p_scaling", "scaling")
     _check(
         warp,
-        ("patch_size", "mode_seg", "border_mode_seg", "padding_value_seg", *drawn, *_IDLE_IN_WARP),
+        (
+            "patch_size",
+            "mode_seg",
+            "border_mode_seg",
+            "padding_value_seg",
+            *drawn,
+            *_IGNORED_IN_WARP,
+        ),
         random_crop=False,
         p_elastic_deform=0,
         p_rot_per_axis=1,
@@ -175,7 +183,8 @@ def _add_warp(recipe: Recipe, warp: Any) -> None:
         raise _refusal(warp, "mode_seg")
     recipe.labels = "nearest" if warp.mode_seg == "nearest" else "linear"
     first = 3 - len(warp.patch_size)
-    recipe.size, axes = (*recipe.size[:first], *map(int, warp.patch_size)), tuple(range(first, 3))
+    recipe.size = (*recipe.size[:first], *map(int, warp.patch_size))
+    axes = tuple(range(first, 3))
     if warp.p_rotation:
         low, high = _uniform(warp, "rotation")
         if low != -high:

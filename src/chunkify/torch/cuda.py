@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from chunkify.torch.tensors import Tensors, each
+from chunkify.torch.tensors import Tensors, map_tensors
 
-AHEAD = 1
+_AHEAD = 1
 """The batches that wait on the device, besides the one that the loop has."""
 
 
@@ -23,7 +23,7 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 @contextlib.contextmanager
 def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
-    """Use a stream. torch's block alone would open a context on the thread's earlier GPU."""
+    """Use a stream. `torch.cuda.stream` alone would open a context on the thread's current GPU."""
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         yield
 
@@ -37,7 +37,7 @@ class _Copy(NamedTuple):
 
 class CudaTensors(Tensors):
     def __init__(self, device: torch.device) -> None:
-        # The current device is a matter of each thread, so it is looked up here, in the user's.
+        # Each thread has its own current device, so look it up now, in the user's thread.
         number = torch.cuda.current_device() if device.index is None else device.index
         super().__init__(torch.device("cuda", number))
 
@@ -47,7 +47,9 @@ class CudaTensors(Tensors):
     def send(self, batch: Any) -> Any:
         """Pin the tensors that a transform or `collate_fn` made. Pinned ones are not copied."""
         with torch.cuda.device(self._device):
-            return each(batch, lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
+            return map_tensors(
+                batch, lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor
+            )
 
     def deliver(self, batches: Iterator[Any]) -> Generator[Any, None, None]:
         copies: collections.deque[_Copy] = collections.deque()
@@ -56,7 +58,7 @@ class CudaTensors(Tensors):
             try:
                 for batch in batches:
                     copies.append(self._start(batch))
-                    if len(copies) > AHEAD:
+                    if len(copies) > _AHEAD:
                         yield self._finish(copies.popleft())
             except Exception as error:  # The batches before it still go to the loop.
                 failure = error
@@ -71,14 +73,14 @@ class CudaTensors(Tensors):
     def _start(self, batch: Any) -> _Copy:
         stream = _copy_stream(self._device)
         with on_stream(stream):
-            sent = each(batch, lambda tensor: tensor.to(self._device, non_blocking=True))
+            sent = map_tensors(batch, lambda tensor: tensor.to(self._device, non_blocking=True))
             return _Copy(batch, sent, stream.record_event())
 
     def _finish(self, copy: _Copy) -> Any:
         """Wait for a copy and return its batch. It began a step ago, independent of the model."""
         copy.done.synchronize()
         stream = torch.cuda.current_stream(self._device)
-        each(copy.batch, lambda tensor: tensor.record_stream(stream))
+        map_tensors(copy.batch, lambda tensor: tensor.record_stream(stream))
         return copy.batch
 
     def _stack(self, tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -93,3 +95,7 @@ class CudaTensors(Tensors):
     def _pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         with torch.cuda.device(self._device):
             return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+
+def tensors_for(device: torch.device) -> Tensors:
+    return (CudaTensors if device.type == "cuda" else Tensors)(device)

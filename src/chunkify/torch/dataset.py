@@ -73,7 +73,7 @@ class PatchDataset(Dataset[Sample]):
         options = SampleOptions.among(locals())
         self._pipeline = SamplePipeline(as_store(store), windows, options, transform)
         self._batcher: Batcher | None = None
-        self._batchers_epoch, self._cores = 0, 0
+        self._epoch_of_batcher, self._cores = 0, 0
         self._seed = getattr(windows, "seed", None)
         self._passes = Passes(1 if self._seed is None else self._pipeline.bound.count)
 
@@ -89,7 +89,7 @@ class PatchDataset(Dataset[Sample]):
 
     @property
     def ignore_index(self) -> int:
-        """The value of a label where nobody labelled. It is no class: give it to the loss."""
+        """The label value of unlabelled voxels. No class has it, so pass it to the loss."""
         return self._pipeline.spec.ignore_index
 
     @property
@@ -143,10 +143,8 @@ class PatchDataset(Dataset[Sample]):
         return False
 
     def _read(self, indexes: Sequence[int]) -> list[Sample]:
-        numbers, count = (
-            np.array([operator.index(index) for index in indexes]),
-            self._pipeline.bound.count,
-        )
+        numbers = np.array([operator.index(index) for index in indexes])
+        count = self._pipeline.bound.count
         if not -count <= numbers.min() <= numbers.max() < count:
             raise IndexingError(
                 f"{self!r} has no window {max(indexes, key=abs)}. Use an index below its length."
@@ -154,21 +152,24 @@ class PatchDataset(Dataset[Sample]):
         numbers %= count
         epoch = self._passes.chosen
         # A new epoch copies the transform anew, in case the user has changed it.
-        outdated = self._pipeline.transform is not None and epoch != self._batchers_epoch
-        is_new = self._batcher is None or self._batcher.process != os.getpid()
-        if is_new and (worker := get_worker_info()):
+        is_outdated = self._pipeline.transform is not None and epoch != self._epoch_of_batcher
+        is_new_process = self._batcher is None or self._batcher.process != os.getpid()
+        if is_new_process and (worker := get_worker_info()):
             reseed_in_place(self._pipeline.transform, worker.seed)
-        if self._batcher is None or is_new or outdated:
+        if self._batcher is None or is_new_process or is_outdated:
             self._batcher = self._pipeline.batcher(Tensors(), threaded=False)
-            self._batchers_epoch, self._cores = epoch, cores_for_loading(ranks_on_node())
+            self._epoch_of_batcher = epoch
+            self._cores = cores_for_loading(ranks_on_node())
         if self._seed is None:  # Every call draws anew, in whichever worker it lands.
-            seed, epochs = secrets.randbits(63), np.zeros_like(numbers)
+            seed = secrets.randbits(63)
+            epochs = np.zeros_like(numbers)
         else:
-            seed, epochs = int(self._seed), self._passes.visit(numbers)
+            seed = int(self._seed)
+            epochs = self._passes.visit(numbers)
         job = self._pipeline.job(self._batcher, numbers, seed, epochs)
-        # With workers, the cores are theirs. A transform is left on the caller's own thread.
-        alone = get_worker_info() is None and self._pipeline.transform is None
-        fill_now(self._batcher, job, self._cores if alone else 1)
+        # A DataLoader's workers already use the cores, and a transform must stay on this thread.
+        may_use_threads = get_worker_info() is None and self._pipeline.transform is None
+        fill_now(self._batcher, job, self._cores if may_use_threads else 1)
         if self._pipeline.transform:
             return [after for _, after in job.transformed]
         batch = self._batcher.finish(job)
@@ -185,14 +186,14 @@ class PatchDataset(Dataset[Sample]):
 
 def _marking_in_getitem(getitem: Callable[..., Any]) -> Any:
     @functools.wraps(getitem)
-    def noted(dataset: PatchDataset, index: Any) -> Any:
+    def marked(dataset: PatchDataset, index: Any) -> Any:
         token = _IN_GETITEM.set(dataset)
         try:
             return getitem(dataset, index)
         finally:
             _IN_GETITEM.reset(token)
 
-    return noted
+    return marked
 
 
 class _FirstSample(dict[str, Any]):
@@ -200,17 +201,17 @@ class _FirstSample(dict[str, Any]):
 
     def __init__(self, samples: list[Sample], batch: Sample) -> None:
         super().__init__(samples[0])
-        self.batch, self.values_given = (
-            batch,
-            [value for sample in samples for value in sample.values()],
-        )
+        self.batch = batch
+        self.values_given = [value for sample in samples for value in sample.values()]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
 
 
 def _collate(samples: list[Any], *, collate_fn_map: Any = None) -> Any:
-    first, values = samples[0], [value for sample in samples for value in sample.values()]
+    """Return the batch that the samples were cut from, or collate them if any was changed."""
+    first = samples[0]
+    values = [value for sample in samples for value in sample.values()]
     if (
         len(values) == len(first.values_given)
         and all(map(operator.is_, values, first.values_given))
@@ -220,6 +221,5 @@ def _collate(samples: list[Any], *, collate_fn_map: Any = None) -> Any:
     return collate([dict(sample) for sample in samples], collate_fn_map=collate_fn_map)
 
 
-default_collate_fn_map[_FirstSample] = (
-    _collate  # The extension point that `default_collate` documents.
-)
+# This is the extension point that `default_collate` documents.
+default_collate_fn_map[_FirstSample] = _collate

@@ -27,7 +27,7 @@ class TorchDevice(Device):
         return torch.from_numpy(np.ascontiguousarray(array)).to(self.device)
 
     def fetch(self, array: torch.Tensor) -> np.ndarray:
-        # On the stream that makes the values, which another thread does not have.
+        # Copy on the stream that computes the values. It is not current in other threads.
         with on_stream(self._stream) if self._stream else contextlib.nullcontext():
             return array.cpu().numpy()
 

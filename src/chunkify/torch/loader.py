@@ -21,14 +21,8 @@ from chunkify.loading.transforms import Transform
 from chunkify.sampling.windows import Windows
 from chunkify.spec.dates import Times
 from chunkify.store.store import Store
-from chunkify.torch.cuda import CudaTensors
-from chunkify.torch.tensors import (
-    Tensors,
-    checked_device,
-    distributed_ranks,
-    numpy_dtype,
-    ranks_on_node,
-)
+from chunkify.torch.cuda import tensors_for
+from chunkify.torch.tensors import checked_device, distributed_ranks, numpy_dtype, ranks_on_node
 
 _Init = TypeVar("_Init", bound=Callable[..., None])
 _LOADER_ARGUMENTS = frozenset(inspect.signature(Loader).parameters)
@@ -55,10 +49,6 @@ def _refusing_data_loader_arguments(init: _Init) -> _Init:
         init(*arguments, **options)
 
     return cast(_Init, checked)
-
-
-def tensors_for(device: torch.device) -> Tensors:
-    return (CudaTensors if device.type == "cuda" else Tensors)(device)
 
 
 @with_shared_help

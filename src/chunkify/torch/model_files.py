@@ -12,7 +12,7 @@ import torch
 
 from chunkify.errors import ChunkifyError, SourceError
 
-_HOW = (
+_EXPORT_ADVICE = (
     "Save the model with torch.export.save(torch.export.export(model.eval(), (batch,)), "
     "'model.pt2')."
 )
@@ -34,7 +34,7 @@ def load_model(path: str, device: torch.device) -> Any:
     if not (is_script or is_exported) or any("/aotinductor/" in name for name in names):
         raise SourceError(
             f"{path} is no model of torch.export or TorchScript. A checkpoint has only weights, "
-            f"and a pickle could run any code. {_HOW}"
+            f"and a pickle could run any code. {_EXPORT_ADVICE}"
         )
     try:
         with _without_unpickling(path), open(path, "rb") as file:
@@ -60,7 +60,7 @@ def _moved(program: Any, device: torch.device) -> Any:
 
 @contextlib.contextmanager
 def _without_unpickling(path: str) -> Iterator[None]:
-    """An exported file may hold pickles, and torch has no option that refuses them."""
+    """Refuse pickled classes in this thread. torch would load any that an exported file holds."""
     _watch_unpickling()
     _loading.path = path
     try:

@@ -8,7 +8,7 @@ import torch
 from chunkify.numeric.counters import key_of
 from chunkify.torch.tensors import distributed_ranks
 
-_MOST_COUNTERS = 1 << 20  # More windows share counters, which still never gives an epoch twice.
+_MOST_COUNTERS = 1 << 20  # Further windows share counters, and still never repeat an epoch.
 _EPOCH, _IS_CHOSEN, _VISITS = range(3)
 
 
@@ -26,7 +26,8 @@ class Passes:
 
     def choose(self, epoch: int) -> None:
         self._shared[_VISITS:] = 0
-        self._shared[_EPOCH], self._shared[_IS_CHOSEN] = epoch, 1
+        self._shared[_EPOCH] = epoch
+        self._shared[_IS_CHOSEN] = 1
 
     def visit(self, numbers: np.ndarray) -> np.ndarray:
         """Count a visit to each of these windows, and return an epoch that it has not had yet."""

@@ -29,7 +29,8 @@ class PrivateGenerator(TorchFunctionMode):
         self._generator: torch.Generator | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if name not in _RANDOM or kwargs.get("generator") is not None or not _on_cpu(args, kwargs):
             return func(*args, **kwargs)
         self._generator = self._generator or torch.Generator("cpu").manual_seed(self._seed)

@@ -32,8 +32,8 @@ def distributed_ranks() -> tuple[int, int] | None:
 
 def ranks_on_node() -> int:
     """Estimate the ranks on this node, as at most one a GPU: Lightning tells only their total."""
-    told = os.environ.get("WORLD_SIZE", "") if "LOCAL_RANK" in os.environ else ""
-    _, ranks = distributed_ranks() or (0, int(told) if told.isdigit() else 1)
+    declared = os.environ.get("WORLD_SIZE", "") if "LOCAL_RANK" in os.environ else ""
+    _, ranks = distributed_ranks() or (0, int(declared) if declared.isdigit() else 1)
     return ranks if ranks == 1 else min(ranks, torch.cuda.device_count() or ranks)
 
 
@@ -81,24 +81,28 @@ class Tensors(Arrays):
 
     def deliver(self, batches: Iterator[Any]) -> Generator[Any, None, None]:
         for batch in batches:
-            yield batch if self._device.type == "cpu" else each(batch, lambda t: t.to(self._device))
+            yield (
+                batch
+                if self._device.type == "cpu"
+                else map_tensors(batch, lambda t: t.to(self._device))
+            )
 
     def _stack(self, tensors: list[torch.Tensor]) -> torch.Tensor:
         return torch.stack(tensors)
 
 
-def each(value: Any, action: Callable[[torch.Tensor], Any]) -> Any:
+def map_tensors(value: Any, action: Callable[[torch.Tensor], Any]) -> Any:
     """A batch with `action` applied to every tensor in it, however it is nested."""
     if isinstance(value, torch.Tensor):
         return action(value)
     if isinstance(value, Mapping):
-        return {key: each(item, action) for key, item in value.items()}
+        return {key: map_tensors(item, action) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [item if isinstance(item, str) else each(item, action) for item in value]
+        items = [item if isinstance(item, str) else map_tensors(item, action) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         changed = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(changed, field.name, each(getattr(value, field.name), action))
+            object.__setattr__(changed, field.name, map_tensors(getattr(value, field.name), action))
         return changed
     return value
