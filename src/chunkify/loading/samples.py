@@ -54,6 +54,8 @@ class SampleOptions:
     times: Times | None = None
     takes_latest: bool = False
     """Whether consecutive dates are a case's last ones. Only predicting sets it."""
+    regions_label: str = ""
+    """The label that `regions` are of, if not the first. Only predicting sets it."""
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "SampleOptions":
@@ -264,6 +266,7 @@ def _encodings(
     index: Index, loaded: Sequence[FieldSpec], options: SampleOptions, target_label: str
 ) -> dict[str, LabelEncoding]:
     labels = [spec for spec in index.schema.labels if spec in loaded]
+    labels.sort(key=lambda spec: spec.name != options.regions_label)  # The first gets the regions.
     if options.regions is not None and (not labels or len(labels[0].channels) > 1):
         raise UsageError("regions= needs a label of class numbers. Load one, or drop it.")
     labels += [

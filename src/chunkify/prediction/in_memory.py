@@ -95,7 +95,7 @@ class _Answers:
         answer, fields, setup = predictor.answer, view.index.schema.fields, options.setup
         names = [spec.name for spec in fields if spec.role is not IMAGE]
         names = [name for name in names if name in setup._samples.fields] if setup else names
-        names.sort(key=lambda name: name != answer.name)  # Regions are of the first label.
+        names.sort(key=lambda name: name != answer.name)  # The predicted label comes first.
         maps = dict(setup._samples.label_map if setup else {}, **{answer.name: answer.class_map})
         samples = SampleOptions(
             fields=names,
@@ -105,7 +105,7 @@ class _Answers:
             takes_latest=True,
         )
         if answer.regions and answer.name in names and not answer.legend.has_channels:
-            samples = replace(samples, regions=answer.regions)
+            samples = replace(samples, regions=answer.regions, regions_label=answer.name)
         cases = Store(View(view.index, view.cases))
         windows = GridWindows(size="all")
         self._pipeline = SamplePipeline(cases, windows, samples, None) if names else None
