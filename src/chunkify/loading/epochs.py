@@ -51,7 +51,13 @@ class RankSchedule:
 
 
 def check_rank(rank: int, world_size: int) -> None:
-    if not 0 <= rank < world_size:
+    try:
+        fits = 0 <= rank < world_size
+    except TypeError:
+        raise UsageError(
+            f"rank and world_size must be whole numbers, not {rank!r} and {world_size!r}."
+        ) from None
+    if not fits:
         raise UsageError(
             f"rank={rank} does not fit world_size={world_size}. Give both, with rank from 0."
         )

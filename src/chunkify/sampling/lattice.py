@@ -78,7 +78,13 @@ class GridWindows:
     def __post_init__(self) -> None:
         if not isinstance(self.min_valid, Real) or not 0 <= self.min_valid <= 1:
             raise UsageError(f"min_valid cannot be {shown(self.min_valid)}. Give a share up to 1.")
-        if not all(0 <= share < 1 for share in np.ravel(self.overlap)):
+        try:
+            is_valid = all(0 <= share < 1 for share in np.ravel(self.overlap))
+        except (TypeError, ValueError):
+            raise UsageError(
+                f"overlap cannot be {shown(self.overlap)}. Give a number, or one for each axis."
+            ) from None
+        if not is_valid:
             raise UsageError(f"overlap cannot be {self.overlap}. Give a share from 0 to below 1.")
 
     def _bind(self, view: View) -> BoundWindows:

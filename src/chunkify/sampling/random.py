@@ -85,9 +85,11 @@ class RandomWindows:
             if not isinstance(share := getattr(self, name), Real) or not 0 <= share <= 1:  # type: ignore[operator]
                 raise UsageError(f"{name} cannot be {shown(share)}. Give a share from 0 to 1.")
         weights = {} if self.class_weights is None else self.class_weights
-        if not isinstance(weights, Mapping) or (
-            weights and not (self.foreground and min(weights.values()) >= 0)
-        ):
+        try:
+            is_valid = isinstance(weights, Mapping) and min(weights.values(), default=0) >= 0
+        except TypeError:
+            is_valid = False
+        if not is_valid or (weights and not self.foreground):
             raise UsageError(
                 "class_weights takes classes to weights of 0 or more, as in {1: 3, 2: 1}, and "
                 "needs a share in foreground=."
