@@ -44,9 +44,10 @@ def load_model(path: str, device: torch.device) -> Any:
     except ChunkifyError:
         raise
     except Exception as error:
+        cause = next(iter(str(error).splitlines()), type(error).__name__)
         raise SourceError(
-            f"torch {torch.__version__} cannot load {path}: {str(error).splitlines()[0]}. Copy it "
-            "again, or export it with this version."
+            f"torch {torch.__version__} cannot load {path}: {cause}. Copy it again, or export it "
+            "with this version."
         ) from error
 
 
