@@ -12,10 +12,26 @@ theme:
 extra_css: [wide.css]
 
 nav:
-  - Start: index.md
-  - Recipes: [jobs.md, volumes.md, maps.md, nnunet.md, frameworks.md]
-  - Guide: [sources.md, loading.md, augmentation.md, prediction.md, clusters.md]
-  - Reference: [commands.md, python.md, reference.md, format.md, performance.md, CHANGELOG.md]
+  - Start:
+      - Overview: index.md
+      - tutorial.md
+      - concepts.md
+  - Your data: [scans.md, nnunet.md, maps.md, dates.md, photographs.md, arrays.md]
+  - Tasks: [loading.md, augmentation.md, prediction.md, clusters.md, updating.md, frameworks.md]
+  - Reference:
+      - reference/errors.md
+      - reference/formats.md
+      - reference/converting.md
+      - reference/loading.md
+      - reference/augmentation.md
+      - reference/prediction.md
+      - reference/storage.md
+      - reference/limits.md
+      - commands.md
+      - python.md
+      - format.md
+      - performance.md
+      - CHANGELOG.md
   - Inside: [architecture.md, CONTRIBUTING.md]
 not_in_nav: |
   /examples/

@@ -1,4 +1,4 @@
-"""Map the clouds of new scenes with the Keras model and the setup that chips.py saved."""
+"""Map the clouds of new scenes with the Keras model and the setup that cloud_masks.py saved."""
 
 import keras
 

@@ -1,4 +1,4 @@
-"""Find the landmarks of new photographs with the model and the setup that augment.py saved."""
+"""Find the landmarks of new photographs with the model and the setup that landmarks.py saved."""
 
 import numpy as np
 import torch

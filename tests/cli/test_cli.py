@@ -2,6 +2,7 @@ import inspect
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from PIL import Image
 
 import chunkify
 from chunkify.cli.main import main
+from chunkify.conversion.options.declarations import ACCEPTABLE
 
 
 def public_surface(module):
@@ -25,7 +27,8 @@ def public_surface(module):
         return f"{name}{inspect.Signature(plain)}"
 
     for name in module.__all__:
-        item, full = getattr(module, name), f"{module.__name__}.{name}"
+        item = getattr(module, name)
+        full = f"{module.__name__}.{name}"
         yield full if name in ("Store", "Case", "Field", "Setup") else line(full, item)
         for member in vars(item) if inspect.isclass(item) else ():
             if not member.startswith("_"):
@@ -54,9 +57,16 @@ def test_the_public_names_and_flags_are_pinned():
 def test_python_and_the_command_take_the_same_documented_options():
     names = {parameter.name for parameter in main.commands["convert"].params} - {"verbose"}
     assert names == set(inspect.signature(chunkify.convert).parameters)
-    reference = (ROOT / "docs/reference.md").read_text()
+    pages = [ROOT / "docs/commands.md", *ROOT.glob("docs/reference/*.md")]
+    reference = "".join(page.read_text() for page in pages)
     flags = [p.opts[-1] for p in main.commands["convert"].params if p.opts[-1].startswith("--")]
     assert [flag for flag in flags if flag not in reference] == []
+
+
+def test_the_page_of_errors_has_every_kind_that_can_be_accepted():
+    page = (ROOT / "docs/reference/errors.md").read_text()
+    kinds = re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE)
+    assert kinds == sorted(ACCEPTABLE)
 
 
 @pytest.mark.parametrize("command", main.commands)
@@ -83,6 +93,7 @@ def test_help_has_a_worked_example(command):
             2,
             "shell expanded",
         ),
+        ("convert images -o t.zarr --like gone.zarr", 2, "gone.zarr is no store"),
         ("convert recipe.toml", 2, "--config"),
         ("convert list.csv -o t.zarr --patch 8", 2, "--manifest"),
         ("convert -o t.zarr --patch 8 8 8 --image images/{case}.nrrd", 2, "commas"),
@@ -143,7 +154,8 @@ def test_info_points_out_what_will_hurt_and_stays_short():
     volume("images/odd.nrrd", np.ones((3, 9, 9), "i2"), spacing=(5, 5, 5))
     volume("masks/odd_seg.nrrd", np.zeros((3, 9, 9), "u1"), spacing=(5, 5, 5))
     convert(**patterns)
-    text, data = cli("info", "s.zarr").stdout, json.loads(cli("info", "s.zarr", "--json").stdout)
+    text = cli("info", "s.zarr").stdout
+    data = json.loads(cli("info", "s.zarr", "--json").stdout)
     for hint in (
         "Smaller than the patch",
         "differ in spacing",

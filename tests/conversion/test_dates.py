@@ -1,6 +1,7 @@
 """Converting series of dates, and updating them."""
 
 import os
+import pickle
 import shutil
 from pathlib import Path
 
@@ -259,3 +260,29 @@ def test_what_cannot_have_dates_is_refused():
     convert(image=FILES["label"])
     with pytest.raises(UsageError, match="image has no dates in"):
         convert(image=FILES["image"])
+
+
+def test_one_case_takes_plain_keypoints_and_its_dates_count_as_one():
+    for day in ("2020-01-01", "2020-02-01"):
+        npy(f"days/a/{day}.npy", noise(8, 8))
+    Path("points.csv").write_text("x,y\n1,2\n")
+    pattern = "days/{case}/{time}.npy"
+    store = convert(image=pattern, keypoints="points.csv", keypoint_coords="xy")
+    assert only(store).keypoints.tolist() == [[2, 1]]
+    Path("days/b").mkdir()
+    Path("days/b/2020-01-01.npy").write_text("damaged")
+    with pytest.raises(SourceError, match="the other 1 "):
+        convert(image=pattern, output="t.zarr")
+
+
+def test_a_field_with_dates_can_be_pickled():
+    cloudy_series(counts=(3, 2))
+    case = convert(**FILES)["plot_1"]
+    for field in (case["image"], case.dates[1]["image"]):
+        np.testing.assert_array_equal(pickle.loads(pickle.dumps(field))[...], field[...])
+
+
+def test_an_export_without_dates_refuses_a_time_in_its_folder():
+    cloudy_series(counts=(2,))
+    with pytest.raises(UsageError, match="{time}"):
+        chunkify.export(convert(**FILES), "out/{time}/{case}.npy", field="label")

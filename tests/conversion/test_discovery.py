@@ -238,3 +238,10 @@ def test_a_whole_axis_of_several_lengths_is_pointed_out():
     with pytest.warns(chunkify.ChunkifyWarning, match="4 x 8 in one case and 4 x 9 in another"):
         convert("d", patch="4,all")
     assert "differ in length" in cli("info", "s.zarr").stdout
+
+
+def test_a_case_with_neither_a_chosen_channel_nor_a_label_is_named():
+    for name in ("images/x_a", "images/x_b", "images/y_b", "labels/x"):
+        constant(f"{name}.npy", 1)
+    with pytest.raises(SourceError, match="Case 'y' lacks"):
+        convert(image="images/{case}_{channel}.npy", label="labels/{case}.npy", channels="a")

@@ -1,10 +1,7 @@
 """The recipes, the examples and the docs' snippets, run as a reader would run them."""
 
-import os
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +9,9 @@ import pytest
 import rasterio
 import SimpleITK as sitk
 from helpers import ROOT, cli, itk_affine, python
+from rasterio.warp import Resampling, reproject
 from scipy.io import loadmat
+from snippets import run_page
 
 pytest.importorskip("torch")
 
@@ -31,14 +30,16 @@ def checkout(in_tmp_path, toy_data):
         shutil.copytree(ROOT / name, name)
 
 
-def check_volumes():
-    scan, found = map(sitk.ReadImage, ("data/volumes/new/scan.nrrd", "data/predicted/scan.nii.gz"))
+def check_volumes(mask="data/predicted/scan.nii.gz"):
+    scan = sitk.ReadImage("data/volumes/new/scan.nrrd")
+    found = sitk.ReadImage(mask)
     np.testing.assert_allclose(itk_affine(found), itk_affine(scan), atol=1e-4)
-    bright, organ = sitk.GetArrayFromImage(scan) > 100, sitk.GetArrayFromImage(found) > 0
+    bright = sitk.GetArrayFromImage(scan) > 100
+    organ = sitk.GetArrayFromImage(found) > 0
     assert (bright & organ).sum() / (bright | organ).sum() > 0.6
 
 
-def check_layers():
+def check_field_plots():
     with (
         rasterio.open("data/new_layers/layer5.tif") as wet,
         rasterio.open("data/species.tif") as map_,
@@ -47,51 +48,75 @@ def check_layers():
         assert (map_.read(1) == (wet.read(1) < 0)).mean() > 0.75
 
 
-def check_rows():
+def check_recordings():
     recording, rebuilt = (
         np.load(f"data/{name}/day3.npy") for name in ("new_recordings", "rebuilt")
     )
     assert np.corrcoef(rebuilt.ravel(), recording.ravel())[0, 1] > 0.5
 
 
-def check_chips():
+def check_cloud_masks():
     with rasterio.open("data/clouds/coast.tif") as clouds:
         assert (clouds.read(1) == np.tri(70, 90)).mean() > 0.95
 
 
-def check_augment():
+def check_landmarks():
     files = [f"data/new_photos/{number}" for number in range(64, 68)]
     found = [np.loadtxt(f"{file}.csv", delimiter=",", skiprows=1) for file in files]
     truth = [loadmat(f"{file}.mat")["landmarks"].T - 1 for file in files]
     assert np.abs(np.subtract(found, truth)).mean() < 6
 
 
-@pytest.mark.parametrize("job", ["volumes", "layers", "rows", "chips", "augment"])
+JOBS = {
+    "volumes": check_volumes,
+    "field_plots": check_field_plots,
+    "recordings": check_recordings,
+    "cloud_masks": check_cloud_masks,
+    "landmarks": check_landmarks,
+}
+
+
+@pytest.mark.parametrize("job", JOBS)
 def test_each_job_converts_and_learns_and_predicts_on_new_data(job):
     assert cli("convert", "--config", f"configs/{job}.toml").exit_code == 0
     losses = [float(n) for n in re.findall(r"loss (\S+)", python(f"examples/{job}.py").stdout)]
     assert losses[-1] < 0.8 * losses[0], losses
-    globals()[f"check_{job}"]()
+    JOBS[job]()
 
 
+def check_crop_types():
+    with rasterio.open("crops.tif") as found, rasterio.open("data/farm_truth/east.tif") as truth:
+        assert (found.transform, found.tags(1)["CLASS_1"]) == (truth.transform, "wheat")
+        assert found.tags(ns="IMAGE_STRUCTURE")["LAYOUT"] == "COG"
+        assert (found.read(1) == truth.read(1)).mean() > 0.85
+
+
+def check_land_cover():
+    with rasterio.open("cover.tif") as found:
+        classes = found.read(1, masked=True)
+        truth = np.zeros(classes.shape, np.uint8)
+        grid = {"dst_transform": found.transform, "dst_crs": found.crs, "init_dest_nodata": False}
+        for path in Path("data/cover/tiles").glob("*.tif"):
+            with rasterio.open(path) as tile:
+                reproject(rasterio.band(tile, 1), truth, resampling=Resampling.nearest, **grid)
+    assert classes.count() > 1.8 * 96 * 96
+    assert (classes == truth).mean() > 0.9
+
+
+RESULTS = {
+    "docs/tutorial.md": lambda: check_volumes("found/scan.nii.gz"),
+    "docs/dates.md": check_crop_types,
+    "docs/maps.md": check_land_cover,
+}
 PAGES = [
-    page
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if "```python" in page.read_text()
+    page.relative_to(ROOT).as_posix()
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
+    if re.search("```(python|sh)", page.read_text())
 ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES)
 def test_the_snippets_of_a_page_run(page):
-    """`sh` and `python` blocks run in order. `console` blocks need more than the toy data."""
-    for job in ("volumes", "layers", "rows"):
-        cli("convert", "--config", f"configs/{job}.toml")
-    blocks = re.findall(r"```(sh|python)\n(.*?)```", page.read_text(), re.DOTALL)
-    shell, code = (
-        "\n".join(text for kind, text in blocks if kind == language)
-        for language in ("sh", "python")
-    )
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    assert subprocess.run(["bash", "-ec", shell], env=os.environ | {"PATH": path}).returncode == 0
-    Path("snippets.py").write_text(code)
-    python("snippets.py")
+    run_page(ROOT / page)
+    if page in RESULTS:
+        RESULTS[page]()

@@ -68,7 +68,8 @@ def test_the_seeds_of_transforms():
         def __call__(self, sample, rng):
             return {"drawn": np.array([self.new.random(), self.old.rand(), rng.random()])}
 
-    generator, windows = np.random.default_rng(), unpickled("windows")["listed"]
+    generator = np.random.default_rng()
+    windows = unpickled("windows")["listed"]
     transforms = {"held": Held(), "closure": lambda sample: {"drawn": generator.random()}}
     for name, transform in transforms.items():
         assert_as_released(name, Loader(VOLUMES, windows, 2, seed=5, transform=transform))
@@ -107,7 +108,8 @@ def test_format_1_stores_open_whole(read_path):
 
 
 def test_format_2_volumes_open_whole(read_path):
-    store, ramp = chunkify.open("format2/volumes.zarr"), np.arange(6 * 16 * 16).reshape(6, 16, 16)
+    store = chunkify.open("format2/volumes.zarr")
+    ramp = np.arange(6 * 16 * 16).reshape(6, 16, 16)
     assert (store.classes, store.keypoints) == ({0: "0", 1: "organ", 2: "lesion"}, ("tip", "base"))
     [batch] = Loader(store, GridWindows(size="all"), 2, image_fill=-1, label_fill=9)
     np.testing.assert_array_equal(batch["image"][:, 0], [np.where(ramp, ramp, -1), ramp + 1])
@@ -118,7 +120,8 @@ def test_format_2_volumes_open_whole(read_path):
 
 
 def test_a_format_2_map_opens_whole(read_path):
-    store, ramp = chunkify.open("format2/map.zarr"), np.arange(16 * 16).reshape(16, 16)
+    store = chunkify.open("format2/map.zarr")
+    ramp = np.arange(16 * 16).reshape(16, 16)
     [batch] = Loader(store, GridWindows(size="all"), 1, normalize="zscore", image_fill=-1)
     red, soil = batch["image"][0]
     clear = ramp[1:]

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import cli, convert, files_of, noise, npy, pairs, shards_of, tiff, volume
+from helpers import cli, convert, files_of, noise, npy, pairs, shards_of, tiff, volume, whole_batch
 
 import chunkify
 from chunkify import StoreError, UsageError
@@ -281,6 +281,26 @@ def test_a_second_whole_run_is_refused(file_locks, monkeypatch):
         convert("a.npy", overwrite=True)
     Path("s.zarr/_chunkify/lease").write_text('["elsewhere", 1, 0]')  # Long expired.
     assert list(convert("a.npy")) == ["a"]
+
+
+def test_a_lease_that_is_still_being_written_is_respected(monkeypatch):
+    convert(npy("a.npy", noise(9, 9)))
+    lease = Path("s.zarr/_chunkify/lease")
+    lease.touch()
+    monkeypatch.setattr(lock, "_lock_file", lambda storage, stack: False)
+    monkeypatch.setattr(time, "sleep", lambda _: lease.write_text(f'["far", 1, {time.time()}]'))
+    with pytest.raises(StoreError, match="Another run"):
+        convert("a.npy", overwrite=True)
+
+
+def test_a_tables_case_that_loses_an_optional_file_is_converted_again():
+    for number, name in enumerate(("a", "b", "a_seg", "b_seg")):
+        npy(f"{name}.npy", noise(8, 8, dtype="u1", seed=number, high=3))
+    options = {"manifest": "cases.csv", "image": "scan", "label": "seg", "optional": "label"}
+    for label_of_b in ("b_seg.npy", ""):
+        Path("cases.csv").write_text(f"case,scan,seg\na,a.npy,a_seg.npy\nb,b.npy,{label_of_b}\n")
+        store = convert(**options)
+    assert whole_batch(store)["present"].tolist() == [[True, True], [True, False]]
 
 
 def test_many_small_cases_are_stacked_and_more_can_be_added():

@@ -319,3 +319,20 @@ def test_small_batches_that_share_a_read_are_those_read_one_by_one(store, option
         np.testing.assert_array_equal(
             *(np.concatenate([b[key] for b in batches]) for batches in (shared, single))
         )
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda store: store.select(0),
+        lambda store: chunkify.GridWindows("0.5"),
+        lambda store: chunkify.RandomWindows(4, class_weights={1: "a"}),
+        lambda store: list(chunkify.Loader(store, chunkify.GridWindows(), rank="0", world_size=2)),
+        lambda store: chunkify.Loader(store, chunkify.GridWindows(), seed="a"),
+        lambda store: chunkify.Loader(store, chunkify.GridWindows(), image_fill="a"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_gets_a_message(call):
+    store = convert(noise(8, 8))
+    with pytest.raises(chunkify.ChunkifyError):
+        call(store)

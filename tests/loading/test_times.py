@@ -226,7 +226,8 @@ def test_a_loader_says_what_to_give():
     assert "label" in next(iter(chunkify.Loader(store, chunkify.GridWindows(), fields="label")))
     with pytest.raises(chunkify.UsageError, match="has no dates"):
         chunkify.Loader(convert(noise(8, 8), "t.zarr"), chunkify.GridWindows(), times=Times(1))
-    for wrong in ({"count": 0}, {"pick": "best"}, {"lead": -1}, {"between": "June"}):
+    ranges = [{"between": ends} for ends in ("June", "12", (None, ""), (10**30, None))]
+    for wrong in ({"count": 0}, {"pick": "best"}, {"lead": -1}, *ranges):
         with pytest.raises(chunkify.UsageError, match=next(iter(wrong))):
             Times(**{"count": 1} | wrong)
 

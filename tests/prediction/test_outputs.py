@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 import tifffile
-from helpers import convert, itk_affine, noise, only, volume
+from helpers import convert, itk_affine, noise, npy, only, volume
 
 import chunkify
 from chunkify import UsageError
@@ -167,3 +167,13 @@ def test_metaimage_and_tiff_stacks_open_in_other_readers(dtype, channels):
     [stack] = chunkify.export(store, "a.tif")
     np.testing.assert_array_equal(tifffile.imread(stack), np.moveaxis(values, 3, 1).squeeze())
     assert only(convert(stack, "t.zarr")).spacing == pytest.approx((3, 2, 1))
+
+
+def test_regions_go_to_the_label_that_the_label_map_names():
+    labels = {name: noise(8, 8, dtype="u1", seed=len(name), high=4) for name in ("organ", "tumour")}
+    files = [f"{name}={npy(f'{name}/a.npy', label)}" for name, label in labels.items()]
+    store = convert(image=npy("a.npy", noise(8, 8)), label=files)
+    options = {"label_map": {"tumour": {3: 2}}, "regions": {"whole": (1, 2), "core": (2,)}}
+    [case] = chunkify.predictions(lambda x: np.hstack([x, x]), store, threshold=0.5, **options)
+    np.testing.assert_array_equal(case["organ"], [labels["organ"]])
+    np.testing.assert_array_equal(case["tumour"], [labels["tumour"] > 0, labels["tumour"] > 1])

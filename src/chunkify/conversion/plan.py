@@ -81,7 +81,7 @@ def make_plan(request: Request, state: State, console: Console) -> Plan:
     cases = [case for case in alignment.cases if not bad & {case.name, None}]
     cases = whole_series(cases, spec.has_dates)
     if not cases or (bad and not request.skip_bad):
-        raise _refusal(diagnostics, len(cases))
+        raise _refusal(diagnostics, sum(case.date is None for case in cases))
     skipped = {found.case: found.text for found in errors(diagnostics) if found.case is not None}
     unread = {path for name in skipped for _, path in inspection.cases[name].paths}
     return Plan(

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from chunkify.augment.pipeline import Augment
-from chunkify.errors import UsageError, check_count
+from chunkify.errors import UsageError, check_count, shown
 from chunkify.geometry.boxes import format_shape
 from chunkify.loading.arguments import with_shared_help
 from chunkify.loading.batcher import Arrays, Batcher, Collate, Job, unlike_shapes
@@ -99,7 +99,10 @@ class Loader:
         self._collate, self._as_tuple = collate_fn, as_tuple
         if seed is None and augment is not None:
             seed = getattr(windows, "seed", None)
-        self._seed = None if seed is None else int(seed)
+        try:
+            self._seed = None if seed is None else int(seed)
+        except (TypeError, ValueError):
+            raise UsageError(f"seed cannot be {shown(seed)}. Give a whole number.") from None
         self._fallback_seed = secrets.randbits(63)
         options = SampleOptions.among(locals())
         self._pipeline = SamplePipeline(as_store(store), windows, options, transform)

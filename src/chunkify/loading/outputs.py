@@ -1,6 +1,7 @@
 """How images and targets are read into a batch, and whether its type can hold their values."""
 
 from collections.abc import Sequence
+from typing import SupportsFloat
 
 import numpy as np
 
@@ -26,6 +27,8 @@ def image_output(
     fill: float,
 ) -> Output:
     """Return the output for one image. `images` are all that are loaded, itself included."""
+    if not isinstance(fill, SupportsFloat):
+        raise UsageError(f"image_fill cannot be {shown(fill)}. Give a number, or NaN.")
     index = view.index
     spec = index.schema.fields[field]
     parameters = kernel_parameters(normalize, index, field, images)

@@ -17,7 +17,7 @@ from chunkify.numeric.grouping import rows_by_value
 from chunkify.sampling.dates import MISSING, DatePicker
 from chunkify.sampling.regions import readable_around, within_context
 from chunkify.sampling.windows import WindowBatch, Windows, bind
-from chunkify.spec.dates import Times
+from chunkify.spec.dates import Times, span_of
 from chunkify.store.format.schema import digest
 from chunkify.store.splits import View
 from chunkify.store.store import Store, as_view
@@ -122,7 +122,7 @@ class SamplePipeline:
         if times := self.options.times:
             rows_by_case = map(view.index.dates_of, view.cases.tolist())
             dates = [view.index.times[rows].tolist() for rows in rows_by_case]
-            facts += [times.count, times.pick, times.lead, times._span(), dates]
+            facts += [times.count, times.pick, times.lead, span_of(times), dates]
         return digest(*facts)
 
 

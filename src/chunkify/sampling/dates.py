@@ -11,7 +11,7 @@ from chunkify.numeric.counters import uniform
 from chunkify.numeric.grouping import rows_by_value
 from chunkify.sampling.date_validity import DateValidity
 from chunkify.sampling.validity import Validity, points_in_cells, voxels_needed
-from chunkify.spec.dates import Times
+from chunkify.spec.dates import Times, span_of
 from chunkify.store.format.index import Index
 from chunkify.store.splits import View
 
@@ -34,7 +34,7 @@ def usable_dates(index: Index, times: Times) -> tuple[np.ndarray, np.ndarray]:
     case_count = index.first_dates[0]  # The rows of the dates follow those of the cases.
     owners, seconds = index.owners[case_count:], index.times[case_count:]
     before_start, before_stop = (
-        np.bincount(owners[seconds < end], minlength=case_count) for end in times._span()
+        np.bincount(owners[seconds < end], minlength=case_count) for end in span_of(times)
     )
     return index.first_dates[:-1] + before_start, before_stop - before_start - (times.lead or 0)
 

@@ -79,18 +79,20 @@ class Times:
         is_count = isinstance(self.lead, int | np.integer) and self.lead >= 0
         if self.lead is not None and not is_count:
             raise UsageError(f"lead cannot be {shown(self.lead)}. Give a number of dates, from 0.")
-        self._span()  # It raises if `between` is wrong.
+        span_of(self)  # It raises if `between` is wrong.
 
-    def _span(self) -> tuple[float, float]:
-        """Return `between` in seconds."""
-        try:
-            first, stop = (None if end is None else _seconds(end) for end in self.between)
-        except (TypeError, ValueError, OverflowError):
-            raise UsageError(
-                f"between cannot be {shown(self.between)}. Give two dates, either of which may be "
-                "None, as in ('2023-01-01', None)."
-            ) from None
-        return -np.inf if first is None else first, np.inf if stop is None else stop
+
+def span_of(times: Times) -> tuple[float, float]:
+    """Return the ends of `times.between` in seconds."""
+    ends = [times.between] if isinstance(times.between, str) else times.between
+    try:
+        first, stop = (None if end is None else _seconds(end) for end in ends)
+    except (TypeError, ValueError, OverflowError):
+        raise UsageError(
+            f"between cannot be {shown(times.between)}. Give two dates, either of which may be "
+            "None, as in ('2023-01-01', None)."
+        ) from None
+    return -np.inf if first is None else first, np.inf if stop is None else stop
 
 
 def _seconds(time: Any) -> int:

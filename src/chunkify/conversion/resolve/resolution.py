@@ -69,6 +69,11 @@ def _new_spec(request: Request, dataset: DataSet | None) -> StoreSpec:
         inherited = inherited_spec(request.like, request)
         spec = _with_inherited_channel_names(_with_options(inherited, request), inherited)
     elif "patch" not in request.rules:
+        if request.like:
+            raise UsageError(
+                f"--like {request.like} is no store or setup. Check its path. "
+                "If it is an image, add --patch, such as --patch 96."
+            )
         raise UsageError("Give the size of a training window with --patch, such as --patch 96.")
     else:
         spec = _with_options(_blank(request), request)

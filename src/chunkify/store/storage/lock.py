@@ -69,6 +69,9 @@ def _lease(storage: Storage) -> Iterator[None]:
                 write(storage, _LEASE, stamp())
 
     held = read_optional(storage, _LEASE)
+    if held == b"":  # Another run may have made the file, and be about to write it.
+        time.sleep(1)
+        held = read_optional(storage, _LEASE)
     if held is not None and _is_abandoned(held):
         storage.delete(_LEASE)
     try:

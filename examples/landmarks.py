@@ -1,4 +1,4 @@
-"""Find landmarks in photographs of many sizes. Convert configs/augment.toml first."""
+"""Find landmarks in photographs of many sizes. Convert configs/landmarks.toml first."""
 
 import subprocess
 import sys

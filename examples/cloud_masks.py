@@ -1,4 +1,4 @@
-"""Segment chips in Keras, from NumPy batches. Convert configs/chips.toml first."""
+"""Segment chips in Keras, from NumPy batches. Convert configs/cloud_masks.toml first."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""Predict each row of a recording from its neighbours. Convert configs/rows.toml first."""
+"""Predict each row of a recording from its neighbours. Convert configs/recordings.toml first."""
 
 import torch
 from common import fit, run_chunkify, save

@@ -1,4 +1,4 @@
-"""Classify 7 x 7 windows around plots, and map a new area. Convert configs/layers.toml first."""
+"""Classify windows around plots, and map a new area. Convert configs/field_plots.toml first."""
 
 from common import fit, run_chunkify, save
 from torch import nn
