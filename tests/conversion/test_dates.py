@@ -9,6 +9,7 @@ import nibabel
 import numpy as np
 import pandas
 import pytest
+import rasterio
 import xarray
 from helpers import UTM, cli, convert, files_of, noise, npy, only, shards_of, tiff, volume
 from rasterio import Affine
@@ -43,6 +44,7 @@ def all_dates(store, field="image"):
         ("202306", "2023-06-01"),
         ("2023", "2023-01-01"),
         ("A2023152", "2023-06-01"),
+        ("2023152T103015", "2023-06-01T10:30:15"),
         ("01Jun2023", "2023-06-01"),
         ("1685577600", "2023-06-01"),
         ("007", 7),
@@ -271,7 +273,7 @@ def test_one_case_takes_plain_keypoints_and_its_dates_count_as_one():
     assert only(store).keypoints.tolist() == [[2, 1]]
     Path("days/b").mkdir()
     Path("days/b/2020-01-01.npy").write_text("damaged")
-    with pytest.raises(SourceError, match="the other 1 "):
+    with pytest.raises(SourceError, match="converted: 1 case"):
         convert(image=pattern, output="t.zarr")
 
 
@@ -286,3 +288,117 @@ def test_an_export_without_dates_refuses_a_time_in_its_folder():
     cloudy_series(counts=(2,))
     with pytest.raises(UsageError, match="{time}"):
         chunkify.export(convert(**FILES), "out/{time}/{case}.npy", field="label")
+
+
+def scene(day, values, column=0, pixel=1, folder="days", **options):
+    place = UTM * Affine.translation(column, 0) * Affine.scale(pixel)
+    return tiff(f"{folder}/{day}.tif", values, place, **options)
+
+
+def test_a_new_cases_grid_holds_all_its_dates_and_so_does_its_prediction():
+    full = noise(16, 40, dtype="f4")
+    for day, (start, stop) in {1: (0, 6), 2: (0, 30), 3: (25, 40)}.items():
+        scene(f"2023010{day}", full[:, start:stop], start)
+    tiff("label.tif", np.ones((16, 30), "u1"))
+    tiff("dem.tif", full[:, :30])
+    store = convert(image=["days/{time}.tif", "dem=dem.tif"], label="label.tif")
+    expected = np.full((1, 3, 16, 40), np.nan)
+    expected[0, 0, :, :6] = full[:, :6]
+    expected[0, 1, :, :30] = full[:, :30]
+    expected[0, 2, :, 25:] = full[:, 25:]
+    np.testing.assert_array_equal(all_dates(store), expected)
+    options = {"times": Times(3), "fields": "image", "quiet": True}
+    found = chunkify.predict(lambda x: x.max(axis=2), store, "p.zarr", **options)
+    chunkify.export(found, "p.tif")
+    with rasterio.open("p.tif") as file:
+        np.testing.assert_allclose(file.read(1), full, 1e-5)
+    assert cli("verify", "s.zarr", "--sources").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("later", "words", "cure", "shape"),
+    [
+        ((8, 16, 4), "50% of", {}, (8, 16)),
+        ((32, 32, 1), "is finer", {"spacing": 10, "interpolation": "linear"}, (32, 32)),
+    ],
+)
+def test_a_later_date_that_would_lose_area_or_detail_is_refused(later, words, cure, shape):
+    scene("20230101", noise(8, 8), pixel=4)
+    convert(image="days/{time}.tif")
+    scene("20230102", noise(*later[:2]), pixel=later[2])
+    with pytest.raises(SourceError, match=words):
+        convert(image="days/{time}.tif")
+    assert only(convert(image="days/{time}.tif", accept="date-grids")).shape == (8, 8)
+    assert only(convert(image="days/{time}.tif", overwrite=True, **cure)).shape == shape
+
+
+def test_files_whose_axes_share_a_time_are_never_stacked_as_slices():
+    for year in (2021, 2022):
+        scene(year, noise(12, 8, 8))
+    with pytest.raises(SourceError, match="both have the time 0"):
+        convert(image="days/{time}.tif", time_axis="band")
+    assert len(convert(image="days/{case}.tif", time_axis="band")) == 2
+
+
+def test_a_mask_named_by_its_day_serves_a_scene_named_with_a_clock():
+    scene("20230101T101031", noise(8, 8))
+    scene("20230101", np.eye(8, dtype="u1") * 9, folder="masks")
+    files = {"image": "days/{time}.tif", "mask": "masks/{time}.tif", "optional": "mask"}
+    np.testing.assert_array_equal(np.isnan(all_dates(convert(**files, invalid=9)))[0, 0], np.eye(8))
+    os.rename("masks/20230101.tif", "masks/20230102.tif")
+    with pytest.raises(SourceError, match="No file of mask has the time of an image"):
+        convert(**files, output="t.zarr", invalid=9)
+
+
+def test_a_mask_may_become_optional_in_an_update():
+    days = cloudy_series(counts=(3,))["plot_0"].times.astype("M8[D]")
+    shutil.move(f"s2/plot_0/{days[2]}", "later")
+    convert(**FILES)
+    os.remove("later/clear.tif")
+    shutil.move("later", f"s2/plot_0/{days[2]}")
+    convert(**FILES, optional="mask")
+    assert len(only(convert(**FILES)).times) == 3
+
+
+def levels_by_year(year, levels, name="q"):
+    times = pandas.date_range(f"{year}-01-01", periods=2)
+    coords = {"time": times, "level": levels, "lat": [3.0, 2, 1], "lon": [5.0, 6, 7]}
+    values = np.ones((2, len(levels), 3, 3), "f4") * np.reshape(levels, (-1, 1, 1))
+    xarray.Dataset({name: (list(coords), values)}, coords).to_netcdf(f"{year}.nc")
+
+
+def test_levels_and_variables_are_matched_by_name_from_file_to_file():
+    levels_by_year(2020, [500, 700, 850])
+    levels_by_year(2021, [850, 700, 500])
+    store = convert(image="*.nc", time_axis="time", patch=(3, 3))
+    assert all_dates(store)[..., 0, 0].tolist() == [[500] * 4, [700] * 4, [850] * 4]
+    levels_by_year(2021, [500, 700, 925])
+    with pytest.raises(SourceError, match="level925"):
+        convert(image="*.nc", output="t.zarr", time_axis="time", patch=(3, 3))
+    levels_by_year(2021, [500, 700, 850], "wind")
+    with pytest.raises(SourceError, match="not one series"):
+        convert(image="*.nc", output="t.zarr", time_axis="time", patch=(3, 3))
+
+
+@pytest.mark.parametrize(
+    ("numbers", "units", "times"),
+    [
+        ([2002, 2001], {}, np.array(["2001", "2002"], "M8[s]")),
+        ([20200102, 20200101], {}, np.array(["2020-01-01", "2020-01-02"], "M8[s]")),
+        ([2000, 1900], {"units": "ms"}, np.array([1900, 2000], "M8[s]")),
+        ([1.5, 0.5], {}, np.array([0, 1], "M8[s]")),
+    ],
+)
+def test_a_time_coordinate_of_plain_numbers(numbers, units, times):
+    values = noise(2, 4, 4, dtype="f4")
+    array = xarray.DataArray(values, {"time": ("time", numbers, units)}, ("time", "y", "x"))
+    store = convert(array, time_axis="time", patch=(4, 4))
+    np.testing.assert_array_equal(only(store).times, times)
+    np.testing.assert_array_equal(all_dates(store)[0], values[::-1])
+
+
+def test_a_label_beside_the_frames_is_no_frame():
+    for name in ("p_frame01", "p_frame12", "p_frame01_gt"):
+        volume(f"{name}.nii.gz", np.ones((4, 8, 8), "u1"))
+    store = convert(image="{case}_frame{time}.nii.gz", label="{case}_frame01_gt.nii.gz")
+    assert only(store).times.astype(int).tolist() == [1, 12]

@@ -162,3 +162,24 @@ def test_folds_of_blocks_validate_each_pixel_once():
     assert (validated[:, 1].sum(axis=0) == 1).all()
     assert (validated.sum(axis=1) == 1).all()
     assert validated[:, 1].sum(axis=(1, 2)).tolist() == [2048] * 3
+
+
+@pytest.mark.parametrize("label", ["cover/*.tif", "cover/{case}.tif"])
+@pytest.mark.parametrize("pixel", [1, 2])
+def test_ground_without_a_tile_is_unlabelled_though_the_tiles_call_0_nodata(label, pixel):
+    tiff("scenes/a.tif", noise(16, 32))
+    buildings = np.tri(16 // pixel, 8 // pixel, dtype="u1")
+    expected = np.full((16, 32), 255)
+    for name, column in (("a", 0), ("b", 16))[: 1 + ("*" in label)]:
+        place = UTM * Affine.translation(column, 0) * Affine.scale(pixel)
+        tiff(f"cover/{name}.tif", buildings, place, nodata=0)
+        expected[:, column : column + 8] = buildings.repeat(pixel, 0).repeat(pixel, 1)
+    store = convert(image="scenes/{case}.tif", label=label, align=True)
+    np.testing.assert_array_equal(whole_batch(store)["label"][0, 0], expected)
+
+
+def test_tiles_of_two_resolutions_keep_the_finer():
+    fine = noise(16, 16)
+    tiff("tiles/a.tif", noise(4, 4), UTM * Affine.scale(4))
+    tiff("tiles/b.tif", fine, UTM * Affine.translation(16, 0))
+    np.testing.assert_array_equal(only(convert(image="tiles/*.tif"))["image"][0, :, 16:], fine)

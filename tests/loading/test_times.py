@@ -296,3 +296,47 @@ def test_the_commands_know_about_dates():
     assert [path.name for path in paths] == [
         f"plot_1_{t.astype('M8[D]')}.tif" for t in truth["plot_1"].times
     ]
+
+
+def daily(values, **options):
+    for day, value in enumerate(values, 1):
+        tiff(f"days/2023010{day}.tif", noise(16, 16, dtype="f4", high=9) + value)
+    return convert(image="days/{time}.tif", **options)
+
+
+@pytest.mark.parametrize("end", ["2023-01-03", "20230103", 20230103, "2023003", 1672704000])
+def test_between_takes_a_date_as_the_files_names_spell_it(end):
+    times = Times(4, between=(None, end))
+    [batch] = chunkify.Loader(daily([0] * 4), chunkify.RandomWindows(1), times=times)
+    assert batch["time_mask"].tolist() == [[True, True, False, False]]
+
+
+def test_between_refuses_a_counter_for_dates():
+    with pytest.raises(chunkify.UsageError, match="Give dates as text"):
+        chunkify.Loader(daily([0]), chunkify.GridWindows(), times=Times(1, between=(2023, None)))
+
+
+@pytest.mark.parametrize("method", ["zscore", "percentile"])
+def test_held_out_dates_never_enter_the_statistics(method):
+    alone = chunkify.Normalize.fit(daily([0, 5], output="early.zarr"), method)
+    store = daily([0, 5, 1000, 2000])
+
+    def loader(between, normalize):
+        times = Times(1, between=between)
+        return chunkify.Loader(store, chunkify.GridWindows(), times=times, normalize=normalize)
+
+    fitted = loader((None, "2023-01-03"), method).normalize
+    np.testing.assert_allclose([fitted.mean, fitted.std], [alone.mean, alone.std])
+    with pytest.raises(chunkify.UsageError, match="train_loader.normalize"):
+        loader(("2023-01-03", None), method)
+    assert loader(("2023-01-03", None), fitted).normalize == fitted
+    assert chunkify.Normalize.fit(store, method, between=("2023-01-04", None)).mean > 2000
+
+
+def test_dates_are_not_judged_by_a_sensor_that_is_left_out():
+    tiff("radar/20230109.tif", noise(16, 16))
+    daily([0, 0], output="first.zarr")
+    images = ["days/{time}.tif", "radar=radar/{time}.tif"]
+    store = convert(image=images, optional=["image", "radar"])
+    with pytest.raises(chunkify.UsageError, match="store of its own"):
+        chunkify.Loader(store, chunkify.GridWindows(), times=Times(2, "clearest"), fields="image")

@@ -16,7 +16,7 @@ from chunkify.conversion.inspect.cases import Inspection, inspect_cases
 from chunkify.conversion.options.request import Request
 from chunkify.conversion.resolve.resolution import resolve
 from chunkify.conversion.resolve.vocabularies import with_vocabularies
-from chunkify.errors import SourceError, UsageError, bullets
+from chunkify.errors import SourceError, UsageError, bullets, counted
 from chunkify.runtime.progress import Console
 from chunkify.spec.dates import whole_series
 from chunkify.spec.rules import StoreSpec
@@ -105,8 +105,8 @@ def _unchanged(cases: list[CasePlan], origins: list[Provenance]) -> set[str]:
 
 def _refusal(diagnostics: list[Diagnostic], sound_cases: int) -> SourceError:
     problems = list(dict.fromkeys(found.text for found in errors(diagnostics)))
-    rest = f"\nWith --skip-bad, the other {sound_cases:,} are converted." if sound_cases else ""
-    return SourceError(bullets(problems) + rest)
+    rest = f"\nWith --skip-bad, the rest is converted: {counted(sound_cases, 'case')}."
+    return SourceError(bullets(problems) + (rest if sound_cases else ""))
 
 
 def _inputs(inspection: Inspection, cases: list[CasePlan], request: Request) -> set[str]:

@@ -11,8 +11,10 @@ from chunkify.errors import UsageError
 from chunkify.geometry.boxes import ceil_div
 from chunkify.geometry.grids import placement
 from chunkify.loading.labels import LabelEncoding
+from chunkify.sampling.dates import usable_dates
 from chunkify.sampling.lattice import Lattice
 from chunkify.sampling.regions import regions_of
+from chunkify.spec.dates import Times
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Input, Op, Output
 from chunkify.store.format.schema import FieldSpec
@@ -55,7 +57,11 @@ def fit_zscore(view: View, spec: FieldSpec, nonzero: bool) -> np.ndarray:
         mean, std = np.transpose([(v.mean(), v.std()) if len(v) else (0, 0) for v in channels])
         count = case_moments(view.index, view.cases, spec, nonzero)[0].sum(axis=0)
     else:
-        count, mean, m2 = pool(*case_moments(view.index, view.cases, spec, nonzero))
+        index, rows = view.index, view.cases
+        if view.times and spec.has_dates:
+            firsts, counts = (column[rows] for column in usable_dates(index, view.times))
+            index, rows = index.rows, np.concatenate(list(map(np.arange, firsts, firsts + counts)))
+        count, mean, m2 = pool(*case_moments(index, rows, spec, nonzero))
         std = np.sqrt(m2 / np.maximum(count, 1))
     # A model has seen only zeros in a channel without data, so later data must not reach it.
     limit = np.where(count > 0, np.inf, 0)
@@ -137,7 +143,9 @@ def _sampled(
     if is_labelled:
         outputs.append(LabelEncoding(index, index.schema.labels[0], fill=0).output())
     reader = Reader(index, outputs)
-    date_counts = np.diff(index.first_dates) if spec.has_dates else np.ones(len(index), np.int64)
+    firsts, date_counts = np.arange(len(index)), np.ones(len(index), np.int64)
+    if spec.has_dates:
+        firsts, date_counts = usable_dates(index, view.times or Times(1))
     dates = date_counts[regions.cases]
     lattice = Lattice(np.column_stack([dates, ceil_div(regions.high - regions.low, edge)]))
     count = min(lattice.count, _TILES_A_ROUND * _MOST_ROUNDS)
@@ -151,7 +159,7 @@ def _sampled(
         cases = regions.cases[rows]
         starts = regions.low[rows] + places[:, 1:] * edge
         tiles = [np.empty((len(rows), o.channels, *[edge] * index.ndim), o.dtype) for o in outputs]
-        index_rows = index.first_dates[cases] + places[:, 0] if spec.has_dates else cases
+        index_rows = firsts[cases] + places[:, 0]
         reader.read(cases, starts, tiles, index_rows[:, None])
         values, *labels = (tile.reshape(*tile.shape[:2], -1) for tile in tiles)
         zeros = index.rows.bands(spec)["offset"][index_rows, :, None]

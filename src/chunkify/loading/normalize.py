@@ -25,6 +25,8 @@ from chunkify.loading.fitting import (
     fit_zscore,
     usable_std,
 )
+from chunkify.sampling.dates import usable_dates
+from chunkify.spec.dates import Times, span_of
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import FieldSpec
 from chunkify.store.splits import View
@@ -98,6 +100,7 @@ class Normalize:
         center: bool = True,
         nonzero: bool = False,
         keep_zero: bool = False,
+        between: tuple[Any, Any] | None = None,
     ) -> Normalize:
         """Fit a normaliser to the statistics gathered while converting, or to a sample.
 
@@ -111,12 +114,17 @@ class Normalize:
             center: Subtract the mean. With False, values are only divided.
             nonzero: Leave zeros out of the statistics.
             keep_zero: Stored zeros stay 0.
+            between: Use only these dates, as in `Times`.
 
         Example:
             >>> chunkify.Normalize.fit("ct.zarr", "ct").mean.shape
             (1,)
         """
         view = as_view(store)
+        if between is not None and view.index.schema.has_dates:
+            view = view.with_times(Times(1, between=between))
+            if not (usable_dates(view.index, Times(1, between=between))[1][view.cases] > 0).any():
+                raise UsageError(f"{store!r} has no date between {between}. Choose other dates.")
         options = (center, nonzero, keep_zero)
         images = {spec.name: spec for spec in view.index.schema.fields if spec.role.normalised}
         if not images or not len(view.cases):
@@ -331,13 +339,25 @@ def _parameters_by_channel(
     return parameters
 
 
-def as_normalize(normalize: Normalizing, view: View) -> Normalize | None:
+def as_normalize(
+    normalize: Normalizing, view: View, times: Times | None = None
+) -> Normalize | None:
     """Resolve `normalize=`. A method is fitted to a split's first side, or else the whole store."""
     if normalize is None or isinstance(normalize, Normalize):
         return normalize
     if str(normalize).endswith(".json"):
         raise UsageError(f"normalize takes no path. Give Normalize.load({str(normalize)!r}).")
-    return Normalize.fit(Store(view.training or View(view.index)), normalize)
+    training = Store(view.training or View(view.index))
+    if times is None or np.isinf(span_of(times)).all() or normalize == "case":
+        return Normalize.fit(training, normalize)
+    has_earlier = (usable_dates(view.index, times)[0] > view.index.first_dates[:-1]).any()
+    if has_earlier and view.training is None:
+        raise UsageError(
+            f"between={times.between} leaves out earlier dates, which may be the training's. For "
+            "validation, give normalize=train_loader.normalize. For training, give "
+            f"normalize=chunkify.Normalize.fit(store, {normalize!r}, between={times.between})."
+        )
+    return Normalize.fit(training, normalize, between=times.between)
 
 
 def kernel_parameters(

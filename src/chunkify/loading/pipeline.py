@@ -1,6 +1,6 @@
 """What `Loader` and `PatchDataset` share: from the number of a window to the job that reads it."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -42,6 +42,8 @@ class SamplePipeline:
         if options.times:
             view = self.view.with_times(options.times)
             min_valid = getattr(windows, "min_valid", 0)
+            if min_valid or options.times.pick == "clearest":
+                _check_no_other_sensor(view, self.spec.outputs)
             self._picker = DatePicker(view, self.bound.size, min_valid, options.takes_latest)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -134,3 +136,14 @@ def _check_times(view: View, times: object) -> None:
             f"{view.index.storage.url} has no dates. Drop times=, or convert with {{time}} in a "
             "pattern or with --time-axis."
         )
+
+
+def _check_no_other_sensor(view: View, loaded: Container[str]) -> None:
+    """Refuse to judge dates by an image that is left out, and that some of them lack."""
+    for image in view.index.schema.images:
+        is_sparse = image.has_dates and view.index.history.spec.fields[image.name].optional
+        if is_sparse and image.name not in loaded:
+            raise UsageError(
+                "'clearest' and min_valid count a date's gaps in all images. Some dates lack "
+                f"{image.name}, so convert each sensor into a store of its own."
+            )

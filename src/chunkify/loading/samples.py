@@ -73,7 +73,7 @@ class SampleSpec:
         index, size = view.index, windows.size
         pipeline = as_pipeline(options.augment, size)
         self.channels_last = options.channels_last
-        self.normalize = as_normalize(options.normalize, view)
+        self.normalize = as_normalize(options.normalize, view, options.times)
         self._keypoints = index.keypoints if index.schema.keypoints else None
         self._times = options.times
         self._seconds = index.times

@@ -11,13 +11,14 @@ from chunkify.numeric.counters import uniform
 from chunkify.numeric.grouping import rows_by_value
 from chunkify.sampling.date_validity import DateValidity
 from chunkify.sampling.validity import Validity, points_in_cells, voxels_needed
-from chunkify.spec.dates import Times, span_of
+from chunkify.spec.dates import Times, format_time, is_counter, span_of
 from chunkify.store.format.index import Index
 from chunkify.store.splits import View
 
 MISSING = -1
 _GOLDEN = 0.6180339887498949  # Its multiples spread evenly, however many are taken.
 _PAIRS_AT_ONCE = 1 << 21
+_YEAR_SECONDS = 365 * 86_400
 
 
 def validity_for(view: View, size: Shape, share: float) -> "Validity | DatePicker":
@@ -33,10 +34,26 @@ def usable_dates(index: Index, times: Times) -> tuple[np.ndarray, np.ndarray]:
     """
     case_count = index.first_dates[0]  # The rows of the dates follow those of the cases.
     owners, seconds = index.owners[case_count:], index.times[case_count:]
+    _check_kind_of_ends(index, times)
     before_start, before_stop = (
         np.bincount(owners[seconds < end], minlength=case_count) for end in span_of(times)
     )
     return index.first_dates[:-1] + before_start, before_stop - before_start - (times.lead or 0)
+
+
+def _check_kind_of_ends(index: Index, times: Times) -> None:
+    """Refuse a counter as an end for dates, as in `between=(2023, None)`, and the reverse."""
+    seconds = index.times[index.first_dates[0] :]
+    first, last = int(seconds.min()), int(seconds.max())
+    are_counters = is_counter(first) and is_counter(last)
+    are_dates = max(abs(first), abs(last)) > _YEAR_SECONDS
+    ends = filter(math.isfinite, span_of(times))
+    if any(are_dates if is_counter(end) else are_counters and end > _YEAR_SECONDS for end in ends):
+        raise UsageError(
+            f"between={times.between} does not fit {index.storage.url}, whose times run from "
+            f"{format_time(first)} to {format_time(last)}. Give dates as text, and counters as "
+            "numbers."
+        )
 
 
 class DatePicker:

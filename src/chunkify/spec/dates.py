@@ -7,15 +7,18 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from chunkify.errors import UsageError, check_choice, check_count, shown
+from chunkify.spec.times import COUNTER_LIMIT, parse_times
 
-COUNTER_LIMIT = 100_000
-"""A time below this is taken for a counter, such as a heart's phase, when it is shown."""
 _MOST_DATES = 1000
 _PICKS = ("random", "clearest", "even", "consecutive")
 
 
+def is_counter(time: float) -> bool:
+    return 0 <= time < COUNTER_LIMIT
+
+
 def format_time(time: int) -> str:
-    if 0 <= time < COUNTER_LIMIT:
+    if is_counter(time):
         return str(time)
     return str(np.datetime_as_string(np.datetime64(time, "s"), unit="auto"))
 
@@ -96,7 +99,11 @@ def span_of(times: Times) -> tuple[float, float]:
 
 
 def _seconds(time: Any) -> int:
-    date = np.datetime64(int(time) if isinstance(time, np.integer) else time, "s")
-    if np.isnat(date):  # NumPy reads empty text as NaT, which would count as the earliest time.
+    if isinstance(time, int | np.integer) and len(str(time)) != len("20230601"):
+        return int(np.int64(time))
+    if isinstance(time, str | int | np.integer):
+        return parse_times([str(time)])[str(time)]
+    date = np.datetime64(time, "s")
+    if np.isnat(date):
         raise ValueError(time)
     return int(date.astype(int))

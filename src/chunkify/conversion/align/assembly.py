@@ -5,12 +5,13 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from chunkify.conversion.align import grids
 from chunkify.conversion.align.aligner import Aligner, PlacedLabel
+from chunkify.conversion.align.anchors import Anchor, extent_of_dates, losses
 from chunkify.conversion.align.joining import joined_image, joined_label
 from chunkify.conversion.align.nonzero import data_grid
 from chunkify.conversion.diagnostics import Diagnostic, note, warning
@@ -93,23 +94,22 @@ class CasePlan:
         return {stamp.path for source in self.sources for stamp in source.origin.stamps}
 
 
-class Anchor(NamedTuple):
-    """The grids that all the dates of a case follow, including dates that later runs add."""
-
-    reference: Grid
-    target: Grid
-
-    @classmethod
-    def of(cls, provenance: Provenance, grid: Grid) -> "Anchor | None":
-        return cls(provenance.reference, grid) if provenance.reference else None
-
-
 class Assembler:
     """Makes the fields of one case, or of one date."""
 
-    def __init__(self, spec: StoreSpec, parts: Parts, anchor: Anchor | None = None) -> None:
+    def __init__(
+        self,
+        spec: StoreSpec,
+        parts: Parts,
+        anchor: Anchor | None = None,
+        dates: Sequence[Parts] = (),
+    ) -> None:
+        """`anchor` is for a date, or a case that is stored. `dates` are for a new case."""
         self._spec = spec
-        self._reference = reference_of(parts)
+        self._first = self._reference = reference_of(parts)
+        if dates and not anchor:
+            extent = extent_of_dates(self._first, map(reference_of, dates))
+            self._reference = replace(self._first, grid=extent)
         self._parts = {
             name: respelt(listed, rules) if (rules := spec.fields[name]).class_numbers else listed
             for name, listed in parts.items()
@@ -127,9 +127,7 @@ class Assembler:
         is_date = found.date is not None
         names = [name for name, rules in spec.stored_fields.items() if rules.has_dates == is_date]
         fields = {name: self.field(name) for name in names}
-        before = {
-            name: self._grid_of_files(name) for name in (names if is_date else spec.stored_fields)
-        }
+        before = self._grids_to_export_on(names, is_date)
         moved = {name: old for name, old in before.items() if old and not same_grid(old, grid)}
         read = [name for name in self._parts if is_date or not spec.fields[name].has_dates]
         origins = [part.content.origin for name in read for part in self._parts[name]]
@@ -154,6 +152,9 @@ class Assembler:
             *(note(text) for origin in origins for text in origin.notes),
             *aligner.diagnostics,
         ]
+        if is_date and not same_grid(self._first.grid, self._reference.grid):
+            first = aligner.in_reference_frame(self._first)
+            diagnostics += losses(first, self._reference.grid, spec.grid.may_resample)
         return CasePlan(
             name,
             grid,
@@ -198,7 +199,8 @@ class Assembler:
     def _make_aligner(self) -> Aligner:
         rules = self._spec.grid
         reference = self._reference
-        aligner = Aligner(reference, reference.grid, rules.may_resample, bool(rules.resize))
+        own = self._first.grid if self._spec.has_dates else None
+        aligner = Aligner(reference, reference.grid, rules.may_resample, bool(rules.resize), own)
         if grids.is_clipped(reference.grid, rules):
             text = (
                 f"--crop {grids.crop_text(rules)} reaches past {reference.path} "
@@ -283,6 +285,15 @@ class Assembler:
             )
         nearest = replace(rules, interpolation=None)
         return replace(self._aligner, target=grid).bring(validity(mask, rules.invalid), nearest)
+
+    def _grids_to_export_on(self, own: Sequence[str], is_date: bool) -> dict[str, Grid | None]:
+        """Return a grid for each field. For a case, that of a field with dates holds them all."""
+        names = own if is_date else self._spec.stored_fields
+        found = {name: self._grid_of_files(name) for name in names}
+        for name, grid in found.items():
+            if name not in own and grid and same_grid(grid, self._first.grid):
+                found[name] = grids.cropped(self._reference.grid, self._spec.grid)
+        return found
 
     def _grid_of_files(self, name: str) -> Grid | None:
         """Return the grid to export a field on: that of its files, cut to the case's extent."""

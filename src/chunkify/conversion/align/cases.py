@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from chunkify.conversion.align.assembly import Anchor, Assembler, CasePlan
+from chunkify.conversion.align.anchors import Anchor
+from chunkify.conversion.align.assembly import Assembler, CasePlan
 from chunkify.conversion.align.keypoints import Placement, place_keypoints
 from chunkify.conversion.diagnostics import Diagnostic, error
 from chunkify.conversion.inspect.cases import Inspection
+from chunkify.conversion.inspect.parts import Parts
 from chunkify.conversion.options.request import Request
 from chunkify.errors import SourceError
 from chunkify.spec.dates import Date, whole_series
@@ -37,11 +39,15 @@ def align_cases(
             return None
         return Anchor.of(base.provenance(base.numbers[name]), base.grid(base.numbers[name]))
 
+    dates: dict[str, list[Parts]] = {}
+    for name, parts in inspection.parts.items():
+        if date := inspection.cases[name].date:
+            dates.setdefault(date.case, []).append(parts)
     for name, parts in inspection.parts.items():
         found = inspection.cases[name]
         try:
             if not found.date or found.date.case in plans:
-                assembler = Assembler(spec, parts, anchor_of(name, found.date))
+                assembler = Assembler(spec, parts, anchor_of(name, found.date), dates.get(name, ()))
                 plans[name] = assembler.plan(name, found, request.output)
         except SourceError as failure:
             diagnostics.append(error(name, str(failure)))

@@ -1,6 +1,7 @@
 """Join the parts of one field: channels into an image, and masks into a label."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from chunkify.geometry.grids import Grid
 from chunkify.sources.ops import combine, labels
 from chunkify.sources.ops.burn import Shapes, burnt, keeping_small_shapes
 from chunkify.sources.ops.channels import chosen, default_channel_name, named, renamed
+from chunkify.sources.ops.mosaic import is_map
 from chunkify.sources.source import Source
 from chunkify.spec.rules import FieldRules
 
@@ -99,8 +101,17 @@ def joined_label(parts: Sequence[Part], rules: FieldRules, aligner: Aligner) -> 
                 f"{source.path} has only class numbers, while other labels name their classes, so "
                 "they cannot be matched. Save all labels in one form."
             )
-        sources.append(aligner.bring(source, rules))
+        sources.append(_on_grid(source, rules, aligner))
     return sources[0] if classes is None else labels.merge(sources, classes, rules.overlap)
+
+
+def _on_grid(label: Source, rules: FieldRules, aligner: Aligner) -> Source:
+    """Bring a label to the grid. A map's tag of 0 may mean background, so it cannot fill gaps."""
+    is_tagged = all(band.nodata == 0 for band in label.bands) and not rules.nodata
+    if not (is_tagged and is_map(label)) or rules.has_early_defaults:
+        return aligner.bring(label, rules)
+    untagged = tuple(replace(band, nodata=math.nan) for band in label.bands)
+    return replace(aligner.bring(replace(label, bands=untagged), rules), bands=label.bands)
 
 
 def _burnt(shapes: Shapes, grid: Grid, classes: dict[str, int] | None, rules: FieldRules) -> Source:

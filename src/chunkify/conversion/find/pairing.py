@@ -11,11 +11,11 @@ from chunkify.conversion.find.patterns import ATTR, Pattern, composed, natural
 from chunkify.conversion.options.request import Request
 from chunkify.errors import SourceError, UsageError, listing, suggestion
 from chunkify.files import access
-from chunkify.files.times import parse_times
 from chunkify.files.urls import ARRAY_PREFIX
 from chunkify.sources.readers import stem
 from chunkify.spec.roles import IMAGE, LABEL
 from chunkify.spec.rules import FieldRules, StoreSpec
+from chunkify.spec.times import parse_times
 
 
 def from_patterns(search: Search, request: Request, spec: StoreSpec) -> None:
@@ -23,7 +23,6 @@ def from_patterns(search: Search, request: Request, spec: StoreSpec) -> None:
     patterns = {name: Pattern.parse(text) for name, text in request.patterns.items()}
     hits = {name: _matches(pattern, request) for name, pattern in patterns.items()}
     for name, pattern in patterns.items():
-        search.times |= _times_in_names(name, pattern, hits[name], spec.fields[name])
         wrong = pattern.placeholders - {"case", "z", "time", spec.fields[name].role.placeholder}
         wrong = {placeholder for placeholder in wrong if not placeholder.startswith(ATTR)}
         if wrong:
@@ -33,6 +32,8 @@ def from_patterns(search: Search, request: Request, spec: StoreSpec) -> None:
             )
     images = [name for name in patterns if request.roles[name] is IMAGE]
     _settle_double_matches(images, patterns, hits)
+    for name, pattern in patterns.items():
+        search.times |= _times_in_names(name, pattern, hits[name], spec.fields[name])
     points = Pattern.parse(request.keypoints) if request.keypoints else None
     point_hits = dict(points.matches()) if points else {}
     for name, matched in hits.items():

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from chunkify.errors import UsageError, listing, suggestion
 from chunkify.files import access
-from chunkify.files.times import DATE
 from chunkify.files.urls import is_http, is_url, join, split
 from chunkify.sources.formats.zarr import is_zarr
 from chunkify.sources.readers import is_clutter
+from chunkify.spec.times import DATE
 from chunkify.store.format.schema import PRIVATE
 
 _PLACEHOLDERS = ("case", "channel", "class", "time", "z")

@@ -1,19 +1,24 @@
 """Find each case's dates, and the files of each."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+
+import numpy as np
 
 from chunkify.conversion.find.findings import Files, FoundCase
 from chunkify.conversion.inspect.headers import Header, Headers, Key, first_source
 from chunkify.conversion.inspect.parts import Parts, grid_key, reference_of
 from chunkify.errors import SourceError, UsageError, listing
-from chunkify.sources.source import Dates
-from chunkify.spec.dates import Date
+from chunkify.sources.source import Dates, Source
+from chunkify.spec.dates import Date, format_time, is_counter
 from chunkify.spec.roles import IMAGE, MASK
 from chunkify.spec.rules import StoreSpec
 from chunkify.store.format.schema import JPEG
+
+_DAY_SECONDS = 86_400
 
 
 def with_dates(
@@ -69,12 +74,76 @@ def dates_of_case(
     }
     by_time: dict[int, Files] = {}
     for field in (field for field, rules in spec.fields.items() if rules.has_dates):
+        _check_same_arrays(field, case, headers)
         for key, path in case.files[field]:
             for time in _times_in(headers[field, path], path, times.get((field, path))):
-                by_time.setdefault(time, {}).setdefault(field, []).append((key, path))
-    for time, files in sorted(by_time.items()):
-        if not files.keys().isdisjoint(spec.stored_fields):
-            yield FoundCase(shared | files, member=case.member, date=Date(name, time))
+                pairs = by_time.setdefault(time, {}).setdefault(field, [])
+                if pairs and pairs[-1][0] == key:
+                    _check_same_name(field, pairs[-1][1], path, time, times)
+                pairs.append((key, path))
+    dates = {time: by_time[time] for time in sorted(by_time)}
+    stored = {t: files for t, files in dates.items() if files.keys() & spec.stored_fields.keys()}
+    for field, rules in spec.fields.items():
+        if rules.role is MASK and rules.has_dates:
+            _match_masks(field, dates, stored, headers)
+    for time, files in stored.items():
+        yield FoundCase(shared | files, member=case.member, date=Date(name, time))
+
+
+def _check_same_arrays(field: str, case: FoundCase, headers: Headers) -> None:
+    """Refuse series of different variables or levels, which would share a channel."""
+    firsts: dict[str, Source] = {}
+    for key, path in case.files[field]:
+        source = first_source(headers[field, path])
+        if source and source.dates and source.origin.arrays:
+            first = firsts.setdefault(key, source)
+            if set(_variables(first)) != set(_variables(source)):
+                raise SourceError(
+                    f"{first.path} holds {listing(_variables(first))}, and {path} holds "
+                    f"{listing(_variables(source))}, so they are not one series. Narrow the "
+                    "pattern, or put {channel} in it."
+                )
+
+
+def _variables(source: Source) -> list[str]:
+    return [*source.origin.arrays, *(band.name for band in source.bands if band.name)]
+
+
+def _check_same_name(
+    field: str, first: str, path: str, time: int, times: Mapping[Key, int]
+) -> None:
+    """Refuse files that `{time}` tells apart, and whose axes have a time in common."""
+    if times.get((field, first)) != times.get((field, path)):
+        fix = (
+            "Their axes only count steps. Give them dates, or make each file a case with {case}."
+            if is_counter(time)
+            else "If they agree there, write * in place of {time}. Otherwise make each a {case}."
+        )
+        raise SourceError(f"{first} and {path} both have the time {format_time(time)}. {fix}")
+
+
+def _match_masks(
+    field: str, dates: dict[int, Files], stored: dict[int, Files], headers: Headers
+) -> None:
+    """Give a date without a mask the one spare mask of its day, whose name may lack the clock."""
+    spare: dict[int, list[list[tuple[str, str]]]] = {}
+    for time, files in dates.items():
+        pairs = files.get(field, [])
+        has_axis = any(_dates_of(headers[field, path]) for _, path in pairs)
+        if pairs and time not in stored and not (is_counter(time) or has_axis):
+            spare.setdefault(time // _DAY_SECONDS, []).append(pairs)
+    for time, files in stored.items():
+        of_day = spare.get(time // _DAY_SECONDS, [])
+        is_by_day = time % _DAY_SECONDS == 0 or time - time % _DAY_SECONDS in dates
+        if field not in files and len(of_day) == 1 and is_by_day:
+            files[field] = of_day[0]
+    masks = [time for time, files in dates.items() if field in files]
+    if masks and stored and stored.keys().isdisjoint(masks):
+        raise SourceError(
+            f"No file of {field} has the time of an image: {dates[masks[0]][field][0][1]} is of "
+            f"{format_time(masks[0])}, and the first image of {format_time(min(stored))}. Let "
+            "{time} match the same part of their names."
+        )
 
 
 def _times_in(header: Header, path: str, named: int | None) -> list[int]:
@@ -112,12 +181,21 @@ def check_complete(date: FoundCase, case: FoundCase, spec: StoreSpec) -> None:
 def with_usual_date(
     case: FoundCase, dates: list[tuple[FoundCase, Parts]], spec: StoreSpec
 ) -> FoundCase:
-    """Give a case's fields with dates the files of one date, which is on the commonest grid."""
+    """Give a case's fields with dates the files of one date, the largest of usual pixels."""
     dated_fields = [name for name, rules in spec.fields.items() if rules.has_dates]
-    grids = [grid_key(reference_of(parts).grid) for _, parts in dates]
+    grids = [reference_of(parts).grid for _, parts in dates]
+    pixels = [(grid.crs, tuple(np.round(grid.spacing, 9))) for grid in grids]
     has_first_field = [bool(parts[dated_fields[0]]) for _, parts in dates]
-    counts = Counter(itertools.compress(grids, has_first_field))
-    usual = max(range(len(dates)), key=lambda at: (has_first_field[at], counts[grids[at]]))
+    counts = Counter(itertools.compress(pixels, has_first_field))
+    copies = Counter(map(grid_key, grids))
+
+    def merit(at: int) -> tuple[float, ...]:
+        grid = grids[at]
+        fineness = -math.prod(grid.spacing)
+        size = math.prod(grid.shape)
+        return has_first_field[at], counts[pixels[at]], fineness, size, copies[grid_key(grid)]
+
+    usual = max(range(len(dates)), key=merit)
     date, _ = dates[usual]
     files = {name: pairs for name, pairs in date.files.items() if name in dated_fields}
     return replace(case, files=case.files | files)

@@ -19,7 +19,8 @@ from chunkify.sources.ops.burn import Shapes
 from chunkify.sources.ops.channels import chosen, named
 from chunkify.sources.ops.class_names import spellings
 from chunkify.sources.ops.dates import at_time
-from chunkify.sources.ops.mosaic import is_map, mosaic
+from chunkify.sources.ops.masks import masked_by, validity
+from chunkify.sources.ops.mosaic import footprint, is_map, mosaic
 from chunkify.sources.ops.planes import as_plane, as_volume
 from chunkify.sources.ops.values import lacks_nodata, with_nodata
 from chunkify.sources.source import Content, MultiCase, Segment, Source, spaced_grid
@@ -166,7 +167,13 @@ def _stacked(
         if len(contents) > 1 and rules.is_tiled:
             if not all(map(is_map, contents)):
                 whose = case.date.name if case.date else "one case"
-                paths = (content.path for content in contents[:2])
+                paths = [content.path for content in contents[:2]]
+                if isinstance(contents[0], Shapes):
+                    raise SourceError(
+                        f"Several files of shapes are the {name} of {whose}: {listing(paths)}. "
+                        "Join them into one file, as with ogrmerge -single; or name each after "
+                        "its case, and put {case} in the pattern."
+                    )
                 raise SourceError(two_files(f"{name} {key}".strip(), whose, *paths))
             stacked.append((key, _mosaic(slices, first, rules)))
             continue
@@ -190,7 +197,11 @@ def _mosaic(tiles: list[Source], first: Content, rules: FieldRules) -> Source:
     onto = first.grid if isinstance(first, Source) and is_other_field and is_map(first) else None
     may_blend = not (rules.is_label or rules.categorical)
     method = rules.interpolation if may_blend and rules.interpolation else "nearest"
-    return mosaic(tiles, rules.overlap, method, onto)
+    joined = mosaic(tiles, rules.overlap, method, onto)
+    if rules.role is LABEL and declared == {0} and not rules.nodata:
+        # A tag of 0 may mean background, which the ground between the tiles is not.
+        return masked_by(joined, validity(mosaic(footprint(tiles), "first", onto=onto), (0,)))
+    return joined
 
 
 def _member(content: Content, member: str, first: Content) -> Content:

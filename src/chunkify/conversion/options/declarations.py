@@ -14,6 +14,7 @@ from chunkify.spec.roles import IMAGE, LABEL, MASK, TARGET, Role
 
 ACCEPTABLE = (
     "case-count",
+    "date-grids",
     "frame-order",
     "missing-classes",
     "mixed-depths",

@@ -33,6 +33,11 @@ def resolve(request: Request, state: State, dataset: DataSet | None) -> StoreSpe
     # A run with a patch states a whole recipe. Any other takes what it leaves out from the store.
     is_whole = "patch" in request.rules and not (request.like and stored.grid.frame is None)
     asked = _with_options(_blank(request) if is_whole else stored, request)
+    for name, rules in stored.fields.items():
+        # A field may become optional, unless stored cases would have had to list their classes.
+        if rules.optional or (asked.fields[name].optional and rules.class_numbers is None):
+            stored = stored.with_field(name, optional=True)
+            asked = asked.with_field(name, optional=True)
     changes = list(_changes(stored, _with_ignored_class(asked, dataset)))
     if (request.like or is_whole) and not _is_same_like(earlier.like, request.like):
         changes.append(f"--like was {_shown(earlier.like)} and is {_shown(request.like)}")

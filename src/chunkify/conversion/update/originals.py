@@ -8,7 +8,8 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from chunkify.conversion.align.assembly import Anchor, Assembler, CasePlan
+from chunkify.conversion.align.anchors import Anchor
+from chunkify.conversion.align.assembly import Assembler, CasePlan
 from chunkify.conversion.find.findings import Files, FoundCase
 from chunkify.conversion.inspect.headers import read_header
 from chunkify.conversion.inspect.parts import parts_of

@@ -185,8 +185,8 @@ def _stacked(arrays: Mapping[str, Source]) -> Source:
 
 
 def _named(name: str, source: Source) -> Source:
-    names = [name] if len(source.bands) == 1 else [f"{name}_{n}" for n in range(len(source.bands))]
-    return renamed(source, names)
+    names = [f"{name}_{band.name or n}" for n, band in enumerate(source.bands)]
+    return renamed(source, names if len(names) > 1 else [name])
 
 
 class _Cases(Mapping[str, Source]):

@@ -1,15 +1,18 @@
 """The times of xarray's coordinates, in any calendar."""
 
 import calendar
+import contextlib
+import re
 import warnings
 from typing import Any
 
 import numpy as np
 
 from chunkify.errors import SourceError
-from chunkify.files.times import parse_times
+from chunkify.spec.times import parse_times
 
 _DAY_SECONDS = 86_400
+_UNITS_OF_DATES = r"^1?$|year|yyyy|%Y"
 
 
 def times_of(path: str, array: Any, axis: int) -> tuple[int, ...]:
@@ -23,7 +26,10 @@ def times_of(path: str, array: Any, axis: int) -> tuple[int, ...]:
         with warnings.catch_warnings():  # They say that cftime is used.
             warnings.simplefilter("ignore")
             coordinate = xarray.Dataset({"times": array.coords[name].variable.to_base_variable()})
-            return tuple(_seconds(xarray.decode_cf(coordinate)["times"].values))
+            values = xarray.decode_cf(coordinate)["times"].values
+        if values.dtype.kind in "iuf":
+            return tuple(_from_numbers(values, str(array.coords[name].attrs.get("units", ""))))
+        return tuple(_seconds(values))
     except (ValueError, OverflowError, AttributeError) as error:
         units = array.coords[name].attrs.get("units")
         raise SourceError(
@@ -32,13 +38,22 @@ def times_of(path: str, array: Any, axis: int) -> tuple[int, ...]:
         ) from error
 
 
+def _from_numbers(values: np.ndarray, units: str) -> list[int]:
+    """Read 2023 or 20230601 as a date, and keep other whole numbers. Fractions are only ranked."""
+    if not (values % 1 == 0).all():
+        return list(values.argsort().argsort().tolist())
+    texts = values.astype(np.int64).astype(str).tolist()
+    if re.search(_UNITS_OF_DATES, units, re.IGNORECASE):
+        with contextlib.suppress(ValueError):
+            return list(map(parse_times(texts).__getitem__, texts))
+    return list(map(int, texts))
+
+
 def _seconds(values: np.ndarray) -> list[int]:
     kind = values.dtype.kind
     if kind in "Mm" and not np.isnat(values).any():
         rounded = values + np.timedelta64(500, "ms")
         return list(rounded.astype(f"{kind}8[s]").astype(np.int64).tolist())
-    if kind in "iuf":
-        return list(values.astype(np.int64).tolist()) if (values % 1 == 0).all() else []
     if kind in "SUT" or isinstance(values[0], str):
         texts = values.astype(str).tolist()
         return list(map(parse_times(texts).__getitem__, texts))

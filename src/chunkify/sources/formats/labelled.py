@@ -73,6 +73,12 @@ def with_labels(header: ArrayHeader, array: Any, rules: FieldRules) -> ArrayHead
         has_coordinates=bool(coords),
         channel_names=_channel_names(array, letters, axis),
     )
+    if (
+        is_map
+        and rules.spatial_axes != 3
+        and not (header.channel_names or rules.has_early_defaults)
+    ):
+        header = replace(header, channel_names=_levels(array, letters, axis))
     if is_map:
         return _on_a_map(header, array, dims, coords, crs)
     steps = {letter: _step(values) for letter, values in coords.items()}
@@ -205,3 +211,14 @@ def _channel_names(array: Any, letters: str, time: int | None) -> tuple[str, ...
             return tuple(word.decode() if isinstance(word, bytes) else str(word) for word in words)
     names = array.attrs.get("long_name")
     return tuple(map(str, names)) if isinstance(names, list | tuple) else ()
+
+
+def _levels(array: Any, letters: str, time: int | None) -> tuple[str, ...]:
+    """Name channels by a coordinate of numbers, as in `level850`, unless it only counts them."""
+    for axis, (name, letter) in enumerate(zip(array.dims, letters, strict=True)):
+        if letter in "yx" or axis == time or name not in array.coords:
+            continue
+        values = array[name].values
+        if values.dtype.kind in "iuf" and len(values) > 1 and not _are_indexes(values):
+            return tuple(f"{name}{value:g}" for value in values)
+    return ()

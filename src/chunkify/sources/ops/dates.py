@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from chunkify.errors import SourceError
-from chunkify.files.times import parse_times
 from chunkify.geometry.boxes import Box, box_shape, box_start
 from chunkify.runtime.sizes import MIB
 from chunkify.sources.ops.combine import pick, stack
 from chunkify.sources.source import Dates, Read, Slab, Source, Workspace
 from chunkify.spec.dates import format_time
+from chunkify.spec.times import parse_times
 
 _USUAL_RUN_BYTES, _MOST_RUN_BYTES = 8 * MIB, 256 * MIB
 OpenRun = Callable[[range, Workspace], Read]

@@ -3,13 +3,22 @@
 import collections
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from chunkify.errors import SourceError
-from chunkify.geometry.boxes import Box, box_at, box_start, first_index, intersect, relative
+from chunkify.geometry.boxes import (
+    Box,
+    box_at,
+    box_shape,
+    box_start,
+    first_index,
+    intersect,
+    relative,
+    whole,
+)
 from chunkify.geometry.crs import same_crs
 from chunkify.geometry.grids import TOLERANCE, Grid, index_map, placement
 from chunkify.numeric.grouping import BoxFinder
@@ -17,7 +26,7 @@ from chunkify.sources.ops.combine import common_dtype
 from chunkify.sources.ops.place import blank
 from chunkify.sources.ops.resample import indexes_in, regrid
 from chunkify.sources.ops.values import is_valid
-from chunkify.sources.source import Read, Slab, Source, Workspace
+from chunkify.sources.source import Band, Read, Slab, Source, Workspace
 
 _OPEN_TILES = 16
 _MOST_COMPARED = 1000  # More tiles are not searched for gaps.
@@ -35,16 +44,37 @@ def mosaic(
     """Join tiles. Where several have data, `overlap` says whether the "first" or "last" wins.
 
     Otherwise they must agree. Tiles whose pixels line up are joined without loss. If some do not,
-    all are resampled to the pixels of `onto`, by default those of most tiles.
+    all are resampled to the pixels of `onto`, by default the finest in the CRS of most tiles.
     """
     _check_alike(tiles)
     lattices = _by_lattice(tiles)
     if len(lattices) == 1:
         return _joined(tiles, overlap, _differ)
-    base = onto or max(lattices, key=len)[0].grid
+    usual_crs = max(lattices, key=len)[0].grid.crs
+    by_count = (group[0].grid for group in sorted(lattices, key=len, reverse=True))
+    candidates = (grid for grid in by_count if same_crs(grid.crs, usual_crs))
+    base = onto or min(candidates, key=lambda grid: float(f"{math.prod(grid.spacing):.3g}"))
     parts = [_joined(group, overlap, _differ) for group in lattices]
     moved = [regrid(part, base.crop(_box_around(part.grid, base)), method) for part in parts]
     return _joined(moved, overlap, _differ_much)
+
+
+def footprint(tiles: Sequence[Source]) -> list[Source]:
+    """Return tiles on the same grids that are 1 everywhere, whose mosaic shows what is covered."""
+    dtype = np.dtype(np.uint8)
+    return [Source(t.path, t.grid, dtype, (Band(),), _open_ones, categorical=True) for t in tiles]
+
+
+def _open_ones(workspace: Workspace) -> Read:
+    return lambda box: Slab(np.ones((1, *box_shape(box)), np.uint8))
+
+
+def extended(grid: Grid, others: Iterable[Grid]) -> Grid:
+    """Grow a map's grid by whole pixels, until it holds the others."""
+    boxes = [whole(grid.shape), *(_box_around(other, grid) for other in others)]
+    axes = zip(*boxes, strict=True)
+    box = tuple(slice(min(p.start for p in parts), max(p.stop for p in parts)) for parts in axes)
+    return grid if box == boxes[0] else grid.crop(box)
 
 
 def _check_alike(tiles: Sequence[Source]) -> None:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection
 from datetime import UTC, datetime, timedelta
 
-from chunkify.spec.dates import COUNTER_LIMIT
-
+COUNTER_LIMIT = 100_000
+"""A time below this is taken for a counter, such as a heart's phase."""
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _YEAR = r"(?:1[89]|2[0-2])\d\d"
 _ZONE = r"(?:Z|[+-]\d\d:\d\d|\+\d{4})?"
@@ -14,9 +14,8 @@ _MINUTES = r"[-:_h]?\d\d(?:[-:_m]?\d\d(?:\.\d+)?)?"
 _DAY = rf"{_YEAR}(?:[-_.]\d\d?[-_.]\d\d?|\d{{4}})"
 _NAMED_DAY = rf"\d\d?[-_ ]?(?i:{'|'.join(_MONTHS)})[-_ ]?{_YEAR}"
 _CLOCK = rf"(?:T?\d\d(?:{_MINUTES})?{_ZONE}|(?:[-_ ]\d\d(?:{_MINUTES})?{_ZONE})??)"
-DATE = (
-    rf"(?<!\d)(?:{_DAY}{_CLOCK}|{_NAMED_DAY}|A?{_YEAR}[-_.]?\d{{3}}|{_YEAR}(?:[-_.]?\d\d)?)(?!\d)"
-)
+_DAY_OF_YEAR = rf"A?{_YEAR}[-_.]?\d{{3}}(?:T\d{{6}})?"
+DATE = rf"(?<!\d)(?:{_DAY}{_CLOCK}|{_NAMED_DAY}|{_DAY_OF_YEAR}|{_YEAR}(?:[-_.]?\d\d)?)(?!\d)"
 """A regular expression for all the spellings. It has no group."""
 _UNIX_DIGITS = {9: 1, 10: 1, 12: 1000, 13: 1000}
 """By a timestamp's number of digits, what to divide it by to get seconds."""
@@ -55,10 +54,12 @@ def _parsed(text: str) -> datetime:
         day = "".join(number.zfill(2) for number in re.findall(r"\d+", day))
         clock = re.sub(r"\.\d+|\D", "", clock) or "00"
         return datetime.fromisoformat(f"{day}T{clock}{zone or 'Z'}")
-    digits = re.sub(r"\D", "", text)
+    day, _, clock = text.partition("T")
+    digits = re.sub(r"\D", "", day)
     year, rest = int(digits[:4]), digits[4:]
     if len(rest) < 3:
         return datetime(year, int(rest or 1), 1, tzinfo=UTC)
     if not 1 <= int(rest) <= 365 + calendar.isleap(year):
         raise ValueError(text)
-    return datetime(year, 1, 1, tzinfo=UTC) + timedelta(int(rest) - 1)
+    new_year = datetime.fromisoformat(f"{year}0101T{clock or '00'}Z")
+    return new_year + timedelta(int(rest) - 1)
