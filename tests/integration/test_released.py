@@ -12,7 +12,7 @@ import SimpleITK as sitk
 from helpers import ROOT, cli, files_of, ramp
 
 import chunkify
-from chunkify import GridWindows, Loader, Normalize, RandomWindows
+from chunkify import GridWindows, Loader, Normalize, RandomWindows, Times
 
 VOLUMES, CHIPS = "format1/volumes.zarr", "format1/chips.zarr"
 
@@ -169,12 +169,15 @@ FORMAT_2_COMMANDS = {
 @pytest.mark.parametrize("name", FORMAT_2_COMMANDS)
 def test_an_update_of_a_format_2_store_rewrites_no_case(name, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree("format2", tmp_path / "copy"))
+    assert_update_rewrites_nothing(f"{name}.zarr", FORMAT_2_COMMANDS[name])
+
+
+def assert_update_rewrites_nothing(store, arguments):
     for path in Path("sources").rglob("*"):
         os.utime(path, (1_700_000_000, 1_700_000_000))
-    store = f"{name}.zarr"
     before = files_of(f"{store}/cases")
     assert cli("verify", store, "--sources").exit_code == 0
-    result = cli("convert", *FORMAT_2_COMMANDS[name].split(), "-o", store)
+    result = cli("convert", *arguments.split(), "-o", store)
     assert "(0 converted" in result.output
     assert files_of(f"{store}/cases") == before
     assert cli("verify", store, "--sources").exit_code == 0
@@ -194,3 +197,72 @@ def test_a_format_2_loaders_state():
     loader = Loader("format2/data_set.zarr", GridWindows(size=6), 4, shuffle=True)
     loader.load_state_dict(json.loads(Path("format2/saved/state.json").read_text()))
     assert_as_released("resumed", loader, "format2/saved")
+
+
+def series_values(day):
+    """A date of format3/series.zarr, in physical values."""
+    values = ramp(16, 16) + 100.0 * day - day
+    values[day] = np.nan
+    return values
+
+
+def test_a_format_3_series_opens_whole(read_path):
+    store = chunkify.open("format3/series.zarr")
+    [batch] = Loader(store, GridWindows(size="all"), 2, times=Times(3), image_fill=np.nan)
+    padding = np.full((16, 16), np.nan)
+    expected = [[series_values(day) for day in (1, 2, 3)], [series_values(2), padding, padding]]
+    np.testing.assert_array_equal(batch["image"][:, 0], expected)
+    assert batch["time"][0].astype("M8[s]").astype("M8[D]").astype(str).tolist() == [
+        f"2023-01-0{day}" for day in (1, 2, 3)
+    ]
+    np.testing.assert_array_equal(batch["label"][:, 0], [ramp(16, 16) // 128 * 10 + 10] * 2)
+    assert store["b"].transform.c - store["a"].transform.c == 160
+
+
+def test_format_3_stacks_of_unequal_cases_open_whole(read_path):
+    photos = chunkify.open("format3/photos.zarr")
+    arrays = chunkify.open("format3/unequal.zarr")
+    for n in range(32):
+        shape = 8 + n % 5, 8 + n % 7
+        np.testing.assert_array_equal(photos[str(n)]["image"][...], np.full((3, *shape), 8 * n))
+        np.testing.assert_array_equal(arrays[str(n)]["image"][0], ramp(*shape) + n)
+
+
+def test_format_3_volumes_and_scores_open_whole(read_path):
+    scan = chunkify.open("format3/volumes.zarr")["scan"]
+    np.testing.assert_allclose(scan["image"][0], ramp(6, 16, 16)[..., ::2] + 0.5, atol=0.5)
+    assert scan.spacing == (3, 2, 2)
+    scores = chunkify.open("format3/scores.zarr")["a"]["prediction"][0]
+    np.testing.assert_allclose(scores, np.fmax(series_values(1), series_values(3)) / 2 - 50, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["series", "volumes", "photos", "unequal", "scores"])
+def test_format_3_stores_are_sound(name):
+    assert cli("verify", f"format3/{name}.zarr").exit_code == 0
+
+
+FORMAT_3_SOURCES = {
+    "series": "--image sources/series/{case}/{time}/red.tif --label sources/cover/*.tif "
+    "--mask sources/series/{case}/{time}/clear.tif",
+    "volumes": "--image sources/scans/{case}.nii.gz --label sources/scans/{case}_seg.nii.gz",
+}
+
+
+@pytest.mark.parametrize("name", FORMAT_3_SOURCES)
+def test_an_update_of_a_format_3_store_rewrites_no_case(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree("format3", tmp_path / "copy"))
+    assert_update_rewrites_nothing(f"{name}.zarr", FORMAT_3_SOURCES[name])
+
+
+def test_a_format_3_loaders_state_normaliser_and_setup():
+    store = chunkify.open("format3/series.zarr")
+    normalize = Normalize.load("format3/saved/normalize.json")
+    assert normalize.mean == pytest.approx(np.nanmean(list(map(series_values, (1, 2, 3, 2)))))
+    loader = Loader(store, RandomWindows(12), 4, shuffle=True, times=Times(2), normalize=normalize)
+    loader.load_state_dict(json.loads(Path("format3/saved/state.json").read_text()))
+    assert_as_released("resumed", loader, "format3/saved")
+
+    setup = chunkify.Setup.load("format3/saved/setup.json")
+    case = next(chunkify.predictions(lambda x: x.max(axis=2), store, setup=setup))
+    stored = chunkify.open("format3/scores.zarr")["a"]["prediction"][...]
+    np.testing.assert_allclose(case["prediction"], stored, 1e-5)
