@@ -1,6 +1,7 @@
 """`--codec jpeg`, beside Pillow, zarr-python and the lossless codec."""
 
 import io
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from scipy import ndimage
 import chunkify
 from chunkify import ChunkifyWarning, DamagedStoreError, SourceError
 from chunkify import augment as A
+from chunkify.store.read import open_shards
 
 RGB = "red,green,blue"
 
@@ -182,3 +184,24 @@ def test_a_prediction_from_jpegs_is_lossless():
     store = convert(**album(3), codec="jpeg", patch=32)
     found = chunkify.predict(lambda x: x[:, :1], store, "found.zarr", normalize=None, quiet=True)
     np.testing.assert_allclose(found["1"]["prediction"][0], store["1"]["image"][0], atol=1e-3)
+
+
+def test_a_shard_that_another_thread_is_opening_is_not_taken_for_damaged(monkeypatch):
+    store = convert(picture("a.jpg", photo(24, 24)), codec="jpeg")
+    publish = open_shards.publish_shard
+    results = []
+
+    def read():
+        results.append(only(store)["image"][...])
+
+    rival = threading.Thread(target=read)
+
+    def publish_late(*arguments, **options):
+        rival.start()
+        rival.join(0.3)  # It should wait for this thread.
+        publish(*arguments, **options)
+
+    monkeypatch.setattr(open_shards, "publish_shard", publish_late)
+    read()
+    rival.join()
+    np.testing.assert_array_equal(*results)

@@ -116,8 +116,8 @@ class OpenShards:
         pieces = np.zeros(counts.sum(), PIECE)
         pieces["shard"], pieces["case"] = np.repeat(shards, counts), np.repeat(cases, counts)
         pieces["edges"][:, -1] = np.repeat(chunk_bytes, counts)
-        if not self._chunk_tables.keys() >= set(shards.tolist()):
-            pieces["length"] = np.where(self.tables.shards["table"][pieces["shard"]], 0, UNOPENED)
+        if unopened := [shard for shard in shards.tolist() if shard not in self._chunk_tables]:
+            pieces["length"] = np.where(np.isin(pieces["shard"], unopened), UNOPENED, 0)
             self.open_for(index, pieces)
         runs = zip(
             shards.tolist(),
@@ -178,7 +178,7 @@ class OpenShards:
             if self.tables.shards[shard]["table"] and not anew:
                 return
             self._memory += [table, name]
-            self.files[shard], self._chunk_tables[shard] = file, table
+            self.files[shard] = file
             self.table_bytes += table.nbytes + 1024
             seal_offset, seal = footer.seal
             publish_shard(
@@ -189,6 +189,7 @@ class OpenShards:
                 path=name.ctypes.data if file.storage.local else 0,
                 table=table.ctypes.data,
             )
+            self._chunk_tables[shard] = table  # Last, as other threads take it to mean "open".
 
 
 def _error(index: Index, file: _ShardFile, cause: object, cases: str) -> StoreError:
