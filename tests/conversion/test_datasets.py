@@ -258,3 +258,17 @@ def test_a_class_that_resampling_would_lose_keeps_a_voxel():
     stored = only(convert(label=volume("a.nrrd", label, spacing=(1, 1, 1)), spacing=3))["label"][0]
     assert (np.count_nonzero(stored == 2), stored[2, 2, 2]) == (1, 1)
     assert np.argwhere(stored == 2).max() <= 1
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_a_folder_of_test_images_is_named_as_the_data_sets_cases(channels):
+    for folder, case in (("imagesTr", "a"), ("imagesTs", "b")):
+        for n in range(channels):
+            volume(f"{folder}/{case}_{n:04}.nii.gz", noise(6, 8, 8, seed=n))
+    volume("labelsTr/a.nii.gz", np.ones((6, 8, 8), "u1"))
+    described = {"channel_names": dict(enumerate(["CT", "PET"][:channels])), "labels": {"x": 1}}
+    Path("dataset.json").write_text(json.dumps(described | {"file_ending": ".nii.gz"}))
+    trained = convert("dataset.json")["a"]["image"]
+    new = chunkify.convert("imagesTs", "new.zarr", like="s.zarr", quiet=True)["b"]["image"]
+    assert new.channels == trained.channels
+    np.testing.assert_array_equal(new[...], trained[...])

@@ -231,3 +231,27 @@ def test_a_missing_file_and_points_off_the_picture_are_pointed_out():
     assert "b.npy is missing" in cli(*arguments.split()).output
     assert "--accept stray-keypoints" in cli(*arguments.split(), "--skip-bad").output
     assert cli(*arguments.split(), "--skip-bad", "--accept", "stray-keypoints").exit_code == 0
+
+
+TABLES_OF_ALL_CASES = {
+    "wide": "filename,left eye_x,left eye_y,right eye_x,right eye_y\na.npy,,,3,4\nb.npy,5,6,7,8\n",
+    "wide, with semicolons": "Nr;Left eye.X;Left eye.Y;Right eye.X;Right eye.Y\r\n"
+    "a;;;3,0;4\r\nb;5;6;7;8\r\n",
+    "with flags": "image,left eye_x,left eye_y,left eye_v,right eye_x,right eye_y,right eye_v\n"
+    "a,0,0,0,3,4,2\nb,5,6,2,7,8,1\n",
+    "long": "file,name,x,y\na,right eye,3,4\nb,left eye,5,6\nb,right eye,7,8\n",
+}
+
+
+@pytest.mark.parametrize("form", TABLES_OF_ALL_CASES)
+def test_one_table_for_all_pictures_in_its_usual_forms(form):
+    for name in "ab":
+        npy(f"images/{name}.npy", np.ones((16, 16), "u1"))
+    Path("points.csv").write_text(TABLES_OF_ALL_CASES[form])
+    store = convert("images", keypoints="points.csv", keypoint_coords="xy", case_column="Nr")
+    np.testing.assert_array_equal(store["a"].keypoints, [[np.nan, np.nan], [4, 3]])
+    np.testing.assert_array_equal(store["b"].keypoints, [[6, 5], [8, 7]])
+    with pytest.warns(chunkify.ChunkifyWarning, match="Give it swap="):
+        chunkify.Loader(store, CenteredWindows(None), augment=[A.Flip(-1)]).setup.save("setup.json")
+    names = chunkify.Setup.load("setup.json").keypoints
+    assert [name.lower() for name in names] == ["left eye", "right eye"]

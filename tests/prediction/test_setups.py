@@ -258,3 +258,22 @@ def test_a_numpy_function_is_predicted_without_importing_torch():
         "import sys, chunkify; chunkify.predict(abs, 's.zarr', 'p.zarr', activation='sigmoid'); "
         "assert 'torch' not in sys.modules",
     )
+
+
+def test_mirroring_keeps_to_the_axes_that_training_flipped():
+    store = convert({"a": noise(8, 8, dtype="f4")})
+    setup = Loader(store, GridWindows(), augment=[A.Flip(0)]).setup
+    rows, columns = np.indices((8, 8), "f4")
+    model = lambda x: x * 0 + 100 * rows + columns  # noqa: E731
+    [case] = chunkify.predictions(model, store, setup=setup, mirror=True)
+    np.testing.assert_allclose(case["prediction"][0], 350 + columns, 1e-5)
+
+
+def test_a_maps_label_is_ignored_where_nothing_was_predicted():
+    clear = np.tri(16, dtype="u1")
+    files = {"image": noise(16, 16), "label": np.ones((16, 16), "u1"), "mask": clear}
+    store = convert(**{role: tiff(f"{role}.tif", array) for role, array in files.items()})
+    [case] = chunkify.predictions(lambda x: np.hstack([-x, x]), store, classes=True)
+    np.testing.assert_array_equal(case["prediction"][0], clear)
+    ignored = Loader(store, GridWindows()).ignore_index
+    np.testing.assert_array_equal(case["label"][0], np.where(clear, 1, ignored))

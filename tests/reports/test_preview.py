@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import cli, convert, noise, npy, pairs
+from helpers import cli, convert, noise, npy, pairs, picture
 from PIL import Image
 
 import chunkify
@@ -102,3 +102,16 @@ def test_the_commands_take_the_preset():
         "augmented as nnunet"
         in cli("bench", "s.zarr", "--augment", "nnunet", "--seconds", 0).output
     )
+
+
+def test_a_photograph_keeps_its_grey_and_a_label_its_palette():
+    photo = np.full((32, 32, 3), 70, "u1")
+    photo[:4, :, 0] = photo[4:8, :, 2] = 255
+    photo[8:10] = 0
+    label = np.zeros((32, 32), "u1")
+    label[28:] = 1
+    mask = picture("mask.png", label, palette=[(0, 0, 0), (1, 99, 7)])
+    chunkify.preview(convert(image=picture("a.png", photo), label=mask, patch=32), "p.png", count=1)
+    counts = {colour: count for count, colour in Image.open("p.png").getcolors(1 << 24)}
+    assert sum(counts.get((grey,) * 3, 0) for grey in (69, 70)) > 100 * 100
+    assert (1, 99, 7) in counts

@@ -27,7 +27,7 @@ _PATTERN = "[NAME=]PATTERN"
 @click.option("--classes", is_flag=True, help="Write the likeliest class, and not the scores.")
 @click.option("--threshold", type=float, metavar="N", help="For one channel, or for regions.")
 @click.option("--activation", metavar="softmax|sigmoid", help="Applied after blending.")
-@click.option("--mirror", is_flag=True, help="Average over the mirror images.")
+@click.option("--mirror", is_flag=True, help="Average over the mirrors that training used.")
 @click.option("--overlap", default=0.5, metavar="SHARE", help="Of the windows; by default 0.5.")
 @click.option("--size", metavar="SIZE", help="The window, if not the training's.")
 @click.option("--step", default="1", metavar="SIZE", help="Between windows of one answer each.")

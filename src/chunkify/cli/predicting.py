@@ -108,6 +108,9 @@ def _converted(
             store = chunkify.convert(sources or None, path, **options)
     except ChunkifyError as error:
         text = str(error).replace(f"setup://{setup._preparation.model_digest}", "The setup")
+        is_of_several = convert_options["mask"] or re.search(r"--mask|channels", text)
+        if sources and is_of_several:
+            text += "\nIf a case has several files, give a pattern with {case} as --image."
         if "--" in text:
             text += "\nFor an option that predict lacks, run `chunkify convert --like SETUP` first."
         raise type(error)(text) from error

@@ -64,7 +64,8 @@ def planned_files(
     check_no_input(index, itertools.chain(files, *outdated))
     if not overwrite and (existing := [path for path in files if path.exists()]):
         raise UsageError(
-            f"{listing(existing, 3)} already exists. Choose another output, or use --overwrite."
+            f"The output already exists: {listing(existing, 3)}. Choose another, or use "
+            "--overwrite."
         )
     return writer, files
 

@@ -67,8 +67,8 @@ overlap: The share of a window that it has in common with the next, or one for e
 step: For a model that gives one answer a window: the voxels from one window's centre to the next.
 covers: What an output that is smaller than the window stands for: the whole `"window"` at a
     coarser resolution, or its `"middle"`.
-mirror: Average over the mirror images along all axes, or along those given. With `swap`, True
-    takes only the axes that the training flipped, or the left-right axis if there is no setup.
+mirror: Average over the mirror images along the given axes. True takes those of the training's
+    `Flip`. If there was none, it takes all, or with `swap` the axis from left to right.
 batch_size: By default 4, or 1,024 for one answer a window; fewer if they are large.
 activation: `"softmax"`, `"sigmoid"` or a function, applied after blending.
 classes: Give the likeliest class, and not the scores.

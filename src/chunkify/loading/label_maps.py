@@ -57,6 +57,6 @@ def checked_map(class_map: Any) -> ClassMap:
     ):
         raise UsageError(
             "label_map takes class numbers to new numbers, as in {4: 3}, or for one label, as in "
-            "{'cover': {4: 3}}."
+            "{'cover': {4: 3}}. To ignore a class, convert with nodata='label:4'."
         )
     return class_map

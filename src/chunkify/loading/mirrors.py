@@ -1,11 +1,13 @@
 """What `Flip(swap=)` exchanges in a batch. The kernel does the labels, and this does the rest."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from chunkify.augment import Flip
 from chunkify.augment.pipeline import Pipeline
 from chunkify.augment.swaps import Names, exchanged, swaps_by_key
+from chunkify.errors import warn
 from chunkify.loading.labels import LabelEncoding
 from chunkify.sampling.windows import BoundWindows
 from chunkify.store.format.index import Index
@@ -39,6 +41,8 @@ class Mirror:
             self._column_orders["keypoints"] = exchanged(
                 np.arange(len(keypoints)), self.swaps["keypoints"]
             )
+        elif any(isinstance(step, Flip) for step in pipeline):
+            _warn_of_pairs(index.schema.keypoints)
         if "present" in vocabulary:
             self._column_orders["present"] = self._present_order(vocabulary["present"], labels)
 
@@ -57,3 +61,11 @@ class Mirror:
                 if set(both) <= set(names):
                     order = exchanged(order, np.array([[names.index(name) for name in both]]))
         return order
+
+
+def _warn_of_pairs(keypoints: Sequence[str]) -> None:
+    by_lower = {name.lower(): name for name in keypoints}
+    for lower, name in by_lower.items():
+        if "left" in lower and (partner := by_lower.get(lower.replace("left", "right"))):
+            warn(f"Flip leaves {name} and {partner} their names. Give it swap=[{name, partner}].")
+            return

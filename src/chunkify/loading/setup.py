@@ -61,6 +61,7 @@ class Samples:
     """The pairs of the answer's classes that a mirror exchanges, by their stored numbers."""
     flipped_axes: list[int]
     times: Times | None = None
+    keypoints: tuple[str, ...] = ()
 
 
 class Setup:
@@ -87,6 +88,11 @@ class Setup:
     def normalize(self) -> Normalize | None:
         """The training's normaliser."""
         return self._samples.normalize
+
+    @property
+    def keypoints(self) -> tuple[str, ...]:
+        """The names of the training's keypoints, in the order that a batch has them."""
+        return self._samples.keypoints
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the setup as JSON.
@@ -208,6 +214,7 @@ def setup_of(pipeline: SamplePipeline) -> Setup:
         answer_classes=classes,
         swap=[(int(first), int(second)) for first, second in spec.swaps.get(answer, ())],
         flipped_axes=_flipped_axes(pipeline),
+        keypoints=tuple(index.schema.keypoints),
         times=times and Times(int(times.count), times.pick, lead=times.lead and int(times.lead)),
     )
     return Setup(replace(preparation, vocabularies=words), samples)

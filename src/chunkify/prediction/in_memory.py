@@ -120,9 +120,13 @@ class _Answers:
             batcher.fill(job, slice(0, 1))
         batch = batcher.finish(job)
         arrays = {name: batch[name][0] for name in pipeline.spec.outputs}
-        if predictor.coverage.is_partial:  # Another side's blocks must not count in a score.
+        coverage, index = predictor.coverage, pipeline.view.index
+        # A volume's gaps count as background. A map's are not predicted, nor are others' blocks.
+        has_data = coverage.has_data(case) if index.schema.kind == "raster" else None
+        if coverage.is_partial or has_data:
+            box = whole(tuple(index.shapes[case].tolist()))
+            is_inside = coverage.in_blocks(case, box) & (has_data(box) if has_data else True)
             for name, array in arrays.items():
-                is_inside = predictor.coverage.in_blocks(case, whole(array.shape[1:]))
                 fill = pipeline.spec.ignore_index if name in pipeline.spec.labels else np.nan
                 wide = np.result_type(array.dtype, np.min_scalar_type(fill))
                 arrays[name] = np.where(is_inside, array, np.array(fill, wide))

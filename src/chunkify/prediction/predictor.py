@@ -79,12 +79,12 @@ class Predictor:
         inference, ndim = self.inference, self._view.index.ndim
         axes = mirrored_axes(self._options.mirror, inference.footprint, inference.trial.ndim - 2)
         swapped = self.answer.mirrored_channels(inference.footprint.channels) if axes else None
-        if swapped is not None and self._options.mirror is True:
-            # The model has learnt how left and right swap only for the axes that training flipped.
+        setup = self._options.setup
+        learnt = setup._samples.flipped_axes if setup else []
+        if swapped is not None and not learnt:  # Only this mirror exchanges left and right.
             grid = self._view.index.grid(self._view.cases[0])
-            setup = self._options.setup
-            left_right = np.abs(grid.directions).argmin() if grid.orientation else ndim - 1
-            learnt = (setup and setup._samples.flipped_axes) or [left_right]
+            learnt = [int(np.abs(grid.directions).argmin()) if grid.orientation else ndim - 1]
+        if learnt and self._options.mirror is True:
             axes = [axis for axis in axes if axis + ndim in learnt]
         inference.mirror(axes, swapped)
 

@@ -66,13 +66,15 @@ class Drawer:
         values = [self._values(sample, field, picked) for sample in self.samples]
         step = max(1, sum(valid.size for _, valid in values) // _STRETCH_VALUES) | 1
         pooled = np.hstack([data[:, valid][:, ::step] for data, valid in values]) * (field != label)
-        stretch = Stretch(pooled, self.limits)
+        is_photo = len(names) == len(picked) == 3 and not (index and index.grid(0).located)
+        stretch = Stretch(pooled, self.limits, is_photo)
         windows = [
             self._window(sample, *image_and_valid, stretch, label, shows_values=field != label)
             for sample, image_and_valid in zip(self.samples, values, strict=True)
         ]
         class_names = self._class_names(specs.get(label or ""), windows)
         palette = {number: colour(at) for at, number in enumerate(class_names)}
+        palette |= {n: own for n, own in self._own_colours(label).items() if n in palette}
         cards = []
         seen = set()
         for at, (window, detail) in enumerate(windows):
@@ -99,6 +101,15 @@ class Drawer:
             return page
         scenes = scenes_of(self.pipeline, self.samples, field, label, picked, self.limits)
         return with_scenes(page, list(scenes), palette)
+
+    def _own_colours(self, label: str | None) -> dict[int, Colour]:
+        """Return the colours that a label's files gave its classes, by their numbers in a batch."""
+        encoding = self.pipeline and self.pipeline.spec.labels.get(label or "")
+        if not encoding or encoding.regions:
+            return {}
+        stored = dict(enumerate(encoding.label.palette))
+        coloured = (number for number in encoding.numbers if stored.get(number))
+        return {encoding.numbers[n]: tuple(stored[n].to_bytes(3)) for n in coloured}
 
     def _key(self, given: str | None, usual: list[str]) -> str | None:
         keys = self.samples[0]

@@ -78,11 +78,15 @@ class Stretch:
     """Maps values to colours, in the same way for every window of a sheet.
 
     `sample` is `(channels, n)` valid values. Without limits, each channel goes from its 1st to its
-    99th percentile.
+    99th percentile. The channels of a photograph share those ends, so that grey stays grey.
     """
 
-    def __init__(self, sample: np.ndarray, limits: tuple[float, float] | None) -> None:
+    def __init__(
+        self, sample: np.ndarray, limits: tuple[float, float] | None, is_photo: bool = False
+    ) -> None:
         has_values = sample.size > 0
+        if is_photo and has_values and not limits:
+            limits = tuple(np.percentile(sample, (1, 99)))
         self._ends = [
             limits or (np.percentile(channel, (1, 99)) if has_values else (0, 1))
             for channel in sample

@@ -16,6 +16,7 @@ from chunkify.files.text import Note, read_json, read_text
 from chunkify.sources.source import blaming
 
 _NAME_KEYS = ("name", "label", "keypoint", "landmark")
+_CASE_KEYS = ("filename", "file", "image", "image_id", "image_name", "path")
 _AXIS_KEYS = {"xyz": ("x", "y", "z"), "index": ("col", "row", "slice")}
 """The keys that may hold a point, each from the last axis of the array to the first."""
 _AXES_ADVICE = "Give each point a row or a record, with its axes named x, y and z, or row and col."
@@ -59,17 +60,49 @@ def read_keypoints(path: str, ndim: int, array: str | None, note: Note) -> Keypo
     )
 
 
-def keypoint_table(path: str, note: Note) -> Table:
+def keypoint_table(path: str, note: Note, case_column: str | None = None) -> Table:
     """Read a table whose header names the axes, wherever it stands."""
     text = read_text(path, lambda _: None)
     if is_from_deeplabcut(text):
         return _deeplabcut_table(path, text)
     words = set(re.findall(r"\w+", text.lower()))
+    if first := re.search(r'(?im)(?:^|[,;\t])[" ]*([^,;\t"\n]+[_ .-]x)[" \r]*[,;\t]', text):
+        table = read_table(path, [first[1]], note)
+        if not table.find("x"):
+            return _with_a_row_a_point(table, case_column)
     if "x" not in words and not {"row", "col"} <= words:
         raise SourceError(f"{path} does not say which columns are the axes. {_AXES_ADVICE}")
     keys = _AXIS_KEYS["xyz" if "x" in words else "index"]
     is_named = bool(words & {*_NAME_KEYS, "case"})  # Or else an empty row holds a point's place.
     return read_table(path, [key for key in keys[:2] if key in words], note, not is_named)
+
+
+def _with_a_row_a_point(table: Table, case_column: str | None) -> Table:
+    """Reshape a table with a row for each case, and columns such as `nose_x` and `nose_y`."""
+    stems = [column[:-1] for column in table.columns if re.fullmatch(r"(?i).+[_ .-]x", column)]
+    keys = [
+        key for key in ("x", "y", "z", *_FLAG_KEYS) if key in "xy" or table.find(stems[0] + key)
+    ]
+    is_alone = len(table.rows) == 1 and len(table.columns) == len(stems) * len(keys)
+    cases = [""] if is_alone else table.text(column_of_cases(table, case_column))
+    columns = {stem[:-1]: [table.text(stem + key) for key in keys] for stem in stems}
+    rows = [
+        [case, name, *(cells[row] for cells in by_key)]
+        for row, case in enumerate(cases)
+        for name, by_key in columns.items()
+    ]
+    lines = [line for line in table.lines for _ in columns]
+    return Table(table.path, ["case", "name", *keys], rows, lines)
+
+
+def column_of_cases(table: Table, given: str | None) -> str:
+    """Return the column that says whose points a row has."""
+    if column := next(filter(table.find, ("case", *filter(None, [given]), *_CASE_KEYS)), None):
+        return column
+    raise SourceError(
+        f"{table.path} has no column 'case'. Name the one that tells the cases apart with "
+        f"--case-column. It has {listing(table.columns)}."
+    )
 
 
 def is_from_deeplabcut(text: str) -> bool:

@@ -60,8 +60,10 @@ class Aligner:
                 self.date_grid and same_grid(grid, self.date_grid)
             )
             if not (self.may_resample or lossless or is_expected or role == MASK):
-                advice = "Resample it onto that grid with --align; name classes with --categorical."
-                raise self._mismatch(source, advice)
+                advice = "Resample it onto that grid with --align"
+                if loses_detail:
+                    advice = "Keep its detail with --spacing finest, or lose it with --align"
+                raise self._mismatch(source, f"{advice}; name classes with --categorical.")
             with blaming(source.path):
                 if not overlaps(grid, reference):
                     raise self._mismatch(

@@ -217,7 +217,9 @@ class Assembler:
             raise SourceError(f"{reference.path}: {error}") from error
         if rules.directions and target is not start and target.directions != start.directions:
             aligner.diagnostics.append(
-                note("Some cases are turned, without loss, like the others.")
+                note(
+                    "Some cases are flipped or transposed, without loss, to share one orientation."
+                )
             )
         if rules.follows_finest:
             images = (self._parts[name] for name, role in self._spec.roles.items() if role is IMAGE)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from chunkify.conversion.align.aligner import Aligner
 from chunkify.conversion.inspect.parts import Part, sources_of
-from chunkify.errors import SourceError, listing
+from chunkify.errors import SourceError, counted, listing
 from chunkify.geometry.grids import Grid
 from chunkify.sources.ops import combine, labels
 from chunkify.sources.ops.burn import Shapes, burnt, keeping_small_shapes
@@ -53,7 +53,7 @@ def _names(sources: Sequence[Source]) -> set[str | None]:
 def _renamed(image: Source, names: Sequence[str], whose: str) -> Source:
     if len(names) != len(image.bands):
         raise SourceError(
-            f"{image.path} has {len(image.bands)} channels, and {whose} {len(names)} "
+            f"{image.path} has {counted(len(image.bands), 'channel')}, and {whose} {len(names)} "
             f"({listing(names)}). Correct one of them, or choose with --channels."
         )
     return renamed(image, names)

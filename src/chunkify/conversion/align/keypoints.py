@@ -20,6 +20,7 @@ from chunkify.geometry.crs import reproject_points, same_crs
 from chunkify.geometry.grids import Grid
 from chunkify.sources.keypoints import (
     Keypoints,
+    column_of_cases,
     from_table,
     is_from_deeplabcut,
     keypoint_table,
@@ -86,7 +87,8 @@ def place_keypoints(
             unnamed.append(case.name)
     if 2 * len(outside) > len(cases):
         diagnostics += (_stray(case, str(found[case].keypoints)) for case in outside)
-    names = tuple(dict.fromkeys([*known, *(name for points in placed.values() for name in points)]))
+    fullest_first = sorted(placed.values(), key=len, reverse=True)
+    names = tuple(dict.fromkeys([*known, *(name for points in fullest_first for name in points)]))
     completed = []
     for case in cases:
         absent = np.full(case.grid.ndim, np.nan)
@@ -122,8 +124,8 @@ def _from_shared_table(
             f"{path} would be the keypoints of every case. Put {{case}} in --keypoints, or give "
             "one CSV table with a column 'case'."
         )
-    table = keypoint_table(path, add_note)
-    column = "case" if table.find("case") else request.case_column or "case"
+    table = keypoint_table(path, add_note, request.case_column)
+    column = column_of_cases(table, request.case_column)
     everything = from_table(table)
     rows: dict[str | None, list[int]] = {}
     for row, case in enumerate(cases_named(found, table.text(column))):

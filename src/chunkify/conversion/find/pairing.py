@@ -45,8 +45,7 @@ def from_patterns(search: Search, request: Request, spec: StoreSpec) -> None:
         ]
         if not cases:
             search.refuse(None, Pattern.parse(source).nothing_found())
-        for name, path in cases:
-            search.add(composed(name), "image", "", path)
+        _add_loose(search, cases, spec.fields["image"])
     cases_of_file = cases_of_hits(search, patterns, hits)
     # A pattern without {case} is shared by the cases that the others find, or makes the only one.
     naming_cases = {name for name, _ in cases_of_file}
@@ -64,6 +63,15 @@ def from_patterns(search: Search, request: Request, spec: StoreSpec) -> None:
             _check_field(search, name, patterns.get(name), rules)
     if points:
         pair_keypoints(search, points, point_hits)
+
+
+def _add_loose(search: Search, files: list[tuple[str, str]], rules: FieldRules) -> None:
+    """Make each file a case. Like an nnU-Net data set, `a_0000` and `a_0001` are its channels."""
+    channels = len(rules.names_by_position)
+    are_channels = {name[-5:] for name, _ in files} == {f"_{n:04}" for n in range(channels)}
+    for name, path in files:
+        case, _, number = name.rpartition("_") if are_channels else (name, "", "")
+        search.add(composed(case), "image", number if channels > 1 else "", path)
 
 
 def _add_hits(
@@ -245,6 +253,9 @@ def _check_field(search: Search, name: str, pattern: Pattern | None, rules: Fiel
                 search.question(case, problem)
         elif missing_keys and pattern:
             paths = listing(pattern.fill(case=case, channel=key) for key in missing_keys)
-            problem = f"Case {case!r} lacks {paths}. Add it, or choose channels with --channels."
+            problem = (
+                f"Case {case!r} lacks {paths}. Add it, or choose with --channels among those that "
+                f"{{channel}} matched: {listing(keys)}."
+            )
             search.refuse(case, problem)
         files[name] = _in_order(files.get(name, []), keys)

@@ -92,7 +92,7 @@ OPTIONS = {
     "keypoints": Option(
         parsers.pattern,
         "PATTERN",
-        "Each case's points: CSV, JSON, .npy, .mat or Slicer markups.",
+        "A file of points for each case, such as CSV, JSON or .mat; or one CSV for all cases.",
     ),
     "manifest": Option(
         parsers.source, "CSV", "A table with a row for each case. Fields then name its columns."
@@ -157,7 +157,9 @@ OPTIONS = {
         [MASK],
     ),
     "exif": _choice(
-        "apply|ignore", "Whether masks and points were drawn on the upright picture.", _ALL
+        "apply|ignore",
+        "Turn pictures upright, if labels were made so (apply); or not (ignore).",
+        _ALL,
     ),
     "alpha": _choice("mask|channel", "What a band tagged as alpha is.", _ALL),
     "threshold": _field_rule(
@@ -175,7 +177,7 @@ OPTIONS = {
     "classes": _field_rule(
         parsers.classes,
         "A,B|A=N|A=#RGB",
-        "Select named classes and number them; or name a label's numbers, or its colours.",
+        "Name a mask's numbers or colours. Of named segments or polygons, keep only these.",
         [LABEL],
     ),
     "overlap": _field_rule(
@@ -191,7 +193,9 @@ OPTIONS = {
     "crop": Option(
         parsers.crop, "A:B,...|nonzero", "Keep this part of each source: 1700:2300,:", "grid"
     ),
-    "align": _switch("Resample every field onto the first image's grid.", "grid"),
+    "align": _switch(
+        "Resample everything onto the grid of the first image's first channel.", "grid"
+    ),
     "like": Option(
         parsers.source,
         "FILE|STORE|SETUP",
