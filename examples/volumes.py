@@ -14,7 +14,9 @@ loss = torch.nn.CrossEntropyLoss(ignore_index=loader.ignore_index)
 fit(model, loader, lambda b: loss(model(b["image"]), b["label"][:, 0].long()))
 
 for case in predictions(model, val, setup=loader.setup, classes=True):
-    found, truth = case["prediction"] > 0, case["label"] > 0
+    known = case["label"] != loader.ignore_index
+    found = case["prediction"][known] > 0
+    truth = case["label"][known] > 0
     print(f"{case['case']}: Dice {2 * (found & truth).sum() / (found.sum() + truth.sum()):.2f}")
 
 save(model, loader, "models/volumes")
