@@ -173,6 +173,8 @@ def test_an_update_of_a_format_2_store_rewrites_no_case(name, tmp_path, monkeypa
 
 
 def assert_update_rewrites_nothing(store, arguments):
+    if os.name == "nt":
+        pytest.skip("the fixtures know their sources by POSIX paths")
     for path in Path("sources").rglob("*"):
         os.utime(path, (1_700_000_000, 1_700_000_000))
     before = files_of(f"{store}/cases")

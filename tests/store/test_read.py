@@ -274,6 +274,7 @@ def test_reading_and_help_import_nothing_heavy():
     assert python("-c", "import sys, chunkify.cli.main;" + heavy % "'numpy'").stdout == "[]\n"
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows finds its cache without HOME")
 def test_the_kernel_is_cached_when_no_usual_folder_can_be_written(tmp_path):
     (tmp_path / "blocked").touch()  # Nothing can be made under a file, even by root.
     (tmp_path / "__pycache__").touch()
