@@ -1,5 +1,6 @@
 """The recipes, the examples and the docs' snippets, run as a reader would run them."""
 
+import importlib.util
 import re
 import shutil
 from pathlib import Path
@@ -67,6 +68,13 @@ def check_landmarks():
     assert np.abs(np.subtract(found, truth)).mean() < 6
 
 
+def skip_without_its_libraries(path):
+    libraries = "keras|lightning|monai|nnunetv2|torchgeo|torchio"
+    for name in re.findall(rf"^(?:from|import) ({libraries})", path.read_text(), re.MULTILINE):
+        if not importlib.util.find_spec(name):
+            pytest.skip(f"{name} is not installed")
+
+
 JOBS = {
     "volumes": check_volumes,
     "field_plots": check_field_plots,
@@ -78,6 +86,7 @@ JOBS = {
 
 @pytest.mark.parametrize("job", JOBS)
 def test_each_job_converts_and_learns_and_predicts_on_new_data(job):
+    skip_without_its_libraries(ROOT / f"examples/{job}.py")
     assert cli("convert", "--config", f"configs/{job}.toml").exit_code == 0
     losses = [float(n) for n in re.findall(r"loss (\S+)", python(f"examples/{job}.py").stdout)]
     assert losses[-1] < 0.8 * losses[0], losses
@@ -117,6 +126,7 @@ PAGES = [
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_snippets_of_a_page_run(page):
+    skip_without_its_libraries(ROOT / page)
     run_page(ROOT / page)
     if page in RESULTS:
         RESULTS[page]()

@@ -29,7 +29,7 @@ def inodes(folder="s.zarr"):
     return {
         path: (path.stat().st_ino, path.stat().st_mtime_ns)
         for path in Path(folder).rglob("*")
-        if path.is_file()
+        if path.is_file() and path.name != "lock"  # Some versions of filelock touch it.
     }
 
 

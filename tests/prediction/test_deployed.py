@@ -135,5 +135,6 @@ def test_the_command_never_unpickles(command):
         members = {name: archive.read(name) for name in archive.namelist()}
     with zipfile.ZipFile("a.pt2", "w") as archive:
         for name, content in members.items():
-            archive.writestr(name, pickled.getvalue() if "sample_inputs" in name else content)
+            is_inputs = "sample_inputs" in name or "example_inputs" in name  # By torch's version.
+            archive.writestr(name, pickled.getvalue() if is_inputs else content)
     assert "a.pt2 holds a pickled fractions.Fraction" in command().stderr

@@ -1,3 +1,4 @@
+import gc
 import os
 import pickle
 import platform
@@ -220,6 +221,7 @@ def test_open_files_and_tables_are_bounded(monkeypatch):
     monkeypatch.setattr(open_shards, "MAX_TABLE_BYTES", 10_000)
     array = noise(64, 64)
     store = convert(npy("a.npy", array), chunks=8, shards=8)
+    gc.collect()  # Earlier tests' files would otherwise be closed during the loop.
     before = psutil.Process().num_fds()
     most = 0
     for batch in chunkify.Loader(store, chunkify.RandomWindows(200), 4, threads=2):

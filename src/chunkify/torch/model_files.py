@@ -16,6 +16,12 @@ _EXPORT_ADVICE = (
     "Save the model with torch.export.save(torch.export.export(model.eval(), (batch,)), "
     "'model.pt2')."
 )
+_PLAIN_TENSORS = {
+    ("collections", "OrderedDict"),
+    ("torch._utils", "_rebuild_parameter"),
+    ("torch._utils", "_rebuild_tensor_v2"),
+}
+"""What torch before 2.6 unpickles for any weights. These only put tensors together."""
 _loading = threading.local()
 
 
@@ -73,7 +79,8 @@ def _without_unpickling(path: str) -> Iterator[None]:
 @functools.cache
 def _watch_unpickling() -> None:
     def refuse(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "pickle.find_class" and getattr(_loading, "path", None):
+        is_watched = event == "pickle.find_class" and getattr(_loading, "path", None)
+        if is_watched and arguments not in _PLAIN_TENSORS:
             raise SourceError(
                 f"{_loading.path} holds a pickled {'.'.join(arguments)}, which could run any code. "
                 "Export a model of plain tensors, or load it yourself and call "

@@ -41,10 +41,8 @@ class FilesStore(Store):
     set = delete = set_partial_values = list = list_prefix = _unsupported  # type: ignore[assignment]
 
     def _read(self, key: str, wanted: Any) -> bytes | None:
-        path = join(self._folder, key)
-        if not access.is_file(path):
+        if (size := self._size(key)) is None:
             return None
-        size = access.size(path)
         if isinstance(wanted, RangeByteRequest):
             start, end = wanted.start, min(wanted.end, size)
         elif isinstance(wanted, OffsetByteRequest):
@@ -53,8 +51,14 @@ class FilesStore(Store):
             start, end = 0, size
         else:
             start, end = max(0, size - wanted.suffix), size
-        if start >= end:
-            return b""
-        with access.open_file(path) as file:
+        return self._range(key, start, end - start) if start < end else b""
+
+    def _size(self, key: str) -> int | None:
+        """Return a file's size, or None if it is missing. A subclass may read from elsewhere."""
+        path = join(self._folder, key)
+        return access.size(path) if access.is_file(path) else None
+
+    def _range(self, key: str, start: int, length: int) -> bytes:
+        with access.open_file(join(self._folder, key)) as file:
             file.seek(start)
-            return file.read(end - start)
+            return file.read(length)
