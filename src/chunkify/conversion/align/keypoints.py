@@ -75,7 +75,7 @@ def place_keypoints(
         if request.keypoint_coords == "world" and is_nifti and given.order != "LPS":
             text = (
                 f"{path} may be in RAS, as NIfTI is, or in LPS, as ITK gives points. Say which "
-                "with --keypoint-coords ras or lps."
+                "with --keypoint-coords ras or --keypoint-coords lps."
             )
             diagnostics.append(ambiguity(case.name, text))
         present = indexes[np.isfinite(indexes).all(axis=1)]
