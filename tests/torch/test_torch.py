@@ -193,6 +193,7 @@ for seen in epochs:
     for batch in loader:
         torch.distributed.all_reduce(torch.ones(1))
         seen += batch["start"][:, 0].tolist()
+torch.distributed.destroy_process_group()  # Gloo's threads must end before Python does.
 """
 LIGHTNING = """
 import lightning
