@@ -219,7 +219,7 @@ def test_world_keypoints_on_nifti_say_which_world():
     volume("a.nii", noise(16, 16, 16), spacing=(1, 1, 1), origin=(-8, -8, 0))
     Path("a.csv").write_text("x,y,z\n3,4,5\n")
     files = {"image": "{case}.nii", "keypoints": "{case}.csv"}
-    refused("keypoint_coords='ras' or .*'lps'", **files, keypoint_coords="world")
+    refused("keypoint_coords='ras' or keypoint_coords='lps'", **files, keypoint_coords="world")
     for coords, expected in {"lps": [5, 12, 11], "ras": [5, 4, 5]}.items():
         store = convert(**files, keypoint_coords=coords)
         assert whole_batch(store)["keypoints"].tolist() == [[expected]]
