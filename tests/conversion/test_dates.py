@@ -397,6 +397,40 @@ def test_a_time_coordinate_of_plain_numbers(numbers, units, times):
     np.testing.assert_array_equal(all_dates(store)[0], values[::-1])
 
 
+def temperatures(year, unit, value):
+    values = np.full((1, 8, 8), value, "f4")
+    variables = {"t2m": (("time", "y", "x"), values, {"units": unit})}
+    xarray.Dataset(variables, {"time": pandas.to_datetime([f"{year}-01-01"])}).to_netcdf(
+        f"{year}.nc"
+    )
+
+
+@pytest.mark.parametrize("is_update", [False, True])
+@pytest.mark.parametrize("pattern", ["*.nc", "{time}.nc", "{case}.nc"])
+def test_files_in_different_units_are_refused(pattern, is_update):
+    options = {"image": pattern, "time_axis": "time", "patch": (4, 4)}
+    temperatures(2019, "K", 289)
+    temperatures(2020, "K", 290)
+    if is_update:
+        convert(**options)
+    temperatures(2021, "degC", 17)
+    with pytest.raises(SourceError, match=r"2021\.nc gives .* in 'degC', and .*2019\.nc in 'K'"):
+        convert(**options)
+    temperatures(2021, "K", 291)
+    store = convert(**options)
+    dates = [date for case in store.values() for date in case.dates]
+    assert [date["image"][...].max() for date in dates] == [289, 290, 291]
+
+
+def test_two_spellings_of_a_unit_are_accepted_once():
+    options = {"image": "*.nc", "time_axis": "time", "patch": (4, 4)}
+    temperatures(2020, "K", 290)
+    temperatures(2021, "kelvin", 291)
+    convert(**options, accept="mixed-units")
+    temperatures(2022, "K", 292)
+    assert all_dates(convert(**options))[0, :, 0, 0].tolist() == [290, 291, 292]
+
+
 def test_a_label_beside_the_frames_is_no_frame():
     for name in ("p_frame01", "p_frame12", "p_frame01_gt"):
         volume(f"{name}.nii.gz", np.ones((4, 8, 8), "u1"))

@@ -52,6 +52,8 @@ class Band:
     """True also where the file declares NaN."""
     holds_classes: bool = False
     """Whether it is a class layer of an image, which is never interpolated."""
+    unit: str = field(default="", repr=False)
+    """The unit that its file declares. It changes no value, so no fingerprint holds it."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ _MEANING_CHECKS = (
     options.unknown_class_layers,
     cases.mixed_spacing,
     cases.mixed_windows,
+    cases.mixed_units,
     cases.unlike_images,
     cases.untagged_nodata,
     cases.ambiguous_files,

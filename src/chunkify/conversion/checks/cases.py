@@ -77,6 +77,23 @@ def mixed_windows(subject: Subject) -> Iterator[Diagnostic]:
         )
 
 
+def mixed_units(subject: Subject) -> Iterator[Diagnostic]:
+    """Refuse a case or a date that gives a channel another unit than the earlier ones do."""
+    fresh = {case.name for case in subject.fresh}
+    firsts: dict[tuple[str, int], Source] = {}
+    for case in sorted(subject.cases, key=lambda case: case.name in fresh):
+        for name, source in case.fields.items():
+            units = {at: band.unit for at, band in enumerate(source.bands) if band.unit}
+            for at, unit in units.items():
+                first = firsts.setdefault((name, at), source)
+                if unit != first.bands[at].unit:
+                    text = (
+                        f"{source.path} gives {channel_names(name, source)[at]} in {unit!r}, and "
+                        f"{first.path} in {first.bands[at].unit!r}. Save them in one unit."
+                    )
+                    yield ambiguity(case.name, text, "mixed-units")
+
+
 def unlike_images(subject: Subject) -> Iterator[Diagnostic]:
     """Refuse a second image, such as a later date, that was not given the first one's channels."""
     rules = subject.spec.fields

@@ -18,6 +18,7 @@ ACCEPTABLE = (
     "frame-order",
     "missing-classes",
     "mixed-depths",
+    "mixed-units",
     "no-mask",
     "row-order",
     "sform",

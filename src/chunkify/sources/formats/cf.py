@@ -59,7 +59,9 @@ def with_attributes(
     can_mark = dtype.kind == "f" or not math.isnan(nodata)
     has_others = can_mark and (len(fills) > 1 or is_limited)
     missing = _Missing(nodata, tuple(fills[1:]), low, high) if has_others else None
-    band = Band(None, nodata, float(scale), float(offset), bool(declared) or has_others)
+    is_declared = bool(declared) or has_others
+    unit = _text(attributes, "units")
+    band = Band(None, nodata, float(scale), float(offset), is_declared, unit=unit)
     if missing is None and dtype == stored:
         return replace(header, band=band)
     opener = functools.partial(_open, header.open, dtype, missing)
@@ -67,9 +69,15 @@ def with_attributes(
 
 
 def _signed_as_declared(dtype: np.dtype, attributes: Mapping[str, Any]) -> np.dtype:
-    word = np.ravel(attributes.get("_Unsigned", "")).astype(str)[0].lower()
+    word = _text(attributes, "_Unsigned").lower()
     kind = {"true": "u", "false": "i"}.get(word, dtype.kind)
     return dtype if dtype.kind in ("f", kind) else np.dtype(f"{kind}{dtype.itemsize}")
+
+
+def _text(attributes: Mapping[str, Any], name: str) -> str:
+    words = np.ravel(attributes.get(name, ())).tolist()
+    texts = (word.decode(errors="replace") if isinstance(word, bytes) else word for word in words)
+    return " ".join(map(str, texts)).strip()
 
 
 def _numbers(attributes: Mapping[str, Any], name: str) -> np.ndarray:
