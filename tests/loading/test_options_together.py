@@ -229,3 +229,33 @@ def test_a_forgotten_iterator_does_not_hold_the_state_back():
     list(loader)
     assert (loader.state_dict()["epoch"], loader.state_dict()["position"]) == (2, 0)
     forgotten.close()
+
+
+def landmarks(names):
+    npy("p/a.npy", noise(8, 8))
+    columns = ",".join(f"{name}_x,{name}_y" for name in names)
+    Path("k.csv").write_text(f"case,{columns}\na,1,2,5,3\n")
+    return convert("p", keypoints="k.csv")
+
+
+def mirrored_points(store, **swap):
+    steps = [A.Flip(-1, p=1, **swap)]
+    return first(store, chunkify.CenteredWindows(None), 1, augment=steps)["keypoints"][0].tolist()
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("left_eye", "right_eye"), ("Eye Left", "eye right"), ("LHand", "RHand"), ("hip_l", "hip_r")],
+)
+def test_flipping_left_and_right_keypoints_needs_their_pairs(names):
+    store = landmarks(names)
+    with pytest.raises(chunkify.UsageError, match="Flip would put the keypoint") as refusal:
+        mirrored_points(store)
+    assert f"swap={[names]}" in str(refusal.value)
+    assert mirrored_points(store, swap=[names]) == [[3, 2], [2, 6]]
+    assert mirrored_points(store, swap=[]) == [[2, 6], [3, 2]]
+
+
+@pytest.mark.parametrize("names", [("lip", "rip"), ("left_eye", "nose"), ("heel", "heer")])
+def test_other_keypoints_are_flipped_under_their_names(names):
+    assert mirrored_points(landmarks(names)) == [[2, 6], [3, 2]]

@@ -82,7 +82,8 @@ class Flip(SpatialStep):
         p: The chance of a mirror, for each of these axes separately.
         swap: Pairs of keypoints or classes, by name or stored number, that change places after
             an odd number of mirrors. Where numbers could mean either, give the pairs by key, as
-            in `{"keypoints": [(0, 1)], "label": [(2, 3)]}`.
+            in `{"keypoints": [(0, 1)], "label": [(2, 3)]}`. Keypoints that are named left and
+            right need their pairs, or `[]` to keep their names.
 
     Example:
         >>> chunkify.augment.Flip(-1, swap=[("left kidney", "right kidney")])
@@ -107,6 +108,11 @@ class Flip(SpatialStep):
     @property
     def _swaps(self) -> bool:
         return self.swap is not None and np.size(np.array(self.swap, object)) > 0
+
+    @property
+    def _keeps_names(self) -> bool:
+        """Whether `swap=[]` says that nothing changes places."""
+        return self.swap is not None and not self._swaps
 
     def _chosen(self, draws: np.ndarray) -> np.ndarray:
         return np.ones(len(draws), bool)

@@ -1,5 +1,6 @@
 """What `Flip(swap=)` exchanges in a batch. The kernel does the labels, and this does the rest."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -7,10 +8,13 @@ import numpy as np
 from chunkify.augment import Flip
 from chunkify.augment.pipeline import Pipeline
 from chunkify.augment.swaps import Names, exchanged, swaps_by_key
-from chunkify.errors import warn
+from chunkify.errors import UsageError
 from chunkify.loading.labels import LabelEncoding
 from chunkify.sampling.windows import BoundWindows
 from chunkify.store.format.index import Index
+
+_WORD = re.compile(r"[A-Z]?[^\W\d_A-Z]+|[A-Z]+(?![a-z])|\d+")
+"""A word of a name such as `left_eye`, `leftEye` or `LEye`."""
 
 
 class Mirror:
@@ -41,8 +45,8 @@ class Mirror:
             self._column_orders["keypoints"] = exchanged(
                 np.arange(len(keypoints)), self.swaps["keypoints"]
             )
-        elif any(isinstance(step, Flip) for step in pipeline):
-            _warn_of_pairs(index.schema.keypoints)
+        elif any(isinstance(step, Flip) and not step._keeps_names for step in pipeline):
+            _refuse_sided(index.schema.keypoints)
         if "present" in vocabulary:
             self._column_orders["present"] = self._present_order(vocabulary["present"], labels)
 
@@ -63,9 +67,16 @@ class Mirror:
         return order
 
 
-def _warn_of_pairs(keypoints: Sequence[str]) -> None:
-    by_lower = {name.lower(): name for name in keypoints}
-    for lower, name in by_lower.items():
-        if "left" in lower and (partner := by_lower.get(lower.replace("left", "right"))):
-            warn(f"Flip leaves {name} and {partner} their names. Give it swap=[{name, partner}].")
-            return
+def _refuse_sided(keypoints: Sequence[str]) -> None:
+    """Refuse left and right keypoints. Eyes change places in a mirror, but ventricles do not."""
+    by_words = {" ".join(_WORD.findall(name)).lower(): name for name in keypoints}
+    pairs = []
+    for words, name in by_words.items():
+        other_side = re.sub(r"\bl\b", "r", words.replace("left", "right"))
+        if other_side != words and other_side in by_words:
+            pairs.append((name, by_words[other_side]))
+    if pairs:
+        raise UsageError(
+            f"Flip would put the keypoint {pairs[0][0]} where {pairs[0][1]} belongs. To exchange "
+            f"them in a mirror, give it swap={pairs}. To keep their names, give it swap=[]."
+        )
