@@ -414,7 +414,9 @@ def test_files_in_different_units_are_refused(pattern, is_update):
     if is_update:
         convert(**options)
     temperatures(2021, "degC", 17)
-    with pytest.raises(SourceError, match=r"2021\.nc gives .* in 'degC', and .*2019\.nc in 'K'"):
+    with pytest.raises(
+        SourceError, match=r"2021\.nc gives .* in 'degC', and the other files in 'K'"
+    ):
         convert(**options)
     temperatures(2021, "K", 291)
     store = convert(**options)

@@ -7,6 +7,7 @@ from chunkify.conversion.align.assembly import CasePlan
 from chunkify.conversion.align.cases import align_cases, with_shared_sizes
 from chunkify.conversion.align.schema import store_schema
 from chunkify.conversion.align.settling import settle
+from chunkify.conversion.align.units import with_declared_units
 from chunkify.conversion.checks.all import check
 from chunkify.conversion.checks.subject import Subject
 from chunkify.conversion.diagnostics import Diagnostic, Level, decided, errors, spoiled
@@ -66,6 +67,8 @@ def make_plan(request: Request, state: State, console: Console) -> Plan:
     origins = list(map(state.base.provenance, range(len(state.base.rows)))) if state.base else []
     unchanged = _unchanged(alignment.cases, origins)
     fresh = [case for case in alignment.cases if case.name not in unchanged]
+    for group in ([case for case in alignment.cases if case.name in unchanged], fresh):
+        spec = with_declared_units(spec, schema, group)
     paths = {path for origin in origins for path in origin.paths}
     subject = Subject(alignment.cases, fresh, schema, spec, request, not stored, paths)
     of_cases = (found for case in alignment.cases for found in case.diagnostics)

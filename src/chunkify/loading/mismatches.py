@@ -8,6 +8,7 @@ from chunkify.errors import UsageError, bullets, counted, listing
 from chunkify.geometry.boxes import format_shape
 from chunkify.geometry.crs import crs_name, same_crs, unit_of
 from chunkify.geometry.grids import Grid
+from chunkify.sources.units import same_unit
 from chunkify.spec.roles import MASK
 from chunkify.spec.rules import FieldRules, GridRules, StoreSpec
 from chunkify.store.format.index import Index
@@ -60,7 +61,11 @@ def _value_problems(index: Index, name: str, trained: FieldRules, is_raw: bool) 
         yield _differs(f"The list of class layers of {name}", layers, trained.categorical)
     if is_raw and not np.allclose(index.raw_units(field), trained.raw_units, atol=0):
         yield _differs(f"The scale and offset of {name}", index.raw_units(field), trained.raw_units)
-    white = index.history.spec.fields[name].white
+    rules = index.history.spec.fields[name]
+    for channel, unit in rules.declared_units.items():
+        if not same_unit(unit, wanted := trained.declared_units.get(channel, unit)):
+            yield _differs(f"The unit of {channel}", unit, wanted)
+    white = rules.white
     if white and trained.white and white != trained.white:
         yield _differs(f"White in {name}", white, trained.white)
 

@@ -38,3 +38,9 @@ def millimetres(unit: object) -> float | None:
     if metric and metric[1] in _POWERS:
         return float(f"1e{_POWERS[metric[1]] + 3}")
     return next((mm for names, mm in _OTHER_UNITS_MM.items() if re.fullmatch(names, word)), None)
+
+
+def same_unit(first: str, second: str) -> bool:
+    """Whether two units are spelt alike, or are the same length, as `m` and `metre` are."""
+    length = millimetres(first)
+    return first == second or (length is not None and length == millimetres(second))

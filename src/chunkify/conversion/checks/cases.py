@@ -7,6 +7,7 @@ import numpy as np
 
 from chunkify.conversion.align.conventions import declared_nodata
 from chunkify.conversion.align.schema import channel_names, usual_channels
+from chunkify.conversion.align.units import declared_units
 from chunkify.conversion.checks.subject import Subject
 from chunkify.conversion.diagnostics import Diagnostic, ambiguity, error, warning
 from chunkify.conversion.inspect.parts import sources_of
@@ -15,6 +16,7 @@ from chunkify.geometry.boxes import format_shape, resolve
 from chunkify.geometry.grids import mixed_spacings
 from chunkify.sources.ops.values import lacks_nodata, slabs_of
 from chunkify.sources.source import Source
+from chunkify.sources.units import same_unit
 
 _SAMPLED_FILES = 32
 _LEAST_NODATA_SHARE = 0.02  # A smaller share of a slab may have the nodata value by chance.
@@ -78,18 +80,16 @@ def mixed_windows(subject: Subject) -> Iterator[Diagnostic]:
 
 
 def mixed_units(subject: Subject) -> Iterator[Diagnostic]:
-    """Refuse a case or a date that gives a channel another unit than the earlier ones do."""
-    fresh = {case.name for case in subject.fresh}
-    firsts: dict[tuple[str, int], Source] = {}
-    for case in sorted(subject.cases, key=lambda case: case.name in fresh):
-        for name, source in case.fields.items():
-            units = {at: band.unit for at, band in enumerate(source.bands) if band.unit}
-            for at, unit in units.items():
-                first = firsts.setdefault((name, at), source)
-                if unit != first.bands[at].unit:
+    """Refuse a case or a date that gives a channel another unit than the store's."""
+    others = "the other files, or those of --like," if subject.request.like else "the other files"
+    for field in subject.schema.fields:
+        expected = subject.spec.fields[field.name].declared_units
+        for case in subject.fresh:
+            for channel, unit in declared_units(case, field):
+                if not same_unit(unit, expected[channel]):
                     text = (
-                        f"{source.path} gives {channel_names(name, source)[at]} in {unit!r}, and "
-                        f"{first.path} in {first.bands[at].unit!r}. Save them in one unit."
+                        f"{case.fields[field.name].path} gives {channel} in {unit!r}, and {others} "
+                        f"in {expected[channel]!r}. Save them in one unit."
                     )
                     yield ambiguity(case.name, text, "mixed-units")
 

@@ -119,7 +119,8 @@ def raster_source(path: str, file: Any, rules: FieldRules) -> Source:
     numbers = tuple(n for n in file.indexes if n not in alpha_bands[:1])
     type_names = [file.dtypes[n - 1].replace("complex_int16", "complex64") for n in numbers]
     dtypes = [stored_dtype(path, np.dtype(name)) for name in type_names]
-    details = list(zip(file.descriptions, file.nodatavals, file.scales, file.offsets, strict=True))
+    columns = file.descriptions, file.nodatavals, file.scales, file.offsets, file.units
+    details = list(zip(*columns, strict=True))
     bands = tuple(_band(dtype, *details[n - 1]) for n, dtype in zip(numbers, dtypes, strict=True))
     flags = file.mask_flag_enums
     has_mask = any(
@@ -229,13 +230,18 @@ def _files_under(file: Any, seen: set[str]) -> Iterator[str]:
 
 
 def _band(
-    dtype: np.dtype, name: str | None, nodata: float | None, scale: float, offset: float
+    dtype: np.dtype,
+    name: str | None,
+    nodata: float | None,
+    scale: float,
+    offset: float,
+    unit: str | None,
 ) -> Band:
     """Make a band with nodata as its type holds it. A value that no pixel can have is dropped."""
     value = math.nan if nodata is None else nodata
     if not (dtype.kind == "f" and math.isinf(value)):
         value = as_held(value, dtype)
-    return Band(name or None, value, scale or 1.0, offset, nodata is not None)
+    return Band(name or None, value, scale or 1.0, offset, nodata is not None, unit=unit or "")
 
 
 def _grid(path: str, file: Any) -> tuple[Grid, tuple[str, ...]]:
