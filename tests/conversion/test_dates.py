@@ -424,6 +424,15 @@ def test_files_in_different_units_are_refused(pattern, is_update):
     assert [date["image"][...].max() for date in dates] == [289, 290, 291]
 
 
+def test_a_series_of_one_file_keeps_its_name_as_it_grows():
+    options = {"image": "*.nc", "time_axis": "time", "patch": (4, 4)}
+    for year in (2020, 2021, 2019):
+        temperatures(year, "K", year)
+        store = convert(**options)
+    assert list(store) == ["2020"]
+    assert all_dates(store)[0, :, 0, 0].tolist() == [2019, 2020, 2021]
+
+
 def test_two_spellings_of_a_unit_are_accepted_once():
     options = {"image": "*.nc", "time_axis": "time", "patch": (4, 4)}
     temperatures(2020, "K", 290)

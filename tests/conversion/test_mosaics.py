@@ -183,3 +183,13 @@ def test_tiles_of_two_resolutions_keep_the_finer():
     tiff("tiles/a.tif", noise(4, 4), UTM * Affine.scale(4))
     tiff("tiles/b.tif", fine, UTM * Affine.translation(16, 0))
     np.testing.assert_array_equal(only(convert(image="tiles/*.tif"))["image"][0, :, 16:], fine)
+
+
+def test_a_mosaic_of_one_tile_keeps_its_name_as_it_grows():
+    ground = noise(8, 16)
+    tiff("tiles/b.tif", ground[:, 8:], UTM * Affine.translation(8, 0))
+    assert list(convert(image="tiles/*.tif")) == ["b"]
+    tiff("tiles/a.tif", ground[:, :8])
+    store = convert(image="tiles/*.tif")
+    assert list(store) == ["b"]
+    np.testing.assert_array_equal(store["b"]["image"][0], ground)

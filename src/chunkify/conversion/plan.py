@@ -53,7 +53,7 @@ def make_plan(request: Request, state: State, console: Console) -> Plan:
         )
     dataset = read_dataset(request.dataset) if request.dataset else None
     spec = resolved = resolve(request, state, dataset)
-    findings = find(request, spec, dataset)
+    findings = find(request, spec, dataset, state.base.names if state.base else ())
     for name, channels in findings.channels.items():
         spec = spec.with_field(name, channels=channels)
     inspection = inspect_cases(findings, spec, request, not stored, console)

@@ -1,5 +1,7 @@
 """Find the files of each case, in whichever way the request names them."""
 
+from collections.abc import Sequence
+
 from chunkify.conversion.find.datasets import DataSet, from_dataset
 from chunkify.conversion.find.findings import Findings, Search
 from chunkify.conversion.find.manifests import from_manifest
@@ -10,9 +12,14 @@ from chunkify.errors import SourceError, advice_for
 from chunkify.spec.rules import StoreSpec
 
 
-def find(request: Request, spec: StoreSpec, dataset: DataSet | None) -> Findings:
-    """Find the files of each case, from a data set, a manifest, or patterns and loose sources."""
-    search = Search()
+def find(
+    request: Request, spec: StoreSpec, dataset: DataSet | None, stored: Sequence[str]
+) -> Findings:
+    """Find the files of each case, from a data set, a manifest, or patterns and loose sources.
+
+    `stored` has the names of the cases that the store already holds.
+    """
+    search = Search(only_stored_case=stored[0] if len(stored) == 1 else None)
     try:
         if dataset:
             from_dataset(search, dataset)

@@ -67,6 +67,7 @@ class Search:
     times: dict[tuple[str, str], int] = field(default_factory=dict)
     tiled: set[str] = field(default_factory=set)
     shared_tiles: Files = field(default_factory=dict)
+    only_stored_case: str | None = None
     _diagnostics: list[Diagnostic] = field(default_factory=list)
     _paths: dict[tuple[object, ...], str] = field(default_factory=dict)
     """The first path that was added for each case, field, key, slice and time."""

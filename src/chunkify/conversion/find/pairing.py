@@ -85,12 +85,13 @@ def _add_hits(
     """Give a field's files to the cases that their placeholders name, or else to all cases."""
     has_slices = "z" in pattern.placeholders
     others = list(search.cases)
+    unnamed_cases = others or [_name_of_only_case(pattern, hits, search.only_stored_case)]
     for path, values in sorted(hits.items(), key=lambda hit: int(hit[1].get("z", 0))):
         key = values.get(rules.role.placeholder, "")
         if (name, path) not in cases_of_file and others and pattern.has_wildcard and not has_slices:
             search.shared_tiles.setdefault(name, []).append((key, path))
             continue
-        for case in cases_of_file.get((name, path), others or [_name_of_only_case(pattern, hits)]):
+        for case in cases_of_file.get((name, path), unnamed_cases):
             z = int(values["z"]) if has_slices else None
             search.add(case, name, key, path, z, may_be_tile=not has_slices)
     if has_slices:
@@ -186,14 +187,15 @@ def _settle_double_matches(
                     del hits[loser][path]
 
 
-def _name_of_only_case(pattern: Pattern, hits: Hits) -> str:
-    is_one_file = len(hits) == 1 and not pattern.placeholders
-    name = (
-        stem(os.path.basename(next(iter(hits))))
-        if is_one_file
-        else os.path.basename(pattern.folder)
-    )
-    return composed(name or "case")
+def _name_of_only_case(pattern: Pattern, hits: Hits, stored: str | None) -> str:
+    """Name a case after its one file, or else its folder. It keeps that name as files are added."""
+    of_folder = composed(os.path.basename(pattern.folder) or "case")
+    if pattern.placeholders:
+        return of_folder
+    of_files = [composed(stem(os.path.basename(path)) or "case") for path in hits]
+    if stored in of_files or (stored == of_folder and pattern.has_wildcard):
+        return stored
+    return of_files[0] if len(of_files) == 1 else of_folder
 
 
 def _placeholder_values(search: Search, case: str) -> dict[str, str]:
