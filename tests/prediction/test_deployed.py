@@ -109,6 +109,15 @@ def test_an_interrupted_command_goes_on_without_predicting_again(command, monkey
     assert sitk.ReadImage("found/x.mha").GetSize() == (20, 15, 40)
 
 
+@pytest.mark.parametrize(
+    ("output", "message"),
+    [("out/{case}.png", "Cannot tell a format"), ("out/{name}.npy", "{name}")],
+)
+def test_the_command_refuses_a_wrong_output_before_it_converts(command, output, message):
+    assert message in cli("predict", "a.pt2", "new", "--setup", "setup.json", "-o", output).stderr
+    assert not Path("out").exists()
+
+
 def test_the_command_takes_a_store_and_refuses_what_cannot_work(command):
     def run(*arguments):
         return cli("predict", *arguments, "--setup", "setup.json", "-o", "p.zarr")

@@ -14,7 +14,7 @@ import chunkify
 from chunkify.conversion.options.parsers import parse_part
 from chunkify.conversion.resolve.like import has_spec
 from chunkify.errors import ChunkifyError, UsageError, shown
-from chunkify.export.planning import planned_files
+from chunkify.export.planning import planned_files, writer_for
 from chunkify.files.outputs import output_path
 from chunkify.store.format.schema import digest
 from chunkify.store.store import Store, as_view
@@ -44,6 +44,9 @@ def predict_files(
             f"{paths[0]} is no model of torch.export (.pt2) or TorchScript (.pt or .ts). Run any "
             "other in Python, with chunkify.predict."
         )
+    is_store = output.rstrip("/").lower().endswith(".zarr")
+    if not is_store:
+        writer_for(output_path(output))  # Refuse a wrong output before any file is converted.
     options["setup"] = chunkify.Setup.load(options["setup"])
     share = _share(part) if part else None
     options |= {"device": best_device(device), "part": share}
@@ -53,7 +56,7 @@ def predict_files(
     work = _work_folder(output)
     sources = [path for path in paths if path not in files]
     store = _converted(sources, convert_options, options["setup"], work, options["quiet"])
-    if output.rstrip("/").lower().endswith(".zarr"):
+    if is_store:
         found = _predicted(models, store, output, overwrite, options)
         written = [output] if found else []
     else:

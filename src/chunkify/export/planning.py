@@ -40,14 +40,9 @@ def planned_files(
     """Return the writer, and the rows of the cases or dates that each file gets."""
     index = view.index
     pattern = output_path(output)
-    writers = (write for suffix, write in _WRITERS.items() if pattern.lower().endswith(suffix))
-    if (writer := next(writers, None)) is None:
-        raise UsageError(
-            f"Cannot tell a format from {pattern}. End it with one of {listing(_WRITERS)}."
-        )
+    writer = writer_for(pattern, has_dates)
     if writer is write_geotiff and index.ndim == 3:
         writer = write_stack
-    _check_placeholders(pattern, has_dates)
     files: dict[Path, list[int]] = {}
     for case in view.cases.tolist():
         for row in index.dates_of(case) if has_dates else [case]:
@@ -68,6 +63,17 @@ def planned_files(
             "--overwrite."
         )
     return writer, files
+
+
+def writer_for(pattern: str, has_dates: bool = False) -> _Writer:
+    """Return the writer of a pattern's format, or refuse its suffix or its placeholders."""
+    writers = (write for suffix, write in _WRITERS.items() if pattern.lower().endswith(suffix))
+    if (writer := next(writers, None)) is None:
+        raise UsageError(
+            f"Cannot tell a format from {pattern}. End it with one of {listing(_WRITERS)}."
+        )
+    _check_placeholders(pattern, has_dates)
+    return writer
 
 
 def _check_placeholders(pattern: str, has_dates: bool) -> None:
