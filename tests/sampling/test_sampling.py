@@ -285,6 +285,8 @@ def test_windows_of_spatial_blocks_never_overlap(windows):
         (lambda s: Loader(s, GridWindows(), label_map=[0, 1]), "{4: 3}"),
         (lambda s: Loader(s, GridWindows(), normalize="n.json"), "Normalize.load"),
         (lambda s: Loader(s["c0"], GridWindows()), "store.select('c0')"),
+        (lambda s: s.select(s["c0"]), "Give it case.name"),
+        (lambda s: s.select([s["c0"]]), "Give it case.name"),
     ],
 )
 def test_a_wrong_argument_is_told_its_fix(call, fix):

@@ -138,9 +138,11 @@ class Store(Mapping[str, Case]):
         """
         cases = self._view.cases
         if names is not None:
-            is_single = isinstance(names, str) or not np.iterable(names)
-            names = dict.fromkeys(cast(Iterable[str], [names] if is_single else names))
-            cases = np.array([self._view.number_of(name) for name in names], np.int64)
+            is_single = isinstance(names, str | Case) or not np.iterable(names)
+            given = list(cast(Iterable[Any], [names] if is_single else names))
+            if any(isinstance(name, Case) for name in given):
+                raise UsageError("select takes the names of cases. Give it case.name.")
+            cases = np.array(list(map(self._view.number_of, dict.fromkeys(given))), np.int64)
         for key, wanted in attrs.items():
             several = isinstance(wanted, Iterable) and not isinstance(wanted, str)
             accepted = list(wanted) if several else [wanted]
