@@ -18,6 +18,7 @@ from helpers import cli, convert, files_of, noise, npy, pairs, shards_of, tiff, 
 
 import chunkify
 from chunkify import StoreError, UsageError
+from chunkify.conversion import run
 from chunkify.store.storage import lock
 from chunkify.store.storage.local import LocalStorage
 from chunkify.store.write.shard_writer import ShardWriter
@@ -327,3 +328,17 @@ def test_many_small_cases_are_stacked_and_more_can_be_added():
         np.testing.assert_array_equal(stack["image"][case["image"].stack_index], image)
     assert len(pickle.dumps(store)) < 500
     assert len(shards_of(convert(image="i/{case}.tif", output="t.zarr", stack="never").path)) == 80
+
+
+@pytest.mark.parametrize("recorded", [r"Q:\work\data\a.npy", "/nowhere/work/data/a.npy"])
+def test_a_store_from_another_system_finds_the_sources_that_came_with_it(recorded, monkeypatch):
+    records = run._Job._records
+
+    def as_recorded(job, written):
+        return [run.with_paths(record, lambda _: recorded) for record in records(job, written)]
+
+    monkeypatch.setattr(run._Job, "_records", as_recorded)
+    convert(npy("data/a.npy", noise(8, 8)))
+    assert cli("verify", "s.zarr", "--sources").exit_code == 0
+    npy("data/a.npy", noise(8, 8, seed=1))
+    assert "differs from" in cli("verify", "s.zarr", "--sources").stdout

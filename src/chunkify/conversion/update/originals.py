@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 
 from chunkify.conversion.align.anchors import Anchor
 from chunkify.conversion.align.assembly import Assembler, CasePlan
@@ -120,15 +120,21 @@ def _places(index: Index, case: int) -> Iterator[Files]:
             yield moved
 
 
-def _moves(index: Index, path: str) -> Iterator[tuple[Path, Path]]:
+def _moves(index: Index, path: str) -> Iterator[tuple[PurePath, Path]]:
     """Yield each pair of a folder above a file and a folder above the store."""
-    pairs = itertools.product(reversed(Path(path).parents), Path(index.storage.url).parents)
+    pairs = itertools.product(reversed(_parsed(path).parents), Path(index.storage.url).parents)
     return ((old, new) for old, new in pairs if old != new)
 
 
-def _moved(path: str, old: Path, new: Path) -> str:
-    folder = os.path.join(old, "")
-    return os.path.join(new, path.removeprefix(folder)) if path.startswith(folder) else path
+def _moved(path: str, old: PurePath, new: Path) -> str:
+    recorded = _parsed(path)
+    is_below = type(recorded) is type(old) and recorded.is_relative_to(old)
+    return os.path.join(new, *recorded.relative_to(old).parts) if is_below else path
+
+
+def _parsed(path: str) -> PurePath:
+    """Parse an absolute path by the rules of the system that recorded it."""
+    return PurePosixPath(path) if path.startswith("/") else PureWindowsPath(path)
 
 
 def _assembled(index: Index, case: int, files: Files) -> CasePlan:
