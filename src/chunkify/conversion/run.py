@@ -40,10 +40,10 @@ from chunkify.store.format.history import History, Pending
 from chunkify.store.format.inputs import Inputs
 from chunkify.store.format.root import open_index
 from chunkify.store.format.schema import CaseRecord, digest, hidden_path
-from chunkify.store.splits import View
 from chunkify.store.storage.base import Storage
 from chunkify.store.storage.locations import open_storage
 from chunkify.store.store import Store
+from chunkify.store.view import View
 from chunkify.store.write.state import read_state
 from chunkify.store.write.transaction import Revision, Transaction, transaction
 from chunkify.store.write.units import UnitCases, finish_units

@@ -20,7 +20,7 @@ from chunkify.export.writers import (
 )
 from chunkify.files.outputs import output_path
 from chunkify.spec.dates import format_time
-from chunkify.store.splits import View
+from chunkify.store.view import View
 
 _Writer = Callable[[str, Channels], None]
 _WRITERS: dict[str, _Writer] = {

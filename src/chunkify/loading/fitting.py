@@ -19,7 +19,7 @@ from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Input, Op, Output
 from chunkify.store.format.schema import FieldSpec
 from chunkify.store.format.statistics import ZEROS, physical, pool
-from chunkify.store.splits import View
+from chunkify.store.view import View
 
 _CT_PERCENTILES = (0.005, 0.995)
 _PERCENTILES = (2, 98)

@@ -12,7 +12,7 @@ from chunkify.sources.units import same_unit
 from chunkify.spec.roles import MASK
 from chunkify.spec.rules import FieldRules, GridRules, StoreSpec
 from chunkify.store.format.index import Index
-from chunkify.store.splits import View
+from chunkify.store.view import View
 
 _SPACING_TOLERANCE = 0.011  # Converting keeps a spacing that is within 1% of the one asked for.
 _READING_RULES = ("nodata", "interpolation", "exif", "alpha")

@@ -29,8 +29,8 @@ from chunkify.sampling.dates import usable_dates
 from chunkify.spec.dates import Times, span_of
 from chunkify.store.format.index import Index
 from chunkify.store.format.schema import FieldSpec
-from chunkify.store.splits import View
 from chunkify.store.store import Store, as_view
+from chunkify.store.view import View
 
 _UNCHANGED = np.array([[0], [1], [-np.inf], [np.inf]])
 _FITS = {"zscore": fit_zscore, "ct": fit_ct, "percentile": fit_percentile}

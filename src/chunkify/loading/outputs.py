@@ -13,7 +13,7 @@ from chunkify.store.format.outputs import BFLOAT16, Input, Op, Output, fits
 from chunkify.store.format.schema import FieldSpec
 from chunkify.store.format.series import dates_share_units
 from chunkify.store.format.statistics import MAXIMUM, MINIMUM
-from chunkify.store.splits import View
+from chunkify.store.view import View
 
 _SINGLE = np.dtype("f4")
 

@@ -19,8 +19,8 @@ from chunkify.sampling.regions import readable_around, within_context
 from chunkify.sampling.windows import WindowBatch, Windows, bind
 from chunkify.spec.dates import Times, span_of
 from chunkify.store.format.schema import digest
-from chunkify.store.splits import View
 from chunkify.store.store import Store, as_view
+from chunkify.store.view import View
 
 
 class SamplePipeline:

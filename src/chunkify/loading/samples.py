@@ -28,7 +28,7 @@ from chunkify.spec.roles import TARGET
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Output
 from chunkify.store.format.schema import FieldSpec
-from chunkify.store.splits import View
+from chunkify.store.view import View
 
 _SINGLE = np.dtype("f4")
 _TIME_KEYS = "time", "time_mask", "target_time"

@@ -28,7 +28,7 @@ from chunkify.sources.source import Band, Read, Slab, Source, Workspace
 from chunkify.store.format.outputs import Input, Op, Output
 from chunkify.store.format.statistics import NONZERO, ZEROS
 from chunkify.store.read.reader import Reader
-from chunkify.store.splits import View
+from chunkify.store.view import View
 
 _READ_VALUES = 1 << 23
 

@@ -23,8 +23,8 @@ from chunkify.prediction.stitching import stitcher_for
 from chunkify.sampling.lattice import GridWindows
 from chunkify.sampling.windows import size_range
 from chunkify.spec.roles import IMAGE
-from chunkify.store.splits import View
 from chunkify.store.store import Store
+from chunkify.store.view import View
 
 
 def predicted_cases(

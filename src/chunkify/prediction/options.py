@@ -19,7 +19,7 @@ from chunkify.prediction.models import Function
 from chunkify.sampling.windows import Size
 from chunkify.spec.dates import Times
 from chunkify.spec.roles import IMAGE, TARGET
-from chunkify.store.splits import View
+from chunkify.store.view import View
 
 GivenSetup = Setup | str | os.PathLike[str] | None
 Mirror = bool | int | Sequence[int]

@@ -17,8 +17,8 @@ from chunkify.sampling.lattice import GridWindows
 from chunkify.sampling.windows import window_size
 from chunkify.store.format.history import Trial
 from chunkify.store.format.schema import digest
-from chunkify.store.splits import View
 from chunkify.store.store import Store
+from chunkify.store.view import View
 
 
 class Predictor:

@@ -18,10 +18,10 @@ from chunkify.store.format.history import History, Pending
 from chunkify.store.format.index import Index
 from chunkify.store.format.root import read_pending, read_root
 from chunkify.store.format.schema import digest
-from chunkify.store.splits import View
 from chunkify.store.storage.base import Storage
 from chunkify.store.storage.locations import open_storage
 from chunkify.store.store import Store
+from chunkify.store.view import View
 from chunkify.store.write.state import has_data, next_generation
 from chunkify.store.write.transaction import Revision, Transaction, transaction
 from chunkify.store.write.units import finish_units

@@ -11,8 +11,8 @@ from chunkify.prediction.options import Options
 from chunkify.prediction.plan import Plan
 from chunkify.prediction.predictor import Predictor
 from chunkify.prediction.run import Run, write_prediction
-from chunkify.store.splits import View
 from chunkify.store.store import Store
+from chunkify.store.view import View
 
 Part = str | tuple[int, int] | None
 _FILE_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha", ".tif", ".tiff", ".npy")

@@ -17,7 +17,7 @@ from chunkify.geometry.boxes import Shape, box_sums, format_shape, running_sums
 from chunkify.geometry.grids import TOLERANCE, Grid
 from chunkify.store.format.index import Index
 from chunkify.store.ground import Outlines, footprints
-from chunkify.store.splits import Blocks
+from chunkify.store.view import Blocks
 
 Boxes = tuple[np.ndarray, np.ndarray]
 """One box a row, from the first array's corner up to the second's."""

@@ -13,7 +13,7 @@ from chunkify.sampling.date_validity import DateValidity
 from chunkify.sampling.validity import Validity, points_in_cells, voxels_needed
 from chunkify.spec.dates import Times, format_time, is_counter, span_of
 from chunkify.store.format.index import Index
-from chunkify.store.splits import View
+from chunkify.store.view import View
 
 MISSING = -1
 _GOLDEN = 0.6180339887498949  # Its multiples spread evenly, however many are taken.

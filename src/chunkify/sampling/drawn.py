@@ -11,7 +11,7 @@ from chunkify.numeric.counters import key_of
 from chunkify.sampling.regions import in_view
 from chunkify.sampling.windows import BoundWindows, Size, WindowBatch, describe, window_size
 from chunkify.store.format.schema import digest
-from chunkify.store.splits import View
+from chunkify.store.view import View
 
 Window = tuple[str, Sequence[int]]
 """A case's name, and the index of the window's first voxel."""

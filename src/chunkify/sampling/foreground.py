@@ -18,7 +18,7 @@ from chunkify.sampling.regions import Regions, region_around
 from chunkify.store.format.outputs import Input, Op, Output
 from chunkify.store.format.schema import FieldSpec
 from chunkify.store.format.statistics import class_positions
-from chunkify.store.splits import View
+from chunkify.store.view import View
 
 POSITIONS_CACHE_BYTES = 256 * MIB
 _LEAST_CELL_EDGE = 16

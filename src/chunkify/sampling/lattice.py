@@ -21,7 +21,7 @@ from chunkify.sampling.windows import (
     window_size,
 )
 from chunkify.store.format.schema import digest
-from chunkify.store.splits import View
+from chunkify.store.view import View
 
 _CHECKED_AT_ONCE = 1 << 16
 

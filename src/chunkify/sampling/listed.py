@@ -14,7 +14,7 @@ from chunkify.sampling.crop_records import START, parse_records, windows_of_crop
 from chunkify.sampling.regions import in_view
 from chunkify.sampling.windows import BoundWindows, Size, WindowBatch, describe, window_size
 from chunkify.store.format.index import Index
-from chunkify.store.splits import View
+from chunkify.store.view import View
 
 
 def listed(view: View, picks: WindowBatch, size: tuple[int, ...]) -> BoundWindows:

@@ -15,7 +15,7 @@ from chunkify.sampling.dates import validity_for
 from chunkify.sampling.listed import case_numbers
 from chunkify.sampling.point_files import COORDINATES, PointTable
 from chunkify.store.format.index import Index
-from chunkify.store.splits import View
+from chunkify.store.view import View
 
 
 def locate_points(

@@ -17,7 +17,7 @@ from chunkify.sampling.windows import EDGES, BoundWindows, Size, centred_on, des
 from chunkify.store.format.index import Index
 from chunkify.store.format.outputs import Op
 from chunkify.store.read.boxes import read_box
-from chunkify.store.splits import View
+from chunkify.store.view import View
 
 
 class PointWindows:

@@ -25,7 +25,8 @@ from chunkify.sampling.windows import (
     window_size,
 )
 from chunkify.store.format.schema import FieldSpec, digest
-from chunkify.store.splits import View, filled_attr
+from chunkify.store.splits import filled_attr
+from chunkify.store.view import View
 
 _Draw = Callable[[str], np.ndarray]  # One uniform number for each window, by a stream's name.
 _WEIGHTS = ("equal", "size")

@@ -11,7 +11,7 @@ from chunkify.runtime.threads import cached_property
 from chunkify.sampling.blocks import Boxes, SplitBlocks
 from chunkify.sampling.windows import WindowBatch
 from chunkify.store.format.index import Index
-from chunkify.store.splits import Blocks, View
+from chunkify.store.view import Blocks, View
 
 _KEPT_SPLITS = 16
 

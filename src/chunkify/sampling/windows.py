@@ -10,7 +10,7 @@ import numpy as np
 
 from chunkify.errors import UsageError
 from chunkify.geometry.boxes import Patch, Shape, format_shape, parse_extent, resolve
-from chunkify.store.splits import View
+from chunkify.store.view import View
 
 Size = int | str | Sequence[int | None] | None
 EDGES = ("pad", "shift", "skip")

@@ -14,7 +14,6 @@ from chunkify.geometry.boxes import Patch, parse_extent
 from chunkify.store.case import Case
 from chunkify.store.format.root import open_index
 from chunkify.store.splits import (
-    View,
     deal_folds,
     fold_blocks,
     given_folds,
@@ -25,6 +24,7 @@ from chunkify.store.splits import (
 )
 from chunkify.store.storage.cache import DiskCache
 from chunkify.store.storage.locations import open_storage
+from chunkify.store.view import View
 
 
 def open(
