@@ -33,7 +33,8 @@ if TYPE_CHECKING:
     from chunkify.sampling.points import PointWindows
     from chunkify.sampling.random import RandomWindows
     from chunkify.spec.dates import Times
-    from chunkify.store.case import Case, Field
+    from chunkify.store.case import Case
+    from chunkify.store.field import Field
     from chunkify.store.store import Store, open
 
 __version__ = "0.1.0"
@@ -81,7 +82,8 @@ _HOMES = {
     "sampling.points": ("PointWindows",),
     "sampling.random": ("RandomWindows",),
     "spec.dates": ("Times",),
-    "store.case": ("Case", "Field"),
+    "store.case": ("Case",),
+    "store.field": ("Field",),
     "store.store": ("Store", "open"),
 }
 

@@ -12,7 +12,6 @@ from chunkify.geometry.crs import crs_name
 from chunkify.geometry.grids import mixed_spacings
 from chunkify.reports.maps import bounds, zero_borders
 from chunkify.spec.dates import format_time
-from chunkify.store.case import summarize
 from chunkify.store.format.index import Index
 from chunkify.store.format.root import read_root
 from chunkify.store.format.schema import ITEMSIZES, FieldSpec, Layout
@@ -24,6 +23,7 @@ from chunkify.store.format.statistics import (
     merge_moments,
     physical,
 )
+from chunkify.store.stats import summarize
 from chunkify.store.write.layout import amplification
 
 
