@@ -21,8 +21,8 @@ from chunkify.geometry.boxes import Shape, ceil_div
 from chunkify.native.processor import LINE
 from chunkify.numeric.counters import scramble, uniform
 from chunkify.store.format.index import Index
+from chunkify.store.format.moments import NONZERO, ZEROS
 from chunkify.store.format.records import in_3d
-from chunkify.store.format.statistics import NONZERO, ZEROS
 
 _SLACK = 1e-3  # In voxels. It exceeds the rounding error of the kernel's float32.
 _LINE_FLOATS = LINE // 4

@@ -16,9 +16,9 @@ from chunkify.sampling.lattice import Lattice
 from chunkify.sampling.regions import regions_of
 from chunkify.spec.dates import Times
 from chunkify.store.format.index import Index
+from chunkify.store.format.moments import ZEROS, physical, pool
 from chunkify.store.format.outputs import Input, Op, Output
 from chunkify.store.format.schema import FieldSpec
-from chunkify.store.format.statistics import ZEROS, physical, pool
 from chunkify.store.view import View
 
 _CT_PERCENTILES = (0.005, 0.995)

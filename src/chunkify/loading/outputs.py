@@ -9,10 +9,10 @@ from chunkify.errors import UsageError, listing, shown
 from chunkify.loading.fitting import physical_parameters
 from chunkify.loading.normalize import Normalize, kernel_parameters
 from chunkify.store.format.index import Index
+from chunkify.store.format.moments import MAXIMUM, MINIMUM
 from chunkify.store.format.outputs import BFLOAT16, Input, Op, Output, fits
 from chunkify.store.format.schema import FieldSpec
 from chunkify.store.format.series import dates_share_units
-from chunkify.store.format.statistics import MAXIMUM, MINIMUM
 from chunkify.store.view import View
 
 _SINGLE = np.dtype("f4")

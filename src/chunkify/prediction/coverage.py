@@ -25,8 +25,8 @@ from chunkify.sampling.dates import usable_dates, validity_for
 from chunkify.sampling.regions import regions_of
 from chunkify.sources.ops.resample import regrid_back
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace
+from chunkify.store.format.moments import NONZERO, ZEROS
 from chunkify.store.format.outputs import Input, Op, Output
-from chunkify.store.format.statistics import NONZERO, ZEROS
 from chunkify.store.read.reader import Reader
 from chunkify.store.view import View
 

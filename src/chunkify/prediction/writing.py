@@ -13,8 +13,8 @@ from chunkify.prediction.plan import Plan
 from chunkify.sources.source import Workspace
 from chunkify.store.format.schema import CaseHeader, Schema, Unit, unit_arrays
 from chunkify.store.format.shard import read_footer
-from chunkify.store.format.statistics import Values
 from chunkify.store.storage.base import Storage
+from chunkify.store.write.gathering import Values
 from chunkify.store.write.slabs import shard_files, slab_size_for, slabs_in_order
 from chunkify.store.write.units import UnitCases
 

@@ -13,16 +13,9 @@ from chunkify.geometry.grids import mixed_spacings
 from chunkify.reports.maps import bounds, zero_borders
 from chunkify.spec.dates import format_time
 from chunkify.store.format.index import Index
+from chunkify.store.format.moments import MAXIMUM, MINIMUM, NONZERO, ZEROS, merge_moments, physical
 from chunkify.store.format.root import read_root
 from chunkify.store.format.schema import ITEMSIZES, FieldSpec, Layout
-from chunkify.store.format.statistics import (
-    MAXIMUM,
-    MINIMUM,
-    NONZERO,
-    ZEROS,
-    merge_moments,
-    physical,
-)
 from chunkify.store.stats import summarize
 from chunkify.store.write.layout import amplification
 

@@ -11,7 +11,7 @@ from chunkify.geometry.boxes import whole
 from chunkify.geometry.crs import crs_name, reproject_points
 from chunkify.geometry.grids import Grid
 from chunkify.store.format.index import Index
-from chunkify.store.format.statistics import MAXIMUM, NONZERO, ZEROS
+from chunkify.store.format.moments import MAXIMUM, NONZERO, ZEROS
 from chunkify.store.read.boxes import read_box
 
 _INSPECTED_CASES = 4

@@ -11,7 +11,7 @@ from chunkify.errors import IndexingError, UsageError, listing
 from chunkify.geometry.boxes import Shape, box_shape, format_shape
 from chunkify.runtime.threads import first_use
 from chunkify.store.format.index import Index
-from chunkify.store.format.schema import shared_nodata
+from chunkify.store.format.nodata import shared_nodata
 from chunkify.store.read.boxes import READ_VOXELS, read_box
 from chunkify.store.stats import Stats, summarize
 

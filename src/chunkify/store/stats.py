@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from chunkify.store.format.statistics import MAXIMUM, MINIMUM, with_zeros
+from chunkify.store.format.moments import MAXIMUM, MINIMUM, with_zeros
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,8 +8,8 @@ from chunkify.conversion.write.stored import difference_from_sources
 from chunkify.files import access
 from chunkify.files.urls import ARRAY_PREFIX
 from chunkify.store.format.index import Index
+from chunkify.store.format.moments import MAXIMUM, MINIMUM
 from chunkify.store.format.schema import CaseRecord, digest
-from chunkify.store.format.statistics import MAXIMUM, MINIMUM
 
 
 def renamed_cases(

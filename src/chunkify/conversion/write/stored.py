@@ -13,8 +13,8 @@ from chunkify.geometry.boxes import Box, box_start, whole
 from chunkify.geometry.grids import same_grid
 from chunkify.sources.source import Band, Origin, Read, Slab, Source, Workspace, leading
 from chunkify.store.format.index import Index
+from chunkify.store.format.nodata import valid_values
 from chunkify.store.format.outputs import Op
-from chunkify.store.format.statistics import valid_values
 from chunkify.store.read.boxes import read_box
 from chunkify.store.write.slabs import slabs_in_order
 

@@ -19,9 +19,9 @@ from chunkify.sources.source import Read, Slab, Source, Workspace, leading
 from chunkify.sources.stamps import check_unchanged
 from chunkify.store.format.schema import JPEG, Array, Layout, Schema, Unit, unit_arrays
 from chunkify.store.format.shard import read_footer
-from chunkify.store.format.statistics import Values
 from chunkify.store.storage.base import Storage
 from chunkify.store.storage.local import LocalStorage
+from chunkify.store.write.gathering import Values
 from chunkify.store.write.slabs import shard_files, slab_size_for, slabs_in_order
 
 _BASE_MEMORY = 64 * MIB

@@ -19,6 +19,7 @@ from chunkify.spec.dates import Date
 from chunkify.store.format.copies import CacheUse, Copies
 from chunkify.store.format.history import History
 from chunkify.store.format.inputs import Inputs
+from chunkify.store.format.moments import has_values
 from chunkify.store.format.outputs import plain_parameters
 from chunkify.store.format.packing import Packed
 from chunkify.store.format.records import BAND, CLASS_COUNT, ENCODING, PLACE, UNIT, as_records
@@ -38,7 +39,6 @@ from chunkify.store.format.schema import (
     unit_arrays,
 )
 from chunkify.store.format.shard import damaged, unreadable
-from chunkify.store.format.statistics import has_values
 from chunkify.store.storage.base import Storage
 
 T = TypeVar("T")

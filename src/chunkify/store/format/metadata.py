@@ -11,6 +11,8 @@ from chunkify.geometry.crs import crs_code
 from chunkify.geometry.grids import Grid
 from chunkify.spec.roles import IMAGE, LABEL
 from chunkify.store.format import frames
+from chunkify.store.format.moments import MAXIMUM, MINIMUM
+from chunkify.store.format.nodata import shared_nodata
 from chunkify.store.format.schema import (
     DATA_FOLDERS,
     PRIVATE,
@@ -18,10 +20,8 @@ from chunkify.store.format.schema import (
     CaseRecord,
     Schema,
     is_ome,
-    shared_nodata,
     unit_arrays,
 )
-from chunkify.store.format.statistics import MAXIMUM, MINIMUM
 
 _Json = dict[str, Any]
 

@@ -369,11 +369,3 @@ class CaseRecord(CaseHeader):
 
     `FIELD/jpeg` has a JPEG's length, and the EXIF orientation that it is turned by.
     """
-
-
-def shared_nodata(bands: np.ndarray, dtype: np.dtype) -> float | None:
-    """Return the nodata value, as the type holds it, if all channels have the same."""
-    value = float(bands["nodata"][0])
-    if not (bands["nodata"] == value).all():
-        return None
-    return min(int(value), np.iinfo(dtype).max) if dtype.kind in "iu" else value

@@ -3,8 +3,8 @@
 import numpy as np
 
 from chunkify.store.format.index import Index
+from chunkify.store.format.moments import has_values, merge_moments, physical
 from chunkify.store.format.schema import FieldSpec
-from chunkify.store.format.statistics import has_values, merge_moments, physical
 
 
 def pooled_dates(bands: np.ndarray, moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,8 +9,8 @@ import numpy as np
 from chunkify.geometry.boxes import Box, box_shape, box_start, relative, slab_shape, tiles
 from chunkify.runtime.threads import first_use
 from chunkify.store.format.index import Index
+from chunkify.store.format.nodata import shared_nodata
 from chunkify.store.format.outputs import Input, Op, Output
-from chunkify.store.format.schema import shared_nodata
 
 READ_VOXELS = 1 << 24  # Larger reads go in parts, which bounds the memory of their plans.
 _KEPT_READERS = 64

@@ -3,8 +3,8 @@
 import numpy as np
 
 from chunkify.geometry.boxes import box_at, intersect, relative, whole
+from chunkify.store.format.nodata import valid_values
 from chunkify.store.format.outputs import Input, Op, Output, as_type, compute_type
-from chunkify.store.format.statistics import valid_values
 from chunkify.store.kernel.tables import Request
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from chunkify.geometry.grids import Grid
 from chunkify.store.format.history import History
 from chunkify.store.format.inputs import Inputs
+from chunkify.store.format.moments import NO_MOMENTS
 from chunkify.store.format.packing import pack, ragged
 from chunkify.store.format.records import BAND, ENCODING, PLACE, UNIT, as_plain, in_3d
 from chunkify.store.format.schema import (
@@ -25,7 +26,6 @@ from chunkify.store.format.schema import (
     Unit,
 )
 from chunkify.store.format.series import pooled_dates
-from chunkify.store.format.statistics import NO_MOMENTS
 
 _OMITTED_IF_EMPTY = (
     "member",
