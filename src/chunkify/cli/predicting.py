@@ -16,7 +16,7 @@ from chunkify.conversion.resolve.like import has_spec
 from chunkify.errors import ChunkifyError, UsageError, shown
 from chunkify.export.planning import planned_files, writer_for
 from chunkify.files.outputs import output_path
-from chunkify.store.format.schema import digest
+from chunkify.numeric.digests import digest
 from chunkify.store.store import Store, as_view
 from chunkify.torch import predict
 from chunkify.torch.model_files import load_model

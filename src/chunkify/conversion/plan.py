@@ -21,7 +21,8 @@ from chunkify.errors import SourceError, UsageError, bullets, counted
 from chunkify.runtime.progress import Console
 from chunkify.spec.dates import whole_series
 from chunkify.spec.rules import StoreSpec
-from chunkify.store.format.schema import Provenance, Schema
+from chunkify.store.format.cases import Provenance
+from chunkify.store.format.schema import Schema
 from chunkify.store.write.state import State
 
 

@@ -33,13 +33,14 @@ from chunkify.conversion.write.tasks import Task
 from chunkify.conversion.write.units import UnitPlan, make_tasks, plan_units, share
 from chunkify.errors import SourceError, UsageError, bullets, listing
 from chunkify.files.urls import is_url
+from chunkify.numeric.digests import digest
 from chunkify.runtime.progress import Console
 from chunkify.runtime.threads import thread_pool
 from chunkify.spec.dates import whole_series
+from chunkify.store.format.cases import CaseRecord, hidden_path
 from chunkify.store.format.history import History, Pending
 from chunkify.store.format.inputs import Inputs
 from chunkify.store.format.root import open_index
-from chunkify.store.format.schema import CaseRecord, digest, hidden_path
 from chunkify.store.storage.base import Storage
 from chunkify.store.storage.locations import open_storage
 from chunkify.store.store import Store

@@ -13,12 +13,12 @@ from chunkify.loading.batcher import Arrays, Batcher, Collate, Job, WholeCaseBat
 from chunkify.loading.samples import SampleOptions, SampleSpec
 from chunkify.loading.transforms import Transform
 from chunkify.numeric.counters import key_of, scramble
+from chunkify.numeric.digests import digest
 from chunkify.numeric.grouping import rows_by_value
 from chunkify.sampling.dates import MISSING, DatePicker
 from chunkify.sampling.regions import readable_around, within_context
 from chunkify.sampling.windows import WindowBatch, Windows, bind
 from chunkify.spec.dates import Times, span_of
-from chunkify.store.format.schema import digest
 from chunkify.store.store import Store, as_view
 from chunkify.store.view import View
 

@@ -19,8 +19,8 @@ import chunkify
 from chunkify.errors import ChunkifyWarning, SourceError, StoreError
 from chunkify.files.outputs import replacing
 from chunkify.geometry.boxes import Shape
+from chunkify.numeric.digests import digest
 from chunkify.runtime.progress import Console
-from chunkify.store.format.schema import digest
 from chunkify.store.store import as_view
 
 _STORES_VARIABLE = "CHUNKIFY_NNUNET_STORES"

@@ -1,1 +1,1 @@
-"""Algorithms on arrays that know nothing of stores: random numbers by counter, and finding rows."""
+"""Algorithms that know nothing of stores: random numbers by counter, digests, and finding rows."""

@@ -10,9 +10,10 @@ from chunkify.geometry.grids import Grid
 from chunkify.prediction.coverage import Coverage
 from chunkify.prediction.heads import FIELD, Head
 from chunkify.prediction.resampling import aligned_map
+from chunkify.store.format.cases import CaseHeader, Provenance
 from chunkify.store.format.index import Index
 from chunkify.store.format.records import BAND
-from chunkify.store.format.schema import CaseHeader, Provenance, Schema
+from chunkify.store.format.schema import Schema
 from chunkify.store.write.layout import LayoutRequest
 from chunkify.store.write.units import Member, UnitCases, group_into_units
 

@@ -5,6 +5,7 @@ import numpy as np
 from chunkify.errors import UsageError
 from chunkify.loading.pipeline import SamplePipeline
 from chunkify.loading.samples import SampleOptions
+from chunkify.numeric.digests import digest
 from chunkify.prediction.answers import answer_of
 from chunkify.prediction.coverage import Coverage
 from chunkify.prediction.device import Array
@@ -16,7 +17,6 @@ from chunkify.prediction.options import Options
 from chunkify.sampling.lattice import GridWindows
 from chunkify.sampling.windows import window_size
 from chunkify.store.format.history import Trial
-from chunkify.store.format.schema import digest
 from chunkify.store.store import Store
 from chunkify.store.view import View
 

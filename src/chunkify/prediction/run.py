@@ -8,6 +8,7 @@ from typing import Any
 
 from chunkify.conversion.update.originals import inputs_of
 from chunkify.errors import DamagedStoreError, UsageError
+from chunkify.numeric.digests import digest
 from chunkify.prediction.identity import Identity
 from chunkify.prediction.inference import Inference
 from chunkify.prediction.plan import Plan
@@ -17,7 +18,6 @@ from chunkify.runtime.progress import Console
 from chunkify.store.format.history import History, Pending
 from chunkify.store.format.index import Index
 from chunkify.store.format.root import read_pending, read_root
-from chunkify.store.format.schema import digest
 from chunkify.store.storage.base import Storage
 from chunkify.store.storage.locations import open_storage
 from chunkify.store.store import Store

@@ -11,8 +11,10 @@ import numpy as np
 from chunkify.geometry.boxes import Box, box_shape, relative
 from chunkify.prediction.plan import Plan
 from chunkify.sources.source import Workspace
-from chunkify.store.format.schema import CaseHeader, Schema, Unit, unit_arrays
+from chunkify.store.format.cases import CaseHeader
+from chunkify.store.format.schema import Schema
 from chunkify.store.format.shard import read_footer
+from chunkify.store.format.units import Unit, unit_arrays
 from chunkify.store.storage.base import Storage
 from chunkify.store.write.gathering import Values
 from chunkify.store.write.slabs import shard_files, slab_size_for, slabs_in_order

@@ -15,7 +15,8 @@ from chunkify.spec.dates import format_time
 from chunkify.store.format.index import Index
 from chunkify.store.format.moments import MAXIMUM, MINIMUM, NONZERO, ZEROS, merge_moments, physical
 from chunkify.store.format.root import read_root
-from chunkify.store.format.schema import ITEMSIZES, FieldSpec, Layout
+from chunkify.store.format.schema import ITEMSIZES, FieldSpec
+from chunkify.store.format.units import Layout
 from chunkify.store.stats import summarize
 from chunkify.store.write.layout import amplification
 

@@ -12,8 +12,9 @@ from chunkify.errors import ChunkifyError
 from chunkify.geometry.boxes import Box, Shape, box_shape
 from chunkify.sources.formats.zarr_store import FilesStore
 from chunkify.sources.source import Slab, Workspace
+from chunkify.store.format.cases import CaseRecord
 from chunkify.store.format.index import Index
-from chunkify.store.format.schema import Array, CaseRecord, unit_arrays
+from chunkify.store.format.units import Array, unit_arrays
 from chunkify.store.read.check import Damage
 from chunkify.store.read.jpegs import stored_jpegs
 from chunkify.store.storage.base import Storage

@@ -11,8 +11,8 @@ from chunkify.geometry.boxes import format_shape
 from chunkify.geometry.grids import same_grid
 from chunkify.numeric.grouping import rows_by_value
 from chunkify.sampling.windows import WindowBatch
+from chunkify.store.format.cases import hidden_path
 from chunkify.store.format.index import Index
-from chunkify.store.format.schema import hidden_path
 
 START, _END, _PAD = 0, 1, slice(2, 4)
 """The columns of a record's crop on one axis."""

@@ -8,9 +8,9 @@ import numpy as np
 from chunkify.errors import UsageError, check_count, shown
 from chunkify.geometry.boxes import Shape, format_shape
 from chunkify.numeric.counters import key_of
+from chunkify.numeric.digests import digest
 from chunkify.sampling.regions import in_view
 from chunkify.sampling.windows import BoundWindows, Size, WindowBatch, describe, window_size
-from chunkify.store.format.schema import digest
 from chunkify.store.view import View
 
 Window = tuple[str, Sequence[int]]

@@ -8,6 +8,7 @@ import numpy as np
 
 from chunkify.errors import UsageError, check_choice, shown
 from chunkify.geometry.boxes import Shape, ceil_div, parse_extent
+from chunkify.numeric.digests import digest
 from chunkify.sampling.dates import validity_for
 from chunkify.sampling.regions import regions_of
 from chunkify.sampling.windows import (
@@ -20,7 +21,6 @@ from chunkify.sampling.windows import (
     size_range,
     window_size,
 )
-from chunkify.store.format.schema import digest
 from chunkify.store.view import View
 
 _CHECKED_AT_ONCE = 1 << 16

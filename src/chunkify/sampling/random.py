@@ -12,6 +12,7 @@ import numpy as np
 from chunkify.errors import UsageError, listing, shown, suggestion, warn
 from chunkify.geometry.boxes import Shape
 from chunkify.numeric.counters import choose, key_of, uniform
+from chunkify.numeric.digests import digest
 from chunkify.numeric.grouping import rows_by_value
 from chunkify.sampling.dates import validity_for
 from chunkify.sampling.foreground import LabelledVoxels
@@ -24,7 +25,7 @@ from chunkify.sampling.windows import (
     shifted_inside,
     window_size,
 )
-from chunkify.store.format.schema import FieldSpec, digest
+from chunkify.store.format.schema import FieldSpec
 from chunkify.store.splits import filled_attr
 from chunkify.store.view import View
 

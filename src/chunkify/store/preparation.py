@@ -10,9 +10,10 @@ from chunkify.errors import SourceError
 from chunkify.files.columns import vocabulary_of
 from chunkify.files.text import print_note, read_json
 from chunkify.geometry.crs import unit_of
+from chunkify.numeric.digests import digest
 from chunkify.spec.rules import FieldRules, GridRules, LayoutRules, Legend, StoreSpec
 from chunkify.store.format.index import Index
-from chunkify.store.format.schema import FieldSpec, digest
+from chunkify.store.format.schema import FieldSpec
 
 SETUP_KEY, SETUP_VERSION = "chunkify_setup", 1
 _FEW_CASES = 20

@@ -11,8 +11,8 @@ import numpy as np
 
 from chunkify.errors import UsageError, counted, warn
 from chunkify.geometry.boxes import Patch
+from chunkify.numeric.digests import digest
 from chunkify.numeric.grouping import linked_groups, links_by
-from chunkify.store.format.schema import digest
 from chunkify.store.kinship import same_ground, same_patient
 from chunkify.store.view import Blocks, View
 

@@ -11,7 +11,7 @@ from chunkify.sources.ops.longitudes import facing
 from chunkify.sources.ops.mosaic import extended, is_map
 from chunkify.sources.ops.resample import covering, overlaps, scales_between
 from chunkify.sources.source import Source
-from chunkify.store.format.schema import Provenance
+from chunkify.store.format.cases import Provenance
 
 _LEAST_KEPT = 0.9  # The scenes of one place shift a little from date to date.
 _MOST_SHRINKING = 1.4

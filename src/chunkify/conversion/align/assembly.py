@@ -27,6 +27,7 @@ from chunkify.conversion.inspect.parts import (
 from chunkify.errors import SourceError
 from chunkify.geometry.crs import same_crs
 from chunkify.geometry.grids import Grid, placement, same_grid
+from chunkify.numeric.digests import digest
 from chunkify.sources.ops import values
 from chunkify.sources.ops.burn import Shapes, burnt
 from chunkify.sources.ops.colours import as_grey, in_16_bits, thresholded
@@ -40,8 +41,9 @@ from chunkify.sources.stamps import Stamp
 from chunkify.spec.dates import Date
 from chunkify.spec.roles import IMAGE, MASK
 from chunkify.spec.rules import FieldRules, StoreSpec
+from chunkify.store.format.cases import CaseHeader, Provenance
 from chunkify.store.format.records import BAND
-from chunkify.store.format.schema import JPEG, CaseHeader, Provenance, digest
+from chunkify.store.format.schema import JPEG
 
 _Content = TypeVar("_Content", bound=Source | Shapes)
 

@@ -18,7 +18,8 @@ from chunkify.runtime.sizes import MIB
 from chunkify.sources.ops.values import class_counts, slabs_of
 from chunkify.sources.source import Source
 from chunkify.spec.rules import FieldRules, StoreSpec
-from chunkify.store.format.schema import CaseRecord, Schema
+from chunkify.store.format.cases import CaseRecord
+from chunkify.store.format.schema import Schema
 
 _Counts = Mapping[int, int]
 """The voxels of each class in one case."""

@@ -16,7 +16,7 @@ from chunkify.geometry.grids import placement
 from chunkify.sources.ops.burn import Shapes
 from chunkify.sources.ops.place import mapped_box
 from chunkify.sources.ops.values import count_labelled
-from chunkify.store.format.schema import hidden_path
+from chunkify.store.format.cases import hidden_path
 
 
 def stray_shapes(subject: Subject) -> Iterator[Diagnostic]:

@@ -12,7 +12,7 @@ from chunkify.files.urls import is_http, is_url, join, split
 from chunkify.sources.formats.zarr import is_zarr
 from chunkify.sources.readers import is_clutter
 from chunkify.spec.times import DATE
-from chunkify.store.format.schema import PRIVATE
+from chunkify.store.format.units import PRIVATE
 
 _PLACEHOLDERS = ("case", "channel", "class", "time", "z")
 _PLACEHOLDER_REGEXES = {"case": "[^/]+", "z": r"(?<![0-9])[0-9]{1,18}"}

@@ -17,6 +17,7 @@ from chunkify import __version__
 from chunkify.errors import SourceError
 from chunkify.files.access import REQUESTS_AT_ONCE
 from chunkify.files.urls import ARRAY_PREFIX, is_url
+from chunkify.numeric.digests import digest
 from chunkify.runtime.threads import thread_pool
 from chunkify.sources.ops.values import nonzero_extent
 from chunkify.sources.readers import inspect, inspect_array
@@ -24,7 +25,6 @@ from chunkify.sources.source import Content, MultiCase, Source
 from chunkify.sources.stamps import changed
 from chunkify.spec.roles import MASK
 from chunkify.spec.rules import StoreSpec
-from chunkify.store.format.schema import digest
 from chunkify.store.storage.base import SCRATCH, Storage, read_optional, write
 
 Key = tuple[str, str]

@@ -12,7 +12,7 @@ from chunkify.sources.source import MultiCase, Source
 from chunkify.spec.roles import IMAGE, MASK, Role
 from chunkify.spec.rules import FieldRules, StoreSpec
 from chunkify.store.format.root import open_index
-from chunkify.store.format.schema import PRIVATE
+from chunkify.store.format.units import PRIVATE
 from chunkify.store.preparation import read_setup, spec_for_others
 from chunkify.store.storage.locations import open_storage
 

@@ -11,8 +11,9 @@ from chunkify.conversion.find.attrs import overlaid
 from chunkify.conversion.options.request import Request
 from chunkify.conversion.plan import Plan
 from chunkify.errors import UsageError, listing
+from chunkify.numeric.digests import digest
+from chunkify.store.format.cases import CaseRecord, Provenance, hidden_path
 from chunkify.store.format.index import Index
-from chunkify.store.format.schema import CaseRecord, Provenance, digest, hidden_path
 
 _Records = Mapping[str, CaseRecord]
 Displaced = Mapping[str, Sequence[str]]

@@ -14,8 +14,8 @@ from chunkify.conversion.inspect.parts import reference_of
 from chunkify.conversion.update.originals import original_case
 from chunkify.errors import SourceError
 from chunkify.numeric.grouping import linked_groups, links_by
+from chunkify.store.format.cases import CaseRecord
 from chunkify.store.format.index import Index
-from chunkify.store.format.schema import CaseRecord
 
 
 def with_patients(

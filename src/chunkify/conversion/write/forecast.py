@@ -12,7 +12,8 @@ from chunkify.geometry.boxes import box_shape, ceil_div, slab_shape
 from chunkify.runtime.progress import Console
 from chunkify.runtime.sizes import MIB, format_size
 from chunkify.sources.source import Workspace, leading
-from chunkify.store.format.schema import JPEG, Schema, unit_arrays
+from chunkify.store.format.schema import JPEG, Schema
+from chunkify.store.format.units import unit_arrays
 from chunkify.store.storage.base import Storage
 from chunkify.store.storage.local import LocalStorage
 from chunkify.store.write.shard_writer import ShardWriter

@@ -7,9 +7,10 @@ from chunkify.conversion.align.assembly import CasePlan
 from chunkify.conversion.write.stored import difference_from_sources
 from chunkify.files import access
 from chunkify.files.urls import ARRAY_PREFIX
+from chunkify.numeric.digests import digest
+from chunkify.store.format.cases import CaseRecord
 from chunkify.store.format.index import Index
 from chunkify.store.format.moments import MAXIMUM, MINIMUM
-from chunkify.store.format.schema import CaseRecord, digest
 
 
 def renamed_cases(

@@ -7,8 +7,8 @@ from chunkify.conversion.write.tasks import Task
 from chunkify.errors import SourceError, bullets, listing
 from chunkify.runtime.progress import Console
 from chunkify.runtime.threads import thread_pool
+from chunkify.store.format.cases import CaseRecord
 from chunkify.store.format.index import Index
-from chunkify.store.format.schema import CaseRecord
 from chunkify.store.read.check import check_unit, records_by_unit
 from chunkify.store.write.commit import collect_unit, write_unit_files
 

@@ -17,8 +17,9 @@ from chunkify.geometry.boxes import Box, Shape, box_shape
 from chunkify.runtime.sizes import MIB
 from chunkify.sources.source import Read, Slab, Source, Workspace, leading
 from chunkify.sources.stamps import check_unchanged
-from chunkify.store.format.schema import JPEG, Array, Layout, Schema, Unit, unit_arrays
+from chunkify.store.format.schema import JPEG, Schema
 from chunkify.store.format.shard import read_footer
+from chunkify.store.format.units import Array, Layout, Unit, unit_arrays
 from chunkify.store.storage.base import Storage
 from chunkify.store.storage.local import LocalStorage
 from chunkify.store.write.gathering import Values

@@ -12,7 +12,9 @@ from chunkify.runtime.sizes import MIB
 from chunkify.sources.ops.jpeg import jpeg_bytes
 from chunkify.sources.source import leading
 from chunkify.spec.rules import LayoutRules
-from chunkify.store.format.schema import CaseHeader, Schema, Unit
+from chunkify.store.format.cases import CaseHeader
+from chunkify.store.format.schema import Schema
+from chunkify.store.format.units import Unit
 from chunkify.store.storage.base import Storage
 from chunkify.store.write.layout import ELSEWHERE, JpegSize, LayoutRequest
 from chunkify.store.write.units import Member, group_into_units

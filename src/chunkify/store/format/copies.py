@@ -9,10 +9,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from chunkify.numeric.digests import digest
 from chunkify.runtime.sizes import MIB
 from chunkify.runtime.threads import cached_property
-from chunkify.store.format.schema import PRIVATE, Array, digest
 from chunkify.store.format.shard import MISSING, ShardFooter, read_footer, unreadable
+from chunkify.store.format.units import PRIVATE, Array
 from chunkify.store.storage.base import Data, Range, Storage
 from chunkify.store.storage.cache import DiskCache
 

@@ -16,6 +16,7 @@ from chunkify.numeric.grouping import rows_by_value
 from chunkify.runtime.sizes import MIB
 from chunkify.runtime.threads import cached_property, sized_cache, thread_pool
 from chunkify.spec.dates import Date
+from chunkify.store.format.cases import CaseRecord, Provenance
 from chunkify.store.format.copies import CacheUse, Copies
 from chunkify.store.format.history import History
 from chunkify.store.format.inputs import Inputs
@@ -24,21 +25,9 @@ from chunkify.store.format.outputs import plain_parameters
 from chunkify.store.format.packing import Packed
 from chunkify.store.format.records import BAND, CLASS_COUNT, ENCODING, PLACE, UNIT, as_records
 from chunkify.store.format.samples import decode_samples
-from chunkify.store.format.schema import (
-    DTYPES,
-    JPEG,
-    PRIVATE,
-    Array,
-    CaseRecord,
-    Encoding,
-    FieldSpec,
-    Layout,
-    Provenance,
-    Schema,
-    Unit,
-    unit_arrays,
-)
+from chunkify.store.format.schema import DTYPES, JPEG, FieldSpec, Schema
 from chunkify.store.format.shard import damaged, unreadable
+from chunkify.store.format.units import PRIVATE, Array, Encoding, Layout, Unit, unit_arrays
 from chunkify.store.storage.base import Storage
 
 T = TypeVar("T")

@@ -11,17 +11,11 @@ from chunkify.geometry.crs import crs_code
 from chunkify.geometry.grids import Grid
 from chunkify.spec.roles import IMAGE, LABEL
 from chunkify.store.format import frames
+from chunkify.store.format.cases import CaseRecord
 from chunkify.store.format.moments import MAXIMUM, MINIMUM
 from chunkify.store.format.nodata import shared_nodata
-from chunkify.store.format.schema import (
-    DATA_FOLDERS,
-    PRIVATE,
-    Array,
-    CaseRecord,
-    Schema,
-    is_ome,
-    unit_arrays,
-)
+from chunkify.store.format.schema import Schema
+from chunkify.store.format.units import DATA_FOLDERS, PRIVATE, Array, is_ome, unit_arrays
 
 _Json = dict[str, Any]
 

@@ -10,8 +10,8 @@ from chunkify.errors import DamagedStoreError, StoreError, advice_for
 from chunkify.store.format.copies import CacheUse
 from chunkify.store.format.history import FORMAT, Pending
 from chunkify.store.format.index import REVISIONS, Index
-from chunkify.store.format.schema import PRIVATE
 from chunkify.store.format.shard import damaged
+from chunkify.store.format.units import PRIVATE
 from chunkify.store.storage.base import Storage, read_optional
 from chunkify.store.storage.cache import DiskCache
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from chunkify.store.format.packing import Packed, pack, ragged
-from chunkify.store.format.schema import Unit
+from chunkify.store.format.units import Unit
 from chunkify.store.storage.base import Storage
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from chunkify.errors import DamagedStoreError, StoreError, advice_for
 from chunkify.store.format import frames
-from chunkify.store.format.schema import Array
+from chunkify.store.format.units import Array
 from chunkify.store.storage.base import Storage
 
 ABSENT = np.uint64(2**64 - 1)

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from chunkify.geometry.boxes import box_shape, ceil_div, whole
 from chunkify.store.format import frames, metadata
+from chunkify.store.format.cases import CaseRecord
 from chunkify.store.format.history import FORMAT
 from chunkify.store.format.index import Index
 from chunkify.store.format.packing import Packed
 from chunkify.store.format.samples import read_samples
-from chunkify.store.format.schema import Array, CaseRecord, Unit, unit_arrays
 from chunkify.store.format.shard import ABSENT, MISSING, cause_of, read_footer
 from chunkify.store.format.soundness import is_sound
+from chunkify.store.format.units import Array, Unit, unit_arrays
 from chunkify.store.storage.base import Storage, read_optional
 
 

@@ -17,8 +17,8 @@ from chunkify.native.system import file_name
 from chunkify.runtime.sizes import MIB
 from chunkify.runtime.threads import thread_pool
 from chunkify.store.format.index import Index
-from chunkify.store.format.schema import Array
 from chunkify.store.format.shard import ABSENT, ShardFooter, read_footer, unreadable
+from chunkify.store.format.units import Array
 from chunkify.store.kernel.tables import (
     ARRAYS_A_FIELD,
     BLANK,

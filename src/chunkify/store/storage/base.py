@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import BinaryIO, Protocol
 
-from chunkify.store.format.schema import PRIVATE
+from chunkify.store.format.units import PRIVATE
 
 Range = tuple[str, int, int]
 """A key, an offset and a length."""

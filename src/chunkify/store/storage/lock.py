@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from chunkify.errors import StoreError
 from chunkify.runtime.threads import until
-from chunkify.store.format.schema import PRIVATE
+from chunkify.store.format.units import PRIVATE
 from chunkify.store.storage.base import Storage, read_optional, write
 from chunkify.store.storage.local import LocalStorage
 

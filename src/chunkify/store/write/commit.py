@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from chunkify.store.format import metadata
+from chunkify.store.format.cases import CaseRecord
 from chunkify.store.format.packing import Packed, pack, ragged
 from chunkify.store.format.samples import encode_samples
-from chunkify.store.format.schema import CaseRecord, Schema, Unit, unit_arrays
+from chunkify.store.format.schema import Schema
 from chunkify.store.format.shard import damaged, read_footer
 from chunkify.store.format.soundness import with_users_attributes
 from chunkify.store.format.statistics import CASE_SAMPLES, Statistics, merge
+from chunkify.store.format.units import Unit, unit_arrays
 from chunkify.store.storage.base import Storage, read_optional, write
 
 

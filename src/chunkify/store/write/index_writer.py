@@ -10,22 +10,15 @@ from typing import Any
 import numpy as np
 
 from chunkify.geometry.grids import Grid
+from chunkify.store.format.cases import CaseRecord, Provenance
 from chunkify.store.format.history import History
 from chunkify.store.format.inputs import Inputs
 from chunkify.store.format.moments import NO_MOMENTS
 from chunkify.store.format.packing import pack, ragged
 from chunkify.store.format.records import BAND, ENCODING, PLACE, UNIT, as_plain, in_3d
-from chunkify.store.format.schema import (
-    DTYPES,
-    JPEG,
-    CaseRecord,
-    Encoding,
-    FieldSpec,
-    Provenance,
-    Schema,
-    Unit,
-)
+from chunkify.store.format.schema import DTYPES, JPEG, FieldSpec, Schema
 from chunkify.store.format.series import pooled_dates
+from chunkify.store.format.units import Encoding, Unit
 
 _OMITTED_IF_EMPTY = (
     "member",

@@ -19,7 +19,7 @@ from chunkify.geometry.boxes import (
     slab_shape,
 )
 from chunkify.runtime.sizes import MIB, format_size
-from chunkify.store.format.schema import Encoding, Layout
+from chunkify.store.format.units import Encoding, Layout
 
 ELSEWHERE = np.dtype("u1"), 0, False
 """The entry in `LayoutRequest.fields` for a field that other units hold."""

@@ -7,8 +7,8 @@ import numpy as np
 
 from chunkify.geometry.boxes import Shape, box_at, box_shape, box_start, ceil_div, tiles, whole
 from chunkify.store.format import frames
-from chunkify.store.format.schema import Array
 from chunkify.store.format.shard import ABSENT, MAGIC, MAX_CONSTANTS, RECORD
+from chunkify.store.format.units import Array
 
 
 @dataclass(frozen=True)

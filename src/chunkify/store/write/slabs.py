@@ -8,8 +8,8 @@ import numpy as np
 
 from chunkify.geometry.boxes import Box, Shape, box_shape, box_start, slab_shape, tiles, whole
 from chunkify.runtime.sizes import MIB
-from chunkify.store.format.schema import Array, Layout
 from chunkify.store.format.statistics import SHARD_SAMPLES, Statistics, merge
+from chunkify.store.format.units import Array, Layout
 from chunkify.store.storage.base import Storage
 from chunkify.store.write.commit import encode_shard_statistics
 from chunkify.store.write.gathering import Values, gather

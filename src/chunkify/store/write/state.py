@@ -7,7 +7,7 @@ from chunkify.errors import DamagedStoreError
 from chunkify.store.format.history import Pending
 from chunkify.store.format.index import Index
 from chunkify.store.format.root import read_pending, read_root, readable_revisions
-from chunkify.store.format.schema import DATA_FOLDERS
+from chunkify.store.format.units import DATA_FOLDERS
 from chunkify.store.storage.base import Storage
 from chunkify.store.write.sweep import units_on_disk
 

@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 
 from chunkify.store.format.index import REVISIONS, index_key
 from chunkify.store.format.root import readable_revisions
-from chunkify.store.format.schema import DATA_FOLDERS, SAMPLES, TOKEN_DIGITS
+from chunkify.store.format.units import DATA_FOLDERS, SAMPLES, TOKEN_DIGITS
 from chunkify.store.storage.base import Storage
 
 _UNIT_FOLDER = re.compile(rf"(?:cases/[\w-]+\.|stacks/)([0-9a-f]{{{TOKEN_DIGITS}}})")

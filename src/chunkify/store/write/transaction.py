@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from chunkify.errors import StoreError, UsageError, advice_for
 from chunkify.runtime.threads import pause
 from chunkify.store.format import metadata
+from chunkify.store.format.cases import CaseRecord
 from chunkify.store.format.history import FORMAT, History, Pending
 from chunkify.store.format.index import Index, index_key
 from chunkify.store.format.inputs import Inputs
 from chunkify.store.format.root import PENDING, read_root
-from chunkify.store.format.schema import PRIVATE, CaseRecord, Schema
+from chunkify.store.format.schema import Schema
+from chunkify.store.format.units import PRIVATE
 from chunkify.store.storage.base import SCRATCH, Storage, read_optional, write
 from chunkify.store.storage.lock import BusyError, exclusive
 from chunkify.store.write.commit import write_changed

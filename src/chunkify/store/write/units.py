@@ -10,10 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from chunkify.errors import SourceError
+from chunkify.numeric.digests import digest
 from chunkify.runtime.sizes import MIB
 from chunkify.runtime.threads import thread_pool
+from chunkify.store.format.cases import CaseHeader, CaseRecord
 from chunkify.store.format.packing import Packed
-from chunkify.store.format.schema import TOKEN_DIGITS, CaseHeader, CaseRecord, Schema, Unit, digest
+from chunkify.store.format.schema import Schema
+from chunkify.store.format.units import TOKEN_DIGITS, Unit
 from chunkify.store.storage.base import Storage
 from chunkify.store.write.commit import collect_unit, write_unit_files
 from chunkify.store.write.layout import JpegSize, LayoutRequest, plan_layout
