@@ -70,7 +70,7 @@ def _column(points: Any, given: Any) -> Any:
 
 def _vectors(path: str, roles: dict[str, Any]) -> PointTable:
     """Read points from a vector file. This needs an extra, so GeoJSON has a separate reader."""
-    from chunkify.sources.source import blaming
+    from chunkify.sources.failures import blaming
     from chunkify.sources.vectors import open_layer, read_columns
 
     with blaming(path):

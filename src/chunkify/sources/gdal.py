@@ -14,7 +14,7 @@ from typing import Any
 from chunkify.files import access
 from chunkify.files.urls import is_http, join
 from chunkify.runtime.sizes import MIB
-from chunkify.sources.source import GDALS_PREFIX, blaming
+from chunkify.sources.failures import GDALS_PREFIX, blaming
 
 _CACHE_BYTES = 64 * MIB  # Readers keep the rows that they need again themselves.
 _SETTINGS = {

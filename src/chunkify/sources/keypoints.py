@@ -13,7 +13,7 @@ from chunkify.errors import SourceError, listing, missing_extra, shown, suggesti
 from chunkify.files import access
 from chunkify.files.tables import MISSING, NUMBER, Table, read_table
 from chunkify.files.text import Note, read_json, read_text
-from chunkify.sources.source import blaming
+from chunkify.sources.failures import blaming
 
 _NAME_KEYS = ("name", "label", "keypoint", "landmark")
 _CASE_KEYS = ("filename", "file", "image", "image_id", "image_name", "path")

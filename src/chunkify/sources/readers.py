@@ -7,6 +7,7 @@ from typing import Any
 from chunkify.errors import SourceError
 from chunkify.files import access
 from chunkify.files.urls import is_http
+from chunkify.sources.failures import blaming
 from chunkify.sources.formats.blosc import inspect_b2nd
 from chunkify.sources.formats.dicom.files import is_dicom
 from chunkify.sources.formats.dicom.folders import inspect_dicom
@@ -23,7 +24,7 @@ from chunkify.sources.formats.tiff import inspect_tiff
 from chunkify.sources.formats.vectors import VECTOR_SUFFIXES, inspect_vectors, is_vectors
 from chunkify.sources.formats.zarr import inspect_zarr, is_zarr
 from chunkify.sources.ops.dates import channels_as_dates
-from chunkify.sources.source import Content, MultiCase, Source, blaming, given_options
+from chunkify.sources.source import Content, MultiCase, Source, given_options
 from chunkify.sources.stamps import stamps_of
 from chunkify.spec.rules import FieldRules
 

@@ -3,41 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import math
-import os
-import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 import numpy as np
 
-from chunkify.errors import ChunkifyError, SourceError
 from chunkify.files.jpeg import Jpeg
 from chunkify.geometry.boxes import Box, Shape
 from chunkify.geometry.grids import Grid
 from chunkify.sources.stamps import Stamp
 from chunkify.spec.rules import FieldRules
-
-GDALS_PREFIX = re.compile(r"/vsiriopener_\w+/")
-"""What GDAL puts before the name of a file that it reads through Python."""
-MOST_CASES, MOST_CHANNELS = 10_000_000, 1_000_000
-"""The limits for one file."""
-_MOST_HEADER_BYTES = 16 << 20
-_NOT_THE_FILES_FAULT = (
-    errno.ENOSPC,
-    errno.EDQUOT,
-    errno.EFBIG,
-    errno.EMFILE,
-    errno.ENFILE,
-    errno.ENOMEM,
-)
-
-
-class NoImageError(SourceError):
-    """A folder that a search may pass over: nothing in it is an image that was asked for."""
 
 
 @dataclass(frozen=True)
@@ -265,100 +243,3 @@ def given_options(rules: FieldRules, options: Iterable[str]) -> tuple[str, ...]:
 def leading(sources: Sequence[Source]) -> Source:
     """Return the source whose order the others follow: a stream, if any, as its order is fixed."""
     return next((source for source in sources if source.sequential), sources[0])
-
-
-@contextlib.contextmanager
-def blaming(path: str) -> Iterator[None]:
-    """Turn whatever a format's library raises into an error that names the file."""
-    try:
-        yield
-    except (ChunkifyError, MemoryError):
-        raise
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno in _NOT_THE_FILES_FAULT:
-            raise
-        if isinstance(error, FileNotFoundError):
-            raise SourceError(
-                f"{error.filename or path} does not exist. Check the path."
-            ) from error
-        cause = str(error.__cause__ or error).strip().splitlines() or [type(error).__name__]
-        if os.strerror(errno.EMFILE) in str(error):  # GDAL and ITK pass on only the words.
-            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE), path) from error
-        raise unreadable(path, GDALS_PREFIX.sub("", cause[-1]).rstrip(". ")) from error
-
-
-def unreadable(path: str, cause: str) -> SourceError:
-    return SourceError(f"{path} cannot be read: {cause}. Copy or export the file again.")
-
-
-def stored_dtype(path: str, dtype: np.dtype) -> np.dtype:
-    """Return the native-order type that a store keeps for a file's type."""
-    if dtype.kind not in "biuf" or dtype.itemsize > 8:
-        kinds = {"c": "complex numbers", "O": "Python objects", "V": "structured records"}
-        raise SourceError(
-            f"{path} holds {kinds.get(dtype.kind, dtype.name)}, and a store holds only integers, "
-            "floats of up to 64 bits and booleans. Save each part as a plain array."
-        )
-    return np.dtype(f"{dtype.kind}{dtype.itemsize}")
-
-
-def checked_shape(path: str, shape: Shape) -> Shape:
-    if not 1 <= len(shape) <= 3 or min(shape) < 1:
-        raise SourceError(
-            f"{path} has the spatial shape {shape}. A case needs 1 to 3 axes, none of them empty."
-        )
-    return shape
-
-
-def check_count(path: str, count: int, most: int, things: str) -> None:
-    if count > most:
-        raise SourceError(
-            f"{path} would give {count:,} {things}, and the limit is {most:,}. Check its header "
-            "and which axis is which, or save it in parts."
-        )
-
-
-def header_lines(path: str, file: BinaryIO) -> Iterator[bytes]:
-    """Yield the lines of a text header. The file's position stays just after the latest one."""
-    left = _MOST_HEADER_BYTES
-    while line := file.readline(left):
-        left -= len(line)
-        if not left:
-            raise unreadable(path, f"its header does not end within {_MOST_HEADER_BYTES >> 20} MiB")
-        yield line
-
-
-def checked_grid(path: str, grid: Grid) -> Grid:
-    checked_shape(path, grid.shape)
-    linear = grid.affine[:-1, :-1]
-    is_finite = np.isfinite(grid.affine).all()
-    if not is_finite or abs(np.linalg.det(linear)) <= 1e-6 * math.prod(grid.spacing):
-        raise SourceError(
-            f"{path} has no usable geometry: its axes are {linear.T.tolist()}. Correct the "
-            "spacing and directions in its header."
-        )
-    return grid
-
-
-def volume_grid(shape: Shape, directions: np.ndarray, origin: np.ndarray) -> Grid:
-    """Make a grid from one direction a column, in array order.
-
-    A plane gets two world axes: the two of x, y and z that are nearest to it, projected onto it.
-    """
-    ndim = len(shape)
-    affine = np.eye(ndim + 1)
-    linear = np.asarray(directions, float)
-    if len(linear) > ndim and linear[ndim:].any() and np.isfinite(linear).all():
-        projection = linear @ np.linalg.pinv(linear)
-        nearest = np.sort(np.argsort(-projection.diagonal().round(6), kind="stable")[:ndim])
-        basis, signs = np.linalg.qr(projection[:, nearest])
-        frame = (basis * np.sign(signs.diagonal())).T
-        linear, origin = frame @ linear, frame @ origin
-    affine[:-1, :-1], affine[:-1, -1] = linear[:ndim], origin[:ndim]
-    return Grid(tuple(int(n) for n in shape), affine + 0.0, "volume")
-
-
-def spaced_grid(shape: Shape, spacing: Sequence[float]) -> Grid:
-    """Make a grid with a spacing in millimetres, in array order, but without a position."""
-    affine = Grid.plain(shape).affine @ np.diag([*spacing, 1.0])
-    return Grid(tuple(shape), affine, "volume", located=False)

@@ -9,10 +9,11 @@ from chunkify.conversion.diagnostics import Diagnostic, ambiguity, note
 from chunkify.errors import SourceError
 from chunkify.geometry.boxes import corners, whole
 from chunkify.geometry.grids import TOLERANCE, Grid, index_map, placement, same_grid
+from chunkify.sources.failures import blaming
 from chunkify.sources.ops.longitudes import facing
 from chunkify.sources.ops.mosaic import is_map
 from chunkify.sources.ops.resample import overlaps, regrid, scales_between
-from chunkify.sources.source import Source, blaming
+from chunkify.sources.source import Source
 from chunkify.spec.roles import IMAGE, LABEL, MASK
 from chunkify.spec.rules import FieldRules
 

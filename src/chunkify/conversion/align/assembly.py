@@ -28,6 +28,7 @@ from chunkify.errors import SourceError
 from chunkify.geometry.crs import same_crs
 from chunkify.geometry.grids import Grid, placement, same_grid
 from chunkify.numeric.digests import digest
+from chunkify.sources.failures import blaming
 from chunkify.sources.ops import values
 from chunkify.sources.ops.burn import Shapes, burnt
 from chunkify.sources.ops.colours import as_grey, in_16_bits, thresholded
@@ -36,7 +37,7 @@ from chunkify.sources.ops.longitudes import facing
 from chunkify.sources.ops.masks import masked_by, validity
 from chunkify.sources.ops.rare_classes import keeping_classes, places_in
 from chunkify.sources.ops.resample import covering, scales_between
-from chunkify.sources.source import Band, Source, blaming
+from chunkify.sources.source import Band, Source
 from chunkify.sources.stamps import Stamp
 from chunkify.spec.dates import Date
 from chunkify.spec.roles import IMAGE, MASK

@@ -19,7 +19,8 @@ from chunkify.conversion.inspect.tiles import with_shared_tiles
 from chunkify.conversion.options.request import Request
 from chunkify.errors import SourceError
 from chunkify.runtime.progress import Console
-from chunkify.sources.source import Content, MultiCase, NoImageError, Source
+from chunkify.sources.failures import NoImageError
+from chunkify.sources.source import Content, MultiCase, Source
 from chunkify.spec.rules import StoreSpec
 from chunkify.store.storage.locations import open_storage
 

@@ -11,6 +11,7 @@ import numpy as np
 from chunkify.conversion.find.findings import FoundCase, two_files
 from chunkify.errors import SourceError, listing
 from chunkify.geometry.grids import Grid
+from chunkify.sources.declared import spaced_grid
 from chunkify.sources.formats.dicom.labels import Contours
 from chunkify.sources.formats.pictures import exchanges_axes, upright
 from chunkify.sources.formats.vectors import placed_on
@@ -23,7 +24,7 @@ from chunkify.sources.ops.masks import masked_by, validity
 from chunkify.sources.ops.mosaic import footprint, is_map, mosaic
 from chunkify.sources.ops.planes import as_plane, as_volume
 from chunkify.sources.ops.values import lacks_nodata, with_nodata
-from chunkify.sources.source import Content, MultiCase, Segment, Source, spaced_grid
+from chunkify.sources.source import Content, MultiCase, Segment, Source
 from chunkify.spec.roles import IMAGE, LABEL
 from chunkify.spec.rules import FieldRules, StoreSpec
 

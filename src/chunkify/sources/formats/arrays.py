@@ -11,6 +11,8 @@ from chunkify.errors import SourceError, listing, suggestion
 from chunkify.geometry.boxes import Box, Shape, round_up
 from chunkify.geometry.grids import Grid, same_grid
 from chunkify.runtime.sizes import MIB
+from chunkify.sources.declared import MOST_CASES, check_count, spaced_grid, stored_dtype
+from chunkify.sources.failures import blaming
 from chunkify.sources.formats.axes import SPACE, UNKNOWN, ArrayHeader, Axes, axes_of
 from chunkify.sources.ops.channels import renamed
 from chunkify.sources.ops.dates import (
@@ -20,20 +22,7 @@ from chunkify.sources.ops.dates import (
     run_length,
     stacked_dates,
 )
-from chunkify.sources.source import (
-    MOST_CASES,
-    Dates,
-    MultiCase,
-    Origin,
-    Read,
-    Slab,
-    Source,
-    Workspace,
-    blaming,
-    check_count,
-    spaced_grid,
-    stored_dtype,
-)
+from chunkify.sources.source import Dates, MultiCase, Origin, Read, Slab, Source, Workspace
 from chunkify.spec.rules import FieldRules
 
 _HELD_BYTES = 256 * MIB

@@ -10,14 +10,8 @@ import numpy as np
 from chunkify.errors import SourceError
 from chunkify.geometry.boxes import Box, Shape, format_shape
 from chunkify.geometry.grids import Grid
-from chunkify.sources.source import (
-    MOST_CASES,
-    MOST_CHANNELS,
-    Band,
-    Workspace,
-    check_count,
-    checked_shape,
-)
+from chunkify.sources.declared import MOST_CASES, MOST_CHANNELS, check_count, checked_shape
+from chunkify.sources.source import Band, Workspace
 from chunkify.spec.rules import FieldRules
 
 SPACE, CASES, UNKNOWN = "zyx", "#", "?"

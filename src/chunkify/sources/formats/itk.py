@@ -14,21 +14,16 @@ from chunkify.files import access
 from chunkify.files.temporary import LocalCopy, needing_room
 from chunkify.files.urls import join
 from chunkify.geometry.grids import Grid
-from chunkify.sources.formats.payload import Payload, payload_source
-from chunkify.sources.source import (
+from chunkify.sources.declared import (
     MOST_CHANNELS,
-    Band,
-    Read,
-    Slab,
-    Source,
-    Workspace,
-    blaming,
     check_count,
     checked_grid,
     header_lines,
-    unreadable,
     volume_grid,
 )
+from chunkify.sources.failures import blaming, unreadable
+from chunkify.sources.formats.payload import Payload, payload_source
+from chunkify.sources.source import Band, Read, Slab, Source, Workspace
 
 _MOST_AXES = 10
 

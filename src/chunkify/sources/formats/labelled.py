@@ -13,9 +13,9 @@ import numpy as np
 
 from chunkify.geometry.crs import FULL_TURN, parse_crs
 from chunkify.geometry.grids import Grid
+from chunkify.sources.declared import checked_grid
 from chunkify.sources.formats.axes import SPACE, UNKNOWN, ArrayHeader, letters_of
 from chunkify.sources.formats.calendars import times_of
-from chunkify.sources.source import checked_grid
 from chunkify.sources.units import millimetres
 from chunkify.spec.rules import FieldRules
 

@@ -9,7 +9,7 @@ import numpy as np
 from chunkify.files import access
 from chunkify.geometry.boxes import round_up
 from chunkify.runtime.sizes import format_size
-from chunkify.sources.source import unreadable
+from chunkify.sources.failures import unreadable
 
 _NETCDF_ITEMSIZES = (0, 1, 1, 2, 4, 4, 8, 1, 2, 4, 8, 8)  # By the type's number.
 

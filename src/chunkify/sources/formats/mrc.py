@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from chunkify.sources.declared import checked_grid, volume_grid
 from chunkify.sources.formats.arrays import array_source
 from chunkify.sources.formats.axes import ArrayHeader
 from chunkify.sources.formats.payload import (
@@ -14,7 +15,7 @@ from chunkify.sources.formats.payload import (
     inflating,
     open_values,
 )
-from chunkify.sources.source import MultiCase, Source, checked_grid, volume_grid
+from chunkify.sources.source import MultiCase, Source
 from chunkify.spec.rules import FieldRules
 
 _HEADER_BYTES = 1024

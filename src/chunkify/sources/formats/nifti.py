@@ -15,16 +15,10 @@ from chunkify.files import access
 from chunkify.geometry.boxes import Box, Shape
 from chunkify.geometry.grids import Grid, same_grid
 from chunkify.runtime.sizes import format_size
+from chunkify.sources.declared import checked_grid, volume_grid
+from chunkify.sources.failures import unreadable
 from chunkify.sources.formats.payload import Payload, encoding_of, inflating, payload_source
-from chunkify.sources.source import (
-    Read,
-    Slab,
-    Source,
-    Workspace,
-    checked_grid,
-    unreadable,
-    volume_grid,
-)
+from chunkify.sources.source import Read, Slab, Source, Workspace
 
 UNIT_MM = {1: 1e3, 3: 1e-3}  # By the code of the unit: metres and microns.
 _VERSIONS = {348: 1, 540: 2}  # By the size of the header, with which it begins.

@@ -13,17 +13,12 @@ from chunkify.files import access
 from chunkify.files.urls import join
 from chunkify.geometry.boxes import Shape
 from chunkify.geometry.grids import Grid
+from chunkify.sources.declared import checked_grid, header_lines, volume_grid
+from chunkify.sources.failures import unreadable
 from chunkify.sources.formats.itk import inspect_whole
 from chunkify.sources.formats.payload import Payload, channel_layout, payload_source
 from chunkify.sources.ops.class_names import told_apart
-from chunkify.sources.source import (
-    Segment,
-    Source,
-    checked_grid,
-    header_lines,
-    unreadable,
-    volume_grid,
-)
+from chunkify.sources.source import Segment, Source
 from chunkify.sources.units import millimetres
 from chunkify.spec.rules import FieldRules
 

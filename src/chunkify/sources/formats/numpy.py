@@ -16,6 +16,8 @@ from chunkify.files import access
 from chunkify.geometry.boxes import Box, Shape, slab_shape, tiles, whole
 from chunkify.geometry.grids import Grid
 from chunkify.runtime.sizes import MIB, format_size
+from chunkify.sources.declared import stored_dtype
+from chunkify.sources.failures import unreadable
 from chunkify.sources.formats.arrays import array_source, as_channels, chosen_names
 from chunkify.sources.formats.axes import ArrayHeader, axes_of, letters_of
 from chunkify.sources.formats.cf import with_attributes
@@ -27,7 +29,7 @@ from chunkify.sources.formats.payload import (
     open_values,
     payload_source,
 )
-from chunkify.sources.source import MultiCase, Source, Workspace, stored_dtype, unreadable
+from chunkify.sources.source import MultiCase, Source, Workspace
 from chunkify.sources.stamps import Stamp
 from chunkify.spec.rules import FieldRules
 

@@ -23,19 +23,9 @@ from chunkify.files.temporary import needing_room
 from chunkify.geometry.boxes import Box, Shape, box_shape
 from chunkify.geometry.grids import Grid
 from chunkify.runtime.sizes import MIB, format_size
-from chunkify.sources.source import (
-    MOST_CHANNELS,
-    Band,
-    Origin,
-    Read,
-    Slab,
-    Source,
-    Workspace,
-    blaming,
-    check_count,
-    stored_dtype,
-    unreadable,
-)
+from chunkify.sources.declared import MOST_CHANNELS, check_count, stored_dtype
+from chunkify.sources.failures import blaming, unreadable
+from chunkify.sources.source import Band, Origin, Read, Slab, Source, Workspace
 
 _BUFFER = 4 * MIB
 _INFLATED_AT_ONCE = 256 << 10  # A stream inflates into its own buffer, which should stay in cache.

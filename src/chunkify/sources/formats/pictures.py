@@ -11,9 +11,10 @@ from chunkify.errors import SourceError
 from chunkify.files import access
 from chunkify.files.jpeg import TURNS
 from chunkify.geometry.grids import Grid
+from chunkify.sources.failures import blaming
 from chunkify.sources.ops.place import place
 from chunkify.sources.ops.values import open_whole
-from chunkify.sources.source import Band, Read, Slab, Source, Workspace, blaming
+from chunkify.sources.source import Band, Read, Slab, Source, Workspace
 
 PILLOW_SUFFIXES = (".bmp", ".pbm", ".pgm", ".ppm", ".pnm")
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "PPM")

@@ -16,6 +16,7 @@ from chunkify.files import access
 from chunkify.files.urls import join
 from chunkify.geometry.boxes import Box, Shape, relative, round_up
 from chunkify.geometry.grids import Grid
+from chunkify.sources.declared import checked_grid, stored_dtype
 from chunkify.sources.formats import pictures
 from chunkify.sources.formats.lengths import check_envi_length
 from chunkify.sources.formats.sentinel import with_product_metadata
@@ -30,16 +31,7 @@ from chunkify.sources.gdal import (
 )
 from chunkify.sources.ops.combine import RGB, common_dtype
 from chunkify.sources.ops.values import as_held
-from chunkify.sources.source import (
-    Band,
-    Origin,
-    Read,
-    Slab,
-    Source,
-    Workspace,
-    checked_grid,
-    stored_dtype,
-)
+from chunkify.sources.source import Band, Origin, Read, Slab, Source, Workspace
 from chunkify.spec.rules import FieldRules
 
 _CATEGORIES = "PAMRasterBand[1]/CategoryNames/Category"

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from chunkify.files import access
 from chunkify.files.urls import join
-from chunkify.sources.source import Source, blaming
+from chunkify.sources.failures import blaming
+from chunkify.sources.source import Source
 
 _BAND_FILE = re.compile(r"(.*)/GRANULE/.*_B(\d[\dA])(_\d\dm)?\.jp2", re.DOTALL)
 _BANDS = ("01", "02", "03", "04", "05", "06", "07", "08", "8A", "09", "10", "11", "12")

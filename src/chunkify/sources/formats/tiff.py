@@ -15,6 +15,7 @@ from chunkify.errors import SourceError
 from chunkify.files import access
 from chunkify.files.urls import join
 from chunkify.geometry.boxes import Box, Shape, box_shape
+from chunkify.sources.failures import unreadable
 from chunkify.sources.formats.arrays import chosen_names, source_of_arrays
 from chunkify.sources.formats.axes import ArrayHeader
 from chunkify.sources.formats.payload import Payload, check_room, open_values
@@ -22,7 +23,7 @@ from chunkify.sources.formats.pictures import picture_grid
 from chunkify.sources.formats.raster import opened_raster, raster_source
 from chunkify.sources.formats.tiff_metadata import axis_letters, spacing_and_names, spacing_beside
 from chunkify.sources.gdal import gdal_name, gdal_settings, reading
-from chunkify.sources.source import MultiCase, Source, Workspace, given_options, unreadable
+from chunkify.sources.source import MultiCase, Source, Workspace, given_options
 from chunkify.spec.rules import FieldRules
 
 _BIG_TIFF = 43

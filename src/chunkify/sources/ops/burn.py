@@ -21,10 +21,11 @@ from chunkify.geometry.crs import (
 )
 from chunkify.geometry.grids import Grid
 from chunkify.runtime.sizes import MIB
+from chunkify.sources.failures import blaming
 from chunkify.sources.gdal import gdal_settings
 from chunkify.sources.ops.longitudes import longitudes_of
 from chunkify.sources.ops.rare_classes import keeping_classes
-from chunkify.sources.source import Band, Content, Read, Segment, Slab, Source, Workspace, blaming
+from chunkify.sources.source import Band, Content, Read, Segment, Slab, Source, Workspace
 from chunkify.sources.vectors import Bounds, Layer, shapes_in
 
 _MEMORY = 128 * MIB

@@ -10,8 +10,9 @@ from chunkify.errors import SourceError
 from chunkify.files import access
 from chunkify.files.jpeg import Jpeg
 from chunkify.geometry.boxes import Box, format_shape, whole
+from chunkify.sources.failures import blaming
 from chunkify.sources.ops.values import nodata_as_mask
-from chunkify.sources.source import Read, Slab, Source, Workspace, blaming
+from chunkify.sources.source import Read, Slab, Source, Workspace
 
 _MOST_PIXELS = 200_000_000
 _LONGEST_EDGE = 65_500

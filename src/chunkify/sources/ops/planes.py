@@ -9,8 +9,9 @@ import numpy as np
 from chunkify.errors import SourceError
 from chunkify.geometry.boxes import Box, box_shape
 from chunkify.geometry.grids import Grid
+from chunkify.sources.declared import volume_grid
 from chunkify.sources.ops.combine import common_dtype
-from chunkify.sources.source import Read, Slab, Source, Workspace, volume_grid
+from chunkify.sources.source import Read, Slab, Source, Workspace
 
 
 def as_plane(source: Source) -> Source:

@@ -25,12 +25,13 @@ from chunkify.geometry.boxes import (
 )
 from chunkify.geometry.crs import reproject_points, same_crs
 from chunkify.geometry.grids import TOLERANCE, Grid, index_map, placement
+from chunkify.sources.failures import blaming
 from chunkify.sources.ops.interpolate import interpolate
 from chunkify.sources.ops.longitudes import facing
 from chunkify.sources.ops.parallel_tiles import parallel_axes, resample_tile
 from chunkify.sources.ops.place import blank, needs_mask, paste, place
 from chunkify.sources.ops.separable import SPLINE_REACH
-from chunkify.sources.source import Read, Slab, Source, Workspace, blaming
+from chunkify.sources.source import Read, Slab, Source, Workspace
 
 _TILES = {1: (1 << 20,), 2: (256, 2048), 3: (8, 512, 512)}
 _SOURCE_VALUES = 1 << 23  # About the most that one tile reads.

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from chunkify.errors import listing
+from chunkify.sources.failures import blaming
 from chunkify.sources.formats.dicom.files import DicomFile
 from chunkify.sources.formats.dicom.frames import first_tag, frames_of, groups_of
 from chunkify.sources.ops.class_names import told_apart
-from chunkify.sources.source import blaming
 from chunkify.spec.rules import FieldRules
 
 

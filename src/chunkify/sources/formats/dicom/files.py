@@ -11,7 +11,7 @@ from typing import Any
 from chunkify.errors import UsageError, suggestion
 from chunkify.files import access
 from chunkify.files.urls import join
-from chunkify.sources.source import blaming
+from chunkify.sources.failures import blaming
 from chunkify.spec.values import Condition
 
 PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from chunkify.errors import SourceError, listing
 from chunkify.files import access
+from chunkify.sources.failures import NoImageError
 from chunkify.sources.formats.dicom.files import DicomFile, files_below, files_in, read_file
 from chunkify.sources.formats.dicom.labels import read_contours
 from chunkify.sources.formats.dicom.series import series_source
-from chunkify.sources.source import Content, MultiCase, NoImageError, Source
+from chunkify.sources.source import Content, MultiCase, Source
 from chunkify.sources.stamps import stamps_of
 from chunkify.spec.rules import FieldRules
 

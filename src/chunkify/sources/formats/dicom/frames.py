@@ -14,10 +14,10 @@ import numpy as np
 from chunkify.errors import SourceError
 from chunkify.files import access
 from chunkify.geometry.boxes import box_shape
+from chunkify.sources.failures import blaming
 from chunkify.sources.formats.dicom.files import DicomFile
 from chunkify.sources.formats.dicom.pixels import Pixels, as_gdcm_gives, stored_pixels
 from chunkify.sources.formats.itk import read_information
-from chunkify.sources.source import blaming
 
 _ORDER_TAGS = (
     *("TemporalPositionIndex", "TemporalPositionIdentifier", "FrameReferenceTime"),

@@ -9,22 +9,14 @@ import numpy as np
 
 from chunkify.errors import SourceError, listing
 from chunkify.geometry.grids import TOLERANCE, Grid
+from chunkify.sources.declared import checked_grid, volume_grid
+from chunkify.sources.failures import blaming
 from chunkify.sources.formats.dicom.drawings import Drawing, read_drawing
 from chunkify.sources.formats.dicom.files import DicomFile
 from chunkify.sources.formats.dicom.frames import Frame
 from chunkify.sources.formats.dicom.painting import open_contours, open_frames
 from chunkify.sources.formats.dicom.series import ROUNDING_MM
-from chunkify.sources.source import (
-    Band,
-    Content,
-    Origin,
-    Segment,
-    Series,
-    Source,
-    blaming,
-    checked_grid,
-    volume_grid,
-)
+from chunkify.sources.source import Band, Content, Origin, Segment, Series, Source
 from chunkify.spec.rules import FieldRules
 
 _OFF_PLANE = 0.3  # Of the gap between slices.

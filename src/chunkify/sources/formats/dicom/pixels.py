@@ -15,9 +15,9 @@ import numpy as np
 from chunkify.errors import missing_extra
 from chunkify.files import access
 from chunkify.files.temporary import needing_room
+from chunkify.sources.failures import blaming, unreadable
 from chunkify.sources.formats.dicom.files import PIXEL_KEYWORDS, DicomFile
 from chunkify.sources.formats.itk import pixel_dtype, read_information
-from chunkify.sources.source import blaming, unreadable
 
 _Decode = Callable[[int], np.ndarray]
 """From a frame's number to its `(rows, columns, samples)`."""

@@ -11,22 +11,12 @@ import numpy as np
 from chunkify.errors import SourceError
 from chunkify.geometry.boxes import Box, box_shape
 from chunkify.geometry.grids import TOLERANCE
+from chunkify.sources.declared import checked_grid, volume_grid
 from chunkify.sources.formats.dicom.files import DicomFile
 from chunkify.sources.formats.dicom.frames import Frame, frames_of
 from chunkify.sources.formats.dicom.pixels import Pixels
 from chunkify.sources.formats.dicom.volumes import Slices, by_volume
-from chunkify.sources.source import (
-    Band,
-    Origin,
-    Question,
-    Read,
-    Series,
-    Slab,
-    Source,
-    Workspace,
-    checked_grid,
-    volume_grid,
-)
+from chunkify.sources.source import Band, Origin, Question, Read, Series, Slab, Source, Workspace
 from chunkify.spec.rules import FieldRules
 
 ROUNDING_MM = 0.1001  # Positions may be written to a tenth of a millimetre.
