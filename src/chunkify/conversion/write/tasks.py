@@ -19,7 +19,7 @@ from chunkify.sources.source import Read, Slab, Source, Workspace, leading
 from chunkify.sources.stamps import check_unchanged
 from chunkify.store.format.schema import JPEG, Schema
 from chunkify.store.format.shard import read_footer
-from chunkify.store.format.units import Array, Layout, Unit, unit_arrays
+from chunkify.store.format.units import Array, Layout, Unit, unit_arrays, unit_fields
 from chunkify.store.storage.base import Storage
 from chunkify.store.storage.local import LocalStorage
 from chunkify.store.write.gathering import Values
@@ -186,7 +186,7 @@ def _slabs(
     with _unchanged(sources):
         for box in boxes:
             fields = zip(
-                task.schema.fields_of(task.unit), cursor.read(slot, box), sources, strict=True
+                unit_fields(task.schema, task.unit), cursor.read(slot, box), sources, strict=True
             )
             values = [
                 Values(spec, np.ascontiguousarray(slab.data), slab.mask, source.nodata, slab.jpeg)

@@ -27,7 +27,15 @@ from chunkify.store.format.records import BAND, CLASS_COUNT, ENCODING, PLACE, UN
 from chunkify.store.format.samples import decode_samples
 from chunkify.store.format.schema import DTYPES, JPEG, FieldSpec, Schema
 from chunkify.store.format.shard import damaged, unreadable
-from chunkify.store.format.units import PRIVATE, Array, Encoding, Layout, Unit, unit_arrays
+from chunkify.store.format.units import (
+    PRIVATE,
+    Array,
+    Encoding,
+    Layout,
+    Unit,
+    unit_arrays,
+    unit_fields,
+)
 from chunkify.store.storage.base import Storage
 
 T = TypeVar("T")
@@ -306,7 +314,7 @@ class Index:
         images = self.schema.images if self.schema.codec == JPEG else ()
         jpegs = {f"{spec.name}/jpeg": self.jpegs(spec)[case] for spec in images}
         date = self.date(case)
-        fields = self.schema.fields_of(self.unit_of(case))
+        fields = unit_fields(self.schema, self.unit_of(case))
         return CaseRecord(
             name=self.names[case],
             grid=self.grid(case),
@@ -349,7 +357,7 @@ class Index:
     def _unit_identity(self, unit: int) -> tuple[object, ...]:
         """Identify a unit's data, by more than its token, which knows only file sizes and times."""
         cases = self.cases_of(unit).tolist()
-        fields = self.schema.fields_of(self.unit(unit))
+        fields = unit_fields(self.schema, self.unit(unit))
         totals = [self.rows.totals(spec, n).tolist() for spec in fields for n in cases]
         return self.unit(unit).token, int(self.unit_sizes[unit]), totals
 

@@ -10,7 +10,6 @@ import numpy as np
 from chunkify.geometry.boxes import Patch
 from chunkify.geometry.grids import Kind
 from chunkify.spec.roles import IMAGE, LABEL, Role
-from chunkify.store.format.units import Unit
 
 JPEG = "jpeg"
 
@@ -63,10 +62,6 @@ class Schema:
     @property
     def has_dates(self) -> bool:
         return any(spec.has_dates for spec in self.fields)
-
-    def fields_of(self, unit: Unit) -> list[FieldSpec]:
-        """Return the fields that a unit holds: those with dates, or those without."""
-        return [spec for spec in self.fields if spec.has_dates == unit.has_dates]
 
     @property
     def images(self) -> list[FieldSpec]:

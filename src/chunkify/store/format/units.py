@@ -169,6 +169,11 @@ def is_ome(schema: Schema, unit: Unit) -> bool:
     return schema.kind != "raster" and len(unit.layout.shape) > 1 and not unit.stacked
 
 
+def unit_fields(schema: Schema, unit: Unit) -> list[FieldSpec]:
+    """Return the fields that a unit holds: those with dates, or those without."""
+    return [spec for spec in schema.fields if spec.has_dates == unit.has_dates]
+
+
 def unit_arrays(schema: Schema, unit: Unit) -> list[Array]:
     """Return the arrays that a unit holds: each field's values, and its mask if it has one."""
     arrays: list[Array] = []

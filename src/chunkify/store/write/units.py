@@ -16,7 +16,7 @@ from chunkify.runtime.threads import thread_pool
 from chunkify.store.format.cases import CaseHeader, CaseRecord
 from chunkify.store.format.packing import Packed
 from chunkify.store.format.schema import Schema
-from chunkify.store.format.units import TOKEN_DIGITS, Unit
+from chunkify.store.format.units import TOKEN_DIGITS, Unit, unit_fields
 from chunkify.store.storage.base import Storage
 from chunkify.store.write.commit import collect_unit, write_unit_files
 from chunkify.store.write.layout import JpegSize, LayoutRequest, plan_layout
@@ -183,7 +183,7 @@ def _record(schema: Schema, new: UnitCases, slot: int, statistics: Packed) -> Ca
         spec.name: statistics[f"{spec.name}/classes"][:, :2]  # Without the positions kept.
         if spec.role.holds_classes
         else statistics[f"{spec.name}/moments"]
-        for spec in schema.fields_of(new.unit)
+        for spec in unit_fields(schema, new.unit)
     }
     totals |= {key: statistics[key] for key in statistics if key.endswith("/jpeg")}
     return CaseRecord(**vars(new.headers[slot]), unit=new.unit, slot=slot, totals=totals)
