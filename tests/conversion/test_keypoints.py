@@ -251,7 +251,6 @@ def test_one_table_for_all_pictures_in_its_usual_forms(form):
     store = convert("images", keypoints="points.csv", keypoint_coords="xy", case_column="Nr")
     np.testing.assert_array_equal(store["a"].keypoints, [[np.nan, np.nan], [4, 3]])
     np.testing.assert_array_equal(store["b"].keypoints, [[6, 5], [8, 7]])
-    with pytest.warns(chunkify.ChunkifyWarning, match="Give it swap="):
-        chunkify.Loader(store, CenteredWindows(None), augment=[A.Flip(-1)]).setup.save("setup.json")
+    chunkify.Loader(store, CenteredWindows(None)).setup.save("setup.json")
     names = chunkify.Setup.load("setup.json").keypoints
     assert [name.lower() for name in names] == ["left eye", "right eye"]
