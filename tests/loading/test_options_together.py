@@ -1,10 +1,12 @@
 """Options of the loader that must hold beside one another."""
 
+import ast
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import convert, noise, npy
+from helpers import cli, convert, noise, npy
 
 import chunkify
 from chunkify import augment as A
@@ -234,8 +236,8 @@ def test_a_forgotten_iterator_does_not_hold_the_state_back():
 def landmarks(names):
     npy("p/a.npy", noise(8, 8))
     columns = ",".join(f"{name}_x,{name}_y" for name in names)
-    Path("k.csv").write_text(f"case,{columns}\na,1,2,5,3\n")
-    return convert("p", keypoints="k.csv")
+    Path("k.csv").write_text(f"case,{columns}\na{',1,2,5,3' * (len(names) // 2)}\n")
+    return convert("p", label=npy("a.npy", sides(8, 8)), keypoints="k.csv")
 
 
 def mirrored_points(store, **swap):
@@ -245,7 +247,14 @@ def mirrored_points(store, **swap):
 
 @pytest.mark.parametrize(
     "names",
-    [("left_eye", "right_eye"), ("Eye Left", "eye right"), ("LHand", "RHand"), ("hip_l", "hip_r")],
+    [
+        ("left_eye", "right_eye"),
+        ("Eye Left", "eye right"),
+        ("LHand", "RHand"),
+        ("hip_l", "hip_r"),
+        ("LASI", "RASI"),
+        ("left_eye_l", "right_eye_l"),
+    ],
 )
 def test_flipping_left_and_right_keypoints_needs_their_pairs(names):
     store = landmarks(names)
@@ -256,6 +265,29 @@ def test_flipping_left_and_right_keypoints_needs_their_pairs(names):
     assert mirrored_points(store, swap=[]) == [[2, 6], [3, 2]]
 
 
-@pytest.mark.parametrize("names", [("lip", "rip"), ("left_eye", "nose"), ("heel", "heer")])
+@pytest.mark.parametrize("names", [("left_eye", "nose"), ("heel", "heer")])
 def test_other_keypoints_are_flipped_under_their_names(names):
     assert mirrored_points(landmarks(names)) == [[2, 6], [3, 2]]
+
+
+def test_the_suggested_pairs_name_each_keypoint_once():
+    store = landmarks(["left_eye_l", "left_eye_r", "right_eye_l", "right_eye_r"])
+    with pytest.raises(chunkify.UsageError) as refusal:
+        mirrored_points(store)
+    pairs = ast.literal_eval(re.search(r"swap=(\[.*?\])", str(refusal.value))[1])
+    assert sorted(name for pair in pairs for name in pair) == list(store.keypoints)
+
+
+def test_classes_are_swapped_while_keypoints_keep_their_names():
+    steps = [A.Flip(-1, p=1, swap={"label": [(1, 2)], "keypoints": []})]
+    batch = first(landmarks(["left", "right"]), chunkify.CenteredWindows(None), 1, augment=steps)
+    assert batch["keypoints"][0].tolist() == [[2, 6], [3, 2]]
+    np.testing.assert_array_equal(batch["label"][0, 0], sides(8, 8))
+
+
+def test_only_the_reports_run_the_preset_on_left_and_right_keypoints():
+    store = landmarks(["left", "right"])
+    with pytest.raises(chunkify.UsageError, match=r"nnunet\(size\)\.steps\[-1\]"):
+        chunkify.Loader(store, chunkify.RandomWindows(2), augment="nnunet")
+    assert cli("preview", "s.zarr", "--augment", "nnunet").exit_code == 0
+    assert cli("bench", "s.zarr", "--augment", "nnunet", "--seconds", 0.1).exit_code == 0

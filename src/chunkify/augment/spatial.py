@@ -110,8 +110,7 @@ class Flip(SpatialStep):
         return self.swap is not None and np.size(np.array(self.swap, object)) > 0
 
     @property
-    def _keeps_names(self) -> bool:
-        """Whether `swap=[]` says that nothing changes places."""
+    def _is_told_not_to_swap(self) -> bool:
         return self.swap is not None and not self._swaps
 
     def _chosen(self, draws: np.ndarray) -> np.ndarray:

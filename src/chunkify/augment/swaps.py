@@ -57,7 +57,7 @@ def exchanged(values: np.ndarray, pairs: np.ndarray) -> np.ndarray:
 
 def _as_pairs(pairs: Any) -> list[list[Any]]:
     table = np.array(pairs, object)
-    if table.ndim != 2 or table.shape[1] != 2:
+    if table.size and (table.ndim != 2 or table.shape[1] != 2):
         raise UsageError(f"swap cannot be {shown(pairs)}. Give a list of pairs, as in [(1, 2)].")
     return table.tolist()
 

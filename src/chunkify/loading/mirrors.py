@@ -15,6 +15,8 @@ from chunkify.store.format.index import Index
 
 _WORD = re.compile(r"[A-Z]?[^\W\d_A-Z]+|[A-Z]+(?![a-z])|\d+")
 """A word of a name such as `left_eye`, `leftEye` or `LEye`."""
+_LEFT = re.compile(r"left|\bl")
+_RIGHT = {"left": "right", "l": "r"}
 
 
 class Mirror:
@@ -35,7 +37,11 @@ class Mirror:
             key: dict(enumerate(names)) for key, names in vocabulary.items() if key != "present"
         }
         columns |= {"target": windows.target_classes} if windows.target_classes else {}
-        self.swaps = swaps_by_key(pipeline, fields, columns)
+        given = swaps_by_key(pipeline, fields, columns)
+        flips = [step for step in pipeline if isinstance(step, Flip)]
+        if "keypoints" not in given and not all(flip._is_told_not_to_swap for flip in flips):
+            _refuse_sided(index.schema.keypoints)
+        self.swaps = {key: pairs for key, pairs in given.items() if len(pairs)}
         """Pairs of stored numbers, for each label, the keypoints and each key of numbered text."""
         self._value_pairs = {key: self.swaps[key] for key in self.swaps.keys() - fields}
         if windows.target_label in self.swaps:
@@ -45,8 +51,6 @@ class Mirror:
             self._column_orders["keypoints"] = exchanged(
                 np.arange(len(keypoints)), self.swaps["keypoints"]
             )
-        elif any(isinstance(step, Flip) and not step._keeps_names for step in pipeline):
-            _refuse_sided(index.schema.keypoints)
         if "present" in vocabulary:
             self._column_orders["present"] = self._present_order(vocabulary["present"], labels)
 
@@ -71,12 +75,18 @@ def _refuse_sided(keypoints: Sequence[str]) -> None:
     """Refuse left and right keypoints. Eyes change places in a mirror, but ventricles do not."""
     by_words = {" ".join(_WORD.findall(name)).lower(): name for name in keypoints}
     pairs = []
-    for words, name in by_words.items():
-        other_side = re.sub(r"\bl\b", "r", words.replace("left", "right"))
-        if other_side != words and other_side in by_words:
-            pairs.append((name, by_words[other_side]))
+    for words in list(by_words):
+        others = (
+            f"{words[: side.start()]}{_RIGHT[side[0]]}{words[side.end() :]}"
+            for side in _LEFT.finditer(words)
+        )
+        other = next((other for other in others if other in by_words), None)
+        if other and words in by_words:
+            pairs.append((by_words.pop(words), by_words.pop(other)))
     if pairs:
         raise UsageError(
-            f"Flip would put the keypoint {pairs[0][0]} where {pairs[0][1]} belongs. To exchange "
-            f"them in a mirror, give it swap={pairs}. To keep their names, give it swap=[]."
+            f"Flip would put the keypoint {pairs[0][0]} where {pairs[0][1]} belongs. Give it "
+            f"swap={pairs} to exchange them in a mirror, or swap={{'keypoints': []}} to keep their "
+            "names. For the preset, set chunkify.augment.nnunet(size).steps[-1] to such a Flip, "
+            "and give that pipeline as augment=."
         )

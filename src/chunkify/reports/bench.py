@@ -17,6 +17,7 @@ from chunkify.loading.loader import Loader
 from chunkify.loading.pipeline import SamplePipeline
 from chunkify.loading.prefetch import cores_for_loading
 from chunkify.loading.samples import SampleOptions
+from chunkify.reports.samples import preset_for_report
 from chunkify.runtime.sizes import MIB
 from chunkify.sampling.random import RandomWindows
 from chunkify.sampling.windows import Size
@@ -56,8 +57,9 @@ def bench(
     windows = RandomWindows(1 << 40, size=size)
     normalize = "zscore" if index.schema.images else None
     times = Times(min(_DATES, np.diff(index.first_dates).min())) if index.schema.has_dates else None
+    steps = preset_for_report(augment, as_view(store), windows)
     pipeline = SamplePipeline(
-        store, windows, SampleOptions(normalize, augment=augment, times=times), None
+        store, windows, SampleOptions(normalize, augment=steps, times=times), None
     )
     bound = pipeline.bound
     batcher = pipeline.batcher(Arrays())
@@ -94,7 +96,7 @@ def bench(
         batch_size,
         normalize=normalize,
         threads=threads,
-        augment=augment,
+        augment=steps,
         times=times,
     )
     from_store = _rate((len(batch["case"]) for batch in loader), seconds)

@@ -18,7 +18,7 @@ from chunkify.files.outputs import output_path, replacing
 from chunkify.loading.loader import Loader
 from chunkify.loading.pipeline import SamplePipeline
 from chunkify.reports.drawer import Drawer, background_class
-from chunkify.reports.samples import by_date, pipeline_of, samples_of
+from chunkify.reports.samples import by_date, pipeline_of, preset_for_report, samples_of
 from chunkify.sampling.random import RandomWindows
 from chunkify.sampling.windows import Size
 from chunkify.spec.dates import Times
@@ -134,7 +134,8 @@ def windows_to_show(
     normalize = "zscore" if augment and index.schema.images and not is_windowed else None
     options: dict[str, Any] = {"valid": True, "label_fill": _NO_CLASS, "normalize": normalize}
     options["times"] = Times(3) if index.schema.has_dates else None
-    return Loader(store, windows, count, fields=fields, seed=seed, augment=augment, **options)
+    options["augment"] = preset_for_report(augment, view, windows)
+    return Loader(store, windows, count, fields=fields, seed=seed, **options)
 
 
 def _limits(window: str | Sequence[float] | None) -> tuple[float, float] | None:

@@ -2,13 +2,18 @@
 
 import copy
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from chunkify.augment import Flip
+from chunkify.augment.pipeline import Augment, as_pipeline
 from chunkify.errors import UsageError, shown
 from chunkify.loading.loader import Loader
 from chunkify.loading.pipeline import SamplePipeline
+from chunkify.sampling.windows import Windows, bind
+from chunkify.store.view import View
 
 
 def pipeline_of(loader: Any) -> SamplePipeline | None:
@@ -77,3 +82,15 @@ def _as_numpy(value: Any) -> Any:
         return value
     tensor = value.detach().cpu()
     return (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+
+
+def preset_for_report(name: str | None, view: View, windows: Windows) -> Augment:
+    """Return a preset under which keypoints keep their names. No model learns from a report."""
+    if name is None or not view.index.schema.keypoints:
+        return name
+    pipeline = as_pipeline(name, bind(windows, view).size)
+    assert pipeline is not None
+    pipeline.steps[:] = [
+        replace(step, swap=[]) if isinstance(step, Flip) else step for step in pipeline
+    ]
+    return pipeline
