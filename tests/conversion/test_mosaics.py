@@ -1,5 +1,8 @@
 """Tiles that are joined by position, against `rasterio.merge`."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 import rasterio
@@ -188,8 +191,26 @@ def test_tiles_of_two_resolutions_keep_the_finer():
 def test_a_mosaic_of_one_tile_keeps_its_name_as_it_grows():
     ground = noise(8, 16)
     tiff("tiles/b.tif", ground[:, 8:], UTM * Affine.translation(8, 0))
-    assert list(convert(image="tiles/*.tif")) == ["b"]
+    convert(tiff("other.tif", ground))
+    assert list(convert(image="tiles/*.tif")) == ["other", "b"]
     tiff("tiles/a.tif", ground[:, :8])
     store = convert(image="tiles/*.tif")
-    assert list(store) == ["b"]
+    assert list(store) == ["other", "b"]
     np.testing.assert_array_equal(store["b"]["image"][0], ground)
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "names"),
+    [
+        (["tiles/a", "tiles/b"], ["tiles/c"], ["tiles", "c"]),
+        (["north/dem"], ["south/dem", "south/dem2"], ["dem", "south"]),
+    ],
+)
+def test_other_tiles_never_take_the_name_of_a_stored_case(first, then, names):
+    for seed, paths in enumerate([first, then]):
+        for column, path in enumerate(paths):
+            tiff(f"{path}.tif", noise(8, 8, seed=seed), UTM * Affine.translation(8 * column, 0))
+        folder = Path(paths[0]).parent
+        store = convert(image=f"{folder}/*.tif")
+        shutil.rmtree(folder)
+    assert list(store) == names

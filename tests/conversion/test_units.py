@@ -52,3 +52,32 @@ def test_a_model_gets_the_unit_that_it_was_trained_on():
     new = chunkify.convert("b.tif", "new.zarr", like=setup, accept="mixed-units", quiet=True)
     found = chunkify.predict(lambda x: x, new, "p.zarr", setup=setup)
     assert only(found)["prediction"][...].max() == 100
+
+
+def test_the_unit_follows_when_all_files_are_saved_in_another():
+    convert(heights("d/a.tif", "m"))
+    convert(heights("d/a.tif", "ft", 1))
+    with pytest.raises(SourceError, match="in 'm', and the other files in 'ft'"):
+        convert(heights("d/b.tif", "m"))
+
+
+def test_slices_in_two_units_are_refused():
+    heights("d/0.tif", "m")
+    heights("d/1.tif", "ft")
+    with pytest.raises(SourceError, match=r"1\.tif gives band 1 in 'ft'"):
+        convert(image="d/{z}.tif")
+
+
+def test_the_message_names_the_file_of_the_channel():
+    for path, unit in {"a/x": "m", "a/y": "K", "b/x": "m", "b/y": "C"}.items():
+        heights(f"{path}.tif", unit)
+    with pytest.raises(SourceError, match=r"b.y\.tif gives y in 'C'"):
+        convert(image="{case}/{channel}.tif")
+
+
+@pytest.mark.parametrize("label", ["l/{case}.tif", "l/*.tif"])
+def test_the_unit_of_a_label_means_nothing(label):
+    for column, unit in enumerate(["class", "none"]):
+        heights(f"d/{column}.tif", "m", column)
+        heights(f"l/{column}.tif", unit, column)
+    assert set(convert(image="d/{case}.tif", label=label).classes) == {100, 101}

@@ -114,7 +114,7 @@ def _converted(
         is_of_several = convert_options["mask"] or re.search(r"--mask|channels", text)
         if sources and is_of_several:
             text += "\nIf a case has several files, give a pattern with {case} as --image."
-        if "--" in text:
+        if re.search(r"--(?!accept)", text):
             text += "\nFor an option that predict lacks, run `chunkify convert --like SETUP` first."
         raise type(error)(text) from error
     assert store is not None

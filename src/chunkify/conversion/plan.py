@@ -22,6 +22,7 @@ from chunkify.runtime.progress import Console
 from chunkify.spec.dates import whole_series
 from chunkify.spec.rules import StoreSpec
 from chunkify.store.format.cases import Provenance
+from chunkify.store.format.index import Index
 from chunkify.store.format.schema import Schema
 from chunkify.store.write.state import State
 
@@ -54,7 +55,9 @@ def make_plan(request: Request, state: State, console: Console) -> Plan:
         )
     dataset = read_dataset(request.dataset) if request.dataset else None
     spec = resolved = resolve(request, state, dataset)
-    findings = find(request, spec, dataset, state.base.names if state.base else ())
+    origins = list(map(state.base.provenance, range(len(state.base.rows)))) if state.base else []
+    stored_cases = _cases_by_path(state.base, origins) if state.base else {}
+    findings = find(request, spec, dataset, stored_cases)
     for name, channels in findings.channels.items():
         spec = spec.with_field(name, channels=channels)
     inspection = inspect_cases(findings, spec, request, not stored, console)
@@ -65,13 +68,10 @@ def make_plan(request: Request, state: State, console: Console) -> Plan:
         raise _refusal(list(alignment.diagnostics), 0)
     schema = store_schema(alignment, spec, stored or None)
     spec = with_vocabularies(spec, state.base, [case.attrs for case in alignment.cases])
-    origins = list(map(state.base.provenance, range(len(state.base.rows)))) if state.base else []
     unchanged = _unchanged(alignment.cases, origins)
     fresh = [case for case in alignment.cases if case.name not in unchanged]
-    for group in ([case for case in alignment.cases if case.name in unchanged], fresh):
-        spec = with_declared_units(spec, schema, group)
-    paths = {path for origin in origins for path in origin.paths}
-    subject = Subject(alignment.cases, fresh, schema, spec, request, not stored, paths)
+    spec = with_declared_units(spec, schema, alignment.cases, unchanged, state.base)
+    subject = Subject(alignment.cases, fresh, schema, spec, request, not stored, stored_cases)
     of_cases = (found for case in alignment.cases for found in case.diagnostics)
     earlier = [
         *alignment.diagnostics,
@@ -99,6 +99,13 @@ def make_plan(request: Request, state: State, console: Console) -> Plan:
         _inputs(inspection, cases, request),
         diagnostics,
     )
+
+
+def _cases_by_path(index: Index, origins: list[Provenance]) -> dict[str, str]:
+    """Return a stored case's name for each source file. `origins` has those of all rows."""
+    owners = (index.names[case] for case in index.rows.owners.tolist())
+    rows = zip(origins, owners, strict=True)
+    return {path: name for origin, name in rows for path in origin.paths}
 
 
 def _unchanged(cases: list[CasePlan], origins: list[Provenance]) -> set[str]:

@@ -69,7 +69,7 @@ class FieldRules:
     assumed_nodata: dict[str, float] = field(default_factory=dict)
     """By channel, the nodata value that most files declare, for those that lack the tag."""
     declared_units: dict[str, str] = field(default_factory=dict)
-    """By channel, the unit that most of the first files declared, such as `K`."""
+    """By channel, the unit that the files declare, such as `K`."""
     raw_units: tuple[tuple[float, float], ...] = ()
     """The scale and offset of the values that another store gives without `normalize=`."""
     names_by_position: tuple[str, ...] = ()

@@ -86,12 +86,15 @@ def mixed_units(subject: Subject) -> Iterator[Diagnostic]:
         expected = subject.spec.fields[field.name].declared_units
         for case in subject.fresh:
             for channel, unit in declared_units(case, field):
-                if not same_unit(unit, expected[channel]):
-                    text = (
-                        f"{case.fields[field.name].path} gives {channel} in {unit!r}, and {others} "
-                        f"in {expected[channel]!r}. Save them in one unit."
-                    )
-                    yield ambiguity(case.name, text, "mixed-units")
+                if same_unit(unit, expected[channel]):
+                    continue
+                files = sources_of(case.parts[field.name])
+                paths = (file.path for file in files if any(b.unit == unit for b in file.bands))
+                text = (
+                    f"{next(paths)} gives {channel} in {unit!r}, and {others} in "
+                    f"{expected[channel]!r}. Save them in one unit."
+                )
+                yield ambiguity(case.name, text, "mixed-units")
 
 
 def unlike_images(subject: Subject) -> Iterator[Diagnostic]:

@@ -1,6 +1,6 @@
 """Find the files of each case, in whichever way the request names them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from chunkify.conversion.find.datasets import DataSet, from_dataset
 from chunkify.conversion.find.findings import Findings, Search
@@ -13,13 +13,13 @@ from chunkify.spec.rules import StoreSpec
 
 
 def find(
-    request: Request, spec: StoreSpec, dataset: DataSet | None, stored: Sequence[str]
+    request: Request, spec: StoreSpec, dataset: DataSet | None, stored: Mapping[str, str]
 ) -> Findings:
     """Find the files of each case, from a data set, a manifest, or patterns and loose sources.
 
-    `stored` has the names of the cases that the store already holds.
+    `stored` has the name of a stored case for each file that the store was made from.
     """
-    search = Search(only_stored_case=stored[0] if len(stored) == 1 else None)
+    search = Search(stored_cases=stored)
     try:
         if dataset:
             from_dataset(search, dataset)

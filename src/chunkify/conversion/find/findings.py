@@ -1,6 +1,6 @@
 """What a search for cases gives."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,7 +67,8 @@ class Search:
     times: dict[tuple[str, str], int] = field(default_factory=dict)
     tiled: set[str] = field(default_factory=set)
     shared_tiles: Files = field(default_factory=dict)
-    only_stored_case: str | None = None
+    stored_cases: Mapping[str, str] = field(default_factory=dict)
+    """The case that each of a store's source files belongs to."""
     _diagnostics: list[Diagnostic] = field(default_factory=list)
     _paths: dict[tuple[object, ...], str] = field(default_factory=dict)
     """The first path that was added for each case, field, key, slice and time."""

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Mapping
 
 from chunkify.conversion.find.channels import chosen_channels
 from chunkify.conversion.find.findings import Search
@@ -85,7 +86,7 @@ def _add_hits(
     """Give a field's files to the cases that their placeholders name, or else to all cases."""
     has_slices = "z" in pattern.placeholders
     others = list(search.cases)
-    unnamed_cases = others or [_name_of_only_case(pattern, hits, search.only_stored_case)]
+    unnamed_cases = others or [_name_of_only_case(pattern, hits, search.stored_cases)]
     for path, values in sorted(hits.items(), key=lambda hit: int(hit[1].get("z", 0))):
         key = values.get(rules.role.placeholder, "")
         if (name, path) not in cases_of_file and others and pattern.has_wildcard and not has_slices:
@@ -187,15 +188,15 @@ def _settle_double_matches(
                     del hits[loser][path]
 
 
-def _name_of_only_case(pattern: Pattern, hits: Hits, stored: str | None) -> str:
-    """Name a case after its one file, or else its folder. It keeps that name as files are added."""
-    of_folder = composed(os.path.basename(pattern.folder) or "case")
-    if pattern.placeholders:
-        return of_folder
-    of_files = [composed(stem(os.path.basename(path)) or "case") for path in hits]
-    if stored in of_files or (stored == of_folder and pattern.has_wildcard):
-        return stored
-    return of_files[0] if len(of_files) == 1 else of_folder
+def _name_of_only_case(pattern: Pattern, hits: Hits, stored: Mapping[str, str]) -> str:
+    """Name a case after its one file, or else its folder. One that gains files keeps its name."""
+    name = os.path.basename(pattern.folder)
+    earlier_names = {stored[path] for path in hits if path in stored}
+    if len(hits) == 1 and not pattern.placeholders:
+        name = stem(os.path.basename(next(iter(hits))))
+    elif len(earlier_names) == 1 and not pattern.placeholders:
+        return earlier_names.pop()
+    return composed(name or "case")
 
 
 def _placeholder_values(search: Search, case: str) -> dict[str, str]:

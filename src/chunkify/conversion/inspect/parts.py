@@ -23,6 +23,7 @@ from chunkify.sources.ops.dates import at_time
 from chunkify.sources.ops.masks import masked_by, validity
 from chunkify.sources.ops.mosaic import footprint, is_map, mosaic
 from chunkify.sources.ops.planes import as_plane, as_volume
+from chunkify.sources.ops.units import with_one_unit
 from chunkify.sources.ops.values import lacks_nodata, with_nodata
 from chunkify.sources.source import Content, MultiCase, Segment, Source
 from chunkify.spec.roles import IMAGE, LABEL
@@ -165,6 +166,8 @@ def _stacked(
     for key, group in itertools.groupby(pairs, key=lambda pair: pair[0]):
         contents = [_of_date(_member(content, case.member, first), case) for _, content in group]
         slices = [content for content in contents if isinstance(content, Source)]
+        if len(slices) > 1 and not rules.is_label:
+            slices = with_one_unit(slices)
         if len(contents) > 1 and rules.is_tiled:
             if not all(map(is_map, contents)):
                 whose = case.date.name if case.date else "one case"

@@ -26,8 +26,7 @@ from chunkify.sources.ops.combine import common_dtype
 from chunkify.sources.ops.place import blank
 from chunkify.sources.ops.resample import indexes_in, regrid
 from chunkify.sources.ops.values import is_valid
-from chunkify.sources.source import Band, Question, Read, Slab, Source, Workspace
-from chunkify.sources.units import same_unit
+from chunkify.sources.source import Band, Read, Slab, Source, Workspace
 
 _OPEN_TILES = 16
 _MOST_COMPARED = 1000  # More tiles are not searched for gaps.
@@ -48,7 +47,6 @@ def mosaic(
     all are resampled to the pixels of `onto`, by default the finest in the CRS of most tiles.
     """
     _check_alike(tiles)
-    tiles = _with_one_unit(tiles)
     lattices = _by_lattice(tiles)
     if len(lattices) == 1:
         return _joined(tiles, overlap, _differ)
@@ -95,25 +93,6 @@ def _check_alike(tiles: Sequence[Source]) -> None:
                 "scale or offset, or in having a CRS. Make them alike, or tell them apart with "
                 "{case}, {channel} or {time} in the pattern."
             )
-
-
-def _with_one_unit(tiles: Sequence[Source]) -> list[Source]:
-    """Give the first tile, which describes the mosaic, the units of all. Ask if they differ."""
-    first = tiles[0]
-    bands, questions = list(first.bands), list(first.origin.questions)
-    for at, band in enumerate(first.bands):
-        declared = [(tile.path, tile.bands[at].unit) for tile in tiles if tile.bands[at].unit]
-        if not declared:
-            continue
-        path, unit = declared[0]
-        bands[at] = replace(band, unit=unit)
-        for other_path, other in declared:
-            if not same_unit(other, unit):
-                text = (
-                    f"{other_path} is in {other!r}, and {path} in {unit!r}. Save them in one unit."
-                )
-                questions.append(Question("mixed-units", text))
-    return [replace(first, bands=tuple(bands)).noting(questions=tuple(questions)), *tiles[1:]]
 
 
 def _by_lattice(tiles: Sequence[Source]) -> list[list[Source]]:
