@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 _SWITCHES = ("align", "dry-run", "overwrite", "prune", "repair", "skip-bad", "slow-storage")
 _TAKE_ANY_WORD = ("accept", "categorical", "optional")
-"""Flags whose value may be any word, such as a field's name."""
+"""Flags whose value may be any word, such as a field's name, but for the `_VERBS`."""
+_VERBS = ("was", "cannot", "has", "is")
 _CHOICES = (
     *("apply", "ignore", "jpeg", "small", "nonzero", "median", "finest", "channel", "channels"),
     *("mask", "first", "last", "linear", "xy", "matlab", "index", "world", "lps", "ras", "auto"),
@@ -42,7 +43,7 @@ def _as_argument(mention: re.Match[str]) -> str:
     is_prose = following.isalpha() and following.islower() and following not in _CHOICES
     if flag in _SWITCHES:
         return f"{name}=True {following}".rstrip()
-    if not following or (is_prose and flag not in _TAKE_ANY_WORD):
+    if not following or following in _VERBS or (is_prose and flag not in _TAKE_ANY_WORD):
         return f"{name}= {following}".rstrip()
     is_literal = re.fullmatch(r"-?[\d.]+(e[-+]?\d+)?|N|'.*'", following)
     return f"{name}={following if is_literal else repr(following)}"

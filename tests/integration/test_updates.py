@@ -342,3 +342,9 @@ def test_a_store_from_another_system_finds_the_sources_that_came_with_it(recorde
     assert cli("verify", "s.zarr", "--sources").exit_code == 0
     npy("data/a.npy", noise(8, 8, seed=1))
     assert "differs from" in cli("verify", "s.zarr", "--sources").stdout
+
+
+def test_a_changed_option_that_takes_any_word_is_reported_in_plain_words():
+    convert(npy("a.npy", noise(8, 8)), categorical="image")
+    with pytest.raises(UsageError, match="categorical= was image and is not given"):
+        convert("a.npy")
