@@ -23,6 +23,7 @@ from chunkify.sources.declared import (
 )
 from chunkify.sources.failures import blaming, unreadable
 from chunkify.sources.formats.payload import Payload, payload_source
+from chunkify.sources.simple_itk import simple_itk
 from chunkify.sources.source import Band, Read, Slab, Source, Workspace
 
 _MOST_AXES = 10
@@ -30,10 +31,7 @@ _MOST_AXES = 10
 
 def read_information(path: str, image_io: str = "") -> Any:
     """Return a SimpleITK reader that has read the header."""
-    import SimpleITK
-
-    SimpleITK.ProcessObject.SetGlobalWarningDisplay(False)
-    reader = SimpleITK.ImageFileReader()
+    reader = simple_itk().ImageFileReader()
     reader.SetFileName(path)
     reader.SetImageIO(image_io)
     reader.ReadImageInformation()
@@ -41,10 +39,8 @@ def read_information(path: str, image_io: str = "") -> Any:
 
 
 def pixel_dtype(reader: Any) -> np.dtype:
-    import SimpleITK
-
-    probe = SimpleITK.Image([1, 1], reader.GetPixelID(), 0)
-    return np.dtype(SimpleITK.GetArrayViewFromImage(probe).dtype)
+    probe = simple_itk().Image([1, 1], reader.GetPixelID(), 0)
+    return np.dtype(simple_itk().GetArrayViewFromImage(probe).dtype)
 
 
 def inspect_metaimage(path: str) -> Source:
@@ -137,9 +133,7 @@ def inspect_whole(path: str, grid: Grid) -> Source:
 
 
 def _open_whole(path: str, names: tuple[str, ...], grid: Grid, workspace: Workspace) -> Read:
-    import SimpleITK
-
     with blaming(path), access.on_disk(path, names) as local:
-        array = SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(local))
+        array = simple_itk().GetArrayFromImage(simple_itk().ReadImage(local))
     data = np.moveaxis(array.reshape(*grid.shape, -1), -1, 0)
     return lambda box: Slab(data[:, *box])

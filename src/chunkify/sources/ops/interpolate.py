@@ -8,6 +8,7 @@ import numpy as np
 from chunkify.geometry.crs import is_in_degrees, parse_crs, same_crs
 from chunkify.geometry.grids import Grid, index_map
 from chunkify.sources.gdal import gdal_settings
+from chunkify.sources.simple_itk import simple_itk
 
 _GDAL_METHODS = {"linear": "bilinear", "cubic": "cubic", "area": "average"}
 _ITK_METHODS = {"nearest": "sitkNearestNeighbor", "linear": "sitkLinear", "cubic": "sitkBSpline"}
@@ -97,21 +98,20 @@ def _place(grid: Grid) -> dict[str, Any]:
 
 
 def _itk_resample(values: np.ndarray, old: Grid, new: Grid, method: str) -> np.ndarray:
-    import SimpleITK
-
+    sitk = simple_itk()
     extra = 3 - new.ndim
     matrix = np.eye(4)
     matrix[extra:, extra:] = index_map(old, new)
     # A voxel halfway between two takes the later, despite rounding.
     nudge = 1e-9 if method == "nearest" else 0
-    transform = SimpleITK.AffineTransform(
+    transform = sitk.AffineTransform(
         matrix[2::-1, 2::-1].ravel().tolist(), (matrix[2::-1, 3] + nudge).tolist()
     )
-    resampler = SimpleITK.ResampleImageFilter()
+    resampler = sitk.ResampleImageFilter()
     resampler.SetNumberOfThreads(1)
     resampler.SetSize([*new.shape[::-1], *[1] * extra])
     resampler.SetTransform(transform)
-    resampler.SetInterpolator(getattr(SimpleITK, _ITK_METHODS[method]))
+    resampler.SetInterpolator(getattr(sitk, _ITK_METHODS[method]))
     resampler.SetDefaultPixelValue(math.nan)
-    image = SimpleITK.GetImageFromArray(values.reshape((1,) * extra + old.shape), isVector=False)
-    return np.reshape(SimpleITK.GetArrayFromImage(resampler.Execute(image)), new.shape)
+    image = sitk.GetImageFromArray(values.reshape((1,) * extra + old.shape), isVector=False)
+    return np.reshape(sitk.GetArrayFromImage(resampler.Execute(image)), new.shape)

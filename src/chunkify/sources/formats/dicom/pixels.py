@@ -18,6 +18,7 @@ from chunkify.files.temporary import needing_room
 from chunkify.sources.failures import blaming, unreadable
 from chunkify.sources.formats.dicom.files import PIXEL_KEYWORDS, DicomFile
 from chunkify.sources.formats.itk import pixel_dtype, read_information
+from chunkify.sources.simple_itk import simple_itk
 
 _Decode = Callable[[int], np.ndarray]
 """From a frame's number to its `(rows, columns, samples)`."""
@@ -163,11 +164,9 @@ def as_gdcm_gives(stored: Pixels, reader: Any) -> Pixels:
 
 
 def _decode_with_gdcm(path: str, shape: tuple[int, ...]) -> np.ndarray:
-    import SimpleITK
-
     with access.on_disk(path) as local:
         image = read_information(local, "GDCMImageIO").Execute()
-    return np.reshape(SimpleITK.GetArrayFromImage(image), shape)
+    return np.reshape(simple_itk().GetArrayFromImage(image), shape)
 
 
 def _read_bit_frame(file: Any, frame: int, count: int) -> np.ndarray:
