@@ -42,5 +42,7 @@ def millimetres(unit: object) -> float | None:
 
 def same_unit(first: str, second: str) -> bool:
     """Whether two units are spelt alike, or are the same length, as `m` and `metre` are."""
+    if first == second:
+        return True
     length = millimetres(first)
-    return first == second or (length is not None and length == millimetres(second))
+    return length is not None and length == millimetres(second)

@@ -191,11 +191,12 @@ def _settle_double_matches(
 def _name_of_only_case(pattern: Pattern, hits: Hits, stored: Mapping[str, str]) -> str:
     """Name a case after its one file, or else its folder. One that gains files keeps its name."""
     name = os.path.basename(pattern.folder)
-    earlier_names = {stored[path] for path in hits if path in stored}
-    if len(hits) == 1 and not pattern.placeholders:
-        name = stem(os.path.basename(next(iter(hits))))
-    elif len(earlier_names) == 1 and not pattern.placeholders:
-        return earlier_names.pop()
+    if not pattern.placeholders:
+        earlier_names = {stored[path] for path in hits if path in stored}
+        if len(hits) == 1:
+            name = stem(os.path.basename(next(iter(hits))))
+        elif len(earlier_names) == 1:
+            return earlier_names.pop()
     return composed(name or "case")
 
 
